@@ -1,0 +1,1 @@
+"""`python -m benchmarks` times flashnorm beside its peers."""

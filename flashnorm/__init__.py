@@ -1,0 +1,22 @@
+"""LayerNorm and RMSNorm, fused into the attention or GEMM kernel beside them."""
+
+from flashnorm import nn
+from flashnorm.attention.interface import flashnorm_attn_func, flashnorm_attn_varlen_func
+from flashnorm.gemm.interface import linear_norm, linear_norm_linear, norm_linear
+from flashnorm.rowwise.interface import norm_rope
+from flashnorm.runtime.routes import FallbackWarning, backend
+from flashnorm.spec import Norm, Rope
+
+__all__ = [
+    "FallbackWarning",
+    "Norm",
+    "Rope",
+    "backend",
+    "flashnorm_attn_func",
+    "flashnorm_attn_varlen_func",
+    "linear_norm",
+    "linear_norm_linear",
+    "nn",
+    "norm_linear",
+    "norm_rope",
+]

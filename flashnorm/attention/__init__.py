@@ -1,0 +1,1 @@
+"""Attention: the public functions, their checks, and the routes to the kernels."""

@@ -1,0 +1,102 @@
+"""The public attention functions."""
+
+from torch import Tensor
+
+from flashnorm import reference
+from flashnorm.attention import composed
+from flashnorm.attention.checks import check_attention
+from flashnorm.attention.resident import route as resident
+from flashnorm.runtime.checks import check_floating
+from flashnorm.runtime.routes import autocast_dtype, cast_for_autocast, choose_route, without_autocast
+from flashnorm.spec import AttentionOptions, Norm, Packing, Rope
+
+
+def flashnorm_attn_func(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: tuple[int | None, int | None] = (None, None),
+    softcap: float = 0.0,
+    deterministic: bool = False,
+    q_norm: Norm | None = None,
+    k_norm: Norm | None = None,
+    v_norm: Norm | None = None,
+    out_norm: Norm | None = None,
+    q_rope: Rope | None = None,
+    k_rope: Rope | None = None,
+    activation: str = "softmax",
+    inner_residual: bool = False,
+    outer_residual: bool = False,
+) -> Tensor:
+    """Attention with its norms. `q` and the result are [B, Sq, H, D]; `k` and `v` are [B, Sk, Hkv, D].
+
+        q1 = q_rope(q_norm(q));  k1 = k_rope(k_norm(k));  v1 = v_norm(v)
+        s  = softmax_scale * q1 @ k1.T          # the default scale is D ** -0.5
+        s  = softcap * tanh(s / softcap)        # if softcap > 0
+        o  = activation(s) @ v1                 # over the visible keys
+        o  = out_norm(o + q1) + q               # q1 with inner_residual, q with outer_residual
+
+    Masks align to the bottom right, and `window_size` is (left, right) with both ends visible.
+    """
+    options = AttentionOptions(
+        softmax_scale, causal, window_size, softcap, deterministic,
+        q_norm, k_norm, v_norm, out_norm, q_rope, k_rope,
+        activation, inner_residual, outer_residual,
+    )  # fmt: skip
+    return attend(q, k, v, options, None)
+
+
+def flashnorm_attn_varlen_func(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor,
+    max_seqlen_q: int,
+    max_seqlen_k: int,
+    *,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: tuple[int | None, int | None] = (None, None),
+    softcap: float = 0.0,
+    deterministic: bool = False,
+    q_norm: Norm | None = None,
+    k_norm: Norm | None = None,
+    v_norm: Norm | None = None,
+    out_norm: Norm | None = None,
+    q_rope: Rope | None = None,
+    k_rope: Rope | None = None,
+    activation: str = "softmax",
+    inner_residual: bool = False,
+    outer_residual: bool = False,
+) -> Tensor:
+    """`flashnorm_attn_func` on a packed batch. `q` and the result are [Tq, H, D]; `k` and `v` are [Tk, Hkv, D].
+
+    Sequence b owns rows `cu_seqlens[b]` up to `cu_seqlens[b + 1]`, given in int32 on the same device. Rows past the
+    last sequence reach nothing, and their output and gradients are 0.
+    """
+    options = AttentionOptions(
+        softmax_scale, causal, window_size, softcap, deterministic,
+        q_norm, k_norm, v_norm, out_norm, q_rope, k_rope,
+        activation, inner_residual, outer_residual,
+    )  # fmt: skip
+    return attend(q, k, v, options, Packing(cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k))
+
+
+def attend(q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions, packing: Packing | None) -> Tensor:
+    check_floating("q", q)
+    dtype = autocast_dtype(q)
+    if dtype is not None:
+        check_floating("k", k)
+        check_floating("v", v)
+        q, k, v = cast_for_autocast(q, dtype), cast_for_autocast(k, dtype), cast_for_autocast(v, dtype)
+    check_attention(q, k, v, options, packing)
+    route = choose_route(q, lambda: resident.obstacle(q, k, options, packing))
+    if route == "fused":
+        return resident.attend(q, k, v, options, packing)
+    with without_autocast(q):
+        core = composed.fastest_core if route == "composed" else reference.plain_core
+        return reference.attention(q, k, v, options, packing, core)

@@ -1,0 +1,62 @@
+"""Arrays of mbarriers in shared memory."""
+
+import cutlass
+import cutlass.cute as cute
+from cutlass import Int32
+
+from flashnorm.device.control import Invariant, when
+
+
+class Barriers(Invariant):
+    """`count` mbarriers, each of which completes a phase after `arrivals` arrivals."""
+
+    def __init__(self, smem: cutlass.utils.SmemAllocator, count: int, arrivals: int) -> None:
+        self.first = smem.allocate_array(cutlass.Int64, count)
+        self.count, self.arrivals = count, arrivals
+
+    def at(self, use: Int32 | int) -> cute.Pointer:
+        """The barriers take turns: `use` counts all uses of the array from 0."""
+        return self.first + Int32(cutlass.Uint32(use) % self.count)
+
+    def _parity(self, use: Int32 | int) -> Int32:
+        return Int32(cutlass.Uint32(use) // self.count) & 1
+
+    def wait(self, use: Int32) -> None:
+        cute.arch.mbarrier_wait(self.at(use), self._parity(use))
+
+    def wait_for_previous(self, use: Int32) -> None:
+        """Waits for the last use of the same barrier, if there was one."""
+        cute.arch.mbarrier_wait(self.at(use), self._parity(use) ^ 1)
+
+    def arrive(self, use: Int32) -> None:
+        """One arrival for the whole warp, once all of its lanes are here."""
+        cute.arch.sync_warp()
+        with cute.arch.elect_one():
+            cute.arch.mbarrier_arrive(self.at(use))
+
+    def expect(self, use: Int32, size: Int32 | int) -> None:
+        """The loading warp's arrival: the phase completes once `size` bytes have landed."""
+        with cute.arch.elect_one():
+            cute.arch.mbarrier_arrive_and_expect_tx(self.at(use), size)
+
+
+def initialise_barriers(arrays: list[Barriers]) -> None:
+    """A barrier over everyone who will use them must follow."""
+
+    def initialise() -> None:
+        for array in arrays:
+            for index in range(array.count):
+                cute.arch.mbarrier_init(array.first + index, array.arrivals)
+        cute.arch.mbarrier_init_fence()
+
+    when(cute.arch.thread_idx()[0] == 0, initialise)
+
+
+def sync_cluster(size: int) -> None:
+    """A barrier over all threads of the cluster, which may be one CTA."""
+    if size == 1:
+        cute.arch.sync_threads()
+    else:
+        cute.arch.sync_warp()
+        cute.arch.cluster_arrive()
+        cute.arch.cluster_wait()

@@ -1,0 +1,37 @@
+"""Run-time control flow for code that is otherwise plain Python."""
+
+from collections.abc import Callable
+from typing import Self
+
+import cutlass
+import cutlass.cute as cute
+from cutlass import Boolean
+
+
+class Invariant:
+    """An object that run-time branches and loops use but never change.
+
+    The DSL assumes that a method call changes its object, and tries to carry the object out of the branch or loop.
+    """
+
+    def __extract_mlir_values__(self) -> list[object]:
+        return []
+
+    def __new_from_mlir_values__(self, values: list[object]) -> Self:
+        return self
+
+
+@cute.jit
+def when(condition: Boolean, action: cutlass.Constexpr[Callable[[], None]]) -> None:
+    """Only register tensors and memory carry results out of the branch."""
+    if condition:
+        action()
+
+
+@cute.jit
+def either(condition: Boolean, action: cutlass.Constexpr[Callable[[bool], None]]) -> None:
+    """Traces `action` for both values of the condition."""
+    if condition:
+        action(True)
+    else:
+        action(False)

@@ -1,0 +1,103 @@
+"""Where a batch's sequences lie, dense or packed, and how to share them out evenly."""
+
+from typing import NamedTuple
+
+import cutlass
+import cutlass.cute as cute
+from cutlass import Int32, Int64
+
+from flashnorm.device import ptx
+from flashnorm.device.control import Invariant
+from flashnorm.device.tiles import GlobalRows, lane_index
+
+
+def rows_first(tensor: cute.Tensor) -> cute.Tensor:
+    """[B, S, H, D] or packed [T, H, D], as (row, channel, head, batch). Packed rows are one batch entry."""
+    *batch, rows, heads, channels = zip(tensor.shape, tensor.stride, strict=True)
+    shape, stride = zip(rows, channels, heads, batch[0] if batch else (Int32(1), rows[1]), strict=True)
+    return cute.make_tensor(tensor.iterator, cute.make_layout(shape, stride=stride))
+
+
+class Span(NamedTuple):
+    batch: Int32
+    start: Int32
+    length: Int32
+
+
+def clamp(x: Int32, low: Int32 | int, high: Int32 | int) -> Int32:
+    return Int32(cutlass.min(cutlass.max(x, low), high))
+
+
+class Sequences(Invariant):
+    """`count` sequences of `rows` rows each, or, with `boundaries`, packed into `rows` rows in all.
+
+    Boundaries are clamped as they are read, so that no value of them can lead outside the tensor.
+    """
+
+    def __init__(self, boundaries: cute.Tensor | None, count: Int32, rows: Int32) -> None:
+        self.boundaries, self.count, self.rows = boundaries, count, rows
+
+    def _boundary(self, index: Int32) -> Int32:
+        assert self.boundaries is not None
+        return clamp(self.boundaries[index], 0, self.rows)
+
+    def owned(self) -> tuple[Int32, Int32]:
+        """The first row of the first sequence, and the end of the last."""
+        if self.boundaries is None:
+            return Int32(0), self.rows
+        return self._boundary(Int32(0)), self._boundary(self.count)
+
+    def span(self, index: Int32) -> Span:
+        """The whole warp asks for the same sequence."""
+        if self.boundaries is None:
+            return Span(index, Int32(0), self.rows)
+        start, end = (cute.arch.make_warp_uniform(self._boundary(index + i)) for i in (0, 1))
+        return Span(Int32(0), start, Int32(cutlass.max(end - start, 0)))
+
+    def cost_before(self, index: Int32, overhead: int) -> Int64:
+        """The work ahead of a sequence, in rows, if each sequence costs `overhead` rows beyond its own."""
+        rows = Int64(index) * Int64(self.rows) if self.boundaries is None else Int64(self._boundary(index))
+        return rows + Int64(index) * overhead
+
+    def share_start(self, share: Int32, shares: Int32, overhead: int) -> Int64:
+        """The cost at which one of `shares` equal shares of the work begins."""
+        return self.cost_before(self.count, overhead) * Int64(share) // Int64(shares)
+
+    @cute.jit
+    def locate(self, cost: Int64, overhead: cutlass.Constexpr[int]) -> Int32:
+        """The last index up to `count` with no more than `cost` before it, or 0. The warp probes 32 at a time."""
+        low, candidates = Int32(0), self.count + 1
+        while candidates > 1:
+            step = (candidates + 31) >> 5
+            offset = lane_index() * step
+            probe = low + cutlass.min(offset, candidates - 1)
+            passed = cute.arch.vote_ballot_sync((offset < candidates) & (self.cost_before(probe, overhead) <= cost))
+            skipped = Int32(cutlass.max(Int32(cute.arch.popc(passed)) - 1, 0)) * step
+            low += skipped
+            candidates = Int32(cutlass.min(step, candidates - skipped))
+        return cute.arch.make_warp_uniform(low)
+
+    def nearest_start(self, share: Int32, shares: Int32, overhead: int) -> Int32:
+        """The first sequence of a share, for work that cannot split a sequence."""
+        cost = self.share_start(share, shares, overhead)
+        index = self.locate(cost, overhead)
+        following = Int32(cutlass.min(index + 1, self.count))
+        past_middle = 2 * cost > self.cost_before(index, overhead) + self.cost_before(following, overhead)
+        return cute.arch.make_warp_uniform(ptx.select(past_middle, following, index, Int32))
+
+    @cute.jit
+    def zero_unowned_rows(
+        self, tensor: cute.Tensor, batch: Int32, head: Int32, worker: Int32, workers: Int32
+    ) -> None:
+        """Zeroes one head of the packed rows that no sequence owns. Each worker is a warp."""
+        if cutlass.const_expr(self.boundaries is not None):
+            lanes_per_row = tensor.shape[1] // 8
+            rows_per_warp = 32 // lanes_per_row
+            rows = GlobalRows.of(tensor, batch, head, Int32(0), self.rows)
+            address = rows.address + Int64(lane_index() % lanes_per_row * 16)
+            before, end = self.owned()
+            owned = Int32(cutlass.max(end - before, 0))
+            first = worker * rows_per_warp + lane_index() // lanes_per_row
+            for index in cutlass.range(first, self.rows - owned, workers * rows_per_warp, unroll=1):
+                row = ptx.select(index < before, index, index + owned, Int32)
+                ptx.store("global", address + Int64(row) * rows.stride, [Int32(0)] * 4)

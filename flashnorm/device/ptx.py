@@ -1,0 +1,178 @@
+"""Single PTX instructions on scalars. Shared addresses are Int32 and global ones Int64, both in bytes."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import cutlass
+from cutlass import Boolean, Float32, Int32, Int64
+from cutlass._mlir.dialects import llvm
+
+DType = Any  # a numeric class of the DSL, such as cutlass.BFloat16
+
+NAN_PAIR = 0x7FFF7FFF  # two NaNs, in bf16 and in fp16 alike
+_CONSTRAINTS = {Float32: "f", Int32: "r", Int64: "l", Boolean: "b"}
+
+
+def _asm(text: str, results: Sequence[DType], *operands: Any, pure: bool = False) -> list[Any]:
+    """Emits `text`, in which the results are numbered first. Unless pure, it keeps its place among memory accesses."""
+    constraints = ["=" + _CONSTRAINTS[result] for result in results] + [_CONSTRAINTS[type(x)] for x in operands]
+    if not pure:
+        constraints.append("~{memory}")
+    types = [result.mlir_type for result in results]
+    returned = llvm.StructType.get_literal(types) if len(types) > 1 else next(iter(types), None)
+    value = llvm.inline_asm(
+        returned, [x.ir_value() for x in operands], text, ",".join(constraints), has_side_effects=not pure
+    )
+    if len(results) <= 1:
+        return [result(value) for result in results]
+    return [result(llvm.extractvalue(types[i], value, [i])) for i, result in enumerate(results)]
+
+
+def _float_op(opcode: str, *operands: Float32 | float) -> Float32:
+    slots = ", ".join(f"${i}" for i in range(len(operands) + 1))
+    return _asm(f"{opcode} {slots};", [Float32], *map(Float32, operands), pure=True)[0]
+
+
+def exp2(x: Float32) -> Float32:
+    return _float_op("ex2.approx.ftz.f32", x)
+
+
+def tanh(x: Float32) -> Float32:
+    return _float_op("tanh.approx.f32", x)
+
+
+def rsqrt(x: Float32) -> Float32:
+    return _float_op("rsqrt.approx.ftz.f32", x)
+
+
+def reciprocal(x: Float32) -> Float32:
+    return _float_op("rcp.approx.ftz.f32", x)
+
+
+def absolute(x: Float32) -> Float32:
+    return _float_op("abs.f32", x)
+
+
+def fma(a: Float32 | float, b: Float32 | float, c: Float32 | float) -> Float32:
+    return _float_op("fma.rn.f32", a, b, c)
+
+
+def rounded_product(a: Float32, b: Float32) -> Float32:
+    """A product that the compiler may not fuse into a later sum."""
+    return _float_op("mul.rn.f32", a, b)
+
+
+def maximum(a: Float32, b: Float32 | float) -> Float32:
+    return _float_op("max.NaN.f32", a, b)
+
+
+def saturate(x: Float32) -> Float32:
+    return _float_op("cvt.sat.f32.f32", x)
+
+
+def select(condition: Boolean, a: Any, b: Any, dtype: DType = Float32) -> Any:
+    return dtype(cutlass.select_(condition, dtype(a), dtype(b)))
+
+
+def low_bits(count: Int32) -> Int32:
+    """A word with its `count` lowest bits set; a count above 32 sets all."""
+    return _asm("bmsk.clamp.b32 $0, 0, $1;", [Int32], count, pure=True)[0]
+
+
+def opaque(x: Int32) -> Int32:
+    """`x`, hidden from the optimiser so that what derives from it is computed here and not kept in registers."""
+    return _asm("mov.b32 $0, $1;", [Int32], x)[0]
+
+
+def pack(low: Float32, high: Float32, dtype: DType) -> Int32:
+    """Not pure, or the optimiser delays it to its use and keeps both inputs in registers until then."""
+    name = "bf16x2" if dtype is cutlass.BFloat16 else "f16x2"
+    return _asm(f"cvt.rn.{name}.f32 $0, $2, $1;", [Int32], Float32(low), Float32(high))[0]
+
+
+def unpack(word: Int32, dtype: DType) -> list[Float32]:
+    if dtype is cutlass.BFloat16:
+        text = "shl.b32 $0, $2, 16; and.b32 $1, $2, 0xffff0000;"
+    else:
+        text = "{ .reg .b16 low, high; mov.b32 {low, high}, $2; cvt.f32.f16 $0, low; cvt.f32.f16 $1, high; }"
+    return _asm(text, [Float32, Float32], word, pure=True)
+
+
+def butterfly(x: Float32, lane_mask: int) -> Float32:
+    return _asm(f"shfl.sync.bfly.b32 $0, $1, {lane_mask}, 31, -1;", [Float32], x)[0]
+
+
+def load_matrices(address: Int32) -> list[Int32]:
+    return _asm("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {$0, $1, $2, $3}, [$4];", [Int32] * 4, address)
+
+
+def store_matrices(address: Int32, words: Sequence[Int32]) -> None:
+    _asm("stmatrix.sync.aligned.m8n8.x4.shared.b16 [$0], {$1, $2, $3, $4};", [], address, *words)
+
+
+def _vector(count: int, first: int) -> tuple[str, str]:
+    """The width suffix and the operand list of an access to `count` 32-bit values."""
+    operands = ", ".join(f"${first + i}" for i in range(count))
+    return (f".v{count}.b32", f"{{{operands}}}") if count > 1 else (".b32", operands)
+
+
+def load(space: str, address: Int32 | Int64, dtype: DType, count: int) -> list[Any]:
+    width, values = _vector(count, 0)
+    return _asm(f"ld.{space}{width} {values}, [${count}];", [dtype] * count, address)
+
+
+def load_or(default: float, address: Int64, wanted: Boolean, dtype: DType = Float32, count: int = 1) -> list[Any]:
+    """Reads global memory only where `wanted`."""
+    width, values = _vector(count, 0)
+    preset = "".join(f"mov.b32 ${i}, ${count + 2}; " for i in range(count))
+    text = f"{preset}@${count + 1} ld.global.nc{width} {values}, [${count}];"
+    return _asm(text, [dtype] * count, address, Boolean(wanted), dtype(default))
+
+
+def store(space: str, address: Int32 | Int64, values: Sequence[Any], wanted: Boolean | bool = True) -> None:
+    width, operands = _vector(len(values), 2)
+    _asm(f"@$0 st.{space}{width} [$1], {operands};", [], Boolean(wanted), address, *values)
+
+
+def add_to_global(address: Int64, x: Float32) -> None:
+    _asm("red.relaxed.gpu.global.add.f32 [$0], $1;", [], address, x)
+
+
+def prefetch_to_l2(address: Int64, wanted: Boolean) -> None:
+    _asm("@$1 prefetch.global.L2 [$0];", [], address, Boolean(wanted))
+
+
+def copy_or_zero(destination: Int32, source: Int64, wanted: Boolean) -> None:
+    """Starts a copy of 16 bytes from global to shared memory, or writes zeros where not `wanted`."""
+    _asm("cp.async.cg.shared.global [$0], [$1], 16, $2;", [], destination, source, select(wanted, 16, 0, Int32))
+
+
+def in_peer(address: Int32, rank: Int32) -> Int32:
+    """The same shared address in CTA `rank` of the cluster."""
+    return _asm("mapa.shared::cluster.u32 $0, $1, $2;", [Int32], address, rank, pure=True)[0]
+
+
+def arrive_in_peer(barrier: Int32, rank: Int32, wanted: Boolean) -> None:
+    text = "@$1 mbarrier.arrive.relaxed.cluster.shared::cluster.b64 _, [$0];"
+    _asm(text, [], in_peer(barrier, rank), Boolean(wanted))
+
+
+def release_shared_to_cluster() -> None:
+    """Unlike a full cluster fence, this does not wait for global stores in flight."""
+    _asm("fence.release.sync_restrict::shared::cta.cluster;", [])
+
+
+def acquire_shared_from_cluster() -> None:
+    _asm("fence.acquire.sync_restrict::shared::cluster.cluster;", [])
+
+
+def wait_for_peers(barrier: Int32, parity: Int32) -> None:
+    text = """{ .reg .pred done;
+        retry: mbarrier.try_wait.parity.relaxed.cluster.shared::cta.b64 done, [$0], $1, 10000000;
+        @!done bra retry; }"""
+    _asm(text, [], barrier, Int32(parity))
+
+
+def fence_for_async_proxy() -> None:
+    """Orders this thread's plain shared-memory accesses before those of TMA and the tensor cores."""
+    _asm("fence.proxy.async.shared::cta;", [])

@@ -1,0 +1,217 @@
+"""16-bit tiles in shared memory, and a warp's 16 rows of one in the MMA's register layout.
+
+A tile is a row of blocks of 64 columns, each block row-major under the 128-byte swizzle that TMA and the tensor cores
+share. In registers, lane l holds rows l // 4 and l // 4 + 8. Piece j is columns 16j to 16j + 15, of which the lane
+has 2t, 2t + 1, 2t + 8 and 2t + 9, with t = l % 4.
+"""
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+import cutlass
+import cutlass.cute as cute
+from cutlass import Boolean, Float32, Int32, Int64
+
+from flashnorm.device import ptx
+from flashnorm.device.control import Invariant
+from flashnorm.device.pieces import Piece, Source
+
+WARP_ROWS = 16
+PIECE_COLUMNS = 16
+BLOCK_COLUMNS = 64
+_ROW_BYTES = 2 * BLOCK_COLUMNS
+
+Words = list[Int32]  # a piece as four pairs of 16-bit values: the MMA's A operand for 16 columns
+
+
+def lane_index() -> Int32:
+    return Int32(cute.arch.lane_idx())
+
+
+def thread_rows() -> list[Int32]:
+    """The two of the warp's rows that this lane holds."""
+    return [(lane_index() >> 2) + offset for offset in (0, 8)]
+
+
+def pack_piece(piece: Piece, dtype: ptx.DType) -> Words:
+    return [ptx.pack(row[i], row[i + 1], dtype) for i in (0, 2) for row in piece]
+
+
+def unpack_piece(words: Words, dtype: ptx.DType) -> Piece:
+    return [ptx.unpack(words[row], dtype) + ptx.unpack(words[row + 2], dtype) for row in (0, 1)]
+
+
+def _register_of(j: int, row: int, i: int) -> int:
+    return 8 * j + 4 * (i // 2) + 2 * row + i % 2
+
+
+def read_accumulator(accumulator: cute.Tensor) -> list[Piece]:
+    values = accumulator.load()
+    pieces = range(cute.size(accumulator) // 8)
+    return [[[Float32(values[_register_of(j, row, i)]) for i in range(4)] for row in (0, 1)] for j in pieces]
+
+
+def write_accumulator(accumulator: cute.Tensor, pieces: Iterable[Piece]) -> None:
+    for j, piece in enumerate(pieces):
+        for row, values in enumerate(piece):
+            for i, x in enumerate(values):
+                accumulator[_register_of(j, row, i)] = x
+
+
+class GlobalRows(NamedTuple):
+    """Rows of one head in global memory, of which only the first `count` may be touched."""
+
+    address: Int64
+    stride: Int64  # bytes
+    count: Int32
+
+    @classmethod
+    def of(cls, tensor: cute.Tensor, batch: Int32, head: Int32, first: Int32, count: Int32) -> "GlobalRows":
+        """`tensor` is (row, channel, head, batch)."""
+        row_stride, _, head_stride, batch_stride = (Int64(stride) * 2 for stride in tensor.stride)
+        offset = Int64(batch) * batch_stride + Int64(head) * head_stride + Int64(first) * row_stride
+        return cls(Int64(tensor.iterator.toint()) + offset, row_stride, Int32(count))
+
+
+class Tile:
+    def __init__(self, address: Int32, rows: int, columns: int, dtype: ptx.DType) -> None:
+        self.address, self.rows, self.columns, self.dtype = address, rows, columns, dtype
+        self.size = 2 * rows * columns
+
+    @classmethod
+    def allocate(
+        cls, smem: cutlass.utils.SmemAllocator, rows: int, columns: int, dtype: ptx.DType, count: int = 1
+    ) -> "Tile":
+        """The first of `count` tiles in a row."""
+        start = smem.allocate(2 * rows * columns * count, byte_alignment=1024)
+        return cls(Int32(start.toint()), rows, columns, dtype)
+
+    def nth(self, index: Int32 | int) -> "Tile":
+        return Tile(self.address + index * self.size, self.rows, self.columns, self.dtype)
+
+    def narrowed(self, columns: int) -> "Tile":
+        return Tile(self.address, self.rows, columns, self.dtype)
+
+    @staticmethod
+    def layout(rows: int, columns: int, block_rows: int) -> cute.Layout:
+        shape = (rows, (BLOCK_COLUMNS, columns // BLOCK_COLUMNS))
+        return cute.make_layout(shape, stride=(BLOCK_COLUMNS, (1, block_rows * BLOCK_COLUMNS)))
+
+    def _view(self, offset: Int32 | int, rows: int, columns: int) -> cute.Tensor:
+        start = cute.make_ptr(self.dtype, self.address + offset, cute.AddressSpace.smem, assumed_align=1024)
+        swizzled = cute.recast_ptr(start, cute.make_swizzle(3, 4, 3), self.dtype)
+        return cute.make_tensor(swizzled, self.layout(rows, columns, self.rows))
+
+    def tensor(self) -> cute.Tensor:
+        return self._view(0, self.rows, self.columns)
+
+    def row_block(self, index: Int32) -> cute.Tensor:
+        """64 of the rows."""
+        return self._view(index * (64 * _ROW_BYTES), 64, self.columns)
+
+    def column_block(self, index: Int32) -> cute.Tensor:
+        return self._view(index * (self.rows * _ROW_BYTES), self.rows, BLOCK_COLUMNS)
+
+    def warp_rows(self, index: Int32) -> "WarpRows":
+        return WarpRows(self, index)
+
+
+class WarpRows(Invariant):
+    """Rows 16 * index to 16 * index + 15 of a tile. All lanes of one warp call each method together."""
+
+    def __init__(self, tile: Tile, index: Int32) -> None:
+        self.start = tile.address + index * (WARP_ROWS * _ROW_BYTES)
+        self.block_bytes, self.columns, self.dtype = tile.rows * _ROW_BYTES, tile.columns, tile.dtype
+        self.pieces = tile.columns // PIECE_COLUMNS
+
+    def _matrix_address(self, j: int) -> Int32:
+        lane = lane_index()
+        in_block = (lane & 15) * _ROW_BYTES + (((lane >> 4) ^ (lane & 7)) << 4)
+        return self.start + (in_block ^ (j % 4 * 32)) + j // 4 * self.block_bytes
+
+    def words(self, j: int) -> Words:
+        return ptx.load_matrices(self._matrix_address(j))
+
+    def piece(self, j: int) -> Piece:
+        return unpack_piece(self.words(j), self.dtype)
+
+    def cached(self) -> Source:
+        """Reads the rows once, and serves every later walk from registers."""
+        words = [self.words(j) for j in range(self.pieces)]
+        return [unpack_piece(piece, self.dtype) for piece in words].__getitem__
+
+    def put(self, j: int, words: Words) -> None:
+        ptx.store_matrices(self._matrix_address(j), words)
+
+    def write_words(self, pieces: Iterable[Words]) -> None:
+        # Each store trails by one piece: the assembler will not lift the next piece's loads above it.
+        waiting = None
+        for entry in enumerate(pieces):
+            if waiting is not None:
+                self.put(*waiting)
+            waiting = entry
+        assert waiting is not None
+        self.put(*waiting)
+        cute.arch.sync_warp()
+
+    def write(self, pieces: Iterable[Piece]) -> None:
+        self.write_words(pack_piece(piece, self.dtype) for piece in pieces)
+
+    def _vectors(self) -> Iterator[tuple[Int32, Int32, Int32]]:
+        """This lane's 16-byte vectors when the warp walks along rows: (row, byte in the row, shared address)."""
+        lanes_per_row = self.columns // 8
+        lane = ptx.opaque(lane_index())
+        top, vector = lane >> (lanes_per_row.bit_length() - 1), lane & (lanes_per_row - 1)
+        start = self.start + (vector >> 3) * self.block_bytes + top * _ROW_BYTES
+        swizzled = ((vector & 7) ^ top) << 4
+        for step in range(0, WARP_ROWS, 32 // lanes_per_row):
+            yield top + step, vector << 4, start + (swizzled ^ (step % 8 << 4)) + step * _ROW_BYTES
+
+    def _global_vectors(self, rows: GlobalRows) -> Iterator[tuple[Int32, Int64, Boolean]]:
+        """(shared address, global address, whether the row exists)."""
+        address, step = None, rows.stride * (256 // self.columns)
+        for row, offset, shared in self._vectors():
+            address = rows.address + Int64(row) * rows.stride + Int64(offset) if address is None else address + step
+            yield shared, address, row < rows.count
+
+    def fill_from(self, first_row: Int32, word: Int32) -> None:
+        for row, _, address in self._vectors():
+            ptx.store("shared", address, [word] * 4, wanted=row >= first_row)
+        ptx.fence_for_async_proxy()
+        cute.arch.sync_warp()
+
+    def copy_to(self, rows: GlobalRows) -> None:
+        """Plain stores: TMA would clip at the tensor's edge, and so overwrite the next sequence."""
+        moves = list(self._global_vectors(rows))
+        for start in range(0, len(moves), 4):
+            batch = [(ptx.load("shared", shared, Int32, 4), *rest) for shared, *rest in moves[start : start + 4]]
+            for vector, address, exists in batch:
+                ptx.store("global.L1::no_allocate", address, vector, wanted=exists)
+        cute.arch.sync_warp()
+
+    def start_copy_from(self, rows: GlobalRows) -> None:
+        """Rows that do not exist arrive as zeros. Finish with `wait_for_copies`."""
+        for shared, address, exists in self._global_vectors(rows):
+            ptx.copy_or_zero(shared, address, exists)
+
+
+def wait_for_copies() -> None:
+    cute.arch.cp_async_commit_group()
+    cute.arch.cp_async_wait_group(0)
+    cute.arch.sync_warp()
+
+
+@cute.jit
+def clear_rows_from(rows: cutlass.Constexpr[WarpRows], first_row: Int32) -> None:
+    """TMA reads on into the next sequence, and a NaN there would survive a product with 0."""
+    if first_row < WARP_ROWS:
+        rows.fill_from(first_row, Int32(0))
+
+
+def operand_registers(pieces: Sequence[Words], dtype: ptx.DType) -> cute.Tensor:
+    """The MMA's A operand, 64 rows by 16 columns for each piece."""
+    operand = cute.make_rmem_tensor(((2, 2, 2), 1, len(pieces)), dtype)
+    as_words = cute.recast_tensor(operand, Int32)
+    for i, word in enumerate(word for piece in pieces for word in piece):
+        as_words[i] = word
+    return operand

@@ -1,0 +1,1 @@
+"""Linear layers with a norm before or after."""

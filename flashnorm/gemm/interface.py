@@ -1,0 +1,144 @@
+"""The public linear functions. `x` is [..., K] and a weight is [N, K], as in `torch.nn.functional.linear`."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from flashnorm import reference
+from flashnorm.runtime import checks
+from flashnorm.runtime.routes import autocast_dtype, cast_for_autocast, choose_route, without_autocast
+from flashnorm.spec import Norm, require_type
+
+_NO_KERNEL = "the linear functions have no fused kernel"
+
+
+def _checked_input(x: Tensor) -> tuple[Tensor, torch.dtype | None]:
+    checks.check_floating("x", x)
+    if x.dim() == 0:
+        raise ValueError("x must have shape [..., K], got []")
+    dtype = autocast_dtype(x)
+    return cast_for_autocast(x, dtype), dtype
+
+
+def _checked(name: str, tensor: Tensor, x: Tensor, dtype: torch.dtype | None) -> Tensor:
+    checks.check_floating(name, tensor)
+    tensor = cast_for_autocast(tensor, dtype)
+    checks.check_companion(name, tensor, "x", x)
+    return tensor
+
+
+def _checked_layer(
+    suffix: str, weight: Tensor, bias: Tensor | None, width: int, x: Tensor, dtype: torch.dtype | None
+) -> tuple[Tensor, Tensor | None]:
+    weight = _checked(f"weight{suffix}", weight, x, dtype)
+    if weight.dim() != 2 or weight.shape[1] != width:
+        raise ValueError(f"weight{suffix} must have shape [N, {width}], got {list(weight.shape)}")
+    if bias is not None:
+        bias = _checked(f"bias{suffix}", bias, x, dtype)
+        checks.check_shape(f"bias{suffix}", bias, [(weight.shape[0],)])
+    return weight, bias
+
+
+def _checked_residual(residual: Tensor | None, width: int, x: Tensor, dtype: torch.dtype | None) -> Tensor | None:
+    if residual is not None:
+        residual = _checked("residual", residual, x, dtype)
+        checks.check_shape("residual", residual, [(*x.shape[:-1], width)])
+    return residual
+
+
+def _check_norm(norm: Norm, width: int, x: Tensor) -> None:
+    require_type("norm", norm, Norm, "a flashnorm.Norm")
+    if norm.across_heads:
+        raise ValueError("norm.across_heads must be False in a linear layer, which has no heads, got True")
+    checks.check_parameters("norm", norm, "x", x, [(width,)])
+
+
+def norm_linear(
+    x: Tensor,
+    weight: Tensor | Sequence[Tensor],
+    bias: Tensor | Sequence[Tensor | None] | None = None,
+    *,
+    norm: Norm,
+) -> Tensor | tuple[Tensor, ...]:
+    """`linear(norm(x))`. A sequence of weights (and of biases) shares the norm, and gives a tuple."""
+    x, dtype = _checked_input(x)
+    _check_norm(norm, x.shape[-1], x)
+    if isinstance(weight, Tensor):
+        if bias is not None and not isinstance(bias, Tensor):
+            raise TypeError(f"bias must be a tensor or None, since weight is one tensor, got {type(bias).__name__}")
+        weight, bias = _checked_layer("", weight, bias, x.shape[-1], x, dtype)
+    else:
+        lists = (list, tuple, torch.nn.ParameterList)
+        require_type("weight", weight, lists, "a tensor or a sequence of tensors")
+        require_type("bias", bias, (*lists, type(None)), "a sequence or None, since weight is a sequence")
+        biases = [None] * len(weight) if bias is None else bias
+        if len(weight) == 0:
+            raise ValueError("weight must hold at least one tensor, got an empty sequence")
+        if len(biases) != len(weight):
+            raise ValueError(f"bias must have an entry for each of the {len(weight)} weights, got {len(biases)}")
+        layers = [_checked_layer(f"[{i}]", weight[i], biases[i], x.shape[-1], x, dtype) for i in range(len(weight))]
+        weight, bias = [w for w, _ in layers], [b for _, b in layers]
+    choose_route(x, lambda: _NO_KERNEL)
+    with without_autocast(x):
+        return reference.norm_linear(x, weight, bias, norm=norm)
+
+
+def linear_norm(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    *,
+    norm: Norm,
+    residual: Tensor | None = None,
+    residual_after_norm: bool = False,
+    return_prenorm: bool = False,
+) -> Tensor | tuple[Tensor, Tensor]:
+    """`norm(h)` with `h = linear(x) + residual`; or, with `residual_after_norm`, `residual + norm(linear(x))`.
+
+    With `return_prenorm`, also returns the norm's input.
+    """
+    x, dtype = _checked_input(x)
+    weight, bias = _checked_layer("", weight, bias, x.shape[-1], x, dtype)
+    _check_norm(norm, weight.shape[0], x)
+    residual = _checked_residual(residual, weight.shape[0], x, dtype)
+    require_type("residual_after_norm", residual_after_norm, bool, "a bool")
+    require_type("return_prenorm", return_prenorm, bool, "a bool")
+    if residual_after_norm and residual is None:
+        raise ValueError("residual must be a tensor when residual_after_norm is True, got None")
+    choose_route(x, lambda: _NO_KERNEL)
+    with without_autocast(x):
+        return reference.linear_norm(
+            x,
+            weight,
+            bias,
+            norm=norm,
+            residual=residual,
+            residual_after_norm=residual_after_norm,
+            return_prenorm=return_prenorm,
+        )
+
+
+def linear_norm_linear(
+    x: Tensor,
+    weight1: Tensor,
+    weight2: Tensor,
+    bias1: Tensor | None = None,
+    bias2: Tensor | None = None,
+    *,
+    norm: Norm,
+    residual: Tensor | None = None,
+    return_prenorm: bool = False,
+) -> Tensor | tuple[Tensor, Tensor]:
+    """`linear2(norm(h))` with `h = linear1(x) + residual`. With `return_prenorm`, also returns `h`."""
+    x, dtype = _checked_input(x)
+    weight1, bias1 = _checked_layer("1", weight1, bias1, x.shape[-1], x, dtype)
+    weight2, bias2 = _checked_layer("2", weight2, bias2, weight1.shape[0], x, dtype)
+    _check_norm(norm, weight1.shape[0], x)
+    residual = _checked_residual(residual, weight1.shape[0], x, dtype)
+    require_type("return_prenorm", return_prenorm, bool, "a bool")
+    choose_route(x, lambda: _NO_KERNEL)
+    with without_autocast(x):
+        return reference.linear_norm_linear(
+            x, weight1, weight2, bias1, bias2, norm=norm, residual=residual, return_prenorm=return_prenorm
+        )

@@ -1,0 +1,1 @@
+"""Norms as kernels of their own."""

@@ -1,0 +1,1 @@
+"""The backend switch, argument checks, GPU detection and the compile cache."""

@@ -1,0 +1,74 @@
+"""Argument checks that the public functions share. None of them reads a GPU tensor's values."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from flashnorm.spec import Norm, Rope, require_type
+
+FLOAT_DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
+
+
+def check_floating(name: str, x: Tensor) -> None:
+    require_type(name, x, Tensor, "a tensor")
+    if x.dtype not in FLOAT_DTYPES:
+        raise TypeError(f"{name} must have one of the dtypes {FLOAT_DTYPES}, got {x.dtype}")
+    if x.layout != torch.strided or x.is_nested:
+        raise TypeError(f"{name} must be an ordinary strided tensor, got a sparse or nested one")
+
+
+def check_device(name: str, x: Tensor, like_name: str, like: Tensor) -> None:
+    if x.device != like.device:
+        raise ValueError(f"{name} must be on {like_name}'s device, {like.device}, got {x.device}")
+
+
+def check_companion(name: str, x: Tensor, like_name: str, like: Tensor, *, or_fp32: bool = False) -> None:
+    """`x` must share `like`'s device and dtype."""
+    check_floating(name, x)
+    check_device(name, x, like_name, like)
+    if x.dtype != like.dtype and not (or_fp32 and x.dtype == torch.float32):
+        expected = f"{like_name}'s dtype, {like.dtype}{', or torch.float32' if or_fp32 else ''}"
+        raise TypeError(f"{name} must have {expected}, got {x.dtype}")
+
+
+def check_shape(name: str, x: Tensor, allowed: Sequence[tuple[int, ...]]) -> None:
+    shape = tuple(x.shape)
+    for candidate in allowed:
+        if len(shape) == len(candidate) and shape == candidate:
+            return
+    raise ValueError(f"{name} must have shape {' or '.join(str(list(s)) for s in allowed)}, got {list(shape)}")
+
+
+def check_parameters(name: str, norm: Norm, like_name: str, like: Tensor, shapes: Sequence[tuple[int, ...]]) -> None:
+    for field, parameter in (("weight", norm.weight), ("bias", norm.bias)):
+        if parameter is not None:
+            check_companion(f"{name}.{field}", parameter, like_name, like, or_fp32=True)
+            check_shape(f"{name}.{field}", parameter, shapes)
+
+
+def parameter_shapes(heads: int, head_dim: int, across_heads: bool) -> list[tuple[int, ...]]:
+    return [(heads * head_dim if across_heads else head_dim,), (heads, head_dim)]
+
+
+def check_head_norm(name: str, norm: Norm | None, x_name: str, x: Tensor) -> None:
+    """For `x` of shape [..., H, D]."""
+    if norm is not None:
+        require_type(name, norm, Norm, "a flashnorm.Norm or None")
+        if norm.weight is not None or norm.bias is not None:
+            check_parameters(name, norm, x_name, x, parameter_shapes(x.shape[-2], x.shape[-1], norm.across_heads))
+
+
+def check_rope(name: str, rope: Rope | None, x_name: str, x: Tensor) -> None:
+    """For `x` of shape [B, S, H, D] or [T, H, D]."""
+    if rope is None:
+        return
+    require_type(name, rope, Rope, "a flashnorm.Rope or None")
+    check_companion(f"{name}.cos", rope.cos, x_name, x, or_fp32=True)
+    check_companion(f"{name}.sin", rope.sin, x_name, x, or_fp32=True)
+    half = rope.cos.shape[-1] if rope.cos.dim() > 0 else 0
+    if not 0 < 2 * half <= x.shape[-1]:
+        expected = f"1 to {x.shape[-1] // 2} columns, one for each pair of {x_name}'s channels that turns"
+        raise ValueError(f"{name}.cos must have {expected}, got shape {list(rope.cos.shape)}")
+    shapes = [(x.shape[-3], half)] + ([(x.shape[0], x.shape[1], half)] if x.dim() == 4 else [])
+    check_shape(f"{name}.cos", rope.cos, shapes)

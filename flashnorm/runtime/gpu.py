@@ -1,0 +1,77 @@
+"""What the GPU is, and what our kernels need of a tensor."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from flashnorm.runtime.routes import runs_while_tracing
+
+_EMPTY_KERNEL = b".version 8.0\n.target sm_90\n.address_size 64\n.visible .entry empty() { ret; }\n\0"
+
+
+@functools.cache
+def _properties(index: int) -> Any:
+    return torch.cuda.get_device_properties(index)
+
+
+@runs_while_tracing
+def not_hopper(index: int) -> str | None:
+    """Why this GPU cannot run the sm_90a kernels, or None if it can."""
+    gpu = _properties(index)
+    if (gpu.major, gpu.minor) == (9, 0) and torch.version.hip is None:
+        return None
+    return f"the kernels need a Hopper GPU (compute capability 9.0), and {gpu.name} is {gpu.major}.{gpu.minor}"
+
+
+def multiprocessors(index: int) -> int:
+    return int(_properties(index).multi_processor_count)
+
+
+@functools.cache
+def concurrent_ctas(index: int, cluster: int) -> int:
+    """How many CTAs that each fill a multiprocessor run at once. A cluster cannot span two GPCs, so some idle."""
+    if cluster == 1:
+        return multiprocessors(index)
+    from cuda.bindings import driver  # noqa: PLC0415
+
+    def call(function: Callable[..., Any], *arguments: Any) -> Any:
+        status, *results = function(*arguments)
+        if status != driver.CUresult.CUDA_SUCCESS:
+            raise RuntimeError(f"{function.__name__} failed with {status}")
+        return results[0] if results else None
+
+    # The driver answers only for a given kernel. The DSL's own query would compile one in every process.
+    device = call(driver.cuDeviceGet, index)
+    call(driver.cuCtxPushCurrent, call(driver.cuDevicePrimaryCtxRetain, device))
+    try:
+        kernel = call(driver.cuModuleGetFunction, call(driver.cuModuleLoadData, _EMPTY_KERNEL), b"empty")
+        config, attribute = driver.CUlaunchConfig(), driver.CUlaunchAttribute()
+        attribute.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
+        attribute.value.clusterDim.x, attribute.value.clusterDim.y, attribute.value.clusterDim.z = cluster, 1, 1
+        config.gridDimX, config.gridDimY, config.gridDimZ = cluster, 1, 1
+        config.blockDimX, config.blockDimY, config.blockDimZ = 128, 1, 1
+        config.sharedMemBytes = _properties(index).shared_memory_per_block_optin
+        config.attrs, config.numAttrs = [attribute], 1
+        limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+        call(driver.cuFuncSetAttribute, kernel, limit, config.sharedMemBytes)
+        return cluster * max(int(call(driver.cuOccupancyMaxActiveClusters, kernel, config)), 1)
+    finally:
+        call(driver.cuCtxPopCurrent)
+        call(driver.cuDevicePrimaryCtxRelease, device)
+
+
+def aligned_rows(x: Tensor) -> Tensor:
+    """`x` if its rows are unbroken and start on 16-byte boundaries, as TMA needs; otherwise a copy."""
+    *outer, last = x.stride()
+    misalignment = x.data_ptr() >> 1
+    for stride in outer:
+        misalignment |= stride
+    return x if last == 1 and misalignment % 8 == 0 else torch.empty_like(x, memory_format=torch.contiguous_format).copy_(x)
+
+
+def flat(x: Tensor | None) -> Tensor | None:
+    """A parameter or a list of boundaries, as the kernels take it."""
+    return x if x is None or x.stride() == (1,) else x.contiguous().as_strided((x.numel(),), (1,))

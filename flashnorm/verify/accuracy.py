@@ -1,0 +1,69 @@
+"""The accuracy rule: against fp64, at most twice the error of a plain chain of PyTorch ops, plus 1e-4."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+import flashnorm
+from flashnorm import reference
+from flashnorm.verify.problems import Problem, Tensors
+
+
+class Error(NamedTuple):
+    whole: float  # relative L2
+    worst_row: float  # relative to the row's own length, or to a typical row's if that is larger
+
+    @classmethod
+    def of(cls, result: Tensor, exact: Tensor) -> "Error":
+        if exact.numel() == 0:
+            return cls(0.0, 0.0)
+        misses, lengths = (result.double() - exact).norm(dim=-1), exact.norm(dim=-1)
+        # A result that is exactly 0 leaves nothing to be relative to, so its error counts as it is.
+        typical = float(lengths.square().mean().sqrt()) or 1.0
+        return cls(float(misses.square().mean().sqrt()) / typical, float((misses / lengths.clamp(min=typical)).max()))
+
+
+class Verdict(NamedTuple):
+    name: str
+    ours: Error
+    plain: Error
+
+    @property
+    def passed(self) -> bool:
+        return all(ours <= 2 * plain + 1e-4 for ours, plain in zip(self.ours, self.plain, strict=True))
+
+    def __str__(self) -> str:
+        return (
+            f"{self.name:<12} error {self.ours.whole:.2e} (plain {self.plain.whole:.2e}), "
+            f"worst row {self.ours.worst_row:.2e} (plain {self.plain.worst_row:.2e})  {'ok' if self.passed else 'FAILED'}"
+        )
+
+
+@contextlib.contextmanager
+def poisoned_allocations() -> Iterator[None]:
+    """In deterministic mode PyTorch fills new tensors with NaN, which exposes an element that nothing wrote."""
+    before = torch.are_deterministic_algorithms_enabled(), torch.is_deterministic_algorithms_warn_only_enabled()
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    try:
+        yield
+    finally:
+        torch.use_deterministic_algorithms(before[0], warn_only=before[1])
+
+
+def judge(problem: Problem, tensors: Tensors, results: Tensors) -> list[Verdict]:
+    plain = problem.run(reference, tensors)
+    exact = problem.run(reference, {name: x.double() for name, x in tensors.items()})
+    for name, result in results.items():
+        if (result.shape, result.dtype) != (plain[name].shape, plain[name].dtype):
+            raise AssertionError(f"{name} is {result.dtype} {result.shape}, not {plain[name].dtype} {plain[name].shape}")
+    return [Verdict(name, Error.of(x, exact[name]), Error.of(plain[name], exact[name])) for name, x in results.items()]
+
+
+def check(problem: Problem, tensors: Tensors) -> list[Verdict]:
+    """Runs flashnorm on the current backend, and judges the output and every gradient."""
+    with poisoned_allocations():
+        results = problem.run(flashnorm, tensors)
+    return judge(problem, tensors, results)

@@ -1,0 +1,115 @@
+"""Attention calls with seeded random inputs."""
+
+import dataclasses
+import itertools
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from flashnorm.runtime.checks import parameter_shapes
+from flashnorm.spec import Norm
+
+Tensors = dict[str, Tensor]
+
+
+class RandomNorm(NamedTuple):
+    kind: str
+    across_heads: bool = False
+    weight: bool = False
+    bias: bool = False
+    shape_with_heads: bool = False  # [H, D] parameters
+    fp32: bool = False
+    eps: float = 1e-5
+    weight_offset: float = 0.0
+
+
+@dataclasses.dataclass(frozen=True)
+class Problem:
+    """A dense batch if `queries` and `keys` are ints, and a packed one if they list each sequence's length."""
+
+    heads: int
+    head_dim: int
+    queries: int | tuple[int, ...]
+    keys: int | tuple[int, ...]
+    batch: int = 2  # if dense
+    tail: int = 0  # packed rows past the last sequence
+    group: int = 1
+    dtype: torch.dtype = torch.bfloat16
+    norms: Mapping[str, RandomNorm] = dataclasses.field(default_factory=dict)  # "q", "k", "v" or "out"
+    options: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+
+    def _shape(self, lengths: int | tuple[int, ...], heads: int) -> tuple[int, ...]:
+        rows = (self.batch, lengths) if isinstance(lengths, int) else (sum(lengths) + self.tail,)
+        return (*rows, heads, self.head_dim)
+
+    def tensors(self, device: str, seed: int = 0) -> Tensors:
+        """q, k, v, the norms' parameters, and the upstream gradient."""
+        generator = torch.Generator(device).manual_seed(seed)
+
+        def normal(shape: tuple[int, ...], mean: float, deviation: float, dtype: torch.dtype = self.dtype) -> Tensor:
+            return (mean + deviation * torch.randn(shape, generator=generator, device=device)).to(dtype)
+
+        key_heads = self.heads // self.group
+        query_shape, key_shape = self._shape(self.queries, self.heads), self._shape(self.keys, key_heads)
+        # Scores of order 1 keep softmax soft, and the activations off their straight stretches.
+        key_size = min(1.0, 1 / (abs(self.options.get("softmax_scale") or 1e-9) * self.head_dim**0.5))
+        tensors = {
+            "q": normal(query_shape, 0.25, 1.5),
+            "k": normal(key_shape, 0.1 * key_size, key_size),
+            "v": normal(key_shape, -0.1, 0.7),
+            "upstream": normal(query_shape, 0.0, 1.0),
+        }
+        for place, norm in self.norms.items():
+            heads = key_heads if place in ("k", "v") else self.heads
+            shape = parameter_shapes(heads, self.head_dim, norm.across_heads)[norm.shape_with_heads]
+            dtype = torch.float32 if norm.fp32 else self.dtype
+            if norm.weight:
+                tensors[f"{place}_weight"] = normal(shape, 1 - norm.weight_offset, 0.3, dtype)
+            if norm.bias:
+                tensors[f"{place}_bias"] = normal(shape, 0.0, 0.3, dtype)
+        return tensors
+
+    def packing(self, device: torch.device | str) -> tuple[Any, ...]:
+        """The packed function's four extra arguments; none for a dense batch."""
+        if isinstance(self.queries, int) or isinstance(self.keys, int):
+            return ()
+        sides = (self.queries, self.keys)
+        boundaries = [torch.tensor([0, *itertools.accumulate(side)], dtype=torch.int32, device=device) for side in sides]
+        return (*boundaries, *(max(side, default=0) for side in sides))
+
+    def call(self, library: Any, tensors: Tensors, packing: tuple[Any, ...] | None = None) -> Tensor:
+        """`library` is flashnorm or its reference."""
+        norms = {
+            f"{place}_norm": Norm(
+                norm.kind,
+                tensors.get(f"{place}_weight"),
+                tensors.get(f"{place}_bias"),
+                norm.eps,
+                norm.weight_offset,
+                norm.across_heads,
+            )
+            for place, norm in self.norms.items()
+        }
+        packing = self.packing(tensors["q"].device) if packing is None else packing
+        function = library.flashnorm_attn_varlen_func if packing else library.flashnorm_attn_func
+        out: Tensor = function(tensors["q"], tensors["k"], tensors["v"], *packing, **norms, **self.options)
+        return out
+
+    def run(self, library: Any, tensors: Tensors, packing: tuple[Any, ...] | None = None) -> Tensors:
+        """The output and every gradient."""
+        leaves = {name: x.detach().requires_grad_() for name, x in tensors.items() if name != "upstream"}
+        out = self.call(library, leaves, packing)
+        gradients = torch.autograd.grad(out, list(leaves.values()), tensors["upstream"])
+        return {"out": out.detach()} | {f"d{name}": gradient for name, gradient in zip(leaves, gradients, strict=True)}
+
+
+def pffn(heads: int, queries: int | tuple[int, ...], keys: int | tuple[int, ...], *, affine: bool, **rest: Any) -> Problem:
+    norms = {"q": RandomNorm("layer", True, affine, affine), "out": RandomNorm("rms", True, affine)}
+    options = {"activation": "gelu_tanh", "softmax_scale": 1.0, "inner_residual": True, "outer_residual": True}
+    return Problem(heads, rest.pop("head_dim", 128), queries, keys, norms=norms, options=options, **rest)
+
+
+def everywhere(norm: RandomNorm) -> dict[str, RandomNorm]:
+    return dict.fromkeys(("q", "k", "v", "out"), norm)
