@@ -13,7 +13,7 @@ from flashnorm.device.tiles import PIECE_COLUMNS, lane_index
 class StagedChannels(Invariant):
     """One head's weight or bias in shared memory as fp32, ordered so that a lane's share of a piece is one load."""
 
-    def __init__(self, smem: cutlass.utils.SmemAllocator, width: int) -> None:
+    def __init__(self, smem: cutlass.memory.SmemAllocator, width: int) -> None:
         self.width = width
         self.address = Int32(smem.allocate(4 * width, byte_alignment=16).toint())
 

@@ -10,7 +10,7 @@ from flashnorm.device.control import Invariant, when
 class Barriers(Invariant):
     """`count` mbarriers, each of which completes a phase after `arrivals` arrivals."""
 
-    def __init__(self, smem: cutlass.utils.SmemAllocator, count: int, arrivals: int) -> None:
+    def __init__(self, smem: cutlass.memory.SmemAllocator, count: int, arrivals: int) -> None:
         self.first = smem.allocate_array(cutlass.Int64, count)
         self.count, self.arrivals = count, arrivals
 

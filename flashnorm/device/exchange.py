@@ -20,7 +20,7 @@ _WARP_BYTES = 8 * _QUAD_BYTES
 class ClusterExchange:
     """The shared memory for `warps` warps. No CTA may exit before a cluster barrier that follows the last round."""
 
-    def __init__(self, smem: cutlass.utils.SmemAllocator, warps: int, size: int) -> None:
+    def __init__(self, smem: cutlass.memory.SmemAllocator, warps: int, size: int) -> None:
         self.size = size
         self.slots = Int32(smem.allocate(warps * _WARP_BYTES, byte_alignment=16).toint())
         self.published, self.consumed = Barriers(smem, warps, size), Barriers(smem, warps, size)

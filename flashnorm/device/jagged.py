@@ -1,5 +1,6 @@
 """Where a batch's sequences lie, dense or packed, and how to share them out evenly."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import cutlass
@@ -86,18 +87,23 @@ class Sequences(Invariant):
         return cute.arch.make_warp_uniform(ptx.select(past_middle, following, index, Int32))
 
     @cute.jit
-    def zero_unowned_rows(
-        self, tensor: cute.Tensor, batch: Int32, head: Int32, worker: Int32, workers: Int32
+    def for_each_unowned_row(
+        self, first: Int32, step: Int32, action: cutlass.Constexpr[Callable[[Int32], None]]
     ) -> None:
-        """Zeroes one head of the packed rows that no sequence owns. Each worker is a warp."""
+        """Visits every `step`-th of the packed rows that no sequence owns."""
         if cutlass.const_expr(self.boundaries is not None):
-            lanes_per_row = tensor.shape[1] // 8
-            rows_per_warp = 32 // lanes_per_row
-            rows = GlobalRows.of(tensor, batch, head, Int32(0), self.rows)
-            address = rows.address + Int64(lane_index() % lanes_per_row * 16)
             before, end = self.owned()
             owned = Int32(cutlass.max(end - before, 0))
-            first = worker * rows_per_warp + lane_index() // lanes_per_row
-            for index in cutlass.range(first, self.rows - owned, workers * rows_per_warp, unroll=1):
-                row = ptx.select(index < before, index, index + owned, Int32)
-                ptx.store("global", address + Int64(row) * rows.stride, [Int32(0)] * 4)
+            for index in cutlass.range(first, self.rows - owned, step, unroll=1):
+                action(ptx.select(index < before, index, index + owned, Int32))
+
+    def zero_unowned_rows(self, tensor: cute.Tensor, batch: Int32, head: Int32, worker: Int32, workers: Int32) -> None:
+        """For one head of a (row, channel, head, batch) tensor. Each worker is a warp."""
+        lanes_per_row = tensor.shape[1] // 8
+        rows_per_warp = 32 // lanes_per_row
+
+        def zero(row: Int32) -> None:
+            start = GlobalRows.of(tensor, batch, head, row, Int32(1)).address
+            ptx.store("global", start + Int64(lane_index() % lanes_per_row * 16), [Int32(0)] * 4)
+
+        self.for_each_unowned_row(worker * rows_per_warp + lane_index() // lanes_per_row, workers * rows_per_warp, zero)

@@ -80,7 +80,7 @@ class Tile:
 
     @classmethod
     def allocate(
-        cls, smem: cutlass.utils.SmemAllocator, rows: int, columns: int, dtype: ptx.DType, count: int = 1
+        cls, smem: cutlass.memory.SmemAllocator, rows: int, columns: int, dtype: ptx.DType, count: int = 1
     ) -> "Tile":
         """The first of `count` tiles in a row."""
         start = smem.allocate(2 * rows * columns * count, byte_alignment=1024)

@@ -47,7 +47,7 @@ class RowCta(Invariant):
         self.rows, self.tokens = Int32(like.shape[0]), Int32(like.shape[0] * like.shape[3])
         count = Int32(0 if settings.cu_seqlens is None else cute.size(settings.cu_seqlens) - 1)
         self.first_owned, self.end_owned = Sequences(settings.cu_seqlens, count, self.rows).owned()
-        self.smem = cutlass.utils.SmemAllocator()
+        self.smem = cutlass.memory.SmemAllocator()
         self.warp_sums = Int32(self.smem.allocate(8 * 32, byte_alignment=16).toint())
         self.pieces = range(variant.vectors_per_thread)
         self.norm = RowNorm(

@@ -32,7 +32,7 @@ class SumParameterGradients:
     def sum_parameter_gradients(self, mParts: cute.Tensor, gradients: Sequence[cute.Tensor]) -> None:
         block, parameter, _ = cute.arch.block_idx()
         padded = cute.make_layout((SIDE, SIDE), stride=(SIDE + 1, 1))
-        sSums = cutlass.utils.SmemAllocator().allocate_tensor(Float32, padded)
+        sSums = cutlass.memory.SmemAllocator().allocate_tensor(Float32, padded)
         for index in cutlass.range_constexpr(len(self.dtypes)):
             if (parameter == index) & (block * SIDE < cute.size(gradients[index])):
                 self.sum_channels(mParts[index, None, None, None], gradients[index], block * SIDE, sSums)

@@ -135,7 +135,7 @@ class BackwardCta(Invariant):
         self.reloads_query = variant.norms[Q] is not None
         self.reloads_upstream = variant.outer_residual and variant.norms[OUT] is not None
 
-        smem = cutlass.utils.SmemAllocator()
+        smem = cutlass.memory.SmemAllocator()
         self.chunks = variant.max_keys // KEY_CHUNK
         self.sKV = {place: Tile.allocate(smem, KEY_CHUNK, variant.head_dim, self.dtype, self.chunks) for place in (K, V)}
         self.sQ, self.sY = (Tile.allocate(smem, BACKWARD_ROWS, variant.head_dim, self.dtype) for _ in range(2))

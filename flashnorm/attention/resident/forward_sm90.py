@@ -115,7 +115,7 @@ class ForwardCta(Invariant):
         self.first_head = column * variant.heads_per_cta
         self.queries, self.keys = settings.sequences(mOut)
 
-        smem = cutlass.utils.SmemAllocator()
+        smem = cutlass.memory.SmemAllocator()
         self.chunks = variant.max_keys // KEY_CHUNK
         self.key_stages = knob("kst", KEY_STAGES) if variant.head_dim == 64 else KEY_STAGES
         self.sKV = Tile.allocate(smem, KEY_CHUNK, variant.head_dim, self.dtype, 2 * self.chunks * self.key_stages)
@@ -219,9 +219,11 @@ class ForwardCta(Invariant):
 
     @cute.jit
     def zero_unowned_rows(self) -> None:
-        worker = self.share * KEY_WARPS + self.warp - (QUERY_WARPS + 1)
+        worker, workers = self.share * KEY_WARPS + self.warp - (QUERY_WARPS + 1), self.shares * KEY_WARPS
         for head in cutlass.range(self.first_head, self.first_head + self.variant.heads_per_cta, unroll=1):
-            self.queries.zero_unowned_rows(self.mOut, Int32(0), head, worker, self.shares * KEY_WARPS)
+            self.queries.zero_unowned_rows(self.mOut, Int32(0), head, worker, workers)
+            saved = SavedStatistics(self.variant, self.mStatistics, Int32(0), head, Int32(0), self.queries.rows)
+            self.queries.for_each_unowned_row(32 * worker + tiles.lane_index(), 32 * workers, saved.zero)
 
     @cute.jit
     def attend(self, work: cutlass.Constexpr[Work], done: cutlass.Constexpr[Progress]) -> None:

@@ -93,7 +93,7 @@ class Norms:
     """A CTA's four norms, with their parameters and the cluster's exchange in shared memory."""
 
     def __init__(
-        self, variant: Variant, settings: Settings, smem: cutlass.utils.SmemAllocator, warps: int, unused: int = -1
+        self, variant: Variant, settings: Settings, smem: cutlass.memory.SmemAllocator, warps: int, unused: int = -1
     ) -> None:
         """`unused` is the index of a parameter that this kernel never reads."""
         self.variant, self.settings = variant, settings
@@ -180,6 +180,10 @@ class SavedStatistics:
         wanted = (in_quad < 2) & (row < self.count) & (self.tensor.shape[0] > 0)
         for name, (top, bottom) in values.items():
             ptx.store("global", self._address(name, row), [ptx.select(in_quad == 0, top, bottom)], wanted)
+
+    def zero(self, row: Int32) -> None:
+        for name in self.names:
+            ptx.store("global", self._address(name, row), [Float32(0.0)], self.tensor.shape[0] > 0)
 
     def read(self, prefixes: str | tuple[str, ...]) -> dict[str, list[Float32]]:
         """Rows that do not exist get values that make all their gradients 0."""

@@ -1,0 +1,96 @@
+"""The accuracy rule, across the options."""
+
+import random
+from dataclasses import replace
+
+import pytest
+import torch
+
+from flashnorm import reference
+from flashnorm.attention.resident.variant import MAX_KEYS
+from flashnorm.verify.problems import Problem, RandomNorm, pffn
+from flashnorm.verify.runner import CHECKS
+from tests.gpu.common import KEYS, QUERIES, assert_rule, each, each_dense, each_family, each_packed, with_options
+
+
+@each(CHECKS)
+def test_what_verify_checks(problem):
+    assert_rule(problem)
+
+
+@pytest.mark.parametrize("activation", reference.ACTIVATIONS)
+def test_activations_in_fp16_where_a_poor_approximation_would_show(activation):
+    problem = Problem(2, 128, 300, 128, dtype=torch.float16, options={"activation": activation})
+    assert_rule(problem)
+    assert_rule(with_options(problem, softmax_scale=-0.05, window_size=(30, 50)))
+
+
+@pytest.mark.parametrize("heads", range(1, 10))
+def test_every_cluster_size_and_the_first_beyond(heads):
+    assert_rule(pffn(heads, QUERIES * 20, KEYS * 20, affine=False))
+
+
+@each_family
+@pytest.mark.parametrize(
+    "mask",
+    [{"causal": True}, {"window_size": (0, 0)}, {"window_size": (17, -1)}, {"window_size": (None, 3)}],
+    ids=str,
+)
+def test_masks(problem, mask):
+    assert_rule(with_options(problem, **mask))
+
+
+@each_dense
+@pytest.mark.parametrize(("batch", "queries"), [(1, 9000), (3, 2000), (700, 70)])
+def test_every_way_to_share_out_a_dense_batch(problem, batch, queries):
+    assert_rule(replace(problem, batch=batch, queries=queries))
+
+
+@each_packed
+def test_one_long_sequence_among_short_ones(problem):
+    assert_rule(replace(problem, queries=(3,) * 9 + (12000,) + (50,) * 9, keys=(100,) * 19))
+
+
+def random_problem(seed):
+    draw = random.Random(seed)
+    head_dim = draw.choice([64, 128])
+    key_heads, group = draw.choice([1, 2, 3, 5]), draw.choice([1, 1, 2, 4])
+
+    def coin(chance=0.5):
+        return draw.random() < chance
+
+    def norm():
+        weight = coin(0.7)
+        offset = draw.choice([0.0, 1.0]) if weight else 0.0
+        eps = draw.choice([1e-6, 1e-5, 0.1])
+        return RandomNorm(draw.choice(["rms", "layer"]), coin(0.4), weight, coin(), coin(), coin(), eps, offset)
+
+    return Problem(
+        key_heads * group,
+        head_dim,
+        *(((), ()) if coin() else (0, 0)),
+        group=group,
+        dtype=draw.choice([torch.bfloat16, torch.float16]),
+        norms={place: norm() for place in ("q", "k", "v", "out") if coin(0.6)},
+        options={
+            "activation": "softmax" if coin() else draw.choice(list(reference.ACTIVATIONS)),
+            "softcap": draw.choice([0.0, 0.0, 4.0]),
+            "inner_residual": coin(),
+            "outer_residual": coin(),
+        },
+    )
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_random_options_and_shapes(seed):
+    problem, draw = random_problem(seed), random.Random(seed)
+    most_keys = MAX_KEYS[problem.head_dim]
+    for _ in range(3):
+        batch = draw.choice([2, 7, 150])
+        if problem.queries == ():
+            queries, keys = (tuple(draw.randint(0, most) for _ in range(batch)) for most in (400, most_keys))
+        else:
+            queries, keys = draw.randint(20, 400), draw.randint(8, most_keys)
+        shaped = replace(problem, batch=batch, queries=queries, keys=keys, tail=draw.choice([0, 70]))
+        window = (draw.choice([None, None, 60]), draw.choice([None, None, 20]))
+        assert_rule(with_options(shaped, causal=draw.random() < 0.3, window_size=window))

@@ -1,0 +1,47 @@
+"""compute-sanitizer over every kernel."""
+
+import os
+import shutil
+import subprocess
+import sys
+
+import pytest
+import torch
+
+import flashnorm
+from tests.gpu.common import FAMILIES
+
+
+def run_kernels(family):
+    problem = FAMILIES[family]
+    with flashnorm.backend("fused"):
+        problem.run(flashnorm, problem.tensors("cuda"))
+    torch.cuda.synchronize()
+
+
+def run_with_nonsense_boundaries(family):
+    problem = FAMILIES[family]
+    cu_seqlens = torch.tensor([9, -5, 2**31 - 1, 200, 10**6, 0], dtype=torch.int32, device="cuda")
+    with flashnorm.backend("fused"):
+        problem.run(flashnorm, problem.tensors("cuda"), (cu_seqlens, cu_seqlens, 300, 128))
+    torch.cuda.synchronize()
+
+
+@pytest.mark.parametrize("tool", ["memcheck", "racecheck", "synccheck"])
+def test_compute_sanitizer_is_clean(tool):
+    if shutil.which("compute-sanitizer") is None:
+        pytest.skip("needs compute-sanitizer on the PATH")
+    families = ["pffn-packed", "softmax-packed", "wide-packed", "pffn-dense"]
+    for family in families:
+        run_kernels(family)  # compiles outside the sanitizer
+    calls = [f"run_kernels({family!r})" for family in families]
+    if tool == "memcheck":
+        calls += [f"run_with_nonsense_boundaries({family!r})" for family in families[:3]]
+    program = "; ".join(["from tests.gpu.test_sanitizer import *", *calls])
+    command = ["compute-sanitizer", "--tool", tool, "--report-api-errors", "no", "--error-exitcode", "1"]
+    command += ["--print-limit", "8", "--kernel-name", "kns=flashnorm", sys.executable, "-c", program]
+    # Without PyTorch's pool, each tensor is an allocation whose edges the tool knows.
+    environment = os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
+    child = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
+    assert child.returncode == 0, child.stdout[-4000:] + child.stderr[-1000:]
+    assert "SUMMARY: 0 " in child.stdout
