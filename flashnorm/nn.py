@@ -156,10 +156,17 @@ class FlashNormAttention(torch.nn.Module):
             check_floating(name, x)
             check_shape(name, x, [(*x.shape[:-2], heads, self.head_dim)])
         packing = None
-        if cu_seqlens_q is not None and cu_seqlens_k is not None and max_seqlen_q is not None and max_seqlen_k is not None:
+        if (
+            cu_seqlens_q is not None
+            and cu_seqlens_k is not None
+            and max_seqlen_q is not None
+            and max_seqlen_k is not None
+        ):
             packing = Packing(cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k)
         elif any(argument is not None for argument in (cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k)):
-            raise ValueError("cu_seqlens_q, cu_seqlens_k, max_seqlen_q and max_seqlen_k must come together, got only some")
+            raise ValueError(
+                "cu_seqlens_q, cu_seqlens_k, max_seqlen_q and max_seqlen_k must come together, got only some"
+            )
         norms = [None if norm is None else norm() for norm in (self.q_norm, self.k_norm, self.v_norm, self.out_norm)]
         return attend(q, k, v, self._options(norms, q_rope, k_rope), packing)
 

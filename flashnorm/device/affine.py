@@ -1,8 +1,7 @@
 """A norm's weight and bias, and their gradients, in the MMA's register layout."""
 
 import cutlass
-import cutlass.cute as cute
-from cutlass import Float32, Int32, Int64
+from cutlass import Float32, Int32, Int64, cute
 
 from flashnorm.device import ptx
 from flashnorm.device.control import Invariant

@@ -1,8 +1,7 @@
 """Arrays of mbarriers in shared memory."""
 
 import cutlass
-import cutlass.cute as cute
-from cutlass import Int32
+from cutlass import Int32, cute
 
 from flashnorm.device.control import Invariant, when
 

@@ -4,8 +4,7 @@ from collections.abc import Callable
 from typing import Self
 
 import cutlass
-import cutlass.cute as cute
-from cutlass import Boolean
+from cutlass import Boolean, cute
 
 
 class Invariant:

@@ -1,8 +1,8 @@
 """The DSL's names for torch's dtypes, and stand-in tensors to compile against."""
 
 import cutlass
-import cutlass.cute as cute
 import torch
+from cutlass import cute
 from quack.compile_utils import make_fake_tensor
 
 DSL_DTYPES = {

@@ -6,8 +6,7 @@ warp's slot: `published` (every peer has written) and `consumed` (every peer has
 """
 
 import cutlass
-import cutlass.cute as cute
-from cutlass import Float32, Int32
+from cutlass import Float32, Int32, cute
 
 from flashnorm.device import ptx
 from flashnorm.device.barriers import Barriers

@@ -4,8 +4,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import cutlass
-import cutlass.cute as cute
-from cutlass import Int32, Int64
+from cutlass import Int32, Int64, cute
 
 from flashnorm.device import ptx
 from flashnorm.device.control import Invariant

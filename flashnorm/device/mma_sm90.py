@@ -1,7 +1,6 @@
 """Hopper's warpgroup MMA on 64 rows."""
 
-import cutlass.cute as cute
-from cutlass import Float32
+from cutlass import Float32, cute
 from cutlass.cute.nvgpu import warpgroup
 from quack import sm90_utils
 

@@ -1,7 +1,6 @@
 """TMA loads of one head's rows into a `Tile`, starting at any row."""
 
-import cutlass.cute as cute
-from cutlass import Int32
+from cutlass import Int32, cute
 from cutlass.cute.nvgpu import cpasync
 
 from flashnorm.device.tiles import Tile

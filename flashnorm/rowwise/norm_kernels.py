@@ -4,10 +4,9 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 import cutlass
-import cutlass.cute as cute
 import torch
 from cuda.bindings.driver import CUstream
-from cutlass import Boolean, Float32, Int32, Int64
+from cutlass import Boolean, Float32, Int32, Int64, cute
 
 from flashnorm.device import ptx
 from flashnorm.device.control import Invariant
@@ -78,7 +77,9 @@ class RowCta(Invariant):
             for half in (0, 1):
                 values = [Float32(parameter[column + 4 * half + i]) + offset for i in range(4)]
                 ptx.store("shared", own + (2 * j + half) * half_bytes, values)
-        return lambda j: [x for half in (0, 1) for x in ptx.load("shared", own + (2 * j + half) * half_bytes, Float32, 4)]
+        return lambda j: [
+            x for half in (0, 1) for x in ptx.load("shared", own + (2 * j + half) * half_bytes, Float32, 4)
+        ]
 
     def total(self, values: list[Float32]) -> list[Float32]:
         values, warps = across_lanes(values, 32, lambda a, b: a + b), self.variant.threads // 32

@@ -3,10 +3,9 @@
 from collections.abc import Sequence
 
 import cutlass
-import cutlass.cute as cute
 import torch
 from cuda.bindings.driver import CUstream
-from cutlass import Float32, Int32
+from cutlass import Float32, Int32, cute
 
 from flashnorm.device.dtypes import stand_in
 from flashnorm.device.pieces import across_lanes

@@ -24,7 +24,13 @@ ARCHITECTURE = "sm_90a"
 _SYMBOL = "launch"
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
 _PACKAGE = Path(__file__).parent.parent
-_TOOLCHAIN = ("nvidia-cutlass-dsl", "nvidia-cutlass-dsl-libs-cu12", "nvidia-cutlass-dsl-libs-cu13", "apache-tvm-ffi", "quack-kernels")
+_TOOLCHAIN = (
+    "nvidia-cutlass-dsl",
+    "nvidia-cutlass-dsl-libs-cu12",
+    "nvidia-cutlass-dsl-libs-cu13",
+    "apache-tvm-ffi",
+    "quack-kernels",
+)
 
 
 def cache_directory() -> Path:
@@ -39,7 +45,9 @@ def _fingerprint() -> str:
     for name in _TOOLCHAIN:
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
             digest.update(f"{name} {importlib.metadata.version(name)}".encode())
-    digest.update(repr(sorted(item for item in os.environ.items() if item[0].startswith(("CUTE_DSL_", "FN_")))).encode())
+    digest.update(
+        repr(sorted(item for item in os.environ.items() if item[0].startswith(("CUTE_DSL_", "FN_")))).encode()
+    )
     for source in sorted(_PACKAGE.rglob("*.py")):
         digest.update(f"{source.relative_to(_PACKAGE)}\0".encode() + source.read_bytes())
     return digest.hexdigest()

@@ -69,7 +69,11 @@ def aligned_rows(x: Tensor) -> Tensor:
     misalignment = x.data_ptr() >> 1
     for stride in outer:
         misalignment |= stride
-    return x if last == 1 and misalignment % 8 == 0 else torch.empty_like(x, memory_format=torch.contiguous_format).copy_(x)
+    return (
+        x
+        if last == 1 and misalignment % 8 == 0
+        else torch.empty_like(x, memory_format=torch.contiguous_format).copy_(x)
+    )
 
 
 def flat(x: Tensor | None) -> Tensor | None:

@@ -58,7 +58,9 @@ def judge(problem: Problem, tensors: Tensors, results: Tensors) -> list[Verdict]
     exact = problem.run(reference, {name: x.double() for name, x in tensors.items()})
     for name, result in results.items():
         if (result.shape, result.dtype) != (plain[name].shape, plain[name].dtype):
-            raise AssertionError(f"{name} is {result.dtype} {result.shape}, not {plain[name].dtype} {plain[name].shape}")
+            raise AssertionError(
+                f"{name} is {result.dtype} {result.shape}, not {plain[name].dtype} {plain[name].shape}"
+            )
     return [Verdict(name, Error.of(x, exact[name]), Error.of(plain[name], exact[name])) for name, x in results.items()]
 
 

@@ -76,7 +76,9 @@ class Problem:
         if isinstance(self.queries, int) or isinstance(self.keys, int):
             return ()
         sides = (self.queries, self.keys)
-        boundaries = [torch.tensor([0, *itertools.accumulate(side)], dtype=torch.int32, device=device) for side in sides]
+        boundaries = [
+            torch.tensor([0, *itertools.accumulate(side)], dtype=torch.int32, device=device) for side in sides
+        ]
         return (*boundaries, *(max(side, default=0) for side in sides))
 
     def call(self, library: Any, tensors: Tensors, packing: tuple[Any, ...] | None = None) -> Tensor:
@@ -105,7 +107,9 @@ class Problem:
         return {"out": out.detach()} | {f"d{name}": gradient for name, gradient in zip(leaves, gradients, strict=True)}
 
 
-def pffn(heads: int, queries: int | tuple[int, ...], keys: int | tuple[int, ...], *, affine: bool, **rest: Any) -> Problem:
+def pffn(
+    heads: int, queries: int | tuple[int, ...], keys: int | tuple[int, ...], *, affine: bool, **rest: Any
+) -> Problem:
     norms = {"q": RandomNorm("layer", True, affine, affine), "out": RandomNorm("rms", True, affine)}
     options = {"activation": "gelu_tanh", "softmax_scale": 1.0, "inner_residual": True, "outer_residual": True}
     return Problem(heads, rest.pop("head_dim", 128), queries, keys, norms=norms, options=options, **rest)

@@ -16,10 +16,9 @@ from enum import IntEnum
 from typing import NamedTuple
 
 import cutlass
-import cutlass.cute as cute
 import torch
 from cuda.bindings.driver import CUstream
-from cutlass import Float32, Int32, Int64, const_expr
+from cutlass import Float32, Int32, Int64, const_expr, cute
 
 from flashnorm.attention.resident import parts
 from flashnorm.attention.resident.parts import Norms, SavedStatistics, Settings
@@ -137,7 +136,9 @@ class BackwardCta(Invariant):
 
         smem = cutlass.memory.SmemAllocator()
         self.chunks = variant.max_keys // KEY_CHUNK
-        self.sKV = {place: Tile.allocate(smem, KEY_CHUNK, variant.head_dim, self.dtype, self.chunks) for place in (K, V)}
+        self.sKV = {
+            place: Tile.allocate(smem, KEY_CHUNK, variant.head_dim, self.dtype, self.chunks) for place in (K, V)
+        }
         self.sQ, self.sY = (Tile.allocate(smem, BACKWARD_ROWS, variant.head_dim, self.dtype) for _ in range(2))
         self.sP, self.sS = (Tile.allocate(smem, BACKWARD_ROWS, KEY_CHUNK, self.dtype, self.chunks) for _ in range(2))
         self.norms = Norms(variant, settings, smem, BACKWARD_WARPS, unused=2 * OUT + 1)
@@ -199,7 +200,13 @@ class BackwardCta(Invariant):
         self.free[K].wait_for_previous(done.sequences)
         for place in cutlass.range_constexpr(K, V + 1):
             parts.load_keys(
-                self.variant, self.loads[place], self.sKV[place], work.keys, self.key_head, self.loaded[place], done.sequences
+                self.variant,
+                self.loads[place],
+                self.sKV[place],
+                work.keys,
+                self.key_head,
+                self.loaded[place],
+                done.sequences,
             )
         for tile in cutlass.range(work.first_tile, work.end_tile, unroll=1):
             use = done.tiles + tile - work.first_tile
@@ -442,7 +449,9 @@ class TileStep:
                     # Rebuilt from the centred output, so that the uncentred one need not stay in registers.
                     attended = output[j]
                     if statistics.mean is not None:
-                        attended = subtract_from_rows(subtract_from_rows(attended, statistics.mean), [-m for m in statistics.mean])
+                        attended = subtract_from_rows(
+                            subtract_from_rows(attended, statistics.mean), [-m for m in statistics.mean]
+                        )
                     if with_residual:
                         attended = elementwise(lambda x, y: x - y, attended, self.query_rows.piece(j))
                     # dP comes from the rounded dO, and delta has to cancel against it.

@@ -10,10 +10,9 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import cutlass
-import cutlass.cute as cute
 import torch
 from cuda.bindings.driver import CUstream
-from cutlass import Int32, const_expr
+from cutlass import Int32, const_expr, cute
 
 from flashnorm.attention.resident import parts
 from flashnorm.attention.resident.parts import Norms, SavedStatistics, Settings
@@ -24,7 +23,7 @@ from flashnorm.device import ptx, tiles, tma
 from flashnorm.device.barriers import Barriers, initialise_barriers, sync_cluster
 from flashnorm.device.control import Invariant, when
 from flashnorm.device.dtypes import DSL_DTYPES, stand_in, stand_in_rows
-from flashnorm.device.jagged import Span, clamp, rows_first
+from flashnorm.device.jagged import Span, rows_first
 from flashnorm.device.pieces import Piece, Source, add, elementwise, scale_rows
 from flashnorm.device.tiles import WARP_ROWS, GlobalRows, Tile, WarpRows, Words
 from flashnorm.runtime.tuning import knob
@@ -120,7 +119,12 @@ class ForwardCta(Invariant):
         self.key_stages = knob("kst", KEY_STAGES) if variant.head_dim == 64 else KEY_STAGES
         self.sKV = Tile.allocate(smem, KEY_CHUNK, variant.head_dim, self.dtype, 2 * self.chunks * self.key_stages)
         barrier_bytes = 512
-        spare = parts.SMEM_CAPACITY - 2 * self.chunks * self.key_stages * self.sKV.size - Norms.bytes_for(variant, QUERY_WARPS) - barrier_bytes
+        spare = (
+            parts.SMEM_CAPACITY
+            - 2 * self.chunks * self.key_stages * self.sKV.size
+            - Norms.bytes_for(variant, QUERY_WARPS)
+            - barrier_bytes
+        )
         self.query_stages = min(spare // (2 * FORWARD_ROWS * variant.head_dim), knob("qst", MAX_QUERY_STAGES))
         self.sQ = Tile.allocate(smem, FORWARD_ROWS, variant.head_dim, self.dtype, self.query_stages)
         self.norms = Norms(variant, settings, smem, QUERY_WARPS)
@@ -165,7 +169,9 @@ class ForwardCta(Invariant):
             first_tile = ptx.select(index == first, skip, 0, Int32)
             count = ptx.select(index == last, cutlass.min(stop, count), count, Int32) - first_tile
             if count > 0:
-                work = Work(queries, self.keys.span(index), first_tile * FORWARD_ROWS, count * self.variant.heads_per_cta)
+                work = Work(
+                    queries, self.keys.span(index), first_tile * FORWARD_ROWS, count * self.variant.heads_per_cta
+                )
                 role(work, Progress(sequences_done, tiles_done))
                 sequences_done += 1
                 tiles_done += work.tiles
@@ -257,9 +263,7 @@ class ForwardCta(Invariant):
         rows.copy_to(GlobalRows.of(self.mOut, *place))
         self.query_free.arrive(use)
 
-    def normalised_query(
-        self, rows: WarpRows, saved: SavedStatistics, tiles_done: Int32
-    ) -> tuple[list[Words], Source]:
+    def normalised_query(self, rows: WarpRows, saved: SavedStatistics, tiles_done: Int32) -> tuple[list[Words], Source]:
         """As an MMA operand, and as a source that recomputes it: the operand cannot stay in registers beside P."""
         norm = self.norms[Q]
         if norm is None:

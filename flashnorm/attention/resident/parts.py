@@ -5,9 +5,8 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import cutlass
-import cutlass.cute as cute
 import torch
-from cutlass import Float32, Int32, Int64
+from cutlass import Float32, Int32, Int64, cute
 
 from flashnorm.attention.resident.variant import KEY_CHUNK, OUT, Q, Variant
 from flashnorm.device import ptx, tma

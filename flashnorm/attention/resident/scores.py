@@ -4,8 +4,7 @@ import functools
 import math
 
 import cutlass
-import cutlass.cute as cute
-from cutlass import Boolean, Float32, Int32
+from cutlass import Boolean, Float32, Int32, cute
 
 from flashnorm.attention.resident.variant import KEY_CHUNK, Variant
 from flashnorm.device import activations, ptx

@@ -1,0 +1,88 @@
+"""Times flashnorm beside its peers, and writes results.json, results.md and chart.png."""
+
+import argparse
+import importlib.metadata
+import json
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+
+import flashnorm
+from benchmarks import report, timing
+from benchmarks.workloads import WORKLOADS, Workload, vit
+from flashnorm.runtime import gpu
+
+OURS = "fused: flashnorm"
+
+
+def measure_contender(workload: Workload, name: str) -> dict[str, float]:
+    return {
+        "forward": timing.gpu_microseconds(partial(workload.forward, name)),
+        "train": timing.gpu_microseconds(partial(workload.train, name)),
+        "peak_bytes": timing.peak_bytes(partial(workload.train, name)),
+    }
+
+
+def measure_workload(name: str) -> dict[str, Any]:
+    torch.compiler.reset()
+    workload = WORKLOADS[name](1)
+    result: dict[str, Any] = {"floor_bytes": workload.floor_bytes, "forward": {}, "train": {}, "peak_bytes": {}}
+    for contender in workload.contenders:
+        print(f"  {contender:<26}", end="", flush=True)
+        figures = measure_contender(workload, contender)
+        print(f"forward {figures['forward']:6.0f} µs, training step {figures['train']:6.0f} µs", flush=True)
+        for key, value in figures.items():
+            result[key][contender] = value
+    del workload
+    torch.cuda.empty_cache()
+    return result | {"tenfold": measure_contender(WORKLOADS[name](10), OURS)}
+
+
+def measure_host() -> dict[str, dict[str, float]]:
+    tiny = vit(batch=1)
+    calls = {
+        "flash-attn, no norms": "bare: flash-attn",
+        "flashnorm, no norms": "own bare: flashnorm",
+        "flashnorm, four weighted norms": OURS,
+    }
+    return {
+        label: {mode: timing.host_microseconds(partial(getattr(tiny, mode), name)) for mode in report.MODES}
+        for label, name in calls.items()
+    }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("--only", action="append", choices=WORKLOADS, help="time this workload alone; may be repeated")
+    parser.add_argument("--out", type=Path, default=Path("build/benchmark"), help="default: %(default)s")
+    arguments = parser.parse_args()
+    obstacle = gpu.not_hopper(0) if torch.cuda.is_available() else "PyTorch sees no CUDA GPU"
+    if obstacle is not None:
+        raise SystemExit(f"Cannot benchmark: {obstacle}.")
+    arguments.out.mkdir(parents=True, exist_ok=True)
+
+    torch.manual_seed(0)
+    names = arguments.only or list(WORKLOADS)
+    results: dict[str, Any] = {
+        "gpu": torch.cuda.get_device_name(),
+        "versions": {name: importlib.metadata.version(name) for name in ("torch", "flash-attn-4")},
+        "copy_rate": timing.copy_bytes_per_microsecond(),
+        "workloads": {},
+    }
+    with flashnorm.backend("fused"):
+        for number, name in enumerate(names, 1):
+            print(f"[{number}/{len(names)}] {name}", flush=True)
+            results["workloads"][name] = measure_workload(name)
+        results["host"] = measure_host()
+
+    tables = report.tables(results)
+    (arguments.out / "results.json").write_text(json.dumps(results, indent=1) + "\n")
+    (arguments.out / "results.md").write_text(tables, encoding="utf-8")
+    report.draw_chart(results, arguments.out / "chart.png")
+    print(f"\n{tables}\nWritten to {arguments.out}")
+
+
+if __name__ == "__main__":
+    main()

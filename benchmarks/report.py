@@ -1,0 +1,76 @@
+"""The benchmark's tables and chart, from its raw results."""
+
+from pathlib import Path
+from typing import Any
+
+Results = dict[str, Any]
+MODES = {"forward": "Forward", "train": "Training step"}
+
+
+def best(figures: dict[str, float], role: str) -> float:
+    return min(value for name, value in figures.items() if name.startswith(f"{role}:"))
+
+
+def _table(header: list[str], rows: list[list[str]]) -> str:
+    lines = [header, ["---"] + ["---:"] * (len(header) - 1), *rows]
+    return "".join(f"| {' | '.join(cells)} |\n" for cells in lines)
+
+
+def _time_row(name: str, times: dict[str, float], floor: float) -> list[str]:
+    ours, bare, unfused, own = (best(times, role) for role in ("fused", "bare", "unfused", "own unfused"))
+    figures = [f"{value:.0f}" for value in (ours, floor, bare, unfused, best(times, "own bare"), own)]
+    return [
+        name,
+        *figures,
+        f"{ours / floor:.2f}",
+        f"{(unfused - ours) / (unfused - bare):.0%}",
+        f"{unfused / ours:.1f}",
+    ]
+
+
+def tables(results: Results) -> str:
+    workloads = results["workloads"]
+    text = f"# Benchmark results\n\n{results['gpu']}, copy rate {results['copy_rate'] / 1e6:.2f} TB/s; "
+    text += ", ".join(f"{name} {version}" for name, version in results["versions"].items()) + ".\n"
+    header = ["Workload", "flashnorm", "Floor", "Bare", "Unfused", "Own bare", "Own unfused"]
+    header += ["Over floor", "Hidden", "Speed-up"]
+    for mode, title in MODES.items():
+        passes = 1 if mode == "forward" else 3
+        rows = [_time_row(n, w[mode], passes * w["floor_bytes"] / results["copy_rate"]) for n, w in workloads.items()]
+        text += f"\n## {title}, µs\n\n{_table(header, rows)}"
+    rows = [
+        [name, *(f"{best(w['peak_bytes'], role) / 2**20:.0f}" for role in ("fused", "unfused"))]
+        for name, w in workloads.items()
+    ]
+    text += f"\n## Peak memory of a training step, MiB\n\n{_table(['Workload', 'flashnorm', 'Unfused'], rows)}"
+    rows = [
+        [name, *(f"{w['tenfold'][key] / best(w[key], 'fused'):.1f}" for key in (*MODES, "peak_bytes"))]
+        for name, w in workloads.items()
+    ]
+    text += f"\n## Growth with ten times the sequences\n\n{_table(['Workload', *MODES.values(), 'Memory'], rows)}"
+    rows = [[name, *(f"{times[mode]:.0f}" for mode in MODES)] for name, times in results["host"].items()]
+    return text + f"\n## Host time of a warm call, µs\n\n{_table(['Call', *MODES.values()], rows)}"
+
+
+def draw_chart(results: Results, path: Path) -> None:
+    from matplotlib.figure import Figure  # noqa: PLC0415
+
+    series = {
+        "unfused": ("best peer + compiled norms", "#8c8c8c"),
+        "bare": ("best peer, no norms at all", "#cfcfcf"),
+        "fused": ("flashnorm, norms included", "#d9480f"),
+    }
+    workloads = results["workloads"]
+    figure = Figure(figsize=(10, 1.3 + 0.62 * len(workloads)), layout="constrained")
+    for axes, (mode, title) in zip(figure.subplots(1, 2, sharey=True), MODES.items(), strict=True):
+        for slot, (role, (label, colour)) in enumerate(series.items()):
+            positions = [row + 0.28 * (slot - 1) for row in range(len(workloads))]
+            times = [best(workload[mode], role) for workload in workloads.values()]
+            axes.bar_label(axes.barh(positions, times, 0.27, label=label, color=colour), fmt=" %.0f", fontsize=8)
+        axes.set(title=title, xlabel="µs (lower is better)", ylim=(len(workloads) - 0.5, -0.5))
+        axes.set_yticks(range(len(workloads)), list(workloads))
+        axes.margins(x=0.12)
+        axes.spines[["top", "right"]].set_visible(False)
+    figure.legend(*axes.get_legend_handles_labels(), loc="outside lower center", ncols=3, frameon=False)
+    figure.suptitle(f"{results['gpu']}, bf16")
+    figure.savefig(path, dpi=110)

@@ -1,0 +1,65 @@
+import pytest
+import torch
+
+import flashnorm
+from flashnorm import Norm
+from flashnorm.nn import FlashNormAttention
+
+
+def shapes(module):
+    return {name: tuple(x.shape) for name, x in module.state_dict().items()}
+
+
+def test_state_dict_keys_and_shapes_stay_as_released():
+    assert shapes(FlashNormAttention.pffn(4, 8)) == {
+        "q_norm.weight": (32,),
+        "q_norm.bias": (32,),
+        "out_norm.weight": (32,),
+    }
+    grouped = FlashNormAttention(
+        4, 8, num_kv_heads=2, k_norm=Norm("rms", across_heads=True), v_norm="layer", bias=False
+    )
+    assert shapes(grouped) == {"k_norm.weight": (16,), "v_norm.weight": (8,)}
+    assert shapes(FlashNormAttention.pffn(4, 8, elementwise_affine=False)) == {}
+
+
+def test_it_computes_the_function_with_its_own_copy_of_the_parameters():
+    torch.manual_seed(0)
+    norm = Norm("rms", torch.randn(4, 8), eps=0.1, weight_offset=1.0)
+    module = FlashNormAttention(4, 8, num_kv_heads=2, q_norm=norm, out_norm="layer", causal=True)
+    q, k, v = torch.randn(2, 5, 4, 8), torch.randn(2, 5, 2, 8), torch.randn(2, 5, 2, 8)
+    expected = flashnorm.flashnorm_attn_func(q, k, v, q_norm=norm, out_norm=Norm("layer"), causal=True)
+    norm.weight.zero_()
+    cu_seqlens = torch.tensor([0, 5, 10], dtype=torch.int32)
+    packed = module(*(x.flatten(0, 1) for x in (q, k, v)), cu_seqlens, cu_seqlens, 5, 5)
+    torch.testing.assert_close(packed.view_as(q), expected)
+    torch.testing.assert_close(torch.compile(module, fullgraph=True, backend="eager")(q, k, v), expected)
+    packed.square().sum().backward()
+    assert all(parameter.grad.any() for parameter in module.parameters())
+
+
+def test_reset_parameters_after_building_on_meta():
+    gemma = Norm("rms", torch.ones(8), weight_offset=1.0)
+    module = FlashNormAttention(2, 8, q_norm=gemma, k_norm="layer", device="meta").to_empty(device="cpu")
+    module.reset_parameters()
+    assert [x.unique().tolist() for x in module.parameters()] == [[0.0], [1.0], [0.0]]
+
+
+X = torch.ones(1, 3, 2, 8)
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: FlashNormAttention(0, 8), "num_heads must be at least 1"),
+        (lambda: FlashNormAttention(4, 8, num_kv_heads=3), "num_kv_heads must divide"),
+        (lambda: FlashNormAttention(2, 8, q_norm="batch"), "q_norm must be one of"),
+        (lambda: FlashNormAttention(2, 8, q_norm=Norm("rms", torch.ones(4))), "q_norm.weight must have shape"),
+        (lambda: FlashNormAttention(2, 8, activation="tanh"), "activation must be one of"),
+        (lambda: FlashNormAttention(4, 8)(X, X, X), r"q must have shape \[1, 3, 4, 8\]"),
+        (lambda: FlashNormAttention(2, 8)(X, X, X, max_seqlen_q=3), "must come together"),
+    ],
+)
+def test_refusals(call, message):
+    with pytest.raises(ValueError, match=message):
+        call()

@@ -1,0 +1,73 @@
+"""The examples, the command line and the wheel, run as a user would. They take the GPU if there is one."""
+
+import os
+import shutil
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import pytest
+import torch
+
+ROOT = Path(__file__).parent.parent
+ON_HOPPER = torch.cuda.is_available() and torch.cuda.get_device_capability() == (9, 0)
+
+
+def python(*arguments, **options):
+    options = {"cwd": ROOT} | options
+    return subprocess.run([sys.executable, *arguments], capture_output=True, text=True, check=False, **options)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "last_words"),
+    [
+        (["examples/demo.py"], "All within"),
+        (["examples/gradient_check.py"], "within twice the plain error"),
+        (["examples/train_pffn.py", "--steps", "200" if ON_HOPPER else "30"], "curves agree"),
+    ],
+)
+def test_examples(arguments, last_words):
+    child = python(*arguments)
+    assert child.returncode == 0, child.stdout + child.stderr
+    assert last_words in child.stdout.splitlines()[-1]
+
+
+@pytest.mark.skipif(not ON_HOPPER, reason="needs a Hopper GPU")
+def test_the_comparison_with_flash_attn():
+    child = python("examples/compare_flash_attn.py")
+    assert child.returncode == 0, child.stdout + child.stderr
+
+
+@pytest.mark.skipif(not ON_HOPPER, reason="needs a Hopper GPU")
+@pytest.mark.parametrize(("limit", "status", "words"), [("300", 0, "1 passed"), ("0.1", 1, "no result after 0.1 s")])
+def test_verify_and_its_time_limit(limit, status, words):
+    child = python("-m", "flashnorm", "verify", "--only", "pffn", "--timeout", limit)
+    assert (child.returncode, words in child.stdout) == (status, True), child.stdout + child.stderr
+
+
+@pytest.mark.parametrize(
+    "program", [["-m", "flashnorm", "verify"], ["-m", "benchmarks"], ["examples/compare_flash_attn.py"]]
+)
+def test_what_needs_a_gpu_says_so(program):
+    child = python(*program, env=os.environ | {"CUDA_VISIBLE_DEVICES": ""})
+    assert child.returncode != 0
+    assert "GPU" in child.stderr
+    assert "Traceback" not in child.stderr
+
+
+def test_the_wheel_runs_the_demo_outside_the_checkout(tmp_path):
+    source, site = tmp_path / "source", tmp_path / "site"
+    shutil.copytree(ROOT / "flashnorm", source / "flashnorm")
+    for name in ("pyproject.toml", "README.md", "LICENSE"):
+        shutil.copy(ROOT / name, source)
+    built = python("-m", "build", "--wheel", "--no-isolation", "--outdir", tmp_path, source)
+    assert built.returncode == 0, built.stdout + built.stderr
+    zipfile.ZipFile(next(tmp_path.glob("*.whl"))).extractall(site)
+    assert {p.relative_to(site) for p in site.rglob("*.py")} == {
+        p.relative_to(ROOT) for p in ROOT.glob("flashnorm/**/*.py")
+    }
+    demo = f"import flashnorm, runpy; print(flashnorm.__file__); runpy.run_path({str(ROOT / 'examples/demo.py')!r})"
+    child = python("-c", demo, cwd=site)
+    assert child.returncode == 0, child.stderr
+    assert child.stdout.startswith(str(site))

@@ -1,0 +1,119 @@
+"""Bad input gets an error that names the argument, what came and what was expected."""
+
+import pytest
+import torch
+
+import flashnorm
+from flashnorm import Norm, Rope
+
+ones = torch.ones
+DENSE = {"q": ones(2, 5, 4, 8), "k": ones(2, 6, 2, 8), "v": ones(2, 6, 2, 8)}
+
+
+def boundaries(*values):
+    return torch.tensor(values, dtype=torch.int32)
+
+
+PACKED = {name: x.flatten(0, 1) for name, x in DENSE.items()} | {
+    "cu_seqlens_q": boundaries(0, 5, 10),
+    "cu_seqlens_k": boundaries(0, 6, 12),
+    "max_seqlen_q": 5,
+    "max_seqlen_k": 6,
+}
+
+
+@pytest.mark.parametrize(
+    ("change", "error", "message"),
+    [
+        ({"q": [1.0]}, TypeError, "q must be a tensor, got list"),
+        ({"q": DENSE["q"].int()}, TypeError, "q must have one of the dtypes .* got torch.int32"),
+        ({"q": DENSE["q"].to_sparse()}, TypeError, "q must be an ordinary strided tensor"),
+        ({"k": DENSE["k"].half()}, TypeError, "k must have q's dtype, torch.float32, got torch.float16"),
+        ({"v": DENSE["v"].to("meta")}, ValueError, "v must be on q's device, cpu, got meta"),
+        ({"q": ones(5, 4, 8)}, ValueError, r"q must have shape \[B, S, H, D\].* got \[5, 4, 8\]"),
+        ({"q": ones(2, 5, 0, 8)}, ValueError, "H and D at least 1"),
+        ({"k": ones(3, 6, 2, 8)}, ValueError, r"k must have shape \[2, 6, 2, 8\], got \[3, 6, 2, 8\]"),
+        ({"k": ones(2, 6, 2, 4)}, ValueError, "k must have shape"),
+        ({"v": ones(2, 7, 2, 8)}, ValueError, "v must have shape"),
+        ({"q": ones(2, 5, 3, 8)}, ValueError, "k's number of heads must divide q's 3, got 2"),
+        ({"softmax_scale": float("nan")}, ValueError, "softmax_scale must be finite"),
+        ({"softmax_scale": ones(())}, TypeError, "softmax_scale must be a number, got Tensor"),
+        ({"softcap": -1.0}, ValueError, "softcap must be .* at least 0, got -1.0"),
+        ({"softcap": float("inf")}, ValueError, "softcap must be finite"),
+        ({"causal": "yes"}, TypeError, "causal must be a bool, got str"),
+        ({"window_size": 3}, TypeError, "window_size must be a pair"),
+        ({"window_size": (1, 2, 3)}, ValueError, "window_size must be a pair"),
+        ({"window_size": (-2, 0)}, ValueError, "window_size must be at least -1, got -2"),
+        ({"window_size": (1.5, 0)}, TypeError, "window_size must be an int or None, got float"),
+        ({"activation": "swish"}, ValueError, "activation must be one of .*silu.* got 'swish'"),
+        ({"q_norm": torch.nn.RMSNorm(8)}, TypeError, "q_norm must be a flashnorm.Norm or None, got RMSNorm"),
+        ({"k_norm": Norm("rms", ones(4, 8))}, ValueError, r"k_norm.weight must have shape \[8\] or \[2, 8\]"),
+        ({"q_norm": Norm("rms", ones(32))}, ValueError, r"q_norm.weight must have shape \[8\]"),
+        ({"out_norm": Norm("rms", None, ones(8), across_heads=True)}, ValueError, r"out_norm.bias .* \[32\]"),
+        ({"v_norm": Norm("rms", ones(8).half())}, TypeError, "v_norm.weight must have v's dtype"),
+        ({"v_norm": Norm("rms", ones(8, device="meta"))}, ValueError, "v_norm.weight must be on v's device"),
+        ({"q_rope": (ones(5, 4), ones(5, 4))}, TypeError, "q_rope must be a flashnorm.Rope"),
+        ({"k_rope": Rope(ones(5, 4), ones(5, 4))}, ValueError, r"k_rope.cos must have shape \[6, 4\] or \[2, 6, 4\]"),
+        ({"q_rope": Rope(ones(5, 8), ones(5, 8))}, ValueError, "q_rope.cos must have 1 to 4 columns"),
+        ({"dropout_p": 0.1}, TypeError, "dropout_p"),
+    ],
+)
+def test_dense_attention(change, error, message):
+    with pytest.raises(error, match=message):
+        flashnorm.flashnorm_attn_func(**DENSE | change)
+
+
+@pytest.mark.parametrize(
+    ("change", "error", "message"),
+    [
+        ({"q": DENSE["q"]}, ValueError, r"q must have shape \[T, H, D\]"),
+        ({"cu_seqlens_q": [0, 5, 10]}, TypeError, "cu_seqlens_q must be a tensor"),
+        ({"cu_seqlens_q": torch.tensor([0, 5, 10])}, TypeError, "cu_seqlens_q must have dtype torch.int32, got"),
+        ({"cu_seqlens_k": boundaries(0, 6, 12).to("meta")}, ValueError, "cu_seqlens_k must be on k's device"),
+        ({"cu_seqlens_k": boundaries(0, 6)}, ValueError, r"cu_seqlens_k must have shape \[3\], got \[2\]"),
+        ({"cu_seqlens_q": boundaries()}, ValueError, r"cu_seqlens_q must have shape \[B \+ 1\]"),
+        ({"cu_seqlens_q": boundaries(0, 5, 4)}, ValueError, "cu_seqlens_q must rise"),
+        ({"cu_seqlens_k": boundaries(0, 6, 13)}, ValueError, "cu_seqlens_k must rise .* 12 rows"),
+        ({"max_seqlen_k": 5}, ValueError, "max_seqlen_k must be at least the longest length, 6, got 5"),
+        ({"max_seqlen_q": torch.tensor(5)}, TypeError, "max_seqlen_q must be an int, got Tensor"),
+        ({"q_rope": Rope(ones(2, 5, 4), ones(2, 5, 4))}, ValueError, r"q_rope.cos must have shape \[10, 4\]"),
+    ],
+)
+def test_packed_attention(change, error, message):
+    with pytest.raises(error, match=message):
+        flashnorm.flashnorm_attn_varlen_func(**PACKED | change)
+
+
+X, W, RMS = ones(3, 4), ones(5, 4), Norm("rms")
+
+
+@pytest.mark.parametrize(
+    ("call", "error", "message"),
+    [
+        (lambda: Norm("batch"), ValueError, "kind must be one of"),
+        (lambda: Norm("rms", [1.0]), TypeError, "weight must be a tensor"),
+        (lambda: Norm("rms", eps=-1e-5), ValueError, "eps must be"),
+        (lambda: Norm("rms", weight_offset=1.0), ValueError, "weight_offset must be 0 when there is no weight"),
+        (lambda: Norm.from_module(torch.nn.GroupNorm(1, 4)), TypeError, "got GroupNorm"),
+        (lambda: Norm.from_module(torch.nn.LayerNorm((2, 4))), ValueError, "across_heads=True"),
+        (lambda: Rope(ones(5, 4), ones(5, 2)), ValueError, "sin must have the shape of cos"),
+        (lambda: flashnorm.backend("fast"), ValueError, "backend must be one of"),
+        (lambda: flashnorm.norm_rope(X), ValueError, "x must have shape"),
+        (lambda: flashnorm.norm_linear(X, W.T, norm=RMS), ValueError, r"weight must have shape \[N, 4\], got \[4, 5\]"),
+        (lambda: flashnorm.norm_linear(X, W, ones(4), norm=RMS), ValueError, r"bias must have shape \[5\]"),
+        (lambda: flashnorm.norm_linear(X, W, [None], norm=RMS), TypeError, "bias must be a tensor or None"),
+        (lambda: flashnorm.norm_linear(X, [W, W], ones(5), norm=RMS), TypeError, "bias must be a sequence"),
+        (lambda: flashnorm.norm_linear(X, [W, W], [None], norm=RMS), ValueError, "each of the 2 weights"),
+        (lambda: flashnorm.norm_linear(X, [], norm=RMS), ValueError, "at least one"),
+        (lambda: flashnorm.norm_linear(X, [W, W.half()], norm=RMS), TypeError, r"weight\[1\] must have x's dtype"),
+        (lambda: flashnorm.norm_linear(X, W, norm=None), TypeError, "norm must be a flashnorm.Norm"),
+        (lambda: flashnorm.norm_linear(X, W, norm=Norm("rms", across_heads=True)), ValueError, "across_heads"),
+        (lambda: flashnorm.linear_norm(X, W, norm=Norm("rms", ones(4))), ValueError, r"norm.weight .* \[5\]"),
+        (lambda: flashnorm.linear_norm(X, W, norm=RMS, residual=X), ValueError, r"residual must have shape \[3, 5\]"),
+        (lambda: flashnorm.linear_norm(X, W, norm=RMS, residual_after_norm=True), ValueError, "residual must be"),
+        (lambda: flashnorm.linear_norm_linear(X, W, W, norm=RMS), ValueError, r"weight2 must have shape \[N, 5\]"),
+    ],
+)
+def test_everything_else(call, error, message):
+    with pytest.raises(error, match=message):
+        call()
