@@ -125,6 +125,6 @@ def test_the_operators_trace_forward_and_backward(hopper, monkeypatch, name):
     monkeypatch.setattr("flashnorm.attention.interface.choose_route", lambda x, obstacle: obstacle() or "fused")
     problem = CHECKS[name]
     tensors = {name: x.to("meta") for name, x in problem.tensors("cpu").items()}
-    for name, result in problem.run(flashnorm, tensors).items():
-        like = tensors["q" if name == "out" else name[1:]]
+    for key, result in problem.run(flashnorm, tensors).items():
+        like = tensors["q" if key == "out" else key[1:]]
         assert (result.shape, result.dtype) == (like.shape, like.dtype)

@@ -17,9 +17,9 @@ def fastest_core(q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions, pac
     if options.activation != "softmax" or options.scale(q.shape[-1]) <= 0 or q.numel() == 0 or k.numel() == 0:
         return reference.plain_core(q, k, v, options, packing)
     left, right = options.window()
-    if packing is None and options.softcap == 0 and left is None and not deterministic:
-        if right is None or (right == 0 and q.shape[1] == k.shape[1]):
-            return _pytorch_attention(q, k, v, options, None, causal=right is not None)
+    maskless = packing is None and left is None and (right is None or (right == 0 and q.shape[1] == k.shape[1]))
+    if maskless and options.softcap == 0 and not deterministic:
+        return _pytorch_attention(q, k, v, options, None, causal=right is not None)
     if _flash_attn_serves(q):
         return _flash_attention(q, k, v, options, packing, deterministic)
     if options.softcap == 0 and not deterministic:

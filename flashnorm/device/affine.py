@@ -38,7 +38,7 @@ class WarpColumnSums:
 
     def __init__(self, address: Int64, width: int) -> None:
         self.address, self.width = address, width
-        self._first_half: list[Float32] = []
+        self._sums: list[Float32] = []
 
     def _own(self, pair: int) -> Int64:
         lane = lane_index()
@@ -50,16 +50,18 @@ class WarpColumnSums:
             ptx.store("global", self._own(pair), [Float32(0.0)])
 
     def __call__(self, j: int, piece: Piece) -> None:
+        # Eight lanes hold the same columns. Each trade halves their number, until a lane has one of two pieces'.
         values = [top + bottom for top, bottom in zip(*piece, strict=True)]
-        if j % 2 == 0:
-            self._first_half = values
-            return
-        # Eight lanes hold the same eight columns. Each step trades half of them away, and leaves a lane one.
-        values, self._first_half = self._first_half + values, []
-        for lane_bit in (16, 8, 4):
-            upper, half = (lane_index() & lane_bit) != 0, len(values) // 2
-            values = [
-                ptx.select(upper, high, low) + ptx.butterfly(ptx.select(upper, low, high), lane_bit)
-                for low, high in zip(values[:half], values[half:], strict=True)
-            ]
-        ptx.add_to_global(self._own(j // 2), values[0])
+        self._sums += _trade(_trade(values, lane_bit=8), lane_bit=4)
+        if j % 2 == 1:
+            ptx.add_to_global(self._own(j // 2), _trade(self._sums, lane_bit=16)[0])
+            self._sums = []
+
+
+def _trade(values: list[Float32], lane_bit: int) -> list[Float32]:
+    """Of two lanes, the lower sums the first half of their values, and the upper the second."""
+    upper, half = (lane_index() & lane_bit) != 0, len(values) // 2
+    return [
+        ptx.select(upper, high, low) + ptx.butterfly(ptx.select(upper, low, high), lane_bit)
+        for low, high in zip(values[:half], values[half:], strict=True)
+    ]

@@ -60,8 +60,10 @@ class Sequences(Invariant):
         return rows + Int64(index) * overhead
 
     def share_start(self, share: Int32, shares: Int32, overhead: int) -> Int64:
-        """The cost at which one of `shares` equal shares of the work begins."""
-        return self.cost_before(self.count, overhead) * Int64(share) // Int64(shares)
+        """The cost at which one of `shares` (under 4096) equal shares of the work begins."""
+        # In fixed point: a 64-bit division is a subroutine call, which spills registers.
+        fraction = (cutlass.Uint32(share) << 20) // cutlass.Uint32(shares)
+        return (self.cost_before(self.count, overhead) * Int64(fraction)) >> 20
 
     @cute.jit
     def locate(self, cost: Int64, overhead: cutlass.Constexpr[int]) -> Int32:

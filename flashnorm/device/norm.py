@@ -6,7 +6,16 @@ from typing import NamedTuple, Protocol
 from cutlass import Float32
 
 from flashnorm.device import ptx
-from flashnorm.device.pieces import Piece, RowSums, Source, Total, multiply, scale_rows, subtract_from_rows
+from flashnorm.device.pieces import (
+    Piece,
+    RowSums,
+    Source,
+    Total,
+    multiply,
+    multiply_add_rows,
+    scale_rows,
+    subtract_from_rows,
+)
 
 Channels = Callable[[int], list[Float32]]  # piece number -> a weight or bias at this thread's columns
 ColumnSums = Callable[[int, Piece], None]  # takes each piece's terms of a weight's or bias's gradient
@@ -17,6 +26,7 @@ class Statistics(NamedTuple):
 
     mean: list[Float32] | None
     rstd: list[Float32]
+    own_mean: list[Float32] | None = None  # of the part at hand, if the thread has just centred its values on it
 
 
 class Peers(Protocol):
@@ -60,21 +70,22 @@ class RowNorm:
         """Padding columns must hold 0; `drop_padding` zeroes them again after centring."""
         mean = None
         if self.centred:
-            sums = RowSums()
+            sums = RowSums(chains=2)
             for j in range(self.pieces):
                 sums.add(x(j))
             mean = [_divide(total, self.width) for total in self.total(sums.result())]
-        sums = RowSums()
+        sums = RowSums(chains=2)
         for j in range(self.pieces):
             deviation = self.centre(x(j), mean)
             if mean is not None and drop_padding is not None:
                 deviation = drop_padding(j, deviation)
             sums.add(deviation, times=deviation)
         squares, width = self.total(sums.result()), self.width
+        own_mean = None
         if peers is not None:
+            own_mean, width = mean, width * peers.count
             mean, squares = self._merge(mean, squares, peers)
-            width *= peers.count
-        return Statistics(mean, [ptx.rsqrt(ptx.fma(total, 1 / width, self.eps)) for total in squares])
+        return Statistics(mean, [ptx.rsqrt(ptx.fma(total, 1 / width, self.eps)) for total in squares], own_mean)
 
     def _merge(
         self, mean: list[Float32] | None, squares: list[Float32], peers: Peers
@@ -96,7 +107,12 @@ class RowNorm:
         return piece if mean is None else subtract_from_rows(piece, mean)
 
     def apply(self, j: int, piece: Piece, statistics: Statistics) -> Piece:
-        piece = self._weighted(j, scale_rows(self.centre(piece, statistics.mean), statistics.rstd))
+        mean, rstd, own_mean = statistics
+        if mean is None or own_mean is None:
+            piece = scale_rows(self.centre(piece, mean), rstd)
+        else:
+            piece = multiply_add_rows(self.centre(piece, own_mean), rstd, [(own - m) * r for own, m, r in zip(own_mean, mean, rstd, strict=True)])
+        piece = self._weighted(j, piece)
         if self.bias is None:
             return piece
         bias = self.bias(j)
@@ -119,11 +135,13 @@ class RowNorm:
         rstd = statistics.rstd
         along, plain = RowSums(), RowSums()
         for j in range(self.pieces):
-            deviation, dy = self.centre(x(j), statistics.mean), upstream(j)
-            if weight_sums is not None:
-                weight_sums(j, scale_rows(multiply(dy, deviation), rstd))
+            ptx.schedule_fence(j)
+            dy = upstream(j)
             if bias_sums is not None:
                 bias_sums(j, dy)
+            deviation = self.centre(x(j), statistics.mean)
+            if weight_sums is not None:
+                weight_sums(j, scale_rows(multiply(dy, deviation), rstd))
             weighted = self._weighted(j, dy)
             along.add(weighted, times=deviation)
             if self.centred:
@@ -132,14 +150,15 @@ class RowNorm:
         if peers is not None:
             sums, width = peers.total(peers.gather(sums)), width * peers.count
         slopes = [sums[row] * (-1 / width) * r * r * r for row, r in enumerate(rstd)]
-        offsets = [total * (-1 / width) * rstd[row] for row, total in enumerate(sums[len(rstd) :])]
+        offsets = None
+        if (mean := statistics.mean) is not None:
+            # The mean joins the offset, so that the second walk need not centre x again.
+            totals = sums[len(rstd) :]
+            offsets = [totals[row] * (-1 / width) * r - mean[row] * slopes[row] for row, r in enumerate(rstd)]
 
         def gradient(j: int) -> Piece:
-            deviation, weighted = self.centre(x(j), statistics.mean), self._weighted(j, upstream(j))
-            result = []
-            for row, r in enumerate(rstd):
-                direct = [ptx.fma(g, r, offsets[row]) if offsets else g * r for g in weighted[row]]
-                result.append([ptx.fma(d, slopes[row], g) for d, g in zip(deviation[row], direct, strict=True)])
-            return result
+            through_statistics = scale_rows(x(j), slopes) if offsets is None else multiply_add_rows(x(j), slopes, offsets)
+            rows = zip(self._weighted(j, upstream(j)), through_statistics, rstd, strict=True)
+            return [[ptx.fma(g, r, t) for g, t in zip(direct, rest, strict=True)] for direct, rest, r in rows]
 
         return map(gradient, range(self.pieces))

@@ -4,6 +4,8 @@ A piece holds a few fp32 values of each row that the thread works on: `piece[row
 few registers live, and lets one formula serve any layout.
 """
 
+import functools
+import operator
 from collections.abc import Callable, Iterable, Sequence
 
 from cutlass import Float32
@@ -20,15 +22,19 @@ def elementwise(function: Callable[..., Float32], *pieces: Piece) -> Piece:
 
 
 def add(a: Piece, b: Piece) -> Piece:
-    return elementwise(lambda x, y: x + y, a, b)
+    return elementwise(operator.add, a, b)
 
 
 def multiply(a: Piece, b: Piece) -> Piece:
-    return elementwise(lambda x, y: x * y, a, b)
+    return elementwise(operator.mul, a, b)
 
 
 def scale_rows(piece: Piece, factors: Sequence[Float32]) -> Piece:
     return [[x * factor for x in row] for row, factor in zip(piece, factors, strict=True)]
+
+
+def multiply_add_rows(piece: Piece, factors: Sequence[Float32], offsets: Sequence[Float32]) -> Piece:
+    return [[ptx.fma(x, factors[row], offsets[row]) for x in values] for row, values in enumerate(piece)]
 
 
 def subtract_from_rows(piece: Piece, offsets: Sequence[Float32]) -> Piece:
@@ -36,23 +42,25 @@ def subtract_from_rows(piece: Piece, offsets: Sequence[Float32]) -> Piece:
 
 
 class RowSums:
-    """A thread's running sum for each row, in two chains so that one's latency hides behind the other."""
+    """A thread's running sum for each row. More chains hide an addition's latency, and cost a register each."""
 
-    def __init__(self) -> None:
-        self._chains: dict[tuple[int, int], Float32] = {}
+    def __init__(self, chains: int = 1) -> None:
+        self.chains = chains
+        self._totals: dict[int, dict[int, Float32]] = {}
 
     def add(self, piece: Piece, times: Piece | None = None) -> None:
         for row, values in enumerate(piece):
+            totals = self._totals.setdefault(row, {})
             for i, x in enumerate(values):
-                before = self._chains.get((row, i % 2))
+                total = totals.get(i % self.chains)
                 if times is None:
-                    after = x if before is None else before + x
+                    totals[i % self.chains] = x if total is None else total + x
                 else:
-                    after = x * times[row][i] if before is None else ptx.fma(x, times[row][i], before)
-                self._chains[row, i % 2] = after
+                    factor = times[row][i]
+                    totals[i % self.chains] = x * factor if total is None else ptx.fma(x, factor, total)
 
     def result(self) -> list[Float32]:
-        return [self._chains[row, 0] + self._chains[row, 1] for row in range(len(self._chains) // 2)]
+        return [functools.reduce(operator.add, totals.values()) for totals in self._totals.values()]
 
 
 def across_lanes(
@@ -67,4 +75,4 @@ def across_lanes(
 
 def quad_total(values: list[Float32]) -> list[Float32]:
     """The `Total` of the MMA layout, where four neighbouring lanes share a row."""
-    return across_lanes(values, 4, lambda a, b: a + b)
+    return across_lanes(values, 4, operator.add)

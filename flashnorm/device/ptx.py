@@ -7,6 +7,8 @@ import cutlass
 from cutlass import Boolean, Float32, Int32, Int64
 from cutlass._mlir.dialects import llvm
 
+from flashnorm.runtime.tuning import knob
+
 DType = Any  # a numeric class of the DSL, such as cutlass.BFloat16
 
 NAN_PAIR = 0x7FFF7FFF  # two NaNs, in bf16 and in fp16 alike
@@ -37,6 +39,10 @@ def exp2(x: Float32) -> Float32:
     return _float_op("ex2.approx.ftz.f32", x)
 
 
+def log2(x: Float32) -> Float32:
+    return _float_op("lg2.approx.ftz.f32", x)
+
+
 def tanh(x: Float32) -> Float32:
     return _float_op("tanh.approx.f32", x)
 
@@ -57,11 +63,6 @@ def fma(a: Float32 | float, b: Float32 | float, c: Float32 | float) -> Float32:
     return _float_op("fma.rn.f32", a, b, c)
 
 
-def rounded_product(a: Float32, b: Float32) -> Float32:
-    """A product that the compiler may not fuse into a later sum."""
-    return _float_op("mul.rn.f32", a, b)
-
-
 def maximum(a: Float32, b: Float32 | float) -> Float32:
     return _float_op("max.NaN.f32", a, b)
 
@@ -79,15 +80,29 @@ def low_bits(count: Int32) -> Int32:
     return _asm("bmsk.clamp.b32 $0, 0, $1;", [Int32], count, pure=True)[0]
 
 
+def schedule_fence(j: int, kind: str = "sf") -> None:
+    every = knob(kind, {"sf": 1, "sg": 2}[kind])
+    if every and j % every == 0 and j:
+        _asm("pmevent 0;", [])
+
+
 def opaque(x: Int32) -> Int32:
     """`x`, hidden from the optimiser so that what derives from it is computed here and not kept in registers."""
     return _asm("mov.b32 $0, $1;", [Int32], x)[0]
 
 
+def _pair_type(dtype: DType) -> str:
+    return "bf16x2" if dtype is cutlass.BFloat16 else "f16x2"
+
+
 def pack(low: Float32, high: Float32, dtype: DType) -> Int32:
     """Not pure, or the optimiser delays it to its use and keeps both inputs in registers until then."""
-    name = "bf16x2" if dtype is cutlass.BFloat16 else "f16x2"
-    return _asm(f"cvt.rn.{name}.f32 $0, $2, $1;", [Int32], Float32(low), Float32(high))[0]
+    return _asm(f"cvt.rn.{_pair_type(dtype)}.f32 $0, $2, $1;", [Int32], Float32(low), Float32(high))[0]
+
+
+def on_pairs(operation: str, a: Int32, b: Int32, dtype: DType) -> Int32:
+    """"add" or "mul" on two pairs of 16-bit values."""
+    return _asm(f"{operation}.rn.{_pair_type(dtype)} $0, $1, $2;", [Int32], a, b, pure=True)[0]
 
 
 def unpack(word: Int32, dtype: DType) -> list[Float32]:
@@ -138,8 +153,10 @@ def add_to_global(address: Int64, x: Float32) -> None:
     _asm("red.relaxed.gpu.global.add.f32 [$0], $1;", [], address, x)
 
 
-def prefetch_to_l2(address: Int64, wanted: Boolean) -> None:
-    _asm("@$1 prefetch.global.L2 [$0];", [], address, Boolean(wanted))
+def prefetch_to_l1(addresses: Sequence[Int64], wanted: Boolean) -> None:
+    """Real loads, with a harmless use so that the assembler keeps them. The warp stalls until they land."""
+    for word in [load_or(0, address, wanted, Int32)[0] for address in addresses]:
+        _asm("@$0 nanosleep.u32 1;", [], word == NAN_PAIR)
 
 
 def copy_or_zero(destination: Int32, source: Int64, wanted: Boolean) -> None:

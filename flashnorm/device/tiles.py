@@ -5,7 +5,7 @@ share. In registers, lane l holds rows l // 4 and l // 4 + 8. Piece j is columns
 has 2t, 2t + 1, 2t + 8 and 2t + 9, with t = l % 4.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import cutlass
@@ -55,6 +55,10 @@ def write_accumulator(accumulator: cute.Tensor, pieces: Iterable[Piece]) -> None
         for row, values in enumerate(piece):
             for i, x in enumerate(values):
                 accumulator[_register_of(j, row, i)] = x
+
+
+def update_accumulator(accumulator: cute.Tensor, function: Callable[[int, Piece], Piece]) -> None:
+    write_accumulator(accumulator, (function(j, piece) for j, piece in enumerate(read_accumulator(accumulator))))
 
 
 class GlobalRows(NamedTuple):
@@ -148,6 +152,7 @@ class WarpRows(Invariant):
         for entry in enumerate(pieces):
             if waiting is not None:
                 self.put(*waiting)
+                ptx.schedule_fence(entry[0])
             waiting = entry
         assert waiting is not None
         self.put(*waiting)
@@ -155,6 +160,13 @@ class WarpRows(Invariant):
 
     def write(self, pieces: Iterable[Piece]) -> None:
         self.write_words(pack_piece(piece, self.dtype) for piece in pieces)
+
+    def write_combined(self, operation: str, pieces: Iterable[Piece], other: "WarpRows") -> None:
+        """Writes `pieces` plus ("add") or times ("mul") `other`, in 16 bits: a third of the instructions of fp32."""
+        self.write_words(
+            [ptx.on_pairs(operation, a, b, self.dtype) for a, b in zip(pack_piece(piece, self.dtype), other.words(j), strict=True)]
+            for j, piece in enumerate(pieces)
+        )
 
     def _vectors(self) -> Iterator[tuple[Int32, Int32, Int32]]:
         """This lane's 16-byte vectors when the warp walks along rows: (row, byte in the row, shared address)."""

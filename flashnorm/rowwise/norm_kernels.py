@@ -1,5 +1,6 @@
 """A norm across all heads of a token, forward and backward. A CTA takes one token at a time."""
 
+import operator
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -28,7 +29,8 @@ class Settings(NamedTuple):
     @classmethod
     def stand_in(cls, variant: Variant) -> "Settings":
         dtypes = (torch.int32 if variant.packed else None, variant.norm.weight_dtype, variant.norm.bias_dtype)
-        return cls(*(stand_in(dtype, 1) for dtype in dtypes), Float32(0), Float32(0))
+        cu_seqlens, weight, bias = (stand_in(dtype, 1) for dtype in dtypes)
+        return cls(cu_seqlens, weight, bias, Float32(0), Float32(0))
 
 
 class Token(NamedTuple):
@@ -82,14 +84,14 @@ class RowCta(Invariant):
         ]
 
     def total(self, values: list[Float32]) -> list[Float32]:
-        values, warps = across_lanes(values, 32, lambda a, b: a + b), self.variant.threads // 32
+        values, warps = across_lanes(values, 32, operator.add), self.variant.threads // 32
         if warps == 1:
             return values
         cute.arch.sync_threads()  # everyone has read the previous sums
         ptx.store("shared", self.warp_sums + 8 * (self.thread >> 5), values, wanted=lane_index() == 0)
         cute.arch.sync_threads()
         sums = ptx.load("shared", self.warp_sums + 8 * cutlass.min(lane_index(), warps - 1), Float32, len(values))
-        return across_lanes([ptx.select(lane_index() < warps, x, 0.0) for x in sums], 32, lambda a, b: a + b)
+        return across_lanes([ptx.select(lane_index() < warps, x, 0.0) for x in sums], 32, operator.add)
 
     def token(self, index: Int32) -> Token:
         batch = index // self.rows
@@ -117,7 +119,7 @@ class RowCta(Invariant):
             whole = (j + 1) * self.variant.threads * VECTOR <= self.variant.width
             return piece if whole else elementwise(lambda value: ptx.select(self.exists(j), value, 0.0), piece)
 
-        mean, (rstd,) = self.norm.statistics(x, drop_padding=drop_padding)
+        mean, (rstd,), _ = self.norm.statistics(x, drop_padding=drop_padding)
         return Statistics(mean, [ptx.select(token.owned, rstd, 0.0)])
 
 

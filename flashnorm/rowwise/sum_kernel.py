@@ -1,5 +1,6 @@
 """Adds up the partial sums of every weight's and bias's gradient, in one launch and in a fixed order."""
 
+import operator
 from collections.abc import Sequence
 
 import cutlass
@@ -47,10 +48,6 @@ class SumParameterGradients:
             total += mParts[term // run, first_head + term % run, channel]
         sSums[warp, lane] = total
         cute.arch.sync_threads()
-        total = across_lanes([sSums[lane, warp]], SIDE, _add)[0]
+        total = across_lanes([sSums[lane, warp]], SIDE, operator.add)[0]
         if lane == 0:
             mGradient[first + warp] = total.to(mGradient.element_type)
-
-
-def _add(a: Float32, b: Float32) -> Float32:
-    return a + b

@@ -32,12 +32,12 @@ from flashnorm.device.control import Invariant, either, when
 from flashnorm.device.dtypes import DSL_DTYPES, stand_in, stand_in_rows
 from flashnorm.device.jagged import Span, rows_first
 from flashnorm.device.norm import Statistics
-from flashnorm.device.pieces import Piece, RowSums, Source, add, elementwise, multiply, quad_total, subtract_from_rows
+from flashnorm.device.pieces import Piece, RowSums, Source, elementwise, multiply_add_rows, quad_total
+from flashnorm.runtime.tuning import knob
 from flashnorm.device.tiles import WARP_ROWS, GlobalRows, Tile, WarpRows, Words
 
 # Of the 64K registers: 128 threads at the first figure and 256 at the second.
-HELPER_REGISTERS, GRADIENT_REGISTERS = 24, 240
-SPARE_WARPS = 3
+HELPER_REGISTERS, GRADIENT_REGISTERS = knob("hr", 24), knob("gr", 240)
 SEQUENCE_OVERHEAD = 192  # what a sequence's keys and its last, partial tile cost, in query rows
 UPSTREAM = 3  # follows q, k and v among the loads
 
@@ -50,12 +50,10 @@ class NamedBarrier(IntEnum):
 class Work(NamedTuple):
     """This CTA's tiles of one sequence, which count through the heads first. There is always at least one."""
 
-    index: Int32
     queries: Span
     keys: Span
     first_tile: Int32
     end_tile: Int32
-    is_last: cutlass.Boolean
 
 
 class Progress(NamedTuple):
@@ -104,10 +102,11 @@ class ResidentBackward:
         stream: CUstream,
     ) -> None:
         loads = tuple([tma.describe(rows_first(tensor), BACKWARD_ROWS) for tensor in (q, k, v, upstream)])
-        tensors = Tensors(*map(rows_first, (k, v, dq, dk, dv)), statistics, parameter_sums)
+        mK, mV, mDq, mDk, mDv = map(rows_first, (k, v, dq, dk, dv))
+        tensors = Tensors(mK, mV, mDq, mDk, mDv, statistics, parameter_sums)
         self.resident_backward(loads, tensors, settings).launch(
             grid=(tensors.dk.shape[2], shares, splits),
-            block=(32 * (BACKWARD_WARPS + 1 + SPARE_WARPS), 1, 1),
+            block=(32 * (BACKWARD_WARPS + 4), 1, 1),
             cluster=(self.variant.cluster, 1, 1) if const_expr(self.variant.cluster > 1) else None,
             min_blocks_per_mp=1,
             stream=stream,
@@ -144,48 +143,59 @@ class BackwardCta(Invariant):
         self.norms = Norms(variant, settings, smem, BACKWARD_WARPS, unused=2 * OUT + 1)
         self.loaded = {place: Barriers(smem, 1, 1) for place in (Q, K, V, UPSTREAM)}
         self.reloaded = Barriers(smem, 1, 1)
-        self.free = {place: Barriers(smem, 1, BACKWARD_WARPS) for place in (Q, K, UPSTREAM)}  # K stands for V too
+        # K's stands for V too, and the prefetching warp joins in on Q's.
+        self.free = {place: Barriers(smem, 1, BACKWARD_WARPS + (place == Q)) for place in (Q, K, UPSTREAM)}
         self.free_to_reload = Barriers(smem, 1, BACKWARD_WARPS)
+        self.schedule = Int32(smem.allocate(8, byte_alignment=8).toint())
 
     @cute.jit
     def run(self) -> None:
         arrays = [*self.loaded.values(), self.reloaded, *self.free.values(), self.free_to_reload]
         initialise_barriers(arrays + self.norms.barriers())
         self.norms.stage(self.first_head)
+        when(self.warp == BACKWARD_WARPS, self.find_own_sequences)
         sync_cluster(self.variant.cluster)
         if self.warp >= BACKWARD_WARPS:
             cute.arch.setmaxregister_decrease(HELPER_REGISTERS)
             if self.warp == BACKWARD_WARPS:
                 self.for_each_sequence(self.load)
-            else:
-                self.zero_unowned_rows()
+            elif self.warp == BACKWARD_WARPS + 1:
+                self.for_each_sequence(self.prefetch)
         else:
             cute.arch.setmaxregister_increase(GRADIENT_REGISTERS)
             self.clear_parameter_sums()
+            self.zero_unowned_rows()
             self.for_each_sequence(self.differentiate)
         if const_expr(self.variant.cluster > 1):
             sync_cluster(self.variant.cluster)
 
     # The schedule
 
+    def find_own_sequences(self) -> None:
+        first, end = (self.queries.nearest_start(self.share + i, self.shares, SEQUENCE_OVERHEAD) for i in (0, 1))
+        ptx.store("shared", self.schedule, [first, end - first], wanted=tiles.lane_index() == 0)
+
+    def own_sequences(self, field: int) -> Int32:
+        """The first (0) or their number (1), from shared memory: in registers they would spill."""
+        return cute.arch.make_warp_uniform(ptx.load("shared", self.schedule + 4 * field, Int32, 1)[0])
+
     @cute.jit
     def for_each_sequence(self, role: cutlass.Constexpr[Callable[[Work, Progress], None]]) -> None:
-        first = self.queries.nearest_start(self.share, self.shares, SEQUENCE_OVERHEAD)
-        end = self.queries.nearest_start(self.share + 1, self.shares, SEQUENCE_OVERHEAD)
-        tiles_done = Int32(0)
-        for index in cutlass.range(first, end, unroll=1):
-            work = self.work(index, index + 1 == end)
-            role(work, Progress(index - first, tiles_done))
+        sequences_done, tiles_done = Int32(0), Int32(0)
+        while sequences_done < self.own_sequences(1):
+            work = self.work(self.own_sequences(0) + sequences_done)
+            role(work, Progress(sequences_done, tiles_done))
+            sequences_done += 1
             tiles_done += work.end_tile - work.first_tile
 
-    def work(self, index: Int32, is_last: cutlass.Boolean) -> Work:
+    def work(self, index: Int32) -> Work:
         """A split with nothing to do gets a tile past the end, which yields the zeros that it owes dK and dV."""
         queries = self.queries.span(index)
         count = ((queries.length + (BACKWARD_ROWS - 1)) >> 7) * self.variant.heads_per_cta
         each = Int32(cutlass.Uint32(count + self.splits - 1) // cutlass.Uint32(self.splits))
         first = Int32(cutlass.min(self.split * each, count))
         end = Int32(cutlass.max(cutlass.min(first + each, count), first + 1))
-        return Work(index, queries, self.keys.span(index), first, end, is_last)
+        return Work(queries, self.keys.span(index), first, end)
 
     def place_of(self, work: Work, tile: Int32, row_in_tile: Int32 | int = 0) -> tuple[Int32, Int32, Int32, Int32]:
         """(batch, head, first row, rows left in the sequence)."""
@@ -213,10 +223,6 @@ class BackwardCta(Invariant):
             source = self.place_of(work, tile)[:3]
             self.load_when_free(Q, self.sQ, source, use)
             self.load_when_free(UPSTREAM, self.sY, source, use)
-            if tile + 1 < work.end_tile:
-                self.prefetch_tile(work, tile + 1)
-            elif not work.is_last:
-                self.prefetch_sequence(self.work(work.index + 1, work.is_last))
             if const_expr(self.reloads_query or self.reloads_upstream):
                 self.free_to_reload.wait(use)
                 self.reloaded.expect(use, (self.reloads_query + self.reloads_upstream) * self.sQ.size)
@@ -225,34 +231,39 @@ class BackwardCta(Invariant):
                 if const_expr(self.reloads_upstream):
                     tma.load(self.loads[UPSTREAM], self.sY, *source, self.reloaded.at(use))
 
-    def load_when_free(self, place: int, buffer: Tile, source: tuple[Int32, ...], use: Int32) -> None:
+    def load_when_free(self, place: int, buffer: Tile, source: tuple[Int32, Int32, Int32], use: Int32) -> None:
         self.free[place].wait_for_previous(use)
         self.loaded[place].expect(use, buffer.size)
         tma.load(self.loads[place], buffer, *source, self.loaded[place].at(use))
 
-    def prefetch_tile(self, work: Work, tile: Int32) -> None:
-        """Each buffer is single, so the trip from memory has to be over before the buffer is free."""
-        place = self.place_of(work, tile)
-        for source in (Q, UPSTREAM):
-            tma.prefetch(self.loads[source], self.sQ, *place[:3])
-        SavedStatistics(self.variant, self.tensors.statistics, *place).prefetch()
+    @cute.jit
+    def prefetch(self, work: cutlass.Constexpr[Work], done: cutlass.Constexpr[Progress]) -> None:
+        """Runs one tile ahead: each buffer is single, so the trip from memory must be over before it is free."""
+        for tile in cutlass.range(work.first_tile, work.end_tile, unroll=1):
+            use = done.tiles + tile - work.first_tile
+            if use > 0:
+                self.loaded[Q].wait(use - 1)
+                self.free[Q].arrive(use - 1)  # or this warp could sleep through a whole phase
+            if tile == work.first_tile:
+                for place in cutlass.range_constexpr(K, V + 1):
+                    parts.prefetch_keys(self.variant, self.loads[place], self.sKV[place], work.keys, self.key_head)
+            rows = self.place_of(work, tile)
+            tma.prefetch(self.loads[Q], self.sQ, *rows[:3])
+            tma.prefetch(self.loads[UPSTREAM], self.sY, *rows[:3])
+            if const_expr(knob("l1", 1)):
+                SavedStatistics(self.variant, self.tensors.statistics, *rows).prefetch()
 
-    def prefetch_sequence(self, work: Work) -> None:
-        for place in (K, V):
-            parts.prefetch_keys(self.variant, self.loads[place], self.sKV[place], work.keys, self.key_head)
-        self.prefetch_tile(work, work.first_tile)
+    # The two warpgroups
 
     @cute.jit
     def zero_unowned_rows(self) -> None:
-        worker, workers = self.share * SPARE_WARPS + self.warp - (BACKWARD_WARPS + 1), self.shares * SPARE_WARPS
+        worker, workers = self.share * BACKWARD_WARPS + self.warp, self.shares * BACKWARD_WARPS
         self.keys.zero_unowned_rows(self.tensors.dk, self.split, self.column, worker, workers)
         self.keys.zero_unowned_rows(self.tensors.dv, self.split, self.column, worker, workers)
         for head in cutlass.range(self.first_head, self.first_head + self.variant.heads_per_cta, unroll=1):
             self.queries.zero_unowned_rows(
                 self.tensors.dq, Int32(0), head, worker * self.splits + self.split, workers * self.splits
             )
-
-    # The two warpgroups
 
     def sync_warpgroup(self) -> None:
         """Hands what this warpgroup wrote to the tensor cores."""
@@ -343,7 +354,7 @@ class BackwardCta(Invariant):
                 if norm is None:
                     rows.write(gradient)
                 else:
-                    mean, rstd = norm.statistics(rows.piece)
+                    mean, rstd, _ = norm.statistics(rows.piece)
                     # A padding row's rstd is infinite if eps is 0.
                     rstd = [ptx.select(row < count, r, 0.0) for row, r in zip(tiles.thread_rows(), rstd, strict=True)]
                     rows.write(self.through_norm(place, rows.piece, gradient.__getitem__, Statistics(mean, rstd)))
@@ -394,7 +405,7 @@ class TileStep:
         cta.sync_warpgroup()
 
     def recompute_weights(self) -> None:
-        cta, saved = self.cta, self.saved.read(("peak", "inverse_sum"))
+        cta, saved = self.cta, self.saved.read(("peak", "log_sum"))
 
         def recompute(chunk: int) -> None:
             scores = mma.accumulator(KEY_CHUNK)
@@ -408,6 +419,7 @@ class TileStep:
                 bits = visibility.bits() if masked else None
                 buffers = (cta.sP, cta.sS) if self.stores_slopes else (cta.sP,)
                 for j, piece in enumerate(tiles.read_accumulator(scores)):
+                    ptx.schedule_fence(j, 'sg')
                     for buffer, values in zip(buffers, function.weights_and_slopes(piece, saved), strict=False):
                         visible = values if bits is None else hide(j, values, bits, 0.0)
                         buffer.nth(chunk).warp_rows(cta.warp).put(j, tiles.pack_piece(visible, cta.dtype))
@@ -446,12 +458,7 @@ class TileStep:
             def rounded(j: int, gradient: Piece) -> Words:
                 words = tiles.pack_piece(gradient, cta.dtype)
                 if softmax:
-                    # Rebuilt from the centred output, so that the uncentred one need not stay in registers.
                     attended = output[j]
-                    if statistics.mean is not None:
-                        attended = subtract_from_rows(
-                            subtract_from_rows(attended, statistics.mean), [-m for m in statistics.mean]
-                        )
                     if with_residual:
                         attended = elementwise(lambda x, y: x - y, attended, self.query_rows.piece(j))
                     # dP comes from the rounded dO, and delta has to cancel against it.
@@ -479,11 +486,11 @@ class TileStep:
             mma.wait(still_running=1)
             result = cta.sS.nth(chunk).warp_rows(cta.warp)
             slopes = result if self.stores_slopes else weights.warp_rows(cta.warp)
-            pieces = tiles.read_accumulator(dP)
+            pieces = iter(tiles.read_accumulator(dP))
             if delta is not None:
                 shifts = [-scale * x for x in delta]
-                pieces = ([[ptx.fma(x, scale, shifts[r]) for x in piece[r]] for r in (0, 1)] for piece in pieces)
-            result.write(multiply(piece, slopes.piece(j)) for j, piece in enumerate(pieces))
+                pieces = (multiply_add_rows(piece, [scale] * 2, shifts) for piece in pieces)
+            result.write_combined("mul", pieces, slopes)
             mma.wait()
 
         cta.sync_both()
@@ -531,8 +538,8 @@ class TileStep:
         cta.free[Q].arrive(self.use)
         when(self.ends_sequence, lambda: cta.free[K].arrive(self.sequences_done))
         if self.variant.outer_residual:
-            pieces = (add(piece, self.upstream_rows.piece(j)) for j, piece in enumerate(pieces))
-        rows.write(pieces)
-        if self.variant.outer_residual:
+            rows.write_combined("add", pieces, self.upstream_rows)
             cta.free[UPSTREAM].arrive(self.use)
+        else:
+            rows.write(pieces)
         rows.copy_to(GlobalRows.of(cta.tensors.dq, *self.place))

@@ -16,25 +16,24 @@ from cutlass import Int32, const_expr, cute
 
 from flashnorm.attention.resident import parts
 from flashnorm.attention.resident.parts import Norms, SavedStatistics, Settings
-from flashnorm.attention.resident.scores import OnlineSoftmax, ScoreFunction, Visibility, hide
+from flashnorm.attention.resident.scores import OnlineSoftmax, ScoreFunction, Visibility
 from flashnorm.attention.resident.variant import FORWARD_ROWS, KEY_CHUNK, OUT, K, Q, V, Variant
 from flashnorm.device import mma_sm90 as mma
 from flashnorm.device import ptx, tiles, tma
 from flashnorm.device.barriers import Barriers, initialise_barriers, sync_cluster
-from flashnorm.device.control import Invariant, when
+from flashnorm.device.control import Invariant
 from flashnorm.device.dtypes import DSL_DTYPES, stand_in, stand_in_rows
 from flashnorm.device.jagged import Span, rows_first
-from flashnorm.device.pieces import Piece, Source, add, elementwise, scale_rows
+from flashnorm.device.pieces import Piece, Source, add
 from flashnorm.device.tiles import WARP_ROWS, GlobalRows, Tile, WarpRows, Words
 from flashnorm.runtime.tuning import knob
 
-WARPGROUPS = knob("wgs", 3)
+WARPGROUPS = 3
 QUERY_WARPS = 4 * WARPGROUPS
 KEY_WARPS = 3
 KEY_STAGES = 2
 MAX_QUERY_STAGES = 9
-# Of the 64K registers: 128 threads at the first figure and 384 at the second.
-HELPER_REGISTERS, QUERY_REGISTERS = 56, 152
+REGISTERS = 65536 // 128  # for one thread of each warpgroup together
 SEQUENCE_OVERHEAD = 128  # what starting a sequence costs, in query rows
 
 
@@ -113,6 +112,10 @@ class ForwardCta(Invariant):
         self.shares = cute.arch.grid_dim()[1]
         self.first_head = column * variant.heads_per_cta
         self.queries, self.keys = settings.sequences(mOut)
+        self.own_range = [self.share_start(self.share + i) for i in (0, 1)]
+        # Where the helper warps normalise, they need the registers that would keep the query beside P.
+        self.keeps_query = variant.norms[K] is None and variant.norms[V] is None and knob("keep", 1)
+        self.query_registers = 160 if self.keeps_query else 152
 
         smem = cutlass.memory.SmemAllocator()
         self.chunks = variant.max_keys // KEY_CHUNK
@@ -142,14 +145,14 @@ class ForwardCta(Invariant):
         self.norms.stage(self.first_head)
         sync_cluster(self.variant.cluster)
         if self.warp >= QUERY_WARPS:
-            cute.arch.setmaxregister_decrease(HELPER_REGISTERS)
+            cute.arch.setmaxregister_decrease(REGISTERS - WARPGROUPS * self.query_registers)
             if self.warp == QUERY_WARPS:
                 self.for_each_sequence(self.load)
             else:
                 self.for_each_sequence(self.prepare_keys)
                 self.zero_unowned_rows()
         else:
-            cute.arch.setmaxregister_increase(QUERY_REGISTERS)
+            cute.arch.setmaxregister_increase(self.query_registers)
             self.for_each_sequence(self.attend)
         if const_expr(self.variant.cluster > 1):
             sync_cluster(self.variant.cluster)
@@ -157,11 +160,7 @@ class ForwardCta(Invariant):
     @cute.jit
     def for_each_sequence(self, role: cutlass.Constexpr[Callable[[Work, Progress], None]]) -> None:
         """Every warp of the cluster derives the same schedule. A tile belongs to the share in which it starts."""
-        begin = self.queries.share_start(self.share, self.shares, SEQUENCE_OVERHEAD)
-        end = self.queries.share_start(self.share + 1, self.shares, SEQUENCE_OVERHEAD)
-        first = self.queries.locate(begin, SEQUENCE_OVERHEAD)
-        last = self.queries.locate(end, SEQUENCE_OVERHEAD)
-        skip, stop = self.tiles_before(begin, first), self.tiles_before(end, last)
+        (first, skip), (last, stop) = self.own_range
         sequences_done, tiles_done = Int32(0), Int32(0)
         for index in cutlass.range(first, cutlass.min(last + 1, self.queries.count), unroll=1):
             queries = self.queries.span(index)
@@ -176,9 +175,12 @@ class ForwardCta(Invariant):
                 sequences_done += 1
                 tiles_done += work.tiles
 
-    def tiles_before(self, cost: cutlass.Int64, sequence: Int32) -> Int32:
+    def share_start(self, share: Int32) -> tuple[Int32, Int32]:
+        """A sequence, and a tile of it."""
+        cost = self.queries.share_start(share, self.shares, SEQUENCE_OVERHEAD)
+        sequence = self.queries.locate(cost, SEQUENCE_OVERHEAD)
         rows = cutlass.max(cost - self.queries.cost_before(sequence, SEQUENCE_OVERHEAD), cutlass.Int64(0))
-        return cute.arch.make_warp_uniform(Int32((rows + (FORWARD_ROWS - 1)) >> 6))
+        return sequence, cute.arch.make_warp_uniform(Int32((rows + (FORWARD_ROWS - 1)) >> 6))
 
     def head_and_row(self, work: Work, tile: Int32) -> tuple[Int32, Int32]:
         head, row = parts.head_and_row(self.variant, self.first_head, tile, FORWARD_ROWS)
@@ -264,7 +266,7 @@ class ForwardCta(Invariant):
         self.query_free.arrive(use)
 
     def normalised_query(self, rows: WarpRows, saved: SavedStatistics, tiles_done: Int32) -> tuple[list[Words], Source]:
-        """As an MMA operand, and as a source that recomputes it: the operand cannot stay in registers beside P."""
+        """As an MMA operand, and as the source of the inner residual."""
         norm = self.norms[Q]
         if norm is None:
             return [rows.words(j) for j in range(rows.pieces)], rows.piece
@@ -272,14 +274,17 @@ class ForwardCta(Invariant):
         statistics = norm.statistics(source, self.norms.peers(Q, (Q, OUT), self.warp, tiles_done))
         saved.write(parts.named("q", statistics))
         operand = [tiles.pack_piece(norm.apply(j, source(j), statistics), self.dtype) for j in range(rows.pieces)]
-        return operand, lambda j: norm.apply(j, rows.piece(j), statistics)
+        if self.keeps_query:
+            return operand, lambda j: tiles.unpack_piece(operand[j], self.dtype)
+        return operand, lambda j: norm.apply(j, rows.piece(j), statistics._replace(own_mean=None))
 
     def weigh_values(
         self, work: Work, done: Progress, query: list[Words], again: Source, position: Int32, saved: SavedStatistics
     ) -> list[Piece]:
         """activation(q @ k.T) @ v, plus the inner residual."""
         residual = map(again, range(len(query)))
-        softmax = OnlineSoftmax() if self.variant.softmax else None
+        function = ScoreFunction(self.variant, self.settings.scale, self.settings.softcap)
+        softmax = OnlineSoftmax(function.rate) if self.variant.softmax else None
         output = mma.accumulator(self.variant.head_dim)
         seed = residual if self.variant.inner_residual and softmax is None else None
         operand = tiles.operand_registers(query, self.dtype)
@@ -291,7 +296,12 @@ class ForwardCta(Invariant):
             mma.start(scores, operand, self.key_tile(K, done, chunk).tensor(), accumulate=False, transpose_b=True)
             mma.wait()
             visibility = Visibility(position, work.keys.length, self.settings.window, chunk)
-            weights = self.weights(scores, visibility, softmax, output if chunk > 0 else None)
+            function.prepare(scores, visibility)
+            if softmax is None:
+                pieces = [function.activate(piece) for piece in tiles.read_accumulator(scores)]
+            else:
+                pieces = softmax.absorb(scores, output if chunk > 0 else None)
+            weights = tiles.operand_registers([tiles.pack_piece(piece, self.dtype) for piece in pieces], self.dtype)
             if chunk == 0:
                 self.ready[V].wait(done.sequences)
                 if seed is not None:
@@ -307,26 +317,6 @@ class ForwardCta(Invariant):
             if self.variant.inner_residual:
                 pieces = list(map(add, pieces, residual))
         return pieces
-
-    def weights(
-        self, scores: cute.Tensor, visibility: Visibility, softmax: OnlineSoftmax | None, earlier: cute.Tensor | None
-    ) -> cute.Tensor:
-        """One chunk's P, as an MMA operand. Softmax also rescales the `earlier` chunk's output."""
-        function = ScoreFunction(self.variant, self.settings.scale, self.settings.softcap)
-        tiles.write_accumulator(scores, (elementwise(function.argument, p) for p in tiles.read_accumulator(scores)))
-
-        def hide_keys() -> None:
-            bits, pieces = visibility.bits(), tiles.read_accumulator(scores)
-            tiles.write_accumulator(scores, (hide(j, piece, bits, function.hidden) for j, piece in enumerate(pieces)))
-
-        when(visibility.hides_any(), hide_keys)
-        if softmax is None:
-            weights = [function.activate(piece) for piece in tiles.read_accumulator(scores)]
-        else:
-            weights, factors = softmax.absorb(tiles.read_accumulator(scores))
-            if earlier is not None:
-                tiles.write_accumulator(earlier, (scale_rows(p, factors) for p in tiles.read_accumulator(earlier)))
-        return tiles.operand_registers([tiles.pack_piece(piece, self.dtype) for piece in weights], self.dtype)
 
     def stage_output(self, output: list[Piece], rows: WarpRows, saved: SavedStatistics, tiles_done: Int32) -> None:
         norm = self.norms[OUT]

@@ -38,10 +38,10 @@ class Settings(NamedTuple):
 
     @classmethod
     def stand_in(cls, variant: Variant) -> "Settings":
-        boundaries = [stand_in(torch.int32 if variant.packed else None, 1) for _ in range(2)]
+        cu_q, cu_k = (stand_in(torch.int32 if variant.packed else None, 1) for _ in range(2))
         parameters = tuple(stand_in(dtype, 1) for dtype in variant.parameter_dtypes)
         eps, offsets = (tuple(Float32(0) for _ in variant.norms) for _ in range(2))
-        return cls(*boundaries, parameters, eps, offsets, Float32(0), Float32(0), (Int32(0), Int32(0)), Int32(0))
+        return cls(cu_q, cu_k, parameters, eps, offsets, Float32(0), Float32(0), (Int32(0), Int32(0)), Int32(0))
 
     def sequences(self, queries: cute.Tensor) -> tuple[Sequences, Sequences]:
         """The query side and the key side. `queries` is (row, channel, head, batch)."""
@@ -147,16 +147,12 @@ def normalise_in_place(norm: RowNorm | None, rows: WarpRows, *, cache: bool) -> 
         rows.write(norm.apply(j, source(j), statistics) for j in range(rows.pieces))
 
 
-@cute.jit
-def seal_key_rows(
-    variant: cutlass.Constexpr[Variant], rows: cutlass.Constexpr[WarpRows], first_key: Int32, keys: Int32
-) -> None:
+def seal_key_rows(variant: Variant, rows: WarpRows, first_key: Int32, keys: Int32) -> None:
     """Zeroes the rows of K or V past the sequence's end."""
     clear_rows_from(rows, keys - first_key)
-    if cutlass.const_expr(variant.packed):
+    if variant.packed:
         # max_seqlen_k understated this sequence. The host cannot know without a sync, so make the result NaN.
-        if keys > variant.max_keys:
-            rows.fill_from(Int32(0), Int32(ptx.NAN_PAIR))
+        when(keys > variant.max_keys, lambda: rows.fill_from(Int32(0), Int32(ptx.NAN_PAIR)))
 
 
 class SavedStatistics:
@@ -188,7 +184,7 @@ class SavedStatistics:
         """Rows that do not exist get values that make all their gradients 0."""
         return {
             name: [
-                ptx.load_or(math.inf if name == "peak" else 0.0, self._address(name, row), row < self.count)[0]
+                ptx.load_or(math.inf if name == "log_sum" else 0.0, self._address(name, row), row < self.count)[0]
                 for row in thread_rows()
             ]
             for name in self.names
@@ -196,14 +192,14 @@ class SavedStatistics:
         }
 
     def prefetch(self) -> None:
-        """Brings up to 128 rows into L2."""
+        """Brings up to 128 rows into L1."""
         row = lane_index() * 4
-        for name in self.names:
-            ptx.prefetch_to_l2(self._address(name, row), row < self.count)
+        ptx.prefetch_to_l1([self._address(name, row) for name in self.names], row < self.count)
 
 
 def named(prefix: str, statistics: Statistics) -> dict[str, list[Float32]]:
-    return {f"{prefix}_{name}": value for name, value in statistics._asdict().items() if value is not None}
+    mean = {} if statistics.mean is None else {f"{prefix}_mean": statistics.mean}
+    return mean | {f"{prefix}_rstd": statistics.rstd}
 
 
 def unnamed(prefix: str, saved: dict[str, list[Float32]]) -> Statistics:

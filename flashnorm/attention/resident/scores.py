@@ -8,9 +8,18 @@ from cutlass import Boolean, Float32, Int32, cute
 
 from flashnorm.attention.resident.variant import KEY_CHUNK, Variant
 from flashnorm.device import activations, ptx
+from flashnorm.device.control import when
 from flashnorm.device.jagged import clamp
-from flashnorm.device.pieces import Piece, RowSums, across_lanes, elementwise, quad_total, scale_rows
-from flashnorm.device.tiles import WARP_ROWS, lane_index, thread_rows
+from flashnorm.device.pieces import (
+    Piece,
+    RowSums,
+    across_lanes,
+    elementwise,
+    quad_total,
+    scale_rows,
+    subtract_from_rows,
+)
+from flashnorm.device.tiles import WARP_ROWS, lane_index, read_accumulator, thread_rows, update_accumulator
 
 
 class Visibility:
@@ -48,29 +57,37 @@ def hide(j: int, piece: Piece, bits: list[Int32], fill: float) -> Piece:
 
 
 class ScoreFunction:
+    """Softmax works in base 2, on `exp2((sign * argument - peak) * rate)`. A positive rate keeps the peak a maximum."""
+
     def __init__(self, variant: Variant, scale: Float32, softcap: Float32) -> None:
         self.softmax = variant.softmax
         self.cap = activations.soft_cap(scale * ptx.reciprocal(softcap)) if variant.softcap else None
-        self.scale = softcap if variant.softcap else scale
-        self.scale_log2 = self.scale * activations.LOG2_E
-        if not self.softmax:
-            self.activation = activations.ACTIVATIONS[variant.activation](self.scale)
-        self.hidden = -math.inf if self.softmax else 0.0
+        scale = softcap if variant.softcap else scale
+        if self.softmax:
+            self.sign = ptx.select(scale > 0.0, 1.0, ptx.select(scale < 0.0, -1.0, 0.0))
+            self.rate = ptx.maximum(ptx.absolute(scale) * activations.LOG2_E, 1e-30)
+        else:
+            self.activation = activations.ACTIVATIONS[variant.activation](scale)
 
-    def argument(self, s: Float32) -> Float32:
-        """What softmax (in base 2) or the activation is applied to. Writing `hidden` over it hides a key."""
-        s = s if self.cap is None else self.cap(s)[0]
-        return self._exponent(s) if self.softmax else s
+    def prepare(self, scores: cute.Tensor, visibility: Visibility) -> None:
+        """Caps and masks an accumulator of raw scores, in place."""
+        if (cap := self.cap) is not None:
+            update_accumulator(scores, lambda _, piece: elementwise(lambda s: cap(s)[0], piece))
 
-    def _exponent(self, s: Float32) -> Float32:
-        # Rounded on its own, so that the peak's distance from itself is 0 however large the scores are.
-        return ptx.rounded_product(s, self.scale_log2)
+        def mask() -> None:
+            bits = visibility.bits()
+            if self.softmax:
+                update_accumulator(scores, lambda j, x: hide(j, scale_rows(x, [self.sign] * 2), bits, -math.inf))
+            else:
+                update_accumulator(scores, lambda j, x: hide(j, x, bits, 0.0))
+
+        when(visibility.hides_any() | (self.sign != 1.0) if self.softmax else visibility.hides_any(), mask)
 
     def activate(self, piece: Piece) -> Piece:
         return elementwise(lambda s: self.activation(s)[0], piece)
 
     def weights_and_slopes(self, piece: Piece, saved: dict[str, list[Float32]]) -> tuple[Piece, Piece]:
-        """The backward's P and G, where dS = G * dP, or for softmax G * (dP - delta) * scale."""
+        """From raw scores, the backward's P and G, where dS = G * dP, or for softmax G * (dP - delta) * scale."""
         weights, slopes = [], []
         for row, scores in enumerate(piece):
             pairs = [self._weight_and_slope(s, saved, row) for s in scores]
@@ -82,7 +99,8 @@ class ScoreFunction:
         if self.cap is not None:
             s, cap_slope = self.cap(s)
         if self.softmax:
-            weight = ptx.exp2(self._exponent(s) - saved["peak"][row]) * saved["inverse_sum"][row]
+            below_peak = ptx.fma(s, self.sign, -saved["peak"][row])
+            weight = ptx.exp2(ptx.fma(below_peak, self.rate, -saved["log_sum"][row]))
             # The cap's own factor stays out of G, which is rounded to 16 bits and could underflow.
             return weight, weight if self.cap is None else weight * ptx.fma(-s, s, 1.0)
         weight, slope = self.activation(s)
@@ -90,38 +108,51 @@ class ScoreFunction:
 
 
 class OnlineSoftmax:
-    """Softmax over chunks of keys. The state is in register tensors, so that it can cross a run-time loop."""
+    """Softmax over chunks of keys. The state is in register tensors, so that it can leave a run-time branch."""
 
-    def __init__(self) -> None:
+    # Up to here, rounding peak * rate changes a weight by under 1e-5.
+    LARGEST_FUSED_SHIFT = 256.0
+
+    def __init__(self, rate: Float32) -> None:
+        self.rate = rate
         self.peak, self.sum = (cute.make_rmem_tensor(2, Float32) for _ in range(2))
-        self.peak.fill(-math.inf)
-        self.sum.fill(0.0)
 
-    def _shifts(self) -> list[Float32]:
+    def _finite_peaks(self) -> list[Float32]:
         """A row that has seen no key has no peak."""
         return [ptx.select(self.peak[row] == -math.inf, 0.0, self.peak[row]) for row in (0, 1)]
 
-    def absorb(self, pieces: list[Piece]) -> tuple[list[Piece], list[Float32]]:
-        """The chunk's unnormalised weights, and the factor for each row's earlier ones."""
-        before = [self.peak[row] for row in (0, 1)]
+    def absorb(self, scores: cute.Tensor, earlier_output: cute.Tensor | None) -> list[Piece]:
+        """The unnormalised weights for prepared scores. Rescales the output of the chunk before, if there was one."""
+        pieces = read_accumulator(scores)
+        before = [] if earlier_output is None else [self.peak[row] for row in (0, 1)]
         own = []
         for row in (0, 1):
             chains = [functools.reduce(ptx.maximum, [piece[row][i] for piece in pieces]) for i in range(4)]
-            own.append(functools.reduce(ptx.maximum, chains, before[row]))
+            own.append(functools.reduce(ptx.maximum, chains + before[row : row + 1]))
         for row, peak in enumerate(across_lanes(own, 4, ptx.maximum)):
             self.peak[row] = peak
-        shifts = self._shifts()
-        weights = [[[ptx.exp2(x - shifts[row]) for x in piece[row]] for row in (0, 1)] for piece in pieces]
-        factors = [ptx.exp2(before[row] - shifts[row]) for row in (0, 1)]
-        sums = RowSums()
-        for piece in weights:
-            sums.add(piece)
-        for row, total in enumerate(sums.result()):
-            self.sum[row] = ptx.fma(self.sum[row], factors[row], total)
-        return weights, factors
+        peaks = self._finite_peaks()
+
+        shifts = [peak * self.rate for peak in peaks]
+        huge = cute.arch.vote_any_sync(ptx.maximum(*map(ptx.absolute, shifts)) > self.LARGEST_FUSED_SHIFT)
+        when(huge, lambda: update_accumulator(scores, lambda _, piece: subtract_from_rows(piece, peaks)))
+        shifts = [ptx.select(huge, 0.0, -shift) for shift in shifts]
+        weights, sums = [], RowSums(chains=2)
+        for piece in read_accumulator(scores):
+            weights.append([[ptx.exp2(ptx.fma(x, self.rate, shifts[row])) for x in piece[row]] for row in (0, 1)])
+            sums.add(weights[-1])
+
+        totals = sums.result()
+        if earlier_output is not None:
+            factors = [ptx.exp2((before[row] - peaks[row]) * self.rate) for row in (0, 1)]
+            update_accumulator(earlier_output, lambda _, piece: scale_rows(piece, factors))
+            totals = [ptx.fma(self.sum[row], factors[row], totals[row]) for row in (0, 1)]
+        self.sum[0], self.sum[1] = totals
+        return weights
 
     def finish(self, pieces: list[Piece]) -> tuple[list[Piece], dict[str, list[Float32]]]:
-        """The normalised output, and what the backward needs."""
-        totals = quad_total([self.sum[row] for row in (0, 1)])
-        inverses = [ptx.select(total == 0.0, 0.0, ptx.reciprocal(total)) for total in totals]
-        return [scale_rows(piece, inverses) for piece in pieces], {"peak": self._shifts(), "inverse_sum": inverses}
+        """The normalised output, and what the backward needs. Kept apart, a huge peak cannot swallow the sum."""
+        totals = [ptx.select(x == 0.0, 1.0, x) for x in quad_total([self.sum[row] for row in (0, 1)])]
+        inverses = [ptx.reciprocal(total) for total in totals]
+        saved = {"peak": self._finite_peaks(), "log_sum": [ptx.log2(total) for total in totals]}
+        return [scale_rows(piece, inverses) for piece in pieces], saved

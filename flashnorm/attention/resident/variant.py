@@ -69,4 +69,4 @@ def statistic_names(codes: tuple[int, ...], activation: str) -> list[str]:
     for name, code in (("q", codes[Q]), ("out", codes[OUT])):
         if code:
             names += [f"{name}_mean", f"{name}_rstd"] if code & NormCode.CENTRED else [f"{name}_rstd"]
-    return names + (["peak", "inverse_sum"] if activation == "softmax" else [])
+    return names + (["peak", "log_sum"] if activation == "softmax" else [])
