@@ -83,6 +83,12 @@ def test_the_kernels_limits(hopper, q, k, max_seqlen_k, reason):
     assert obstacle is None if reason is None else reason in obstacle
 
 
+def test_forward_mode_derivatives_stay_off_the_kernels(hopper):
+    x = torch.ones(1, 2, 1, 64)
+    with torch.autograd.forward_ad.dual_level():
+        assert "forward-mode" in resident.obstacle(x, x, AttentionOptions(), None)
+
+
 @pytest.mark.parametrize("lengths", [(6, 6), (9, 4), ((5, 0, 3), (2, 4, 0))], ids=str)
 @pytest.mark.parametrize(
     "options", [{}, {"causal": True}, {"window_size": (1, 2)}, {"softcap": 2.0}, {"activation": "relu"}], ids=str

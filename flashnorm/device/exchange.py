@@ -35,6 +35,7 @@ class Round:
     def __init__(self, exchange: ClusterExchange, warp: Int32, number: Int32) -> None:
         self.exchange, self.warp, self.parity = exchange, warp, Int32(number) & 1
         self.count = exchange.size
+        self._unacknowledged: tuple[Int32, Int32, cutlass.Boolean] | None = None
 
     def gather(self, values: list[Float32]) -> list[list[Float32]]:
         """Lane i of a quad gets the values of CTAs i and i + 4."""
@@ -67,5 +68,3 @@ class Round:
             ptx.arrive_in_peer(*self._unacknowledged)
             self._unacknowledged = None
         return sums
-
-    _unacknowledged: tuple[Int32, Int32, cutlass.Boolean] | None = None

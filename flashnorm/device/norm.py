@@ -65,17 +65,26 @@ class RowNorm:
         self.eps, self.weight, self.bias = eps, weight, bias
 
     def statistics(
-        self, x: Source, peers: Peers | None = None, drop_padding: Callable[[int, Piece], Piece] | None = None
+        self,
+        x: Source,
+        peers: Peers | None = None,
+        *,
+        drop_padding: Callable[[int, Piece], Piece] | None = None,
+        read_ahead: int | None = None,
     ) -> Statistics:
-        """Padding columns must hold 0; `drop_padding` zeroes them again after centring."""
+        """Padding columns must hold 0; `drop_padding` zeroes them again after centring.
+
+        `read_ahead` bounds the pieces in flight, for a caller that is short of registers.
+        """
+        every = read_ahead or self.pieces
         mean = None
         if self.centred:
             sums = RowSums(chains=2)
-            for j in range(self.pieces):
+            for j in ptx.paced(range(self.pieces), every):
                 sums.add(x(j))
             mean = [_divide(total, self.width) for total in self.total(sums.result())]
         sums = RowSums(chains=2)
-        for j in range(self.pieces):
+        for j in ptx.paced(range(self.pieces), every):
             deviation = self.centre(x(j), mean)
             if mean is not None and drop_padding is not None:
                 deviation = drop_padding(j, deviation)
@@ -111,7 +120,11 @@ class RowNorm:
         if mean is None or own_mean is None:
             piece = scale_rows(self.centre(piece, mean), rstd)
         else:
-            piece = multiply_add_rows(self.centre(piece, own_mean), rstd, [(own - m) * r for own, m, r in zip(own_mean, mean, rstd, strict=True)])
+            piece = multiply_add_rows(
+                self.centre(piece, own_mean),
+                rstd,
+                [(own - m) * r for own, m, r in zip(own_mean, mean, rstd, strict=True)],
+            )
         piece = self._weighted(j, piece)
         if self.bias is None:
             return piece
@@ -134,8 +147,7 @@ class RowNorm:
         """Sums over the row now, and returns the input's gradient, to be computed piece by piece on a second walk."""
         rstd = statistics.rstd
         along, plain = RowSums(), RowSums()
-        for j in range(self.pieces):
-            ptx.schedule_fence(j)
+        for j in ptx.paced(range(self.pieces)):
             dy = upstream(j)
             if bias_sums is not None:
                 bias_sums(j, dy)
@@ -157,7 +169,9 @@ class RowNorm:
             offsets = [totals[row] * (-1 / width) * r - mean[row] * slopes[row] for row, r in enumerate(rstd)]
 
         def gradient(j: int) -> Piece:
-            through_statistics = scale_rows(x(j), slopes) if offsets is None else multiply_add_rows(x(j), slopes, offsets)
+            through_statistics = (
+                scale_rows(x(j), slopes) if offsets is None else multiply_add_rows(x(j), slopes, offsets)
+            )
             rows = zip(self._weighted(j, upstream(j)), through_statistics, rstd, strict=True)
             return [[ptx.fma(g, r, t) for g, t in zip(direct, rest, strict=True)] for direct, rest, r in rows]
 

@@ -1,15 +1,14 @@
 """Single PTX instructions on scalars. Shared addresses are Int32 and global ones Int64, both in bytes."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, TypeVar
 
 import cutlass
 from cutlass import Boolean, Float32, Int32, Int64
 from cutlass._mlir.dialects import llvm
 
-from flashnorm.runtime.tuning import knob
-
 DType = Any  # a numeric class of the DSL, such as cutlass.BFloat16
+_Item = TypeVar("_Item")
 
 NAN_PAIR = 0x7FFF7FFF  # two NaNs, in bf16 and in fp16 alike
 _CONSTRAINTS = {Float32: "f", Int32: "r", Int64: "l", Boolean: "b"}
@@ -80,10 +79,16 @@ def low_bits(count: Int32) -> Int32:
     return _asm("bmsk.clamp.b32 $0, 0, $1;", [Int32], count, pure=True)[0]
 
 
-def schedule_fence(j: int, kind: str = "sf") -> None:
-    every = knob(kind, {"sf": 1, "sg": 2}[kind])
-    if every and j % every == 0 and j:
-        _asm("pmevent 0;", [])
+def paced(items: Iterable[_Item], every: int = 1) -> Iterator[_Item]:
+    """Yields the items, with a limit on the assembler's reordering after every few.
+
+    It would otherwise start on many of them at once, run out of registers, and spill. It moves nothing across a
+    profiler event, which costs one issue slot.
+    """
+    for count, item in enumerate(items):
+        if count > 0 and count % every == 0:
+            _asm("pmevent 0;", [])
+        yield item
 
 
 def opaque(x: Int32) -> Int32:
@@ -101,7 +106,7 @@ def pack(low: Float32, high: Float32, dtype: DType) -> Int32:
 
 
 def on_pairs(operation: str, a: Int32, b: Int32, dtype: DType) -> Int32:
-    """"add" or "mul" on two pairs of 16-bit values."""
+    """The operation, add or mul, on two pairs of 16-bit values."""
     return _asm(f"{operation}.rn.{_pair_type(dtype)} $0, $1, $2;", [Int32], a, b, pure=True)[0]
 
 

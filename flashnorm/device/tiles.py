@@ -148,14 +148,13 @@ class WarpRows(Invariant):
 
     def write_words(self, pieces: Iterable[Words]) -> None:
         # Each store trails by one piece: the assembler will not lift the next piece's loads above it.
-        waiting = None
-        for entry in enumerate(pieces):
-            if waiting is not None:
-                self.put(*waiting)
-                ptx.schedule_fence(entry[0])
-            waiting = entry
-        assert waiting is not None
-        self.put(*waiting)
+        upcoming = iter(pieces)
+        waiting = next(upcoming)
+        for j in ptx.paced(range(self.pieces - 1)):
+            words = next(upcoming)
+            self.put(j, waiting)
+            waiting = words
+        self.put(self.pieces - 1, waiting)
         cute.arch.sync_warp()
 
     def write(self, pieces: Iterable[Piece]) -> None:
@@ -164,7 +163,10 @@ class WarpRows(Invariant):
     def write_combined(self, operation: str, pieces: Iterable[Piece], other: "WarpRows") -> None:
         """Writes `pieces` plus ("add") or times ("mul") `other`, in 16 bits: a third of the instructions of fp32."""
         self.write_words(
-            [ptx.on_pairs(operation, a, b, self.dtype) for a, b in zip(pack_piece(piece, self.dtype), other.words(j), strict=True)]
+            [
+                ptx.on_pairs(operation, a, b, self.dtype)
+                for a, b in zip(pack_piece(piece, self.dtype), other.words(j), strict=True)
+            ]
             for j, piece in enumerate(pieces)
         )
 

@@ -13,6 +13,7 @@ import os
 import platform
 import sys
 import tempfile
+import threading
 import warnings
 from collections.abc import Callable, Hashable
 from pathlib import Path
@@ -31,6 +32,7 @@ _TOOLCHAIN = (
     "apache-tvm-ffi",
     "quack-kernels",
 )
+_COMPILER = threading.Lock()  # the DSL keeps its state in globals
 
 
 def cache_directory() -> Path:
@@ -45,9 +47,7 @@ def _fingerprint() -> str:
     for name in _TOOLCHAIN:
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
             digest.update(f"{name} {importlib.metadata.version(name)}".encode())
-    digest.update(
-        repr(sorted(item for item in os.environ.items() if item[0].startswith(("CUTE_DSL_", "FN_")))).encode()
-    )
+    digest.update(repr(sorted(item for item in os.environ.items() if item[0].startswith("CUTE_DSL_"))).encode())
     for source in sorted(_PACKAGE.rglob("*.py")):
         digest.update(f"{source.relative_to(_PACKAGE)}\0".encode() + source.read_bytes())
     return digest.hexdigest()
@@ -61,7 +61,8 @@ def compile_kernel(name: str, variant: Hashable, options: str = "") -> Any:
     kernel = getattr(importlib.import_module(module), class_name)(variant)
     stream = cute.runtime.make_fake_stream(use_tvm_ffi_env_stream=True)
     options = f"--enable-tvm-ffi --gpu-arch {ARCHITECTURE} {options}"
-    return cute.compile(kernel, *kernel.stand_ins(), stream, options=options)
+    with _COMPILER:
+        return cute.compile(kernel, *kernel.stand_ins(), stream, options=options)
 
 
 def _is_whole(entry: Path) -> bool:

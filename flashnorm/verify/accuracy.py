@@ -37,7 +37,8 @@ class Verdict(NamedTuple):
 
     def __str__(self) -> str:
         return (
-            f"{'ok ' if self.passed else 'BAD'} {self.name:<12} error {self.ours.whole:.2e} (plain {self.plain.whole:.2e}), "
+            f"{'ok ' if self.passed else 'BAD'} {self.name:<12} "
+            f"error {self.ours.whole:.2e} (plain {self.plain.whole:.2e}), "
             f"worst row {self.ours.worst_row:.2e} (plain {self.plain.worst_row:.2e})"
         )
 

@@ -195,6 +195,13 @@ def test_huge_scores_without_a_norm():
     assert_rule(problem, tensors)
 
 
+@each_dense
+@pytest.mark.parametrize("scale", [-0.125, 0.0, 30.0])
+def test_unusual_scales(problem, scale):
+    tensors = problem.tensors("cuda")
+    assert_rule(with_options(problem, softmax_scale=scale, window_size=(150, 20)), tensors)
+
+
 @each_packed
 def test_an_eps_of_zero(problem):
     norms = {place: norm._replace(eps=0.0) for place, norm in problem.norms.items()}

@@ -1,14 +1,7 @@
 """The resident backward kernel for Hopper.
 
-A CTA keeps one head and walks over whole sequences, 128 queries at a time. One warp loads. Each of two warpgroups owns
-64 of a tile's rows for everything that runs along a row, and half of the keys for dK and dV, which stay in its
-registers until the sequence ends. That leaves room for one more accumulator, so the rest lives in four buffers:
-
-    sQ   q, normalised in place                     sP   P, then q again, then dq on its way out
-    sY   the upstream gradient, then dO, then the   sS   the activation's slope, then dS
-         upstream gradient again
-
-What is needed "again" comes from L2, since there is no shared memory left to keep it in.
+A CTA keeps one head and walks over whole sequences, 128 queries at a time. One warp loads and one prefetches. Two
+warpgroups compute, and keep dK and dV in registers until the sequence ends, so no gradient needs atomics.
 """
 
 from collections.abc import Callable, Iterator
@@ -18,28 +11,36 @@ from typing import NamedTuple
 import cutlass
 import torch
 from cuda.bindings.driver import CUstream
-from cutlass import Float32, Int32, Int64, const_expr, cute
+from cutlass import Int32, Int64, const_expr, cute
 
 from flashnorm.attention.resident import parts
-from flashnorm.attention.resident.parts import Norms, SavedStatistics, Settings
-from flashnorm.attention.resident.scores import ScoreFunction, Visibility, hide
-from flashnorm.attention.resident.variant import BACKWARD_ROWS, BACKWARD_WARPS, KEY_CHUNK, OUT, K, Q, V, Variant
+from flashnorm.attention.resident.backward_tile_sm90 import TileStep
+from flashnorm.attention.resident.parts import Norms, Progress, SavedStatistics, Settings
+from flashnorm.attention.resident.variant import (
+    BACKWARD_ROWS,
+    BACKWARD_WARPS,
+    KEY_CHUNK,
+    OUT,
+    UPSTREAM,
+    K,
+    Q,
+    V,
+    Variant,
+)
 from flashnorm.device import mma_sm90 as mma
 from flashnorm.device import ptx, tiles, tma
 from flashnorm.device.affine import WarpColumnSums
 from flashnorm.device.barriers import Barriers, initialise_barriers, sync_cluster
-from flashnorm.device.control import Invariant, either, when
+from flashnorm.device.control import Invariant, when
 from flashnorm.device.dtypes import DSL_DTYPES, stand_in, stand_in_rows
 from flashnorm.device.jagged import Span, rows_first
 from flashnorm.device.norm import Statistics
-from flashnorm.device.pieces import Piece, RowSums, Source, elementwise, multiply_add_rows, quad_total
-from flashnorm.runtime.tuning import knob
-from flashnorm.device.tiles import WARP_ROWS, GlobalRows, Tile, WarpRows, Words
+from flashnorm.device.pieces import Piece, Source
+from flashnorm.device.tiles import WARP_ROWS, GlobalRows, Tile, WarpRows
 
 # Of the 64K registers: 128 threads at the first figure and 256 at the second.
-HELPER_REGISTERS, GRADIENT_REGISTERS = knob("hr", 24), knob("gr", 240)
+HELPER_REGISTERS, GRADIENT_REGISTERS = 24, 240
 SEQUENCE_OVERHEAD = 192  # what a sequence's keys and its last, partial tile cost, in query rows
-UPSTREAM = 3  # follows q, k and v among the loads
 
 
 class NamedBarrier(IntEnum):
@@ -56,11 +57,6 @@ class Work(NamedTuple):
     end_tile: Int32
 
 
-class Progress(NamedTuple):
-    sequences: Int32
-    tiles: Int32
-
-
 class Tensors(NamedTuple):
     """All but the last two are (row, channel, head, batch)."""
 
@@ -70,7 +66,7 @@ class Tensors(NamedTuple):
     dk: cute.Tensor  # a head for each column of CTAs, and the batch once for each split
     dv: cute.Tensor
     statistics: cute.Tensor
-    parameter_sums: cute.Tensor  # [parameter, warp of any share and split, column of CTAs, channel]
+    parameter_sums: cute.Tensor  # [warp of any share and split, column of CTAs, parameter, channel]
 
 
 class ResidentBackward:
@@ -250,8 +246,7 @@ class BackwardCta(Invariant):
             rows = self.place_of(work, tile)
             tma.prefetch(self.loads[Q], self.sQ, *rows[:3])
             tma.prefetch(self.loads[UPSTREAM], self.sY, *rows[:3])
-            if const_expr(knob("l1", 1)):
-                SavedStatistics(self.variant, self.tensors.statistics, *rows).prefetch()
+            SavedStatistics(self.variant, self.tensors.statistics, *rows).prefetch()
 
     # The two warpgroups
 
@@ -279,8 +274,10 @@ class BackwardCta(Invariant):
         if not present[index]:
             return None
         sums = self.tensors.parameter_sums
-        warp = (self.split * self.shares + self.share) * BACKWARD_WARPS + ptx.opaque(self.warp)
-        offset = sum(present[:index]) * sums.stride[0] + Int64(warp) * sums.stride[1] + self.column * sums.stride[2]
+        warp = (self.split * self.shares + self.share) * BACKWARD_WARPS + self.warp
+        offset = (
+            Int64(warp) * sums.stride[0] + self.column * sums.stride[1] + sum(present[:index]) * self.variant.head_dim
+        )
         return WarpColumnSums(Int64(sums.iterator.toint()) + 4 * offset, self.variant.head_dim)
 
     def clear_parameter_sums(self) -> None:
@@ -354,7 +351,7 @@ class BackwardCta(Invariant):
                 if norm is None:
                     rows.write(gradient)
                 else:
-                    mean, rstd, _ = norm.statistics(rows.piece)
+                    mean, rstd, _ = norm.statistics(rows.piece, read_ahead=2)
                     # A padding row's rstd is infinite if eps is 0.
                     rstd = [ptx.select(row < count, r, 0.0) for row, r in zip(tiles.thread_rows(), rstd, strict=True)]
                     rows.write(self.through_norm(place, rows.piece, gradient.__getitem__, Statistics(mean, rstd)))
@@ -364,182 +361,3 @@ class BackwardCta(Invariant):
         parts.for_each_chunk(self.variant, work.keys, fetch)
         tiles.wait_for_copies()
         parts.for_each_chunk(self.variant, work.keys, finish)
-
-
-class TileStep:
-    """One warp's part in one tile of queries."""
-
-    def __init__(
-        self, cta: BackwardCta, work: Work, done: Progress, tile: Int32, dK: list[cute.Tensor], dV: list[cute.Tensor]
-    ) -> None:
-        self.cta, self.variant, self.keys, self.dK, self.dV = cta, cta.variant, work.keys, dK, dV
-        self.use, self.sequences_done = done.tiles + tile - work.first_tile, done.sequences
-        self.ends_sequence = tile + 1 == work.end_tile
-        self.place = cta.place_of(work, tile, cta.warp * WARP_ROWS)
-        self.rows_left = self.place[3]
-        self.saved = SavedStatistics(cta.variant, cta.tensors.statistics, *self.place)
-        self.query_rows, self.upstream_rows = cta.sQ.warp_rows(cta.warp), cta.sY.warp_rows(cta.warp)
-        self.stores_slopes = self.variant.softcap or not self.variant.softmax
-
-    def run(self) -> None:
-        self.normalise_query()
-        self.recompute_weights()
-        delta = self.output_gradient()
-        self.score_gradient(delta)
-        self.query_gradient()
-
-    def for_each_chunk(self, action: Callable[[int], None]) -> None:
-        parts.for_each_chunk(self.variant, self.keys, action)
-
-    def own_rows(self, buffer: Tile) -> cute.Tensor:
-        return buffer.row_block(self.cta.warpgroup)
-
-    def normalise_query(self) -> None:
-        cta, rows, norm = self.cta, self.query_rows, self.cta.norms[Q]
-        saved = self.saved.read("q_")
-        cta.loaded[Q].wait(self.use)
-        tiles.clear_rows_from(rows, self.rows_left)
-        if norm is not None:
-            source, statistics = rows.cached(), parts.unnamed("q", saved)
-            rows.write(norm.apply(j, source(j), statistics) for j in range(rows.pieces))
-        cta.sync_warpgroup()
-
-    def recompute_weights(self) -> None:
-        cta, saved = self.cta, self.saved.read(("peak", "log_sum"))
-
-        def recompute(chunk: int) -> None:
-            scores = mma.accumulator(KEY_CHUNK)
-            keys = cta.sKV[K].nth(chunk).tensor()
-            mma.start(scores, self.own_rows(cta.sQ), keys, accumulate=False, transpose_b=True)
-            visibility = Visibility(self.keys.length - self.rows_left, self.keys.length, cta.settings.window, chunk)
-            mma.wait()
-
-            def write(masked: bool) -> None:
-                function = ScoreFunction(self.variant, cta.settings.scale, cta.settings.softcap)
-                bits = visibility.bits() if masked else None
-                buffers = (cta.sP, cta.sS) if self.stores_slopes else (cta.sP,)
-                for j, piece in enumerate(tiles.read_accumulator(scores)):
-                    ptx.schedule_fence(j, 'sg')
-                    for buffer, values in zip(buffers, function.weights_and_slopes(piece, saved), strict=False):
-                        visible = values if bits is None else hide(j, values, bits, 0.0)
-                        buffer.nth(chunk).warp_rows(cta.warp).put(j, tiles.pack_piece(visible, cta.dtype))
-
-            either(visibility.hides_any(), write)
-
-        self.for_each_chunk(recompute)
-
-    def recompute_output(self, with_residual: bool) -> list[Piece]:
-        cta, output = self.cta, mma.accumulator(self.variant.head_dim)
-        if with_residual:
-            tiles.write_accumulator(output, map(self.query_rows.piece, range(self.query_rows.pieces)))
-        cta.sync_warpgroup()
-
-        def weigh(chunk: int) -> None:
-            values = cta.sKV[V].nth(chunk).tensor()
-            mma.start(output, self.own_rows(cta.sP.nth(chunk)), values, accumulate=with_residual or chunk > 0)
-            mma.wait()
-
-        self.for_each_chunk(weigh)
-        return tiles.read_accumulator(output)
-
-    def output_gradient(self) -> list[Float32] | None:
-        """Leaves dO in sY. For softmax, returns each row's delta: the sum of dO * (P @ v)."""
-        cta, rows, softmax = self.cta, self.upstream_rows, self.variant.softmax
-        normed = self.variant.norms[OUT] is not None
-        with_residual = normed and self.variant.inner_residual
-        saved = self.saved.read("out_")
-        output = self.recompute_output(with_residual) if normed or softmax else []
-        cta.loaded[UPSTREAM].wait(self.use)
-        tiles.clear_rows_from(rows, self.rows_left)
-        delta = RowSums()
-        if normed:
-            statistics = parts.unnamed("out", saved)
-
-            def rounded(j: int, gradient: Piece) -> Words:
-                words = tiles.pack_piece(gradient, cta.dtype)
-                if softmax:
-                    attended = output[j]
-                    if with_residual:
-                        attended = elementwise(lambda x, y: x - y, attended, self.query_rows.piece(j))
-                    # dP comes from the rounded dO, and delta has to cancel against it.
-                    delta.add(tiles.unpack_piece(words, cta.dtype), times=attended)
-                return words
-
-            gradients = cta.through_norm(OUT, output.__getitem__, rows.piece, statistics, self.use)
-            rows.write_words(rounded(j, gradient) for j, gradient in enumerate(gradients))
-        else:
-            for j, attended in enumerate(output):
-                delta.add(rows.piece(j), times=attended)
-        return quad_total(delta.result()) if softmax else None
-
-    def score_gradient(self, delta: list[Float32] | None) -> None:
-        """Adds this tile to dV, and leaves dS in sS."""
-        cta, scale = self.cta, self.cta.settings.scale
-
-        def differentiate(chunk: int) -> None:
-            dP = mma.accumulator(KEY_CHUNK)
-            values, weights = cta.sKV[V].nth(chunk), cta.sP.nth(chunk)
-            mma.start(dP, self.own_rows(cta.sY), values.tensor(), accumulate=False, transpose_b=True)
-            mma.start(
-                self.dV[chunk], weights.column_block(cta.warpgroup), cta.sY.tensor(), accumulate=True, transpose_a=True
-            )
-            mma.wait(still_running=1)
-            result = cta.sS.nth(chunk).warp_rows(cta.warp)
-            slopes = result if self.stores_slopes else weights.warp_rows(cta.warp)
-            pieces = iter(tiles.read_accumulator(dP))
-            if delta is not None:
-                shifts = [-scale * x for x in delta]
-                pieces = (multiply_add_rows(piece, [scale] * 2, shifts) for piece in pieces)
-            result.write_combined("mul", pieces, slopes)
-            mma.wait()
-
-        cta.sync_both()
-        self.for_each_chunk(differentiate)
-
-    def start_query_and_key_products(self) -> cute.Tensor:
-        """Returns the gradient of the normalised query. This tile's share of dK is still running."""
-        cta, dQ = self.cta, mma.accumulator(self.variant.head_dim)
-        seeded = self.variant.inner_residual or cta.chunks > 1
-        if self.variant.inner_residual:
-            tiles.write_accumulator(dQ, map(self.upstream_rows.piece, range(self.upstream_rows.pieces)))
-        elif seeded:
-            dQ.fill(0.0)
-        cta.sync_both()
-        if cta.reloads_query or cta.reloads_upstream:
-            cta.free_to_reload.arrive(self.use)
-        if not self.variant.outer_residual:
-            cta.free[UPSTREAM].arrive(self.use)
-
-        def start(chunk: int, still_running: int) -> None:
-            dS = cta.sS.nth(chunk)
-            mma.start(dQ, self.own_rows(dS), cta.sKV[K].nth(chunk).tensor(), accumulate=seeded)
-            mma.start(
-                self.dK[chunk], dS.column_block(cta.warpgroup), cta.sQ.tensor(), accumulate=True, transpose_a=True
-            )
-            mma.wait(still_running)
-
-        if cta.chunks > 1:
-            when(self.keys.length > KEY_CHUNK, lambda: start(1, still_running=0))
-        start(0, still_running=1)
-        return dQ
-
-    def query_gradient(self) -> None:
-        cta = self.cta
-        saved = self.saved.read("q_")
-        gradient = tiles.read_accumulator(self.start_query_and_key_products())
-        rows = cta.sP.narrowed(self.variant.head_dim).warp_rows(cta.warp)
-        pieces = iter(gradient)
-        if cta.reloads_query or cta.reloads_upstream:
-            cta.reloaded.wait(self.use)
-        if cta.reloads_query:
-            tiles.clear_rows_from(rows, self.rows_left)
-            pieces = cta.through_norm(Q, rows.piece, gradient.__getitem__, parts.unnamed("q", saved), self.use)
-        mma.wait()
-        cta.free[Q].arrive(self.use)
-        when(self.ends_sequence, lambda: cta.free[K].arrive(self.sequences_done))
-        if self.variant.outer_residual:
-            rows.write_combined("add", pieces, self.upstream_rows)
-            cta.free[UPSTREAM].arrive(self.use)
-        else:
-            rows.write(pieces)
-        rows.copy_to(GlobalRows.of(cta.tensors.dq, *self.place))

@@ -6,7 +6,7 @@ query tile from load to store, so one's MMA or exchange hides behind the others'
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 import cutlass
@@ -15,7 +15,7 @@ from cuda.bindings.driver import CUstream
 from cutlass import Int32, const_expr, cute
 
 from flashnorm.attention.resident import parts
-from flashnorm.attention.resident.parts import Norms, SavedStatistics, Settings
+from flashnorm.attention.resident.parts import Norms, Progress, SavedStatistics, Settings
 from flashnorm.attention.resident.scores import OnlineSoftmax, ScoreFunction, Visibility
 from flashnorm.attention.resident.variant import FORWARD_ROWS, KEY_CHUNK, OUT, K, Q, V, Variant
 from flashnorm.device import mma_sm90 as mma
@@ -26,12 +26,12 @@ from flashnorm.device.dtypes import DSL_DTYPES, stand_in, stand_in_rows
 from flashnorm.device.jagged import Span, rows_first
 from flashnorm.device.pieces import Piece, Source, add
 from flashnorm.device.tiles import WARP_ROWS, GlobalRows, Tile, WarpRows, Words
-from flashnorm.runtime.tuning import knob
 
 WARPGROUPS = 3
 QUERY_WARPS = 4 * WARPGROUPS
 KEY_WARPS = 3
 KEY_STAGES = 2
+BARRIER_BYTES = 512
 MAX_QUERY_STAGES = 9
 REGISTERS = 65536 // 128  # for one thread of each warpgroup together
 SEQUENCE_OVERHEAD = 128  # what starting a sequence costs, in query rows
@@ -43,13 +43,6 @@ class Work(NamedTuple):
     queries: Span
     keys: Span
     first_row: Int32
-    tiles: Int32
-
-
-class Progress(NamedTuple):
-    """How much work came before, which gives every barrier's stage and phase."""
-
-    sequences: Int32
     tiles: Int32
 
 
@@ -114,29 +107,23 @@ class ForwardCta(Invariant):
         self.queries, self.keys = settings.sequences(mOut)
         self.own_range = [self.share_start(self.share + i) for i in (0, 1)]
         # Where the helper warps normalise, they need the registers that would keep the query beside P.
-        self.keeps_query = variant.norms[K] is None and variant.norms[V] is None and knob("keep", 1)
+        self.keeps_query = variant.norms[K] is None and variant.norms[V] is None
         self.query_registers = 160 if self.keeps_query else 152
 
         smem = cutlass.memory.SmemAllocator()
         self.chunks = variant.max_keys // KEY_CHUNK
-        self.key_stages = knob("kst", KEY_STAGES) if variant.head_dim == 64 else KEY_STAGES
-        self.sKV = Tile.allocate(smem, KEY_CHUNK, variant.head_dim, self.dtype, 2 * self.chunks * self.key_stages)
-        barrier_bytes = 512
-        spare = (
-            parts.SMEM_CAPACITY
-            - 2 * self.chunks * self.key_stages * self.sKV.size
-            - Norms.bytes_for(variant, QUERY_WARPS)
-            - barrier_bytes
-        )
-        self.query_stages = min(spare // (2 * FORWARD_ROWS * variant.head_dim), knob("qst", MAX_QUERY_STAGES))
+        self.sKV = Tile.allocate(smem, KEY_CHUNK, variant.head_dim, self.dtype, 2 * self.chunks * KEY_STAGES)
+        key_bytes = 2 * self.chunks * KEY_STAGES * self.sKV.size
+        spare = parts.SMEM_CAPACITY - key_bytes - Norms.bytes_for(variant, QUERY_WARPS) - BARRIER_BYTES
+        self.query_stages = min(spare // (2 * FORWARD_ROWS * variant.head_dim), MAX_QUERY_STAGES)
         self.sQ = Tile.allocate(smem, FORWARD_ROWS, variant.head_dim, self.dtype, self.query_stages)
         self.norms = Norms(variant, settings, smem, QUERY_WARPS)
         # A barrier must always serve the same warpgroup: one that skipped a phase could mistake it for its own.
         self.query_loaded = Barriers(smem, math.lcm(self.query_stages, WARPGROUPS), 1)
         self.query_free = Barriers(smem, self.query_stages, 4)
-        self.loaded = {place: Barriers(smem, self.key_stages, 1) for place in (K, V)}
-        self.ready = {place: Barriers(smem, self.key_stages, KEY_WARPS) for place in (K, V)}
-        self.keys_free = Barriers(smem, self.key_stages, QUERY_WARPS)
+        self.loaded = {place: Barriers(smem, KEY_STAGES, 1) for place in (K, V)}
+        self.ready = {place: Barriers(smem, KEY_STAGES, KEY_WARPS) for place in (K, V)}
+        self.keys_free = Barriers(smem, KEY_STAGES, QUERY_WARPS)
 
     @cute.jit
     def run(self) -> None:
@@ -187,7 +174,7 @@ class ForwardCta(Invariant):
         return head, work.first_row + row
 
     def key_tile(self, place: int, done: Progress, chunk: Int32 | int) -> Tile:
-        stage = Int32(cutlass.Uint32(done.sequences) % self.key_stages)
+        stage = Int32(cutlass.Uint32(done.sequences) % KEY_STAGES)
         return self.sKV.nth((2 * stage + (place - K)) * self.chunks + chunk)
 
     def query_tile(self, use: Int32) -> Tile:
@@ -196,9 +183,8 @@ class ForwardCta(Invariant):
     @cute.jit
     def load(self, work: cutlass.Constexpr[Work], done: cutlass.Constexpr[Progress]) -> None:
         head = self.first_head // self.variant.group
-        if const_expr(knob("pf", 1)):
-            for place in cutlass.range_constexpr(K, V + 1):
-                parts.prefetch_keys(self.variant, self.loads[place], self.sKV, work.keys, head)
+        for place in cutlass.range_constexpr(K, V + 1):
+            parts.prefetch_keys(self.variant, self.loads[place], self.sKV, work.keys, head)
         self.keys_free.wait_for_previous(done.sequences)
         for place in cutlass.range_constexpr(K, V + 1):
             first = self.key_tile(place, done, 0)
@@ -274,9 +260,15 @@ class ForwardCta(Invariant):
         statistics = norm.statistics(source, self.norms.peers(Q, (Q, OUT), self.warp, tiles_done))
         saved.write(parts.named("q", statistics))
         operand = [tiles.pack_piece(norm.apply(j, source(j), statistics), self.dtype) for j in range(rows.pieces)]
-        if self.keeps_query:
-            return operand, lambda j: tiles.unpack_piece(operand[j], self.dtype)
-        return operand, lambda j: norm.apply(j, rows.piece(j), statistics._replace(own_mean=None))
+
+        def again(j: int) -> Piece:
+            if self.keeps_query:
+                return tiles.unpack_piece(operand[j], self.dtype)
+            # Rounded like the operand, since the backward recomputes the output from that.
+            piece = norm.apply(j, rows.piece(j), statistics)
+            return tiles.unpack_piece(tiles.pack_piece(piece, self.dtype), self.dtype)
+
+        return operand, again
 
     def weigh_values(
         self, work: Work, done: Progress, query: list[Words], again: Source, position: Int32, saved: SavedStatistics
@@ -297,8 +289,9 @@ class ForwardCta(Invariant):
             mma.wait()
             visibility = Visibility(position, work.keys.length, self.settings.window, chunk)
             function.prepare(scores, visibility)
+            pieces: Iterable[Piece]
             if softmax is None:
-                pieces = [function.activate(piece) for piece in tiles.read_accumulator(scores)]
+                pieces = map(function.activate, ptx.paced(tiles.read_accumulator(scores), every=2))
             else:
                 pieces = softmax.absorb(scores, output if chunk > 0 else None)
             weights = tiles.operand_registers([tiles.pack_piece(piece, self.dtype) for piece in pieces], self.dtype)

@@ -166,11 +166,11 @@ def backward(call: Call, upstream: Tensor, statistics: Tensor) -> list[Tensor]:
     dq = q.new_empty(q.shape)
     dk, dv = (k.new_empty((splits * batch, inputs[1].shape[-3], columns, head_dim)) for _ in range(2))
     parameters = [x for x in call.parameters if x is not None]
-    sums = q.new_empty((len(parameters), shares * splits * BACKWARD_WARPS, columns, head_dim), dtype=torch.float32)
+    sums = q.new_empty((shares * splits * BACKWARD_WARPS, columns, len(parameters), head_dim), dtype=torch.float32)
     tensors = (*inputs, gpu.aligned_rows(upstream), dq, dk, dv, statistics.contiguous(), sums)
     cache.launch(BACKWARD, variant, device, *tensors, _settings(call), shares, splits)
     dk, dv = _sum_parts(dk, splits, k), _sum_parts(dv, splits, k)
-    return [dq, dk, dv, *sum_parameter_gradients(sums, parameters)]
+    return [dq, dk, dv, *sum_parameter_gradients(sums.permute(2, 0, 1, 3), parameters)]
 
 
 def _sum_parts(parts: Tensor, splits: int, like: Tensor) -> Tensor:

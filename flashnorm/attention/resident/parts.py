@@ -52,6 +52,13 @@ class Settings(NamedTuple):
         )
 
 
+class Progress(NamedTuple):
+    """How much work a CTA has behind it, which gives every barrier's stage and phase."""
+
+    sequences: Int32
+    tiles: Int32
+
+
 def key_chunks(variant: Variant, keys: Span) -> Int32 | int:
     """At least one, so that a sequence without keys is no special case."""
     return 1 if variant.max_keys == KEY_CHUNK else ptx.select(keys.length > KEY_CHUNK, 2, 1, Int32)
@@ -143,7 +150,7 @@ class Norms:
 def normalise_in_place(norm: RowNorm | None, rows: WarpRows, *, cache: bool) -> None:
     if norm is not None:
         source = rows.cached() if cache else rows.piece
-        statistics = norm.statistics(source)
+        statistics = norm.statistics(source, read_ahead=None if cache else 2)
         rows.write(norm.apply(j, source(j), statistics) for j in range(rows.pieces))
 
 

@@ -1,6 +1,7 @@
 """Which calls the resident kernels serve, and which of a call's norms need a pass of their own."""
 
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from flashnorm import reference
 from flashnorm.attention.resident import ops
@@ -27,6 +28,9 @@ def obstacle(q: Tensor, k: Tensor, options: AttentionOptions, packing: Packing |
         return f"the attention kernels take up to {limit} keys at this head size"
     if options.q_rope is not None or options.k_rope is not None:
         return "the attention kernels do not apply RoPE"
+    if forward_ad._current_level >= 0:
+        # An operator would drop the tangents without a word.
+        return "the attention kernels have no forward-mode derivative"
     for x, first, second in ((q, options.q_norm, options.out_norm), (k, options.k_norm, options.v_norm)):
         width = x.shape[-2] * head_dim
         if x.numel() > MAX_ROWS * width:

@@ -134,9 +134,14 @@ class OnlineSoftmax:
         peaks = self._finite_peaks()
 
         shifts = [peak * self.rate for peak in peaks]
-        huge = cute.arch.vote_any_sync(ptx.maximum(*map(ptx.absolute, shifts)) > self.LARGEST_FUSED_SHIFT)
-        when(huge, lambda: update_accumulator(scores, lambda _, piece: subtract_from_rows(piece, peaks)))
-        shifts = [ptx.select(huge, 0.0, -shift) for shift in shifts]
+        huge = [ptx.absolute(shift) > self.LARGEST_FUSED_SHIFT for shift in shifts]
+
+        def subtract_huge_peaks() -> None:
+            offsets = [ptx.select(huge[row], peaks[row], 0.0) for row in (0, 1)]
+            update_accumulator(scores, lambda _, piece: subtract_from_rows(piece, offsets))
+
+        when(cute.arch.vote_any_sync(huge[0] | huge[1]), subtract_huge_peaks)
+        shifts = [ptx.select(huge[row], 0.0, -shifts[row]) for row in (0, 1)]
         weights, sums = [], RowSums(chains=2)
         for piece in read_accumulator(scores):
             weights.append([[ptx.exp2(ptx.fma(x, self.rate, shifts[row])) for x in piece[row]] for row in (0, 1)])

@@ -18,6 +18,7 @@ BACKWARD_ROWS = 128
 BACKWARD_WARPS = 8
 
 Q, K, V, OUT = range(4)  # the places of a norm
+UPSTREAM = OUT  # the backward loads the output's gradient
 
 
 class NormCode:
