@@ -77,8 +77,8 @@ def main() -> None:
             results["workloads"][name] = measure_workload(name)
         results["host"] = measure_host()
 
-    tables = report.tables(results)
     (arguments.out / "results.json").write_text(json.dumps(results, indent=1) + "\n")
+    tables = report.tables(results)
     (arguments.out / "results.md").write_text(tables, encoding="utf-8")
     report.draw_chart(results, arguments.out / "chart.png")
     print(f"\n{tables}\nWritten to {arguments.out}")
