@@ -64,7 +64,9 @@ class Round:
         last = [ptx.select(lane_in_quad < spare, x, 0.0) for x in parts[-1]] if spare else parts[-1]
         sums = quad_total([sum(others, x) for x, *others in zip(last, *parts[:-1], strict=True)])
         if self._unacknowledged is not None:
-            # The shuffles have used every lane's loads, so the peers may now overwrite their slots.
-            ptx.arrive_in_peer(*self._unacknowledged)
+            # The peers may overwrite their slots once this lands, and it can overtake a load that is still on its
+            # way. So it depends on the loaded values, by a test that always passes: no sum is this NaN.
+            barrier, peer, signals = self._unacknowledged
+            ptx.arrive_in_peer(barrier, peer, signals & (ptx.bits_of(sums[0]) != -1))
             self._unacknowledged = None
         return sums

@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 import cutlass
 from cutlass import Boolean, Float32, Int32, Int64
 from cutlass._mlir.dialects import llvm
+from flashnorm.runtime.tuning import knob
 
 DType = Any  # a numeric class of the DSL, such as cutlass.BFloat16
 _Item = TypeVar("_Item")
@@ -74,6 +75,10 @@ def select(condition: Boolean, a: Any, b: Any, dtype: DType = Float32) -> Any:
     return dtype(cutlass.select_(condition, dtype(a), dtype(b)))
 
 
+def bits_of(x: Float32) -> Int32:
+    return _asm("mov.b32 $0, $1;", [Int32], x, pure=True)[0]
+
+
 def low_bits(count: Int32) -> Int32:
     """A word with its `count` lowest bits set; a count above 32 sets all."""
     return _asm("bmsk.clamp.b32 $0, 0, $1;", [Int32], count, pure=True)[0]
@@ -85,10 +90,10 @@ def paced(items: Iterable[_Item], every: int = 1) -> Iterator[_Item]:
     It would otherwise start on many of them at once, run out of registers, and spill. It moves nothing across a
     profiler event, which costs one issue slot.
     """
-    for count, item in enumerate(items):
-        if count > 0 and count % every == 0:
-            _asm("pmevent 0;", [])
+    for count, item in enumerate(items, start=1):
         yield item
+        if count % every == 0 and count < 8:
+            _asm("pmevent 0;", [])
 
 
 def opaque(x: Int32) -> Int32:
@@ -176,6 +181,8 @@ def in_peer(address: Int32, rank: Int32) -> Int32:
 
 def arrive_in_peer(barrier: Int32, rank: Int32, wanted: Boolean) -> None:
     text = "@$1 mbarrier.arrive.relaxed.cluster.shared::cluster.b64 _, [$0];"
+    if knob("tb", 0):
+        text = text.replace("relaxed", "release")
     _asm(text, [], in_peer(barrier, rank), Boolean(wanted))
 
 
@@ -192,6 +199,8 @@ def wait_for_peers(barrier: Int32, parity: Int32) -> None:
     text = """{ .reg .pred done;
         retry: mbarrier.try_wait.parity.relaxed.cluster.shared::cta.b64 done, [$0], $1, 10000000;
         @!done bra retry; }"""
+    if knob("tb", 0):
+        text = text.replace("relaxed", "acquire")
     _asm(text, [], barrier, Int32(parity))
 
 

@@ -13,6 +13,7 @@ from cutlass import Boolean, Float32, Int32, Int64, cute
 
 from flashnorm.device import ptx
 from flashnorm.device.control import Invariant
+from flashnorm.runtime.tuning import knob
 from flashnorm.device.pieces import Piece, Source
 
 WARP_ROWS = 16
@@ -146,19 +147,19 @@ class WarpRows(Invariant):
     def put(self, j: int, words: Words) -> None:
         ptx.store_matrices(self._matrix_address(j), words)
 
-    def write_words(self, pieces: Iterable[Words]) -> None:
-        # Each store trails by one piece: the assembler will not lift the next piece's loads above it.
-        upcoming = iter(pieces)
-        waiting = next(upcoming)
-        for j in ptx.paced(range(self.pieces - 1)):
-            words = next(upcoming)
-            self.put(j, waiting)
-            waiting = words
-        self.put(self.pieces - 1, waiting)
+    def write_words(self, pieces: Iterable[Words], held_back: int = 8) -> None:
+        """The stores trail behind, since the assembler will not lift the next pieces' loads above them."""
+        waiting = []
+        for entry in enumerate(ptx.paced(pieces, every=min(2 * held_back, knob("wp", 4)))):
+            waiting.append(entry)
+            if len(waiting) > held_back:
+                self.put(*waiting.pop(0))
+        for entry in waiting:
+            self.put(*entry)
         cute.arch.sync_warp()
 
-    def write(self, pieces: Iterable[Piece]) -> None:
-        self.write_words(pack_piece(piece, self.dtype) for piece in pieces)
+    def write(self, pieces: Iterable[Piece], held_back: int = 8) -> None:
+        self.write_words((pack_piece(piece, self.dtype) for piece in pieces), held_back)
 
     def write_combined(self, operation: str, pieces: Iterable[Piece], other: "WarpRows") -> None:
         """Writes `pieces` plus ("add") or times ("mul") `other`, in 16 bits: a third of the instructions of fp32."""

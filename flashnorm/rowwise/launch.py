@@ -41,7 +41,7 @@ def _ctas(x: Tensor, variant: Variant, threads_per_multiprocessor: int) -> int:
 
 
 def forward(call: Call, residual: Tensor | None) -> Tensor:
-    x, out = call.x, call.x.new_empty(call.x.shape)
+    x, out = call.x, gpu.empty_like(call.x)
     if x.numel() > 0:
         variant = call.variant(residual is not None)
         tensors = (gpu.aligned_rows(x), None if residual is None else gpu.aligned_rows(residual), out)
@@ -54,7 +54,7 @@ def backward(call: Call, upstream: Tensor) -> list[Tensor]:
     x, variant = call.x, call.variant(residual=False)
     if x.numel() == 0:
         return [tensor.new_zeros(tensor.shape) for tensor in (x, *call.parameters)]
-    dx = x.new_empty(x.shape)
+    dx = gpu.empty_like(x)
     sums = x.new_empty((len(call.parameters), _ctas(x, variant, 1024), *x.shape[-2:]), dtype=torch.float32)
     tensors = (gpu.aligned_rows(x), gpu.aligned_rows(upstream), dx, sums)
     cache.launch(BACKWARD, variant, x.get_device(), *tensors, call.settings())
@@ -63,7 +63,7 @@ def backward(call: Call, upstream: Tensor) -> list[Tensor]:
 
 def sum_parameter_gradients(parts: Tensor, parameters: list[Tensor]) -> list[Tensor]:
     """`parts` is fp32 [parameter, part, head, channel]. Each gradient gets its parameter's shape and dtype."""
-    gradients = [parameter.new_empty(parameter.shape) for parameter in parameters]
+    gradients = [gpu.empty_like(parameter) for parameter in parameters]
     if gradients:
         dtypes = tuple(gradient.dtype for gradient in gradients)
         cache.launch(SUM, dtypes, parts.get_device(), parts, [gpu.flat(gradient) for gradient in gradients])

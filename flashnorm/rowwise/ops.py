@@ -6,7 +6,7 @@ from torch import Tensor
 
 from flashnorm import reference
 from flashnorm.rowwise import launch
-from flashnorm.runtime import library
+from flashnorm.runtime.library import Operator
 from flashnorm.spec import Norm
 
 # The fields of launch.Call
@@ -16,18 +16,6 @@ _CALL = "Tensor x, Tensor? cu_seqlens, Tensor? weight, Tensor? bias, bool centre
 def _backward_fake(upstream: Tensor, *fields: Any) -> list[Tensor]:
     call = launch.Call(*fields)
     return [tensor.new_empty(tensor.shape) for tensor in (call.x, *call.parameters)]
-
-
-forward_op = library.define(
-    f"norm_across_heads(Tensor? residual, {_CALL}) -> Tensor",
-    lambda residual, *fields: launch.forward(launch.Call(*fields), residual),
-    lambda residual, x, *fields: x.new_empty(x.shape),
-)
-backward_op = library.define_backward(
-    f"norm_across_heads_backward(Tensor upstream, {_CALL}) -> Tensor[]",
-    lambda upstream, *fields: launch.backward(launch.Call(*fields), upstream),
-    _backward_fake,
-)
 
 
 def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
@@ -43,7 +31,17 @@ def _differentiate(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
     return dresidual, dx, None, dweight, dbias, None, None, None
 
 
-library.differentiate(forward_op, _differentiate, _setup_context)
+forward_op = Operator(
+    f"norm_across_heads(Tensor? residual, {_CALL}) -> Tensor",
+    lambda residual, *fields: launch.forward(launch.Call(*fields), residual),
+    lambda residual, x, *fields: x.new_empty(x.shape),
+    derivative=(_setup_context, _differentiate),
+)
+backward_op = Operator(
+    f"norm_across_heads_backward(Tensor upstream, {_CALL}) -> Tensor[]",
+    lambda upstream, *fields: launch.backward(launch.Call(*fields), upstream),
+    _backward_fake,
+)
 
 
 def norm_across_heads(x: Tensor, norm: Norm, residual: Tensor | None, cu_seqlens: Tensor | None) -> Tensor:

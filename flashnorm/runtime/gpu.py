@@ -63,17 +63,18 @@ def concurrent_ctas(index: int, cluster: int) -> int:
         call(driver.cuDevicePrimaryCtxRelease, device)
 
 
+def empty_like(x: Tensor) -> Tensor:
+    """Contiguous, whatever `x`'s strides."""
+    return torch.empty_like(x, memory_format=torch.contiguous_format)
+
+
 def aligned_rows(x: Tensor) -> Tensor:
     """`x` if its rows are unbroken and start on 16-byte boundaries, as TMA needs; otherwise a copy."""
     *outer, last = x.stride()
     misalignment = x.data_ptr() >> 1
     for stride in outer:
         misalignment |= stride
-    return (
-        x
-        if last == 1 and misalignment % 8 == 0
-        else torch.empty_like(x, memory_format=torch.contiguous_format).copy_(x)
-    )
+    return x if last == 1 and misalignment % 8 == 0 else empty_like(x).copy_(x)
 
 
 def flat(x: Tensor | None) -> Tensor | None:

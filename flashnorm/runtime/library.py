@@ -1,31 +1,70 @@
-"""Registers operators in the `flashnorm` namespace."""
+"""Operators in the `flashnorm` namespace."""
 
 from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch import Tensor
 
-# torch.library.custom_op would cost each call several times the host time, and import the compiler.
 _LIBRARY = torch.library.Library("flashnorm", "FRAGMENT")
+_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
 
-def define(schema: str, on_gpu: Callable[..., Any], fake: Callable[..., Any]) -> Any:
-    name = _LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
-    _LIBRARY.impl(name, on_gpu, "CUDA")
-    torch.library.register_fake(f"flashnorm::{name}", fake, lib=_LIBRARY)
-    return getattr(torch.ops.flashnorm, name).default
+def _no_second_derivative(*_: object) -> None:
+    raise NotImplementedError('flashnorm\'s kernels have no second derivative; use backend("reference")')
 
 
-def differentiate(operator: Any, backward: Callable[..., Any], setup_context: Callable[..., None] | None) -> None:
-    torch.library.register_autograd(operator, backward, setup_context=setup_context, lib=_LIBRARY)
+def _is_observed(tensors: list[Tensor]) -> bool:
+    """Whether a mode, a tracer, a transform or a tensor subclass needs to see the call."""
+    return (
+        not all([type(x) in _PLAIN_TYPES and x.is_cuda for x in tensors])
+        or torch._C._len_torch_dispatch_stack() > 0
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._get_tracing_state() is not None
+        or torch.overrides.has_torch_function(tensors)
+    )
 
 
-def define_backward(schema: str, on_gpu: Callable[..., Any], fake: Callable[..., Any]) -> Any:
-    """An operator that computes gradients. Left alone, autograd would take their own gradient to be 0."""
+class Operator:
+    """A `torch.library` operator with its fake implementation and its derivative.
 
-    def refuse(*_: object) -> None:
-        raise NotImplementedError('flashnorm\'s kernels have no second derivative; use backend("reference")')
+    With as many arguments as ours have, the dispatcher and its autograd wrapper cost the host more than the rest of
+    a call. So a call that nothing observes skips them, and runs the same functions directly.
+    """
 
-    operator = define(schema, on_gpu, fake)
-    differentiate(operator, refuse, None)
-    return operator
+    def __init__(
+        self,
+        schema: str,
+        on_gpu: Callable[..., Any],
+        fake: Callable[..., Any],
+        derivative: tuple[Callable[..., None], Callable[..., Any]] | None = None,
+    ) -> None:
+        """`derivative` is (setup_context, backward). An operator that itself computes gradients has none."""
+        name = _LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
+        _LIBRARY.impl(name, on_gpu, "CUDA")
+        self.registered, self.on_gpu = getattr(torch.ops.flashnorm, name).default, on_gpu
+        torch.library.register_fake(self.registered, fake, lib=_LIBRARY)
+        self.tensor_positions = [i for i, x in enumerate(self.registered._schema.arguments) if "Tensor" in str(x.type)]
+        setup_context, backward = derivative or (None, _no_second_derivative)
+        torch.library.register_autograd(self.registered, backward, setup_context=setup_context, lib=_LIBRARY)
+        self.with_autograd = self.registered
+        if setup_context is not None:
+
+            def forward(ctx: Any, *arguments: Any) -> Any:
+                output = on_gpu(*arguments)
+                setup_context(ctx, arguments, output)
+                return output
+
+            methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
+            function: Any = type(name, (torch.autograd.Function,), methods)
+            self.with_autograd = function.apply
+
+    def __call__(self, *arguments: Any) -> Any:
+        if torch.compiler.is_compiling():
+            return self.registered(*arguments)
+        tensors = [arguments[i] for i in self.tensor_positions if arguments[i] is not None]
+        if _is_observed(tensors):
+            return self.registered(*arguments)
+        if torch.is_grad_enabled() and any([x.requires_grad for x in tensors]):
+            return self.with_autograd(*arguments)
+        return self.on_gpu(*arguments)

@@ -48,6 +48,15 @@ def test_65537_packed_sequences(problem):
     assert_rule(replace(problem, queries=(1, 2, 0) * 21845 + (1, 1), keys=(2,) * 65537))
 
 
+def test_the_cluster_exchange_holds_under_heavy_traffic():
+    """One row for every 64 KiB of keys keeps TMA busy, which holds up reads of a peer's shared memory."""
+    problem = replace(FAMILIES["pffn-dense"], batch=65537, queries=1, keys=2)
+    tensors = problem.tensors("cuda")
+    first = problem.run(flashnorm, tensors)
+    for _ in range(30):
+        assert_identical(problem.run(flashnorm, tensors), first)
+
+
 @pytest.mark.parametrize("family", ["pffn-dense", "wide-dense"])
 def test_more_than_2_to_the_31_elements(family):
     problem = replace(FAMILIES[family], batch=1, queries=4096, keys=64)

@@ -351,10 +351,11 @@ class BackwardCta(Invariant):
                 if norm is None:
                     rows.write(gradient)
                 else:
-                    mean, rstd, _ = norm.statistics(rows.piece, read_ahead=2)
+                    x = rows.cached() if self.variant.head_dim == 64 else rows.piece
+                    mean, rstd, _ = norm.statistics(x, read_ahead=4)
                     # A padding row's rstd is infinite if eps is 0.
                     rstd = [ptx.select(row < count, r, 0.0) for row, r in zip(tiles.thread_rows(), rstd, strict=True)]
-                    rows.write(self.through_norm(place, rows.piece, gradient.__getitem__, Statistics(mean, rstd)))
+                    rows.write(self.through_norm(place, x, gradient.__getitem__, Statistics(mean, rstd)))
                 rows.copy_to(GlobalRows.of(result, batch, self.column, first, count))
 
         self.sync_both()  # the other warpgroup's last MMA read these rows of sS

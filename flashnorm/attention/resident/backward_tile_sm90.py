@@ -22,7 +22,7 @@ from flashnorm.attention.resident.variant import KEY_CHUNK, OUT, UPSTREAM, K, Q,
 from flashnorm.device import mma_sm90 as mma
 from flashnorm.device import ptx, tiles
 from flashnorm.device.control import either, when
-from flashnorm.device.pieces import Piece, RowSums, elementwise, multiply_add_rows, quad_total
+from flashnorm.device.pieces import Piece, RowSums, elementwise, multiply, multiply_add_rows, quad_total
 from flashnorm.device.tiles import WARP_ROWS, GlobalRows, Tile, Words
 
 if TYPE_CHECKING:
@@ -154,11 +154,14 @@ class TileStep:
             mma.wait(still_running=1)
             result = cta.sS.nth(chunk).warp_rows(cta.warp)
             slopes = result if self.stores_slopes else weights.warp_rows(cta.warp)
-            pieces = iter(tiles.read_accumulator(dP))
-            if delta is not None:
+            pieces = tiles.read_accumulator(dP)
+            if delta is None:
+                result.write_combined("mul", pieces, slopes)
+            else:
+                # In fp32: a row of softmax's dS sums to 0, and a second rounding would spoil that.
                 shifts = [-scale * x for x in delta]
-                pieces = (multiply_add_rows(piece, [scale] * 2, shifts) for piece in pieces)
-            result.write_combined("mul", pieces, slopes)
+                centred = (multiply_add_rows(piece, [scale] * 2, shifts) for piece in pieces)
+                result.write(multiply(piece, slopes.piece(j)) for j, piece in enumerate(centred))
             mma.wait()
 
         cta.sync_both()

@@ -24,6 +24,7 @@ from flashnorm.device.barriers import Barriers, initialise_barriers, sync_cluste
 from flashnorm.device.control import Invariant
 from flashnorm.device.dtypes import DSL_DTYPES, stand_in, stand_in_rows
 from flashnorm.device.jagged import Span, rows_first
+from flashnorm.runtime.tuning import knob
 from flashnorm.device.pieces import Piece, Source, add
 from flashnorm.device.tiles import WARP_ROWS, GlobalRows, Tile, WarpRows, Words
 
@@ -32,7 +33,7 @@ QUERY_WARPS = 4 * WARPGROUPS
 KEY_WARPS = 3
 KEY_STAGES = 2
 BARRIER_BYTES = 512
-MAX_QUERY_STAGES = 9
+MAX_QUERY_STAGES = knob("qst", 9)
 REGISTERS = 65536 // 128  # for one thread of each warpgroup together
 SEQUENCE_OVERHEAD = 128  # what starting a sequence costs, in query rows
 
@@ -183,7 +184,7 @@ class ForwardCta(Invariant):
     @cute.jit
     def load(self, work: cutlass.Constexpr[Work], done: cutlass.Constexpr[Progress]) -> None:
         head = self.first_head // self.variant.group
-        for place in cutlass.range_constexpr(K, V + 1):
+        for place in cutlass.range_constexpr(K, V + 1 if const_expr(knob('pf', 1)) else K):
             parts.prefetch_keys(self.variant, self.loads[place], self.sKV, work.keys, head)
         self.keys_free.wait_for_previous(done.sequences)
         for place in cutlass.range_constexpr(K, V + 1):
@@ -203,7 +204,9 @@ class ForwardCta(Invariant):
         blocks = parts.key_chunks(self.variant, work.keys) * blocks_per_chunk
         for place in cutlass.range_constexpr(K, V + 1):
             self.loaded[place].wait(done.sequences)
-            for block in cutlass.range(self.warp - (QUERY_WARPS + 1), blocks, KEY_WARPS, unroll=1):
+            # The blocks do not divide by the warps, so the warps take turns at the extra one.
+            first = Int32(cutlass.Uint32(self.warp + 2 * done.sequences + place) % KEY_WARPS)
+            for block in cutlass.range(first, blocks, KEY_WARPS, unroll=1):
                 rows = self.key_tile(place, done, block >> 3).warp_rows(block & 7)
                 if block * WARP_ROWS < work.keys.length:
                     parts.normalise_in_place(self.norms[place], rows, cache=self.variant.head_dim == 64)

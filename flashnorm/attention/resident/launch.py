@@ -163,7 +163,7 @@ def backward(call: Call, upstream: Tensor, statistics: Tensor) -> list[Tensor]:
     )
     inputs = _inputs(call)
     batch = 1 if variant.packed else q.shape[0]
-    dq = q.new_empty(q.shape)
+    dq = gpu.empty_like(q)
     dk, dv = (k.new_empty((splits * batch, inputs[1].shape[-3], columns, head_dim)) for _ in range(2))
     parameters = [x for x in call.parameters if x is not None]
     sums = q.new_empty((shares * splits * BACKWARD_WARPS, columns, len(parameters), head_dim), dtype=torch.float32)
@@ -178,5 +178,5 @@ def _sum_parts(parts: Tensor, splits: int, like: Tensor) -> Tensor:
     if like.numel() == 0:
         return like.new_empty(like.shape)
     if parts.numel() == like.numel():
-        return parts.view(like.shape)
+        return parts if like.dim() == 4 else parts[0]
     return parts.view(splits, *like.shape[:-1], -1, like.shape[-1]).sum((0, -2))

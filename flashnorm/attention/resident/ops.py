@@ -7,7 +7,8 @@ from torch import Tensor
 
 from flashnorm.attention.resident import launch
 from flashnorm.attention.resident.variant import NO_LIMIT, NormCode, statistic_names
-from flashnorm.runtime import library
+from flashnorm.runtime import gpu
+from flashnorm.runtime.library import Operator
 from flashnorm.spec import AttentionOptions, Norm, Packing
 
 # The fields of launch.Call
@@ -32,23 +33,11 @@ def _allocate_outputs(save_statistics: bool, call: launch.Call) -> tuple[Tensor,
     q = call.q
     count = len(statistic_names(tuple(call.norms), call.activation)) if save_statistics else 0
     shape = (count, q.shape[0] if q.dim() == 4 else 1, q.shape[-2], q.shape[-3])
-    return q.new_empty(q.shape), q.new_empty(shape, dtype=torch.float32)
+    return gpu.empty_like(q), q.new_empty(shape, dtype=torch.float32)
 
 
 def _backward_fake(upstream: Tensor, statistics: Tensor, *fields: Any) -> list[Tensor]:
     return [x.new_empty(x.shape) for x in launch.Call(*fields).differentiable if x is not None]
-
-
-forward_op = library.define(
-    f"resident_attention(bool save_statistics, {_CALL}) -> (Tensor, Tensor)",
-    _forward,
-    lambda save_statistics, *fields: _allocate_outputs(save_statistics, launch.Call(*fields)),
-)
-backward_op = library.define_backward(
-    f"resident_attention_backward(Tensor upstream, Tensor statistics, {_CALL}) -> Tensor[]",
-    lambda upstream, statistics, *fields: launch.backward(launch.Call(*fields), upstream, statistics),
-    _backward_fake,
-)
 
 
 def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
@@ -73,7 +62,22 @@ def _differentiate(ctx: Any, upstream: Tensor | None, _: None) -> tuple[Tensor |
     return None, dq, dk, dv, None, None, *rest, *[None] * len(ctx.scalars)
 
 
-library.differentiate(forward_op, _differentiate, _setup_context)
+forward_op = Operator(
+    f"resident_attention(bool save_statistics, {_CALL}) -> (Tensor, Tensor)",
+    _forward,
+    lambda save_statistics, *fields: _allocate_outputs(save_statistics, launch.Call(*fields)),
+    derivative=(_setup_context, _differentiate),
+)
+backward_op = Operator(
+    f"resident_attention_backward(Tensor upstream, Tensor statistics, {_CALL}) -> Tensor[]",
+    lambda upstream, statistics, *fields: launch.backward(launch.Call(*fields), upstream, statistics),
+    _backward_fake,
+)
+
+
+def _as_int(length: int) -> int:
+    """Turns a NumPy integer into Python's, and leaves a symbolic one symbolic."""
+    return length if isinstance(length, (int, torch.SymInt)) else int(length)
 
 
 def resident_attention(
@@ -113,6 +117,6 @@ def resident_attention(
         NO_LIMIT if right is None else right,
         options.inner_residual,
         outer_residual,
-        q.shape[1] if packing is None else packing.max_seqlen_q,
+        q.shape[1] if packing is None else _as_int(packing.max_seqlen_q),
     )[0]
     return out

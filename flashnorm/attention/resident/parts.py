@@ -151,7 +151,7 @@ def normalise_in_place(norm: RowNorm | None, rows: WarpRows, *, cache: bool) -> 
     if norm is not None:
         source = rows.cached() if cache else rows.piece
         statistics = norm.statistics(source, read_ahead=None if cache else 2)
-        rows.write(norm.apply(j, source(j), statistics) for j in range(rows.pieces))
+        rows.write((norm.apply(j, source(j), statistics) for j in range(rows.pieces)), held_back=1)
 
 
 def seal_key_rows(variant: Variant, rows: WarpRows, first_key: Int32, keys: Int32) -> None:
