@@ -6,7 +6,6 @@ from typing import NamedTuple, Protocol
 from cutlass import Float32
 
 from flashnorm.device import ptx
-from flashnorm.runtime.tuning import knob
 from flashnorm.device.pieces import (
     Piece,
     RowSums,
@@ -135,9 +134,6 @@ class RowNorm:
     def _weighted(self, j: int, piece: Piece) -> Piece:
         return piece if self.weight is None else multiply(piece, [self.weight(j)] * len(piece))
 
-    def read_ahead(self, w, b):
-        return knob("n64", 8) if self.pieces <= 4 else (knob("naff", 1) if w or b else knob("n128", 4))
-
     def backward(
         self,
         x: Source,
@@ -150,8 +146,10 @@ class RowNorm:
     ) -> Iterator[Piece]:
         """Sums over the row now, and returns the input's gradient, to be computed piece by piece on a second walk."""
         rstd = statistics.rstd
+        # A long row leaves few registers free, and a parameter's sums take most of those.
+        read_ahead = 8 if self.pieces <= 4 else 4 if weight_sums is None and bias_sums is None else 1
         along, plain = RowSums(), RowSums()
-        for j in ptx.paced(range(self.pieces), self.read_ahead(weight_sums, bias_sums)):
+        for j in ptx.paced(range(self.pieces), read_ahead):
             dy = upstream(j)
             if bias_sums is not None:
                 bias_sums(j, dy)

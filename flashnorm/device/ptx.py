@@ -6,12 +6,12 @@ from typing import Any, TypeVar
 import cutlass
 from cutlass import Boolean, Float32, Int32, Int64
 from cutlass._mlir.dialects import llvm
-from flashnorm.runtime.tuning import knob
 
 DType = Any  # a numeric class of the DSL, such as cutlass.BFloat16
 _Item = TypeVar("_Item")
 
 NAN_PAIR = 0x7FFF7FFF  # two NaNs, in bf16 and in fp16 alike
+_MOST_PIECES = 8  # in a row of 128; nothing follows the last, so it needs no pacing
 _CONSTRAINTS = {Float32: "f", Int32: "r", Int64: "l", Boolean: "b"}
 
 
@@ -84,7 +84,7 @@ def low_bits(count: Int32) -> Int32:
     return _asm("bmsk.clamp.b32 $0, 0, $1;", [Int32], count, pure=True)[0]
 
 
-def paced(items: Iterable[_Item], every: int = 1) -> Iterator[_Item]:
+def paced(items: Iterable[_Item], every: int) -> Iterator[_Item]:
     """Yields the items, with a limit on the assembler's reordering after every few.
 
     It would otherwise start on many of them at once, run out of registers, and spill. It moves nothing across a
@@ -92,7 +92,7 @@ def paced(items: Iterable[_Item], every: int = 1) -> Iterator[_Item]:
     """
     for count, item in enumerate(items, start=1):
         yield item
-        if count % every == 0 and count < 8:
+        if count % every == 0 and count < _MOST_PIECES:
             _asm("pmevent 0;", [])
 
 
@@ -181,8 +181,6 @@ def in_peer(address: Int32, rank: Int32) -> Int32:
 
 def arrive_in_peer(barrier: Int32, rank: Int32, wanted: Boolean) -> None:
     text = "@$1 mbarrier.arrive.relaxed.cluster.shared::cluster.b64 _, [$0];"
-    if knob("tb", 0):
-        text = text.replace("relaxed", "release")
     _asm(text, [], in_peer(barrier, rank), Boolean(wanted))
 
 
@@ -199,8 +197,6 @@ def wait_for_peers(barrier: Int32, parity: Int32) -> None:
     text = """{ .reg .pred done;
         retry: mbarrier.try_wait.parity.relaxed.cluster.shared::cta.b64 done, [$0], $1, 10000000;
         @!done bra retry; }"""
-    if knob("tb", 0):
-        text = text.replace("relaxed", "acquire")
     _asm(text, [], barrier, Int32(parity))
 
 

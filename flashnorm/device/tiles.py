@@ -13,7 +13,6 @@ from cutlass import Boolean, Float32, Int32, Int64, cute
 
 from flashnorm.device import ptx
 from flashnorm.device.control import Invariant
-from flashnorm.runtime.tuning import knob
 from flashnorm.device.pieces import Piece, Source
 
 WARP_ROWS = 16
@@ -150,7 +149,7 @@ class WarpRows(Invariant):
     def write_words(self, pieces: Iterable[Words], held_back: int = 8) -> None:
         """The stores trail behind, since the assembler will not lift the next pieces' loads above them."""
         waiting = []
-        for entry in enumerate(ptx.paced(pieces, every=min(2 * held_back, knob("wp", 4)))):
+        for entry in enumerate(ptx.paced(pieces, every=min(2 * held_back, 4))):
             waiting.append(entry)
             if len(waiting) > held_back:
                 self.put(*waiting.pop(0))

@@ -47,7 +47,7 @@ def _fingerprint() -> str:
     for name in _TOOLCHAIN:
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
             digest.update(f"{name} {importlib.metadata.version(name)}".encode())
-    digest.update(repr(sorted(item for item in os.environ.items() if item[0].startswith(("CUTE_DSL_", "FN_")))).encode())
+    digest.update(repr(sorted(item for item in os.environ.items() if item[0].startswith("CUTE_DSL_"))).encode())
     for source in sorted(_PACKAGE.rglob("*.py")):
         digest.update(f"{source.relative_to(_PACKAGE)}\0".encode() + source.read_bytes())
     return digest.hexdigest()

@@ -13,7 +13,6 @@ from flashnorm.verify.problems import Problem, RandomNorm, everywhere
 from tests.gpu.common import assert_passed, each
 
 NORMS = everywhere(RandomNorm("rms", weight=True))
-ROPE = flashnorm.Rope(*torch.rand(2, 50, 16))
 
 
 @pytest.fixture(autouse=True)
@@ -44,7 +43,7 @@ def test_auto_composes_what_fused_refuses(problem):
 
 def test_rope_and_fp32_are_refused():
     problem = Problem(2, 64, 50, 50)
-    rope = flashnorm.Rope(ROPE.cos.cuda(), ROPE.sin.cuda())
+    rope = flashnorm.Rope(*torch.rand(2, 50, 16, device="cuda"))
     with pytest.raises(NotImplementedError, match="RoPE"):
         replace(problem, options={"q_rope": rope}).call(flashnorm, problem.tensors("cuda"))
     with pytest.raises(NotImplementedError, match="float32"):

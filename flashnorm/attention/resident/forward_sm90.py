@@ -24,7 +24,6 @@ from flashnorm.device.barriers import Barriers, initialise_barriers, sync_cluste
 from flashnorm.device.control import Invariant
 from flashnorm.device.dtypes import DSL_DTYPES, stand_in, stand_in_rows
 from flashnorm.device.jagged import Span, rows_first
-from flashnorm.runtime.tuning import knob
 from flashnorm.device.pieces import Piece, Source, add
 from flashnorm.device.tiles import WARP_ROWS, GlobalRows, Tile, WarpRows, Words
 
@@ -33,7 +32,8 @@ QUERY_WARPS = 4 * WARPGROUPS
 KEY_WARPS = 3
 KEY_STAGES = 2
 BARRIER_BYTES = 512
-MAX_QUERY_STAGES = knob("qst", 9)
+MAX_QUERY_STAGES = 9
+CLUSTER_QUERY_BYTES = 64 * 1024  # a cluster measures about 3% slower with more
 REGISTERS = 65536 // 128  # for one thread of each warpgroup together
 SEQUENCE_OVERHEAD = 128  # what starting a sequence costs, in query rows
 
@@ -116,6 +116,8 @@ class ForwardCta(Invariant):
         self.sKV = Tile.allocate(smem, KEY_CHUNK, variant.head_dim, self.dtype, 2 * self.chunks * KEY_STAGES)
         key_bytes = 2 * self.chunks * KEY_STAGES * self.sKV.size
         spare = parts.SMEM_CAPACITY - key_bytes - Norms.bytes_for(variant, QUERY_WARPS) - BARRIER_BYTES
+        if variant.cluster > 1:
+            spare = min(spare, CLUSTER_QUERY_BYTES)
         self.query_stages = min(spare // (2 * FORWARD_ROWS * variant.head_dim), MAX_QUERY_STAGES)
         self.sQ = Tile.allocate(smem, FORWARD_ROWS, variant.head_dim, self.dtype, self.query_stages)
         self.norms = Norms(variant, settings, smem, QUERY_WARPS)
@@ -184,7 +186,7 @@ class ForwardCta(Invariant):
     @cute.jit
     def load(self, work: cutlass.Constexpr[Work], done: cutlass.Constexpr[Progress]) -> None:
         head = self.first_head // self.variant.group
-        for place in cutlass.range_constexpr(K, V + 1 if const_expr(knob('pf', 1)) else K):
+        for place in cutlass.range_constexpr(K, V + 1):
             parts.prefetch_keys(self.variant, self.loads[place], self.sKV, work.keys, head)
         self.keys_free.wait_for_previous(done.sequences)
         for place in cutlass.range_constexpr(K, V + 1):
