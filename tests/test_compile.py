@@ -30,6 +30,7 @@ ATTENTION = {
     "vit": Variant(BF16, 64, False, 1, 1, 1, (RMS,) * 4, "softmax", False, False, False),
     "qk-norm-grouped": Variant(BF16, 128, True, 4, 4, 1, (RMS, RMS, None, None), "softmax", False, False, False),
     "no-norms": Variant(FP16, 128, False, 1, 1, 1, (None,) * 4, "softmax", False, False, False),
+    "residual-alone": Variant(BF16, 64, True, 2, 2, 1, (None,) * 4, "softmax", False, False, True),
     "everything-128": Variant(FP16, 128, True, 2, 1, 6, EVERYTHING, "softmax", True, True, True),
     "everything-64": Variant(BF16, 64, True, 2, 1, 8, EVERYTHING, "gelu", True, True, True),
 }

@@ -84,16 +84,17 @@ def low_bits(count: Int32) -> Int32:
     return _asm("bmsk.clamp.b32 $0, 0, $1;", [Int32], count, pure=True)[0]
 
 
-def paced(items: Iterable[_Item], every: int) -> Iterator[_Item]:
-    """Yields the items, with a limit on the assembler's reordering after every few.
+def stop_reordering() -> None:
+    """The assembler moves nothing across a profiler event, which costs one issue slot."""
+    _asm("pmevent 0;", [])
 
-    It would otherwise start on many of them at once, run out of registers, and spill. It moves nothing across a
-    profiler event, which costs one issue slot.
-    """
+
+def paced(items: Iterable[_Item], every: int) -> Iterator[_Item]:
+    """Yields a row's pieces a few at a time. The assembler would start on many at once, and run out of registers."""
     for count, item in enumerate(items, start=1):
         yield item
         if count % every == 0 and count < _MOST_PIECES:
-            _asm("pmevent 0;", [])
+            stop_reordering()
 
 
 def opaque(x: Int32) -> Int32:

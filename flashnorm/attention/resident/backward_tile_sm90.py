@@ -138,7 +138,11 @@ class TileStep:
         else:
             for j, attended in enumerate(output):
                 delta.add(rows.piece(j), times=attended)
-        return quad_total(delta.result()) if softmax else None
+        if not softmax:
+            return None
+        totals = quad_total(delta.result())
+        ptx.stop_reordering()  # or the sum sinks below the next MMA, and the output stays in registers beside dP
+        return totals
 
     def score_gradient(self, delta: list[Float32] | None) -> None:
         """Adds this tile to dV, and leaves dS in sS."""
