@@ -45,8 +45,8 @@ KERNELS = {
     for direction in ("forward", "backward")
 } | {"sum": (rowwise.SUM, (BF16, FP32))}
 
-# With every option on at once, the backward runs out of uniform registers and parks a few per-sequence scalars.
-SPILLED_BYTES = {"resident-everything-128-backward": 16, "resident-everything-64-backward": 16}
+# With every option on at once, this backward parks one scalar for the length of a sequence.
+SPILLED_BYTES = {"resident-everything-64-backward": 4}
 
 
 @pytest.mark.parametrize("name", KERNELS)

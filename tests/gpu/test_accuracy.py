@@ -8,9 +8,20 @@ import torch
 
 from flashnorm import reference
 from flashnorm.attention.resident.variant import MAX_KEYS
-from flashnorm.verify.problems import Problem, RandomNorm, pffn
+from flashnorm.verify.problems import Problem, RandomNorm, everywhere, pffn
 from flashnorm.verify.runner import CHECKS
-from tests.gpu.common import KEYS, QUERIES, assert_rule, each, each_dense, each_family, each_packed, with_options
+from tests.gpu.common import (
+    AFFINE_LAYER,
+    KEYS,
+    QUERIES,
+    RESIDUALS,
+    assert_rule,
+    each,
+    each_dense,
+    each_family,
+    each_packed,
+    with_options,
+)
 
 
 @each(CHECKS)
@@ -49,6 +60,14 @@ def test_every_way_to_share_out_a_dense_batch(problem, batch, queries):
 @each_packed
 def test_one_long_sequence_among_short_ones(problem):
     assert_rule(replace(problem, queries=(3,) * 9 + (12000,) + (50,) * 9, keys=(100,) * 19))
+
+
+@pytest.mark.parametrize(("head_dim", "activation"), [(64, "gelu"), (128, "softmax")])
+def test_every_option_at_once_fits_in_shared_memory(head_dim, activation):
+    norms = everywhere(AFFINE_LAYER) | dict.fromkeys(("q", "out"), AFFINE_LAYER._replace(across_heads=True))
+    keys = tuple(length * MAX_KEYS[head_dim] // 128 for length in KEYS)
+    options = {"activation": activation, "softcap": 5.0, **RESIDUALS}
+    assert_rule(Problem(8, head_dim, QUERIES * 9, keys * 9, group=2, norms=norms, options=options))
 
 
 def random_problem(seed):

@@ -69,6 +69,21 @@ class Tensors(NamedTuple):
     parameter_sums: cute.Tensor  # [warp of any share and split, column of CTAs, parameter, channel]
 
 
+class SharedInt(Invariant):
+    """A value that is needed once for each sequence, and would spill from a register. A whole warp uses it."""
+
+    def __init__(self, address: Int32) -> None:
+        self.address = address
+
+    def read(self) -> Int32:
+        return cute.arch.make_warp_uniform(ptx.load("shared", self.address, Int32, 1)[0])
+
+    def write(self, value: Int32) -> None:
+        cute.arch.sync_warp()
+        ptx.store("shared", self.address, [value], wanted=tiles.lane_index() == 0)
+        cute.arch.sync_warp()
+
+
 class ResidentBackward:
     def __init__(self, variant: Variant) -> None:
         self.variant = variant
@@ -142,7 +157,9 @@ class BackwardCta(Invariant):
         # K's stands for V too, and the prefetching warp joins in on Q's.
         self.free = {place: Barriers(smem, 1, BACKWARD_WARPS + (place == Q)) for place in (Q, K, UPSTREAM)}
         self.free_to_reload = Barriers(smem, 1, BACKWARD_WARPS)
-        self.schedule = Int32(smem.allocate(8, byte_alignment=8).toint())
+        # The first sequence, their number, and how many each working warp has done.
+        self.schedule = Int32(smem.allocate(4 * (2 + BACKWARD_WARPS + 2), byte_alignment=4).toint())
+        self.first_sequence, self.sequence_count = SharedInt(self.schedule), SharedInt(self.schedule + 4)
 
     @cute.jit
     def run(self) -> None:
@@ -169,19 +186,17 @@ class BackwardCta(Invariant):
 
     def find_own_sequences(self) -> None:
         first, end = (self.queries.nearest_start(self.share + i, self.shares, SEQUENCE_OVERHEAD) for i in (0, 1))
-        ptx.store("shared", self.schedule, [first, end - first], wanted=tiles.lane_index() == 0)
-
-    def own_sequences(self, field: int) -> Int32:
-        """The first (0) or their number (1), from shared memory: in registers they would spill."""
-        return cute.arch.make_warp_uniform(ptx.load("shared", self.schedule + 4 * field, Int32, 1)[0])
+        self.first_sequence.write(first)
+        self.sequence_count.write(end - first)
 
     @cute.jit
     def for_each_sequence(self, role: cutlass.Constexpr[Callable[[Work, Progress], None]]) -> None:
-        sequences_done, tiles_done = Int32(0), Int32(0)
-        while sequences_done < self.own_sequences(1):
-            work = self.work(self.own_sequences(0) + sequences_done)
-            role(work, Progress(sequences_done, tiles_done))
-            sequences_done += 1
+        sequences_done, tiles_done = SharedInt(self.schedule + 8 + 4 * ptx.opaque(self.warp)), Int32(0)
+        sequences_done.write(Int32(0))
+        while sequences_done.read() < self.sequence_count.read():
+            work = self.work(self.first_sequence.read() + sequences_done.read())
+            role(work, Progress(sequences_done.read(), tiles_done))
+            sequences_done.write(sequences_done.read() + 1)
             tiles_done += work.end_tile - work.first_tile
 
     def work(self, index: Int32) -> Work:
