@@ -56,6 +56,14 @@ def test_what_needs_a_gpu_says_so(program):
     assert "Traceback" not in child.stderr
 
 
+def test_the_readmes_code_runs():
+    code = (ROOT / "README.md").read_text(encoding="utf-8").split("```python")[1].split("```")[0]
+    child = python(
+        "-W", "error::UserWarning:__main__", "-c", code + "assert out.isfinite().all() and weight.grad.any()"
+    )
+    assert child.returncode == 0, child.stderr
+
+
 def test_the_wheel_runs_the_demo_outside_the_checkout(tmp_path):
     source, site = tmp_path / "source", tmp_path / "site"
     shutil.copytree(ROOT / "flashnorm", source / "flashnorm")
