@@ -3,13 +3,16 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 
-.PHONY: demo test lint bench install
+.PHONY: demo test sweep lint bench install
 
 demo: $(INSTALLED)
 	$(BIN)/python examples/demo.py
 
 test: $(INSTALLED)
 	$(BIN)/python -m pytest -n logical --maxprocesses 8 --dist worksteal
+
+sweep: $(INSTALLED)
+	$(BIN)/python -m pytest -n logical --dist worksteal --sweep -m emulated
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

@@ -83,11 +83,14 @@ def _save(compiled: Any, entry: Path) -> None:
         draft.replace(entry)
 
 
+def entry_name(name: str, variant: Hashable) -> str:
+    """The variant's repr must identify it."""
+    return hashlib.sha256(f"{_fingerprint()} {ARCHITECTURE} {name} {variant!r}".encode()).hexdigest()
+
+
 @functools.cache
 def get_kernel(name: str, variant: Hashable) -> Callable[..., None]:
-    """The variant's repr must identify it."""
-    key = hashlib.sha256(f"{_fingerprint()} {ARCHITECTURE} {name} {variant!r}".encode()).hexdigest()
-    entry = cache_directory() / f"{key}.o"
+    entry = cache_directory() / f"{entry_name(name, variant)}.o"
     if _is_whole(entry):
         from cutlass import cute  # noqa: PLC0415
 

@@ -8,9 +8,9 @@ import torch
 
 from flashnorm import reference
 from flashnorm.attention.resident.variant import MAX_KEYS
-from flashnorm.verify.problems import Problem, RandomNorm, everywhere, pffn
+from flashnorm.verify.problems import Problem, everywhere, pffn
 from flashnorm.verify.runner import CHECKS
-from tests.gpu.common import (
+from tests.problems import (
     AFFINE_LAYER,
     KEYS,
     QUERIES,
@@ -20,6 +20,7 @@ from tests.gpu.common import (
     each_dense,
     each_family,
     each_packed,
+    random_problem,
     with_options,
 )
 
@@ -68,36 +69,6 @@ def test_every_option_at_once_fits_in_shared_memory(head_dim, activation):
     keys = tuple(length * MAX_KEYS[head_dim] // 128 for length in KEYS)
     options = {"activation": activation, "softcap": 5.0, **RESIDUALS}
     assert_rule(Problem(8, head_dim, QUERIES * 9, keys * 9, group=2, norms=norms, options=options))
-
-
-def random_problem(seed):
-    draw = random.Random(seed)
-    head_dim = draw.choice([64, 128])
-    key_heads, group = draw.choice([1, 2, 3, 5]), draw.choice([1, 1, 2, 4])
-
-    def coin(chance=0.5):
-        return draw.random() < chance
-
-    def norm():
-        weight = coin(0.7)
-        offset = draw.choice([0.0, 1.0]) if weight else 0.0
-        eps = draw.choice([1e-6, 1e-5, 0.1])
-        return RandomNorm(draw.choice(["rms", "layer"]), coin(0.4), weight, coin(), coin(), coin(), eps, offset)
-
-    return Problem(
-        key_heads * group,
-        head_dim,
-        *(((), ()) if coin() else (0, 0)),
-        group=group,
-        dtype=draw.choice([torch.bfloat16, torch.float16]),
-        norms={place: norm() for place in ("q", "k", "v", "out") if coin(0.6)},
-        options={
-            "activation": "softmax" if coin() else draw.choice(list(reference.ACTIVATIONS)),
-            "softcap": draw.choice([0.0, 0.0, 4.0]),
-            "inner_residual": coin(),
-            "outer_residual": coin(),
-        },
-    )
 
 
 @pytest.mark.parametrize("seed", range(24))

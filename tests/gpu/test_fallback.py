@@ -10,7 +10,7 @@ import flashnorm
 from flashnorm.runtime import routes
 from flashnorm.verify import accuracy
 from flashnorm.verify.problems import Problem, RandomNorm, everywhere
-from tests.gpu.common import assert_passed, each
+from tests.problems import assert_passed, each
 
 NORMS = everywhere(RandomNorm("rms", weight=True))
 

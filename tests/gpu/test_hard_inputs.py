@@ -10,7 +10,7 @@ from flashnorm.attention.resident.variant import MAX_KEYS
 from flashnorm.runtime import cache
 from flashnorm.verify import accuracy
 from flashnorm.verify.problems import Problem
-from tests.gpu.common import (
+from tests.problems import (
     FAMILIES,
     assert_identical,
     assert_passed,

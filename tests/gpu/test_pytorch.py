@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 import flashnorm
 from flashnorm.verify.problems import pffn
-from tests.gpu.common import FAMILIES, KEYS, QUERIES, assert_identical, each_dense, each_family, each_packed
+from tests.problems import FAMILIES, KEYS, QUERIES, assert_identical, each_dense, each_family, each_packed
 
 
 def leaves_of(tensors):
@@ -194,7 +194,7 @@ def test_a_second_process_compiles_nothing():
     program = """
 import flashnorm
 from cutlass import cute
-from tests.gpu.common import FAMILIES, assert_rule
+from tests.problems import FAMILIES, assert_rule
 cute.compile = None
 with flashnorm.backend("fused"):
     assert_rule(FAMILIES["pffn-packed"])

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import flashnorm
-from tests.gpu.common import FAMILIES
+from tests.problems import FAMILIES
 
 
 def run_kernels(family):

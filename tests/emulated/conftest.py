@@ -1,0 +1,11 @@
+import shutil
+
+import pytest
+
+pytest.importorskip("cutlass", reason="the CuTe DSL is for Linux only")
+
+
+@pytest.fixture(autouse=True)
+def linker():
+    if shutil.which("cc") is None:
+        pytest.skip("the emulator needs a C compiler to link a kernel's host code")

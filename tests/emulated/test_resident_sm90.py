@@ -1,0 +1,75 @@
+"""The resident and row-wise kernels, forward and backward."""
+
+import random
+from dataclasses import replace
+
+import pytest
+import torch
+
+from flashnorm.attention.resident.variant import MAX_KEYS
+from flashnorm.verify import accuracy
+from flashnorm.verify.problems import Problem, everywhere, pffn
+from flashnorm.verify.runner import CHECKS
+from tests.emulated.common import run_on_hopper, verdicts_on_hopper
+from tests.emulator.machine import Settings
+from tests.problems import AFFINE_LAYER, RESIDUALS, assert_identical, assert_passed, each, random_problem, with_options
+
+pytestmark = pytest.mark.emulated
+
+RESIDENT = {"ResidentForward", "ResidentBackward", "SumParameterGradients"}
+PFFN = pffn(2, (130, 0, 5, 20), (100, 9, 0, 128), affine=True, tail=3)
+SOFTMAX = Problem(2, 64, 150, 200, batch=1, group=2, dtype=torch.float16, norms=everywhere(AFFINE_LAYER))
+WIDE = Problem(2, 64, 20, 9, batch=1, norms={"k": AFFINE_LAYER._replace(across_heads=True)}, options=RESIDUALS)
+
+
+@pytest.mark.parametrize(
+    ("problem", "kernels"),
+    [
+        (PFFN, RESIDENT),
+        (with_options(SOFTMAX, window_size=(90, 10)), RESIDENT),
+        (WIDE, RESIDENT | {"NormForward", "NormBackward"}),
+    ],
+    ids=["pffn", "softmax", "across-key-heads"],
+)
+def test_the_rule_holds_with_the_same_bits_in_any_order(problem, kernels):
+    results, launched = run_on_hopper(problem, Settings(0, multiprocessors=2))
+    assert set(launched) == kernels
+    assert_passed(accuracy.judge(problem, problem.tensors("cpu"), results))
+    for seed in (1, 2):
+        assert_identical(run_on_hopper(problem, Settings(seed, multiprocessors=2))[0], results)
+
+
+def test_nan_in_one_sequence_and_in_the_tail_reaches_no_other():
+    tensors = PFFN.tensors("cpu")
+    for name in ("q", "upstream"):
+        tensors[name][130:135] = tensors[name][-3:] = torch.nan
+    for name in "kv":
+        tensors[name][100:109] = tensors[name][-3:] = torch.nan
+    results, _ = run_on_hopper(PFFN, Settings(3, multiprocessors=4), tensors)
+    for name, own_rows in (("out", range(130, 135)), ("dq", range(130, 135)), ("dk", range(100, 109))):
+        assert results[name].isnan().flatten(1).any(1).nonzero().flatten().tolist() == list(own_rows)
+
+
+def test_nonsense_boundaries_stay_in_bounds():
+    boundaries = torch.tensor([9, -5, 2**31 - 1, 100, 0], dtype=torch.int32)
+    tensors = PFFN.tensors("cpu")
+    run_on_hopper(PFFN, Settings(4, multiprocessors=2), tensors, (boundaries, boundaries, 130, 128))
+    assert_identical(tensors, PFFN.tensors("cpu"))
+
+
+@pytest.mark.sweep
+@each(
+    {name: replace(problem, batch=1) for name, problem in CHECKS.items() if name.startswith(("pffn-d", "vit", "layer"))}
+)
+def test_what_verify_checks(problem):
+    assert_passed(verdicts_on_hopper(problem, Settings(1)))
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("seed", range(12))
+def test_random_options_and_shapes(seed):
+    problem, draw = random_problem(seed), random.Random(seed)
+    lengths = [tuple(draw.randint(0, most) for _ in range(2)) for most in (150, MAX_KEYS[problem.head_dim])]
+    queries, keys = lengths if problem.queries == () else (max(*side, 8) for side in lengths)
+    problem = replace(problem, batch=1, queries=queries, keys=keys, tail=draw.choice([0, 9]))
+    assert_passed(verdicts_on_hopper(with_options(problem, causal=draw.random() < 0.3), Settings(seed)))

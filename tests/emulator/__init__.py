@@ -1,0 +1,1 @@
+"""Runs the DSL's PTX on a CPU, to check values and synchronisation. See docs/emulator.md."""
