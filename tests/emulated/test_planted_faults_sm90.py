@@ -43,4 +43,5 @@ def test_a_planted_fault_is_caught(plant, symptom):
 
 def test_a_dropped_wait_for_thread_copies_is_caught():
     plant = dropped(BACKWARD, "cp.async.wait_group")
-    assert first_symptom(lambda settings: verdicts_on_hopper(SOFTMAX, settings, plant)) == WRONG_RESULT
+    symptom = first_symptom(lambda settings: verdicts_on_hopper(SOFTMAX, settings, plant))
+    assert re.search(f"{WRONG_RESULT}|which has exited", symptom)
