@@ -11,16 +11,15 @@ import torch
 
 import flashnorm
 from benchmarks import report, timing
-from benchmarks.workloads import WORKLOADS, Workload, vit
+from benchmarks.studies import STUDIES
+from benchmarks.workloads import OURS, WORKLOADS, Workload
 from flashnorm.runtime import gpu
 
-OURS = "fused: flashnorm"
 
-
-def measure_contender(workload: Workload, name: str) -> dict[str, float]:
+def measure_contender(workload: Workload, name: str, runs: int = 30) -> dict[str, float]:
     return {
-        "forward": timing.gpu_microseconds(partial(workload.forward, name)),
-        "train": timing.gpu_microseconds(partial(workload.train, name)),
+        "forward": timing.gpu_microseconds(partial(workload.forward, name), runs),
+        "train": timing.gpu_microseconds(partial(workload.train, name), runs),
         "peak_bytes": timing.peak_bytes(partial(workload.train, name)),
     }
 
@@ -37,25 +36,12 @@ def measure_workload(name: str) -> dict[str, Any]:
             result[key][contender] = value
     del workload
     torch.cuda.empty_cache()
-    return result | {"tenfold": measure_contender(WORKLOADS[name](10), OURS)}
-
-
-def measure_host() -> dict[str, dict[str, float]]:
-    tiny = vit(batch=1)
-    calls = {
-        "flash-attn, no norms": "bare: flash-attn",
-        "flashnorm, no norms": "own bare: flashnorm",
-        "flashnorm, four weighted norms": OURS,
-    }
-    return {
-        label: {mode: timing.host_microseconds(partial(getattr(tiny, mode), name)) for mode in report.MODES}
-        for label, name in calls.items()
-    }
+    return result | {"tenfold": measure_contender(WORKLOADS[name](10), OURS, runs=7)}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("--only", action="append", choices=WORKLOADS, help="time this workload alone; may be repeated")
+    parser.add_argument("--only", action="append", choices=[*WORKLOADS, *STUDIES], help="may be repeated")
     parser.add_argument("--out", type=Path, default=Path("build/benchmark"), help="default: %(default)s")
     arguments = parser.parse_args()
     obstacle = gpu.not_hopper(0) if torch.cuda.is_available() else "PyTorch sees no CUDA GPU"
@@ -64,23 +50,28 @@ def main() -> None:
     arguments.out.mkdir(parents=True, exist_ok=True)
 
     torch.manual_seed(0)
-    names = arguments.only or list(WORKLOADS)
+    names = arguments.only or [*WORKLOADS, *STUDIES]
     results: dict[str, Any] = {
         "gpu": torch.cuda.get_device_name(),
         "versions": {name: importlib.metadata.version(name) for name in ("torch", "flash-attn-4")},
         "copy_rate": timing.copy_bytes_per_microsecond(),
         "workloads": {},
+        "studies": [],
     }
     with flashnorm.backend("fused"):
         for number, name in enumerate(names, 1):
             print(f"[{number}/{len(names)}] {name}", flush=True)
-            results["workloads"][name] = measure_workload(name)
-        results["host"] = measure_host()
+            if name in WORKLOADS:
+                results["workloads"][name] = measure_workload(name)
+            else:
+                title, heading, measure = STUDIES[name]
+                results["studies"].append({"title": title, "heading": heading, "rows": measure()})
+            (arguments.out / "results.json").write_text(json.dumps(results, indent=1) + "\n")
 
-    (arguments.out / "results.json").write_text(json.dumps(results, indent=1) + "\n")
     tables = report.tables(results)
     (arguments.out / "results.md").write_text(tables, encoding="utf-8")
-    report.draw_chart(results, arguments.out / "chart.png")
+    if results["workloads"]:
+        report.draw_chart(results, arguments.out / "chart.png")
     print(f"\n{tables}\nWritten to {arguments.out}")
 
 

@@ -48,8 +48,11 @@ def tables(results: Results) -> str:
         for name, w in workloads.items()
     ]
     text += f"\n## Growth with ten times the sequences\n\n{_table(['Workload', *MODES.values(), 'Memory'], rows)}"
-    rows = [[name, *(f"{times[mode]:.0f}" for mode in MODES)] for name, times in results["host"].items()]
-    return text + f"\n## Host time of a warm call, µs\n\n{_table(['Call', *MODES.values()], rows)}"
+    for study in results["studies"]:
+        header = [study["heading"], *next(iter(study["rows"].values()))]
+        rows = [[label, *(f"{value:.0f}" for value in row.values())] for label, row in study["rows"].items()]
+        text += f"\n## {study['title']}, µs\n\n{_table(header, rows)}"
+    return text
 
 
 def draw_chart(results: Results, path: Path) -> None:
@@ -61,7 +64,7 @@ def draw_chart(results: Results, path: Path) -> None:
         "fused": ("flashnorm, norms included", "#d9480f"),
     }
     workloads = results["workloads"]
-    figure = Figure(figsize=(10, 1.3 + 0.62 * len(workloads)), layout="constrained")
+    figure = Figure(figsize=(10, 1.3 + 0.5 * len(workloads)), layout="constrained")
     for axes, (mode, title) in zip(figure.subplots(1, 2, sharey=True), MODES.items(), strict=True):
         for slot, (role, (label, colour)) in enumerate(series.items()):
             positions = [row + 0.28 * (slot - 1) for row in range(len(workloads))]

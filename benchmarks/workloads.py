@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -11,10 +11,11 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import flashnorm
-from flashnorm import Norm
+from flashnorm import Norm, Rope
 
 Contender = Callable[[], Tensor]
 EPS = 1e-5
+OURS = "fused: flashnorm"
 
 
 @dataclasses.dataclass
@@ -56,9 +57,38 @@ def _flash_attn(name: str, *inputs: Tensor, **options: Any) -> Tensor:
     return out
 
 
-def _cudnn(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+def _cudnn(q: Tensor, k: Tensor, v: Tensor, causal: bool = False) -> Tensor:
+    heads_first = (x.transpose(1, 2) for x in (q, k, v))
     with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
-        return F.scaled_dot_product_attention(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)).transpose(1, 2)
+        out = F.scaled_dot_product_attention(*heads_first, is_causal=causal, enable_gqa=q.shape[2] != k.shape[2])
+    return out.transpose(1, 2)
+
+
+def tables(length: int, head_dim: int) -> Rope:
+    frequencies = 10000.0 ** -(torch.arange(0, head_dim, 2, device="cuda") / head_dim)
+    angles = torch.arange(length, device="cuda")[:, None] * frequencies
+    return Rope(angles.cos(), angles.sin())
+
+
+def plain_norm_rope(x: Tensor, weight: Tensor, rope: Rope | None) -> Tensor:
+    y = F.rms_norm(x, weight.shape, weight, EPS)
+    if rope is None:
+        return y
+    (a, b), cos, sin = y.chunk(2, dim=-1), rope.cos[:, None], rope.sin[:, None]
+    return torch.cat((a * cos - b * sin, b * cos + a * sin), dim=-1).to(x.dtype)
+
+
+class Shape(NamedTuple):
+    batch: int
+    queries: int
+    keys: int
+    heads: int
+    key_heads: int
+    head_dim: int = 128
+    causal: bool = False
+
+    def times(self, factor: int) -> "Shape":
+        return self._replace(batch=self.batch * factor)
 
 
 def pffn(heads: int, sequences: int = 768, affine: bool = False) -> Workload:
@@ -106,34 +136,45 @@ def pffn(heads: int, sequences: int = 768, affine: bool = False) -> Workload:
     return Workload([q, k, v, *parameters], contenders)
 
 
-def vit(batch: int = 256) -> Workload:
-    """Softmax over 256 tokens with 16 heads of 64, and a weighted RMSNorm on each head of q, k, v and the output."""
-    q, k, v = (_random(batch, 256, 16, 64) for _ in range(3))
-    weights = [_random(64, mean=1.0, deviation=0.1) for _ in range(4)]
-    flash = functools.partial(_flash_attn, "flash_attn_func")
+def softmax(shape: Shape, everywhere: bool) -> Workload:
+    """A weighted RMSNorm on each head of q and k, then RoPE; or, if `everywhere`, on q, k, v and the output."""
+    q = _random(shape.batch, shape.queries, shape.heads, shape.head_dim)
+    k, v = (_random(shape.batch, shape.keys, shape.key_heads, shape.head_dim) for _ in range(2))
+    places = ("q", "k", "v", "out") if everywhere else ("q", "k")
+    weights = [_random(shape.head_dim, mean=1.0, deviation=0.1) for _ in places]
+    ropes = [None if everywhere else tables(x.shape[1], shape.head_dim) for x in (q, k)] + [None]
+    flash = functools.partial(_flash_attn, "flash_attn_func", causal=shape.causal)
+    cudnn = functools.partial(_cudnn, causal=shape.causal)
+    ours = functools.partial(flashnorm.flashnorm_attn_func, causal=shape.causal)
 
     @_compiled
     def before(*inputs: Tensor) -> list[Tensor]:
-        return [F.rms_norm(x, (64,), weight, EPS) for x, weight in zip(inputs, weights[:3], strict=True)]
+        return [plain_norm_rope(x, weights[place], ropes[place]) for place, x in enumerate(inputs)]
 
     @_compiled
     def after(out: Tensor) -> Tensor:
-        return F.rms_norm(out, (64,), weights[3], EPS)
+        return plain_norm_rope(out, weights[3], None)
 
-    norms: dict[str, Any] = {
-        f"{place}_norm": Norm("rms", weight) for place, weight in zip(("q", "k", "v", "out"), weights, strict=True)
-    }
+    def unfused(attention: Callable[..., Tensor]) -> Tensor:
+        out: Tensor = after(attention(*before(q, k, v))) if everywhere else attention(*before(q, k), v)
+        return out
+
+    steps: dict[str, Any] = {f"{p}_norm": Norm("rms", weight) for p, weight in zip(places, weights, strict=True)}
     contenders: dict[str, Contender] = {
-        "fused: flashnorm": lambda: flashnorm.flashnorm_attn_func(q, k, v, **norms),
+        "fused: flashnorm": lambda: ours(q, k, v, q_rope=ropes[0], k_rope=ropes[1], **steps),
         "bare: flash-attn": lambda: flash(q, k, v),
-        "bare: cuDNN": lambda: _cudnn(q, k, v),
-        "unfused: flash-attn": lambda: after(flash(*before(q, k, v))),
-        "unfused: cuDNN": lambda: after(_cudnn(*before(q, k, v))),
-        "own bare: flashnorm": lambda: flashnorm.flashnorm_attn_func(q, k, v),
-        "own unfused: flashnorm": lambda: after(flashnorm.flashnorm_attn_func(*before(q, k, v))),
+        "bare: cuDNN": lambda: cudnn(q, k, v),
+        "unfused: flash-attn": lambda: unfused(flash),
+        "unfused: cuDNN": lambda: unfused(cudnn),
+        "own bare: flashnorm": lambda: ours(q, k, v),
+        "own unfused: flashnorm": lambda: unfused(ours),
     }
     return Workload([q, k, v, *weights], contenders)
 
+
+VIT = Shape(256, 256, 256, 16, 16, head_dim=64)
+LLM = Shape(4, 4096, 4096, 32, 8, causal=True)
+POOLING = Shape(64, 128, 4096, 8, 8)
 
 # Each takes a multiplier for the number of sequences.
 WORKLOADS: dict[str, Callable[[int], Workload]] = {
@@ -141,5 +182,10 @@ WORKLOADS: dict[str, Callable[[int], Workload]] = {
     "pffn-h4": lambda times: pffn(4, 768 * times),
     "pffn-h8": lambda times: pffn(8, 768 * times),
     "pffn-h4-affine": lambda times: pffn(4, 768 * times, affine=True),
-    "vit": lambda times: vit(256 * times),
+    "vit": lambda times: softmax(VIT.times(times), everywhere=True),
+    "llm-4k": lambda times: softmax(LLM.times(times), everywhere=False),
+    "llm-1k": lambda times: softmax(Shape(16 * times, 1024, 1024, 32, 8, causal=True), everywhere=False),
+    "dit": lambda times: softmax(Shape(2 * times, 4608, 4608, 24, 24), everywhere=False),
+    "llm-4k-all": lambda times: softmax(LLM.times(times), everywhere=True),
+    "pooling": lambda times: softmax(POOLING.times(times), everywhere=True),
 }

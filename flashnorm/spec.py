@@ -83,6 +83,35 @@ class Rope:
         if self.cos.shape != self.sin.shape:
             raise ValueError(f"sin must have the shape of cos, {list(self.cos.shape)}, got {list(self.sin.shape)}")
 
+    def tables(self) -> tuple[Tensor, Tensor]:
+        """They get no gradient."""
+        cos, sin = self.cos, self.sin
+        return (cos.detach(), sin.detach()) if cos.requires_grad or sin.requires_grad else (cos, sin)
+
+
+class NormCode:
+    """A norm as an operator's int argument. 0 is no norm."""
+
+    PRESENT, CENTRED, ACROSS_HEADS = 1, 2, 4
+
+    @staticmethod
+    def of(norm: Norm | None) -> int:
+        if norm is None:
+            return 0
+        return NormCode.PRESENT + NormCode.CENTRED * (norm.kind == "layer") + NormCode.ACROSS_HEADS * norm.across_heads
+
+
+class RopeCode:
+    """A rotation's switches as an operator's int argument."""
+
+    INTERLEAVED, BEFORE_NORM = 1, 2
+
+    @staticmethod
+    def of(rope: Rope | None, norm: Norm | None) -> int:
+        if rope is None:
+            return 0
+        return RopeCode.INTERLEAVED * rope.interleaved + RopeCode.BEFORE_NORM * (rope.before_norm and norm is not None)
+
 
 class NormVariant(NamedTuple):
     """The part of a `Norm` that a kernel is compiled for."""
@@ -95,6 +124,24 @@ class NormVariant(NamedTuple):
     @classmethod
     def of(cls, centred: bool, across_heads: bool, weight: Tensor | None, bias: Tensor | None) -> "NormVariant":
         return cls(centred, across_heads, *(None if tensor is None else tensor.dtype for tensor in (weight, bias)))
+
+
+class RopeVariant(NamedTuple):
+    """The part of a `Rope` that a kernel is compiled for."""
+
+    half: int  # of the channels that turn
+    interleaved: bool
+    before_norm: bool  # never set without a norm
+    batched: bool
+    cos_dtype: torch.dtype
+    sin_dtype: torch.dtype
+
+    @classmethod
+    def of(cls, cos: Tensor | None, sin: Tensor | None, code: int) -> "RopeVariant | None":
+        if cos is None or sin is None:
+            return None
+        interleaved, before_norm = bool(code & RopeCode.INTERLEAVED), bool(code & RopeCode.BEFORE_NORM)
+        return cls(cos.shape[-1], interleaved, before_norm, cos.dim() == 3, cos.dtype, sin.dtype)
 
 
 class AttentionOptions(NamedTuple):

@@ -5,22 +5,65 @@ from dataclasses import replace
 
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from flashnorm import reference
 from flashnorm.verify import accuracy
-from flashnorm.verify.problems import Problem, RandomNorm, everywhere, pffn
+from flashnorm.verify.problems import (
+    NormRopeProblem,
+    Problem,
+    RandomNorm,
+    RandomRope,
+    everywhere,
+    is_differentiable,
+    pffn,
+    qk_norm,
+)
 
 QUERIES, KEYS = (200, 1, 129, 64, 300), (128, 5, 127, 40, 77)
 AFFINE_LAYER = RandomNorm("layer", weight=True, bias=True, fp32=True)
 RESIDUALS = {"inner_residual": True, "outer_residual": True}
+SAME_BITS = {"deterministic": True}
 
 _DENSE = {
     "pffn": pffn(4, 200, 100, affine=True),
     "softmax": Problem(4, 64, 200, 100, group=2, norms=everywhere(AFFINE_LAYER)),
     "wide": Problem(10, 64, 200, 100, norms=everywhere(AFFINE_LAYER._replace(across_heads=True)), options=RESIDUALS),
+    "rope": qk_norm(4, 200, 100, group=2, options=SAME_BITS),
+    # At these head sizes, every length takes the streaming kernels.
+    "streaming": qk_norm(4, 400, 300, head_dim=96, group=2, options=SAME_BITS),
+    "streaming-gdpa": Problem(
+        2,
+        256,
+        200,
+        100,
+        norms=everywhere(AFFINE_LAYER),
+        ropes=dict.fromkeys("qk", RandomRope(64, interleaved=True, before_norm=True)),
+        options={"activation": "silu", **RESIDUALS, **SAME_BITS},
+    ),
 }
 _PACKED = {name: replace(problem, queries=QUERIES, keys=KEYS, tail=7) for name, problem in _DENSE.items()}
 FAMILIES = {f"{name}-dense": p for name, p in _DENSE.items()} | {f"{name}-packed": p for name, p in _PACKED.items()}
+
+_WEIGHTED = RandomNorm("rms", weight=True)
+NORM_ROPE = {
+    name: NormRopeProblem(*shape, 0, dtype=dtype, norms={"q": norm} if norm else {}, ropes={"q": rope} if rope else {})
+    for name, shape, dtype, norm, rope in [
+        ("qwen", (8, 128, 37), torch.bfloat16, _WEIGHTED, RandomRope()),
+        ("gemma", (3, 256, (21,)), torch.bfloat16, _WEIGHTED._replace(weight_offset=1.0), RandomRope(fp32=False)),
+        ("wan", (40, 128, 3), torch.bfloat16, _WEIGHTED._replace(across_heads=True), RandomRope(interleaved=True)),
+        ("wide", (5, 96, (9,)), torch.float16, AFFINE_LAYER._replace(across_heads=True), RandomRope(24, False, True)),
+        (
+            "odd",
+            (3, 40, 9),
+            torch.float16,
+            AFFINE_LAYER._replace(shape_with_heads=True),
+            RandomRope(10, batched=True, fp32=False),
+        ),
+        ("rope-alone", (3, 80, 9), torch.bfloat16, None, RandomRope(20, interleaved=True)),
+        ("norm-alone", (1, 1024, 9), torch.bfloat16, AFFINE_LAYER, None),
+    ]
+}
 
 
 def each(problems):
@@ -34,9 +77,9 @@ def with_options(problem, **options):
     return replace(problem, options={**problem.options, **options})
 
 
-def random_problem(seed):
+def random_problem(seed, streaming=False):
     draw = random.Random(seed)
-    head_dim = draw.choice([64, 128])
+    head_dim = draw.choice([64, 96, 128, 128, 256] if streaming else [64, 128])
     key_heads, group = draw.choice([1, 2, 3, 5]), draw.choice([1, 1, 2, 4])
 
     def coin(chance=0.5):
@@ -48,7 +91,7 @@ def random_problem(seed):
         eps = draw.choice([1e-6, 1e-5, 0.1])
         return RandomNorm(draw.choice(["rms", "layer"]), coin(0.4), weight, coin(), coin(), coin(), eps, offset)
 
-    return Problem(
+    problem = Problem(
         key_heads * group,
         head_dim,
         *(((), ()) if coin() else (0, 0)),
@@ -63,6 +106,16 @@ def random_problem(seed):
         },
     )
 
+    def rope():
+        channels = draw.choice([None, None, 32, 64, 20])
+        return RandomRope(channels, coin(), coin(0.3), problem.queries == 0 and coin(), coin())
+
+    return replace(problem, ropes={place: rope() for place in "qk" if coin(0.6 if streaming else 0.3)})
+
+
+def leaves_of(tensors):
+    return {name: x.detach().requires_grad_() for name, x in tensors.items() if is_differentiable(name)}
+
 
 def assert_passed(verdicts):
     assert all(verdict.passed for verdict in verdicts), "\n" + "\n".join(map(str, verdicts))
@@ -76,3 +129,16 @@ def assert_identical(results, expected):
     assert results.keys() == expected.keys()
     for name, result in results.items():
         assert torch.equal(result, expected[name]), name
+
+
+class OurOperators(TorchDispatchMode):
+    """Records each call as (operator, arguments)."""
+
+    def __init__(self):
+        super().__init__()
+        self.calls = []
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        if operator.namespace == "flashnorm":
+            self.calls.append((operator, args))
+        return operator(*args, **(kwargs or {}))

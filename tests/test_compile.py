@@ -4,66 +4,75 @@ import os
 import re
 import subprocess
 import sys
+from unittest import mock
 
 import pytest
 import torch
 
-from flashnorm.attention.resident import launch as resident
-from flashnorm.attention.resident.variant import Variant
-from flashnorm.rowwise import launch as rowwise
-from flashnorm.rowwise.variant import Variant as RowVariant
-from flashnorm.spec import NormVariant
+import flashnorm
+from flashnorm.runtime import cache
+from flashnorm.verify.problems import NormRopeProblem, Problem, RandomNorm, RandomRope, everywhere, pffn, qk_norm
+from tests.problems import AFFINE_LAYER, RESIDUALS
 
 pytest.importorskip("cutlass", reason="the CuTe DSL is for Linux only")
 
-BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
-RMS, LAYER = NormVariant(False, False, BF16, None), NormVariant(True, False, FP32, FP32)
-WIDE_RMS, WIDE_LAYER = RMS._replace(across_heads=True), LAYER._replace(across_heads=True)
-PLAIN_PFFN = (NormVariant(True, True, None, None), None, None, NormVariant(False, True, None, None))
-EVERYTHING = (WIDE_LAYER, LAYER, LAYER, WIDE_LAYER)
+RMS, WIDE_LAYER = RandomNorm("rms", weight=True), AFFINE_LAYER._replace(across_heads=True)
+EVERYTHING = everywhere(AFFINE_LAYER) | {"q": WIDE_LAYER, "out": WIDE_LAYER}
+CAUSAL, CAPPED, FP16 = {"causal": True}, {"softcap": 1.0, **RESIDUALS}, torch.float16
 
-ATTENTION = {
-    "pffn": Variant(BF16, 128, True, 1, 1, 4, PLAIN_PFFN, "gelu_tanh", False, True, True),
-    "pffn-affine": Variant(
-        BF16, 128, True, 1, 1, 8, (WIDE_LAYER, None, None, WIDE_RMS), "gelu_tanh", False, True, True
+# A problem, and a pattern for those of its kernels to compile
+PROBLEMS = {
+    "pffn": (pffn(4, (9,), (9,), affine=False), ""),
+    "pffn-affine": (pffn(8, (9,), (9,), affine=True), ""),
+    "vit": (Problem(2, 64, 9, 9, norms=everywhere(RMS)), "Resident"),
+    "qk-norm-grouped": (Problem(4, 128, (9,), (9,), group=4, norms=dict.fromkeys("qk", RMS)), "Resident"),
+    "no-norms": (Problem(1, 128, 9, 9, dtype=FP16), ""),
+    "residual-alone": (Problem(2, 64, (9,), (9,), group=2, options={"outer_residual": True}), ""),
+    "everything-128": (Problem(6, 128, (9,), (9,), group=2, dtype=FP16, norms=EVERYTHING, options=CAPPED), "Resident"),
+    "everything-64": (
+        Problem(8, 64, (9,), (9,), group=2, norms=EVERYTHING, options={"activation": "gelu", **CAPPED}),
+        "Resident",
     ),
-    "vit": Variant(BF16, 64, False, 1, 1, 1, (RMS,) * 4, "softmax", False, False, False),
-    "qk-norm-grouped": Variant(BF16, 128, True, 4, 4, 1, (RMS, RMS, None, None), "softmax", False, False, False),
-    "no-norms": Variant(FP16, 128, False, 1, 1, 1, (None,) * 4, "softmax", False, False, False),
-    "residual-alone": Variant(BF16, 64, True, 2, 2, 1, (None,) * 4, "softmax", False, False, True),
-    "everything-128": Variant(FP16, 128, True, 2, 1, 6, EVERYTHING, "softmax", True, True, True),
-    "everything-64": Variant(BF16, 64, True, 2, 1, 8, EVERYTHING, "gelu", True, True, True),
+    "llm": (qk_norm(4, 600, 600, group=4, options=CAUSAL), "Streaming|Norm|Prepare"),
+    "dit-packed": (qk_norm(1, (600,), (600,)), "Streaming"),
+    "pooling": (Problem(1, 128, 9, 600, norms=everywhere(RMS)), "Streaming|Prepare"),
+    "long-pffn": (pffn(2, (9,), (600,), affine=False), "Streaming"),
+    "long-64": (qk_norm(1, 900, 600, head_dim=64), "Streaming"),
+    "long-96": (Problem(1, 96, 9, 9, dtype=FP16), "Streaming"),
+    "long-256": (qk_norm(1, 600, 600, head_dim=256, options=CAUSAL), "Streaming"),
+    "40-heads": (
+        NormRopeProblem(40, 128, 9, 0, norms={"q": WIDE_LAYER}, ropes={"q": RandomRope(interleaved=True)}),
+        "Norm",
+    ),
 }
-ROWS = {
-    "narrow": RowVariant(FP16, 3, 64, True, WIDE_LAYER, True),
-    "40-heads": RowVariant(BF16, 40, 128, False, WIDE_LAYER, False),
-}
-KERNELS = {
-    f"{family}-{name}-{direction}": (getattr(module, direction.upper()), variant)
-    for family, module, variants in (("resident", resident, ATTENTION), ("rowwise", rowwise, ROWS))
-    for name, variant in variants.items()
-    for direction in ("forward", "backward")
-} | {"sum": (rowwise.SUM, (BF16, FP32))}
 
 # With every option on at once, this backward parks one scalar for the length of a sequence.
-SPILLED_BYTES = {"resident-everything-64-backward": 4}
+SPILLED_BYTES = {"everything-64": 4}
 
 
-@pytest.mark.parametrize("name", KERNELS)
+def compile_kernels(name, folder):
+    from tests.emulator.routes import flashnorm_on_hopper  # noqa: PLC0415
+
+    problem, pattern = PROBLEMS[name]
+    with flashnorm_on_hopper(), mock.patch.object(cache, "launch") as launch:
+        problem.run(flashnorm, problem.tensors("cpu"))
+    for kernel in dict.fromkeys(call.args[:2] for call in launch.call_args_list):
+        if re.search(pattern, kernel[0].partition(":")[2]):
+            cache.compile_kernel(*kernel, f"--keep-cubin --dump-dir {folder}")
+
+
+@pytest.mark.parametrize("name", PROBLEMS)
 def test_compiles_cleanly(name, tmp_path):
     # The compiler reads its options once, and reports on the process's own stderr.
-    program = f"""
-from flashnorm.runtime.cache import compile_kernel
-from tests.test_compile import KERNELS
-compile_kernel(*KERNELS[{name!r}], "--keep-cubin --dump-dir {tmp_path}")
-"""
+    program = f"from tests.test_compile import compile_kernels; compile_kernels({name!r}, {str(tmp_path)!r})"
     environment = os.environ | {"CUTE_DSL_COMPILER_OPT": "warnings{nvvm} remarks{ptx}"}
     child = subprocess.run(
         [sys.executable, "-c", program], env=environment, capture_output=True, text=True, check=False
     )
     report = " ".join((child.stdout + child.stderr).split())
     assert child.returncode == 0, report
-    (spilled,) = re.findall(r"(\d+) bytes spill stores", report)
-    assert int(spilled) <= SPILLED_BYTES.get(name, 0), report
+    spilled = [int(count) for count in re.findall(r"(\d+) bytes spill stores", report)]
+    assert len(spilled) >= 2, report
+    assert sum(spilled) <= SPILLED_BYTES.get(name, 0), report
     assert "Performance Loss" not in report
     assert "warning[" not in report

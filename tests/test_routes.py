@@ -3,6 +3,7 @@
 import subprocess
 import sys
 import warnings
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
@@ -10,12 +11,12 @@ import torch
 
 import flashnorm
 from flashnorm import reference
-from flashnorm.attention import composed
-from flashnorm.attention.resident import route as resident
+from flashnorm.attention import composed, route
 from flashnorm.runtime import gpu, routes
 from flashnorm.spec import AttentionOptions, Packing
-from flashnorm.verify.problems import Problem, RandomNorm, everywhere
+from flashnorm.verify.problems import Problem, RandomNorm, RandomRope, everywhere, pffn, qk_norm
 from flashnorm.verify.runner import CHECKS
+from tests.problems import OurOperators, leaves_of
 
 X = torch.ones(1, 2, 1, 4)
 HALF_ON_GPU = SimpleNamespace(is_cuda=True, dtype=torch.bfloat16)
@@ -62,31 +63,54 @@ def hopper(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("q", "k", "max_seqlen_k", "reason"),
+    ("q", "k", "reason"),
     [
-        ((2, 9, 4, 128), (2, 128, 4, 128), None, None),
-        ((2, 9, 4, 128), (2, 129, 4, 128), None, "128 keys"),
-        ((2, 9, 4, 64), (2, 256, 4, 64), None, None),
-        ((2, 9, 4, 64), (2, 257, 4, 64), None, "256 keys"),
-        ((2, 9, 4, 96), (2, 9, 4, 96), None, "head sizes"),
-        ((9, 4, 128), (999, 4, 128), 128, None),
-        ((9, 4, 128), (999, 4, 128), 129, "128 keys"),
-        ((9, 4, 128), (100, 4, 128), 999, None),
-        ((2**30, 1, 64), (9, 1, 64), 9, "tokens"),
-        ((1, 9, 129, 128), (1, 9, 1, 128), None, "16384 channels"),
+        ((2, 9, 4, 96), (2, 70000, 4, 96), None),
+        ((2, 9, 4, 32), (2, 9, 4, 32), "head sizes"),
+        ((2**30, 1, 64), (9, 1, 64), "tokens"),
+        ((9, 1, 64), (2**30, 1, 64), "tokens"),
+        ((1, 9, 128, 128), (1, 9, 1, 128), None),
+        ((1, 9, 129, 128), (1, 9, 1, 128), "16384"),
     ],
 )
-def test_the_kernels_limits(hopper, q, k, max_seqlen_k, reason):
-    packing = None if max_seqlen_k is None else Packing(None, None, 9, max_seqlen_k)
+def test_the_kernels_limits(hopper, q, k, reason):
     options = AttentionOptions(q_norm=flashnorm.Norm("rms", across_heads=True))
-    obstacle = resident.obstacle(torch.empty(q, device="meta"), torch.empty(k, device="meta"), options, packing)
+    obstacle = route.obstacle(torch.empty(q, device="meta"), torch.empty(k, device="meta"), options)
     assert obstacle is None if reason is None else reason in obstacle
+
+
+@pytest.fixture
+def fused_on_meta(hopper, monkeypatch):
+    """Meta tensors run the fake implementations and the autograd formulas."""
+    for module in ("attention", "rowwise"):
+        monkeypatch.setattr(f"flashnorm.{module}.interface.choose_route", lambda x, obstacle: obstacle() or "fused")
+
+
+@pytest.mark.parametrize(
+    ("problem", "operators"),
+    [
+        (qk_norm(4, 9, 128), ["resident_attention"]),
+        (qk_norm(4, 9, 129), ["streaming_attention"]),
+        (qk_norm(4, 9, 256, head_dim=64), ["resident_attention"]),
+        (qk_norm(4, 9, 257, head_dim=64), ["streaming_attention"]),
+        (qk_norm(4, 9, 9, head_dim=96), ["streaming_attention"]),
+        (qk_norm(4, (9, 9), (128, 128)), ["resident_attention"]),
+        (qk_norm(4, (9, 9), (129, 1)), ["streaming_attention"]),
+        (pffn(8, 9, 128, affine=False), ["resident_attention"]),
+        (pffn(8, 9, 129, affine=False), ["norm_rope", "streaming_attention", "norm_rope"]),
+        (Problem(4, 128, 9, 9, ropes={"k": RandomRope(24)}), ["norm_rope", "resident_attention"]),
+    ],
+)
+def test_which_kernels_serve_a_call(fused_on_meta, problem, operators):
+    with OurOperators() as recorded:
+        problem.call(flashnorm, {name: x.to("meta") for name, x in problem.tensors("cpu").items()})
+    assert [operator.name().partition("::")[2] for operator, _ in recorded.calls] == operators
 
 
 def test_forward_mode_derivatives_stay_off_the_kernels(hopper):
     x = torch.ones(1, 2, 1, 64)
     with torch.autograd.forward_ad.dual_level():
-        assert "forward-mode" in resident.obstacle(x, x, AttentionOptions(), None)
+        assert "forward-mode" in route.obstacle(x, x, AttentionOptions())
 
 
 @pytest.mark.parametrize("lengths", [(6, 6), (9, 4), ((5, 0, 3), (2, 4, 0))], ids=str)
@@ -126,11 +150,23 @@ def test_the_reference_route_compiles_without_a_graph_break(name):
 
 
 @pytest.mark.parametrize("name", CHECKS)
-def test_the_operators_trace_forward_and_backward(hopper, monkeypatch, name):
-    """Meta tensors run the fake implementations and the autograd formulas."""
-    monkeypatch.setattr("flashnorm.attention.interface.choose_route", lambda x, obstacle: obstacle() or "fused")
+def test_the_operators_trace_forward_and_backward(fused_on_meta, name):
     problem = CHECKS[name]
     tensors = {name: x.to("meta") for name, x in problem.tensors("cpu").items()}
     for key, result in problem.run(flashnorm, tensors).items():
         like = tensors["q" if key == "out" else key[1:]]
         assert (result.shape, result.dtype) == (like.shape, like.dtype)
+
+
+@pytest.mark.parametrize("name", ["long-d96-softcap", "long-pffn", "norm-rope"])
+def test_the_fused_route_compiles_once_for_any_length(fused_on_meta, name):
+    torch.compiler.reset()
+    compiled = torch.compile(CHECKS[name].call, fullgraph=True, dynamic=True, backend="aot_eager")
+    for step, length in enumerate((333, 1000)):
+        lengths = length if isinstance(CHECKS[name].queries, int) else (length, 70)
+        problem = replace(CHECKS[name], queries=lengths, keys=lengths)
+        tensors = {key: x.to("meta") for key, x in problem.tensors("cpu").items()}
+        leaves = leaves_of(tensors)
+        with torch.compiler.set_stance("fail_on_recompile" if step else "default"):
+            compiled(flashnorm, tensors | leaves, problem.packing("meta")).backward(tensors["upstream"])
+        assert all(x.grad.shape == x.shape for x in leaves.values())

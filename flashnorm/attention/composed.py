@@ -8,7 +8,7 @@ from flashnorm import reference
 from flashnorm.runtime import gpu
 from flashnorm.spec import AttentionOptions, Packing
 
-_FLASH_ATTN_HEAD_DIMS = (64, 96, 128)
+_FLASH_ATTN_HEAD_DIMS = (32, 64, 96, 128)
 
 
 def fastest_core(q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions, packing: Packing | None) -> Tensor:

@@ -3,9 +3,8 @@
 from torch import Tensor
 
 from flashnorm import reference
-from flashnorm.attention import composed
+from flashnorm.attention import composed, route
 from flashnorm.attention.checks import check_attention
-from flashnorm.attention.resident import route as resident
 from flashnorm.runtime.checks import check_floating
 from flashnorm.runtime.routes import autocast_dtype, cast_for_autocast, choose_route, without_autocast
 from flashnorm.spec import AttentionOptions, Norm, Packing, Rope
@@ -94,9 +93,9 @@ def attend(q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions, packing: 
         check_floating("v", v)
         q, k, v = cast_for_autocast(q, dtype), cast_for_autocast(k, dtype), cast_for_autocast(v, dtype)
     check_attention(q, k, v, options, packing)
-    route = choose_route(q, lambda: resident.obstacle(q, k, options, packing))
-    if route == "fused":
-        return resident.attend(q, k, v, options, packing)
+    chosen = choose_route(q, lambda: route.obstacle(q, k, options))
+    if chosen == "fused":
+        return route.attend(q, k, v, options, packing)
     with without_autocast(q):
-        core = composed.fastest_core if route == "composed" else reference.plain_core
+        core = composed.fastest_core if chosen == "composed" else reference.plain_core
         return reference.attention(q, k, v, options, packing, core)

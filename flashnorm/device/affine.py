@@ -1,7 +1,7 @@
 """A norm's weight and bias, and their gradients, in the MMA's register layout."""
 
 import cutlass
-from cutlass import Float32, Int32, Int64, cute
+from cutlass import Boolean, Float32, Int32, Int64, cute
 
 from flashnorm.device import ptx
 from flashnorm.device.control import Invariant
@@ -10,52 +10,99 @@ from flashnorm.device.tiles import PIECE_COLUMNS, lane_index
 
 
 class StagedChannels(Invariant):
-    """One head's weight or bias in shared memory as fp32, ordered so that a lane's share of a piece is one load."""
+    """An fp32 value for each column of a tile in shared memory, ordered so that a lane's share of a piece is one
+    load. It holds a head's weight or bias, or a statistic of each query of a transposed tile."""
 
-    def __init__(self, smem: cutlass.memory.SmemAllocator, width: int) -> None:
-        self.width = width
-        self.address = Int32(smem.allocate(4 * width, byte_alignment=16).toint())
+    def __init__(self, address: Int32, width: int) -> None:
+        self.address, self.width = address, width
+
+    @classmethod
+    def allocate(cls, smem: cutlass.memory.SmemAllocator, width: int, count: int = 1) -> "StagedChannels":
+        """The first of `count` in a row."""
+        return cls(Int32(smem.allocate(4 * width * count, byte_alignment=16).toint()), width)
+
+    def nth(self, index: Int32 | int) -> "StagedChannels":
+        return StagedChannels(self.address + index * (4 * self.width), self.width)
+
+    def put(self, column: Int32, value: Float32, wanted: Boolean | bool = True) -> None:
+        place = (column & ~14) | ((column & 6) << 1) | ((column & 8) >> 2)
+        ptx.store("shared", self.address + 4 * place, [value], wanted)
+
+    def _parameter(self, source: cute.Tensor, head: Int32, column: Int32) -> Float32:
+        """`source` is flat, and holds either one head's channels or every head's."""
+        return Float32(source[head * self.width % cute.size(source) + column])
 
     @cute.jit
     def stage(self, source: cute.Tensor, head: Int32, offset: Float32) -> None:
-        """`source` is flat, and holds either one head's channels or every head's."""
+        """For a whole CTA."""
         column = Int32(cute.arch.thread_idx()[0])
         if column < self.width:
-            value = Float32(source[head * self.width % cute.size(source) + column]) + offset
-            place = (column & ~14) | ((column & 6) << 1) | ((column & 8) >> 2)
-            ptx.store("shared", self.address + 4 * place, [value])
+            self.put(column, self._parameter(source, head, column) + offset)
+
+    def stage_by_warp(self, source: cute.Tensor, head: Int32, offset: Float32) -> None:
+        columns = [lane_index() + first for first in range(0, self.width, 32)]
+        for column, value in zip(columns, [self._parameter(source, head, x) for x in columns], strict=True):
+            self.put(column, value + offset)
 
     def __call__(self, j: int) -> list[Float32]:
         return ptx.load("shared", self.address + (lane_index() & 3) * 16 + 4 * PIECE_COLUMNS * j, Float32, 4)
 
 
 class WarpColumnSums:
-    """Adds up a warp's rows into fp32 sums in global memory that belong to this warp alone.
+    """Adds up a warp's rows, two pieces at a time. Each lane delivers one column's sum."""
 
-    A given sum is only ever touched by one lane, in program order, so the result is the same on every run. Keeping
-    the sums in memory costs no registers, which the backward does not have.
-    """
-
-    def __init__(self, address: Int64, width: int) -> None:
-        self.address, self.width = address, width
+    def __init__(self, width: int) -> None:
+        self.width = width
         self._sums: list[Float32] = []
 
-    def _own(self, pair: int) -> Int64:
-        lane = lane_index()
-        column = (lane >> 3) * 8 + (lane & 3) * 2 + ((lane >> 2) & 1)
-        return self.address + Int64(4 * column) + 8 * PIECE_COLUMNS * pair
+    def deliver(self, pair: int, total: Float32) -> None:
+        raise NotImplementedError
 
-    def clear(self) -> None:
-        for pair in range(self.width // (2 * PIECE_COLUMNS)):
-            ptx.store("global", self._own(pair), [Float32(0.0)])
+    def _own_column(self) -> Int32:
+        """In each pair of pieces."""
+        lane = lane_index()
+        return (lane >> 3) * 8 + (lane & 3) * 2 + ((lane >> 2) & 1)
 
     def __call__(self, j: int, piece: Piece) -> None:
         # Eight lanes hold the same columns. Each trade halves their number, until a lane has one of two pieces'.
         values = [top + bottom for top, bottom in zip(*piece, strict=True)]
         self._sums += _trade(_trade(values, lane_bit=8), lane_bit=4)
         if j % 2 == 1:
-            ptx.add_to_global(self._own(j // 2), _trade(self._sums, lane_bit=16)[0])
+            self.deliver(j // 2, _trade(self._sums, lane_bit=16)[0])
             self._sums = []
+
+
+class RunningColumnSums(WarpColumnSums):
+    """In global memory that belongs to this warp alone.
+
+    A given sum is only ever touched by one lane, in program order, so the result is the same on every run. Keeping
+    the sums in memory costs no registers, which the backward does not have.
+    """
+
+    def __init__(self, address: Int64, width: int) -> None:
+        super().__init__(width)
+        self.address = address
+
+    def _own(self, pair: int) -> Int64:
+        return self.address + Int64(4 * self._own_column()) + 8 * PIECE_COLUMNS * pair
+
+    def clear(self) -> None:
+        for pair in range(self.width // (2 * PIECE_COLUMNS)):
+            ptx.store("global", self._own(pair), [Float32(0.0)])
+
+    def deliver(self, pair: int, total: Float32) -> None:
+        ptx.add_to_global(self._own(pair), total)
+
+
+class SharedColumnSums(WarpColumnSums):
+    """Of a single tile, in shared memory."""
+
+    def __init__(self, address: Int32, width: int) -> None:
+        super().__init__(width)
+        self.address = address
+
+    def deliver(self, pair: int, total: Float32) -> None:
+        ptx.store("shared", self.address + 4 * self._own_column() + 8 * PIECE_COLUMNS * pair, [total])
 
 
 def _trade(values: list[Float32], lane_bit: int) -> list[Float32]:

@@ -1,5 +1,7 @@
 """The DSL's names for torch's dtypes, and stand-in tensors to compile against."""
 
+import math
+
 import cutlass
 import torch
 from cutlass import cute
@@ -19,6 +21,6 @@ def stand_in(dtype: torch.dtype | None, rank: int) -> cute.Tensor | None:
 
 
 def stand_in_rows(dtype: torch.dtype, rank: int, channels: int) -> cute.Tensor:
-    """Rows of `channels` values that start on 16-byte boundaries."""
+    """Rows of `channels` values that start on 16-byte boundaries, or on what contiguous rows would."""
     shape = (*(cute.sym_int() for _ in range(rank - 1)), channels)
-    return make_fake_tensor(DSL_DTYPES[dtype], shape, divisibility=8)
+    return make_fake_tensor(DSL_DTYPES[dtype], shape, divisibility=math.gcd(channels, 16 // dtype.itemsize))

@@ -100,11 +100,15 @@ class Sequences(Invariant):
 
     def zero_unowned_rows(self, tensor: cute.Tensor, batch: Int32, head: Int32, worker: Int32, workers: Int32) -> None:
         """For one head of a (row, channel, head, batch) tensor. Each worker is a warp."""
-        lanes_per_row = tensor.shape[1] // 8
+        vectors = tensor.shape[1] // 8
+        lanes_per_row = 1 << (vectors - 1).bit_length()
         rows_per_warp = 32 // lanes_per_row
 
         def zero(row: Int32) -> None:
             start = GlobalRows.of(tensor, batch, head, row, Int32(1)).address
-            ptx.store("global", start + Int64(lane_index() % lanes_per_row * 16), [Int32(0)] * 4)
+            vector = lane_index() % lanes_per_row
+            ptx.store(
+                "global", start + Int64(vector * 16), [Int32(0)] * 4, vectors == lanes_per_row or vector < vectors
+            )
 
         self.for_each_unowned_row(worker * rows_per_warp + lane_index() // lanes_per_row, workers * rows_per_warp, zero)

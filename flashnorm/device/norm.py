@@ -64,6 +64,9 @@ class RowNorm:
         self.centred, self.width, self.pieces, self.total = centred, width, pieces, total
         self.eps, self.weight, self.bias = eps, weight, bias
 
+    def _paced(self, every: int) -> Iterator[int]:
+        return ptx.paced(range(self.pieces), every, max(self.pieces, 8))
+
     def statistics(
         self,
         x: Source,
@@ -80,11 +83,11 @@ class RowNorm:
         mean = None
         if self.centred:
             sums = RowSums(chains=2)
-            for j in ptx.paced(range(self.pieces), every):
+            for j in self._paced(every):
                 sums.add(x(j))
             mean = [_divide(total, self.width) for total in self.total(sums.result())]
         sums = RowSums(chains=2)
-        for j in ptx.paced(range(self.pieces), every):
+        for j in self._paced(every):
             deviation = self.centre(x(j), mean)
             if mean is not None and drop_padding is not None:
                 deviation = drop_padding(j, deviation)
@@ -149,7 +152,7 @@ class RowNorm:
         # A long row leaves few registers free, and a parameter's sums take most of those.
         read_ahead = 8 if self.pieces <= 4 else 4 if weight_sums is None and bias_sums is None else 1
         along, plain = RowSums(), RowSums()
-        for j in ptx.paced(range(self.pieces), read_ahead):
+        for j in self._paced(read_ahead):
             dy = upstream(j)
             if bias_sums is not None:
                 bias_sums(j, dy)

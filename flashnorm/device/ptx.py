@@ -11,7 +11,6 @@ DType = Any  # a numeric class of the DSL, such as cutlass.BFloat16
 _Item = TypeVar("_Item")
 
 NAN_PAIR = 0x7FFF7FFF  # two NaNs, in bf16 and in fp16 alike
-_MOST_PIECES = 8  # in a row of 128; nothing follows the last, so it needs no pacing
 _CONSTRAINTS = {Float32: "f", Int32: "r", Int64: "l", Boolean: "b"}
 
 
@@ -79,6 +78,10 @@ def bits_of(x: Float32) -> Int32:
     return _asm("mov.b32 $0, $1;", [Int32], x, pure=True)[0]
 
 
+def float_of(word: Int32) -> Float32:
+    return _asm("mov.b32 $0, $1;", [Float32], word, pure=True)[0]
+
+
 def low_bits(count: Int32) -> Int32:
     """A word with its `count` lowest bits set; a count above 32 sets all."""
     return _asm("bmsk.clamp.b32 $0, 0, $1;", [Int32], count, pure=True)[0]
@@ -89,17 +92,22 @@ def stop_reordering() -> None:
     _asm("pmevent 0;", [])
 
 
-def paced(items: Iterable[_Item], every: int) -> Iterator[_Item]:
+def paced(items: Iterable[_Item], every: int, total: int = 8) -> Iterator[_Item]:
     """Yields a row's pieces a few at a time. The assembler would start on many at once, and run out of registers."""
     for count, item in enumerate(items, start=1):
         yield item
-        if count % every == 0 and count < _MOST_PIECES:
+        if count % every == 0 and count < total:  # nothing follows the last
             stop_reordering()
 
 
 def opaque(x: Int32) -> Int32:
     """`x`, hidden from the optimiser so that what derives from it is computed here and not kept in registers."""
     return _asm("mov.b32 $0, $1;", [Int32], x)[0]
+
+
+def settled(x: Float32) -> Float32:
+    """`x`, computed by now: the optimiser would delay it to its use, behind a wait that it could have overlapped."""
+    return _asm("mov.b32 $0, $1;", [Float32], x)[0]
 
 
 def _pair_type(dtype: DType) -> str:
@@ -155,6 +163,15 @@ def load_or(default: float, address: Int64, wanted: Boolean, dtype: DType = Floa
     return _asm(text, [dtype] * count, address, Boolean(wanted), dtype(default))
 
 
+def load_half_or_zero(address: Int64, wanted: Boolean) -> Int32:
+    """16 bits of global memory, in the low half of a word."""
+    return _asm("mov.b32 $0, 0; @$2 ld.global.nc.u16 $0, [$1];", [Int32], address, Boolean(wanted))[0]
+
+
+def store_half(address: Int64, word: Int32, wanted: Boolean) -> None:
+    _asm("@$0 st.global.u16 [$1], $2;", [], Boolean(wanted), address, word)
+
+
 def store(space: str, address: Int32 | Int64, values: Sequence[Any], wanted: Boolean | bool = True) -> None:
     width, operands = _vector(len(values), 2)
     _asm(f"@$0 st.{space}{width} [$1], {operands};", [], Boolean(wanted), address, *values)
@@ -162,6 +179,26 @@ def store(space: str, address: Int32 | Int64, values: Sequence[Any], wanted: Boo
 
 def add_to_global(address: Int64, x: Float32) -> None:
     _asm("red.relaxed.gpu.global.add.f32 [$0], $1;", [], address, x)
+
+
+def take_ticket(counter: Int64, wanted: Boolean) -> Int32:
+    """Adds 1 to a counter in global memory, and returns what it held."""
+    text = "mov.b32 $0, 0; @$2 atom.relaxed.gpu.global.add.u32 $0, [$1], 1;"
+    return _asm(text, [Int32], counter, Boolean(wanted))[0]
+
+
+def wait_for_turn(counter: Int64, turn: Int32) -> None:
+    text = """{ .reg .pred early; .reg .b32 now;
+        retry: ld.acquire.gpu.global.b32 now, [$0];
+        setp.lt.s32 early, now, $1;
+        @early bra retry; }
+        fence.proxy.async.global;"""
+    _asm(text, [], counter, Int32(turn))
+
+
+def end_turn(counter: Int64) -> None:
+    """After this thread's bulk writes have completed."""
+    _asm("fence.proxy.async.global; red.release.gpu.global.add.u32 [$0], 1;", [], counter)
 
 
 def prefetch_to_l1(addresses: Sequence[Int64], wanted: Boolean) -> None:

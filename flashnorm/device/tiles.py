@@ -1,10 +1,11 @@
 """16-bit tiles in shared memory, and a warp's 16 rows of one in the MMA's register layout.
 
-A tile is a row of blocks of 64 columns, each block row-major under the 128-byte swizzle that TMA and the tensor cores
-share. In registers, lane l holds rows l // 4 and l // 4 + 8. Piece j is columns 16j to 16j + 15, of which the lane
-has 2t, 2t + 1, 2t + 8 and 2t + 9, with t = l % 4.
+A tile is a row of blocks of 64 columns, or of 32 or 16 if its width needs that. Each block is row-major, under the
+swizzle that TMA and the tensor cores share. In registers, lane l holds rows l // 4 and l // 4 + 8. Piece j is
+columns 16j to 16j + 15, of which the lane has 2t, 2t + 1, 2t + 8 and 2t + 9, with t = l % 4.
 """
 
+import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -17,10 +18,10 @@ from flashnorm.device.pieces import Piece, Source
 
 WARP_ROWS = 16
 PIECE_COLUMNS = 16
-BLOCK_COLUMNS = 64
-_ROW_BYTES = 2 * BLOCK_COLUMNS
+WIDEST_BLOCK = 64
 
 Words = list[Int32]  # a piece as four pairs of 16-bit values: the MMA's A operand for 16 columns
+Numbered = Iterable[tuple[int, Piece]]  # pieces with their numbers, in any order
 
 
 def lane_index() -> Int32:
@@ -71,7 +72,7 @@ class GlobalRows(NamedTuple):
     @classmethod
     def of(cls, tensor: cute.Tensor, batch: Int32, head: Int32, first: Int32, count: Int32) -> "GlobalRows":
         """`tensor` is (row, channel, head, batch)."""
-        row_stride, _, head_stride, batch_stride = (Int64(stride) * 2 for stride in tensor.stride)
+        row_stride, _, head_stride, batch_stride = (Int64(x) * (tensor.element_type.width // 8) for x in tensor.stride)
         offset = Int64(batch) * batch_stride + Int64(head) * head_stride + Int64(first) * row_stride
         return cls(Int64(tensor.iterator.toint()) + offset, row_stride, Int32(count))
 
@@ -79,7 +80,7 @@ class GlobalRows(NamedTuple):
 class Tile:
     def __init__(self, address: Int32, rows: int, columns: int, dtype: ptx.DType) -> None:
         self.address, self.rows, self.columns, self.dtype = address, rows, columns, dtype
-        self.size = 2 * rows * columns
+        self.size, self.block_columns = 2 * rows * columns, math.gcd(columns, WIDEST_BLOCK)
 
     @classmethod
     def allocate(
@@ -95,25 +96,27 @@ class Tile:
     def narrowed(self, columns: int) -> "Tile":
         return Tile(self.address, self.rows, columns, self.dtype)
 
-    @staticmethod
-    def layout(rows: int, columns: int, block_rows: int) -> cute.Layout:
-        shape = (rows, (BLOCK_COLUMNS, columns // BLOCK_COLUMNS))
-        return cute.make_layout(shape, stride=(BLOCK_COLUMNS, (1, block_rows * BLOCK_COLUMNS)))
+    def swizzle(self) -> cute.Swizzle:
+        return cute.make_swizzle((self.block_columns // 16).bit_length(), 4, 3)
+
+    def layout(self, rows: int, columns: int) -> cute.Layout:
+        block = self.block_columns
+        return cute.make_layout((rows, (block, columns // block)), stride=(block, (1, self.rows * block)))
 
     def _view(self, offset: Int32 | int, rows: int, columns: int) -> cute.Tensor:
         start = cute.make_ptr(self.dtype, self.address + offset, cute.AddressSpace.smem, assumed_align=1024)
-        swizzled = cute.recast_ptr(start, cute.make_swizzle(3, 4, 3), self.dtype)
-        return cute.make_tensor(swizzled, self.layout(rows, columns, self.rows))
+        return cute.make_tensor(cute.recast_ptr(start, self.swizzle(), self.dtype), self.layout(rows, columns))
 
     def tensor(self) -> cute.Tensor:
         return self._view(0, self.rows, self.columns)
 
     def row_block(self, index: Int32) -> cute.Tensor:
         """64 of the rows."""
-        return self._view(index * (64 * _ROW_BYTES), 64, self.columns)
+        return self._view(index * (64 * 2 * self.block_columns), 64, self.columns)
 
-    def column_block(self, index: Int32) -> cute.Tensor:
-        return self._view(index * (self.rows * _ROW_BYTES), self.rows, BLOCK_COLUMNS)
+    def columns_from(self, block: Int32) -> cute.Tensor:
+        """64 of the columns."""
+        return self._view(block * (self.rows * 2 * self.block_columns), self.rows, 64)
 
     def warp_rows(self, index: Int32) -> "WarpRows":
         return WarpRows(self, index)
@@ -123,14 +126,19 @@ class WarpRows(Invariant):
     """Rows 16 * index to 16 * index + 15 of a tile. All lanes of one warp call each method together."""
 
     def __init__(self, tile: Tile, index: Int32) -> None:
-        self.start = tile.address + index * (WARP_ROWS * _ROW_BYTES)
-        self.block_bytes, self.columns, self.dtype = tile.rows * _ROW_BYTES, tile.columns, tile.dtype
+        self.block_columns, self.row_bytes = tile.block_columns, 2 * tile.block_columns
+        self.start = tile.address + index * (WARP_ROWS * self.row_bytes)
+        self.block_bytes, self.columns, self.dtype = tile.rows * self.row_bytes, tile.columns, tile.dtype
         self.pieces = tile.columns // PIECE_COLUMNS
 
+    def _twist(self, row: Int32 | int) -> Int32:
+        """What the swizzle XORs into the number of a row's 16-byte vectors."""
+        return (row >> ((WIDEST_BLOCK // self.block_columns).bit_length() - 1)) & (self.block_columns // 8 - 1)
+
     def _matrix_address(self, j: int) -> Int32:
-        lane = lane_index()
-        in_block = (lane & 15) * _ROW_BYTES + (((lane >> 4) ^ (lane & 7)) << 4)
-        return self.start + (in_block ^ (j % 4 * 32)) + j // 4 * self.block_bytes
+        lane, (block, piece) = lane_index(), divmod(j, self.block_columns // PIECE_COLUMNS)
+        in_block = (lane & 15) * self.row_bytes + (((lane >> 4) ^ self._twist(lane)) << 4)
+        return self.start + (in_block ^ (piece * 32)) + block * self.block_bytes
 
     def words(self, j: int) -> Words:
         return ptx.load_matrices(self._matrix_address(j))
@@ -146,10 +154,10 @@ class WarpRows(Invariant):
     def put(self, j: int, words: Words) -> None:
         ptx.store_matrices(self._matrix_address(j), words)
 
-    def write_words(self, pieces: Iterable[Words], held_back: int = 8) -> None:
+    def _write_numbered_words(self, pieces: Iterable[tuple[int, Words]], held_back: int) -> None:
         """The stores trail behind, since the assembler will not lift the next pieces' loads above them."""
         waiting = []
-        for entry in enumerate(ptx.paced(pieces, every=min(2 * held_back, 4))):
+        for entry in ptx.paced(pieces, every=min(2 * held_back, 4), total=max(self.pieces, 8)):
             waiting.append(entry)
             if len(waiting) > held_back:
                 self.put(*waiting.pop(0))
@@ -157,8 +165,14 @@ class WarpRows(Invariant):
             self.put(*entry)
         cute.arch.sync_warp()
 
+    def write_words(self, pieces: Iterable[Words], held_back: int = 8) -> None:
+        self._write_numbered_words(enumerate(pieces), held_back)
+
+    def write_numbered(self, pieces: Numbered, held_back: int = 8) -> None:
+        self._write_numbered_words(((j, pack_piece(piece, self.dtype)) for j, piece in pieces), held_back)
+
     def write(self, pieces: Iterable[Piece], held_back: int = 8) -> None:
-        self.write_words((pack_piece(piece, self.dtype) for piece in pieces), held_back)
+        self.write_numbered(enumerate(pieces), held_back)
 
     def write_combined(self, operation: str, pieces: Iterable[Piece], other: "WarpRows") -> None:
         """Writes `pieces` plus ("add") or times ("mul") `other`, in 16 bits: a third of the instructions of fp32."""
@@ -170,25 +184,34 @@ class WarpRows(Invariant):
             for j, piece in enumerate(pieces)
         )
 
-    def _vectors(self) -> Iterator[tuple[Int32, Int32, Int32]]:
-        """This lane's 16-byte vectors when the warp walks along rows: (row, byte in the row, shared address)."""
-        lanes_per_row = self.columns // 8
+    def _vectors(self) -> Iterator[tuple[int, Int32, Int32, Int32]]:
+        """This lane's 16-byte vectors when the warp walks along rows, one stretch of columns after the other:
+        (rows since the stretch's first step, row, byte in the row, shared address)."""
+        stretch = self.columns & -self.columns
+        lanes_per_row, lanes_per_block = stretch // 8, self.block_columns // 8
         lane = ptx.opaque(lane_index())
         top, vector = lane >> (lanes_per_row.bit_length() - 1), lane & (lanes_per_row - 1)
-        start = self.start + (vector >> 3) * self.block_bytes + top * _ROW_BYTES
-        swizzled = ((vector & 7) ^ top) << 4
-        for step in range(0, WARP_ROWS, 32 // lanes_per_row):
-            yield top + step, vector << 4, start + (swizzled ^ (step % 8 << 4)) + step * _ROW_BYTES
+        start = self.start + (vector >> (lanes_per_block.bit_length() - 1)) * self.block_bytes + top * self.row_bytes
+        swizzled = ((vector & (lanes_per_block - 1)) ^ (top if lanes_per_block == 8 else self._twist(top))) << 4
+        for first in range(0, self.columns, stretch):
+            for step in range(0, WARP_ROWS, 32 // lanes_per_row):
+                offset = step * self.row_bytes + first // self.block_columns * self.block_bytes
+                yield (
+                    step,
+                    top + step,
+                    (vector << 4) + 2 * first,
+                    start + (swizzled ^ (self._twist(step) << 4)) + offset,
+                )
 
     def _global_vectors(self, rows: GlobalRows) -> Iterator[tuple[Int32, Int64, Boolean]]:
         """(shared address, global address, whether the row exists)."""
-        address, step = None, rows.stride * (256 // self.columns)
-        for row, offset, shared in self._vectors():
-            address = rows.address + Int64(row) * rows.stride + Int64(offset) if address is None else address + step
+        address, stride = rows.address, rows.stride * (256 // (self.columns & -self.columns))
+        for step, row, offset, shared in self._vectors():
+            address = rows.address + Int64(row) * rows.stride + Int64(offset) if step == 0 else address + stride
             yield shared, address, row < rows.count
 
     def fill_from(self, first_row: Int32, word: Int32) -> None:
-        for row, _, address in self._vectors():
+        for _, row, _, address in self._vectors():
             ptx.store("shared", address, [word] * 4, wanted=row >= first_row)
         ptx.fence_for_async_proxy()
         cute.arch.sync_warp()
@@ -224,7 +247,16 @@ def clear_rows_from(rows: cutlass.Constexpr[WarpRows], first_row: Int32) -> None
 def operand_registers(pieces: Sequence[Words], dtype: ptx.DType) -> cute.Tensor:
     """The MMA's A operand, 64 rows by 16 columns for each piece."""
     operand = cute.make_rmem_tensor(((2, 2, 2), 1, len(pieces)), dtype)
+    write_operand(operand, pieces)
+    return operand
+
+
+def write_operand(operand: cute.Tensor, pieces: Sequence[Words]) -> None:
     as_words = cute.recast_tensor(operand, Int32)
     for i, word in enumerate(word for piece in pieces for word in piece):
         as_words[i] = word
-    return operand
+
+
+def read_operand(operand: cute.Tensor) -> list[Words]:
+    as_words = cute.recast_tensor(operand, Int32)
+    return [[as_words[first + i] for i in range(4)] for first in range(0, cute.size(as_words), 4)]

@@ -1,5 +1,7 @@
 """TMA loads of one head's rows into a `Tile`, starting at any row."""
 
+from typing import Protocol
+
 from cutlass import Int32, cute
 from cutlass.cute.nvgpu import cpasync
 
@@ -8,15 +10,23 @@ from flashnorm.device.tiles import Tile
 Descriptor = tuple[cute.CopyAtom, cute.Tensor]
 
 
+class Box(Protocol):
+    rows: int
+    columns: int
+
+    def tensor(self) -> cute.Tensor: ...
+
+
 def describe(tensor: cute.Tensor, rows: int) -> Descriptor:
     """On the host, for a (row, channel, head, batch) tensor. Rows past its end arrive as zeros."""
     columns = tensor.shape[1]
-    layout = cute.make_composed_layout(cute.make_swizzle(3, 4, 3), 0, Tile.layout(rows, columns, rows))
+    like = Tile(0, rows, columns, tensor.element_type)
+    layout = cute.make_composed_layout(like.swizzle(), 0, like.layout(rows, columns))
     atom, coordinates = cpasync.make_tiled_tma_atom(cpasync.CopyBulkTensorTileG2SOp(), tensor, layout, (rows, columns))
     return atom, coordinates
 
 
-def _partition(source: Descriptor, tile: Tile, batch: Int32, head: Int32, row: Int32) -> tuple[cute.Tensor, ...]:
+def partition(source: Descriptor, tile: Box, batch: Int32, head: Int32, row: Int32) -> tuple[cute.Tensor, ...]:
     atom, coordinates = source
     from_row = cute.domain_offset((row, 0), coordinates[None, None, head, batch])
     box = cute.local_tile(from_row, (tile.rows, tile.columns), (0, 0))
@@ -26,10 +36,10 @@ def _partition(source: Descriptor, tile: Tile, batch: Int32, head: Int32, row: I
 
 def load(source: Descriptor, tile: Tile, batch: Int32, head: Int32, row: Int32, barrier: cute.Pointer) -> None:
     """For a whole warp. `tile.size` bytes complete on the barrier."""
-    destination, box = _partition(source, tile, batch, head, row)
+    destination, box = partition(source, tile, batch, head, row)
     cute.copy(source[0], box, destination, tma_bar_ptr=barrier)
 
 
 def prefetch(source: Descriptor, tile: Tile, batch: Int32, head: Int32, row: Int32) -> None:
     """Brings what `load` would read into L2."""
-    cute.prefetch(source[0], _partition(source, tile, batch, head, row)[1])
+    cute.prefetch(source[0], partition(source, tile, batch, head, row)[1])

@@ -3,6 +3,7 @@
 from torch import Tensor
 
 from flashnorm import reference
+from flashnorm.rowwise import ops
 from flashnorm.runtime import checks
 from flashnorm.runtime.routes import choose_route
 from flashnorm.spec import Norm, Rope
@@ -11,9 +12,10 @@ from flashnorm.spec import Norm, Rope
 def norm_rope(x: Tensor, norm: Norm | None = None, rope: Rope | None = None) -> Tensor:
     """The norm and rotation that attention applies to q and k, alone. `x` is [B, S, H, D] or [T, H, D]."""
     checks.check_floating("x", x)
-    if x.dim() not in (3, 4):
-        raise ValueError(f"x must have shape [B, S, H, D] or [T, H, D], got {list(x.shape)}")
+    if x.dim() not in (3, 4) or x.shape[-1] == 0 or x.shape[-2] == 0:
+        raise ValueError(f"x must have shape [B, S, H, D] or [T, H, D] with H and D at least 1, got {list(x.shape)}")
     checks.check_head_norm("norm", norm, "x", x)
     checks.check_rope("rope", rope, "x", x)
-    choose_route(x, lambda: "norm_rope has no kernel of its own")
-    return reference.norm_rope(x, norm, rope)
+    if choose_route(x, lambda: ops.common_obstacle(x) or ops.width_obstacle(x, norm, rope)) != "fused":
+        return reference.norm_rope(x, norm, rope)
+    return x if norm is None and rope is None else ops.norm_rope(x, norm, rope)

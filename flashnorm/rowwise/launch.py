@@ -1,5 +1,6 @@
 """From an operator's arguments to the row-wise kernels' launches."""
 
+import functools
 from typing import NamedTuple
 
 import torch
@@ -7,11 +8,15 @@ from torch import Tensor
 
 from flashnorm.rowwise.variant import Variant
 from flashnorm.runtime import cache, gpu
-from flashnorm.spec import NormVariant
+from flashnorm.spec import NormCode, NormVariant, RopeVariant
 
 FORWARD = "flashnorm.rowwise.norm_kernels:NormForward"
 BACKWARD = "flashnorm.rowwise.norm_kernels:NormBackward"
 SUM = "flashnorm.rowwise.sum_kernel:SumParameterGradients"
+
+# On one multiprocessor: whole waves at the usual occupancies. The backward has sums to write for each thread.
+_FORWARD_THREADS, _BACKWARD_THREADS = 3072, 1536
+_MOST_PARTS = 2048  # the sum kernel has few CTAs, and beyond this is slower than two passes
 
 
 class Call(NamedTuple):
@@ -19,7 +24,10 @@ class Call(NamedTuple):
     cu_seqlens: Tensor | None
     weight: Tensor | None
     bias: Tensor | None
-    centred: bool
+    cos: Tensor | None
+    sin: Tensor | None
+    norm: int  # a NormCode
+    rope: int  # a RopeCode
     eps: float
     weight_offset: float
 
@@ -27,44 +35,62 @@ class Call(NamedTuple):
     def parameters(self) -> list[Tensor]:
         return [tensor for tensor in (self.weight, self.bias) if tensor is not None]
 
-    def variant(self, residual: bool) -> Variant:
-        norm = NormVariant.of(self.centred, True, self.weight, self.bias)
-        return Variant(self.x.dtype, self.x.shape[-2], self.x.shape[-1], self.x.dim() == 3, norm, residual)
+    def variant(self, residual: bool, wide_upstream: bool = False) -> Variant:
+        x, code = self.x, self.norm
+        spanned = x.shape[-2] if code & NormCode.ACROSS_HEADS else 1
+        norm = NormVariant.of(bool(code & NormCode.CENTRED), spanned > 1, self.weight, self.bias) if code else None
+        rope = RopeVariant.of(self.cos, self.sin, self.rope)
+        packed = self.cu_seqlens is not None
+        return Variant(x.dtype, spanned, x.shape[-1], x.dim(), packed, norm, rope, residual, wide_upstream)
 
-    def settings(self) -> tuple[object, ...]:
-        return gpu.flat(self.cu_seqlens), gpu.flat(self.weight), gpu.flat(self.bias), self.eps, self.weight_offset
+    def settings(self, slots: int) -> tuple[object, ...]:
+        """The fields of thread.Settings."""
+        tables = gpu.aligned_table(self.cos), gpu.aligned_table(self.sin)
+        flat = gpu.flat(self.cu_seqlens), gpu.flat(self.weight), gpu.flat(self.bias)
+        return (*flat, tables, self.eps, self.weight_offset, slots)
+
+    def slots(self, variant: Variant, threads: int = _BACKWARD_THREADS) -> int:
+        """How many tokens the grid takes at a time, with `threads` on each multiprocessor."""
+        heads, head_dim = self.x.shape[-2:]
+        wanted = threads * gpu.multiprocessors(self.x.get_device()) // (heads * _lanes(variant))
+        return max(min(self.x.numel() // (heads * head_dim), wanted), 1)
+
+    def allocate_sums(self, slots: int) -> Tensor:
+        return self.x.new_empty((len(self.parameters), slots, *self.x.shape[-2:]), dtype=torch.float32)
 
 
-def _ctas(x: Tensor, variant: Variant, threads_per_multiprocessor: int) -> int:
-    each = min(max(threads_per_multiprocessor // variant.threads, 1), 32)
-    return min(x.numel() // variant.width, each * gpu.multiprocessors(x.get_device()))
+@functools.cache
+def _lanes(variant: Variant) -> int:
+    return variant.layout.lanes
 
 
-def forward(call: Call, residual: Tensor | None) -> Tensor:
+def forward(call: Call, residual: Tensor | None = None) -> Tensor:
     x, out = call.x, gpu.empty_like(call.x)
     if x.numel() > 0:
         variant = call.variant(residual is not None)
         tensors = (gpu.aligned_rows(x), None if residual is None else gpu.aligned_rows(residual), out)
-        cache.launch(FORWARD, variant, x.get_device(), *tensors, call.settings(), _ctas(x, variant, 4096))
+        cache.launch(FORWARD, variant, x.get_device(), tensors, call.settings(call.slots(variant, _FORWARD_THREADS)))
     return out
 
 
-def backward(call: Call, upstream: Tensor) -> list[Tensor]:
-    """The gradients of x and of the parameters that are there."""
-    x, variant = call.x, call.variant(residual=False)
+def backward(call: Call, upstream: Tensor, residual: Tensor | None = None) -> list[Tensor]:
+    """The gradients of x, with `residual` added, and of the parameters that are there. `upstream` may be fp32."""
+    x, variant = call.x, call.variant(residual is not None, upstream.dtype == torch.float32)
     if x.numel() == 0:
         return [tensor.new_zeros(tensor.shape) for tensor in (x, *call.parameters)]
-    dx = gpu.empty_like(x)
-    sums = x.new_empty((len(call.parameters), _ctas(x, variant, 1024), *x.shape[-2:]), dtype=torch.float32)
-    tensors = (gpu.aligned_rows(x), gpu.aligned_rows(upstream), dx, sums)
-    cache.launch(BACKWARD, variant, x.get_device(), *tensors, call.settings())
+    dx, slots = gpu.empty_like(x), call.slots(variant)
+    inputs = [None if t is None else gpu.aligned_rows(t) for t in (x if call.norm else None, upstream, residual)]
+    sums = call.allocate_sums(slots)
+    cache.launch(BACKWARD, variant, x.get_device(), (*inputs, dx), sums, call.settings(slots))
     return [dx, *sum_parameter_gradients(sums, call.parameters)]
 
 
-def sum_parameter_gradients(parts: Tensor, parameters: list[Tensor]) -> list[Tensor]:
+def sum_parameter_gradients(parts: Tensor, parameters: list[Tensor], *, one_launch: bool = False) -> list[Tensor]:
     """`parts` is fp32 [parameter, part, head, channel]. Each gradient gets its parameter's shape and dtype."""
     gradients = [gpu.empty_like(parameter) for parameter in parameters]
     if gradients:
+        if not one_launch and parts.shape[1] * parts.shape[2] > _MOST_PARTS:
+            parts = parts.sum(1, keepdim=True)
         dtypes = tuple(gradient.dtype for gradient in gradients)
         cache.launch(SUM, dtypes, parts.get_device(), parts, [gpu.flat(gradient) for gradient in gradients])
     return gradients

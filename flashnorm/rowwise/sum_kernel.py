@@ -25,7 +25,9 @@ class SumParameterGradients:
     def __call__(self, parts: cute.Tensor, gradients: Sequence[cute.Tensor], stream: CUstream) -> None:
         """`parts` is [parameter, part, head, channel]. A gradient with fewer heads sums runs of neighbouring ones."""
         self.sum_parameter_gradients(parts, gradients).launch(
-            grid=(parts.shape[2] * parts.shape[3] // SIDE, len(self.dtypes), 1), block=(SIDE, SIDE, 1), stream=stream
+            grid=(cute.ceil_div(parts.shape[2] * parts.shape[3], SIDE), len(self.dtypes), 1),
+            block=(SIDE, SIDE, 1),
+            stream=stream,
         )
 
     @cute.kernel
@@ -42,12 +44,13 @@ class SumParameterGradients:
         lane, warp, _ = cute.arch.thread_idx()
         parts, heads, channels = mParts.shape
         run = heads * channels // cute.size(mGradient)
-        first_head, channel = first // channels * run, first % channels + lane
+        element = cutlass.min(first + lane, cute.size(mGradient) - 1)
+        first_head, channel = element // channels * run, element % channels
         total = Float32(0.0)
         for term in cutlass.range(warp, parts * run, SIDE, unroll=8):
             total += mParts[term // run, first_head + term % run, channel]
         sSums[warp, lane] = total
         cute.arch.sync_threads()
         total = across_lanes([sSums[lane, warp]], SIDE, operator.add)[0]
-        if lane == 0:
+        if (lane == 0) & (first + warp < cute.size(mGradient)):
             mGradient[first + warp] = total.to(mGradient.element_type)

@@ -1,32 +1,56 @@
-"""What the row-wise kernels are compiled for."""
+"""What the row-wise kernels are compiled for, and how they spread a token over threads.
 
+A head is cut into units of two vectors, such that RoPE's pairs stay within a unit. A power of two of neighbouring
+lanes takes a head. A norm across heads gives a whole token to one CTA; otherwise the heads are independent.
+"""
+
+import math
 from typing import NamedTuple
 
 import torch
 
-from flashnorm.spec import NormVariant
+from flashnorm.spec import NormVariant, RopeVariant
 
-VECTOR = 8  # 16-bit values in one 16-byte access
 MAX_THREADS = 512
-MAX_WIDTH = 4 * VECTOR * MAX_THREADS
+MAX_VALUES = 32  # of one row in one thread
+MAX_ROWS = 2**30 - 1024  # leaves room to add a window to a row number in 32 bits
+_THREADS_FOR_HEADS = 256
+
+
+class Layout(NamedTuple):
+    vector: int  # values
+    lanes: int  # for one head
+    units: int  # in one thread
+    threads: int
+    padded: bool  # whether a row's threads have room for more than its values
+
+    @classmethod
+    def of(cls, spanned_heads: int, head_dim: int, half: int, interleaved: bool) -> "Layout | None":
+        """`half` is RoPE's, or 0. None if the rows are too wide."""
+        vector = math.gcd(8, head_dim // 2, 2 * half if interleaved else half)
+        units = head_dim // (2 * vector)
+        lanes = min(1 << (units - 1).bit_length(), 32, (1 << (MAX_THREADS // spanned_heads).bit_length()) // 2)
+        if lanes == 0 or 2 * vector * -(-units // lanes) > MAX_VALUES:
+            return None
+        threads = _THREADS_FOR_HEADS if spanned_heads == 1 else 32 * -(-spanned_heads * lanes // 32)
+        padded = units % lanes != 0 or (spanned_heads > 1 and threads != spanned_heads * lanes)
+        return cls(vector, lanes, -(-units // lanes), threads, padded)
 
 
 class Variant(NamedTuple):
     dtype: torch.dtype
-    heads: int
+    spanned_heads: int  # by the norm
     head_dim: int
-    packed: bool
-    norm: NormVariant
-    residual: bool
+    rank: int
+    packed: bool  # whether there are boundaries, outside which the rows are 0
+    norm: NormVariant | None
+    rope: RopeVariant | None
+    residual: bool  # is added to the result, or to the gradient
+    wide_upstream: bool = False  # fp32
 
     @property
-    def width(self) -> int:
-        return self.heads * self.head_dim
-
-    @property
-    def vectors_per_thread(self) -> int:
-        return 1 if self.width <= 32 * VECTOR else max(2, -(-self.width // (VECTOR * MAX_THREADS)))
-
-    @property
-    def threads(self) -> int:
-        return 32 * -(-self.width // (32 * VECTOR * self.vectors_per_thread))
+    def layout(self) -> Layout:
+        half, interleaved = (0, False) if self.rope is None else self.rope[:2]
+        layout = Layout.of(self.spanned_heads, self.head_dim, half, interleaved)
+        assert layout is not None
+        return layout

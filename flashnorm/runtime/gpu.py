@@ -1,6 +1,7 @@
 """What the GPU is, and what our kernels need of a tensor."""
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -75,6 +76,17 @@ def aligned_rows(x: Tensor) -> Tensor:
     for stride in outer:
         misalignment |= stride
     return x if last == 1 and misalignment % 8 == 0 else empty_like(x).copy_(x)
+
+
+def aligned_table(x: Tensor | None) -> Tensor | None:
+    """The same for RoPE's cos or sin, whose rows need be no better aligned than a contiguous table's."""
+    if x is None:
+        return None
+    *outer, last = x.stride()
+    size = x.element_size()
+    unit = math.gcd(x.shape[-1] * size, 16)
+    in_place = last == 1 and math.gcd(unit, x.data_ptr(), *[stride * size for stride in outer]) == unit
+    return x if in_place else x.new_empty(x.shape).copy_(x)
 
 
 def flat(x: Tensor | None) -> Tensor | None:

@@ -54,19 +54,23 @@ def poisoned_allocations() -> Iterator[None]:
         torch.use_deterministic_algorithms(before[0], warn_only=before[1])
 
 
-def judge(problem: Problem, tensors: Tensors, results: Tensors) -> list[Verdict]:
+def judge(problem: Problem, tensors: Tensors, *runs: Tensors) -> list[Verdict]:
     plain = problem.run(reference, tensors)
     exact = problem.run(reference, {name: x.double() for name, x in tensors.items()})
-    for name, result in results.items():
+    verdicts = []
+    for name, result in (item for results in runs for item in results.items()):
         if (result.shape, result.dtype) != (plain[name].shape, plain[name].dtype):
             raise AssertionError(
                 f"{name} is {result.dtype} {result.shape}, not {plain[name].dtype} {plain[name].shape}"
             )
-    return [Verdict(name, Error.of(x, exact[name]), Error.of(plain[name], exact[name])) for name, x in results.items()]
+        verdicts.append(Verdict(name, Error.of(result, exact[name]), Error.of(plain[name], exact[name])))
+    return verdicts
 
 
 def check(problem: Problem, tensors: Tensors) -> list[Verdict]:
     """Runs flashnorm on the current backend, and judges the output and every gradient."""
     with poisoned_allocations():
         results = problem.run(flashnorm, tensors)
-    return judge(problem, tensors, results)
+    # Poisoning also fixes the order in which dq is summed, so the default needs a run of its own.
+    unordered = problem.run(flashnorm, tensors)
+    return judge(problem, tensors, results, {n: x for n, x in unordered.items() if not torch.equal(x, results[n])})

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from flashnorm.runtime.checks import parameter_shapes
-from flashnorm.spec import Norm
+from flashnorm.spec import Norm, Rope
 
 Tensors = dict[str, Tensor]
 
@@ -25,6 +25,18 @@ class RandomNorm(NamedTuple):
     weight_offset: float = 0.0
 
 
+class RandomRope(NamedTuple):
+    channels: int | None = None  # that turn; by default all
+    interleaved: bool = False
+    before_norm: bool = False
+    batched: bool = False  # [B, S, R/2] tables, for a dense batch
+    fp32: bool = True
+
+
+def is_differentiable(name: str) -> bool:
+    return not name.endswith(("upstream", "_cos", "_sin"))
+
+
 @dataclasses.dataclass(frozen=True)
 class Problem:
     """A dense batch if `queries` and `keys` are ints, and a packed one if they list each sequence's length."""
@@ -38,6 +50,7 @@ class Problem:
     group: int = 1
     dtype: torch.dtype = torch.bfloat16
     norms: Mapping[str, RandomNorm] = dataclasses.field(default_factory=dict)  # "q", "k", "v" or "out"
+    ropes: Mapping[str, RandomRope] = dataclasses.field(default_factory=dict)  # "q" or "k"
     options: Mapping[str, Any] = dataclasses.field(default_factory=dict)
 
     def _shape(self, lengths: int | tuple[int, ...], heads: int) -> tuple[int, ...]:
@@ -45,7 +58,7 @@ class Problem:
         return (*rows, heads, self.head_dim)
 
     def tensors(self, device: str, seed: int = 0) -> Tensors:
-        """q, k, v, the norms' parameters, and the upstream gradient."""
+        """q, k, v, the norms' parameters, the rotations' tables, and the upstream gradient."""
         generator = torch.Generator(device).manual_seed(seed)
 
         def normal(shape: tuple[int, ...], mean: float, deviation: float, dtype: torch.dtype = self.dtype) -> Tensor:
@@ -69,6 +82,11 @@ class Problem:
                 tensors[f"{place}_weight"] = normal(shape, 1 - norm.weight_offset, 0.3, dtype)
             if norm.bias:
                 tensors[f"{place}_bias"] = normal(shape, 0.0, 0.3, dtype)
+        for place, rope in self.ropes.items():
+            rows = tensors[place].shape[0 if rope.batched else -3 : -2]
+            angles = normal((*rows, (rope.channels or self.head_dim) // 2), 0.0, 2.0, torch.float32)
+            for name, table in (("cos", angles.cos()), ("sin", angles.sin())):
+                tensors[f"{place}_{name}"] = table.to(torch.float32 if rope.fp32 else self.dtype)
         return tensors
 
     def packing(self, device: torch.device | str) -> tuple[Any, ...]:
@@ -81,30 +99,50 @@ class Problem:
         ]
         return (*boundaries, *(max(side, default=0) for side in sides))
 
+    def steps(self, tensors: Tensors) -> dict[str, Any]:
+        """The norms and rotations, as keyword arguments."""
+        steps: dict[str, Any] = {}
+        for place, norm in self.norms.items():
+            parameters = tensors.get(f"{place}_weight"), tensors.get(f"{place}_bias")
+            steps[f"{place}_norm"] = Norm(norm.kind, *parameters, norm.eps, norm.weight_offset, norm.across_heads)
+        for place, rope in self.ropes.items():
+            tables = tensors[f"{place}_cos"], tensors[f"{place}_sin"]
+            steps[f"{place}_rope"] = Rope(*tables, rope.interleaved, rope.before_norm)
+        return steps
+
     def call(self, library: Any, tensors: Tensors, packing: tuple[Any, ...] | None = None) -> Tensor:
         """`library` is flashnorm or its reference."""
-        norms = {
-            f"{place}_norm": Norm(
-                norm.kind,
-                tensors.get(f"{place}_weight"),
-                tensors.get(f"{place}_bias"),
-                norm.eps,
-                norm.weight_offset,
-                norm.across_heads,
-            )
-            for place, norm in self.norms.items()
-        }
         packing = self.packing(tensors["q"].device) if packing is None else packing
         function = library.flashnorm_attn_varlen_func if packing else library.flashnorm_attn_func
-        out: Tensor = function(tensors["q"], tensors["k"], tensors["v"], *packing, **norms, **self.options)
+        out: Tensor = function(
+            tensors["q"], tensors["k"], tensors["v"], *packing, **self.steps(tensors), **self.options
+        )
         return out
 
     def run(self, library: Any, tensors: Tensors, packing: tuple[Any, ...] | None = None) -> Tensors:
         """The output and every gradient."""
-        leaves = {name: x.detach().requires_grad_() for name, x in tensors.items() if name != "upstream"}
-        out = self.call(library, leaves, packing)
+        leaves = {name: x.detach().requires_grad_() for name, x in tensors.items() if is_differentiable(name)}
+        out = self.call(library, tensors | leaves, packing)
         gradients = torch.autograd.grad(out, list(leaves.values()), tensors["upstream"])
         return {"out": out.detach()} | {f"d{name}": gradient for name, gradient in zip(leaves, gradients, strict=True)}
+
+
+class NormRopeProblem(Problem):
+    """`norm_rope` on q alone. Packed queries give it three dimensions."""
+
+    def tensors(self, device: str, seed: int = 0) -> Tensors:
+        return {name: x for name, x in super().tensors(device, seed).items() if name not in ("k", "v")}
+
+    def call(self, library: Any, tensors: Tensors, packing: tuple[Any, ...] | None = None) -> Tensor:
+        steps = self.steps(tensors)
+        out: Tensor = library.norm_rope(tensors["q"], steps.get("q_norm"), steps.get("q_rope"))
+        return out
+
+
+def qk_norm(heads: int, queries: int | tuple[int, ...], keys: int | tuple[int, ...], **rest: Any) -> Problem:
+    """A weighted RMSNorm on each head of q and k, then RoPE."""
+    norms, ropes = dict.fromkeys("qk", RandomNorm("rms", weight=True)), dict.fromkeys("qk", RandomRope())
+    return Problem(heads, rest.pop("head_dim", 128), queries, keys, norms=norms, ropes=ropes, **rest)
 
 
 def pffn(

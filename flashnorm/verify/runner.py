@@ -10,9 +10,10 @@ import torch
 import flashnorm
 from flashnorm.runtime import gpu
 from flashnorm.verify import accuracy
-from flashnorm.verify.problems import Problem, RandomNorm, everywhere, pffn
+from flashnorm.verify.problems import NormRopeProblem, Problem, RandomNorm, RandomRope, everywhere, pffn, qk_norm
 
 _QUERIES, _KEYS = (300, 1, 0, 129, 64, 1000, 77), (128, 5, 40, 0, 127, 128, 16)
+_LONG_KEYS = (700, 5, 40, 0, 129, 1000, 256)
 _WEIGHTED_RMS = RandomNorm("rms", weight=True)
 _AFFINE_LAYER = RandomNorm("layer", weight=True, bias=True, shape_with_heads=True, fp32=True)
 
@@ -41,6 +42,23 @@ CHECKS = {
         norms=everywhere(_AFFINE_LAYER._replace(across_heads=True)),
         options={"activation": "silu", "outer_residual": True},
     ),
+    "short-qk-norm-rope": qk_norm(4, _QUERIES, _KEYS, group=2, options={"causal": True}),
+    "long-qk-norm-rope": qk_norm(8, 1100, 1100, group=4, options={"causal": True}),
+    "long-packed-d64-window": qk_norm(4, _QUERIES, _LONG_KEYS, head_dim=64, tail=5, options={"window_size": (200, 9)}),
+    "long-d96-softcap": Problem(
+        3,
+        96,
+        700,
+        333,
+        dtype=torch.float16,
+        norms=everywhere(_AFFINE_LAYER),
+        ropes={"q": RandomRope(32, before_norm=True), "k": RandomRope(48, interleaved=True, batched=True, fp32=False)},
+        options={"softcap": 5.0, "inner_residual": True, "outer_residual": True},
+    ),
+    "long-d256": qk_norm(4, 600, 600, head_dim=256, group=2, options={"causal": True}),
+    "long-pffn": pffn(4, _QUERIES, _LONG_KEYS, affine=True),
+    "pooling": Problem(4, 128, 100, 3000, norms=everywhere(_WEIGHTED_RMS)),
+    "norm-rope": NormRopeProblem(8, 128, 1000, 0, norms={"q": _WEIGHTED_RMS}, ropes={"q": RandomRope()}),
 }
 
 

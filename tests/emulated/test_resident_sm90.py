@@ -1,4 +1,4 @@
-"""The resident and row-wise kernels, forward and backward."""
+"""The resident kernels, forward and backward."""
 
 import random
 from dataclasses import replace
@@ -8,7 +8,7 @@ import torch
 
 from flashnorm.attention.resident.variant import MAX_KEYS
 from flashnorm.verify import accuracy
-from flashnorm.verify.problems import Problem, everywhere, pffn
+from flashnorm.verify.problems import Problem, RandomRope, everywhere, pffn, qk_norm
 from flashnorm.verify.runner import CHECKS
 from tests.emulated.common import run_on_hopper, verdicts_on_hopper
 from tests.emulator.machine import Settings
@@ -19,21 +19,16 @@ pytestmark = pytest.mark.emulated
 RESIDENT = {"ResidentForward", "ResidentBackward", "SumParameterGradients"}
 PFFN = pffn(2, (130, 0, 5, 20), (100, 9, 0, 128), affine=True, tail=3)
 SOFTMAX = Problem(2, 64, 150, 200, batch=1, group=2, dtype=torch.float16, norms=everywhere(AFFINE_LAYER))
-WIDE = Problem(2, 64, 20, 9, batch=1, norms={"k": AFFINE_LAYER._replace(across_heads=True)}, options=RESIDUALS)
-
-
-@pytest.mark.parametrize(
-    ("problem", "kernels"),
-    [
-        (PFFN, RESIDENT),
-        (with_options(SOFTMAX, window_size=(90, 10)), RESIDENT),
-        (WIDE, RESIDENT | {"NormForward", "NormBackward"}),
-    ],
-    ids=["pffn", "softmax", "across-key-heads"],
+ROPE = replace(
+    qk_norm(1, 70, 50, batch=1, options=RESIDUALS),
+    ropes={"q": RandomRope(64, before_norm=True), "k": RandomRope(interleaved=True)},
 )
-def test_the_rule_holds_with_the_same_bits_in_any_order(problem, kernels):
+
+
+@each({"pffn": PFFN, "softmax": with_options(SOFTMAX, window_size=(90, 10)), "rope": ROPE})
+def test_the_rule_holds_with_the_same_bits_in_any_order(problem):
     results, launched = run_on_hopper(problem, Settings(0, multiprocessors=2))
-    assert set(launched) == kernels
+    assert set(launched) == RESIDENT
     assert_passed(accuracy.judge(problem, problem.tensors("cpu"), results))
     for seed in (1, 2):
         assert_identical(run_on_hopper(problem, Settings(seed, multiprocessors=2))[0], results)

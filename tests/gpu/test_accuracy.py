@@ -31,8 +31,9 @@ def test_what_verify_checks(problem):
 
 
 @pytest.mark.parametrize("activation", reference.ACTIVATIONS)
-def test_activations_in_fp16_where_a_poor_approximation_would_show(activation):
-    problem = Problem(2, 128, 300, 128, dtype=torch.float16, options={"activation": activation})
+@pytest.mark.parametrize("keys", [128, 300])
+def test_activations_in_fp16_where_a_poor_approximation_would_show(activation, keys):
+    problem = Problem(2, 128, 300, keys, dtype=torch.float16, options={"activation": activation})
     assert_rule(problem)
     assert_rule(with_options(problem, softmax_scale=-0.05, window_size=(30, 50)))
 

@@ -22,16 +22,15 @@ def nothing_warned_yet(monkeypatch):
 
 @each(
     {
-        "long, by PyTorch": Problem(4, 128, 300, 300, group=2, norms=NORMS, options={"causal": True}),
-        "long, by flash-attn": Problem(4, 128, (300, 0, 70, 9), (129, 50, 0, 400), tail=5, norms=NORMS),
-        "long, with a window": Problem(2, 64, 400, 257, norms=NORMS, options={"window_size": (50, 0)}),
-        "long GDPA": Problem(2, 64, 100, 257, norms=NORMS, options={"activation": "silu"}),
+        "by PyTorch": Problem(4, 32, 300, 300, group=2, norms=NORMS, options={"causal": True}),
+        "by flash-attn": Problem(4, 32, (300, 0, 70, 9), (129, 50, 0, 400), tail=5, norms=NORMS),
+        "GDPA": Problem(2, 32, 100, 257, norms=NORMS, options={"activation": "silu"}),
         "head size 40": Problem(4, 40, (90, 30), (20, 70), group=2, norms=NORMS, options={"causal": True}),
     }
 )
 def test_auto_composes_what_fused_refuses(problem):
     tensors = problem.tensors("cuda")
-    with pytest.raises(NotImplementedError, match=r"keys|head size"):
+    with pytest.raises(NotImplementedError, match="head size"):
         problem.call(flashnorm, tensors)
     with flashnorm.backend("auto"), warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
@@ -41,18 +40,15 @@ def test_auto_composes_what_fused_refuses(problem):
     assert_passed(accuracy.judge(problem, tensors, results))
 
 
-def test_rope_and_fp32_are_refused():
+def test_fp32_is_refused():
     problem = Problem(2, 64, 50, 50)
-    rope = flashnorm.Rope(*torch.rand(2, 50, 16, device="cuda"))
-    with pytest.raises(NotImplementedError, match="RoPE"):
-        replace(problem, options={"q_rope": rope}).call(flashnorm, problem.tensors("cuda"))
     with pytest.raises(NotImplementedError, match="float32"):
         problem.call(flashnorm, replace(problem, dtype=torch.float32).tensors("cuda"))
 
 
 def test_the_composed_route_compiles_without_a_graph_break():
-    problem = Problem(2, 128, 200, 200, norms=NORMS)
+    problem = Problem(2, 32, 200, 200, norms=NORMS)
     tensors = problem.tensors("cuda")
-    with flashnorm.backend("auto"), pytest.warns(flashnorm.FallbackWarning, match="128 keys"):
+    with flashnorm.backend("auto"), pytest.warns(flashnorm.FallbackWarning, match="head size"):
         out = torch.compile(problem.call, fullgraph=True, backend="aot_eager")(flashnorm, tensors, ())
     assert_passed(accuracy.judge(problem, tensors, {"out": out}))

@@ -33,8 +33,7 @@ def poisoned_run(problem, tensors, packing=None):
 @pytest.mark.parametrize("queries", [1, 127, 129])
 def test_lengths_around_a_tile(problem, queries):
     for keys in (1, 127, 128, 129, 255, 256):
-        if keys <= MAX_KEYS[problem.head_dim]:
-            assert_rule(replace(problem, batch=9, queries=queries, keys=keys))
+        assert_rule(replace(problem, batch=9, queries=queries, keys=keys))
 
 
 @each_dense
@@ -57,7 +56,7 @@ def test_the_cluster_exchange_holds_under_heavy_traffic():
         assert_identical(problem.run(flashnorm, tensors), first)
 
 
-@pytest.mark.parametrize("family", ["pffn-dense", "wide-dense"])
+@pytest.mark.parametrize("family", ["pffn-dense", "wide-dense", "streaming-dense"])
 def test_more_than_2_to_the_31_elements(family):
     problem = replace(FAMILIES[family], batch=1, queries=4096, keys=64)
     copies = 2**31 // (4096 * problem.heads * problem.head_dim) + 2
@@ -106,7 +105,7 @@ def test_causal_rows_that_see_no_key(problem):
 def test_nan_past_the_last_sequence_reaches_nothing(problem):
     tensors = problem.tensors("cuda")
     expected = problem.run(flashnorm, tensors)
-    for name in ACTIVATIONS:
+    for name in (*ACTIVATIONS, *(f"{place}_cos" for place in problem.ropes)):
         tensors[name][-problem.tail :] = torch.nan
     results = poisoned_run(problem, tensors)
     assert_identical(results, expected)
@@ -196,11 +195,23 @@ def test_degenerate_values(problem, trouble):
     assert_rule(problem, tensors)
 
 
-def test_huge_scores_without_a_norm():
-    problem = Problem(2, 128, 200, 100)
+@pytest.mark.parametrize("keys", [100, 700])
+def test_huge_scores_without_a_norm(keys):
+    problem = Problem(2, 128, 200, keys)
     tensors = problem.tensors("cuda")
     tensors["q"][:, ::5, :, 0] = 1e4
     tensors["k"][:, ::7, :, 0] = 1e4
+    assert_rule(problem, tensors)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("slope", [0.004, 0.03, -0.03])
+def test_scores_that_keep_rising_or_falling(dtype, slope):
+    """Softmax moves its peak only now and then."""
+    problem = Problem(2, 128, 200, 1500, dtype=dtype)
+    tensors = problem.tensors("cuda")
+    tensors["q"][..., 0] = 128**0.5
+    tensors["k"][..., 0] = slope * torch.arange(1500, device="cuda")[:, None]
     assert_rule(problem, tensors)
 
 
@@ -219,9 +230,10 @@ def test_an_eps_of_zero(problem):
 
 @each_family
 def test_new_lengths_and_scalars_compile_nothing(problem):
-    assert_rule(problem)
-    compiled = cache.get_kernel.cache_info().misses
     dense = isinstance(problem.queries, int)
+    for queries in (9, 3000):  # K and V on load, and in a pass of their own
+        assert_rule(replace(problem, queries=queries if dense else (queries,) * len(problem.keys)))
+    compiled = cache.get_kernel.cache_info().misses
     for queries, keys, batch in ((5000, 128, 1), (17, 9, 300)):
         lengths = (queries, keys) if dense else ((queries,) * batch, (keys,) * batch)
         norms = {place: norm._replace(eps=1e-3, weight_offset=1.0) for place, norm in problem.norms.items()}
@@ -249,9 +261,13 @@ def test_understated_maxima_within_the_kernels_limit_do_no_harm(problem):
 
 
 @each_packed
-def test_more_keys_than_stated_and_than_fit_give_nan(problem):
+def test_more_keys_than_stated_give_the_right_result_or_nan(problem):
     problem = replace(problem, queries=(50, 60, 70), keys=(30, 300, 40))
-    results = poisoned_run(problem, problem.tensors("cuda"), (*problem.packing("cuda")[:2], 70, 128))
+    tensors = problem.tensors("cuda")
+    results = poisoned_run(problem, tensors, (*problem.packing("cuda")[:2], 70, 128))
+    if problem.head_dim not in MAX_KEYS:
+        assert_passed(accuracy.judge(problem, tensors, results))
+        return
     for name in ("out", "dq"):
         assert results[name][50:110].isnan().all()
         assert results[name][:50].isfinite().all()

@@ -7,16 +7,21 @@ from dataclasses import replace
 
 import pytest
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 import flashnorm
 from flashnorm.verify.problems import pffn
-from tests.problems import FAMILIES, KEYS, QUERIES, assert_identical, each_dense, each_family, each_packed
-
-
-def leaves_of(tensors):
-    return {name: x.detach().requires_grad_() for name, x in tensors.items() if name != "upstream"}
+from tests.problems import (
+    FAMILIES,
+    KEYS,
+    QUERIES,
+    OurOperators,
+    assert_identical,
+    each_dense,
+    each_family,
+    each_packed,
+    leaves_of,
+)
 
 
 def results_of(out, leaves, upstream):
@@ -53,7 +58,7 @@ def test_nothing_is_kept_without_gradients(problem, mode):
     expected, leaves = problem.run(flashnorm, tensors)["out"], leaves_of(tensors)
     before = torch.cuda.memory_stats()["requested_bytes.all.current"]
     with mode():
-        out = problem.call(flashnorm, leaves, packing)
+        out = problem.call(flashnorm, tensors | leaves, packing)
     assert torch.cuda.memory_stats()["requested_bytes.all.current"] - before == out.nbytes
     assert torch.equal(out, expected)
 
@@ -65,7 +70,7 @@ def test_checkpointing(problem, reentrant):
     leaves = leaves_of(tensors)
 
     def call(*values):
-        return problem.call(flashnorm, dict(zip(leaves, values, strict=True)))
+        return problem.call(flashnorm, tensors | dict(zip(leaves, values, strict=True)))
 
     out = checkpoint(call, *leaves.values(), use_reentrant=reentrant)
     assert_identical(results_of(out, leaves, tensors["upstream"]), problem.run(flashnorm, tensors))
@@ -75,15 +80,16 @@ def test_checkpointing(problem, reentrant):
 def test_retain_graph(problem):
     tensors = problem.tensors("cuda")
     leaves = leaves_of(tensors)
-    out = problem.call(flashnorm, leaves)
+    out = problem.call(flashnorm, tensors | leaves)
     torch.autograd.grad(out, list(leaves.values()), torch.randn_like(out), retain_graph=True)
     assert_identical(results_of(out, leaves, tensors["upstream"]), problem.run(flashnorm, tensors))
 
 
 @each_dense
 def test_a_second_derivative_is_refused(problem):
-    leaves = leaves_of(problem.tensors("cuda"))
-    (dq,) = torch.autograd.grad(problem.call(flashnorm, leaves).sum(), leaves["q"], create_graph=True)
+    tensors = problem.tensors("cuda")
+    leaves = leaves_of(tensors)
+    (dq,) = torch.autograd.grad(problem.call(flashnorm, tensors | leaves).sum(), leaves["q"], create_graph=True)
     with pytest.raises(NotImplementedError, match="second derivative"):
         dq.square().sum().backward()
 
@@ -134,7 +140,7 @@ def test_cuda_graph_replay_with_new_values_and_lengths(problem):
     assert_identical(results, other.run(flashnorm, fresh))
 
 
-@pytest.mark.parametrize("family", ["pffn-packed", "softmax-dense", "wide-dense"])
+@pytest.mark.parametrize("family", ["pffn-packed", "softmax-dense", "wide-dense", "streaming-packed"])
 def test_torch_compile_with_changing_lengths(family):
     problem = FAMILIES[family]
     torch.compiler.reset()
@@ -145,19 +151,8 @@ def test_torch_compile_with_changing_lengths(family):
         tensors = shaped.tensors("cuda")
         leaves = leaves_of(tensors)
         with torch.compiler.set_stance("fail_on_recompile" if step == 3 else "default"):
-            out = compiled(flashnorm, leaves, shaped.packing("cuda"))
+            out = compiled(flashnorm, tensors | leaves, shaped.packing("cuda"))
         assert_identical(results_of(out, leaves, tensors["upstream"]), shaped.run(flashnorm, tensors))
-
-
-class OurOperators(TorchDispatchMode):
-    def __init__(self):
-        super().__init__()
-        self.calls = {}
-
-    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
-        if operator.namespace == "flashnorm":
-            self.calls[operator] = args
-        return operator(*args, **(kwargs or {}))
 
 
 @each_family
@@ -165,11 +160,14 @@ def test_opcheck(problem):
     with OurOperators() as recorded:
         problem.run(flashnorm, problem.tensors("cuda"))
     assert len(recorded.calls) >= 2
-    for operator, arguments in recorded.calls.items():
+    for operator, arguments in dict(recorded.calls).items():
         forward = "backward" not in operator.name()
+        constant = [x.name.endswith(("cos", "sin")) for x in operator._schema.arguments]
         fresh = [
-            x.detach().requires_grad_(forward and x.is_floating_point()) if isinstance(x, torch.Tensor) else x
-            for x in arguments
+            x.detach().requires_grad_(forward and x.is_floating_point() and not table)
+            if isinstance(x, torch.Tensor)
+            else x
+            for x, table in zip(arguments, constant, strict=True)
         ]
         assert set(torch.library.opcheck(operator, tuple(fresh)).values()) == {"SUCCESS"}
 

@@ -31,12 +31,13 @@ def run_with_nonsense_boundaries(family):
 def test_compute_sanitizer_is_clean(tool):
     if shutil.which("compute-sanitizer") is None:
         pytest.skip("needs compute-sanitizer on the PATH")
-    families = ["softmax-packed", "wide-packed"] + ([] if tool == "racecheck" else ["pffn-packed", "pffn-dense"])
+    families = ["streaming-packed", "streaming-gdpa-dense", "softmax-packed", "wide-packed", "rope-dense"]
+    families += [] if tool == "racecheck" else ["pffn-packed", "pffn-dense"]
     for family in families:
         run_kernels(family)  # compiles outside the sanitizer
     calls = [f"run_kernels({family!r})" for family in families]
     if tool == "memcheck":
-        calls += [f"run_with_nonsense_boundaries({family!r})" for family in families[:3]]
+        calls += [f"run_with_nonsense_boundaries({family!r})" for family in families if "packed" in family]
     program = "; ".join(["from tests.gpu.test_sanitizer import *", *calls])
     command = ["compute-sanitizer", "--tool", tool, "--report-api-errors", "no", "--error-exitcode", "1"]
     command += ["--print-limit", "8", "--kernel-name", "kns=flashnorm", sys.executable, "-c", program]

@@ -13,29 +13,22 @@ import torch
 from cuda.bindings.driver import CUstream
 from cutlass import Int32, Int64, const_expr, cute
 
+from flashnorm.attention.features import OUT, UPSTREAM, K, Q, V
+from flashnorm.attention.parts import SavedStatistics, Settings
 from flashnorm.attention.resident import parts
 from flashnorm.attention.resident.backward_tile_sm90 import TileStep
-from flashnorm.attention.resident.parts import Norms, Progress, SavedStatistics, Settings
-from flashnorm.attention.resident.variant import (
-    BACKWARD_ROWS,
-    BACKWARD_WARPS,
-    KEY_CHUNK,
-    OUT,
-    UPSTREAM,
-    K,
-    Q,
-    V,
-    Variant,
-)
+from flashnorm.attention.resident.parts import ClusterNorms, Progress
+from flashnorm.attention.resident.variant import BACKWARD_ROWS, BACKWARD_WARPS, KEY_CHUNK, Variant
 from flashnorm.device import mma_sm90 as mma
 from flashnorm.device import ptx, tiles, tma
-from flashnorm.device.affine import WarpColumnSums
+from flashnorm.device.affine import RunningColumnSums
 from flashnorm.device.barriers import Barriers, initialise_barriers, sync_cluster
 from flashnorm.device.control import Invariant, when
 from flashnorm.device.dtypes import DSL_DTYPES, stand_in, stand_in_rows
 from flashnorm.device.jagged import Span, rows_first
 from flashnorm.device.norm import Statistics
 from flashnorm.device.pieces import Piece, Source
+from flashnorm.device.records import SharedInt
 from flashnorm.device.tiles import WARP_ROWS, GlobalRows, Tile, WarpRows
 
 # Of the 64K registers: 128 threads at the first figure and 256 at the second.
@@ -67,21 +60,6 @@ class Tensors(NamedTuple):
     dv: cute.Tensor
     statistics: cute.Tensor
     parameter_sums: cute.Tensor  # [warp of any share and split, column of CTAs, parameter, channel]
-
-
-class SharedInt(Invariant):
-    """A value that is needed once for each sequence, and would spill from a register. A whole warp uses it."""
-
-    def __init__(self, address: Int32) -> None:
-        self.address = address
-
-    def read(self) -> Int32:
-        return cute.arch.make_warp_uniform(ptx.load("shared", self.address, Int32, 1)[0])
-
-    def write(self, value: Int32) -> None:
-        cute.arch.sync_warp()
-        ptx.store("shared", self.address, [value], wanted=tiles.lane_index() == 0)
-        cute.arch.sync_warp()
 
 
 class ResidentBackward:
@@ -151,7 +129,7 @@ class BackwardCta(Invariant):
         }
         self.sQ, self.sY = (Tile.allocate(smem, BACKWARD_ROWS, variant.head_dim, self.dtype) for _ in range(2))
         self.sP, self.sS = (Tile.allocate(smem, BACKWARD_ROWS, KEY_CHUNK, self.dtype, self.chunks) for _ in range(2))
-        self.norms = Norms(variant, settings, smem, BACKWARD_WARPS, unused=2 * OUT + 1)
+        self.norms = ClusterNorms(variant, settings, smem, BACKWARD_WARPS, unused=2 * OUT + 1)
         self.loaded = {place: Barriers(smem, 1, 1) for place in (Q, K, V, UPSTREAM)}
         self.reloaded = Barriers(smem, 1, 1)
         # K's stands for V too, and the prefetching warp joins in on Q's.
@@ -165,7 +143,7 @@ class BackwardCta(Invariant):
     def run(self) -> None:
         arrays = [*self.loaded.values(), self.reloaded, *self.free.values(), self.free_to_reload]
         initialise_barriers(arrays + self.norms.barriers())
-        self.norms.stage(self.first_head)
+        self.norms.stage(self.first_head, self.key_head)
         when(self.warp == BACKWARD_WARPS, self.find_own_sequences)
         sync_cluster(self.variant.cluster)
         if self.warp >= BACKWARD_WARPS:
@@ -284,7 +262,7 @@ class BackwardCta(Invariant):
         ptx.fence_for_async_proxy()
         cute.arch.barrier(barrier_id=int(NamedBarrier.BOTH_WARPGROUPS), number_of_threads=32 * BACKWARD_WARPS)
 
-    def parameter_sums(self, index: int) -> WarpColumnSums | None:
+    def parameter_sums(self, index: int) -> RunningColumnSums | None:
         present = [dtype is not None for dtype in self.variant.parameter_dtypes]
         if not present[index]:
             return None
@@ -293,7 +271,7 @@ class BackwardCta(Invariant):
         offset = (
             Int64(warp) * sums.stride[0] + self.column * sums.stride[1] + sum(present[:index]) * self.variant.head_dim
         )
-        return WarpColumnSums(Int64(sums.iterator.toint()) + 4 * offset, self.variant.head_dim)
+        return RunningColumnSums(Int64(sums.iterator.toint()) + 4 * offset, self.variant.head_dim)
 
     def clear_parameter_sums(self) -> None:
         for sums in map(self.parameter_sums, range(len(self.variant.parameter_dtypes))):
@@ -301,7 +279,7 @@ class BackwardCta(Invariant):
                 sums.clear()
 
     def through_norm(
-        self, place: int, x: Source, upstream: Source, statistics: Statistics, use: Int32 | None = None
+        self, place: int, x: Source, upstream: Source, statistics: Statistics, use: Int32
     ) -> Iterator[Piece]:
         norm = self.norms[place]
         assert norm is not None
@@ -311,7 +289,7 @@ class BackwardCta(Invariant):
             statistics,
             weight_sums=self.parameter_sums(2 * place),
             bias_sums=self.parameter_sums(2 * place + 1),
-            peers=None if use is None else self.norms.peers(place, (OUT, Q), self.warp, use),
+            peers=self.norms.peers(place, (OUT, Q), self.warp, use),
         )
 
     @cute.jit
@@ -333,8 +311,9 @@ class BackwardCta(Invariant):
 
             def prepare(chunk: int, place: int = place) -> None:
                 rows = self.sKV[place].nth(chunk).warp_rows(self.warp)
-                parts.normalise_in_place(self.norms[place], rows, cache=True)
-                parts.seal_key_rows(self.variant, rows, chunk * KEY_CHUNK + self.warp * WARP_ROWS, work.keys.length)
+                first_key = chunk * KEY_CHUNK + self.warp * WARP_ROWS
+                parts.transform_keys(self.norms, place, rows, work.keys, first_key, cache=True)
+                parts.seal_key_rows(self.variant, rows, first_key, work.keys.length)
 
             self.loaded[place].wait(done.sequences)
             parts.for_each_chunk(self.variant, work.keys, prepare)
@@ -362,15 +341,9 @@ class BackwardCta(Invariant):
             for place, _, result, accumulators, buffer in sides:
                 rows, gradient = staging(buffer, chunk), tiles.read_accumulator(accumulators[chunk])
                 first, count = own_keys(chunk)
-                norm = self.norms[place]
-                if norm is None:
-                    rows.write(gradient)
-                else:
-                    x = rows.cached() if self.variant.head_dim == 64 else rows.piece
-                    mean, rstd, _ = norm.statistics(x, read_ahead=4)
-                    # A padding row's rstd is infinite if eps is 0.
-                    rstd = [ptx.select(row < count, r, 0.0) for row, r in zip(tiles.thread_rows(), rstd, strict=True)]
-                    rows.write(self.through_norm(place, x, gradient.__getitem__, Statistics(mean, rstd)))
+                transform = self.norms.transform(place, rows, work.keys.batch, first, count)
+                sums = self.parameter_sums(2 * place), self.parameter_sums(2 * place + 1)
+                rows.write(transform.backward_from_input(gradient, count, *sums, cache=self.variant.head_dim == 64))
                 rows.copy_to(GlobalRows.of(result, batch, self.column, first, count))
 
         self.sync_both()  # the other warpgroup's last MMA read these rows of sS

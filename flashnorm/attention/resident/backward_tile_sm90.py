@@ -15,15 +15,18 @@ from typing import TYPE_CHECKING
 
 from cutlass import Float32, Int32, cute
 
+from flashnorm.attention.features import OUT, UPSTREAM, K, Q, V
+from flashnorm.attention.parts import SavedStatistics
 from flashnorm.attention.resident import parts
-from flashnorm.attention.resident.parts import Progress, SavedStatistics
-from flashnorm.attention.resident.scores import ScoreFunction, Visibility, hide
-from flashnorm.attention.resident.variant import KEY_CHUNK, OUT, UPSTREAM, K, Q, V
+from flashnorm.attention.resident.parts import Progress
+from flashnorm.attention.resident.variant import KEY_CHUNK
+from flashnorm.attention.scores import ScoreFunction, Visibility, hide
 from flashnorm.device import mma_sm90 as mma
 from flashnorm.device import ptx, tiles
 from flashnorm.device.control import either, when
 from flashnorm.device.pieces import Piece, RowSums, elementwise, multiply, multiply_add_rows, quad_total
-from flashnorm.device.tiles import WARP_ROWS, GlobalRows, Tile, Words
+from flashnorm.device.tiles import WARP_ROWS, GlobalRows, Tile, WarpRows, Words
+from flashnorm.device.transform import Transform
 
 if TYPE_CHECKING:
     from flashnorm.attention.resident.backward_sm90 import BackwardCta, Work
@@ -63,14 +66,18 @@ class TileStep:
     def own_rows(self, buffer: Tile) -> cute.Tensor:
         return buffer.row_block(self.cta.warpgroup)
 
+    def query_transform(self, rows: WarpRows) -> Transform:
+        return self.cta.norms.transform(Q, rows, self.place[0], *self.place[2:])
+
     def normalise_query(self) -> None:
-        cta, rows, norm = self.cta, self.query_rows, self.cta.norms[Q]
+        cta, rows, transform = self.cta, self.query_rows, self.query_transform(self.query_rows)
         saved = self.saved.read("q_")
         cta.loaded[Q].wait(self.use)
         tiles.clear_rows_from(rows, self.rows_left)
-        if norm is not None:
-            source, statistics = rows.cached(), parts.unnamed("q", saved)
-            rows.write(norm.apply(j, source(j), statistics) for j in range(rows.pieces))
+        if transform.changes_anything:
+            transform.turn_early()
+            statistics = None if transform.norm is None else parts.unnamed("q", saved)
+            rows.write_numbered(transform.result(rows.cached(), statistics))
         cta.sync_warpgroup()
 
     def recompute_weights(self) -> None:
@@ -80,7 +87,9 @@ class TileStep:
             scores = mma.accumulator(KEY_CHUNK)
             keys = cta.sKV[K].nth(chunk).tensor()
             mma.start(scores, self.own_rows(cta.sQ), keys, accumulate=False, transpose_b=True)
-            visibility = Visibility(self.keys.length - self.rows_left, self.keys.length, cta.settings.window, chunk)
+            visibility = Visibility(
+                self.keys.length - self.rows_left, self.keys.length, cta.settings.window, chunk * KEY_CHUNK, KEY_CHUNK
+            )
             mma.wait()
 
             def write(masked: bool) -> None:
@@ -153,7 +162,7 @@ class TileStep:
             values, weights = cta.sKV[V].nth(chunk), cta.sP.nth(chunk)
             mma.start(dP, self.own_rows(cta.sY), values.tensor(), accumulate=False, transpose_b=True)
             mma.start(
-                self.dV[chunk], weights.column_block(cta.warpgroup), cta.sY.tensor(), accumulate=True, transpose_a=True
+                self.dV[chunk], weights.columns_from(cta.warpgroup), cta.sY.tensor(), accumulate=True, transpose_a=True
             )
             mma.wait(still_running=1)
             result = cta.sS.nth(chunk).warp_rows(cta.warp)
@@ -189,7 +198,7 @@ class TileStep:
             dS = cta.sS.nth(chunk)
             mma.start(dQ, self.own_rows(dS), cta.sKV[K].nth(chunk).tensor(), accumulate=seeded)
             mma.start(
-                self.dK[chunk], dS.column_block(cta.warpgroup), cta.sQ.tensor(), accumulate=True, transpose_a=True
+                self.dK[chunk], dS.columns_from(cta.warpgroup), cta.sQ.tensor(), accumulate=True, transpose_a=True
             )
             mma.wait(still_running)
 
@@ -203,12 +212,13 @@ class TileStep:
         saved = self.saved.read("q_")
         gradient = tiles.read_accumulator(self.start_query_and_key_products())
         rows = cta.sP.narrowed(self.variant.head_dim).warp_rows(cta.warp)
-        pieces = iter(gradient)
         if cta.reloads_query or cta.reloads_upstream:
             cta.reloaded.wait(self.use)
         if cta.reloads_query:
             tiles.clear_rows_from(rows, self.rows_left)
-            pieces = cta.through_norm(Q, rows.piece, gradient.__getitem__, parts.unnamed("q", saved), self.use)
+        pieces = self.query_transform(rows).backward(
+            gradient, lambda upstream: cta.through_norm(Q, rows.piece, upstream, parts.unnamed("q", saved), self.use)
+        )
         mma.wait()
         cta.free[Q].arrive(self.use)
         when(self.ends_sequence, lambda: cta.free[K].arrive(self.sequences_done))

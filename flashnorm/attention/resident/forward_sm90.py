@@ -14,18 +14,21 @@ import torch
 from cuda.bindings.driver import CUstream
 from cutlass import Int32, const_expr, cute
 
+from flashnorm.attention.features import OUT, SMEM_CAPACITY, K, Q, V
+from flashnorm.attention.parts import SavedStatistics, Settings
 from flashnorm.attention.resident import parts
-from flashnorm.attention.resident.parts import Norms, Progress, SavedStatistics, Settings
-from flashnorm.attention.resident.scores import OnlineSoftmax, ScoreFunction, Visibility
-from flashnorm.attention.resident.variant import FORWARD_ROWS, KEY_CHUNK, OUT, K, Q, V, Variant
+from flashnorm.attention.resident.parts import ClusterNorms, Progress
+from flashnorm.attention.resident.variant import FORWARD_ROWS, KEY_CHUNK, Variant
+from flashnorm.attention.scores import OnlineSoftmax, ScoreFunction, Visibility
 from flashnorm.device import mma_sm90 as mma
 from flashnorm.device import ptx, tiles, tma
 from flashnorm.device.barriers import Barriers, initialise_barriers, sync_cluster
 from flashnorm.device.control import Invariant
 from flashnorm.device.dtypes import DSL_DTYPES, stand_in, stand_in_rows
 from flashnorm.device.jagged import Span, rows_first
-from flashnorm.device.pieces import Piece, Source, add
+from flashnorm.device.pieces import Piece, Source, add, scale_rows
 from flashnorm.device.tiles import WARP_ROWS, GlobalRows, Tile, WarpRows, Words
+from flashnorm.device.transform import Transform, in_order
 
 WARPGROUPS = 3
 QUERY_WARPS = 4 * WARPGROUPS
@@ -108,19 +111,20 @@ class ForwardCta(Invariant):
         self.queries, self.keys = settings.sequences(mOut)
         self.own_range = [self.share_start(self.share + i) for i in (0, 1)]
         # Where the helper warps normalise, they need the registers that would keep the query beside P.
-        self.keeps_query = variant.norms[K] is None and variant.norms[V] is None
+        self.keeps_query = not (variant.transforms(K) or variant.transforms(V))
+        self.caches_keys = variant.head_dim == 64
         self.query_registers = 160 if self.keeps_query else 152
 
         smem = cutlass.memory.SmemAllocator()
         self.chunks = variant.max_keys // KEY_CHUNK
         self.sKV = Tile.allocate(smem, KEY_CHUNK, variant.head_dim, self.dtype, 2 * self.chunks * KEY_STAGES)
         key_bytes = 2 * self.chunks * KEY_STAGES * self.sKV.size
-        spare = parts.SMEM_CAPACITY - key_bytes - Norms.bytes_for(variant, QUERY_WARPS) - BARRIER_BYTES
+        spare = SMEM_CAPACITY - key_bytes - ClusterNorms.bytes_for(variant, QUERY_WARPS) - BARRIER_BYTES
         if variant.cluster > 1:
             spare = min(spare, CLUSTER_QUERY_BYTES)
         self.query_stages = min(spare // (2 * FORWARD_ROWS * variant.head_dim), MAX_QUERY_STAGES)
         self.sQ = Tile.allocate(smem, FORWARD_ROWS, variant.head_dim, self.dtype, self.query_stages)
-        self.norms = Norms(variant, settings, smem, QUERY_WARPS)
+        self.norms = ClusterNorms(variant, settings, smem, QUERY_WARPS)
         # A barrier must always serve the same warpgroup: one that skipped a phase could mistake it for its own.
         self.query_loaded = Barriers(smem, math.lcm(self.query_stages, WARPGROUPS), 1)
         self.query_free = Barriers(smem, self.query_stages, 4)
@@ -132,7 +136,7 @@ class ForwardCta(Invariant):
     def run(self) -> None:
         arrays = [self.query_loaded, self.query_free, self.keys_free, *self.loaded.values(), *self.ready.values()]
         initialise_barriers(arrays + self.norms.barriers())
-        self.norms.stage(self.first_head)
+        self.norms.stage(self.first_head, self.first_head // self.variant.group)
         sync_cluster(self.variant.cluster)
         if self.warp >= QUERY_WARPS:
             cute.arch.setmaxregister_decrease(REGISTERS - WARPGROUPS * self.query_registers)
@@ -211,7 +215,7 @@ class ForwardCta(Invariant):
             for block in cutlass.range(first, blocks, KEY_WARPS, unroll=1):
                 rows = self.key_tile(place, done, block >> 3).warp_rows(block & 7)
                 if block * WARP_ROWS < work.keys.length:
-                    parts.normalise_in_place(self.norms[place], rows, cache=self.variant.head_dim == 64)
+                    parts.transform_keys(self.norms, place, rows, work.keys, block * WARP_ROWS, cache=self.caches_keys)
                 parts.seal_key_rows(self.variant, rows, block * WARP_ROWS, work.keys.length)
             ptx.fence_for_async_proxy()
             self.ready[place].arrive(done.sequences)
@@ -246,7 +250,7 @@ class ForwardCta(Invariant):
         rows = self.query_tile(use).warp_rows(self.warp & 3)
 
         self.query_loaded.wait(use)
-        query, again = self.normalised_query(rows, saved, own_tiles_done)
+        query, again = self.normalised_query(self.norms.transform(Q, rows, place[0], *place[2:]), saved, own_tiles_done)
         output = self.weigh_values(work, done, query, again, row + work.keys.length - work.queries.length, saved)
         if tile + WARPGROUPS >= work.tiles:
             self.keys_free.arrive(done.sequences)
@@ -256,18 +260,26 @@ class ForwardCta(Invariant):
         rows.copy_to(GlobalRows.of(self.mOut, *place))
         self.query_free.arrive(use)
 
-    def normalised_query(self, rows: WarpRows, saved: SavedStatistics, tiles_done: Int32) -> tuple[list[Words], Source]:
+    def normalised_query(
+        self, transform: Transform, saved: SavedStatistics, tiles_done: Int32
+    ) -> tuple[list[Words], Source]:
         """As an MMA operand, and as the source of the inner residual."""
-        norm = self.norms[Q]
-        if norm is None:
+        rows, norm = transform.rows, transform.norm
+        if not transform.changes_anything:
             return [rows.words(j) for j in range(rows.pieces)], rows.piece
-        source = rows.cached()
-        statistics = norm.statistics(source, self.norms.peers(Q, (Q, OUT), self.warp, tiles_done))
-        saved.write(parts.named("q", statistics))
-        operand = [tiles.pack_piece(norm.apply(j, source(j), statistics), self.dtype) for j in range(rows.pieces)]
+        source, statistics = rows.cached(), None
+        if transform.early is not None:
+            # Rounded, as in the backward, which turns the rows in place.
+            turned = in_order(transform.early.turn(source, rows.pieces))
+            source = [tiles.unpack_piece(tiles.pack_piece(x, self.dtype), self.dtype) for x in turned].__getitem__
+        if norm is not None:
+            statistics = norm.statistics(source, self.norms.peers(Q, (Q, OUT), self.warp, tiles_done))
+            saved.write(parts.named("q", statistics))
+        numbered = {j: tiles.pack_piece(piece, self.dtype) for j, piece in transform.result(source, statistics)}
+        operand = [numbered[j] for j in range(rows.pieces)]
 
         def again(j: int) -> Piece:
-            if self.keeps_query:
+            if self.keeps_query or norm is None or statistics is None or self.variant.ropes[Q] is not None:
                 return tiles.unpack_piece(operand[j], self.dtype)
             # Rounded like the operand, since the backward recomputes the output from that.
             piece = norm.apply(j, rows.piece(j), statistics)
@@ -292,7 +304,7 @@ class ForwardCta(Invariant):
                 self.ready[K].wait(done.sequences)
             mma.start(scores, operand, self.key_tile(K, done, chunk).tensor(), accumulate=False, transpose_b=True)
             mma.wait()
-            visibility = Visibility(position, work.keys.length, self.settings.window, chunk)
+            visibility = Visibility(position, work.keys.length, self.settings.window, chunk * KEY_CHUNK, KEY_CHUNK)
             function.prepare(scores, visibility)
             pieces: Iterable[Piece]
             if softmax is None:
@@ -310,7 +322,8 @@ class ForwardCta(Invariant):
         parts.for_each_chunk(self.variant, work.keys, attend_chunk)
         pieces = tiles.read_accumulator(output)
         if softmax is not None:
-            pieces, statistics = softmax.finish(pieces)
+            factors, statistics = softmax.close()
+            pieces = [scale_rows(piece, factors) for piece in pieces]
             saved.write(statistics)
             if self.variant.inner_residual:
                 pieces = list(map(add, pieces, residual))

@@ -1,0 +1,86 @@
+"""Measurements that each answer one question, as tables of µs: a label for each row, and a figure for each column."""
+
+from collections.abc import Callable
+from functools import partial
+from unittest import mock
+
+import torch
+
+import flashnorm
+from benchmarks import timing
+from benchmarks.workloads import LLM, OURS, POOLING, VIT, Shape, plain_norm_rope, softmax, tables
+from flashnorm.attention.streaming import plan
+
+Table = dict[str, dict[str, float]]
+_BARE = {"flashnorm": "own bare: flashnorm", "flash-attn": "bare: flash-attn"}
+
+
+def head_sizes() -> Table:
+    table = {}
+    for head_dim in (64, 96, 128, 256):
+        workload = softmax(LLM._replace(head_dim=head_dim), everywhere=False)
+        table[str(head_dim)] = {
+            f"{label}, {mode}": timing.gpu_microseconds(partial(getattr(workload, mode), name))
+            for mode in ("forward", "train")
+            for label, name in _BARE.items()
+        }
+    return table
+
+
+def key_routes() -> Table:
+    table: Table = {}
+    for everywhere in (True, False):
+        for reads in (1, 2, 3, 4, 8):
+            workload = softmax(POOLING._replace(batch=32, queries=128 * reads), everywhere)
+            row = table[f"{'K and V' if everywhere else 'K with RoPE'}, {reads}"] = {}
+            for label, on_load in (("On load", True), ("Own pass", False)):
+                with mock.patch.object(plan, "normalises_on_load", return_value=on_load):
+                    row[label] = timing.gpu_microseconds(partial(workload.forward, OURS))
+    return table
+
+
+def norm_rope() -> Table:
+    table = {}
+    for label, shape, across_heads in (
+        ("32 heads", (4, 4096, 32, 128), False),
+        ("8 heads", (4, 4096, 8, 128), False),
+        ("Across 40 heads", (4, 4096, 40, 128), True),
+    ):
+        x, rope = torch.randn(shape, device="cuda", dtype=torch.bfloat16), tables(shape[1], shape[3])
+        weight = x.new_ones(shape[2:] if across_heads else shape[3:])
+        norm = flashnorm.Norm("rms", weight, across_heads=across_heads)
+        steps = {
+            "flashnorm": partial(flashnorm.norm_rope, x, norm, rope),
+            "torch.compile": partial(torch.compile(plain_norm_rope, dynamic=False), x, weight, rope),
+            "Copy": partial(torch.empty_like(x).copy_, x),
+        }
+        table[label] = {name: timing.gpu_microseconds(step) for name, step in steps.items()}
+    return table
+
+
+def host() -> Table:
+    short, long = softmax(VIT._replace(batch=1), everywhere=True), softmax(Shape(1, 640, 640, 2, 2), everywhere=False)
+    calls = {
+        "flash-attn, no norms": (short, _BARE["flash-attn"]),
+        "Short keys, no norms": (short, _BARE["flashnorm"]),
+        "Short keys, four weighted norms": (short, OURS),
+        "Long keys, no norms": (long, _BARE["flashnorm"]),
+        "Long keys, QK-norm and RoPE": (long, OURS),
+    }
+    return {
+        label: {mode: timing.host_microseconds(partial(getattr(workload, mode), name)) for mode in ("forward", "train")}
+        for label, (workload, name) in calls.items()
+    }
+
+
+# name: (title, the first column's heading, measurement)
+STUDIES: dict[str, tuple[str, str, Callable[[], Table]]] = {
+    "head-sizes": ("No norms, at the shape of llm-4k", "Head size", head_sizes),
+    "key-routes": (
+        "Where to normalise K and V: the forward over 4096 keys",
+        "Norms, and tiles that read a key",
+        key_routes,
+    ),
+    "norm-rope": ("`norm_rope` forward, on 16,384 tokens", "Norm", norm_rope),
+    "host": ("Host time of a warm call", "Call", host),
+}

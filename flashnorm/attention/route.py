@@ -1,0 +1,63 @@
+"""Which family of kernels serves a call, and which of its norms and rotations need a pass of their own."""
+
+import operator
+
+from torch import Tensor
+
+from flashnorm import reference
+from flashnorm.attention import ops
+from flashnorm.attention.call import flatten
+from flashnorm.attention.features import OUT, K, Q, V
+from flashnorm.attention.resident.variant import MAX_CLUSTER, MAX_KEYS
+from flashnorm.attention.streaming.variant import HEAD_DIMS
+from flashnorm.rowwise.ops import common_obstacle, norm_rope, width_obstacle
+from flashnorm.spec import AttentionOptions, Norm, Packing, Rope
+
+
+def _is_resident(k: Tensor, head_dim: int, packing: Packing | None) -> bool:
+    if head_dim not in MAX_KEYS:
+        return False
+    limit = MAX_KEYS[head_dim]
+    return bool(k.shape[-3] <= limit or (packing is not None and packing.max_seqlen_k <= limit))
+
+
+def _needs_own_pass(x: Tensor, norm: Norm | None, rope: Rope | None, heads_on_chip: int) -> bool:
+    """A tile turns in whole pieces of 16 channels."""
+    if rope is not None and rope.cos.shape[-1] % (8 if rope.interleaved else 16) != 0:
+        return True
+    return norm is not None and norm.across_heads and x.shape[-2] > heads_on_chip
+
+
+def obstacle(q: Tensor, k: Tensor, options: AttentionOptions) -> str | None:
+    """Why the kernels cannot serve this call, or None if they can. Lengths stay out of it: it warns once per text."""
+    if (reason := common_obstacle(q) or common_obstacle(k)) is not None:
+        return reason
+    if operator.index(q.shape[-1]) not in HEAD_DIMS:
+        return "the attention kernels take head sizes 64, 96, 128 and 256"
+    steps = ((q, options.q_norm, options.q_rope), (k, options.k_norm, options.k_rope))
+    for x, norm, rope in (*steps, (k, options.v_norm, None), (q, options.out_norm, None)):
+        if _needs_own_pass(x, norm, rope, 1) and (reason := width_obstacle(x, norm, rope)) is not None:
+            return reason
+    return None
+
+
+def attend(q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions, packing: Packing | None) -> Tensor:
+    """A resident cluster holds up to 8 query heads, and any other CTA one. A norm that spans more runs on its own."""
+    resident = _is_resident(k, operator.index(q.shape[-1]), packing)
+    query_heads = MAX_CLUSTER if resident else 1
+    cu_q, cu_k = (None, None) if packing is None else (packing.cu_seqlens_q, packing.cu_seqlens_k)
+    inputs, ropes = [q, k, v], [options.q_rope, options.k_rope, None]
+    norms = [options.q_norm, options.k_norm, options.v_norm, options.out_norm]
+    for place, heads_on_chip, cu_seqlens in ((Q, query_heads, cu_q), (K, 1, cu_k), (V, 1, cu_k)):
+        if _needs_own_pass(inputs[place], norms[place], ropes[place], heads_on_chip):
+            inputs[place] = norm_rope(inputs[place], norms[place], ropes[place], cu_seqlens)
+            norms[place], ropes[place] = None, None
+    late_norm = _needs_own_pass(q, options.out_norm, None, query_heads)
+    late_residual = options.outer_residual and (late_norm or inputs[Q] is not q)
+    if late_norm:
+        norms[OUT] = None
+    fields = flatten(inputs, norms, ropes[:2], options.outer_residual and not late_residual, options, packing)
+    out = ops.run(ops.resident if resident else ops.streaming, fields)
+    if late_norm:
+        return norm_rope(out, options.out_norm, None, cu_q, q if late_residual else None)
+    return out + reference.owned_rows(q, cu_q) if late_residual else out

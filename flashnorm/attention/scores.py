@@ -1,0 +1,236 @@
+"""From raw scores to the weights of the values: masks, softcap, and softmax or an activation."""
+
+import functools
+import math
+from collections.abc import Callable
+
+import cutlass
+from cutlass import Boolean, Float32, Int32, cute
+
+from flashnorm.attention.features import Features
+from flashnorm.device import activations, ptx
+from flashnorm.device.control import when
+from flashnorm.device.jagged import clamp
+from flashnorm.device.pieces import (
+    Piece,
+    RowSums,
+    across_lanes,
+    elementwise,
+    quad_total,
+    scale_rows,
+    subtract_from_rows,
+)
+from flashnorm.device.tiles import WARP_ROWS, lane_index, read_accumulator, thread_rows, update_accumulator
+
+
+class Visibility:
+    """Which of `columns` keys, from `first` on, a warp's rows see. Its first row stands at key `position`."""
+
+    def __init__(
+        self, position: Int32, keys: Int32, window: tuple[Int32, Int32], first: Int32 | int, columns: int
+    ) -> None:
+        self.position, self.keys, self.columns = position - first, keys - first, columns
+        self.left, self.right = window
+
+    def hides_any(self) -> Boolean:
+        return (
+            (self.keys < self.columns)
+            | (self.position + self.right < self.columns - 1)
+            | (self.position + (WARP_ROWS - 1) > self.left)
+        )
+
+    def bits(self) -> list[Int32]:
+        """For each of the lane's rows, a word whose bit 4j + i says whether value i of piece j is visible."""
+
+        def columns_before(key: Int32) -> Int32:
+            reach = Int32(cutlass.max(clamp(key, 0, self.columns) - (lane_index() & 3) * 2, 0))
+            return ptx.low_bits((reach >> 3) * 2 + cutlass.min(reach & 7, 2))
+
+        rows = [self.position + row for row in thread_rows()]
+        ends = [Int32(cutlass.min(row + self.right + 1, self.keys)) for row in rows]
+        starts = [Int32(cutlass.max(row, self.left)) - self.left for row in rows]
+        return [columns_before(end) & ~columns_before(start) for start, end in zip(starts, ends, strict=True)]
+
+
+def hide(j: int, piece: Piece, bits: list[Int32], fill: float) -> Piece:
+    return [
+        [ptx.select((word >> (4 * j + i)) & 1 != 0, x, fill) for i, x in enumerate(row)]
+        for row, word in zip(piece, bits, strict=True)
+    ]
+
+
+class ScoreFunction:
+    """Softmax works in base 2, on `exp2((sign * argument - peak) * rate)`. A positive rate keeps the peak a maximum."""
+
+    def __init__(self, variant: Features, scale: Float32, softcap: Float32) -> None:
+        self.softmax = variant.softmax
+        self.cap = activations.soft_cap(scale * ptx.reciprocal(softcap)) if variant.softcap else None
+        scale = softcap if variant.softcap else scale
+        if self.softmax:
+            self.sign = ptx.select(scale > 0.0, 1.0, ptx.select(scale < 0.0, -1.0, 0.0))
+            self.rate = ptx.maximum(ptx.absolute(scale) * activations.LOG2_E, 1e-30)
+        else:
+            self.activation = activations.ACTIVATIONS[variant.activation](scale)
+
+    def prepare(self, scores: cute.Tensor, visibility: Visibility) -> None:
+        """Caps and masks an accumulator of raw scores, in place."""
+        if (cap := self.cap) is not None:
+            update_accumulator(scores, lambda _, piece: elementwise(lambda s: cap(s)[0], piece))
+
+        def mask() -> None:
+            bits = visibility.bits()
+            if self.softmax:
+                update_accumulator(scores, lambda j, x: hide(j, scale_rows(x, [self.sign] * 2), bits, -math.inf))
+            else:
+                update_accumulator(scores, lambda j, x: hide(j, x, bits, 0.0))
+
+        when(visibility.hides_any() | (self.sign != 1.0) if self.softmax else visibility.hides_any(), mask)
+
+    def activate(self, piece: Piece) -> Piece:
+        return elementwise(lambda s: self.activation(s)[0], piece)
+
+    def weights_and_slopes(self, piece: Piece, saved: dict[str, list[Float32]]) -> tuple[Piece, Piece]:
+        """From raw scores, the backward's P and G, where dS = G * dP, or for softmax G * (dP - delta) * scale."""
+
+        def exponent(s: Float32, row: int, _: int) -> Float32:
+            return ptx.fma(ptx.fma(s, self.sign, -saved["peak"][row]), self.rate, -saved["log_sum"][row])
+
+        return self._weights_and_slopes(piece, exponent)
+
+    def transposed_weights_and_slopes(
+        self, piece: Piece, peaks: list[Float32] | None, offsets: list[Float32] | None
+    ) -> tuple[Piece, Piece]:
+        """The same with queries along the columns. Without `peaks`, they are part of `offsets` and the sign is 1."""
+
+        def exponent(s: Float32, _: int, column: int) -> Float32:
+            assert offsets is not None
+            return ptx.fma(s if peaks is None else ptx.fma(s, self.sign, -peaks[column]), self.rate, offsets[column])
+
+        return self._weights_and_slopes(piece, exponent)
+
+    def _weights_and_slopes(
+        self, piece: Piece, exponent: Callable[[Float32, int, int], Float32]
+    ) -> tuple[Piece, Piece]:
+        def weight_and_slope(s: Float32, row: int, column: int) -> tuple[Float32, Float32]:
+            if self.cap is not None:
+                s, cap_slope = self.cap(s)
+            if self.softmax:
+                weight = ptx.exp2(exponent(s, row, column))
+                # The cap's own factor stays out of G, which is rounded to 16 bits and could underflow.
+                return weight, weight if self.cap is None else weight * ptx.fma(-s, s, 1.0)
+            weight, slope = self.activation(s)
+            return weight, slope() if self.cap is None else slope() * cap_slope()
+
+        pairs = [[weight_and_slope(s, row, i) for i, s in enumerate(scores)] for row, scores in enumerate(piece)]
+        return [[weight for weight, _ in row] for row in pairs], [[slope for _, slope in row] for row in pairs]
+
+
+class OnlineSoftmax:
+    """Softmax over chunks of keys. The state is in register tensors, so that it can leave a run-time branch."""
+
+    # Up to here, rounding peak * rate changes a weight by under 1e-5.
+    LARGEST_FUSED_SHIFT = 256.0
+
+    def __init__(self, rate: Float32) -> None:
+        self.rate = rate
+        self.peak, self.sum = (cute.make_rmem_tensor(2, Float32) for _ in range(2))
+
+    def _finite_peaks(self) -> list[Float32]:
+        """A row that has seen no key has no peak."""
+        return [ptx.select(self.peak[row] == -math.inf, 0.0, self.peak[row]) for row in (0, 1)]
+
+    @staticmethod
+    def _own_peaks(scores: cute.Tensor, before: list[Float32]) -> list[Float32]:
+        pieces, own = read_accumulator(scores), []
+        for row in (0, 1):
+            chains = [functools.reduce(ptx.maximum, [piece[row][i] for piece in pieces]) for i in range(4)]
+            own.append(functools.reduce(ptx.maximum, chains + before[row : row + 1]))
+        return own
+
+    def _move_peaks(
+        self, scores: cute.Tensor, own: list[Float32]
+    ) -> tuple[list[Float32], list[Float32], list[Boolean]]:
+        """The rows' finite peaks, what to add to `score * rate`, and whether the peak was taken from the scores."""
+        for row, peak in enumerate(across_lanes(own, 4, ptx.maximum)):
+            self.peak[row] = peak
+        peaks = self._finite_peaks()
+        shifts = [peak * self.rate for peak in peaks]
+        huge = [ptx.absolute(shift) > self.LARGEST_FUSED_SHIFT for shift in shifts]
+
+        def subtract_huge_peaks() -> None:
+            offsets = [ptx.select(huge[row], peaks[row], 0.0) for row in (0, 1)]
+            update_accumulator(scores, lambda _, piece: subtract_from_rows(piece, offsets))
+
+        when(cute.arch.vote_any_sync(huge[0] | huge[1]), subtract_huge_peaks)
+        return peaks, [ptx.select(huge[row], 0.0, -shifts[row]) for row in (0, 1)], huge
+
+    def _exponentiate(self, scores: cute.Tensor, shifts: list[Float32]) -> tuple[list[Piece], list[Float32]]:
+        weights, sums = [], RowSums(chains=2)
+        for piece in read_accumulator(scores):
+            weights.append([[ptx.exp2(ptx.fma(x, self.rate, shifts[row])) for x in piece[row]] for row in (0, 1)])
+            sums.add(weights[-1])
+        return weights, sums.result()
+
+    def absorb(self, scores: cute.Tensor, earlier_output: cute.Tensor | None) -> list[Piece]:
+        """The unnormalised weights for prepared scores. Rescales the output of the chunk before, if there was one."""
+        before = [] if earlier_output is None else [self.peak[row] for row in (0, 1)]
+        peaks, shifts, _ = self._move_peaks(scores, self._own_peaks(scores, before))
+        weights, totals = self._exponentiate(scores, shifts)
+        if earlier_output is not None:
+            factors = [ptx.exp2((before[row] - peaks[row]) * self.rate) for row in (0, 1)]
+            update_accumulator(earlier_output, lambda _, piece: scale_rows(piece, factors))
+            totals = [ptx.fma(self.sum[row], factors[row], totals[row]) for row in (0, 1)]
+        self.sum[0], self.sum[1] = totals
+        return weights
+
+    def close(self) -> tuple[list[Float32], dict[str, list[Float32]]]:
+        """The factors for the output, and what the backward needs. Kept apart, a huge peak cannot swallow the sum."""
+        totals = [ptx.select(x == 0.0, 1.0, x) for x in quad_total([self.sum[row] for row in (0, 1)])]
+        inverses = [ptx.reciprocal(total) for total in totals]
+        return inverses, {"peak": self._finite_peaks(), "log_sum": [ptx.log2(total) for total in totals]}
+
+
+class LazySoftmax(OnlineSoftmax):
+    """For many blocks of keys. A peak moves only when a weight would pass 2 ** HEADROOM, which is rare after the first
+    block, so a step needs no shuffle and no rescaling."""
+
+    HEADROOM = 8.0
+
+    def __init__(self, rate: Float32) -> None:
+        super().__init__(rate)
+        self.limit, self.shift, self.factor = (cute.make_rmem_tensor(2, Float32) for _ in range(3))
+        self.moved = cute.make_rmem_tensor(1, Int32)
+        for state in (self.peak, self.sum, self.limit, self.shift):
+            state.fill(0.0)
+
+    def weights(self, scores: cute.Tensor, *, first: bool) -> list[Piece]:
+        """The unnormalised weights for prepared scores. Unless it is the first block, `catch_up` must follow."""
+        own = self._own_peaks(scores, [])
+
+        def move() -> None:
+            before = [self.peak[row] for row in (0, 1)]
+            peaks, shifts, huge = self._move_peaks(scores, own if first else list(map(ptx.maximum, own, before)))
+            for row in (0, 1):
+                self.shift[row] = shifts[row]
+                # A huge peak has to be taken from every block's scores.
+                reach = self.peak[row] + self.HEADROOM * ptx.reciprocal(self.rate)
+                self.limit[row] = ptx.select(huge[row], -math.inf, reach)
+                if not first:
+                    self.factor[row] = ptx.exp2((before[row] - peaks[row]) * self.rate)
+                    self.sum[row] *= self.factor[row]
+
+        if first:
+            move()
+        else:
+            moves = cute.arch.vote_any_sync((own[0] > self.limit[0]) | (own[1] > self.limit[1]))
+            self.moved[0] = Int32(moves)
+            self.factor.fill(1.0)
+            when(moves, move)
+        weights, totals = self._exponentiate(scores, [self.shift[row] for row in (0, 1)])
+        for row in (0, 1):
+            self.sum[row] = totals[row] if first else self.sum[row] + totals[row]
+        return weights
+
+    def catch_up(self, output: cute.Tensor) -> None:
+        factors = [self.factor[row] for row in (0, 1)]
+        when(self.moved[0] != 0, lambda: update_accumulator(output, lambda _, piece: scale_rows(piece, factors)))

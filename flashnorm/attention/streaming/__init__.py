@@ -1,0 +1,1 @@
+"""Flash attention at any length: a tile of queries stays on chip while K and V stream past."""

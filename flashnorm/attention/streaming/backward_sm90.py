@@ -1,0 +1,384 @@
+"""The streaming backward kernel for Hopper: its buffers, its helper warps, and the work on K and V at either end.
+
+A CTA keeps one block of keys, normalised on load, while the queries that see them stream past, from the last to the
+first and through its share of a group's heads. One warp loads Q and dO, one their statistics, and one adds each tile
+of dQ to the sums in global memory. The two warpgroups keep dK and dV in registers; their step is in
+`backward_tile_sm90.py`.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import cutlass
+import torch
+from cuda.bindings.driver import CUstream
+from cutlass import Boolean, Float32, Int32, Int64, const_expr, cute
+
+from flashnorm.attention.features import OUT, UPSTREAM, K, Q, V
+from flashnorm.attention.parts import Norms, Settings
+from flashnorm.attention.scores import OnlineSoftmax, ScoreFunction
+from flashnorm.attention.streaming.backward_tile_sm90 import WARPS, KeySums, TileStep, sync_both
+from flashnorm.attention.streaming.schedule import Order, divide
+from flashnorm.attention.streaming.variant import BackwardVariant
+from flashnorm.device import ptx, tiles, tma
+from flashnorm.device.affine import SharedColumnSums, StagedChannels
+from flashnorm.device.barriers import Barriers, initialise_barriers
+from flashnorm.device.control import Invariant, when
+from flashnorm.device.dtypes import DSL_DTYPES, stand_in, stand_in_rows
+from flashnorm.device.jagged import clamp, rows_first
+from flashnorm.device.records import Record
+from flashnorm.device.sums import SumTile
+from flashnorm.device.tiles import WARP_ROWS, GlobalRows, Tile, WarpRows
+from flashnorm.device.transform import Transform
+
+HELPER_REGISTERS, GRADIENT_REGISTERS = 24, 240
+STAGES = 2
+
+
+class Tensors(NamedTuple):
+    dk: cute.Tensor  # (row, channel, head, batch), with a head for each share of a group
+    dv: cute.Tensor
+    statistics: cute.Tensor  # [statistic, batch, head, row], like `delta`
+    delta: cute.Tensor
+    parameter_sums: cute.Tensor  # [parameter, slot, head of dk, channel]
+    turns: cute.Tensor  # [head, tile]: how many CTAs have added to a tile of dQ. Empty if any order will do.
+
+
+class Work(Record):
+    keys: Int32  # from `first_key` to the sequence's end; 0 for an empty slot
+    first_key: Int32
+    batch: Int32
+    part: Int32  # the head of dk
+    key_head: Int32
+    slot: Int32  # of the parameters' sums
+    first_query: Int32  # of the sequence, like `queries`
+    queries: Int32
+    position: Int32  # the key at which that query stands, counted from `first_key`
+    first_tile: Int32
+    end_tile: Int32
+    steps: Int32
+    block: Int32
+    first_turn: Int32
+
+
+class Step(Record):
+    """What the warpgroups need to know of a tile of queries."""
+
+    careful: Int32  # whether it has hidden keys, or softmax needs more than one FMA
+    position: Int32
+    queries: Int32
+
+
+class StreamingBackward:
+    def __init__(self, variant: BackwardVariant) -> None:
+        self.variant = variant
+
+    def stand_ins(self) -> tuple[object, ...]:
+        variant = self.variant
+        shapes = [(dtype, 3 if variant.packed else 4) for dtype in (*[variant.dtype] * 4, torch.float32)]
+        rows = tuple(stand_in_rows(*shape, variant.head_dim) for shape in (*shapes, *[(variant.dtype, 4)] * 2))
+        sums = tuple(stand_in(torch.float32, 4) for _ in range(3))
+        return rows, sums, stand_in(torch.int32, 2), Settings.stand_in(variant), Order.stand_in()
+
+    @cute.jit
+    def __call__(
+        self,
+        rows: Sequence[cute.Tensor],
+        sums: Sequence[cute.Tensor],
+        turns: cute.Tensor,
+        settings: Settings,
+        order: Order,
+        stream: CUstream,
+    ) -> None:
+        mQ, mK, mV, mDo, mDq, mDk, mDv = map(rows_first, rows)
+        sizes = (self.variant.rows, self.variant.keys, self.variant.keys, self.variant.rows)
+        loads = tuple(map(tma.describe, (mQ, mK, mV, mDo), sizes))
+        shares = (mQ.shape[2] // mDk.shape[2], mDk.shape[2] // mK.shape[2])
+        additions = SumTile.describe(mDq, self.variant.rows)
+        self.streaming_backward(
+            loads, additions, mQ, Tensors(mDk, mDv, sums[0], sums[1], sums[2], turns), settings, order, shares
+        ).launch(
+            grid=(order.columns * order.slots, 1, 1), block=(32 * (WARPS + 4), 1, 1), min_blocks_per_mp=1, stream=stream
+        )
+
+    @cute.kernel
+    def streaming_backward(
+        self,
+        loads: tuple[tma.Descriptor, ...],
+        additions: tma.Descriptor,
+        mQ: cute.Tensor,
+        tensors: Tensors,
+        settings: Settings,
+        order: Order,
+        shares: tuple[Int32, Int32],
+    ) -> None:
+        """`shares` are the query heads of one CTA, and the CTAs of one group."""
+        BackwardCta(self.variant, loads, additions, mQ, tensors, settings, order, shares).run()
+
+
+class BackwardCta(Invariant):
+    """`use` counts the steps. After the last, the raw K and V come through the same stages, for their norms."""
+
+    def __init__(
+        self,
+        variant: BackwardVariant,
+        loads: tuple[tma.Descriptor, ...],
+        additions: tma.Descriptor,
+        mQ: cute.Tensor,
+        tensors: Tensors,
+        settings: Settings,
+        order: Order,
+        shares: tuple[Int32, Int32],
+    ) -> None:
+        self.variant, self.loads, self.additions, self.tensors = variant, loads, additions, tensors
+        self.settings, self.order, self.dtype = settings, order, DSL_DTYPES[variant.dtype]
+        self.heads, self.parts_per_group = shares
+        self.warp = cute.arch.make_warp_uniform(cute.arch.warp_idx())
+        self.warpgroup = self.warp >> 2
+        self.queries, self.keys = settings.sequences(mQ)
+        self.key_warps = variant.keys // WARP_ROWS  # if fewer than all, one warpgroup has dV and the other dK
+        self.key_warp = self.warp & (self.key_warps - 1)
+
+        smem, size = cutlass.memory.SmemAllocator(), variant.head_dim
+        self.sKV = {place: Tile.allocate(smem, variant.keys, size, self.dtype) for place in (K, V)}
+        self.sQ = Tile.allocate(smem, variant.rows, size, self.dtype, 2 * STAGES)
+        self.sS = Tile.allocate(smem, variant.keys, variant.rows, self.dtype)
+        self.sDq = SumTile.allocate(smem, variant.rows, size)
+        self.columns = StagedChannels.allocate(smem, variant.rows, 3 * STAGES)
+        staged = [None if dtype is None else StagedChannels.allocate(smem, size) for dtype in variant.parameter_dtypes]
+        self.norms = Norms(variant, settings, staged)
+        self.work, self.first_step = Work.allocate(smem), Step.allocate(smem, STAGES)
+        self.keys_loaded = {place: Barriers(smem, 1, 1) for place in (K, V)}
+        self.loaded, self.free = Barriers(smem, STAGES, 2), Barriers(smem, STAGES, WARPS)
+        self.dq_staged, self.dq_free = Barriers(smem, 1, WARPS), Barriers(smem, 1, 1)
+
+    @cute.jit
+    def run(self) -> None:
+        initialise_barriers([*self.keys_loaded.values(), self.loaded, self.free, self.dq_staged, self.dq_free])
+        when(self.warp == WARPS, self.find_work)
+        cute.arch.sync_threads()
+        if self.warp >= WARPS:
+            cute.arch.setmaxregister_decrease(HELPER_REGISTERS)
+            if self.warp == WARPS + 3:
+                self.zero_unowned_rows()
+            elif self.work.keys > 0:
+                if self.warp == WARPS:
+                    self.load()
+                elif self.warp == WARPS + 1:
+                    self.for_each_step(self.load_statistics)
+                else:
+                    self.for_each_step(self.add_query_gradient)
+        else:
+            cute.arch.setmaxregister_increase(GRADIENT_REGISTERS)
+            if self.work.keys > 0:
+                self.prepare_keys()
+                if const_expr(self.key_warps == WARPS):
+                    self.differentiate((K, V))
+                elif self.warpgroup == 0:
+                    self.differentiate((V,))
+                else:
+                    self.differentiate((K,))
+                self.write_parameter_sums()
+
+    def stage(self, use: Int32, place: int) -> Tile:
+        return self.sQ.nth(2 * (use & 1) + (place == UPSTREAM))
+
+    def raw(self, use: Int32) -> Tile:
+        """A stage, as a block of keys."""
+        assert self.variant.keys <= 2 * self.variant.rows
+        return Tile(self.stage(use, Q).address, self.variant.keys, self.variant.head_dim, self.dtype)
+
+    def step(self, use: Int32) -> tuple[Step, list[StagedChannels]]:
+        """With each query's peak if that is huge, the rest of its exponent's offset, and its delta times the scale."""
+        return self.first_step.nth(use & 1), [self.columns.nth(3 * (use & 1) + i) for i in range(3)]
+
+    # The schedule
+
+    def find_work(self) -> None:
+        rows, width, (left, right) = self.variant.rows, self.variant.keys, self.settings.window
+        number, parts = cute.arch.block_idx()[0], self.tensors.dk.shape[2]
+        sequence, part, block, exists = self.order.place(number, self.keys, parts, width, backwards=False)
+        queries, keys, first = self.queries.span(sequence), self.keys.span(sequence), block * width
+        position = keys.length - queries.length - first
+        first_tile = divide(Int32(cutlass.max(-position, right)) - right, rows)[0]
+        end_tile = divide(clamp(width - position + left, 0, queries.length) + (rows - 1), rows)[0]
+        end_tile = Int32(cutlass.max(end_tile, first_tile))
+        slot = divide(keys.start, width)[0] + sequence if self.variant.packed else sequence * self.order.slots
+        tokens_before = queries.batch * self.queries.rows + queries.start
+        self.work.write(keys=ptx.select(exists, keys.length - first, 0, Int32), first_key=keys.start + first)
+        self.work.write(batch=keys.batch, part=part, key_head=divide(part, self.parts_per_group)[0], slot=slot + block)
+        self.work.write(first_query=queries.start, queries=queries.length, position=position)
+        self.work.write(first_tile=first_tile, end_tile=end_tile, steps=(end_tile - first_tile) * self.heads)
+        self.work.write(block=block, first_turn=divide(tokens_before, rows)[0] + sequence)
+
+    @cute.jit
+    def for_each_step(self, role: cutlass.Constexpr[Callable[[Int32, Int32, Int32], None]]) -> None:
+        """`role` takes the use, the head and the tile. All CTAs that share a tile reach it at about the same time."""
+        tile, head = self.work.end_tile - 1, Int32(0)
+        for use in cutlass.range(self.work.steps, unroll=1):
+            role(use, self.work.part * self.heads + head, tile)
+            head += 1
+            if head == self.heads:
+                tile, head = tile - 1, Int32(0)
+
+    # The helper warps
+
+    def load(self) -> None:
+        def load_keys(place: int, tile: Tile, landed: Barriers, use: Int32) -> None:
+            landed.expect(use, tile.size)
+            tma.load(self.loads[place], tile, self.work.batch, self.work.key_head, self.work.first_key, landed.at(use))
+
+        def load_queries(use: Int32, head: Int32, tile: Int32) -> None:
+            source = (self.work.batch, head, self.work.first_query + tile * self.variant.rows)
+            self.free.wait_for_previous(use)
+            self.loaded.expect(use, 2 * self.sQ.size)
+            for place in (Q, UPSTREAM):
+                tma.load(self.loads[place], self.stage(use, place), *source, self.loaded.at(use))
+
+        for place in (K, V):
+            load_keys(place, self.sKV[place], self.keys_loaded[place], Int32(0))
+        self.for_each_step(load_queries)
+        for place in (K, V):
+            if self.variant.norms[place] is not None:
+                use = self.work.steps + (place - K)
+                self.free.wait_for_previous(use)
+                self.loaded.arrive(use)  # in place of the statistics
+                load_keys(place, self.raw(use), self.loaded, use)
+
+    def load_statistics(self, use: Int32, head: Int32, tile: Int32) -> None:
+        variant, work, tensors, (left, right) = self.variant, self.work, self.tensors, self.settings.window
+        position, queries = work.position + tile * variant.rows, work.queries - tile * variant.rows
+        careful = (
+            (work.keys < variant.keys) | (position + right < variant.keys - 1) | (position + variant.rows - 1 > left)
+        )
+        record, (peaks, offsets, deltas) = self.step(use)
+        self.free.wait_for_previous(use)
+        if variant.softmax:
+            function = ScoreFunction(variant, self.settings.scale, self.settings.softcap)
+            strides = tensors.delta.stride
+            first = (
+                Int64(work.batch) * strides[1]
+                + Int64(head) * strides[2]
+                + Int64(work.first_query + tile * variant.rows)
+            )
+            sources = ((tensors.statistics, 0, 0.0), (tensors.statistics, 1, math.inf), (tensors.delta, 0, 0.0))
+            starts = [
+                Int64(x.iterator.toint()) + 4 * (first + tiles.lane_index() + i * x.stride[0]) for x, i, _ in sources
+            ]
+            any_huge = Boolean(False)
+            for done in range(0, variant.rows, 32):
+                column = tiles.lane_index() + done
+                wanted = column < cutlass.min(queries, variant.rows)
+                # A query that does not exist gets weights of 0.
+                peak, log_sum, delta = (
+                    ptx.load_or(s[2], at + 4 * done, wanted)[0] for s, at in zip(sources, starts, strict=True)
+                )
+                huge = ptx.absolute(peak * function.rate) > OnlineSoftmax.LARGEST_FUSED_SHIFT
+                peaks.put(column, ptx.select(huge, peak, 0.0), column < variant.rows)
+                offsets.put(
+                    column, -ptx.select(huge, log_sum, ptx.fma(peak, function.rate, log_sum)), column < variant.rows
+                )
+                deltas.put(column, -delta * self.settings.scale, column < variant.rows)
+                any_huge |= huge
+            careful |= cute.arch.vote_any_sync(any_huge) | (function.sign != 1.0)
+        record.write(careful=Int32(careful), position=position, queries=queries)
+        self.loaded.arrive(use)
+
+    @cute.jit
+    def add_query_gradient(self, use: Int32, head: Int32, tile: Int32) -> None:
+        work, turns, row = self.work, self.tensors.turns, tile * self.variant.rows
+        counter = Int64(turns.iterator.toint()) + 4 * (Int64(head) * turns.stride[0] + work.first_turn + tile)
+        if turns.shape[0] > 0:
+            # The blocks of keys take turns from the first that this tile sees. CTAs start in that order too.
+            reach = work.position + work.block * self.variant.keys + row
+            left = self.settings.window[0]
+            ptx.wait_for_turn(
+                counter, work.block - divide(Int32(cutlass.max(reach, left)) - left, self.variant.keys)[0]
+            )
+        place = (work.batch, head, work.first_query + row)
+        self.dq_staged.wait(use)
+        self.sDq.start_adding(self.additions, *place)
+        cute.arch.cp_async_bulk_wait_group(0, read=True)
+        self.dq_free.arrive(use)
+        if turns.shape[0] > 0:
+            cute.arch.cp_async_bulk_wait_group(0)
+            with cute.arch.elect_one():
+                ptx.end_turn(counter)
+
+    @cute.jit
+    def zero_unowned_rows(self) -> None:
+        if const_expr(self.variant.packed):
+            worker, head = divide(cute.arch.block_idx()[0], self.order.columns)
+            self.keys.zero_unowned_rows(self.tensors.dk, Int32(0), head, worker, self.order.slots)
+            self.keys.zero_unowned_rows(self.tensors.dv, Int32(0), head, worker, self.order.slots)
+
+    # The two warpgroups
+
+    def own_keys(self) -> tuple[Int32, Int32]:
+        """The warp's first row in the tensor, and the rows left in the sequence."""
+        return self.work.first_key + self.key_warp * WARP_ROWS, self.work.keys - self.key_warp * WARP_ROWS
+
+    def transform(self, place: int, rows: WarpRows) -> Transform:
+        return self.norms.transform(place, rows, self.work.batch, *self.own_keys())
+
+    def prepare_keys(self) -> None:
+        if any(self.norms.staged):
+            self.norms.stage(Int32(0), self.work.key_head)
+            sync_both()
+        for place in (K, V):
+
+            def prepare(place: int = place) -> None:
+                rows = self.sKV[place].warp_rows(self.key_warp)
+                self.transform(place, rows).apply_in_place(cache=True, held_back=8)
+                tiles.clear_rows_from(rows, self.own_keys()[1])
+
+            self.keys_loaded[place].wait(Int32(0))
+            when((self.warpgroup == place - K) | (self.key_warps == WARPS), prepare)
+        sync_both()
+
+    @cute.jit
+    def differentiate(self, places: cutlass.Constexpr[tuple[int, ...]]) -> None:
+        sums = KeySums(places, self.variant.head_dim)
+        for use in cutlass.range(self.work.steps, unroll=1):
+            TileStep(self, use, sums).run()
+        sync_both()  # the other warpgroup's last MMA read these rows of K
+        self.dq_free.wait_for_previous(self.work.steps)
+        for index in cutlass.range_constexpr(len(places)):
+            self.finish_keys(places[index], sums.of[places[index]])
+
+    def warp_sums(self, index: int, warp: Int32 | int) -> Int32:
+        """A parameter's sums over one warp's keys take the place of dQ."""
+        return self.sDq.address + ((index - 2 * K) * self.key_warps + warp) * (4 * self.variant.head_dim)
+
+    def finish_keys(self, place: int, accumulator: cute.Tensor) -> None:
+        """Takes dK or dV back through its rotation and norm, and stores it."""
+        rows, (first, count) = self.sKV[place].warp_rows(self.key_warp), self.own_keys()
+        if self.variant.norms[place] is not None:
+            use = self.work.steps + (place - K)
+            rows = self.raw(use).warp_rows(self.key_warp)
+            self.loaded.wait(use)
+            tiles.clear_rows_from(rows, count)
+        weight_sums, bias_sums = (
+            SharedColumnSums(self.warp_sums(index, self.key_warp), rows.columns) if self.norms.staged[index] else None
+            for index in (2 * place, 2 * place + 1)
+        )
+        gradient = tiles.read_accumulator(accumulator)
+        transform, cache = self.transform(place, rows), rows.pieces <= 4
+        rows.write(transform.backward_from_input(gradient, count, weight_sums, bias_sums, cache=cache), held_back=2)
+        rows.copy_to(GlobalRows.of(self.tensors[place - K], self.work.batch, self.work.part, first, count))
+
+    def write_parameter_sums(self) -> None:
+        present = [index for index in range(2 * K, 2 * OUT) if self.norms.staged[index] is not None]
+        if present:
+            sync_both()
+        sums, channel = self.tensors.parameter_sums, Int32(cute.arch.thread_idx()[0])
+        wanted, channel = channel < self.variant.head_dim, cutlass.min(channel, self.variant.head_dim - 1)
+        for rank, index in enumerate(present):
+            terms = [
+                ptx.load("shared", self.warp_sums(index, w) + 4 * channel, Float32, 1)[0] for w in range(self.key_warps)
+            ]
+            offset = rank * sums.stride[0] + Int64(self.work.slot) * sums.stride[1] + self.work.part * sums.stride[2]
+            ptx.store(
+                "global", Int64(sums.iterator.toint()) + 4 * (offset + channel), [sum(terms[1:], terms[0])], wanted
+            )

@@ -1,0 +1,186 @@
+"""One tile of queries in the streaming backward kernel.
+
+Everything is transposed, with keys along the rows, so that P and dS are MMA operands straight from registers. Each of
+the two warpgroups has 64 of the keys. At head size 256, dK and dV together would not fit in its registers, so both
+have the same keys: one computes P and dV, and hands the slopes to the other, which computes dS and dK. Either way they
+meet over dS in shared memory, and each computes half of dQ.
+"""
+
+from typing import TYPE_CHECKING
+
+from cutlass import Boolean, Int32, cute
+
+from flashnorm.attention.features import NO_LIMIT, UPSTREAM, K, Q, V
+from flashnorm.attention.scores import ScoreFunction, Visibility, hide
+from flashnorm.device import mma_sm90 as mma
+from flashnorm.device import ptx, tiles
+from flashnorm.device.control import Invariant, either, when
+from flashnorm.device.pieces import Piece, elementwise, multiply
+from flashnorm.device.tiles import PIECE_COLUMNS, WARP_ROWS, Words
+
+if TYPE_CHECKING:
+    from flashnorm.attention.streaming.backward_sm90 import BackwardCta
+
+WARPS = 8
+_BOTH_WARPGROUPS, _SLOPES_WRITTEN = 1, 2  # named barriers
+
+
+def sync_both() -> None:
+    """Hands what the warps wrote to each other and to the tensor cores."""
+    ptx.fence_for_async_proxy()
+    cute.arch.barrier(barrier_id=_BOTH_WARPGROUPS, number_of_threads=32 * WARPS)
+
+
+class KeySums(Invariant):
+    """The accumulators that a warpgroup has, of dK and dV."""
+
+    def __init__(self, places: tuple[int, ...], columns: int) -> None:
+        self.of = {place: mma.accumulator(columns) for place in places}
+        for accumulator in self.of.values():
+            accumulator.fill(0.0)
+
+
+class TileStep:
+    """One warp's part in one tile of queries."""
+
+    def __init__(self, cta: "BackwardCta", use: Int32, sums: KeySums) -> None:
+        self.cta, self.variant, self.use, self.sums = cta, cta.variant, use, sums.of
+        self.record, (self.peaks, self.offsets, self.deltas) = cta.step(use)
+        self.sQ, self.sDo = cta.stage(use, Q), cta.stage(use, UPSTREAM)
+        self.own_rows = cta.sS.warp_rows(cta.key_warp)
+        self.pieces = range(self.variant.rows // PIECE_COLUMNS)
+
+    def run(self) -> None:
+        cta, has_values, has_keys = self.cta, V in self.sums, K in self.sums
+        cta.loaded.wait(self.use)
+        if self.variant.packed:
+            when(self.record.queries < self.variant.rows, self.clear_other_sequences)
+        careful = self.record.careful != 0
+        scores = self.start_product(K, self.sQ) if has_values else None
+        dP = self.start_product(V, self.sDo) if has_keys else None
+        if scores is not None:
+            mma.wait(still_running=int(has_keys))
+            weights, slopes = self.weights_and_slopes(scores, careful)
+            mma.start(self.sums[V], weights, self.sDo.tensor(), accumulate=True)
+            slope_words = tiles.read_operand(slopes)
+        if dP is None:
+            self.share(slope_words)
+            cute.arch.barrier_arrive(barrier_id=_SLOPES_WRITTEN, number_of_threads=32 * WARPS)
+        else:
+            mma.wait(still_running=int(has_values))
+            if scores is None:
+                cute.arch.barrier(barrier_id=_SLOPES_WRITTEN, number_of_threads=32 * WARPS)
+                slope_words = [self.own_rows.words(j) for j in self.pieces]
+            dS = self.score_gradient(dP, slope_words)
+            self.share(dS)
+        sync_both()
+        dQ = self.start_query_gradient()
+        if dP is not None:
+            mma.start(self.sums[K], tiles.operand_registers(dS, cta.dtype), self.sQ.tensor(), accumulate=True)
+        mma.wait(still_running=int(has_keys))
+        self.stage_query_gradient(dQ)
+        mma.wait()
+        cta.free.arrive(self.use)
+
+    def clear_other_sequences(self) -> None:
+        for tile in (self.sQ, self.sDo):
+            inside = self.cta.warp < len(self.pieces)
+            left = ptx.select(inside, self.record.queries - self.cta.warp * WARP_ROWS, WARP_ROWS, Int32)
+            tiles.clear_rows_from(tile.warp_rows(self.cta.warp), left)
+        sync_both()
+
+    def start_product(self, place: int, queries: tiles.Tile) -> cute.Tensor:
+        result, own_keys = mma.accumulator(self.variant.rows), self.cta.sKV[place].row_block(self.cta.key_warp >> 2)
+        mma.start(result, own_keys, queries.tensor(), accumulate=False, transpose_b=True)
+        return result
+
+    def visible_bits(self) -> list[Int32]:
+        """The mask seen from the keys: a key stands at a query, and looks left as far as the queries look right."""
+        cta, (left, right) = self.cta, self.cta.settings.window
+        first_key, rows = cta.key_warp * WARP_ROWS, self.variant.rows
+        bits = Visibility(first_key - self.record.position, Int32(rows), (right, left), 0, rows).bits()
+        keys = cta.work.keys - first_key
+        return [ptx.select(row < keys, word, 0, Int32) for row, word in zip(tiles.thread_rows(), bits, strict=True)]
+
+    def weights_and_slopes(self, scores: cute.Tensor, needs_care: Boolean) -> tuple[cute.Tensor, cute.Tensor]:
+        """P and G as MMA operands. For a plain softmax they are one."""
+        cta, variant = self.cta, self.variant
+        count = 2 if variant.softcap or not variant.softmax else 1
+        results = [tiles.operand_registers([[Int32(0)] * 4] * len(self.pieces), cta.dtype) for _ in range(count)]
+
+        def compute(careful: bool) -> None:
+            function = ScoreFunction(variant, cta.settings.scale, cta.settings.softcap)
+            bits = self.visible_bits() if careful else None
+            words: list[list[Words]] = [[] for _ in results]
+            for j, piece in enumerate(ptx.paced(tiles.read_accumulator(scores), every=2, total=len(self.pieces))):
+                peaks = self.peaks(j) if variant.softmax and careful else None
+                offsets = self.offsets(j) if variant.softmax else None
+                for collected, values in zip(
+                    words, function.transposed_weights_and_slopes(piece, peaks, offsets), strict=False
+                ):
+                    collected.append(
+                        tiles.pack_piece(values if bits is None else hide(j, values, bits, 0.0), cta.dtype)
+                    )
+            for operand, collected in zip(results, words, strict=True):
+                tiles.write_operand(operand, collected)
+
+        either(needs_care, compute)
+        return results[0], results[-1]
+
+    def score_gradient(self, dP: cute.Tensor, slopes: list[Words]) -> list[Words]:
+        dtype, scale, results = self.cta.dtype, self.cta.settings.scale, []
+        for j, piece in enumerate(ptx.paced(tiles.read_accumulator(dP), every=2, total=len(self.pieces))):
+            if self.variant.softmax:
+                # In fp32: a query's dS sums to 0, and a second rounding would spoil that.
+                centred = elementwise(lambda x, shift: ptx.fma(x, scale, shift), piece, [self.deltas(j)] * 2)
+                results.append(tiles.pack_piece(multiply(centred, tiles.unpack_piece(slopes[j], dtype)), dtype))
+            else:
+                pairs = zip(tiles.pack_piece(piece, dtype), slopes[j], strict=True)
+                results.append([ptx.on_pairs("mul", a, b, dtype) for a, b in pairs])
+        return results
+
+    def share(self, pieces: list[Words]) -> None:
+        self.cta.dq_staged.wait_for_previous(self.use)  # both warpgroups' MMAs have read the last dS
+        for j, words in enumerate(pieces):
+            self.own_rows.put(j, words)
+
+    def shares_of_query_gradient(self) -> list[tuple[Int32, Int32]]:
+        """The first channel and the first query of each 64 rows of the transposed dQ that this warpgroup computes."""
+        size, warpgroup = self.variant.head_dim, self.cta.warpgroup
+        if size == 64:
+            return [(Int32(0), warpgroup * 64)]
+        # At 96, the two overlap by 32 channels.
+        return [(warpgroup * min(size // 2, size - 64) + first, Int32(0)) for first in range(0, size // 2, 64)]
+
+    def start_query_gradient(self) -> list[cute.Tensor]:
+        cta, results = self.cta, []
+        keys = cta.sKV[K]
+        for channel, _ in self.shares_of_query_gradient():
+            dS = cta.sS.columns_from(cta.warpgroup) if self.variant.head_dim == 64 else cta.sS.tensor()
+            results.append(mma.accumulator(cute.size(dS, mode=[1])))
+            block = channel >> (keys.block_columns.bit_length() - 1)
+            mma.start(results[-1], keys.columns_from(block), dS, accumulate=False, transpose_a=True)
+        return results
+
+    def stage_query_gradient(self, accumulators: list[cute.Tensor]) -> None:
+        cta = self.cta
+
+        def stage(partial: bool) -> None:
+            for accumulator, (channel, query) in zip(accumulators, self.shares_of_query_gradient(), strict=True):
+                pieces: list[Piece] = tiles.read_accumulator(accumulator)
+                if partial:
+                    # The rows beyond go to the next sequence, and are 0 only if no key is NaN.
+                    bits = Visibility(
+                        Int32(0), self.record.queries - query, (Int32(NO_LIMIT),) * 2, 0, 16 * len(pieces)
+                    ).bits()
+                    pieces = [hide(j, piece, bits, 0.0) for j, piece in enumerate(pieces)]
+                own = self.variant.head_dim != 96 or (cta.warp & 6) != 4
+                cta.sDq.put_transposed(channel + (cta.warp & 3) * WARP_ROWS, query, pieces, own)
+
+        cta.dq_free.wait_for_previous(self.use)
+        if self.variant.packed:
+            either(self.record.queries < self.variant.rows, stage)
+        else:
+            stage(False)
+        ptx.fence_for_async_proxy()
+        cta.dq_staged.arrive(self.use)

@@ -1,0 +1,159 @@
+"""The attending warpgroups of the streaming forward kernel.
+
+In one step a warpgroup starts the next block's `q @ k.T` and the last block's `p @ v`, and works out the next weights
+while that runs. With more than one buffer for Q, the steps run on from one tile into the next, so the tensor cores do
+not drain between tiles. The warpgroups take turns at starting their MMAs, which keeps them out of step.
+"""
+
+from enum import IntEnum
+from typing import TYPE_CHECKING
+
+import cutlass
+from cutlass import Float32, Int32, cute
+
+from flashnorm.attention.features import OUT, Q
+from flashnorm.attention.parts import SavedStatistics
+from flashnorm.attention.scores import LazySoftmax, ScoreFunction, Visibility
+from flashnorm.attention.streaming.variant import keeps_attended
+from flashnorm.device import mma_sm90 as mma
+from flashnorm.device import ptx, tiles
+from flashnorm.device.control import Invariant
+from flashnorm.device.pieces import Piece, add, elementwise, scale_rows
+from flashnorm.device.tiles import PIECE_COLUMNS, WARP_ROWS, GlobalRows
+
+if TYPE_CHECKING:
+    from flashnorm.attention.streaming.forward_sm90 import ForwardCta
+
+
+class NamedBarrier(IntEnum):
+    """Each is the first of one for every warpgroup."""
+
+    TURN = 1
+    OWN_WARPGROUP = 4
+
+
+class Attending(Invariant):
+    """`item` is the ring's number for the K whose scores come next."""
+
+    def __init__(self, cta: "ForwardCta") -> None:
+        self.cta, self.variant, self.warpgroup = cta, cta.variant, cta.warp >> 2
+        self.function = ScoreFunction(cta.variant, cta.settings.scale, cta.settings.softcap)
+        self.softmax = LazySoftmax(self.function.rate) if cta.variant.softmax else None
+        self.output = mma.accumulator(cta.variant.head_dim)
+        self.weights = tiles.operand_registers([[Int32(0)] * 4] * (cta.variant.keys // PIECE_COLUMNS), cta.dtype)
+
+    @cute.jit
+    def run(self) -> None:
+        cta, runs_on = self.cta, self.variant.query_stages > 1
+        if self.warpgroup == self.variant.warpgroups - 1:
+            self.pass_turn()
+        tile, item = Int32(0), Int32(0)
+        blocks = cta.blocks_of(tile)
+        while blocks > 0:
+            if (tile == 0) | (not runs_on):
+                self.step(tile, item, self.begin_tile(tile), starts_tile=True, has_values=False)
+                item += 2
+            self.output.fill(0.0)
+            position, keys = self.extent(tile)
+            for block in cutlass.range(1, blocks, unroll=1):
+                self.step(tile, item, self.visibility(position, keys, block), starts_tile=False, has_values=True)
+                item += 2
+            factors = self.close_softmax(tile)
+            blocks = cta.blocks_of(tile + 1)
+            if (blocks > 0) & runs_on:
+                self.step(tile + 1, item, self.begin_tile(tile + 1), starts_tile=True, has_values=True)
+                item += 2
+            else:
+                self.start_values(item - 1)
+                mma.wait()
+                cta.free.arrive(item - 1)
+            self.finish_tile(tile, factors)
+            tile += 1
+
+    def pass_turn(self) -> None:
+        following = ptx.select(self.warpgroup == self.variant.warpgroups - 1, 0, self.warpgroup + 1, Int32)
+        cute.arch.barrier_arrive(barrier_id=following + int(NamedBarrier.TURN), number_of_threads=256)
+
+    def extent(self, tile: Int32) -> tuple[Int32, Int32]:
+        work = self.cta.work(tile)
+        return work.position + self.cta.warp * WARP_ROWS, work.keys
+
+    def visibility(self, position: Int32, keys: Int32, block: Int32 | int) -> Visibility:
+        return Visibility(position, keys, self.cta.settings.window, block * self.variant.keys, self.variant.keys)
+
+    def begin_tile(self, tile: Int32) -> Visibility:
+        visibility = self.visibility(*self.extent(tile), 0)
+        self.cta.query_ready.wait(tile)
+        if self.variant.transforms(Q) and not self.variant.helpers_take_queries:
+            self.cta.transform_queries(tile, self.cta.warp)
+            cute.arch.barrier(barrier_id=self.warpgroup + int(NamedBarrier.OWN_WARPGROUP), number_of_threads=128)
+        return visibility
+
+    def start_values(self, item: Int32) -> None:
+        self.cta.ready.wait(item)
+        mma.start(self.output, self.weights, self.cta.slot(item).tensor(), accumulate=True)
+
+    def step(self, tile: Int32, item: Int32, visibility: Visibility, *, starts_tile: bool, has_values: bool) -> None:
+        cta, scores = self.cta, mma.accumulator(self.variant.keys)
+        queries, keys = cta.query_tile(tile).row_block(self.warpgroup), cta.slot(item).tensor()
+        cta.ready.wait(item)
+        cute.arch.barrier(barrier_id=self.warpgroup + int(NamedBarrier.TURN), number_of_threads=256)
+        mma.start(scores, queries, keys, accumulate=False, transpose_b=True)
+        if has_values:
+            self.start_values(item - 1)
+        self.pass_turn()
+        mma.wait(still_running=int(has_values))
+        cta.free.arrive(item)
+
+        self.function.prepare(scores, visibility)
+        if self.softmax is None:
+            pieces = [self.function.activate(piece) for piece in tiles.read_accumulator(scores)]
+        else:
+            pieces = self.softmax.weights(scores, first=starts_tile)
+        if has_values:
+            pieces = [elementwise(ptx.settled, piece) for piece in pieces]
+            ptx.stop_reordering()
+            mma.wait()
+            cta.free.arrive(item - 1)
+        tiles.write_operand(self.weights, [tiles.pack_piece(piece, cta.dtype) for piece in pieces])
+        if self.softmax is not None and not starts_tile:
+            self.softmax.catch_up(self.output)
+
+    def close_softmax(self, tile: Int32) -> list[Float32] | None:
+        """Saves the tile's statistics, and returns the factors for its output."""
+        if self.softmax is None:
+            return None
+        factors, statistics = self.softmax.close()
+        place = self.cta.query_place(tile, self.cta.warp)
+        SavedStatistics(self.variant, self.cta.tensors.statistics, *place).write(statistics)
+        return factors
+
+    def finish_tile(self, tile: Int32, factors: list[Float32] | None) -> None:
+        """The results leave through the warp's own rows of the query's buffer."""
+        cta, variant = self.cta, self.variant
+        rows, place = cta.query_tile(tile).warp_rows(cta.warp), cta.query_place(tile, cta.warp)
+        keeps = keeps_attended(
+            variant.norms[OUT] is not None, variant.softmax, variant.inner_residual or variant.outer_residual
+        )
+        pieces: list[Piece] = []
+        for j, piece in enumerate(tiles.read_accumulator(self.output)):
+            attended = piece if factors is None else scale_rows(piece, factors)
+            pieces.append(add(attended, rows.piece(j)) if variant.inner_residual else attended)
+            if keeps:
+                rows.put(j, tiles.pack_piece(attended, cta.dtype))
+        if keeps:
+            cute.arch.sync_warp()
+            cta.save_rows(rows, cta.tensors.attended, place)
+        if variant.outer_residual:
+            rows.start_copy_from(GlobalRows.of(cta.tensors.q, *place))
+        results = iter(pieces)
+        if (norm := cta.norms(tile)[OUT]) is not None:
+            statistics = norm.statistics(pieces.__getitem__)
+            results = (norm.apply(j, piece, statistics) for j, piece in enumerate(pieces))
+        if variant.outer_residual:
+            tiles.wait_for_copies()
+            results = (add(piece, rows.piece(j)) for j, piece in enumerate(results))
+        rows.write(results, held_back=2)
+        ptx.fence_for_async_proxy()  # before the stores, which it would wait for
+        rows.copy_to(GlobalRows.of(cta.tensors.out, *place))
+        cta.query_free.arrive(tile)

@@ -1,0 +1,161 @@
+"""From an operator's arguments to kernel launches."""
+
+import functools
+
+import torch
+from torch import Tensor
+
+from flashnorm.attention.call import Call, Outline, sum_key_parts, tokens
+from flashnorm.attention.features import NO_LIMIT, OUT, SOFTMAX_STATISTICS, K, Q, V
+from flashnorm.attention.streaming import plan
+from flashnorm.attention.streaming.variant import BackwardVariant, ForwardVariant, PrepareVariant, keeps_attended
+from flashnorm.rowwise import launch as rowwise
+from flashnorm.runtime import cache, gpu
+
+FORWARD = "flashnorm.attention.streaming.forward_sm90:StreamingForward"
+PREPARE = "flashnorm.attention.streaming.prepare_kernel:PrepareBackward"
+BACKWARD = "flashnorm.attention.streaming.backward_sm90:StreamingBackward"
+SAVED = ("statistics", "normalised_q", "attended")
+
+
+@functools.cache
+def forward_variant(outline: Outline) -> ForwardVariant:
+    return ForwardVariant.of(outline.features(), outline.differs_by_head())
+
+
+@functools.cache
+def backward_variant(outline: Outline, masked: bool) -> BackwardVariant:
+    return BackwardVariant.of(outline.features(), masked)
+
+
+def _transforms(call: Call, place: int) -> bool:
+    return bool(call.norms[place]) or (place in (Q, K) and (call.q_cos, call.k_cos)[place] is not None)
+
+
+def _keeps_attended(call: Call) -> bool:
+    residual = call.inner_residual or call.outer_residual
+    return keeps_attended(bool(call.norms[OUT]), call.activation == "softmax", residual)
+
+
+def _as_pass(call: Call, place: int, x: Tensor) -> rowwise.Call:
+    """The norm and rotation at one place."""
+    cu_seqlens = call.cu_seqlens_q if place in (Q, OUT) else call.cu_seqlens_k
+    weight, bias = call.parameters[2 * place : 2 * place + 2]
+    cos, sin = {Q: (call.q_cos, call.q_sin), K: (call.k_cos, call.k_sin)}.get(place, (None, None))
+    codes = call.norms[place], 0 if cos is None else call.ropes[place]
+    return rowwise.Call(x, cu_seqlens, weight, bias, cos, sin, *codes, call.eps[place], call.weight_offsets[place])
+
+
+def allocate(call: Call, for_backward: bool) -> tuple[Tensor, ...]:
+    q = call.q
+    statistics = call.allocate_statistics(
+        len(SOFTMAX_STATISTICS) if for_backward and call.activation == "softmax" else 0
+    )
+    wanted = (for_backward and _transforms(call, Q), for_backward and _keeps_attended(call))
+    kept = (gpu.empty_like(q) if x else q.new_empty((*q.shape[:-3], 0, *q.shape[-2:])) for x in wanted)
+    return gpu.empty_like(q), statistics, *kept
+
+
+def to_save(call: Call, out: Tensor, statistics: Tensor, normalised_q: Tensor, attended: Tensor) -> tuple[Tensor, ...]:
+    output_serves = call.activation == "softmax" and not _keeps_attended(call)
+    return statistics, normalised_q, out if output_serves else attended
+
+
+def _with_keys_prepared(call: Call) -> Call:
+    k, v = (rowwise.forward(_as_pass(call, p, x)) if _transforms(call, p) else x for p, x in ((K, call.k), (V, call.v)))
+    return call.without(K, V)._replace(k=k, v=v)
+
+
+def _table(x: Tensor, sequences: int, heads: int, rows: int) -> tuple[int, int]:
+    """The columns and slots of schedule.Order."""
+    return (heads, x.shape[0] // rows + sequences) if x.dim() == 3 else (sequences * heads, -(-x.shape[1] // rows))
+
+
+def forward(call: Call, out: Tensor, statistics: Tensor, normalised_q: Tensor, attended: Tensor) -> None:
+    if out.numel() == 0 or call.sequences == 0:
+        for result in (out, statistics, normalised_q, attended):
+            result.zero_()
+        return
+    variant, device, heads = forward_variant(call.outline()), out.get_device(), out.shape[-2]
+    group, multiprocessors = heads // call.k.shape[-2], gpu.multiprocessors(device)
+    if variant.keys_on_load and not plan.normalises_on_load(group, min(call.max_seqlen_q, out.shape[-3]), variant.rows):
+        call = _with_keys_prepared(call)
+        variant = forward_variant(call.outline())
+    columns, slots = _table(out, call.sequences, heads, variant.rows)
+    order, tickets = plan.order(columns, slots, group, multiprocessors), out.new_zeros(1, dtype=torch.int32)
+    rows, ctas = (*call.inputs(), out, normalised_q, attended), min(columns * slots, multiprocessors)
+    cache.launch(FORWARD, variant, device, rows, statistics, tickets, call.settings(), order, ctas)
+
+
+def backward(call: Call, upstream: Tensor, statistics: Tensor, normalised_q: Tensor, attended: Tensor) -> list[Tensor]:
+    """The gradients of q, k, v and every parameter that is there."""
+    if call.q.numel() == 0 or call.sequences == 0:
+        return call.zero_gradients()
+    upstream = gpu.aligned_rows(upstream)
+    queries = gpu.aligned_rows(normalised_q if _transforms(call, Q) else call.q)
+    dq_sums = torch.empty_like(queries, dtype=torch.float32, memory_format=torch.contiguous_format)
+    out_gradients, *ready = _prepare(call, upstream, queries, attended, dq_sums)
+    dk, dv, *key_gradients = _differentiate_keys(call, queries, statistics, dq_sums, *ready)
+    del ready  # before dq is allocated
+    dq, *q_gradients = rowwise.backward(_as_pass(call, Q, call.q), dq_sums, upstream if call.outer_residual else None)
+    return [dq, dk, dv, *q_gradients, *key_gradients, *out_gradients]
+
+
+def _prepare(
+    call: Call, upstream: Tensor, queries: Tensor, attended: Tensor, dq_sums: Tensor
+) -> tuple[list[Tensor], Tensor, Tensor]:
+    """Starts `dq_sums`. Returns the gradients of the output norm's parameters, dO, and softmax's delta."""
+    normed, softmax = bool(call.norms[OUT]), call.activation == "softmax"
+    rows = _as_pass(call, OUT, upstream)
+    variant = PrepareVariant(rows.variant(call.inner_residual), softmax)
+    slots = rows.slots(variant.rows)
+    gradient = gpu.empty_like(upstream) if normed else None
+    delta, sums = call.allocate_statistics(int(softmax)), rows.allocate_sums(slots)
+    inputs = (
+        gpu.aligned_rows(attended) if normed or softmax else None,
+        queries if normed and call.inner_residual else None,
+    )
+    tensors = (upstream, *inputs, gradient, dq_sums)
+    cache.launch(PREPARE, variant, upstream.get_device(), tensors, delta, sums, rows.settings(slots))
+    return rowwise.sum_parameter_gradients(sums, rows.parameters), upstream if gradient is None else gradient, delta
+
+
+def _differentiate_keys(
+    call: Call, queries: Tensor, statistics: Tensor, dq_sums: Tensor, gradient: Tensor, delta: Tensor
+) -> list[Tensor]:
+    """Adds to `dq_sums`. Returns the gradients of k, v and their norms' parameters."""
+    k, parameters = call.k, [x for x in call.parameters[2 * K : 2 * OUT] if x is not None]
+    if k.numel() == 0:
+        return [x.new_zeros(x.shape) for x in (k, call.v, *parameters)]
+    variant = backward_variant(call.outline(), min(call.window_left, call.window_right) < NO_LIMIT)
+    device, (heads, head_dim), key_heads = k.get_device(), queries.shape[-2:], k.shape[-2]
+    multiprocessors = gpu.multiprocessors(device)
+    columns, slots = _table(k, call.sequences, key_heads, variant.keys)
+    heads_per_cta = plan.heads_per_cta(heads // key_heads, min(columns * slots, 4096), multiprocessors)
+    parts = heads // heads_per_cta
+    columns = columns // key_heads * parts
+    dk, dv = (k.new_empty((k.shape[0] if k.dim() == 4 else 1, k.shape[-3], parts, head_dim)) for _ in range(2))
+    # A packed batch has empty slots, whose CTAs write nothing.
+    sums = (k.new_zeros if variant.packed and parameters else k.new_empty)(
+        (len(parameters), columns // parts * slots, parts, head_dim), dtype=torch.float32
+    )
+    in_order = call.deterministic or torch.are_deterministic_algorithms_enabled()
+    if in_order:
+        turns = k.new_zeros((heads, tokens(queries) // variant.rows + call.sequences), dtype=torch.int32)
+        call = _with_rising_boundaries(call)
+    else:
+        turns = k.new_empty((0, 0), dtype=torch.int32)
+    bare = call.without(Q, OUT)._replace(q=queries)
+    order = plan.order(columns, slots, 1, multiprocessors)
+    tensors = (*bare.inputs(), gradient, dq_sums, dk, dv), (statistics.contiguous(), delta, sums), turns
+    cache.launch(BACKWARD, variant, device, *tensors, bare.settings(), order)
+    return [sum_key_parts(dk, 1, k), sum_key_parts(dv, 1, k), *rowwise.sum_parameter_gradients(sums, parameters)]
+
+
+def _with_rising_boundaries(call: Call) -> Call:
+    """CTAs that wait their turn would hang if falling boundaries hid the one before them."""
+    if call.cu_seqlens_q is None or call.cu_seqlens_k is None:
+        return call
+    return call._replace(
+        cu_seqlens_q=call.cu_seqlens_q.cummax(0).values, cu_seqlens_k=call.cu_seqlens_k.cummax(0).values
+    )

@@ -1,0 +1,85 @@
+"""What the streaming kernels are compiled for, and their tile sizes."""
+
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from flashnorm.attention.features import OUT, Features, K, Q, V
+from flashnorm.rowwise.variant import Variant as RowVariant
+
+HEAD_DIMS = (64, 96, 128, 256)
+
+
+@dataclass(frozen=True)
+class ForwardVariant(Features):
+    by_head: tuple[bool, ...]  # for each parameter, whether it differs between heads
+    warpgroups: int  # of 64 queries each
+    keys: int  # in a block
+    query_stages: int
+    helpers_take_queries: bool  # to normalise and turn, one tile ahead; otherwise each warpgroup does its own
+
+    @classmethod
+    def of(cls, features: Features, by_head: tuple[bool, ...]) -> "ForwardVariant":
+        on_load = features.transforms(K) or features.transforms(V)
+        # A third warpgroup hides more of a short head's softmax, but leaves the helpers no registers.
+        warpgroups = 3 if features.head_dim == 64 and not on_load else 2
+        helpers = features.transforms(Q) and warpgroups == 2 and features.head_dim < 256
+        # The helpers need longer for a tile than a short one lasts, so with a third buffer they can work ahead.
+        keys, stages = (
+            (64 if on_load else 80, 1) if features.head_dim == 256 else (128, 3 if helpers and not on_load else 2)
+        )
+        return cls(
+            **vars(features),
+            by_head=by_head,
+            warpgroups=warpgroups,
+            keys=keys,
+            query_stages=stages,
+            helpers_take_queries=helpers,
+        )
+
+    @property
+    def rows(self) -> int:
+        return 64 * self.warpgroups
+
+    @property
+    def keys_on_load(self) -> bool:
+        return self.transforms(K) or self.transforms(V)
+
+    @property
+    def registers(self) -> tuple[int, int]:
+        """For a thread of an attending warpgroup, and of the helpers'."""
+        if self.warpgroups == 3:
+            return 160, 32
+        if self.head_dim == 256:
+            return (224, 56) if self.keys_on_load else (232, 40)
+        return (208, 88) if self.keys_on_load or self.helpers_take_queries else (232, 40)
+
+
+@dataclass(frozen=True)
+class BackwardVariant(Features):
+    rows: int  # queries in a tile
+
+    @classmethod
+    def of(cls, features: Features, masked: bool) -> "BackwardVariant":
+        """80 rows need less shared-memory traffic for each product, but waste more along a mask's edge."""
+        wide = features.softmax and not features.softcap and not masked
+        rows = {64: 128, 96: 64, 128: 80 if wide else 64, 256: 48}[features.head_dim]
+        # The passes before and after take the query side.
+        norms = tuple(None if place in (Q, OUT) else norm for place, norm in enumerate(features.norms))
+        used = replace(
+            features, norms=norms, ropes=(None, features.ropes[K]), inner_residual=False, outer_residual=False
+        )
+        return cls(**vars(used), rows=rows)
+
+    @property
+    def keys(self) -> int:
+        return 64 if self.head_dim == 256 else 128
+
+
+class PrepareVariant(NamedTuple):
+    rows: RowVariant  # with the output's norm, and the inner residual
+    softmax: bool
+
+
+def keeps_attended(has_out_norm: bool, softmax: bool, has_residual: bool) -> bool:
+    """Whether the backward needs `p @ v`, and cannot take the output for it."""
+    return has_out_norm or (softmax and has_residual)

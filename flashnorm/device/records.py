@@ -1,0 +1,54 @@
+"""Integers in shared memory that whole warps use: a schedule's state, or a value that would spill from a register."""
+
+from typing import Self
+
+import cutlass
+from cutlass import Int32, cute
+
+from flashnorm.device import ptx
+from flashnorm.device.control import Invariant
+from flashnorm.device.tiles import lane_index
+
+
+class SharedInt(Invariant):
+    def __init__(self, address: Int32) -> None:
+        self.address = address
+
+    def read(self) -> Int32:
+        return cute.arch.make_warp_uniform(ptx.load("shared", self.address, Int32, 1)[0])
+
+    def write(self, value: Int32) -> None:
+        cute.arch.sync_warp()
+        ptx.store("shared", self.address, [value], wanted=lane_index() == 0)
+        cute.arch.sync_warp()
+
+
+class Record(Invariant):
+    """A subclass annotates its fields. Each use of a field reads it anew."""
+
+    def __init__(self, address: Int32) -> None:
+        self.address = address
+
+    @classmethod
+    def size(cls) -> int:
+        return 4 * len(cls.__annotations__)
+
+    @classmethod
+    def allocate(cls, smem: cutlass.memory.SmemAllocator, count: int = 1) -> Self:
+        """The first of `count` in a row."""
+        return cls(Int32(smem.allocate(cls.size() * count, byte_alignment=4).toint()))
+
+    def nth(self, index: Int32) -> Self:
+        return type(self)(self.address + index * self.size())
+
+    def __getattr__(self, name: str) -> Int32:
+        fields = list(type(self).__annotations__)
+        if name not in fields:
+            raise AttributeError(name)
+        return SharedInt(self.address + 4 * fields.index(name)).read()
+
+    def write(self, **values: Int32) -> None:
+        for name, value in values.items():
+            offset = 4 * list(type(self).__annotations__).index(name)
+            ptx.store("shared", self.address + offset, [Int32(value)], wanted=lane_index() == 0)
+        cute.arch.sync_warp()

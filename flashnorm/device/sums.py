@@ -1,0 +1,65 @@
+"""An fp32 tile in shared memory, which TMA adds to global memory.
+
+It is a row of blocks of 32 columns, each row-major under the 128-byte swizzle.
+"""
+
+from collections.abc import Sequence
+
+import cutlass
+from cutlass import Boolean, Float32, Int32, cute
+from cutlass.cute.nvgpu import cpasync
+
+from flashnorm.device import ptx, tma
+from flashnorm.device.control import Invariant
+from flashnorm.device.pieces import Piece
+from flashnorm.device.tiles import PIECE_COLUMNS, lane_index
+
+_BLOCK_COLUMNS, _ROW_BYTES = 32, 128
+
+
+def _layout(rows: int, columns: int) -> cute.Layout:
+    shape = (rows, (_BLOCK_COLUMNS, columns // _BLOCK_COLUMNS))
+    return cute.make_layout(shape, stride=(_BLOCK_COLUMNS, (1, rows * _BLOCK_COLUMNS)))
+
+
+class SumTile(Invariant):
+    def __init__(self, address: Int32, rows: int, columns: int) -> None:
+        self.address, self.rows, self.columns = address, rows, columns
+
+    @classmethod
+    def allocate(cls, smem: cutlass.memory.SmemAllocator, rows: int, columns: int) -> "SumTile":
+        return cls(Int32(smem.allocate(4 * rows * columns, byte_alignment=1024).toint()), rows, columns)
+
+    @staticmethod
+    def describe(tensor: cute.Tensor, rows: int) -> tma.Descriptor:
+        """On the host, for a (row, channel, head, batch) tensor. Rows past its end are dropped."""
+        columns = tensor.shape[1]
+        layout = cute.make_composed_layout(cute.make_swizzle(3, 4, 3), 0, _layout(rows, columns))
+        operation = cpasync.CopyReduceBulkTensorTileS2GOp()
+        atom, coordinates = cpasync.make_tiled_tma_atom(operation, tensor, layout, (rows, columns))
+        return atom, coordinates
+
+    def tensor(self) -> cute.Tensor:
+        start = cute.make_ptr(Float32, self.address, cute.AddressSpace.smem, assumed_align=1024)
+        swizzled = cute.recast_ptr(start, cute.make_swizzle(3, 4, 3), Float32)
+        return cute.make_tensor(swizzled, _layout(self.rows, self.columns))
+
+    def put_transposed(self, column: Int32, row: Int32, pieces: Sequence[Piece], wanted: Boolean | bool) -> None:
+        """A warp's 16 rows of an accumulator become the columns from `column` on, and its columns the rows from `row`
+        on. Both are multiples of 16. Each store reaches all 32 banks."""
+        lane = ptx.opaque(lane_index())
+        pair, own = (lane & 3) * 2, (column & 16) + (lane >> 2)
+        start = self.address + (column >> 5) * (self.rows * _ROW_BYTES) + (row + pair) * _ROW_BYTES + (own & 3) * 4
+        for half in (0, 1):
+            for odd in (0, 1):
+                address = start + odd * _ROW_BYTES + ((((own >> 2) + 2 * half) ^ (pair + odd)) << 4)
+                for j, piece in enumerate(pieces):
+                    for upper in (0, 1):
+                        offset = (PIECE_COLUMNS * j + 8 * upper) * _ROW_BYTES
+                        ptx.store("shared", address + offset, [piece[half][2 * upper + odd]], wanted)
+
+    def start_adding(self, destination: tma.Descriptor, batch: Int32, head: Int32, row: Int32) -> None:
+        """For a whole warp, as one bulk group."""
+        source, box = tma.partition(destination, self, batch, head, row)
+        cute.copy(destination[0], source, box)
+        cute.arch.cp_async_bulk_commit_group()

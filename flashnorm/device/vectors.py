@@ -1,0 +1,42 @@
+"""A thread's run of up to eight neighbouring values in global memory, aligned to its size or to 16 bytes."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from cutlass import Boolean, Float32, Int32, Int64
+
+from flashnorm.device import ptx
+
+
+class Vector(NamedTuple):
+    """Kept as loaded, so that 16-bit values take half the registers until they are used."""
+
+    words: list[Int32]
+    dtype: ptx.DType
+    length: int
+
+    @classmethod
+    def load(cls, address: Int64, dtype: ptx.DType, count: int, wanted: Boolean) -> "Vector":
+        """Zeros where not `wanted`."""
+        size = count * dtype.width // 32
+        if size == 0:
+            return cls([ptx.load_half_or_zero(address, wanted)], dtype, count)
+        loads = (ptx.load_or(0, address + 4 * first, wanted, Int32, min(size, 4)) for first in range(0, size, 4))
+        return cls([word for words in loads for word in words], dtype, count)
+
+    def values(self) -> list[Float32]:
+        if self.dtype is Float32:
+            return [ptx.float_of(word) for word in self.words]
+        return [x for word in self.words for x in ptx.unpack(word, self.dtype)][: self.length]
+
+
+def store(address: Int64, values: Sequence[Float32], dtype: ptx.DType, wanted: Boolean) -> None:
+    if dtype is Float32:
+        for first in range(0, len(values), 4):
+            ptx.store("global", address + 4 * first, values[first : first + 4], wanted)
+    elif len(values) == 1:
+        ptx.store_half(address, ptx.pack(values[0], 0.0, dtype), wanted)
+    else:
+        ptx.store(
+            "global", address, [ptx.pack(values[i], values[i + 1], dtype) for i in range(0, len(values), 2)], wanted
+        )

@@ -1,0 +1,14 @@
+"""The row-wise kernels, forward and backward."""
+
+import pytest
+
+from tests.emulated.common import verdicts_on_hopper
+from tests.emulator.machine import Settings
+from tests.problems import NORM_ROPE, assert_passed, each
+
+pytestmark = pytest.mark.emulated
+
+
+@each(NORM_ROPE)
+def test_the_rule_holds(problem):
+    assert_passed(verdicts_on_hopper(problem, Settings(1, multiprocessors=1)))

@@ -1,0 +1,76 @@
+"""The streaming kernels, forward and backward."""
+
+import random
+from dataclasses import replace
+
+import pytest
+import torch
+
+import flashnorm
+from flashnorm.verify import accuracy
+from flashnorm.verify.problems import Problem, RandomNorm, everywhere, qk_norm
+from tests.emulated.common import run_on_hopper, verdicts_on_hopper
+from tests.emulator.machine import Settings
+from tests.emulator.routes import flashnorm_on_hopper
+from tests.problems import AFFINE_LAYER, RESIDUALS, assert_identical, assert_passed, each, random_problem, with_options
+
+pytestmark = pytest.mark.emulated
+
+RMS, BY_HEAD = RandomNorm("rms", weight=True), AFFINE_LAYER._replace(shape_with_heads=True)
+LLM = qk_norm(2, 300, 300, batch=1, group=2, options={"causal": True})
+POOLING = Problem(2, 96, (50, 0, 9), (140, 9, 0), tail=3, norms=everywhere(BY_HEAD), options=RESIDUALS)
+PACKED = Problem(1, 64, (250, 30, 5), (260, 9, 140), tail=3, dtype=torch.float16, options={"window_size": (100, 20)})
+GDPA = Problem(1, 256, 70, 100, batch=1, norms={"q": RMS, "out": RMS}, options={"activation": "gelu_tanh", **RESIDUALS})
+BARE = Problem(1, 128, 100, 400, batch=1)
+
+
+@each({"llm": LLM, "pooling": POOLING, "packed": PACKED, "gdpa-256": GDPA})
+def test_the_rule_holds_and_the_deterministic_mode_gives_the_same_bits_in_any_order(problem):
+    tensors = problem.tensors("cpu")
+    results, launched = run_on_hopper(problem, Settings(0, multiprocessors=2))
+    assert {"StreamingForward", "PrepareBackward", "StreamingBackward", "NormBackward"} <= set(launched)
+    assert ("NormForward" in launched) == (problem is LLM)
+    assert_identical(run_on_hopper(problem, Settings(1, multiprocessors=2))[0], results)
+    with flashnorm_on_hopper(Settings(2, multiprocessors=3)):
+        unordered = problem.run(flashnorm, tensors)
+    assert_passed(accuracy.judge(problem, tensors, results, unordered))
+
+
+@pytest.mark.parametrize("trouble", ["rising scores", "huge scores", "a negative scale"])
+def test_softmax_moves_its_peak_when_it_must(trouble):
+    problem = with_options(BARE, softmax_scale=-0.1) if trouble == "a negative scale" else BARE
+    tensors = problem.tensors("cpu")
+    if trouble == "rising scores":
+        tensors["q"][..., 0], tensors["k"][..., 0] = 11, 0.03 * torch.arange(400)[:, None]
+    elif trouble == "huge scores":
+        tensors["q"][:, ::5, :, 0], tensors["k"][:, 150::7, :, 0] = 1e4, 1e4
+    assert_passed(accuracy.judge(problem, tensors, run_on_hopper(problem, Settings(3), tensors)[0]))
+
+
+def test_nan_in_one_sequence_and_in_the_tail_reaches_no_other():
+    tensors = PACKED.tensors("cpu")
+    own_rows = {"q": range(250, 280), "k": range(260, 269)}
+    for name, side in (("q", "q"), ("upstream", "q"), ("k", "k"), ("v", "k")):
+        tensors[name][own_rows[side]] = tensors[name][-3:] = torch.nan
+    results, _ = run_on_hopper(PACKED, Settings(4, multiprocessors=2), tensors)
+    for name, side in (("out", "q"), ("dq", "q"), ("dk", "k"), ("dv", "k")):
+        assert results[name].isnan().flatten(1).any(1).nonzero().flatten().tolist() == list(own_rows[side])
+
+
+@pytest.mark.parametrize("boundaries", [[9, -5, 2**31 - 1, 100], [0, 280, 10, 270]], ids=str)
+def test_nonsense_boundaries_neither_hang_nor_leave_the_tensors(boundaries):
+    tensors, cu_seqlens = PACKED.tensors("cpu"), torch.tensor(boundaries, dtype=torch.int32)
+    run_on_hopper(PACKED, Settings(5, multiprocessors=2), tensors, (cu_seqlens, cu_seqlens, 1, 999))
+    assert_identical(tensors, PACKED.tensors("cpu"))
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("seed", range(24))
+def test_random_options_and_shapes(seed):
+    problem, draw = random_problem(seed, streaming=True), random.Random(seed)
+    queries, keys = (draw.randint(1, 300), draw.randint(0, 40)), (draw.randint(257, 330), draw.randint(0, 40))
+    queries, keys = (queries, keys) if problem.queries == () else (queries[0] + 8, keys[0])
+    heads = min(problem.heads, max(problem.group, 2))
+    problem = replace(problem, heads=heads, batch=1, queries=queries, keys=keys, tail=draw.choice([0, 9]))
+    window = (draw.choice([None, None, 60]), draw.choice([None, None, 0, 20]))
+    assert_passed(verdicts_on_hopper(with_options(problem, window_size=window), Settings(seed, multiprocessors=3)))
