@@ -100,7 +100,7 @@ class Sequences(Invariant):
 
     def zero_unowned_rows(self, tensor: cute.Tensor, batch: Int32, head: Int32, worker: Int32, workers: Int32) -> None:
         """For one head of a (row, channel, head, batch) tensor. Each worker is a warp."""
-        vectors = tensor.shape[1] // 8
+        vectors = tensor.shape[1] * tensor.element_type.width // 128
         lanes_per_row = 1 << (vectors - 1).bit_length()
         rows_per_warp = 32 // lanes_per_row
 

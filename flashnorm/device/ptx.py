@@ -82,6 +82,11 @@ def float_of(word: Int32) -> Float32:
     return _asm("mov.b32 $0, $1;", [Float32], word, pure=True)[0]
 
 
+def pick_bytes(low: Int32, high: Int32, selector: int) -> Int32:
+    """Each of the selector's four hexadecimal digits names one of the two words' eight bytes."""
+    return _asm(f"prmt.b32 $0, $1, $2, {selector};", [Int32], low, high, pure=True)[0]
+
+
 def low_bits(count: Int32) -> Int32:
     """A word with its `count` lowest bits set; a count above 32 sets all."""
     return _asm("bmsk.clamp.b32 $0, 0, $1;", [Int32], count, pure=True)[0]

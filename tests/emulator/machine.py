@@ -15,6 +15,8 @@ from tests.emulator.parser import DYNAMIC_SHARED
 from tests.emulator.values import LANE
 from tests.emulator.warp import Warp
 
+MOST_SHARED_BYTES = 227 * 1024
+
 
 class Launch(NamedTuple):
     grid: tuple[int, int, int]
@@ -97,6 +99,8 @@ class Gpu:
     def __init__(self, program, launch, extents, settings):
         if any(blocks % size or not blocks for blocks, size in zip(launch.grid, launch.cluster, strict=True)):
             raise Fault(f"a grid of {launch.grid} does not divide into clusters of {launch.cluster}")
+        if launch.shared_bytes > MOST_SHARED_BYTES:
+            raise Fault(f"{launch.shared_bytes} bytes of shared memory do not fit")
         self.program, self.launch, self.patience = program, launch, settings.patience
         self.parameters, self.memory = Parameters(launch.parameters), Global(extents)
         self.clusters = tuple(blocks // size for blocks, size in zip(launch.grid, launch.cluster, strict=True))

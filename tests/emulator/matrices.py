@@ -22,9 +22,12 @@ def _vectors(leading, stride, span, rows, transposed):
 
 
 def start_reading_matrix(cta, descriptor, span, rows, transposed, kind):
-    """[rows, DEPTH] in fp32, and the function to call when the MMA completes. `span` is the swizzle's."""
+    """[rows, DEPTH], and the function to call when the MMA completes. `span` is the swizzle's.
+
+    In fp64, so that a product and its transpose round alike, which attention's backward relies on.
+    """
     start, leading, stride = ((descriptor >> shift & 0x3FFF) << 4 for shift in (0, 16, 32))
     addresses = swizzled(start + _vectors(leading, stride, span, rows, transposed), span) + (cta.rank << RANK_SHIFT)
     vectors, finish = cta.shared.start_reading(addresses, TYPES["b64"], 2)
-    matrix = to_float(vectors, kind).reshape(len(vectors), -1)
+    matrix = to_float(vectors, kind).reshape(len(vectors), -1).astype(np.float64)
     return matrix.T if transposed else matrix, finish

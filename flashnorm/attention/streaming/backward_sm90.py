@@ -249,11 +249,10 @@ class BackwardCta(Invariant):
     def load_statistics(self, use: Int32, head: Int32, tile: Int32) -> None:
         variant, work, tensors, (left, right) = self.variant, self.work, self.tensors, self.settings.window
         position, queries = work.position + tile * variant.rows, work.queries - tile * variant.rows
-        careful = (
-            (work.keys < variant.keys) | (position + right < variant.keys - 1) | (position + variant.rows - 1 > left)
-        )
         record, (peaks, offsets, deltas) = self.step(use)
         self.free.wait_for_previous(use)
+        record.write(position=position, queries=queries)
+        careful = Boolean(False)
         if variant.softmax:
             function = ScoreFunction(variant, self.settings.scale, self.settings.softcap)
             strides = tensors.delta.stride
@@ -266,7 +265,6 @@ class BackwardCta(Invariant):
             starts = [
                 Int64(x.iterator.toint()) + 4 * (first + tiles.lane_index() + i * x.stride[0]) for x, i, _ in sources
             ]
-            any_huge = Boolean(False)
             for done in range(0, variant.rows, 32):
                 column = tiles.lane_index() + done
                 wanted = column < cutlass.min(queries, variant.rows)
@@ -280,9 +278,11 @@ class BackwardCta(Invariant):
                     column, -ptx.select(huge, log_sum, ptx.fma(peak, function.rate, log_sum)), column < variant.rows
                 )
                 deltas.put(column, -delta * self.settings.scale, column < variant.rows)
-                any_huge |= huge
-            careful |= cute.arch.vote_any_sync(any_huge) | (function.sign != 1.0)
-        record.write(careful=Int32(careful), position=position, queries=queries)
+                careful |= huge
+            careful = cute.arch.vote_any_sync(careful) | (function.sign != 1.0)
+        position = record.position
+        hides_keys = (position + right < variant.keys - 1) | (position + variant.rows - 1 > left)
+        record.write(careful=Int32(careful | hides_keys | (work.keys < variant.keys)))
         self.loaded.arrive(use)
 
     @cute.jit

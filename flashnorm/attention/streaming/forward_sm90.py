@@ -40,6 +40,7 @@ class Tensors(NamedTuple):
     out: cute.Tensor
     normalised_q: cute.Tensor
     attended: cute.Tensor
+    remainders: cute.Tensor
     statistics: cute.Tensor
     tickets: cute.Tensor  # one counter, at 0
 
@@ -64,7 +65,8 @@ class StreamingForward:
 
     def stand_ins(self) -> tuple[object, ...]:
         variant = self.variant
-        rows = tuple(stand_in_rows(variant.dtype, 3 if variant.packed else 4, variant.head_dim) for _ in range(6))
+        dtypes = (*[variant.dtype] * 6, torch.int8)
+        rows = tuple(stand_in_rows(dtype, 3 if variant.packed else 4, variant.head_dim) for dtype in dtypes)
         others = (stand_in(torch.float32, 4), stand_in(torch.int32, 1))
         return rows, *others, Settings.stand_in(variant), Order.stand_in(), Int32(0)
 
@@ -79,10 +81,10 @@ class StreamingForward:
         ctas: Int32,
         stream: CUstream,
     ) -> None:
-        mQ, mK, mV, mOut, mNormalised, mAttended = map(rows_first, rows)
+        mQ, mK, mV, mOut, mNormalised, mAttended, mRemainders = map(rows_first, rows)
         sizes = (self.variant.rows, self.variant.keys, self.variant.keys)
         loads = tuple(map(tma.describe, (mQ, mK, mV), sizes))
-        tensors = Tensors(mQ, mOut, mNormalised, mAttended, statistics, tickets)
+        tensors = Tensors(mQ, mOut, mNormalised, mAttended, mRemainders, statistics, tickets)
         self.streaming_forward(loads, tensors, settings, order, mQ.shape[2] // mK.shape[2]).launch(
             grid=(ctas, 1, 1), block=(128 * (self.variant.warpgroups + 1), 1, 1), min_blocks_per_mp=1, stream=stream
         )
@@ -238,7 +240,7 @@ class ForwardCta(Invariant):
             for head in cutlass.range(
                 ptx.select(end - first < self.queries.rows, tensors.out.shape[2], 0, Int32), unroll=1
             ):
-                for index in cutlass.range_constexpr(1, 4):
+                for index in cutlass.range_constexpr(1, 5):
                     if tensors[index].shape[0] > 0:
                         self.queries.zero_unowned_rows(tensors[index], Int32(0), head, worker, workers)
                 saved = SavedStatistics(self.variant, tensors.statistics, Int32(0), head, Int32(0), self.queries.rows)

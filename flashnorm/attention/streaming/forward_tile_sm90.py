@@ -16,8 +16,8 @@ from flashnorm.attention.parts import SavedStatistics
 from flashnorm.attention.scores import LazySoftmax, ScoreFunction, Visibility
 from flashnorm.attention.streaming.variant import keeps_attended
 from flashnorm.device import mma_sm90 as mma
-from flashnorm.device import ptx, tiles
-from flashnorm.device.control import Invariant
+from flashnorm.device import ptx, remainders, tiles
+from flashnorm.device.control import Invariant, when
 from flashnorm.device.pieces import Piece, add, elementwise, scale_rows
 from flashnorm.device.tiles import PIECE_COLUMNS, WARP_ROWS, GlobalRows
 
@@ -135,12 +135,15 @@ class Attending(Invariant):
         keeps = keeps_attended(
             variant.norms[OUT] is not None, variant.softmax, variant.inner_residual or variant.outer_residual
         )
+        attended = [x if factors is None else scale_rows(x, factors) for x in tiles.read_accumulator(self.output)]
+        if variant.softmax:
+            kept = cta.tensors.remainders
+            when(kept.shape[0] > 0, lambda: remainders.store(attended, cta.dtype, GlobalRows.of(kept, *place)))
         pieces: list[Piece] = []
-        for j, piece in enumerate(tiles.read_accumulator(self.output)):
-            attended = piece if factors is None else scale_rows(piece, factors)
-            pieces.append(add(attended, rows.piece(j)) if variant.inner_residual else attended)
+        for j, piece in enumerate(attended):
+            pieces.append(add(piece, rows.piece(j)) if variant.inner_residual else piece)
             if keeps:
-                rows.put(j, tiles.pack_piece(attended, cta.dtype))
+                rows.put(j, tiles.pack_piece(piece, cta.dtype))
         if keeps:
             cute.arch.sync_warp()
             cta.save_rows(rows, cta.tensors.attended, place)

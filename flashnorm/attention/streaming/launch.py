@@ -1,6 +1,7 @@
 """From an operator's arguments to kernel launches."""
 
 import functools
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,7 +16,18 @@ from flashnorm.runtime import cache, gpu
 FORWARD = "flashnorm.attention.streaming.forward_sm90:StreamingForward"
 PREPARE = "flashnorm.attention.streaming.prepare_kernel:PrepareBackward"
 BACKWARD = "flashnorm.attention.streaming.backward_sm90:StreamingBackward"
-SAVED = ("statistics", "normalised_q", "attended")
+
+
+class Saved(NamedTuple):
+    """What the forward leaves for the backward. Each is empty where it is not needed."""
+
+    statistics: Tensor
+    normalised_q: Tensor
+    attended: Tensor  # p @ v
+    remainders: Tensor  # of its rounding
+
+
+SAVED = Saved._fields
 
 
 @functools.cache
@@ -47,18 +59,17 @@ def _as_pass(call: Call, place: int, x: Tensor) -> rowwise.Call:
 
 
 def allocate(call: Call, for_backward: bool) -> tuple[Tensor, ...]:
-    q = call.q
-    statistics = call.allocate_statistics(
-        len(SOFTMAX_STATISTICS) if for_backward and call.activation == "softmax" else 0
-    )
-    wanted = (for_backward and _transforms(call, Q), for_backward and _keeps_attended(call))
-    kept = (gpu.empty_like(q) if x else q.new_empty((*q.shape[:-3], 0, *q.shape[-2:])) for x in wanted)
+    q, softmax = call.q, call.activation == "softmax"
+    statistics = call.allocate_statistics(len(SOFTMAX_STATISTICS) if for_backward and softmax else 0)
+    wanted = ((_transforms(call, Q), q.dtype), (_keeps_attended(call), q.dtype), (softmax, torch.int8))
+    nothing = (*q.shape[:-3], 0, *q.shape[-2:])
+    kept = [q.new_empty(q.shape if for_backward and needed else nothing, dtype=dtype) for needed, dtype in wanted]
     return gpu.empty_like(q), statistics, *kept
 
 
-def to_save(call: Call, out: Tensor, statistics: Tensor, normalised_q: Tensor, attended: Tensor) -> tuple[Tensor, ...]:
-    output_serves = call.activation == "softmax" and not _keeps_attended(call)
-    return statistics, normalised_q, out if output_serves else attended
+def to_save(call: Call, out: Tensor, *results: Tensor) -> Saved:
+    saved = Saved(*results)
+    return saved._replace(attended=out) if call.activation == "softmax" and not _keeps_attended(call) else saved
 
 
 def _with_keys_prepared(call: Call) -> Call:
@@ -71,9 +82,9 @@ def _table(x: Tensor, sequences: int, heads: int, rows: int) -> tuple[int, int]:
     return (heads, x.shape[0] // rows + sequences) if x.dim() == 3 else (sequences * heads, -(-x.shape[1] // rows))
 
 
-def forward(call: Call, out: Tensor, statistics: Tensor, normalised_q: Tensor, attended: Tensor) -> None:
+def forward(call: Call, out: Tensor, statistics: Tensor, *kept: Tensor) -> None:
     if out.numel() == 0 or call.sequences == 0:
-        for result in (out, statistics, normalised_q, attended):
+        for result in (out, statistics, *kept):
             result.zero_()
         return
     variant, device, heads = forward_variant(call.outline()), out.get_device(), out.shape[-2]
@@ -83,26 +94,26 @@ def forward(call: Call, out: Tensor, statistics: Tensor, normalised_q: Tensor, a
         variant = forward_variant(call.outline())
     columns, slots = _table(out, call.sequences, heads, variant.rows)
     order, tickets = plan.order(columns, slots, group, multiprocessors), out.new_zeros(1, dtype=torch.int32)
-    rows, ctas = (*call.inputs(), out, normalised_q, attended), min(columns * slots, multiprocessors)
+    rows, ctas = (*call.inputs(), out, *kept), min(columns * slots, multiprocessors)
     cache.launch(FORWARD, variant, device, rows, statistics, tickets, call.settings(), order, ctas)
 
 
-def backward(call: Call, upstream: Tensor, statistics: Tensor, normalised_q: Tensor, attended: Tensor) -> list[Tensor]:
+def backward(call: Call, upstream: Tensor, *results: Tensor) -> list[Tensor]:
     """The gradients of q, k, v and every parameter that is there."""
     if call.q.numel() == 0 or call.sequences == 0:
         return call.zero_gradients()
-    upstream = gpu.aligned_rows(upstream)
-    queries = gpu.aligned_rows(normalised_q if _transforms(call, Q) else call.q)
+    upstream, saved = gpu.aligned_rows(upstream), Saved(*results)
+    queries = gpu.aligned_rows(saved.normalised_q if _transforms(call, Q) else call.q)
     dq_sums = torch.empty_like(queries, dtype=torch.float32, memory_format=torch.contiguous_format)
-    out_gradients, *ready = _prepare(call, upstream, queries, attended, dq_sums)
-    dk, dv, *key_gradients = _differentiate_keys(call, queries, statistics, dq_sums, *ready)
+    out_gradients, *ready = _prepare(call, upstream, queries, saved, dq_sums)
+    dk, dv, *key_gradients = _differentiate_keys(call, queries, saved.statistics, dq_sums, *ready)
     del ready  # before dq is allocated
     dq, *q_gradients = rowwise.backward(_as_pass(call, Q, call.q), dq_sums, upstream if call.outer_residual else None)
     return [dq, dk, dv, *q_gradients, *key_gradients, *out_gradients]
 
 
 def _prepare(
-    call: Call, upstream: Tensor, queries: Tensor, attended: Tensor, dq_sums: Tensor
+    call: Call, upstream: Tensor, queries: Tensor, saved: Saved, dq_sums: Tensor
 ) -> tuple[list[Tensor], Tensor, Tensor]:
     """Starts `dq_sums`. Returns the gradients of the output norm's parameters, dO, and softmax's delta."""
     normed, softmax = bool(call.norms[OUT]), call.activation == "softmax"
@@ -112,7 +123,8 @@ def _prepare(
     gradient = gpu.empty_like(upstream) if normed else None
     delta, sums = call.allocate_statistics(int(softmax)), rows.allocate_sums(slots)
     inputs = (
-        gpu.aligned_rows(attended) if normed or softmax else None,
+        gpu.aligned_rows(saved.attended) if normed or softmax else None,
+        saved.remainders.contiguous() if softmax else None,
         queries if normed and call.inner_residual else None,
     )
     tensors = (upstream, *inputs, gradient, dq_sums)

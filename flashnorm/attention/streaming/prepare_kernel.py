@@ -8,9 +8,10 @@ from cuda.bindings.driver import CUstream
 from cutlass import Float32, Int32, Int64, cute
 
 from flashnorm.attention.streaming.variant import PrepareVariant
-from flashnorm.device import ptx
+from flashnorm.device import ptx, remainders
 from flashnorm.device.dtypes import DSL_DTYPES, stand_in
 from flashnorm.device.pieces import Piece, RowSums, add, elementwise
+from flashnorm.device.tiles import GlobalRows
 from flashnorm.rowwise.norm_kernels import all_rows_first
 from flashnorm.rowwise.thread import NormGradient, RowThread, Settings, stand_in_tokens
 
@@ -22,9 +23,10 @@ class PrepareBackward:
     def stand_ins(self) -> tuple[object, ...]:
         rows, softmax = self.variant
         normed = rows.norm is not None
-        tensors = [stand_in_tokens(rows, x) for x in (True, normed or softmax, normed and rows.residual, normed)]
-        sums = stand_in_tokens(rows, dtype=torch.float32)
-        return (*tensors, sums), stand_in(torch.float32, 4), stand_in(torch.float32, 4), Settings.stand_in(rows)
+        wanted = (True, normed or softmax, softmax, normed and rows.residual, normed, True)
+        dtypes = (None, None, torch.int8, None, None, torch.float32)
+        tensors = tuple(stand_in_tokens(rows, present, dtype) for present, dtype in zip(wanted, dtypes, strict=True))
+        return tensors, stand_in(torch.float32, 4), stand_in(torch.float32, 4), Settings.stand_in(rows)
 
     @cute.jit
     def __call__(
@@ -35,7 +37,7 @@ class PrepareBackward:
         settings: Settings,
         stream: CUstream,
     ) -> None:
-        """`tensors` are the upstream gradient, `p @ v`, the normalised query, dO and the sums for dQ."""
+        """`tensors` are the upstream gradient, `p @ v`, its remainders, the normalised query, dO and dQ's sums."""
         rows = all_rows_first(tensors)
         shape = settings.launch_shape(self.variant.rows, rows[0])
         self.prepare_backward(rows, delta, sums, settings).launch(**shape, stream=stream)
@@ -54,7 +56,7 @@ def _prepare(
     mDelta: cute.Tensor,
     mSums: cute.Tensor,
 ) -> None:
-    mUpstream, mAttended, mQueries, mGradient, mDq = rows
+    mUpstream, mAttended, mRemainders, mQueries, mGradient, mDq = rows
     dtype, through_norm = DSL_DTYPES[variant.rows.dtype], NormGradient(thread)
 
     def rounded(piece: Piece) -> Piece:
@@ -66,6 +68,12 @@ def _prepare(
         token = thread.token(index)
         upstream = thread.read(mUpstream, token)
         attended = upstream if mAttended is None else thread.read(mAttended, token)
+        if mRemainders is not None:
+            row = GlobalRows.of(mRemainders, token.batch, thread.head, token.row, Int32(1)).address
+            attended = [
+                [remainders.restore(attended(j)[0], dtype, row, thread.column(j), token.owned & thread.has(j))]
+                for j in thread.pieces
+            ].__getitem__
         gradient = [upstream(j) for j in thread.pieces]
         if mGradient is not None:
             queries = None if mQueries is None else thread.read(mQueries, token)

@@ -63,7 +63,7 @@ def _multiply(instruction, _):
         if uniform(read_accumulate(registers), "whether to accumulate"):
             held = (read(registers) for read in reads)
             result += np.array([mmas.coming.get(id(x), x) for x in held]).view(np.float32)
-        result, block = result.view(np.uint32), filled(POISON, np.uint32, result.shape)
+        result, block = result.astype(np.float32).view(np.uint32), filled(POISON, np.uint32, result.shape)
         rows = list(block)
         mmas.coming.update(zip(map(id, rows), result, strict=True))
         for write, row in zip(writes, rows, strict=True):

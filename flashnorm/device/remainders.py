@@ -1,0 +1,43 @@
+"""The eight bits that follow a 16-bit value's last, kept as a signed byte.
+
+Softmax's backward subtracts `dO · O` from every dP. For a query with few keys the difference is small, and O's rounding
+would swamp it. A row's bytes lie in chunks of 32 channels, in the order that a quad of the MMA's layout stores them.
+"""
+
+from collections.abc import Sequence
+
+import cutlass
+from cutlass import Boolean, Float32, Int32, Int64
+
+from flashnorm.device import ptx
+from flashnorm.device.pieces import Piece
+from flashnorm.device.tiles import GlobalRows, lane_index, thread_rows
+
+
+def _first_bit(dtype: ptx.DType) -> int:
+    """Of the byte, in an fp32 word."""
+    return 8 if dtype is cutlass.BFloat16 else 5
+
+
+def store(pieces: Sequence[Piece], dtype: ptx.DType, rows: GlobalRows) -> None:
+    def word(values: list[Float32]) -> Int32:
+        a, b, c, d = (ptx.bits_of(x) << (8 - _first_bit(dtype)) for x in values)
+        return ptx.pick_bytes(ptx.pick_bytes(a, b, 0x51), ptx.pick_bytes(c, d, 0x51), 0x5410)
+
+    for index, row in enumerate(thread_rows()):
+        start = rows.address + Int64(row) * rows.stride + Int64((lane_index() & 3) * 8)
+        for j in range(0, len(pieces), 2):
+            ptx.store("global", start + 16 * j, [word(piece[index]) for piece in pieces[j : j + 2]], row < rows.count)
+
+
+def restore(values: list[Float32], dtype: ptx.DType, row: Int64, column: Int32, wanted: Boolean) -> list[Float32]:
+    """For the eight rounded values from `column` on, of the row whose bytes start at `row`."""
+    start = row + Int64((column & ~31) + ((column & 24) >> 2))
+    pairs = [ptx.load_half_or_zero(start + 8 * lane, wanted) for lane in range(4)]
+    restored = []
+    for i, x in enumerate(values):
+        byte = (pairs[i // 2] << (24 - i % 2 * 8)) >> 24
+        # Towards 0, so that an exact value stays so. The lowest byte may be a tie, which can have gone either way.
+        steps = ptx.select(byte == -128, 0, byte - (byte >> 7), Int32)
+        restored.append(ptx.float_of(ptx.bits_of(x) + (ptx.select(x == 0.0, 0, steps, Int32) << _first_bit(dtype))))
+    return restored
