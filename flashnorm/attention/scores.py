@@ -209,7 +209,12 @@ class LazySoftmax(OnlineSoftmax):
 
         def move() -> None:
             before = [self.peak[row] for row in (0, 1)]
-            peaks, shifts, huge = self._move_peaks(scores, own if first else list(map(ptx.maximum, own, before)))
+            # A row's bits must not depend on the warp's other rows, which may be another sequence's.
+            wanted = [
+                ptx.select(own[row] > self.limit[row], ptx.maximum(own[row], before[row]), before[row])
+                for row in (0, 1)
+            ]
+            peaks, shifts, huge = self._move_peaks(scores, own if first else wanted)
             for row in (0, 1):
                 self.shift[row] = shifts[row]
                 # A huge peak has to be taken from every block's scores.

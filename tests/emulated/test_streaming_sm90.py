@@ -57,6 +57,14 @@ def test_nan_in_one_sequence_and_in_the_tail_reaches_no_other():
         assert results[name].isnan().flatten(1).any(1).nonzero().flatten().tolist() == list(own_rows[side])
 
 
+def test_the_rows_after_a_sequence_change_none_of_its_bits():
+    problem = replace(PACKED, queries=(5,), keys=(400,), tail=11, options={})
+    tensors = problem.tensors("cpu")
+    expected, _ = run_on_hopper(problem, Settings(0), tensors)
+    tensors["q"][5:] *= 100
+    assert_identical(run_on_hopper(problem, Settings(0), tensors)[0], expected)
+
+
 @pytest.mark.parametrize("boundaries", [[9, -5, 2**31 - 1, 100], [0, 280, 10, 270]], ids=str)
 def test_nonsense_boundaries_neither_hang_nor_leave_the_tensors(boundaries):
     tensors, cu_seqlens = PACKED.tensors("cpu"), torch.tensor(boundaries, dtype=torch.int32)

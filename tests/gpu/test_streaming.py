@@ -86,6 +86,14 @@ def test_twenty_runs_agree_to_the_bit_on_a_full_gpu(mask):
         assert_identical(problem.run(flashnorm, tensors), first)
 
 
+def test_the_rows_after_a_sequence_change_none_of_its_bits():
+    problem = Problem(2, 64, (5,), (900,), tail=11, dtype=torch.float16, options={"deterministic": True})
+    tensors = problem.tensors("cuda")
+    expected = problem.run(flashnorm, tensors)
+    tensors["q"][5:] *= 100
+    assert_identical(problem.run(flashnorm, tensors), expected)
+
+
 def test_memory_is_linear_in_the_length_up_to_64k():
     def peak(length):
         problem = qk_norm(4, length, length, batch=1, group=2, options={"causal": True})

@@ -62,7 +62,7 @@ class TileStep:
             mma.wait(still_running=int(has_keys))
             weights, slopes = self.weights_and_slopes(scores, careful)
             mma.start(self.sums[V], weights, self.sDo.tensor(), accumulate=True)
-            slope_words = tiles.read_operand(slopes)
+            slope_words = tiles.read_operand(slopes)  # may be that MMA's operand, which both only read
         if dP is None:
             self.share(slope_words)
             cute.arch.barrier_arrive(barrier_id=_SLOPES_WRITTEN, number_of_threads=32 * WARPS)
