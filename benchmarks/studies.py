@@ -8,6 +8,7 @@ import torch
 
 import flashnorm
 from benchmarks import timing
+from benchmarks.report import MODES
 from benchmarks.workloads import LLM, OURS, POOLING, VIT, Shape, plain_norm_rope, softmax, tables
 from flashnorm.attention.streaming import plan
 
@@ -68,7 +69,9 @@ def host() -> Table:
         "Long keys, QK-norm and RoPE": (long, OURS),
     }
     return {
-        label: {mode: timing.host_microseconds(partial(getattr(workload, mode), name)) for mode in ("forward", "train")}
+        label: {
+            title: timing.host_microseconds(partial(getattr(workload, mode), name)) for mode, title in MODES.items()
+        }
         for label, (workload, name) in calls.items()
     }
 

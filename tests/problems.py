@@ -110,7 +110,11 @@ def random_problem(seed, streaming=False):
         channels = draw.choice([None, None, 32, 64, 20])
         return RandomRope(channels, coin(), coin(0.3), problem.queries == 0 and coin(), coin())
 
-    return replace(problem, ropes={place: rope() for place in "qk" if coin(0.6 if streaming else 0.3)})
+    norms = dict(problem.norms)
+    if "out" in norms and problem.options["activation"] != "softmax" and not problem.options["inner_residual"]:
+        # A row with one key can be all but 0. With a small eps, it alone would decide both sides of the rule.
+        norms["out"] = norms["out"]._replace(eps=0.1)
+    return replace(problem, norms=norms, ropes={place: rope() for place in "qk" if coin(0.6 if streaming else 0.3)})
 
 
 def leaves_of(tensors):

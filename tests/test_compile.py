@@ -46,8 +46,8 @@ PROBLEMS = {
     ),
 }
 
-# These two backward kernels each park one scalar.
-SPILLED_BYTES = {"everything-64": 4, "dit-packed": 4}
+# With every option on at once, this backward parks one scalar for the length of a sequence.
+SPILLED_BYTES = {"everything-64": 4}
 
 
 def compile_kernels(name, folder):

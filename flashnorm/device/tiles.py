@@ -51,8 +51,8 @@ def read_accumulator(accumulator: cute.Tensor) -> list[Piece]:
     return [[[Float32(values[_register_of(j, row, i)]) for i in range(4)] for row in (0, 1)] for j in pieces]
 
 
-def write_accumulator(accumulator: cute.Tensor, pieces: Iterable[Piece]) -> None:
-    for j, piece in enumerate(pieces):
+def write_accumulator(accumulator: cute.Tensor, pieces: Iterable[Piece], first: int = 0) -> None:
+    for j, piece in enumerate(pieces, first):
         for row, values in enumerate(piece):
             for i, x in enumerate(values):
                 accumulator[_register_of(j, row, i)] = x
@@ -251,9 +251,9 @@ def operand_registers(pieces: Sequence[Words], dtype: ptx.DType) -> cute.Tensor:
     return operand
 
 
-def write_operand(operand: cute.Tensor, pieces: Sequence[Words]) -> None:
+def write_operand(operand: cute.Tensor, pieces: Sequence[Words], first: int = 0) -> None:
     as_words = cute.recast_tensor(operand, Int32)
-    for i, word in enumerate(word for piece in pieces for word in piece):
+    for i, word in enumerate((word for piece in pieces for word in piece), 4 * first):
         as_words[i] = word
 
 

@@ -16,7 +16,7 @@ SUM = "flashnorm.rowwise.sum_kernel:SumParameterGradients"
 
 # On one multiprocessor: whole waves at the usual occupancies. The backward has sums to write for each thread.
 _FORWARD_THREADS, _BACKWARD_THREADS = 3072, 1536
-_MOST_PARTS = 2048  # the sum kernel has few CTAs, and beyond this is slower than two passes
+_MOST_PARTS = 256  # the sum kernel has few CTAs, and beyond this is slower than two passes
 
 
 class Call(NamedTuple):

@@ -44,6 +44,7 @@ def cache_directory() -> Path:
 @functools.cache
 def _fingerprint() -> str:
     digest = hashlib.sha256(f"{sys.implementation.cache_tag} {platform.machine()} {torch.version.cuda}".encode())
+    digest.update(torch.backends.cpu.get_cpu_capability().encode())  # the host code is compiled for this CPU
     for name in _TOOLCHAIN:
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
             digest.update(f"{name} {importlib.metadata.version(name)}".encode())

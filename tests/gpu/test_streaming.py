@@ -29,7 +29,7 @@ def assert_as_close_as_the_plain_chain(problem, tensors, results, others):
 @pytest.mark.parametrize("lengths", [(1000, 1100), (QUERIES, KEYS)], ids=["dense", "packed"])
 def test_every_head_size_and_mask(head_dim, lengths):
     problem = qk_norm(4, *lengths, head_dim=head_dim, group=2, tail=3)
-    for mask in ({}, {"causal": True}, {"window_size": (300, 0)}, {"window_size": (0, 0)}, {"window_size": (-1, 70)}):
+    for mask in ({}, {"causal": True}, {"window_size": (300, 0)}, {"window_size": (1, 0)}, {"window_size": (-1, 70)}):
         assert_rule(with_options(problem, **mask))
 
 

@@ -33,7 +33,6 @@ from flashnorm.device.tiles import WARP_ROWS, GlobalRows, Tile, WarpRows
 from flashnorm.device.transform import Transform
 
 HELPER_REGISTERS, GRADIENT_REGISTERS = 24, 240
-STAGES = 2
 
 
 class Tensors(NamedTuple):
@@ -142,20 +141,31 @@ class BackwardCta(Invariant):
 
         smem, size = cutlass.memory.SmemAllocator(), variant.head_dim
         self.sKV = {place: Tile.allocate(smem, variant.keys, size, self.dtype) for place in (K, V)}
-        self.sQ = Tile.allocate(smem, variant.rows, size, self.dtype, 2 * STAGES)
+        self.sQ = Tile.allocate(smem, variant.rows, size, self.dtype, 2 * variant.stages)
         self.sS = Tile.allocate(smem, variant.keys, variant.rows, self.dtype)
         self.sDq = SumTile.allocate(smem, variant.rows, size)
-        self.columns = StagedChannels.allocate(smem, variant.rows, 3 * STAGES)
+        self.columns = StagedChannels.allocate(smem, variant.rows, 3 * variant.stages)
         staged = [None if dtype is None else StagedChannels.allocate(smem, size) for dtype in variant.parameter_dtypes]
         self.norms = Norms(variant, settings, staged)
-        self.work, self.first_step = Work.allocate(smem), Step.allocate(smem, STAGES)
+        self.work, self.first_step = Work.allocate(smem), Step.allocate(smem, variant.stages)
         self.keys_loaded = {place: Barriers(smem, 1, 1) for place in (K, V)}
-        self.loaded, self.free = Barriers(smem, STAGES, 2), Barriers(smem, STAGES, WARPS)
+        self.loaded, self.free = Barriers(smem, variant.stages, 2), Barriers(smem, variant.stages, WARPS)
+        self.ds_written, self.cleared = Barriers(smem, 1, WARPS), Barriers(smem, 1, WARPS)
         self.dq_staged, self.dq_free = Barriers(smem, 1, WARPS), Barriers(smem, 1, 1)
 
     @cute.jit
     def run(self) -> None:
-        initialise_barriers([*self.keys_loaded.values(), self.loaded, self.free, self.dq_staged, self.dq_free])
+        initialise_barriers(
+            [
+                *self.keys_loaded.values(),
+                self.loaded,
+                self.free,
+                self.ds_written,
+                self.cleared,
+                self.dq_staged,
+                self.dq_free,
+            ]
+        )
         when(self.warp == WARPS, self.find_work)
         cute.arch.sync_threads()
         if self.warp >= WARPS:
@@ -181,8 +191,11 @@ class BackwardCta(Invariant):
                     self.differentiate((K,))
                 self.write_parameter_sums()
 
+    def stage_index(self, use: Int32) -> Int32:
+        return Int32(cutlass.Uint32(use) % self.variant.stages)
+
     def stage(self, use: Int32, place: int) -> Tile:
-        return self.sQ.nth(2 * (use & 1) + (place == UPSTREAM))
+        return self.sQ.nth(2 * self.stage_index(use) + (place == UPSTREAM))
 
     def raw(self, use: Int32) -> Tile:
         """A stage, as a block of keys."""
@@ -191,7 +204,9 @@ class BackwardCta(Invariant):
 
     def step(self, use: Int32) -> tuple[Step, list[StagedChannels]]:
         """With each query's peak if that is huge, the rest of its exponent's offset, and its delta times the scale."""
-        return self.first_step.nth(use & 1), [self.columns.nth(3 * (use & 1) + i) for i in range(3)]
+        return self.first_step.nth(self.stage_index(use)), [
+            self.columns.nth(3 * self.stage_index(use) + i) for i in range(3)
+        ]
 
     # The schedule
 
@@ -342,8 +357,7 @@ class BackwardCta(Invariant):
         sums = KeySums(places, self.variant.head_dim)
         for use in cutlass.range(self.work.steps, unroll=1):
             TileStep(self, use, sums).run()
-        sync_both()  # the other warpgroup's last MMA read these rows of K
-        self.dq_free.wait_for_previous(self.work.steps)
+        self.dq_free.wait_for_previous(self.work.steps)  # so the other warpgroup is through with these rows of K
         for index in cutlass.range_constexpr(len(places)):
             self.finish_keys(places[index], sums.of[places[index]])
 

@@ -40,6 +40,27 @@ class KeySums(Invariant):
             accumulator.fill(0.0)
 
 
+class Held:
+    """Pieces in a register tensor, of fp32 or of 16-bit values, which can carry them out of a branch."""
+
+    def __init__(self, registers: cute.Tensor, dtype: ptx.DType) -> None:
+        self.registers, self.dtype, self.rounded = registers, dtype, registers.element_type is dtype
+
+    def put(self, j: int, piece: Piece) -> None:
+        if self.rounded:
+            tiles.write_operand(self.registers, [tiles.pack_piece(piece, self.dtype)], first=j)
+        else:
+            tiles.write_accumulator(self.registers, [piece], first=j)
+
+    def words(self, j: int) -> Words:
+        return tiles.read_operand(self.registers)[j] if self.rounded else tiles.pack_piece(self.piece(j), self.dtype)
+
+    def piece(self, j: int) -> Piece:
+        if self.rounded:
+            return tiles.unpack_piece(self.words(j), self.dtype)
+        return tiles.read_accumulator(self.registers)[j]
+
+
 class TileStep:
     """One warp's part in one tile of queries."""
 
@@ -61,21 +82,28 @@ class TileStep:
         if scores is not None:
             mma.wait(still_running=int(has_keys))
             weights, slopes = self.weights_and_slopes(scores, careful)
-            mma.start(self.sums[V], weights, self.sDo.tensor(), accumulate=True)
-            slope_words = tiles.read_operand(slopes)  # may be that MMA's operand, which both only read
+        rounded: list[Words] = []  # P, piece by piece as dS frees the registers
         if dP is None:
-            self.share(slope_words)
+            rounded = [weights.words(j) for j in self.pieces]
+            self.share([slopes.words(j) for j in self.pieces])
             cute.arch.barrier_arrive(barrier_id=_SLOPES_WRITTEN, number_of_threads=32 * WARPS)
         else:
-            mma.wait(still_running=int(has_values))
+            mma.wait()
             if scores is None:
                 cute.arch.barrier(barrier_id=_SLOPES_WRITTEN, number_of_threads=32 * WARPS)
-                slope_words = [self.own_rows.words(j) for j in self.pieces]
-            dS = self.score_gradient(dP, slope_words)
+            dS = []
+            for j, piece in enumerate(ptx.paced(tiles.read_accumulator(dP), every=2, total=len(self.pieces))):
+                dS.append(self.score_gradient(j, piece, self.own_rows if scores is None else slopes))
+                if scores is not None:
+                    rounded.append(weights.words(j))
             self.share(dS)
-        sync_both()
+            ptx.fence_for_async_proxy()
+        cta.ds_written.arrive(self.use)
+        if has_values:
+            mma.start(self.sums[V], tiles.operand_registers(rounded, cta.dtype), self.sDo.tensor(), accumulate=True)
+        cta.ds_written.wait(self.use)
         dQ = self.start_query_gradient()
-        if dP is not None:
+        if has_keys:
             mma.start(self.sums[K], tiles.operand_registers(dS, cta.dtype), self.sQ.tensor(), accumulate=True)
         mma.wait(still_running=int(has_keys))
         self.stage_query_gradient(dQ)
@@ -87,7 +115,9 @@ class TileStep:
             inside = self.cta.warp < len(self.pieces)
             left = ptx.select(inside, self.record.queries - self.cta.warp * WARP_ROWS, WARP_ROWS, Int32)
             tiles.clear_rows_from(tile.warp_rows(self.cta.warp), left)
-        sync_both()
+        # Not a named barrier, which warpgroups must reach from the same code. Partial tiles are the first steps.
+        self.cta.cleared.arrive(self.use)
+        self.cta.cleared.wait(self.use)
 
     def start_product(self, place: int, queries: tiles.Tile) -> cute.Tensor:
         result, own_keys = mma.accumulator(self.variant.rows), self.cta.sKV[place].row_block(self.cta.key_warp >> 2)
@@ -102,42 +132,36 @@ class TileStep:
         keys = cta.work.keys - first_key
         return [ptx.select(row < keys, word, 0, Int32) for row, word in zip(tiles.thread_rows(), bits, strict=True)]
 
-    def weights_and_slopes(self, scores: cute.Tensor, needs_care: Boolean) -> tuple[cute.Tensor, cute.Tensor]:
-        """P and G as MMA operands. For a plain softmax they are one."""
+    def weights_and_slopes(self, scores: cute.Tensor, needs_care: Boolean) -> tuple[Held, Held]:
+        """P and G. For a plain softmax they are one, which stays in fp32 if there are the registers."""
         cta, variant = self.cta, self.variant
         count = 2 if variant.softcap or not variant.softmax else 1
-        results = [tiles.operand_registers([[Int32(0)] * 4] * len(self.pieces), cta.dtype) for _ in range(count)]
+        results = [Held(scores, cta.dtype)]
+        if count == 2 or variant.rows == 80:
+            blank = [[Int32(0)] * 4] * len(self.pieces)
+            results = [Held(tiles.operand_registers(blank, cta.dtype), cta.dtype) for _ in range(count)]
 
         def compute(careful: bool) -> None:
             function = ScoreFunction(variant, cta.settings.scale, cta.settings.softcap)
             bits = self.visible_bits() if careful else None
-            words: list[list[Words]] = [[] for _ in results]
             for j, piece in enumerate(ptx.paced(tiles.read_accumulator(scores), every=2, total=len(self.pieces))):
                 peaks = self.peaks(j) if variant.softmax and careful else None
                 offsets = self.offsets(j) if variant.softmax else None
-                for collected, values in zip(
-                    words, function.transposed_weights_and_slopes(piece, peaks, offsets), strict=False
-                ):
-                    collected.append(
-                        tiles.pack_piece(values if bits is None else hide(j, values, bits, 0.0), cta.dtype)
-                    )
-            for operand, collected in zip(results, words, strict=True):
-                tiles.write_operand(operand, collected)
+                computed = function.transposed_weights_and_slopes(piece, peaks, offsets)
+                for result, values in zip(results, computed, strict=False):
+                    result.put(j, values if bits is None else hide(j, values, bits, 0.0))
 
         either(needs_care, compute)
         return results[0], results[-1]
 
-    def score_gradient(self, dP: cute.Tensor, slopes: list[Words]) -> list[Words]:
-        dtype, scale, results = self.cta.dtype, self.cta.settings.scale, []
-        for j, piece in enumerate(ptx.paced(tiles.read_accumulator(dP), every=2, total=len(self.pieces))):
-            if self.variant.softmax:
-                # In fp32: a query's dS sums to 0, and a second rounding would spoil that.
-                centred = elementwise(lambda x, shift: ptx.fma(x, scale, shift), piece, [self.deltas(j)] * 2)
-                results.append(tiles.pack_piece(multiply(centred, tiles.unpack_piece(slopes[j], dtype)), dtype))
-            else:
-                pairs = zip(tiles.pack_piece(piece, dtype), slopes[j], strict=True)
-                results.append([ptx.on_pairs("mul", a, b, dtype) for a, b in pairs])
-        return results
+    def score_gradient(self, j: int, dP: Piece, slopes: Held | tiles.WarpRows) -> Words:
+        dtype, scale = self.cta.dtype, self.cta.settings.scale
+        if not self.variant.softmax:
+            pairs = zip(tiles.pack_piece(dP, dtype), slopes.words(j), strict=True)
+            return [ptx.on_pairs("mul", a, b, dtype) for a, b in pairs]
+        # In fp32: a query's dS sums to 0, and a second rounding would spoil that.
+        centred = elementwise(lambda x, shift: ptx.fma(x, scale, shift), dP, [self.deltas(j)] * 2)
+        return tiles.pack_piece(multiply(centred, slopes.piece(j)), dtype)
 
     def share(self, pieces: list[Words]) -> None:
         self.cta.dq_staged.wait_for_previous(self.use)  # both warpgroups' MMAs have read the last dS

@@ -89,7 +89,8 @@ def forward(call: Call, out: Tensor, statistics: Tensor, *kept: Tensor) -> None:
         return
     variant, device, heads = forward_variant(call.outline()), out.get_device(), out.shape[-2]
     group, multiprocessors = heads // call.k.shape[-2], gpu.multiprocessors(device)
-    if variant.keys_on_load and not plan.normalises_on_load(group, min(call.max_seqlen_q, out.shape[-3]), variant.rows):
+    tiles = -(-min(call.max_seqlen_q, out.shape[-3]) // variant.rows)
+    if variant.keys_on_load and not plan.normalises_on_load(group * tiles, call.k_cos is not None):
         call = _with_keys_prepared(call)
         variant = forward_variant(call.outline())
     columns, slots = _table(out, call.sequences, heads, variant.rows)
@@ -104,7 +105,7 @@ def backward(call: Call, upstream: Tensor, *results: Tensor) -> list[Tensor]:
         return call.zero_gradients()
     upstream, saved = gpu.aligned_rows(upstream), Saved(*results)
     queries = gpu.aligned_rows(saved.normalised_q if _transforms(call, Q) else call.q)
-    dq_sums = torch.empty_like(queries, dtype=torch.float32, memory_format=torch.contiguous_format)
+    dq_sums = queries.new_empty(queries.shape, dtype=torch.float32)
     out_gradients, *ready = _prepare(call, upstream, queries, saved, dq_sums)
     dk, dv, *key_gradients = _differentiate_keys(call, queries, saved.statistics, dq_sums, *ready)
     del ready  # before dq is allocated

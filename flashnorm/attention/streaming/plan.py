@@ -4,12 +4,13 @@ import functools
 
 # Normalising on load repeats the work for each tile of queries that reads a key; a pass of its own does it once, but
 # moves K and V through memory twice more.
-MOST_READS_ON_LOAD = 4
+MOST_READS_ON_LOAD = 3
 _LAST_WAVES = 3
 
 
-def normalises_on_load(group: int, longest_queries: int, tile_rows: int) -> bool:
-    return group * -(-longest_queries // tile_rows) <= MOST_READS_ON_LOAD
+def normalises_on_load(reads: int, rotates: bool) -> bool:
+    """With a rotation, the helper warps wait for its angles so long that the pass always wins."""
+    return reads <= MOST_READS_ON_LOAD and not rotates
 
 
 def order(columns: int, slots: int, section: int, multiprocessors: int) -> tuple[int, int, int, int]:

@@ -57,6 +57,7 @@ class ForwardVariant(Features):
 @dataclass(frozen=True)
 class BackwardVariant(Features):
     rows: int  # queries in a tile
+    stages: int
 
     @classmethod
     def of(cls, features: Features, masked: bool) -> "BackwardVariant":
@@ -68,7 +69,7 @@ class BackwardVariant(Features):
         used = replace(
             features, norms=norms, ropes=(None, features.ropes[K]), inner_residual=False, outer_residual=False
         )
-        return cls(**vars(used), rows=rows)
+        return cls(**vars(used), rows=rows, stages=3 if rows == 64 else 2)
 
     @property
     def keys(self) -> int:
