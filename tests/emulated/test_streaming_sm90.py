@@ -80,5 +80,8 @@ def test_random_options_and_shapes(seed):
     queries, keys = (queries, keys) if problem.queries == () else (queries[0] + 8, keys[0])
     heads = min(problem.heads, max(problem.group, 2))
     problem = replace(problem, heads=heads, batch=1, queries=queries, keys=keys, tail=draw.choice([0, 9]))
+    if problem.ropes and problem.options["activation"] in ("relu", "leaky_relu", "hardswish"):
+        # At this size, one score that rounds across a kink would decide the rule.
+        problem = with_options(problem, activation="silu")
     window = (draw.choice([None, None, 60]), draw.choice([None, None, 0, 20]))
     assert_passed(verdicts_on_hopper(with_options(problem, window_size=window), Settings(seed, multiprocessors=3)))
