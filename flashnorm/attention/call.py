@@ -1,6 +1,5 @@
 """An attention call as an operator's flat arguments."""
 
-import functools
 import operator
 from typing import Any, NamedTuple
 
@@ -93,7 +92,7 @@ class Call(NamedTuple):
 
     def settings(self) -> tuple[object, ...]:
         """The fields of parts.Settings."""
-        tables = [gpu.aligned_table(x) for x in self[13:17]]
+        tables = [gpu.aligned_table(x) for x in (self.q_cos, self.q_sin, self.k_cos, self.k_sin)]
         return (
             gpu.flat(self.cu_seqlens_q),
             gpu.flat(self.cu_seqlens_k),
@@ -136,7 +135,6 @@ class Outline(NamedTuple):
     ropes: tuple[RopeVariant | None, ...]
     switches: tuple[str, bool, bool, bool]
 
-    @functools.cache  # noqa: B019 (there are as few outlines as kernels)
     def features(self) -> Features:
         heads, head_dim = self.heads_and_size
         norms: list[NormVariant | None] = []
