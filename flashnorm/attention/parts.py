@@ -16,7 +16,7 @@ from flashnorm.device.jagged import Sequences
 from flashnorm.device.norm import RowNorm
 from flashnorm.device.pieces import quad_total
 from flashnorm.device.rope import Tables, TileRotation
-from flashnorm.device.tiles import PIECE_COLUMNS, WarpRows, lane_index, thread_rows
+from flashnorm.device.tiles import PIECE_COLUMNS, WarpRows, lane_index
 from flashnorm.device.transform import Transform
 
 
@@ -105,9 +105,9 @@ class SavedStatistics:
     """A warp's rows in the fp32 tensor [statistic, batch, head, row]. A first size of 0 turns saving off."""
 
     def __init__(
-        self, variant: Features, tensor: cute.Tensor, batch: Int32, head: Int32, first: Int32, count: Int32
+        self, names: list[str], tensor: cute.Tensor, batch: Int32, head: Int32, first: Int32, count: Int32
     ) -> None:
-        self.names, self.tensor, self.count = variant.statistics, tensor, count
+        self.names, self.tensor, self.count = names, tensor, count
         offset = Int64(batch) * tensor.stride[1] + Int64(head) * tensor.stride[2] + Int64(first)
         self.start = Int64(tensor.iterator.toint()) + 4 * offset
 
@@ -126,12 +126,12 @@ class SavedStatistics:
         for name in self.names:
             ptx.store("global", self._address(name, row), [Float32(0.0)], self.tensor.shape[0] > 0)
 
-    def read(self, prefixes: str | tuple[str, ...]) -> dict[str, list[Float32]]:
+    def read(self, rows: list[Int32], prefixes: str | tuple[str, ...] = "") -> dict[str, list[Float32]]:
         """Rows that do not exist get values that make all their gradients 0."""
         return {
             name: [
                 ptx.load_or(math.inf if name == "log_sum" else 0.0, self._address(name, row), row < self.count)[0]
-                for row in thread_rows()
+                for row in rows
             ]
             for name in self.names
             if name.startswith(prefixes)

@@ -100,10 +100,12 @@ class ScoreFunction:
     def transposed_weights_and_slopes(
         self, piece: Piece, peaks: list[Float32] | None, offsets: list[Float32] | None
     ) -> tuple[Piece, Piece]:
-        """The same with queries along the columns. Without `peaks`, they are part of `offsets` and the sign is 1."""
+        """The same with queries along the columns. Without `peaks`, they are part of `offsets` and the sign is 1.
+        Without `offsets`, those are part of the scores."""
 
         def exponent(s: Float32, _: int, column: int) -> Float32:
-            assert offsets is not None
+            if offsets is None:
+                return s * self.rate
             return ptx.fma(s if peaks is None else ptx.fma(s, self.sign, -peaks[column]), self.rate, offsets[column])
 
         return self._weights_and_slopes(piece, exponent)

@@ -7,15 +7,22 @@ from flashnorm.device.control import Invariant, when
 
 
 class Barriers(Invariant):
-    """`count` mbarriers, each of which completes a phase after `arrivals` arrivals."""
+    """`count` mbarriers, each of which completes a phase once `warps` warps have arrived.
 
-    def __init__(self, smem: cutlass.memory.SmemAllocator, count: int, arrivals: int) -> None:
+    One lane can arrive for its warp, but compute-sanitizer then takes the other lanes' accesses for races. So a
+    barrier that guards plain loads and stores counts `every_lane`.
+    """
+
+    def __init__(self, smem: cutlass.memory.SmemAllocator, count: int, warps: int, *, every_lane: bool = False) -> None:
         self.first = smem.allocate_array(cutlass.Int64, count)
-        self.count, self.arrivals = count, arrivals
+        self.count, self.arrivals, self.every_lane = count, warps * (32 if every_lane else 1), every_lane
+
+    def index(self, use: Int32 | int) -> Int32:
+        """The barriers take turns: `use` counts all uses of the array from 0."""
+        return Int32(cutlass.Uint32(use) % self.count)
 
     def at(self, use: Int32 | int) -> cute.Pointer:
-        """The barriers take turns: `use` counts all uses of the array from 0."""
-        return self.first + Int32(cutlass.Uint32(use) % self.count)
+        return self.first + self.index(use)
 
     def _parity(self, use: Int32 | int) -> Int32:
         return Int32(cutlass.Uint32(use) // self.count) & 1
@@ -28,15 +35,21 @@ class Barriers(Invariant):
         cute.arch.mbarrier_wait(self.at(use), self._parity(use) ^ 1)
 
     def arrive(self, use: Int32) -> None:
-        """One arrival for the whole warp, once all of its lanes are here."""
+        """For a whole warp."""
+        if self.every_lane:
+            cute.arch.mbarrier_arrive(self.at(use))
+            return
         cute.arch.sync_warp()
         with cute.arch.elect_one():
             cute.arch.mbarrier_arrive(self.at(use))
 
     def expect(self, use: Int32, size: Int32 | int) -> None:
         """The loading warp's arrival: the phase completes once `size` bytes have landed."""
+        announce = cute.arch.mbarrier_expect_tx if self.every_lane else cute.arch.mbarrier_arrive_and_expect_tx
         with cute.arch.elect_one():
-            cute.arch.mbarrier_arrive_and_expect_tx(self.at(use), size)
+            announce(self.at(use), size)
+        if self.every_lane:
+            self.arrive(use)
 
 
 def initialise_barriers(arrays: list[Barriers]) -> None:

@@ -1,8 +1,8 @@
 """Row sums across the CTAs of a cluster, through distributed shared memory.
 
-Each warp deals only with the warp of the same number in the other CTAs. It publishes its rows' values in its own
-shared memory and reads the peers' from theirs, so the buffer does not grow with the cluster. Two barriers guard a
-warp's slot: `published` (every peer has written) and `consumed` (every peer has read).
+Each warp deals only with the warp of the same number in the other CTAs. It sends its rows' values to a slot of its
+own in each of them. A kernel with no room for that many slots has one for each warp, which the peers read. Two
+barriers guard a warp's slots: `arrived` (every peer's values are there) and `consumed` (every peer has read them).
 """
 
 import cutlass
@@ -19,14 +19,14 @@ _WARP_BYTES = 8 * _QUAD_BYTES
 class ClusterExchange:
     """The shared memory for `warps` warps. No CTA may exit before a cluster barrier that follows the last round."""
 
-    def __init__(self, smem: cutlass.memory.SmemAllocator, warps: int, size: int) -> None:
-        self.size = size
-        self.slots = Int32(smem.allocate(warps * _WARP_BYTES, byte_alignment=16).toint())
-        self.published, self.consumed = Barriers(smem, warps, size), Barriers(smem, warps, size)
+    def __init__(self, smem: cutlass.memory.SmemAllocator, warps: int, size: int, *, sends: bool = True) -> None:
+        self.size, self.sends = size, sends
+        self.slots = Int32(smem.allocate(warps * (size if sends else 1) * _WARP_BYTES, byte_alignment=16).toint())
+        self.arrived, self.consumed = Barriers(smem, warps, 1 if sends else size), Barriers(smem, warps, size)
 
     @staticmethod
-    def bytes_for(warps: int) -> int:
-        return warps * (_WARP_BYTES + 16)
+    def bytes_for(warps: int, size: int) -> int:
+        return warps * (size * _WARP_BYTES + 16)
 
 
 class Round:
@@ -39,23 +39,30 @@ class Round:
 
     def gather(self, values: list[Float32]) -> list[list[Float32]]:
         """Lane i of a quad gets the values of CTAs i and i + 4."""
-        lane = ptx.opaque(Int32(cute.arch.lane_idx()))
-        slot = self.exchange.slots + self.warp * _WARP_BYTES + (lane >> 2) * _QUAD_BYTES
-        published = Int32((self.exchange.published.first + self.warp).toint())
-        consumed = Int32((self.exchange.consumed.first + self.warp).toint())
+        exchange, lane = self.exchange, ptx.opaque(Int32(cute.arch.lane_idx()))
+        slots = exchange.slots + self.warp * ((self.count if exchange.sends else 1) * _WARP_BYTES)
+        slots += (lane >> 2) * _QUAD_BYTES
+        arrived, consumed = (Int32((x.first + self.warp).toint()) for x in (exchange.arrived, exchange.consumed))
+        wanted = [(lane & 3) + first for first in range(0, self.count, 4)]
+        ranks = [cutlass.min(rank, self.count - 1) for rank in wanted]
         peer, signals = cutlass.min(lane, self.count - 1), lane < self.count
+        self._unacknowledged = (consumed, peer, signals)
 
         ptx.wait_for_peers(consumed, self.parity ^ 1)
-        ptx.store("shared", slot, values, wanted=(lane & 3) == 0)
+        if exchange.sends:
+            own_slot = slots + cute.arch.block_idx_in_cluster() * _WARP_BYTES
+            exchange.arrived.expect(self.warp, self.count * 8 * 4 * len(values))
+            for rank, unclamped in zip(ranks, wanted, strict=True):
+                ptx.send(ptx.in_peer(own_slot, rank), values, ptx.in_peer(arrived, rank), unclamped < self.count)
+            cute.arch.mbarrier_wait(exchange.arrived.at(self.warp), self.parity)
+            return [ptx.load("shared", slots + rank * _WARP_BYTES, Float32, len(values)) for rank in ranks]
+        ptx.store("shared", slots, values, wanted=(lane & 3) == 0)
         cute.arch.sync_warp()
         ptx.release_shared_to_cluster()
-        ptx.arrive_in_peer(published, peer, signals)
-        ptx.wait_for_peers(published, self.parity)
+        ptx.arrive_in_peer(arrived, peer, signals)
+        ptx.wait_for_peers(arrived, self.parity)
         ptx.acquire_shared_from_cluster()
-        ranks = [cutlass.min((lane & 3) + first, self.count - 1) for first in range(0, self.count, 4)]
-        parts = [ptx.load("shared::cluster", ptx.in_peer(slot, rank), Float32, len(values)) for rank in ranks]
-        self._unacknowledged = (consumed, peer, signals)
-        return parts
+        return [ptx.load("shared::cluster", ptx.in_peer(slots, rank), Float32, len(values)) for rank in ranks]
 
     def total(self, parts: list[list[Float32]]) -> list[Float32]:
         """Sums over the CTAs in an order that is the same in all of them."""
@@ -64,7 +71,7 @@ class Round:
         last = [ptx.select(lane_in_quad < spare, x, 0.0) for x in parts[-1]] if spare else parts[-1]
         sums = quad_total([sum(others, x) for x, *others in zip(last, *parts[:-1], strict=True)])
         if self._unacknowledged is not None:
-            # The peers may overwrite their slots once this lands, and it can overtake a load that is still on its
+            # The peers may overwrite the slots once this lands, and it can overtake a load that is still on its
             # way. So it depends on the loaded values, by a test that always passes: no sum is this NaN.
             barrier, peer, signals = self._unacknowledged
             ptx.arrive_in_peer(barrier, peer, signals & (ptx.bits_of(sums[0]) != -1))

@@ -227,8 +227,15 @@ def arrive_in_peer(barrier: Int32, rank: Int32, wanted: Boolean) -> None:
     _asm(text, [], in_peer(barrier, rank), Boolean(wanted))
 
 
+def send(address: Int32, values: Sequence[Float32], barrier: Int32, wanted: Boolean) -> None:
+    """Stores into a peer's shared memory. The bytes complete on a barrier of the same peer."""
+    width, operands = _vector(len(values), 3)
+    text = f"@$0 st.async.weak.shared::cluster.mbarrier::complete_tx::bytes{width} [$1], {operands}, [$2];"
+    _asm(text, [], Boolean(wanted), address, barrier, *values)
+
+
 def release_shared_to_cluster() -> None:
-    """Unlike a full cluster fence, this does not wait for global stores in flight."""
+    """Unlike a full fence, this does not wait for global stores."""
     _asm("fence.release.sync_restrict::shared::cta.cluster;", [])
 
 

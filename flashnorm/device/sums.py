@@ -27,13 +27,17 @@ class SumTile(Invariant):
         self.address, self.rows, self.columns = address, rows, columns
 
     @classmethod
-    def allocate(cls, smem: cutlass.memory.SmemAllocator, rows: int, columns: int) -> "SumTile":
-        return cls(Int32(smem.allocate(4 * rows * columns, byte_alignment=1024).toint()), rows, columns)
+    def allocate(cls, smem: cutlass.memory.SmemAllocator, rows: int, columns: int, count: int) -> "SumTile":
+        """The first of `count` in a row."""
+        return cls(Int32(smem.allocate(4 * rows * columns * count, byte_alignment=1024).toint()), rows, columns)
+
+    def nth(self, index: Int32 | int) -> "SumTile":
+        return SumTile(self.address + index * (4 * self.rows * self.columns), self.rows, self.columns)
 
     @staticmethod
     def describe(tensor: cute.Tensor, rows: int) -> tma.Descriptor:
         """On the host, for a (row, channel, head, batch) tensor. Rows past its end are dropped."""
-        columns = tensor.shape[1]
+        columns = _BLOCK_COLUMNS
         layout = cute.make_composed_layout(cute.make_swizzle(3, 4, 3), 0, _layout(rows, columns))
         operation = cpasync.CopyReduceBulkTensorTileS2GOp()
         atom, coordinates = cpasync.make_tiled_tma_atom(operation, tensor, layout, (rows, columns))
@@ -44,12 +48,12 @@ class SumTile(Invariant):
         swizzled = cute.recast_ptr(start, cute.make_swizzle(3, 4, 3), Float32)
         return cute.make_tensor(swizzled, _layout(self.rows, self.columns))
 
-    def put_transposed(self, column: Int32, row: Int32, pieces: Sequence[Piece], wanted: Boolean | bool) -> None:
-        """A warp's 16 rows of an accumulator become the columns from `column` on, and its columns the rows from `row`
-        on. Both are multiples of 16. Each store reaches all 32 banks."""
+    def put_transposed(self, column: Int32, pieces: Sequence[Piece], wanted: Boolean | bool) -> None:
+        """A warp's 16 rows of an accumulator become the columns from `column` on, which is a multiple of 16. Each
+        store reaches all 32 banks."""
         lane = ptx.opaque(lane_index())
         pair, own = (lane & 3) * 2, (column & 16) + (lane >> 2)
-        start = self.address + (column >> 5) * (self.rows * _ROW_BYTES) + (row + pair) * _ROW_BYTES + (own & 3) * 4
+        start = self.address + (column >> 5) * (self.rows * _ROW_BYTES) + pair * _ROW_BYTES + (own & 3) * 4
         for half in (0, 1):
             for odd in (0, 1):
                 address = start + odd * _ROW_BYTES + ((((own >> 2) + 2 * half) ^ (pair + odd)) << 4)
@@ -58,8 +62,11 @@ class SumTile(Invariant):
                         offset = (PIECE_COLUMNS * j + 8 * upper) * _ROW_BYTES
                         ptx.store("shared", address + offset, [piece[half][2 * upper + odd]], wanted)
 
-    def start_adding(self, destination: tma.Descriptor, batch: Int32, head: Int32, row: Int32) -> None:
-        """For a whole warp, as one bulk group."""
-        source, box = tma.partition(destination, self, batch, head, row)
-        cute.copy(destination[0], source, box)
+    def start_adding(
+        self, destination: tma.Descriptor, batch: Int32, head: Int32, row: Int32, column: int, columns: int
+    ) -> None:
+        """The first `columns`, for a whole warp, as one bulk group."""
+        for done in range(0, columns, _BLOCK_COLUMNS):
+            block = SumTile(self.address + 4 * self.rows * done, self.rows, _BLOCK_COLUMNS)
+            cute.copy(destination[0], *tma.partition(destination, block, batch, head, row, column + done))
         cute.arch.cp_async_bulk_commit_group()

@@ -26,9 +26,11 @@ def describe(tensor: cute.Tensor, rows: int) -> Descriptor:
     return atom, coordinates
 
 
-def partition(source: Descriptor, tile: Box, batch: Int32, head: Int32, row: Int32) -> tuple[cute.Tensor, ...]:
+def partition(
+    source: Descriptor, tile: Box, batch: Int32, head: Int32, row: Int32, column: Int32 | int = 0
+) -> tuple[cute.Tensor, ...]:
     atom, coordinates = source
-    from_row = cute.domain_offset((row, 0), coordinates[None, None, head, batch])
+    from_row = cute.domain_offset((row, column), coordinates[None, None, head, batch])
     box = cute.local_tile(from_row, (tile.rows, tile.columns), (0, 0))
     whole = [cute.group_modes(tensor, 0, 2) for tensor in (tile.tensor(), box)]
     return tuple(cpasync.tma_partition(atom, 0, cute.make_layout(1), *whole))

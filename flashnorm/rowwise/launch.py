@@ -1,6 +1,7 @@
 """From an operator's arguments to the row-wise kernels' launches."""
 
 import functools
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -16,7 +17,8 @@ SUM = "flashnorm.rowwise.sum_kernel:SumParameterGradients"
 
 # On one multiprocessor: whole waves at the usual occupancies. The backward has sums to write for each thread.
 _FORWARD_THREADS, _BACKWARD_THREADS = 3072, 1536
-_MOST_PARTS = 256  # the sum kernel has few CTAs, and beyond this is slower than two passes
+# The sum kernel has a CTA for every 32 results. With more terms for each than this, a first pass makes more results.
+_MOST_TERMS, _FIRST_RESULTS = 1536, 4096
 
 
 class Call(NamedTuple):
@@ -85,12 +87,19 @@ def backward(call: Call, upstream: Tensor, residual: Tensor | None = None) -> li
     return [dx, *sum_parameter_gradients(sums, call.parameters)]
 
 
-def sum_parameter_gradients(parts: Tensor, parameters: list[Tensor], *, one_launch: bool = False) -> list[Tensor]:
+def sum_parameter_gradients(parts: Tensor, parameters: list[Tensor]) -> list[Tensor]:
     """`parts` is fp32 [parameter, part, head, channel]. Each gradient gets its parameter's shape and dtype."""
     gradients = [gpu.empty_like(parameter) for parameter in parameters]
     if gradients:
-        if not one_launch and parts.shape[1] * parts.shape[2] > _MOST_PARTS:
-            parts = parts.sum(1, keepdim=True)
-        dtypes = tuple(gradient.dtype for gradient in gradients)
-        cache.launch(SUM, dtypes, parts.get_device(), parts, [gpu.flat(gradient) for gradient in gradients])
+        count, terms, heads, channels = parts.shape
+        if terms * heads * channels > _MOST_TERMS * min([gradient.numel() for gradient in gradients]):
+            fewer = parts.new_empty((count, -(-_FIRST_RESULTS // (heads * channels)), heads, channels))
+            _sum(parts, fewer.unbind())
+            parts = fewer
+        _sum(parts, gradients)
     return gradients
+
+
+def _sum(parts: Tensor, results: Sequence[Tensor]) -> None:
+    dtypes, largest = tuple([result.dtype for result in results]), max([result.numel() for result in results])
+    cache.launch(SUM, dtypes, parts.get_device(), parts, [gpu.flat(result) for result in results], largest)

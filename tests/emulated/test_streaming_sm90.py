@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import flashnorm
+from flashnorm.attention.streaming import plan
 from flashnorm.verify import accuracy
 from flashnorm.verify.problems import Problem, RandomNorm, everywhere, qk_norm
 from tests.emulated.common import run_on_hopper, verdicts_on_hopper
@@ -34,6 +35,12 @@ def test_the_rule_holds_and_the_deterministic_mode_gives_the_same_bits_in_any_or
     with flashnorm_on_hopper(Settings(2, multiprocessors=3)):
         unordered = problem.run(flashnorm, tensors)
     assert_passed(accuracy.judge(problem, tensors, results, unordered))
+
+
+def test_the_last_wave_splits_its_queries(monkeypatch):
+    monkeypatch.setattr(plan, "_FEWEST_TILES", 1)
+    assert plan.split_last_wave(4, 3, multiprocessors=3) == (3, 3)
+    assert_passed(verdicts_on_hopper(qk_norm(1, 250, 400, batch=1), Settings(2, multiprocessors=3)))
 
 
 @pytest.mark.parametrize("trouble", ["rising scores", "huge scores", "a negative scale"])

@@ -32,19 +32,13 @@ GROUPS = {
     "cluster": ["pffn-packed", "pffn-dense"],
     "streaming": ["streaming-packed", "streaming-gdpa-dense"],
 }
-RACECHECK_REPORTS = {
-    "cluster": "racecheck reports the exchange, which remote arrivals and cluster fences order",
-    "streaming": "racecheck reports accesses by lanes for which one lane arrives after a warp sync",
-}
 
 
 @pytest.mark.parametrize("group", GROUPS)
 @pytest.mark.parametrize("tool", ["memcheck", "racecheck", "synccheck"])
-def test_compute_sanitizer_is_clean(tool, group, request):
+def test_compute_sanitizer_is_clean(tool, group):
     if shutil.which("compute-sanitizer") is None:
         pytest.skip("needs compute-sanitizer on the PATH")
-    if tool == "racecheck" and group in RACECHECK_REPORTS:
-        request.applymarker(pytest.mark.xfail(reason=RACECHECK_REPORTS[group]))
     families = GROUPS[group]
     for family in families:
         run_kernels(family)  # compiles outside the sanitizer

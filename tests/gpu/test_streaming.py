@@ -47,6 +47,12 @@ def test_every_way_to_share_out_a_group(batch, heads, group):
     assert_rule(qk_norm(heads, 640, 640, batch=batch, group=group, options={"causal": True}))
 
 
+@pytest.mark.parametrize("head_dim", HEAD_DIMS)
+@pytest.mark.parametrize("heads", [2, 36])
+def test_a_last_wave_whose_queries_are_split(head_dim, heads):
+    assert_rule(qk_norm(heads, 3000, 500, batch=1, head_dim=head_dim))
+
+
 @pytest.mark.parametrize("heads", [32, 40])
 def test_norms_across_many_heads(heads):
     norms = dict.fromkeys("qk", RMS._replace(across_heads=True))

@@ -129,7 +129,7 @@ class BackwardCta(Invariant):
         }
         self.sQ, self.sY = (Tile.allocate(smem, BACKWARD_ROWS, variant.head_dim, self.dtype) for _ in range(2))
         self.sP, self.sS = (Tile.allocate(smem, BACKWARD_ROWS, KEY_CHUNK, self.dtype, self.chunks) for _ in range(2))
-        self.norms = ClusterNorms(variant, settings, smem, BACKWARD_WARPS, unused=2 * OUT + 1)
+        self.norms = ClusterNorms(variant, settings, smem, BACKWARD_WARPS, unused=2 * OUT + 1, cramped=self.chunks > 1)
         self.loaded = {place: Barriers(smem, 1, 1) for place in (Q, K, V, UPSTREAM)}
         self.reloaded = Barriers(smem, 1, 1)
         # K's stands for V too, and the prefetching warp joins in on Q's.
@@ -239,7 +239,7 @@ class BackwardCta(Invariant):
             rows = self.place_of(work, tile)
             tma.prefetch(self.loads[Q], self.sQ, *rows[:3])
             tma.prefetch(self.loads[UPSTREAM], self.sY, *rows[:3])
-            SavedStatistics(self.variant, self.tensors.statistics, *rows).prefetch()
+            SavedStatistics(self.variant.statistics, self.tensors.statistics, *rows).prefetch()
 
     # The two warpgroups
 

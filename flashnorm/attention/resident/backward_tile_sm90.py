@@ -49,7 +49,7 @@ class TileStep:
         self.ends_sequence = tile + 1 == work.end_tile
         self.place = cta.place_of(work, tile, cta.warp * WARP_ROWS)
         self.rows_left = self.place[3]
-        self.saved = SavedStatistics(cta.variant, cta.tensors.statistics, *self.place)
+        self.saved = SavedStatistics(cta.variant.statistics, cta.tensors.statistics, *self.place)
         self.query_rows, self.upstream_rows = cta.sQ.warp_rows(cta.warp), cta.sY.warp_rows(cta.warp)
         self.stores_slopes = self.variant.softcap or not self.variant.softmax
 
@@ -71,7 +71,7 @@ class TileStep:
 
     def normalise_query(self) -> None:
         cta, rows, transform = self.cta, self.query_rows, self.query_transform(self.query_rows)
-        saved = self.saved.read("q_")
+        saved = self.saved.read(tiles.thread_rows(), "q_")
         cta.loaded[Q].wait(self.use)
         tiles.clear_rows_from(rows, self.rows_left)
         if transform.changes_anything:
@@ -81,7 +81,7 @@ class TileStep:
         cta.sync_warpgroup()
 
     def recompute_weights(self) -> None:
-        cta, saved = self.cta, self.saved.read(("peak", "log_sum"))
+        cta, saved = self.cta, self.saved.read(tiles.thread_rows(), ("peak", "log_sum"))
 
         def recompute(chunk: int) -> None:
             scores = mma.accumulator(KEY_CHUNK)
@@ -124,7 +124,7 @@ class TileStep:
         cta, rows, softmax = self.cta, self.upstream_rows, self.variant.softmax
         normed = self.variant.norms[OUT] is not None
         with_residual = normed and self.variant.inner_residual
-        saved = self.saved.read("out_")
+        saved = self.saved.read(tiles.thread_rows(), "out_")
         output = self.recompute_output(with_residual) if normed or softmax else []
         cta.loaded[UPSTREAM].wait(self.use)
         tiles.clear_rows_from(rows, self.rows_left)
@@ -209,7 +209,7 @@ class TileStep:
 
     def query_gradient(self) -> None:
         cta = self.cta
-        saved = self.saved.read("q_")
+        saved = self.saved.read(tiles.thread_rows(), "q_")
         gradient = tiles.read_accumulator(self.start_query_and_key_products())
         rows = cta.sP.narrowed(self.variant.head_dim).warp_rows(cta.warp)
         if cta.reloads_query or cta.reloads_upstream:

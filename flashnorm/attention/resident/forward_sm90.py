@@ -225,7 +225,9 @@ class ForwardCta(Invariant):
         worker, workers = self.share * KEY_WARPS + self.warp - (QUERY_WARPS + 1), self.shares * KEY_WARPS
         for head in cutlass.range(self.first_head, self.first_head + self.variant.heads_per_cta, unroll=1):
             self.queries.zero_unowned_rows(self.mOut, Int32(0), head, worker, workers)
-            saved = SavedStatistics(self.variant, self.mStatistics, Int32(0), head, Int32(0), self.queries.rows)
+            saved = SavedStatistics(
+                self.variant.statistics, self.mStatistics, Int32(0), head, Int32(0), self.queries.rows
+            )
             self.queries.for_each_unowned_row(32 * worker + tiles.lane_index(), 32 * workers, saved.zero)
 
     @cute.jit
@@ -246,7 +248,7 @@ class ForwardCta(Invariant):
         head, row = self.head_and_row(work, tile)
         row += (self.warp & 3) * WARP_ROWS
         place = (work.queries.batch, head, work.queries.start + row, work.queries.length - row)
-        saved = SavedStatistics(self.variant, self.mStatistics, *place)
+        saved = SavedStatistics(self.variant.statistics, self.mStatistics, *place)
         rows = self.query_tile(use).warp_rows(self.warp & 3)
 
         self.query_loaded.wait(use)

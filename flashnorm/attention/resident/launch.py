@@ -88,4 +88,4 @@ def backward(call: Call, upstream: Tensor, statistics: Tensor) -> list[Tensor]:
     tensors = (*inputs, gpu.aligned_rows(upstream), dq, dk, dv, statistics.contiguous(), sums)
     cache.launch(BACKWARD, variant, device, *tensors, call.settings(), shares, splits)
     dk, dv = sum_key_parts(dk, splits, k), sum_key_parts(dv, splits, k)
-    return [dq, dk, dv, *sum_parameter_gradients(sums.permute(2, 0, 1, 3), parameters, one_launch=True)]
+    return [dq, dk, dv, *sum_parameter_gradients(sums.permute(2, 0, 1, 3), parameters)]

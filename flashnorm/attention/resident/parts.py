@@ -65,7 +65,14 @@ class ClusterNorms(Norms):
     """With the exchange for norms that span the cluster."""
 
     def __init__(
-        self, variant: Variant, settings: Settings, smem: cutlass.memory.SmemAllocator, warps: int, unused: int = -1
+        self,
+        variant: Variant,
+        settings: Settings,
+        smem: cutlass.memory.SmemAllocator,
+        warps: int,
+        unused: int = -1,
+        *,
+        cramped: bool = False,
     ) -> None:
         """`unused` is the index of a parameter that this kernel never reads."""
         staged = [
@@ -73,15 +80,18 @@ class ClusterNorms(Norms):
             for index, tensor in enumerate(settings.parameters)
         ]
         super().__init__(variant, settings, staged)
-        self.exchange = ClusterExchange(smem, warps, variant.cluster) if variant.cluster > 1 else None
+        self.exchange = (
+            ClusterExchange(smem, warps, variant.cluster, sends=not cramped) if variant.cluster > 1 else None
+        )
 
     @staticmethod
     def bytes_for(variant: Variant, warps: int) -> int:
         parameters = sum(dtype is not None for dtype in variant.parameter_dtypes)
-        return 4 * variant.head_dim * parameters + (ClusterExchange.bytes_for(warps) if variant.cluster > 1 else 0)
+        exchange = ClusterExchange.bytes_for(warps, variant.cluster) if variant.cluster > 1 else 0
+        return 4 * variant.head_dim * parameters + exchange
 
     def barriers(self) -> list[Barriers]:
-        return [] if self.exchange is None else [self.exchange.published, self.exchange.consumed]
+        return [] if self.exchange is None else [self.exchange.arrived, self.exchange.consumed]
 
     def peers(self, place: int, order: tuple[int, int], warp: Int32, tiles_done: Int32) -> Round | None:
         """The exchange for a norm that spans heads. `order` is that in which a tile meets its norms."""

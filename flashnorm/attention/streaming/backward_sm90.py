@@ -6,19 +6,19 @@ of dQ to the sums in global memory. The two warpgroups keep dK and dV in registe
 `backward_tile_sm90.py`.
 """
 
-import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import cutlass
 import torch
 from cuda.bindings.driver import CUstream
-from cutlass import Boolean, Float32, Int32, Int64, const_expr, cute
+from cutlass import Float32, Int32, Int64, const_expr, cute
 
 from flashnorm.attention.features import OUT, UPSTREAM, K, Q, V
-from flashnorm.attention.parts import Norms, Settings
+from flashnorm.attention.parts import Norms, SavedStatistics, Settings
 from flashnorm.attention.scores import OnlineSoftmax, ScoreFunction
-from flashnorm.attention.streaming.backward_tile_sm90 import WARPS, KeySums, TileStep, sync_both
+from flashnorm.attention.streaming import shifts_sm90 as shifts
+from flashnorm.attention.streaming.backward_tile_sm90 import WARPS, KeySums, QueryGradient, TileStep, sync_both
 from flashnorm.attention.streaming.schedule import Order, divide
 from flashnorm.attention.streaming.variant import BackwardVariant
 from flashnorm.device import ptx, tiles, tma
@@ -41,7 +41,16 @@ class Tensors(NamedTuple):
     statistics: cute.Tensor  # [statistic, batch, head, row], like `delta`
     delta: cute.Tensor
     parameter_sums: cute.Tensor  # [parameter, slot, head of dk, channel]
+    handed_over: cute.Tensor  # [piece, value]: the dK and dV of all but the last piece of each split block
     turns: cute.Tensor  # [head, tile]: how many CTAs have added to a tile of dQ. Empty if any order will do.
+    handovers: cute.Tensor  # [split block, 1]: how many threads have handed over
+
+
+class Shares(NamedTuple):
+    heads: Int32  # of queries, for one CTA
+    parts_per_group: Int32
+    whole: Int32  # blocks of keys that have one CTA each
+    pieces: Int32  # CTAs for each of the rest
 
 
 class Work(Record):
@@ -59,6 +68,9 @@ class Work(Record):
     steps: Int32
     block: Int32
     first_turn: Int32
+    split: Int32  # the block's number among those whose queries are split between CTAs, or negative
+    piece: Int32
+    finishes: Int32  # whether this is the block's last piece
 
 
 class Step(Record):
@@ -78,27 +90,31 @@ class StreamingBackward:
         shapes = [(dtype, 3 if variant.packed else 4) for dtype in (*[variant.dtype] * 4, torch.float32)]
         rows = tuple(stand_in_rows(*shape, variant.head_dim) for shape in (*shapes, *[(variant.dtype, 4)] * 2))
         sums = tuple(stand_in(torch.float32, 4) for _ in range(3))
-        return rows, sums, stand_in(torch.int32, 2), Settings.stand_in(variant), Order.stand_in()
+        counters, split = (stand_in(torch.int32, 2), stand_in(torch.int32, 2)), (Int32(0), Int32(0))
+        return rows, sums, stand_in(torch.float32, 2), counters, Settings.stand_in(variant), Order.stand_in(), split
 
     @cute.jit
     def __call__(
         self,
         rows: Sequence[cute.Tensor],
         sums: Sequence[cute.Tensor],
-        turns: cute.Tensor,
+        handed_over: cute.Tensor,
+        counters: Sequence[cute.Tensor],
         settings: Settings,
         order: Order,
+        split: tuple[Int32, Int32],
         stream: CUstream,
     ) -> None:
+        """`split` is the last two fields of Shares."""
         mQ, mK, mV, mDo, mDq, mDk, mDv = map(rows_first, rows)
         sizes = (self.variant.rows, self.variant.keys, self.variant.keys, self.variant.rows)
         loads = tuple(map(tma.describe, (mQ, mK, mV, mDo), sizes))
-        shares = (mQ.shape[2] // mDk.shape[2], mDk.shape[2] // mK.shape[2])
-        additions = SumTile.describe(mDq, self.variant.rows)
-        self.streaming_backward(
-            loads, additions, mQ, Tensors(mDk, mDv, sums[0], sums[1], sums[2], turns), settings, order, shares
-        ).launch(
-            grid=(order.columns * order.slots, 1, 1), block=(32 * (WARPS + 4), 1, 1), min_blocks_per_mp=1, stream=stream
+        shares = Shares(mQ.shape[2] // mDk.shape[2], mDk.shape[2] // mK.shape[2], *split)
+        additions = SumTile.describe(mDq, self.variant.share[0])
+        tensors = Tensors(mDk, mDv, sums[0], sums[1], sums[2], handed_over, counters[0], counters[1])
+        ctas = shares.whole + (order.columns * order.slots - shares.whole) * shares.pieces
+        self.streaming_backward(loads, additions, mQ, tensors, settings, order, shares).launch(
+            grid=(ctas, 1, 1), block=(32 * (WARPS + 4), 1, 1), min_blocks_per_mp=1, stream=stream
         )
 
     @cute.kernel
@@ -110,9 +126,8 @@ class StreamingBackward:
         tensors: Tensors,
         settings: Settings,
         order: Order,
-        shares: tuple[Int32, Int32],
+        shares: Shares,
     ) -> None:
-        """`shares` are the query heads of one CTA, and the CTAs of one group."""
         BackwardCta(self.variant, loads, additions, mQ, tensors, settings, order, shares).run()
 
 
@@ -128,11 +143,11 @@ class BackwardCta(Invariant):
         tensors: Tensors,
         settings: Settings,
         order: Order,
-        shares: tuple[Int32, Int32],
+        shares: Shares,
     ) -> None:
         self.variant, self.loads, self.additions, self.tensors = variant, loads, additions, tensors
         self.settings, self.order, self.dtype = settings, order, DSL_DTYPES[variant.dtype]
-        self.heads, self.parts_per_group = shares
+        self.heads, self.parts_per_group, self.whole, self.pieces = shares
         self.warp = cute.arch.make_warp_uniform(cute.arch.warp_idx())
         self.warpgroup = self.warp >> 2
         self.queries, self.keys = settings.sequences(mQ)
@@ -142,30 +157,25 @@ class BackwardCta(Invariant):
         smem, size = cutlass.memory.SmemAllocator(), variant.head_dim
         self.sKV = {place: Tile.allocate(smem, variant.keys, size, self.dtype) for place in (K, V)}
         self.sQ = Tile.allocate(smem, variant.rows, size, self.dtype, 2 * variant.stages)
-        self.sS = Tile.allocate(smem, variant.keys, variant.rows, self.dtype)
-        self.sDq = SumTile.allocate(smem, variant.rows, size)
+        self.sS = Tile.allocate(smem, variant.keys, variant.rows, self.dtype, 2)
+        self.sDq = SumTile.allocate(smem, *variant.share, 2)
+        if variant.shifts_by_mma:
+            self.sShifts = Tile.allocate(smem, variant.rows, shifts.TERMS, cutlass.BFloat16, 2 * variant.stages)
         self.columns = StagedChannels.allocate(smem, variant.rows, 3 * variant.stages)
         staged = [None if dtype is None else StagedChannels.allocate(smem, size) for dtype in variant.parameter_dtypes]
         self.norms = Norms(variant, settings, staged)
         self.work, self.first_step = Work.allocate(smem), Step.allocate(smem, variant.stages)
         self.keys_loaded = {place: Barriers(smem, 1, 1) for place in (K, V)}
-        self.loaded, self.free = Barriers(smem, variant.stages, 2), Barriers(smem, variant.stages, WARPS)
-        self.ds_written, self.cleared = Barriers(smem, 1, WARPS), Barriers(smem, 1, WARPS)
-        self.dq_staged, self.dq_free = Barriers(smem, 1, WARPS), Barriers(smem, 1, 1)
+        self.loaded = Barriers(smem, variant.stages, 2, every_lane=True)
+        self.free = Barriers(smem, variant.stages, WARPS, every_lane=True)
+        self.ds_written, self.cleared = Barriers(smem, 2, WARPS), Barriers(smem, 1, WARPS)
+        self.ds_free = Barriers(smem, 2, WARPS)
+        self.dq_staged, self.dq_free = Barriers(smem, 2, WARPS // 2), Barriers(smem, 2, 1)
 
     @cute.jit
     def run(self) -> None:
-        initialise_barriers(
-            [
-                *self.keys_loaded.values(),
-                self.loaded,
-                self.free,
-                self.ds_written,
-                self.cleared,
-                self.dq_staged,
-                self.dq_free,
-            ]
-        )
+        results = [self.ds_written, self.ds_free, self.dq_staged, self.dq_free]
+        initialise_barriers([*self.keys_loaded.values(), self.loaded, self.free, self.cleared, *results])
         when(self.warp == WARPS, self.find_work)
         cute.arch.sync_threads()
         if self.warp >= WARPS:
@@ -189,13 +199,14 @@ class BackwardCta(Invariant):
                     self.differentiate((V,))
                 else:
                     self.differentiate((K,))
-                self.write_parameter_sums()
-
-    def stage_index(self, use: Int32) -> Int32:
-        return Int32(cutlass.Uint32(use) % self.variant.stages)
+                when(self.work.finishes != 0, self.write_parameter_sums)
 
     def stage(self, use: Int32, place: int) -> Tile:
-        return self.sQ.nth(2 * self.stage_index(use) + (place == UPSTREAM))
+        return self.sQ.nth(2 * self.loaded.index(use) + (place == UPSTREAM))
+
+    def shifts(self, use: Int32, place: int) -> Tile:
+        """Of the products with K or with V."""
+        return self.sShifts.nth(2 * self.loaded.index(use) + (place - K))
 
     def raw(self, use: Int32) -> Tile:
         """A stage, as a block of keys."""
@@ -204,21 +215,25 @@ class BackwardCta(Invariant):
 
     def step(self, use: Int32) -> tuple[Step, list[StagedChannels]]:
         """With each query's peak if that is huge, the rest of its exponent's offset, and its delta times the scale."""
-        return self.first_step.nth(self.stage_index(use)), [
-            self.columns.nth(3 * self.stage_index(use) + i) for i in range(3)
-        ]
+        index = self.loaded.index(use)
+        return self.first_step.nth(index), [self.columns.nth(3 * index + i) for i in range(3)]
 
     # The schedule
 
     def find_work(self) -> None:
         rows, width, (left, right) = self.variant.rows, self.variant.keys, self.settings.window
         number, parts = cute.arch.block_idx()[0], self.tensors.dk.shape[2]
+        split, piece = divide(Int32(cutlass.max(number - self.whole, 0)), self.pieces)
+        pieces = ptx.select(number < self.whole, 1, self.pieces, Int32)
+        self.work.write(split=ptx.select(pieces > 1, split, -1, Int32), piece=piece, finishes=piece == pieces - 1)
+        number = Int32(cutlass.min(number, self.whole)) + split
         sequence, part, block, exists = self.order.place(number, self.keys, parts, width, backwards=False)
         queries, keys, first = self.queries.span(sequence), self.keys.span(sequence), block * width
         position = keys.length - queries.length - first
         first_tile = divide(Int32(cutlass.max(-position, right)) - right, rows)[0]
         end_tile = divide(clamp(width - position + left, 0, queries.length) + (rows - 1), rows)[0]
-        end_tile = Int32(cutlass.max(end_tile, first_tile))
+        count = Int32(cutlass.max(end_tile - first_tile, 0))
+        first_tile, end_tile = (first_tile + divide(count * (piece + i), pieces)[0] for i in (0, 1))
         slot = divide(keys.start, width)[0] + sequence if self.variant.packed else sequence * self.order.slots
         tokens_before = queries.batch * self.queries.rows + queries.start
         self.work.write(keys=ptx.select(exists, keys.length - first, 0, Int32), first_key=keys.start + first)
@@ -251,53 +266,49 @@ class BackwardCta(Invariant):
             for place in (Q, UPSTREAM):
                 tma.load(self.loads[place], self.stage(use, place), *source, self.loaded.at(use))
 
+        def reload_keys() -> None:
+            for place in (K, V):
+                if self.variant.norms[place] is not None:
+                    use = self.work.steps + (place - K)
+                    self.free.wait_for_previous(use)
+                    self.loaded.arrive(use)  # in place of the statistics
+                    load_keys(place, self.raw(use), self.loaded, use)
+
         for place in (K, V):
             load_keys(place, self.sKV[place], self.keys_loaded[place], Int32(0))
         self.for_each_step(load_queries)
-        for place in (K, V):
-            if self.variant.norms[place] is not None:
-                use = self.work.steps + (place - K)
-                self.free.wait_for_previous(use)
-                self.loaded.arrive(use)  # in place of the statistics
-                load_keys(place, self.raw(use), self.loaded, use)
+        when(self.work.finishes != 0, reload_keys)
 
     def load_statistics(self, use: Int32, head: Int32, tile: Int32) -> None:
+        """All is in registers before the stage is free: the loads take longer than those of Q and dO."""
         variant, work, tensors, (left, right) = self.variant, self.work, self.tensors, self.settings.window
         position, queries = work.position + tile * variant.rows, work.queries - tile * variant.rows
-        record, (peaks, offsets, deltas) = self.step(use)
-        self.free.wait_for_previous(use)
-        record.write(position=position, queries=queries)
-        careful = Boolean(False)
-        if variant.softmax:
-            function = ScoreFunction(variant, self.settings.scale, self.settings.softcap)
-            strides = tensors.delta.stride
-            first = (
-                Int64(work.batch) * strides[1]
-                + Int64(head) * strides[2]
-                + Int64(work.first_query + tile * variant.rows)
-            )
-            sources = ((tensors.statistics, 0, 0.0), (tensors.statistics, 1, math.inf), (tensors.delta, 0, 0.0))
-            starts = [
-                Int64(x.iterator.toint()) + 4 * (first + tiles.lane_index() + i * x.stride[0]) for x, i, _ in sources
-            ]
-            for done in range(0, variant.rows, 32):
-                column = tiles.lane_index() + done
-                wanted = column < cutlass.min(queries, variant.rows)
-                # A query that does not exist gets weights of 0.
-                peak, log_sum, delta = (
-                    ptx.load_or(s[2], at + 4 * done, wanted)[0] for s, at in zip(sources, starts, strict=True)
-                )
-                huge = ptx.absolute(peak * function.rate) > OnlineSoftmax.LARGEST_FUSED_SHIFT
-                peaks.put(column, ptx.select(huge, peak, 0.0), column < variant.rows)
-                offsets.put(
-                    column, -ptx.select(huge, log_sum, ptx.fma(peak, function.rate, log_sum)), column < variant.rows
-                )
-                deltas.put(column, -delta * self.settings.scale, column < variant.rows)
-                careful |= huge
-            careful = cute.arch.vote_any_sync(careful) | (function.sign != 1.0)
-        position = record.position
         hides_keys = (position + right < variant.keys - 1) | (position + variant.rows - 1 > left)
-        record.write(careful=Int32(careful | hides_keys | (work.keys < variant.keys)))
+        careful = hides_keys | (work.keys < variant.keys) | (queries < variant.rows)
+        columns = [tiles.lane_index() + done for done in range(0, variant.rows, 32) if variant.softmax]
+        function = ScoreFunction(variant, self.settings.scale, self.settings.softcap)
+        place = (work.batch, head, work.first_query + tile * variant.rows, Int32(cutlass.min(queries, variant.rows)))
+        saved = SavedStatistics(variant.statistics, tensors.statistics, *place).read(columns)
+        saved |= SavedStatistics(["delta"], tensors.delta, *place).read(columns)
+        staged, shifted = [], []
+        for peak, log_sum, delta in zip(*saved.values(), strict=False):
+            huge = ptx.absolute(peak * function.rate) > OnlineSoftmax.LARGEST_FUSED_SHIFT
+            offset = -ptx.select(huge, log_sum, ptx.fma(peak, function.rate, log_sum))
+            staged.append((ptx.select(huge, peak, 0.0), offset, -delta * self.settings.scale))
+            shifted.append((offset * ptx.reciprocal(function.rate), -delta))
+            careful |= huge | (function.sign != 1.0)
+        careful = cute.arch.vote_any_sync(careful)
+        record, destinations = self.step(use)
+        self.free.wait_for_previous(use)
+        for column, values in zip(columns, staged, strict=True):
+            for destination, value in zip(destinations, values, strict=True):
+                destination.put(column, value, column < variant.rows)
+        if variant.shifts_by_mma:
+            for column, (offset, delta) in zip(columns, shifted, strict=True):
+                shifts.put(self.shifts(use, K), column, ptx.select(careful, 0.0, offset), column < variant.rows)
+                shifts.put(self.shifts(use, V), column, delta, column < variant.rows)
+            ptx.fence_for_async_proxy()
+        record.write(careful=Int32(careful), position=position, queries=queries)
         self.loaded.arrive(use)
 
     @cute.jit
@@ -311,15 +322,21 @@ class BackwardCta(Invariant):
             ptx.wait_for_turn(
                 counter, work.block - divide(Int32(cutlass.max(reach, left)) - left, self.variant.keys)[0]
             )
-        place = (work.batch, head, work.first_query + row)
-        self.dq_staged.wait(use)
-        self.sDq.start_adding(self.additions, *place)
-        cute.arch.cp_async_bulk_wait_group(0, read=True)
-        self.dq_free.arrive(use)
+        self.add_shares(use, work.batch, head, work.first_query + row)
         if turns.shape[0] > 0:
             cute.arch.cp_async_bulk_wait_group(0)
             with cute.arch.elect_one():
                 ptx.end_turn(counter)
+
+    def add_shares(self, use: Int32, batch: Int32, head: Int32, row: Int32) -> None:
+        rows, channels = self.variant.share
+        for warpgroup in (0, 1):
+            down, across = (warpgroup * rows, 0) if rows < self.variant.rows else (0, warpgroup * channels)
+            self.dq_staged.wait(2 * use + warpgroup)
+            width = min(channels, self.variant.head_dim - across)
+            self.sDq.nth(warpgroup).start_adding(self.additions, batch, head, row + down, across, width)
+            cute.arch.cp_async_bulk_wait_group(0, read=True)
+            self.dq_free.arrive(2 * use + warpgroup)
 
     @cute.jit
     def zero_unowned_rows(self) -> None:
@@ -357,9 +374,34 @@ class BackwardCta(Invariant):
         sums = KeySums(places, self.variant.head_dim)
         for use in cutlass.range(self.work.steps, unroll=1):
             TileStep(self, use, sums).run()
-        self.dq_free.wait_for_previous(self.work.steps)  # so the other warpgroup is through with these rows of K
-        for index in cutlass.range_constexpr(len(places)):
-            self.finish_keys(places[index], sums.of[places[index]])
+        if self.work.steps > 0:
+            last = QueryGradient(self, self.work.steps)
+            last.start()
+            last.finish(still_running=0)
+        for warpgroup in cutlass.range_constexpr(2):
+            # Then both are through with K, and TMA with the buffer that the parameters' sums will take.
+            self.dq_free.wait_for_previous(2 * self.work.steps + warpgroup)
+        if const_expr(not self.variant.packed):
+            self.join_pieces(sums)
+        if self.work.finishes != 0:
+            for index in cutlass.range_constexpr(len(places)):
+                self.finish_keys(places[index], sums.of[places[index]])
+
+    @cute.jit
+    def join_pieces(self, sums: KeySums) -> None:
+        """The last piece of a split block of keys adds up the others' dK and dV. They started before it did."""
+        buffers, others = self.tensors.handed_over, self.pieces - 1
+        if self.work.split >= 0:
+            counter = Int64(self.tensors.handovers.iterator.toint()) + 4 * self.work.split
+            size = Int64(4 * buffers.shape[1])
+            first = Int64(buffers.iterator.toint()) + size * (self.work.split * others)
+            if self.work.finishes != 0:
+                ptx.wait_for_turn(counter, others * (32 * WARPS))
+                for piece in cutlass.range(others, unroll=1):
+                    sums.add_from(first + size * piece)
+            else:
+                sums.store_to(first + size * self.work.piece)
+                ptx.end_turn(counter)
 
     def warp_sums(self, index: int, warp: Int32 | int) -> Int32:
         """A parameter's sums over one warp's keys take the place of dQ."""

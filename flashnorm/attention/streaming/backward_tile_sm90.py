@@ -3,19 +3,22 @@
 Everything is transposed, with keys along the rows, so that P and dS are MMA operands straight from registers. Each of
 the two warpgroups has 64 of the keys. At head size 256, dK and dV together would not fit in its registers, so both
 have the same keys: one computes P and dV, and hands the slopes to the other, which computes dS and dK. Either way they
-meet over dS in shared memory, and each computes half of dQ.
+meet over dS in shared memory, and each computes half of dQ. That comes a step late, so that neither waits for the
+other.
 """
 
+from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from cutlass import Boolean, Int32, cute
+from cutlass import Boolean, Float32, Int32, Int64, cute
 
 from flashnorm.attention.features import NO_LIMIT, UPSTREAM, K, Q, V
 from flashnorm.attention.scores import ScoreFunction, Visibility, hide
+from flashnorm.attention.streaming import shifts_sm90 as shifts
 from flashnorm.device import mma_sm90 as mma
 from flashnorm.device import ptx, tiles
 from flashnorm.device.control import Invariant, either, when
-from flashnorm.device.pieces import Piece, elementwise, multiply
+from flashnorm.device.pieces import Piece, elementwise, multiply, scale_rows
 from flashnorm.device.tiles import PIECE_COLUMNS, WARP_ROWS, Words
 
 if TYPE_CHECKING:
@@ -38,6 +41,21 @@ class KeySums(Invariant):
         self.of = {place: mma.accumulator(columns) for place in places}
         for accumulator in self.of.values():
             accumulator.fill(0.0)
+
+    def _vectors(self, buffer: Int64) -> Iterator[tuple[cute.Tensor, int, Int64]]:
+        """Each four of the thread's values, and their place in a buffer that holds those of both warpgroups."""
+        firsts = [(x, first) for x in self.of.values() for first in range(0, cute.size(x), 4)]
+        own = buffer + 16 * Int32(cute.arch.thread_idx()[0])
+        return ((x, first, own + index * (16 * 32 * WARPS)) for index, (x, first) in enumerate(firsts))
+
+    def store_to(self, buffer: Int64) -> None:
+        for accumulator, first, address in self._vectors(buffer):
+            ptx.store("global", address, [accumulator[first + i] for i in range(4)])
+
+    def add_from(self, buffer: Int64) -> None:
+        for accumulator, first, address in ptx.paced(self._vectors(buffer), every=16, total=32):
+            for i, x in enumerate(ptx.load("global", address, Float32, 4)):
+                accumulator[first + i] += x
 
 
 class Held:
@@ -68,7 +86,7 @@ class TileStep:
         self.cta, self.variant, self.use, self.sums = cta, cta.variant, use, sums.of
         self.record, (self.peaks, self.offsets, self.deltas) = cta.step(use)
         self.sQ, self.sDo = cta.stage(use, Q), cta.stage(use, UPSTREAM)
-        self.own_rows = cta.sS.warp_rows(cta.key_warp)
+        self.own_rows = cta.sS.nth(use & 1).warp_rows(cta.key_warp)
         self.pieces = range(self.variant.rows // PIECE_COLUMNS)
 
     def run(self) -> None:
@@ -80,7 +98,7 @@ class TileStep:
         scores = self.start_product(K, self.sQ) if has_values else None
         dP = self.start_product(V, self.sDo) if has_keys else None
         if scores is not None:
-            mma.wait(still_running=int(has_keys))
+            mma.wait(still_running=has_keys * (1 + self.variant.shifts_by_mma))
             weights, slopes = self.weights_and_slopes(scores, careful)
         rounded: list[Words] = []  # P, piece by piece as dS frees the registers
         if dP is None:
@@ -96,17 +114,22 @@ class TileStep:
                 dS.append(self.score_gradient(j, piece, self.own_rows if scores is None else slopes))
                 if scores is not None:
                     rounded.append(weights.words(j))
-            self.share(dS)
-            ptx.fence_for_async_proxy()
-        cta.ds_written.arrive(self.use)
+        previous = QueryGradient(cta, self.use)
+        previous.start()
         if has_values:
             mma.start(self.sums[V], tiles.operand_registers(rounded, cta.dtype), self.sDo.tensor(), accumulate=True)
-        cta.ds_written.wait(self.use)
-        dQ = self.start_query_gradient()
         if has_keys:
             mma.start(self.sums[K], tiles.operand_registers(dS, cta.dtype), self.sQ.tensor(), accumulate=True)
-        mma.wait(still_running=int(has_keys))
-        self.stage_query_gradient(dQ)
+            self.share(dS)
+        if self.variant.shifts_by_mma:
+            # The fence that follows dQ serves dS too.
+            previous.finish(still_running=len(self.sums))
+            when(self.use == 0, ptx.fence_for_async_proxy)
+            cta.ds_written.arrive(self.use)
+        else:
+            ptx.fence_for_async_proxy()
+            cta.ds_written.arrive(self.use)
+            previous.finish(still_running=len(self.sums))
         mma.wait()
         cta.free.arrive(self.use)
 
@@ -122,6 +145,8 @@ class TileStep:
     def start_product(self, place: int, queries: tiles.Tile) -> cute.Tensor:
         result, own_keys = mma.accumulator(self.variant.rows), self.cta.sKV[place].row_block(self.cta.key_warp >> 2)
         mma.start(result, own_keys, queries.tensor(), accumulate=False, transpose_b=True)
+        if self.variant.shifts_by_mma:
+            shifts.start_adding(result, self.cta.shifts(self.use, place))
         return result
 
     def visible_bits(self) -> list[Int32]:
@@ -146,7 +171,7 @@ class TileStep:
             bits = self.visible_bits() if careful else None
             for j, piece in enumerate(ptx.paced(tiles.read_accumulator(scores), every=2, total=len(self.pieces))):
                 peaks = self.peaks(j) if variant.softmax and careful else None
-                offsets = self.offsets(j) if variant.softmax else None
+                offsets = self.offsets(j) if variant.softmax and (careful or not variant.shifts_by_mma) else None
                 computed = function.transposed_weights_and_slopes(piece, peaks, offsets)
                 for result, values in zip(results, computed, strict=False):
                     result.put(j, values if bits is None else hide(j, values, bits, 0.0))
@@ -160,51 +185,62 @@ class TileStep:
             pairs = zip(tiles.pack_piece(dP, dtype), slopes.words(j), strict=True)
             return [ptx.on_pairs("mul", a, b, dtype) for a, b in pairs]
         # In fp32: a query's dS sums to 0, and a second rounding would spoil that.
-        centred = elementwise(lambda x, shift: ptx.fma(x, scale, shift), dP, [self.deltas(j)] * 2)
+        if self.variant.shifts_by_mma:
+            centred = scale_rows(dP, [scale] * 2)
+        else:
+            centred = elementwise(lambda x, shift: ptx.fma(x, scale, shift), dP, [self.deltas(j)] * 2)
         return tiles.pack_piece(multiply(centred, slopes.piece(j)), dtype)
 
     def share(self, pieces: list[Words]) -> None:
-        self.cta.dq_staged.wait_for_previous(self.use)  # both warpgroups' MMAs have read the last dS
+        when(self.use > 0, lambda: self.cta.ds_free.wait(self.use - 1))
         for j, words in enumerate(pieces):
             self.own_rows.put(j, words)
 
-    def shares_of_query_gradient(self) -> list[tuple[Int32, Int32]]:
-        """The first channel and the first query of each 64 rows of the transposed dQ that this warpgroup computes."""
-        size, warpgroup = self.variant.head_dim, self.cta.warpgroup
-        if size == 64:
-            return [(Int32(0), warpgroup * 64)]
-        # At 96, the two overlap by 32 channels.
-        return [(warpgroup * min(size // 2, size - 64) + first, Int32(0)) for first in range(0, size // 2, 64)]
 
-    def start_query_gradient(self) -> list[cute.Tensor]:
-        cta, results = self.cta, []
-        keys = cta.sKV[K]
-        for channel, _ in self.shares_of_query_gradient():
-            dS = cta.sS.columns_from(cta.warpgroup) if self.variant.head_dim == 64 else cta.sS.tensor()
-            results.append(mma.accumulator(cute.size(dS, mode=[1])))
-            block = channel >> (keys.block_columns.bit_length() - 1)
-            mma.start(results[-1], keys.columns_from(block), dS, accumulate=False, transpose_a=True)
-        return results
+class QueryGradient:
+    """A warpgroup's share of the transposed dQ, for the step before `use`.
 
-    def stage_query_gradient(self, accumulators: list[cute.Tensor]) -> None:
-        cta = self.cta
+    The first step computes one too, and drops it: a branch around an MMA would serialise them all.
+    """
 
-        def stage(partial: bool) -> None:
-            for accumulator, (channel, query) in zip(accumulators, self.shares_of_query_gradient(), strict=True):
-                pieces: list[Piece] = tiles.read_accumulator(accumulator)
-                if partial:
-                    # The rows beyond go to the next sequence, and are 0 only if no key is NaN.
-                    bits = Visibility(
-                        Int32(0), self.record.queries - query, (Int32(NO_LIMIT),) * 2, 0, 16 * len(pieces)
-                    ).bits()
-                    pieces = [hide(j, piece, bits, 0.0) for j, piece in enumerate(pieces)]
-                own = self.variant.head_dim != 96 or (cta.warp & 6) != 4
-                cta.sDq.put_transposed(channel + (cta.warp & 3) * WARP_ROWS, query, pieces, own)
+    def __init__(self, cta: "BackwardCta", use: Int32) -> None:
+        self.cta, self.variant, self.use = cta, cta.variant, use
+        self.accumulators = [mma.accumulator(cta.variant.share[0]) for _ in range(cta.variant.share[1] // 64)]
 
-        cta.dq_free.wait_for_previous(self.use)
+    def start(self) -> None:
+        cta, size = self.cta, self.variant.head_dim
+        keys, sS = cta.sKV[K], cta.sS.nth((self.use + 1) & 1)
+        cta.ds_written.wait_for_previous(self.use + 1)
+        for index, result in enumerate(self.accumulators):
+            # At 96, the two overlap by 32 channels.
+            block = (cta.warpgroup * min(size // 2, size - 64) + 64 * index) >> (keys.block_columns.bit_length() - 1)
+            dS = sS.columns_from(cta.warpgroup) if size == 64 else sS.tensor()
+            mma.start(result, keys.columns_from(block), dS, accumulate=False, transpose_a=True)
+
+    def finish(self, still_running: int) -> None:
+        mma.wait(still_running)
+        self.cta.ds_free.arrive(self.use)
+        when(self.use > 0, self.stage)
+
+    def stage(self) -> None:
+        cta, number, rows = self.cta, 2 * (self.use - 1) + self.cta.warpgroup, self.variant.rows
+        cta.dq_free.wait_for_previous(number)
         if self.variant.packed:
-            either(self.record.queries < self.variant.rows, stage)
+            queries = cta.work.queries - (cta.work.end_tile - 1) * rows  # in the tile that the first steps take
+            either((self.use <= cta.heads) & (queries < rows), lambda partial: self.put(queries if partial else None))
         else:
-            stage(False)
+            self.put(None)
         ptx.fence_for_async_proxy()
-        cta.dq_staged.arrive(self.use)
+        cta.dq_staged.arrive(number)
+
+    def put(self, queries: Int32 | None) -> None:
+        cta, size, rows = self.cta, self.variant.head_dim, self.variant.share[0]
+        for index, accumulator in enumerate(self.accumulators):
+            pieces: list[Piece] = tiles.read_accumulator(accumulator)
+            if queries is not None:
+                # The rows beyond go to the next sequence, and are 0 only if no key is NaN.
+                own = queries - cta.warpgroup * (self.variant.rows - rows)
+                bits = Visibility(Int32(0), own, (Int32(NO_LIMIT),) * 2, 0, rows).bits()
+                pieces = [hide(j, piece, bits, 0.0) for j, piece in enumerate(pieces)]
+            channel = 64 * index + (cta.warp & 3) * WARP_ROWS - (32 * cta.warpgroup if size == 96 else 0)
+            cta.sDq.nth(cta.warpgroup).put_transposed(channel, pieces, size != 96 or channel >= 0)

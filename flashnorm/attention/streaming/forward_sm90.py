@@ -130,14 +130,14 @@ class ForwardCta(Invariant):
         self.sKV = Tile.allocate(smem, variant.keys, variant.head_dim, self.dtype, self.slots)
         self.staged = [StagedChannels.allocate(smem, variant.head_dim, count) if count else None for count in copies]
         self.first_record = Work.allocate(smem, self.records)
-        self.published = Barriers(smem, self.records, 1)
+        self.published = Barriers(smem, self.records, 1, every_lane=True)
         self.query_loaded, self.loaded = Barriers(smem, variant.query_stages, 1), Barriers(smem, self.slots, 1)
         self.query_ready, self.ready = self.query_loaded, self.loaded
         if variant.helpers_take_queries:
-            self.query_ready = Barriers(smem, variant.query_stages, NORM_WARPS)
+            self.query_ready = Barriers(smem, variant.query_stages, NORM_WARPS, every_lane=True)
         if variant.keys_on_load:
-            self.ready = Barriers(smem, self.slots, NORM_WARPS)
-        self.query_free = Barriers(smem, variant.query_stages, self.attending_warps)
+            self.ready = Barriers(smem, self.slots, NORM_WARPS, every_lane=True)
+        self.query_free = Barriers(smem, variant.query_stages, self.attending_warps, every_lane=True)
         self.free, self.unsealed = Barriers(smem, self.slots, self.attending_warps), Barriers(smem, 1, 1)
 
     @cute.jit
@@ -243,7 +243,9 @@ class ForwardCta(Invariant):
                 for index in cutlass.range_constexpr(1, 5):
                     if tensors[index].shape[0] > 0:
                         self.queries.zero_unowned_rows(tensors[index], Int32(0), head, worker, workers)
-                saved = SavedStatistics(self.variant, tensors.statistics, Int32(0), head, Int32(0), self.queries.rows)
+                saved = SavedStatistics(
+                    self.variant.statistics, tensors.statistics, Int32(0), head, Int32(0), self.queries.rows
+                )
                 self.queries.for_each_unowned_row(32 * worker + tiles.lane_index(), 32 * workers, saved.zero)
 
     # The warps that prepare

@@ -125,7 +125,7 @@ class Attending(Invariant):
             return None
         factors, statistics = self.softmax.close()
         place = self.cta.query_place(tile, self.cta.warp)
-        SavedStatistics(self.variant, self.cta.tensors.statistics, *place).write(statistics)
+        SavedStatistics(self.variant.statistics, self.cta.tensors.statistics, *place).write(statistics)
         return factors
 
     def finish_tile(self, tile: Int32, factors: list[Float32] | None) -> None:

@@ -140,7 +140,8 @@ def _differentiate_keys(
     k, parameters = call.k, [x for x in call.parameters[2 * K : 2 * OUT] if x is not None]
     if k.numel() == 0:
         return [x.new_zeros(x.shape) for x in (k, call.v, *parameters)]
-    variant = backward_variant(call.outline(), min(call.window_left, call.window_right) < NO_LIMIT)
+    masked = min(call.window_left, call.window_right) < NO_LIMIT
+    variant = backward_variant(call.outline(), masked)
     device, (heads, head_dim), key_heads = k.get_device(), queries.shape[-2:], k.shape[-2]
     multiprocessors = gpu.multiprocessors(device)
     columns, slots = _table(k, call.sequences, key_heads, variant.keys)
@@ -159,9 +160,15 @@ def _differentiate_keys(
     else:
         turns = k.new_empty((0, 0), dtype=torch.int32)
     bare = call.without(Q, OUT)._replace(q=queries)
-    order = plan.order(columns, slots, 1, multiprocessors)
-    tensors = (*bare.inputs(), gradient, dq_sums, dk, dv), (statistics.contiguous(), delta, sums), turns
-    cache.launch(BACKWARD, variant, device, *tensors, bare.settings(), order)
+    even = not masked and not variant.packed
+    order = plan.backward_order(columns, slots, multiprocessors, even=even)
+    whole, pieces = plan.split_last_wave(columns * slots, even * queries.shape[-3] // variant.rows, multiprocessors)
+    split = columns * slots - whole
+    handed_over = k.new_empty((split * (pieces - 1), 2 * variant.keys * head_dim), dtype=torch.float32)
+    counters = turns, (k.new_zeros if split else k.new_empty)((split, 1), dtype=torch.int32)
+    rows = (*bare.inputs(), gradient, dq_sums, dk, dv)
+    tensors = rows, (statistics.contiguous(), delta, sums), handed_over, counters
+    cache.launch(BACKWARD, variant, device, *tensors, bare.settings(), order, (whole, pieces))
     return [sum_key_parts(dk, 1, k), sum_key_parts(dv, 1, k), *rowwise.sum_parameter_gradients(sums, parameters)]
 
 

@@ -26,14 +26,15 @@ class Order(NamedTuple):
     """The work is a table. A column is a head, of one sequence if they are dense, and a slot holds a tile of it.
 
     Packed sequence s has the slots from `start // rows + s` on, of which the last may stay empty. The table is walked
-    in sections of neighbouring columns, each slot by slot, so that CTAs share what they read. The last section takes
-    all columns from `lead` on: walked from its longest tiles to its shortest, it lets the CTAs finish together.
+    in sections of neighbouring columns, `band` slots at a time, so that CTAs share what they read. The last section
+    takes all columns from `lead` on: walked from its longest tiles to its shortest, it lets the CTAs finish together.
     """
 
     columns: Int32
     slots: Int32
     section: Int32
     lead: Int32
+    band: Int32
 
     @classmethod
     def stand_in(cls) -> "Order":
@@ -45,7 +46,9 @@ class Order(NamedTuple):
         width = ptx.select(leading, self.section, self.columns - self.lead, Int32)
         first = ptx.select(leading, 0, self.lead, Int32)
         section, rest = divide(number - first * self.slots, width * self.slots)
-        slot, column = divide(rest, width)
+        band, rest = divide(rest, width * self.band)
+        column, slot = divide(rest, Int32(cutlass.min(self.band, self.slots - band * self.band)))
+        slot += band * self.band
         slot, column = self.slots - 1 - slot if backwards else slot, first + section * width + column
         if sequences.boundaries is None:
             return Place(*divide(column, heads), slot, Boolean(True))

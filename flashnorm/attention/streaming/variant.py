@@ -61,19 +61,32 @@ class BackwardVariant(Features):
 
     @classmethod
     def of(cls, features: Features, masked: bool) -> "BackwardVariant":
-        """80 rows need less shared-memory traffic for each product, but waste more along a mask's edge."""
-        wide = features.softmax and not features.softcap and not masked
-        rows = {64: 128, 96: 64, 128: 80 if wide else 64, 256: 48}[features.head_dim]
+        """More rows need less shared-memory traffic for each product. 80 waste more along a mask's edge, and leave
+        room for only one parameter."""
+        plain = features.softmax and not features.softcap
+        parameters = sum(dtype is not None for dtype in features.parameter_dtypes[2 * K : 2 * OUT])
+        wide = plain and not masked and parameters <= 1
+        rows = {64: 128, 96: 96 if plain else 64, 128: 80 if wide else 64, 256: 48}[features.head_dim]
         # The passes before and after take the query side.
         norms = tuple(None if place in (Q, OUT) else norm for place, norm in enumerate(features.norms))
         used = replace(
             features, norms=norms, ropes=(None, features.ropes[K]), inner_residual=False, outer_residual=False
         )
-        return cls(**vars(used), rows=rows, stages=3 if rows == 64 else 2)
+        return cls(**vars(used), rows=rows, stages=2)
 
     @property
     def keys(self) -> int:
         return 64 if self.head_dim == 256 else 128
+
+    @property
+    def shifts_by_mma(self) -> bool:
+        """Whether the tensor cores add softmax's offset and delta, where there is room for their operands."""
+        return self.softmax and not self.softcap and self.head_dim < 256 and self.rows != 80
+
+    @property
+    def share(self) -> tuple[int, int]:
+        """The rows and the channels of dQ that a warpgroup computes."""
+        return (self.rows // 2, 64) if self.head_dim == 64 else (self.rows, max(self.head_dim // 2, 64))
 
 
 class PrepareVariant(NamedTuple):
