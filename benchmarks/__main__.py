@@ -10,10 +10,12 @@ from typing import Any
 import torch
 
 import flashnorm
-from benchmarks import report, timing
+from benchmarks import attention, linear, report, timing
 from benchmarks.studies import STUDIES
-from benchmarks.workloads import OURS, WORKLOADS, Workload
+from benchmarks.workload import OURS, Workload
 from flashnorm.runtime import gpu
+
+WORKLOADS = attention.WORKLOADS | linear.WORKLOADS
 
 
 def measure_contender(workload: Workload, name: str, runs: int = 30) -> dict[str, float]:
@@ -27,7 +29,8 @@ def measure_contender(workload: Workload, name: str, runs: int = 30) -> dict[str
 def measure_workload(name: str) -> dict[str, Any]:
     torch.compiler.reset()
     workload = WORKLOADS[name](1)
-    result: dict[str, Any] = {"floor_bytes": workload.floor_bytes, "forward": {}, "train": {}, "peak_bytes": {}}
+    result: dict[str, Any] = {"family": workload.family, "floor_bytes": workload.floor_bytes}
+    result |= {"forward": {}, "train": {}, "peak_bytes": {}}
     for contender in workload.contenders:
         print(f"  {contender:<26}", end="", flush=True)
         figures = measure_contender(workload, contender)
@@ -70,7 +73,7 @@ def main() -> None:
 
     tables = report.tables(results)
     (arguments.out / "results.md").write_text(tables, encoding="utf-8")
-    if results["workloads"]:
+    if report.of_family(results, "Attention"):
         report.draw_chart(results, arguments.out / "chart.png")
     print(f"\n{tables}\nWritten to {arguments.out}")
 

@@ -16,28 +16,33 @@ def _table(header: list[str], rows: list[list[str]]) -> str:
     return "".join(f"| {' | '.join(cells)} |\n" for cells in lines)
 
 
-def _time_row(name: str, times: dict[str, float], floor: float) -> list[str]:
-    ours, bare, unfused, own = (best(times, role) for role in ("fused", "bare", "unfused", "own unfused"))
-    figures = [f"{value:.0f}" for value in (ours, floor, bare, unfused, best(times, "own bare"), own)]
-    return [
-        name,
-        *figures,
-        f"{ours / floor:.2f}",
-        f"{(unfused - ours) / (unfused - bare):.0%}",
-        f"{unfused / ours:.1f}",
-    ]
+def of_family(results: Results, family: str) -> Results:
+    return {name: workload for name, workload in results["workloads"].items() if workload["family"] == family}
+
+
+def _time_row(name: str, times: dict[str, float], floor: float) -> dict[str, str]:
+    ours, bare, unfused = (best(times, role) for role in ("fused", "bare", "unfused"))
+    figures = {"flashnorm": ours, "Floor": floor, "Bare": bare, "Unfused": unfused}
+    if any(contender.startswith("own") for contender in times):
+        figures |= {"Own bare": best(times, "own bare"), "Own unfused": best(times, "own unfused")}
+    return {
+        "Workload": name,
+        **{heading: f"{value:.0f}" for heading, value in figures.items()},
+        "Over floor": f"{ours / floor:.2f}",
+        "Hidden": f"{(unfused - ours) / (unfused - bare):.0%}",
+        "Speed-up": f"{unfused / ours:.2f}",
+    }
 
 
 def tables(results: Results) -> str:
     workloads = results["workloads"]
     text = f"# Benchmark results\n\n{results['gpu']}, copy rate {results['copy_rate'] / 1e6:.2f} TB/s; "
     text += ", ".join(f"{name} {version}" for name, version in results["versions"].items()) + ".\n"
-    header = ["Workload", "flashnorm", "Floor", "Bare", "Unfused", "Own bare", "Own unfused"]
-    header += ["Over floor", "Hidden", "Speed-up"]
-    for mode, title in MODES.items():
-        passes = 1 if mode == "forward" else 3
-        rows = [_time_row(n, w[mode], passes * w["floor_bytes"] / results["copy_rate"]) for n, w in workloads.items()]
-        text += f"\n## {title}, µs\n\n{_table(header, rows)}"
+    for family in dict.fromkeys(workload["family"] for workload in workloads.values()):
+        for mode, title in MODES.items():
+            rate = results["copy_rate"] / (1 if mode == "forward" else 3)
+            timed = [_time_row(n, w[mode], w["floor_bytes"] / rate) for n, w in of_family(results, family).items()]
+            text += f"\n## {family}: {title.lower()}, µs\n\n{_table([*timed[0]], [[*row.values()] for row in timed])}"
     rows = [
         [name, *(f"{best(w['peak_bytes'], role) / 2**20:.0f}" for role in ("fused", "unfused"))]
         for name, w in workloads.items()
@@ -63,7 +68,7 @@ def draw_chart(results: Results, path: Path) -> None:
         "bare": ("best peer, no norms at all", "#cfcfcf"),
         "fused": ("flashnorm, norms included", "#d9480f"),
     }
-    workloads = results["workloads"]
+    workloads = of_family(results, "Attention")
     figure = Figure(figsize=(10, 1.3 + 0.5 * len(workloads)), layout="constrained")
     for axes, (mode, title) in zip(figure.subplots(1, 2, sharey=True), MODES.items(), strict=True):
         for slot, (role, (label, colour)) in enumerate(series.items()):

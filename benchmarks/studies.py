@@ -7,10 +7,12 @@ from unittest import mock
 import torch
 
 import flashnorm
-from benchmarks import timing
+from benchmarks import linear, timing
+from benchmarks.attention import LLM, POOLING, VIT, Shape, plain_norm_rope, softmax, tables
 from benchmarks.report import MODES
-from benchmarks.workloads import LLM, OURS, POOLING, VIT, Shape, plain_norm_rope, softmax, tables
+from benchmarks.workload import EPS, OURS, compiled
 from flashnorm.attention.streaming import plan
+from flashnorm.gemm import plan as linear_plan
 
 Table = dict[str, dict[str, float]]
 _BARE = {"flashnorm": "own bare: flashnorm", "flash-attn": "bare: flash-attn"}
@@ -59,6 +61,54 @@ def norm_rope() -> Table:
     return table
 
 
+def _time_route(step: timing.Step, *, fused: bool) -> float:
+    with mock.patch.object(linear_plan, "pays", return_value=fused):
+        return timing.gpu_microseconds(step)
+
+
+def linear_routes() -> Table:
+    table: Table = {}
+    for shape in (
+        (2048, 768, 768),
+        (8192, 768, 768),
+        (1024, 1024, 3072),
+        (4096, 2048, 2048),
+        (4096, 4096, 4096),
+        (16384, 4096, 6144),
+        (16384, 1024, 8192),
+        (8192, 8192, 8192),
+        (16384, 16384, 1024),
+    ):
+        row = table[" by ".join(map(str, shape))] = {}
+        for name, make in (("Pre", linear.pre), ("Post", linear.post)):
+            step = partial(make(*shape, 1, affine=name == "Pre").forward, OURS)
+            row |= {f"{name}, {label}": _time_route(step, fused=label == "fused") for label in ("fused", "unfused")}
+    return table
+
+
+def _beside_quack(depth: int, width: int) -> dict[str, float]:
+    from quack.gemm_interface import gemm_norm_act, gemm_rms  # noqa: PLC0415
+
+    x, first, second = (tensor.detach() for tensor in linear.regrouped(linear.ROWS, depth, width, 1).inputs)
+    norm, rstd_of = flashnorm.Norm("rms"), compiled(lambda x: (x.float().square().mean(-1) + EPS).rsqrt())
+
+    def between() -> object:
+        h, rstd = gemm_rms(x, first.T, eps=EPS, tuned=False)
+        return gemm_norm_act(h, second.T, rstd, tuned=False)
+
+    steps = {
+        "`norm_linear`": partial(flashnorm.norm_linear, x, first, norm=norm),
+        "Compiled rstd, `gemm_norm_act`": lambda: gemm_norm_act(x, first.T, rstd_of(x), tuned=False),
+        "`linear_norm_linear`": partial(flashnorm.linear_norm_linear, x, first, second, norm=norm),
+        "`gemm_rms`, `gemm_norm_act`": between,
+    }
+    return {name: timing.gpu_microseconds(step) for name, step in steps.items()}
+
+
+def quack() -> Table:
+    return {f"{depth} by {width}": _beside_quack(depth, width) for depth, width in linear.SIZES}
+
+
 def host() -> Table:
     short, long = softmax(VIT._replace(batch=1), everywhere=True), softmax(Shape(1, 640, 640, 2, 2), everywhere=False)
     calls = {
@@ -67,6 +117,8 @@ def host() -> Table:
         "Short keys, four weighted norms": (short, OURS),
         "Long keys, no norms": (long, _BARE["flashnorm"]),
         "Long keys, QK-norm and RoPE": (long, OURS),
+        "`norm_linear`, weighted": (linear.pre(16384, 256, 256, 1, affine=True), OURS),
+        "`linear_norm`, weighted": (linear.post(16384, 256, 256, 1, affine=True), OURS),
     }
     return {
         label: {
@@ -85,5 +137,7 @@ STUDIES: dict[str, tuple[str, str, Callable[[], Table]]] = {
         key_routes,
     ),
     "norm-rope": ("`norm_rope` forward, on 16,384 tokens", "Norm", norm_rope),
+    "linear-routes": ("Fused, or cuBLAS and a row-wise kernel: the forward", "M, K and N", linear_routes),
+    "quack": ("Beside quack's epilogues: the forward with RMSNorm", "K and N", quack),
     "host": ("Host time of a warm call", "Call", host),
 }

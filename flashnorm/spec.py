@@ -1,7 +1,7 @@
 """Descriptions of a norm and of a rotation."""
 
 from dataclasses import dataclass
-from numbers import Real
+from numbers import Integral, Real
 from typing import NamedTuple
 
 import torch
@@ -13,6 +13,13 @@ NORM_KINDS = ("rms", "layer")
 def require_type(name: str, value: object, kinds: type | tuple[type, ...], expected: str) -> None:
     if not isinstance(value, kinds):
         raise TypeError(f"{name} must be {expected}, got {type(value).__name__}")
+
+
+def require_integer(name: str, value: int, lowest: int, expected: str = "an int") -> None:
+    if isinstance(value, bool) or not isinstance(value, (int, torch.SymInt, Integral)):
+        raise TypeError(f"{name} must be {expected}, got {type(value).__name__}")
+    if value < lowest:
+        raise ValueError(f"{name} must be at least {lowest}, got {value}")
 
 
 def require_finite(name: str, value: float, *, non_negative: bool = False) -> None:

@@ -61,6 +61,7 @@ NORM_ROPE = {
             RandomRope(10, batched=True, fp32=False),
         ),
         ("rope-alone", (3, 80, 9), torch.bfloat16, None, RandomRope(20, interleaved=True)),
+        ("wide-heads", (2, 1064, 5), torch.bfloat16, AFFINE_LAYER, RandomRope(64)),
         ("norm-alone", (1, 1024, 9), torch.bfloat16, AFFINE_LAYER, None),
     ]
 }

@@ -11,7 +11,9 @@ import torch
 
 import flashnorm
 from flashnorm.runtime import cache
+from flashnorm.verify.linear_problems import LinearProblem
 from flashnorm.verify.problems import NormRopeProblem, Problem, RandomNorm, RandomRope, everywhere, pffn, qk_norm
+from tests.linear_problems import routed
 from tests.problems import AFFINE_LAYER, RESIDUALS
 
 pytest.importorskip("cutlass", reason="the CuTe DSL is for Linux only")
@@ -40,6 +42,10 @@ PROBLEMS = {
     "long-64": (qk_norm(1, 900, 600, head_dim=64), "Streaming"),
     "long-96": (Problem(1, 96, 9, 9, dtype=FP16), "Streaming"),
     "long-256": (qk_norm(1, 600, 600, head_dim=256, options=CAUSAL), "Streaming"),
+    "rms-linear": (LinearProblem("norm_linear", 9, 1024, (512, 64), RMS), "Fold|PreNorm|Gradient$"),
+    "layernorm-linear": (LinearProblem("norm_linear", 9, 264, (256,), AFFINE_LAYER, FP16, bias=True), "Fold|PreNorm"),
+    "linear-norm": (LinearProblem("linear_norm", 9, 2048, (4096,), AFFINE_LAYER, bias=True, residual=True), "Norm"),
+    "linear-norm-linear": (LinearProblem("linear_norm_linear", 9, 512, (512, 512), RandomNorm("layer")), "Norm"),
     "40-heads": (
         NormRopeProblem(40, 128, 9, 0, norms={"q": WIDE_LAYER}, ropes={"q": RandomRope(interleaved=True)}),
         "Norm",
@@ -51,10 +57,15 @@ SPILLED_BYTES = {"everything-64": 4}
 
 
 def compile_kernels(name, folder):
+    from tests.emulator.machine import Settings  # noqa: PLC0415
     from tests.emulator.routes import flashnorm_on_hopper  # noqa: PLC0415
 
     problem, pattern = PROBLEMS[name]
-    with flashnorm_on_hopper(), mock.patch.object(cache, "launch") as launch:
+    with (
+        flashnorm_on_hopper(Settings(multiprocessors=132)),
+        routed(fused=True),
+        mock.patch.object(cache, "launch") as launch,
+    ):
         problem.run(flashnorm, problem.tensors("cpu"))
     for kernel in dict.fromkeys(call.args[:2] for call in launch.call_args_list):
         if re.search(pattern, kernel[0].partition(":")[2]):

@@ -3,7 +3,7 @@ import torch
 
 import flashnorm
 from flashnorm import Norm
-from flashnorm.nn import FlashNormAttention
+from flashnorm.nn import FlashNormAttention, LinearNorm, LinearNormLinear, NormLinear
 
 
 def shapes(module):
@@ -45,12 +45,55 @@ def test_reset_parameters_after_building_on_meta():
     assert [x.unique().tolist() for x in module.parameters()] == [[0.0], [1.0], [0.0]]
 
 
+def test_the_linear_modules_state_dicts_stay_as_released():
+    assert shapes(NormLinear(8, 3, norm="rms")) == {"weight": (3, 8), "bias": (3,), "norm.weight": (8,)}
+    shared = NormLinear(8, [3, 2], norm="layer", elementwise_affine=False)
+    assert shapes(shared) == {"weight.0": (3, 8), "weight.1": (2, 8), "bias.0": (3,), "bias.1": (2,)}
+    assert shapes(LinearNorm(8, 3, False, norm="layer")) == {"weight": (3, 8), "norm.weight": (3,), "norm.bias": (3,)}
+    assert shapes(LinearNormLinear(8, 4, 2, norm="layer", norm_bias=False)) == {
+        "weight1": (4, 8),
+        "bias1": (4,),
+        "weight2": (2, 4),
+        "bias2": (2,),
+        "norm.weight": (4,),
+    }
+
+
+def test_the_linear_modules_compute_what_pytorchs_layers_do():
+    torch.manual_seed(0)
+    x, residual, gamma = torch.randn(2, 5, 8), torch.randn(2, 5, 8), torch.randn(8)
+    norm, linear = Norm("rms", gamma, eps=0.1), torch.nn.functional.linear
+
+    def rms(x):
+        return torch.nn.functional.rms_norm(x, (8,), gamma, 0.1)
+
+    pre, post = NormLinear(8, (3, 2), False, norm=norm), LinearNorm(8, 8, norm=norm, residual_after_norm=True)
+    both = LinearNormLinear(8, 8, 3, norm=norm)
+    h = linear(x, both.weight1, both.bias1) + residual
+    compiled = torch.compile(pre, fullgraph=True, backend="eager")
+    torch.testing.assert_close(compiled(x), tuple(linear(rms(x), weight) for weight in pre.weight))
+    torch.testing.assert_close(post(x, residual), residual + rms(linear(x, post.weight, post.bias)))
+    torch.testing.assert_close(both(x, residual, return_prenorm=True), (linear(rms(h), both.weight2, both.bias2), h))
+
+
+def test_a_linear_module_resets_after_building_on_meta():
+    module = NormLinear(64, [300, 200], norm="rms", device="meta").to_empty(device="cpu")
+    module.reset_parameters()
+    assert module.norm.weight.unique().tolist() == [1.0]
+    assert all(0.11 < x.abs().max() <= 0.125 for x in (*module.weight, *module.bias))
+
+
 X = torch.ones(1, 3, 2, 8)
 
 
 @pytest.mark.parametrize(
     ("call", "message"),
     [
+        (lambda: NormLinear(8, [], norm="rms"), "at least one size"),
+        (lambda: NormLinear(8, [4, 0], norm="rms"), "out_features must be at least 1"),
+        (lambda: LinearNorm(8, 4, norm=Norm("rms", torch.ones(8))), r"norm.weight must have shape \[4\]"),
+        (lambda: LinearNorm(8, 4, norm=Norm("rms", across_heads=True)), "across_heads must be False"),
+        (lambda: LinearNormLinear(8, 4, 2, norm="batch"), "norm must be one of"),
         (lambda: FlashNormAttention(0, 8), "num_heads must be at least 1"),
         (lambda: FlashNormAttention(4, 8, num_kv_heads=3), "num_kv_heads must divide"),
         (lambda: FlashNormAttention(2, 8, q_norm="batch"), "q_norm must be one of"),

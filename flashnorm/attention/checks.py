@@ -1,22 +1,13 @@
 """The attention functions' argument checks."""
 
-from numbers import Integral
-
 import torch
 from torch import Tensor
 
 from flashnorm import reference
 from flashnorm.runtime import checks
-from flashnorm.spec import AttentionOptions, Packing, require_finite, require_type
+from flashnorm.spec import AttentionOptions, Packing, require_finite, require_integer, require_type
 
 ACTIVATIONS = ("softmax", *reference.ACTIVATIONS)
-
-
-def require_integer(name: str, value: int, lowest: int, expected: str = "an int") -> None:
-    if isinstance(value, bool) or not isinstance(value, (int, torch.SymInt, Integral)):
-        raise TypeError(f"{name} must be {expected}, got {type(value).__name__}")
-    if value < lowest:
-        raise ValueError(f"{name} must be at least {lowest}, got {value}")
 
 
 def check_scalar_options(options: AttentionOptions) -> None:

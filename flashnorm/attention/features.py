@@ -7,7 +7,6 @@ import torch
 from flashnorm.spec import NormVariant, RopeVariant
 
 NO_LIMIT = 2**30  # a window that hides nothing
-SMEM_CAPACITY = 227 * 1024
 
 Q, K, V, OUT = range(4)  # the places of a norm
 UPSTREAM = OUT  # the backward loads the output's gradient

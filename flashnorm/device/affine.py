@@ -44,6 +44,16 @@ class StagedChannels(Invariant):
         for column, value in zip(columns, [self._parameter(source, head, x) for x in columns], strict=True):
             self.put(column, value + offset)
 
+    def stage_stretch(self, source: cute.Tensor | None, first: Int32) -> None:
+        """For a warp: a vector's values from `first` on, and 0 where there are none."""
+        columns = [lane_index() + done for done in range(0, self.width, 32)]
+        values = [Float32(0.0)] * len(columns)
+        if source is not None:
+            last = cute.size(source) - 1
+            values = [ptx.select(first + x <= last, source[cutlass.min(first + x, last)], 0.0) for x in columns]
+        for column, value in zip(columns, values, strict=True):
+            self.put(column, value)
+
     def __call__(self, j: int) -> list[Float32]:
         return ptx.load("shared", self.address + (lane_index() & 3) * 16 + 4 * PIECE_COLUMNS * j, Float32, 4)
 
@@ -66,9 +76,9 @@ class WarpColumnSums:
     def __call__(self, j: int, piece: Piece) -> None:
         # Eight lanes hold the same columns. Each trade halves their number, until a lane has one of two pieces'.
         values = [top + bottom for top, bottom in zip(*piece, strict=True)]
-        self._sums += _trade(_trade(values, lane_bit=8), lane_bit=4)
+        self._sums += trade(trade(values, lane_bit=8), lane_bit=4)
         if j % 2 == 1:
-            self.deliver(j // 2, _trade(self._sums, lane_bit=16)[0])
+            self.deliver(j // 2, trade(self._sums, lane_bit=16)[0])
             self._sums = []
 
 
@@ -105,7 +115,7 @@ class SharedColumnSums(WarpColumnSums):
         ptx.store("shared", self.address + 4 * self._own_column() + 8 * PIECE_COLUMNS * pair, [total])
 
 
-def _trade(values: list[Float32], lane_bit: int) -> list[Float32]:
+def trade(values: list[Float32], lane_bit: int) -> list[Float32]:
     """Of two lanes, the lower sums the first half of their values, and the upper the second."""
     upper, half = (lane_index() & lane_bit) != 0, len(values) // 2
     return [

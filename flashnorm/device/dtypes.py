@@ -21,6 +21,11 @@ def stand_in(dtype: torch.dtype | None, rank: int) -> cute.Tensor | None:
     return None if dtype is None else make_fake_tensor(DSL_DTYPES[dtype], [cute.sym_int() for _ in range(rank)])
 
 
+def stand_in_matrix(dtype: torch.dtype) -> cute.Tensor:
+    """Rows of any length that start on 16-byte boundaries."""
+    return make_fake_tensor(DSL_DTYPES[dtype], (cute.sym_int(), cute.sym_int()), divisibility=16 // dtype.itemsize)
+
+
 def stand_in_rows(dtype: torch.dtype, rank: int, channels: int) -> cute.Tensor:
     """Rows of `channels` values that start on 16-byte boundaries, or on what contiguous rows would."""
     shape = (*(cute.sym_int() for _ in range(rank - 1)), channels)

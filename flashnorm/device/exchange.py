@@ -1,4 +1,4 @@
-"""Row sums across the CTAs of a cluster, through distributed shared memory.
+"""Row sums across CTAs: through distributed shared memory within a cluster, and through L2 beyond one.
 
 Each warp deals only with the warp of the same number in the other CTAs. It sends its rows' values to a slot of its
 own in each of them. A kernel with no room for that many slots has one for each warp, which the peers read. Two
@@ -6,7 +6,7 @@ barriers guard a warp's slots: `arrived` (every peer's values are there) and `co
 """
 
 import cutlass
-from cutlass import Float32, Int32, cute
+from cutlass import Float32, Int32, Int64, cute
 
 from flashnorm.device import ptx
 from flashnorm.device.barriers import Barriers
@@ -14,6 +14,13 @@ from flashnorm.device.pieces import quad_total
 
 _QUAD_BYTES = 16  # two values for each of a quad's two rows
 _WARP_BYTES = 8 * _QUAD_BYTES
+
+
+def _total(parts: list[list[Float32]], count: int) -> list[Float32]:
+    """Lane i of a quad has the parts i, i + 4 and so on. The order of the sum is the same in all CTAs."""
+    lane_in_quad, spare = Int32(cute.arch.lane_idx()) & 3, count % 4
+    last = [ptx.select(lane_in_quad < spare, x, 0.0) for x in parts[-1]] if spare else parts[-1]
+    return quad_total([sum(others, x) for x, *others in zip(last, *parts[:-1], strict=True)])
 
 
 class ClusterExchange:
@@ -65,11 +72,7 @@ class Round:
         return [ptx.load("shared::cluster", ptx.in_peer(slots, rank), Float32, len(values)) for rank in ranks]
 
     def total(self, parts: list[list[Float32]]) -> list[Float32]:
-        """Sums over the CTAs in an order that is the same in all of them."""
-        lane_in_quad = Int32(cute.arch.lane_idx()) & 3
-        spare = self.count % 4
-        last = [ptx.select(lane_in_quad < spare, x, 0.0) for x in parts[-1]] if spare else parts[-1]
-        sums = quad_total([sum(others, x) for x, *others in zip(last, *parts[:-1], strict=True)])
+        sums = _total(parts, self.count)
         if self._unacknowledged is not None:
             # The peers may overwrite the slots once this lands, and it can overtake a load that is still on its
             # way. So it depends on the loaded values, by a test that always passes: no sum is this NaN.
@@ -77,3 +80,27 @@ class Round:
             ptx.arrive_in_peer(barrier, peer, signals & (ptx.bits_of(sums[0]) != -1))
             self._unacknowledged = None
         return sums
+
+
+class MemoryRound:
+    """The same among `count` CTAs that all run at once, through global memory that starts as zeros.
+
+    Each `group` of warps has two sets of slots, which take turns. A value's lowest bit flips with each use of its
+    slot, and so tells that it has arrived. A slot is free again, since its readers have joined the round in between.
+    """
+
+    def __init__(self, memory: Int64, group: Int32, count: int, rank: Int32, number: Int32) -> None:
+        self.count, self.rank, self.tag = count, rank, ((number >> 1) & 1) ^ 1
+        self.slots = memory + Int64((2 * group + (number & 1)) * (count * _WARP_BYTES))
+
+    def gather(self, values: list[Float32]) -> list[list[Float32]]:
+        lane = ptx.opaque(Int32(cute.arch.lane_idx()))
+        slots = self.slots + Int64((lane >> 2) * _QUAD_BYTES)
+        words = [ptx.bits_of(x) & -2 | self.tag for x in values]
+        ptx.store("relaxed.gpu.global", slots + Int64(self.rank * _WARP_BYTES), words, (lane & 3) == 0)
+        ranks = [cutlass.min((lane & 3) + first, self.count - 1) for first in range(0, self.count, 4)]
+        parts = [ptx.poll(slots + Int64(rank * _WARP_BYTES), len(values), self.tag) for rank in ranks]
+        return [[ptx.float_of(word & -2) for word in part] for part in parts]
+
+    def total(self, parts: list[list[Float32]]) -> list[Float32]:
+        return _total(parts, self.count)

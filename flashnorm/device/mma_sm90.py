@@ -1,6 +1,6 @@
 """Hopper's warpgroup MMA on 64 rows."""
 
-from cutlass import Float32, cute
+from cutlass import Boolean, Float32, cute
 from cutlass.cute.nvgpu import warpgroup
 from quack import sm90_utils
 
@@ -18,7 +18,7 @@ def start(
     a: cute.Tensor,
     b: cute.Tensor,
     *,
-    accumulate: bool,
+    accumulate: bool | Boolean,
     transpose_a: bool = False,
     transpose_b: bool = False,
 ) -> None:
@@ -34,7 +34,8 @@ def start(
     if not in_registers:
         a = mma.make_fragment_A(mma.partition_A(_transposed(a) if transpose_a else a))
     b = mma.make_fragment_B(mma.partition_B(b if transpose_b else _transposed(b)))
-    sm90_utils.gemm(mma, result, a, b, zero_init=not accumulate, wg_wait=-1)
+    overwrite = not accumulate if isinstance(accumulate, bool) else accumulate == Boolean(False)
+    sm90_utils.gemm(mma, result, a, b, overwrite, wg_wait=-1)
 
 
 def wait(still_running: int = 0) -> None:

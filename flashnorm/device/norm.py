@@ -30,7 +30,7 @@ class Statistics(NamedTuple):
 
 
 class Peers(Protocol):
-    """The holders of the other equal parts of a row. The parts' values end up spread over the lanes of a `Total`."""
+    """The holders of the other parts of a row. The parts' values end up spread over the lanes of a `Total`."""
 
     count: int
 
@@ -39,12 +39,20 @@ class Peers(Protocol):
     def total(self, parts: list[list[Float32]]) -> list[Float32]: ...
 
 
-def _divide(total: Float32, count: int) -> Float32:
+class UnevenParts(NamedTuple):
+    """The widths of a row whose last part is narrower than the others."""
+
+    whole: int
+    own: Float32
+    parts: list[Float32]  # of those that `Peers.gather` gives this thread
+
+
+def _divide(total: Float32, count: int | Float32) -> Float32:
     """Exact when the quotient is: a constant row must centre to 0, since rstd magnifies what is left."""
-    estimate = total * (1 / count)
-    if count & (count - 1) == 0:
-        return estimate
-    return ptx.fma(ptx.fma(estimate, -float(count), total), 1 / count, estimate)
+    share = 1 / count if isinstance(count, int) else ptx.reciprocal(count)
+    if isinstance(count, int) and count & (count - 1) == 0:
+        return total * share
+    return ptx.fma(ptx.fma(total * share, -Float32(count), total), share, total * share)
 
 
 class RowNorm:
@@ -60,9 +68,13 @@ class RowNorm:
         eps: Float32,
         weight: Channels | None,
         bias: Channels | None,
+        uneven: UnevenParts | None = None,
     ) -> None:
         self.centred, self.width, self.pieces, self.total = centred, width, pieces, total
-        self.eps, self.weight, self.bias = eps, weight, bias
+        self.eps, self.weight, self.bias, self.uneven = eps, weight, bias, uneven
+
+    def _whole_width(self, peers: Peers) -> int:
+        return self.width * peers.count if self.uneven is None else self.uneven.whole
 
     def _paced(self, every: int) -> Iterator[int]:
         return ptx.paced(range(self.pieces), every, max(self.pieces, 8))
@@ -85,7 +97,8 @@ class RowNorm:
             sums = RowSums(chains=2)
             for j in self._paced(every):
                 sums.add(x(j))
-            mean = [_divide(total, self.width) for total in self.total(sums.result())]
+            own = self.width if self.uneven is None else self.uneven.own
+            mean = [_divide(total, own) for total in self.total(sums.result())]
         sums = RowSums(chains=2)
         for j in self._paced(every):
             deviation = self.centre(x(j), mean)
@@ -95,7 +108,7 @@ class RowNorm:
         squares, width = self.total(sums.result()), self.width
         own_mean = None
         if peers is not None:
-            own_mean, width = mean, width * peers.count
+            own_mean, width = mean, self._whole_width(peers)
             mean, squares = self._merge(mean, squares, peers)
         return Statistics(mean, [ptx.rsqrt(ptx.fma(total, 1 / width, self.eps)) for total in squares], own_mean)
 
@@ -107,11 +120,15 @@ class RowNorm:
             return None, peers.total(peers.gather(squares))
         rows = len(mean)
         parts = peers.gather(mean + squares)
-        mean = [_divide(total, peers.count) for total in peers.total([part[:rows] for part in parts])]
+        widths, means, count = [float(self.width)] * len(parts), [part[:rows] for part in parts], peers.count
+        if self.uneven is not None:
+            widths, count = self.uneven.parts, self.uneven.whole
+            means = scale_rows(means, widths)
+        mean = [_divide(total, count) for total in peers.total(means)]
         moved = []
-        for part in parts:
+        for part, width in zip(parts, widths, strict=True):
             shifts = [part[row] - mean[row] for row in range(rows)]
-            moved.append([ptx.fma(shift * float(self.width), shift, part[rows + r]) for r, shift in enumerate(shifts)])
+            moved.append([ptx.fma(shift * width, shift, part[rows + r]) for r, shift in enumerate(shifts)])
         return mean, peers.total(moved)
 
     @staticmethod
@@ -146,11 +163,16 @@ class RowNorm:
         weight_sums: ColumnSums | None,
         bias_sums: ColumnSums | None,
         peers: Peers | None = None,
+        normalised: bool = False,
+        read_ahead: int | None = None,
     ) -> Iterator[Piece]:
-        """Sums over the row now, and returns the input's gradient, to be computed piece by piece on a second walk."""
+        """Sums over the row now, and returns the input's gradient, to be computed piece by piece on a second walk.
+
+        If `x` is `normalised` already, `statistics` has no mean, and the norm no weight.
+        """
         rstd = statistics.rstd
         # A long row leaves few registers free, and a parameter's sums take most of those.
-        read_ahead = 8 if self.pieces <= 4 else 4 if weight_sums is None and bias_sums is None else 1
+        read_ahead = read_ahead or (8 if self.pieces <= 4 else 4 if weight_sums is None and bias_sums is None else 1)
         along, plain = RowSums(), RowSums()
         for j in self._paced(read_ahead):
             dy = upstream(j)
@@ -165,13 +187,13 @@ class RowNorm:
                 plain.add(weighted)
         sums, width = self.total(along.result() + plain.result()), self.width
         if peers is not None:
-            sums, width = peers.total(peers.gather(sums)), width * peers.count
-        slopes = [sums[row] * (-1 / width) * r * r * r for row, r in enumerate(rstd)]
-        offsets = None
-        if (mean := statistics.mean) is not None:
+            sums, width = peers.total(peers.gather(sums)), self._whole_width(peers)
+        slopes = [sums[row] * (-1 / width) * r for row, r in enumerate(rstd)]
+        slopes = slopes if normalised else [slope * r * r for slope, r in zip(slopes, rstd, strict=True)]
+        offsets = [total * (-1 / width) * r for total, r in zip(sums[len(rstd) :], rstd, strict=False)] or None
+        if offsets is not None and statistics.mean is not None:
             # The mean joins the offset, so that the second walk need not centre x again.
-            totals = sums[len(rstd) :]
-            offsets = [totals[row] * (-1 / width) * r - mean[row] * slopes[row] for row, r in enumerate(rstd)]
+            offsets = [x - mean * slope for x, mean, slope in zip(offsets, statistics.mean, slopes, strict=True)]
 
         def gradient(j: int) -> Piece:
             through_statistics = (

@@ -66,6 +66,16 @@ def maximum(a: Float32, b: Float32 | float) -> Float32:
     return _float_op("max.NaN.f32", a, b)
 
 
+def minimum(a: Float32, b: Float32) -> Float32:
+    return _float_op("min.NaN.f32", a, b)
+
+
+def divide(x: Int32, by: Int32 | int) -> tuple[Int32, Int32]:
+    """The quotient and the remainder, for x >= 0."""
+    quotient = Int32(cutlass.Uint32(x) // cutlass.Uint32(by))
+    return quotient, x - quotient * by
+
+
 def saturate(x: Float32) -> Float32:
     return _float_op("cvt.sat.f32.f32", x)
 
@@ -204,6 +214,22 @@ def wait_for_turn(counter: Int64, turn: Int32) -> None:
 def end_turn(counter: Int64) -> None:
     """After this thread's bulk writes have completed."""
     _asm("fence.proxy.async.global; red.release.gpu.global.add.u32 [$0], 1;", [], counter)
+
+
+def poll(address: Int64, count: int, tag: Int32) -> list[Int32]:
+    """For a whole warp. Reads two or four words of global memory, once the lowest bit of each is `tag`."""
+    width, values = _vector(count, 0)
+    compare = "".join(f"xor.b32 own, ${i}, ${count + 1}; or.b32 any, any, own; " for i in range(count))
+    text = f"""{{ .reg .pred early; .reg .b32 own, any;
+        retry: ld.relaxed.gpu.global{width} {values}, [${count}];
+        mov.b32 any, 0; {compare} and.b32 any, any, 1;
+        setp.ne.b32 early, any, 0; vote.sync.any.pred early, early, -1;
+        @early bra.uni retry; }}"""
+    return _asm(text, [Int32] * count, address, tag)
+
+
+def prefetch_to_l2(address: Int64, wanted: Boolean) -> None:
+    _asm("@$0 prefetch.global.L2 [$1];", [], Boolean(wanted), address)
 
 
 def prefetch_to_l1(addresses: Sequence[Int64], wanted: Boolean) -> None:

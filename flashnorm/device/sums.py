@@ -68,5 +68,5 @@ class SumTile(Invariant):
         """The first `columns`, for a whole warp, as one bulk group."""
         for done in range(0, columns, _BLOCK_COLUMNS):
             block = SumTile(self.address + 4 * self.rows * done, self.rows, _BLOCK_COLUMNS)
-            cute.copy(destination[0], *tma.partition(destination, block, batch, head, row, column + done))
+            tma.store_at(destination, block, (row, column + done, head, batch))
         cute.arch.cp_async_bulk_commit_group()

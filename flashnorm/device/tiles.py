@@ -16,6 +16,7 @@ from flashnorm.device import ptx
 from flashnorm.device.control import Invariant
 from flashnorm.device.pieces import Piece, Source
 
+SMEM_CAPACITY = 227 * 1024
 WARP_ROWS = 16
 PIECE_COLUMNS = 16
 WIDEST_BLOCK = 64
@@ -117,6 +118,11 @@ class Tile:
     def columns_from(self, block: Int32) -> cute.Tensor:
         """64 of the columns."""
         return self._view(block * (self.rows * 2 * self.block_columns), self.rows, 64)
+
+    def stretch(self, index: int, count: int, *, of_columns: bool) -> cute.Tensor:
+        """The `index`-th `count` rows, or columns."""
+        shape = (self.rows, count) if of_columns else (count, self.columns)
+        return cute.local_tile(self.tensor(), shape, (0, index) if of_columns else (index, 0))
 
     def warp_rows(self, index: Int32) -> "WarpRows":
         return WarpRows(self, index)

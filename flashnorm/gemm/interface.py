@@ -6,11 +6,10 @@ import torch
 from torch import Tensor
 
 from flashnorm import reference
+from flashnorm.gemm import route
 from flashnorm.runtime import checks
 from flashnorm.runtime.routes import autocast_dtype, cast_for_autocast, choose_route, without_autocast
 from flashnorm.spec import Norm, require_type
-
-_NO_KERNEL = "the linear functions have no fused kernel"
 
 
 def _checked_input(x: Tensor) -> tuple[Tensor, torch.dtype | None]:
@@ -68,20 +67,24 @@ def norm_linear(
         if bias is not None and not isinstance(bias, Tensor):
             raise TypeError(f"bias must be a tensor or None, since weight is one tensor, got {type(bias).__name__}")
         weight, bias = _checked_layer("", weight, bias, x.shape[-1], x, dtype)
+        weights, biases = [weight], [bias]
     else:
         lists = (list, tuple, torch.nn.ParameterList)
         require_type("weight", weight, lists, "a tensor or a sequence of tensors")
         require_type("bias", bias, (*lists, type(None)), "a sequence or None, since weight is a sequence")
-        biases = [None] * len(weight) if bias is None else bias
+        biases = [None] * len(weight) if bias is None else list(bias)
         if len(weight) == 0:
             raise ValueError("weight must hold at least one tensor, got an empty sequence")
         if len(biases) != len(weight):
             raise ValueError(f"bias must have an entry for each of the {len(weight)} weights, got {len(biases)}")
         layers = [_checked_layer(f"[{i}]", weight[i], biases[i], x.shape[-1], x, dtype) for i in range(len(weight))]
         weight, bias = [w for w, _ in layers], [b for _, b in layers]
-    choose_route(x, lambda: _NO_KERNEL)
+        weights, biases = weight, bias
     with without_autocast(x):
-        return reference.norm_linear(x, weight, bias, norm=norm)
+        if choose_route(x, lambda: route.obstacle(x, x.shape[-1])) != "fused":
+            return reference.norm_linear(x, weight, bias, norm=norm)
+        results = route.norm_linear(x, weights, biases, norm)
+    return results[0] if isinstance(weight, Tensor) else tuple(results)
 
 
 def linear_norm(
@@ -106,8 +109,10 @@ def linear_norm(
     require_type("return_prenorm", return_prenorm, bool, "a bool")
     if residual_after_norm and residual is None:
         raise ValueError("residual must be a tensor when residual_after_norm is True, got None")
-    choose_route(x, lambda: _NO_KERNEL)
     with without_autocast(x):
+        if choose_route(x, lambda: route.obstacle(x, weight.shape[0])) == "fused":
+            out, h = route.linear_norm(x, weight, bias, norm, residual, residual_after_norm, return_prenorm)
+            return (out, h) if return_prenorm and h is not None else out
         return reference.linear_norm(
             x,
             weight,
@@ -137,8 +142,10 @@ def linear_norm_linear(
     _check_norm(norm, weight1.shape[0], x)
     residual = _checked_residual(residual, weight1.shape[0], x, dtype)
     require_type("return_prenorm", return_prenorm, bool, "a bool")
-    choose_route(x, lambda: _NO_KERNEL)
     with without_autocast(x):
+        if choose_route(x, lambda: route.obstacle(x, weight1.shape[0])) == "fused":
+            out, h = route.linear_norm_linear(x, (weight1, weight2), (bias1, bias2), norm, residual, return_prenorm)
+            return (out, h) if return_prenorm and h is not None else out
         return reference.linear_norm_linear(
             x, weight1, weight2, bias1, bias2, norm=norm, residual=residual, return_prenorm=return_prenorm
         )

@@ -1,5 +1,6 @@
 """A norm and a rotation as one operator, with autograd and fake implementations."""
 
+import math
 import operator
 from typing import Any
 
@@ -22,7 +23,7 @@ _CALL = (
 _TENSORS = 6
 
 
-def _backward_fake(upstream: Tensor, *fields: Any) -> list[Tensor]:
+def _backward_fake(upstream: Tensor, residual: Tensor | None, *fields: Any) -> list[Tensor]:
     call = launch.Call(*fields)
     return [tensor.new_empty(tensor.shape) for tensor in (call.x, *call.parameters)]
 
@@ -34,7 +35,7 @@ def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 
 def _differentiate(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
     call = launch.Call(*ctx.saved_tensors, *ctx.scalars)
-    gradients = iter(backward_op(upstream, *call))
+    gradients = iter(backward_op(upstream, None, *call))
     dx, dweight, dbias = (None if x is None else next(gradients) for x in (call.x, call.weight, call.bias))
     dresidual = reference.owned_rows(upstream, call.cu_seqlens) if ctx.needs_input_grad[0] else None
     return dresidual, dx, None, dweight, dbias, None, None, *[None] * len(ctx.scalars)
@@ -47,8 +48,8 @@ forward_op = Operator(
     derivative=(_setup_context, _differentiate),
 )
 backward_op = Operator(
-    f"norm_rope_backward(Tensor upstream, {_CALL}) -> Tensor[]",
-    lambda upstream, *fields: launch.backward(launch.Call(*fields), upstream),
+    f"norm_rope_backward(Tensor upstream, Tensor? residual, {_CALL}) -> Tensor[]",
+    lambda upstream, residual, *fields: launch.backward(launch.Call(*fields), upstream, residual),
     _backward_fake,
 )
 
@@ -58,14 +59,14 @@ def _fits(spanned_heads: int, head_dim: int, half: int, interleaved: bool) -> bo
     return Layout.of(spanned_heads, head_dim, half, interleaved) is not None
 
 
-def common_obstacle(x: Tensor) -> str | None:
-    """Why no kernel at all can take `x`, or None."""
+def common_obstacle(x: Tensor, row_dimensions: int = 2) -> str | None:
+    """Why no kernel at all can take `x`, or None. A token is its last `row_dimensions`."""
     if (reason := gpu.not_hopper(x.device.index)) is not None:
         return reason
     if forward_ad._current_level >= 0:
         # An operator would drop the tangents without a word.
         return "the kernels have no forward-mode derivative"
-    if x.numel() > MAX_ROWS * x.shape[-2] * x.shape[-1]:
+    if x.numel() > MAX_ROWS * math.prod(x.shape[-row_dimensions:]):
         return f"the kernels take up to {MAX_ROWS} tokens"
     return None
 
@@ -77,7 +78,7 @@ def width_obstacle(x: Tensor, norm: Norm | None, rope: Rope | None) -> str | Non
     spanned = operator.index(x.shape[-2]) if norm is not None and norm.across_heads else 1
     half = 0 if rope is None else operator.index(rope.cos.shape[-1])
     if not _fits(spanned, operator.index(x.shape[-1]), half, rope is not None and rope.interleaved):
-        return "a norm or rotation takes up to 1024 channels in a head, and across heads about 16384 in all"
+        return "a norm or rotation takes up to 16384 channels, and across heads up to 1024 in each"
     return None
 
 

@@ -120,7 +120,7 @@ class RowThread(Invariant):
         return across_lanes(values, self.layout.lanes, operator.add)
 
     def total(self, values: list[Float32]) -> list[Float32]:
-        if self.variant.spanned_heads == 1:
+        if self.variant.spanned_heads == 1 and self.layout.lanes <= 32:
             return self.head_total(values)
         values, warps = across_lanes(values, 32, operator.add), self.layout.threads // 32
         if warps == 1:

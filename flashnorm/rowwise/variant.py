@@ -1,7 +1,8 @@
 """What the row-wise kernels are compiled for, and how they spread a token over threads.
 
 A head is cut into units of two vectors, such that RoPE's pairs stay within a unit. A power of two of neighbouring
-lanes takes a head. A norm across heads gives a whole token to one CTA; otherwise the heads are independent.
+lanes takes a head. A norm across heads gives a whole token to one CTA, as does a head too wide for a warp; otherwise
+the heads are independent.
 """
 
 import math
@@ -13,8 +14,10 @@ from flashnorm.spec import NormVariant, RopeVariant
 
 MAX_THREADS = 512
 MAX_VALUES = 32  # of one row in one thread
+MAX_WIDTH = MAX_THREADS * MAX_VALUES
 MAX_ROWS = 2**30 - 1024  # leaves room to add a window to a row number in 32 bits
 _THREADS_FOR_HEADS = 256
+_WIDEST_FOR_A_WARP, _VALUES_OF_A_WIDE_HEAD = 32 * MAX_VALUES, 16
 
 
 class Layout(NamedTuple):
@@ -30,9 +33,11 @@ class Layout(NamedTuple):
         vector = math.gcd(8, head_dim // 2, 2 * half if interleaved else half)
         units = head_dim // (2 * vector)
         lanes = min(1 << (units - 1).bit_length(), 32, (1 << (MAX_THREADS // spanned_heads).bit_length()) // 2)
+        if spanned_heads == 1 and head_dim > _WIDEST_FOR_A_WARP:
+            lanes = min(1 << (-(-head_dim // _VALUES_OF_A_WIDE_HEAD) - 1).bit_length(), MAX_THREADS)
         if lanes == 0 or 2 * vector * -(-units // lanes) > MAX_VALUES:
             return None
-        threads = _THREADS_FOR_HEADS if spanned_heads == 1 else 32 * -(-spanned_heads * lanes // 32)
+        threads = _THREADS_FOR_HEADS if spanned_heads == 1 and lanes <= 32 else 32 * -(-spanned_heads * lanes // 32)
         padded = units % lanes != 0 or (spanned_heads > 1 and threads != spanned_heads * lanes)
         return cls(vector, lanes, -(-units // lanes), threads, padded)
 

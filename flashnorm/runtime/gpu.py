@@ -27,6 +27,7 @@ def not_hopper(index: int) -> str | None:
     return f"the kernels need a Hopper GPU (compute capability 9.0), and {gpu.name} is {gpu.major}.{gpu.minor}"
 
 
+@runs_while_tracing
 def multiprocessors(index: int) -> int:
     return int(_properties(index).multi_processor_count)
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 import flashnorm
 from flashnorm import reference
-from flashnorm.verify.problems import Problem, Tensors
+from flashnorm.verify.problems import Runnable, Tensors
 
 
 class Error(NamedTuple):
@@ -54,7 +54,7 @@ def poisoned_allocations() -> Iterator[None]:
         torch.use_deterministic_algorithms(before[0], warn_only=before[1])
 
 
-def judge(problem: Problem, tensors: Tensors, *runs: Tensors) -> list[Verdict]:
+def judge(problem: Runnable, tensors: Tensors, *runs: Tensors) -> list[Verdict]:
     plain = problem.run(reference, tensors)
     exact = problem.run(reference, {name: x.double() for name, x in tensors.items()})
     verdicts = []
@@ -67,7 +67,7 @@ def judge(problem: Problem, tensors: Tensors, *runs: Tensors) -> list[Verdict]:
     return verdicts
 
 
-def check(problem: Problem, tensors: Tensors) -> list[Verdict]:
+def check(problem: Runnable, tensors: Tensors) -> list[Verdict]:
     """Runs flashnorm on the current backend, and judges the output and every gradient."""
     with poisoned_allocations():
         results = problem.run(flashnorm, tensors)

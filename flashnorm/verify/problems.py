@@ -1,9 +1,9 @@
-"""Attention calls with seeded random inputs."""
+"""Calls with seeded random inputs."""
 
 import dataclasses
 import itertools
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -12,6 +12,12 @@ from flashnorm.runtime.checks import parameter_shapes
 from flashnorm.spec import Norm, Rope
 
 Tensors = dict[str, Tensor]
+
+
+class Runnable(Protocol):
+    def tensors(self, device: str, seed: int = 0) -> Tensors: ...
+
+    def run(self, library: Any, tensors: Tensors) -> Tensors: ...
 
 
 class RandomNorm(NamedTuple):

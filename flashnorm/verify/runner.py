@@ -10,7 +10,17 @@ import torch
 import flashnorm
 from flashnorm.runtime import gpu
 from flashnorm.verify import accuracy
-from flashnorm.verify.problems import NormRopeProblem, Problem, RandomNorm, RandomRope, everywhere, pffn, qk_norm
+from flashnorm.verify.linear_problems import LinearProblem
+from flashnorm.verify.problems import (
+    NormRopeProblem,
+    Problem,
+    RandomNorm,
+    RandomRope,
+    Runnable,
+    everywhere,
+    pffn,
+    qk_norm,
+)
 
 _QUERIES, _KEYS = (300, 1, 0, 129, 64, 1000, 77), (128, 5, 40, 0, 127, 128, 16)
 _LONG_KEYS = (700, 5, 40, 0, 129, 1000, 256)
@@ -60,10 +70,20 @@ CHECKS = {
     "pooling": Problem(4, 128, 100, 3000, norms=everywhere(_WEIGHTED_RMS)),
     "norm-rope": NormRopeProblem(8, 128, 1000, 0, norms={"q": _WEIGHTED_RMS}, ropes={"q": RandomRope()}),
 }
+# With enough rows that a whole Hopper GPU takes the fused kernels
+_ROWS, _LAYER = 50_001, RandomNorm("layer", weight=True, bias=True)
+LINEAR_CHECKS = {
+    "rms-linear": LinearProblem("norm_linear", _ROWS, 512, (512, 128, 128), _WEIGHTED_RMS),
+    "layernorm-linear-fp16": LinearProblem("norm_linear", _ROWS, 776, (1000,), _LAYER, torch.float16, bias=True),
+    "linear-layernorm": LinearProblem("linear_norm", _ROWS, 1024, (768,), _LAYER, bias=True, residual=True),
+    "linear-norm-linear": LinearProblem("linear_norm_linear", _ROWS, 256, (512, 256), RandomNorm("layer")),
+    "linear-norm-few-rows": LinearProblem("linear_norm", 9, 256, (4096,), _WEIGHTED_RMS),
+}
+ALL_CHECKS: dict[str, Runnable] = {**CHECKS, **LINEAR_CHECKS}
 
 
 def run_here(name: str) -> bool:
-    problem = CHECKS[name]
+    problem = ALL_CHECKS[name]
     with flashnorm.backend("fused"):
         verdicts = accuracy.check(problem, problem.tensors("cuda"))
     print(*verdicts, sep="\n")

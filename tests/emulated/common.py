@@ -13,7 +13,7 @@ WRONG_RESULT = "wrong result"
 def run_on_hopper(problem, settings=Settings(), tensors=None, packing=None, edit=None):  # noqa: B008
     """The results, and the kernels that gave them."""
     with flashnorm_on_hopper(settings, edit) as launched, accuracy.poisoned_allocations():
-        return problem.run(flashnorm, tensors or problem.tensors("cpu"), packing), launched
+        return problem.run(flashnorm, tensors or problem.tensors("cpu"), *([packing] if packing else [])), launched
 
 
 def verdicts_on_hopper(problem, settings, edit=None):

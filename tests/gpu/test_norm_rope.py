@@ -55,6 +55,6 @@ def test_tables_get_no_gradient():
 
 
 def test_what_is_too_wide_is_refused():
-    x = torch.ones(1, 1, 2048, device="cuda", dtype=torch.bfloat16)
-    with pytest.raises(NotImplementedError, match="1024 channels"):
+    x = torch.ones(1, 1, 16392, device="cuda", dtype=torch.bfloat16)
+    with pytest.raises(NotImplementedError, match="16384 channels"):
         flashnorm.norm_rope(x, flashnorm.Norm("rms"))

@@ -9,12 +9,13 @@ import pytest
 import torch
 
 import flashnorm
+from tests.linear_problems import LINEAR_FAMILIES, routed
 from tests.problems import FAMILIES
 
 
 def run_kernels(family):
-    problem = FAMILIES[family]
-    with flashnorm.backend("fused"):
+    problem = (FAMILIES | LINEAR_FAMILIES)[family]
+    with flashnorm.backend("fused"), routed(fused=True):
         problem.run(flashnorm, problem.tensors("cuda"))
     torch.cuda.synchronize()
 
@@ -31,6 +32,7 @@ GROUPS = {
     "resident": ["softmax-packed", "wide-packed", "rope-dense"],
     "cluster": ["pffn-packed", "pffn-dense"],
     "streaming": ["streaming-packed", "streaming-gdpa-dense"],
+    "linear": list(LINEAR_FAMILIES),
 }
 
 

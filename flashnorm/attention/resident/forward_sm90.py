@@ -14,7 +14,7 @@ import torch
 from cuda.bindings.driver import CUstream
 from cutlass import Int32, const_expr, cute
 
-from flashnorm.attention.features import OUT, SMEM_CAPACITY, K, Q, V
+from flashnorm.attention.features import OUT, K, Q, V
 from flashnorm.attention.parts import SavedStatistics, Settings
 from flashnorm.attention.resident import parts
 from flashnorm.attention.resident.parts import ClusterNorms, Progress
@@ -27,7 +27,7 @@ from flashnorm.device.control import Invariant
 from flashnorm.device.dtypes import DSL_DTYPES, stand_in, stand_in_rows
 from flashnorm.device.jagged import Span, rows_first
 from flashnorm.device.pieces import Piece, Source, add, scale_rows
-from flashnorm.device.tiles import WARP_ROWS, GlobalRows, Tile, WarpRows, Words
+from flashnorm.device.tiles import SMEM_CAPACITY, WARP_ROWS, GlobalRows, Tile, WarpRows, Words
 from flashnorm.device.transform import Transform, in_order
 
 WARPGROUPS = 3

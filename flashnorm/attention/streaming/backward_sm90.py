@@ -19,7 +19,7 @@ from flashnorm.attention.parts import Norms, SavedStatistics, Settings
 from flashnorm.attention.scores import OnlineSoftmax, ScoreFunction
 from flashnorm.attention.streaming import shifts_sm90 as shifts
 from flashnorm.attention.streaming.backward_tile_sm90 import WARPS, KeySums, QueryGradient, TileStep, sync_both
-from flashnorm.attention.streaming.schedule import Order, divide
+from flashnorm.attention.streaming.schedule import Order
 from flashnorm.attention.streaming.variant import BackwardVariant
 from flashnorm.device import ptx, tiles, tma
 from flashnorm.device.affine import SharedColumnSums, StagedChannels
@@ -27,6 +27,7 @@ from flashnorm.device.barriers import Barriers, initialise_barriers
 from flashnorm.device.control import Invariant, when
 from flashnorm.device.dtypes import DSL_DTYPES, stand_in, stand_in_rows
 from flashnorm.device.jagged import clamp, rows_first
+from flashnorm.device.ptx import divide
 from flashnorm.device.records import Record
 from flashnorm.device.sums import SumTile
 from flashnorm.device.tiles import WARP_ROWS, GlobalRows, Tile, WarpRows

@@ -14,10 +14,10 @@ import torch
 from cuda.bindings.driver import CUstream
 from cutlass import Boolean, Int32, Int64, const_expr, cute
 
-from flashnorm.attention.features import OUT, SMEM_CAPACITY, K, Q, V
+from flashnorm.attention.features import OUT, K, Q, V
 from flashnorm.attention.parts import Norms, SavedStatistics, Settings
 from flashnorm.attention.streaming.forward_tile_sm90 import Attending
-from flashnorm.attention.streaming.schedule import Order, divide
+from flashnorm.attention.streaming.schedule import Order
 from flashnorm.attention.streaming.variant import ForwardVariant
 from flashnorm.device import ptx, tiles, tma
 from flashnorm.device.affine import StagedChannels
@@ -25,8 +25,9 @@ from flashnorm.device.barriers import Barriers, initialise_barriers
 from flashnorm.device.control import Invariant, when
 from flashnorm.device.dtypes import DSL_DTYPES, stand_in, stand_in_rows
 from flashnorm.device.jagged import rows_first
+from flashnorm.device.ptx import divide
 from flashnorm.device.records import Record
-from flashnorm.device.tiles import WARP_ROWS, GlobalRows, Tile
+from flashnorm.device.tiles import SMEM_CAPACITY, WARP_ROWS, GlobalRows, Tile
 
 NORM_WARPS = 3
 MAX_SLOTS = 8

@@ -3,16 +3,11 @@
 from typing import NamedTuple
 
 import cutlass
-from cutlass import Boolean, Int32, Int64, Uint32
+from cutlass import Boolean, Int32, Int64
 
 from flashnorm.device import ptx
 from flashnorm.device.jagged import Sequences
-
-
-def divide(x: Int32, by: Int32 | int) -> tuple[Int32, Int32]:
-    """For x >= 0."""
-    quotient = Int32(Uint32(x) // Uint32(by))
-    return quotient, x - quotient * by
+from flashnorm.device.ptx import divide
 
 
 class Place(NamedTuple):

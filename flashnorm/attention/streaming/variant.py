@@ -61,11 +61,11 @@ class BackwardVariant(Features):
 
     @classmethod
     def of(cls, features: Features, masked: bool) -> "BackwardVariant":
-        """More rows need less shared-memory traffic for each product. 80 waste more along a mask's edge, and leave
-        room for only one parameter."""
+        """More rows need less shared-memory traffic for each product. 80 waste more along a mask's or a sequence's
+        edge, and leave room for only one parameter."""
         plain = features.softmax and not features.softcap
         parameters = sum(dtype is not None for dtype in features.parameter_dtypes[2 * K : 2 * OUT])
-        wide = plain and not masked and parameters <= 1
+        wide = plain and not masked and not features.packed and parameters <= 1
         rows = {64: 128, 96: 96 if plain else 64, 128: 80 if wide else 64, 256: 48}[features.head_dim]
         # The passes before and after take the query side.
         norms = tuple(None if place in (Q, OUT) else norm for place, norm in enumerate(features.norms))
@@ -81,7 +81,7 @@ class BackwardVariant(Features):
     @property
     def shifts_by_mma(self) -> bool:
         """Whether the tensor cores add softmax's offset and delta, where there is room for their operands."""
-        return self.softmax and not self.softcap and self.head_dim < 256 and self.rows != 80
+        return self.softmax and not self.softcap and self.rows in (64, 128)
 
     @property
     def share(self) -> tuple[int, int]:

@@ -1,6 +1,5 @@
-"""The workloads, each with flashnorm and its peers as functions of the same inputs."""
+"""The attention workloads, each with flashnorm and its peers as functions of the same inputs."""
 
-import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -11,43 +10,8 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import flashnorm
+from benchmarks.workload import EPS, Contender, Workload, compiled, random_leaf
 from flashnorm import Norm, Rope
-
-Contender = Callable[[], Tensor]
-EPS = 1e-5
-OURS = "fused: flashnorm"
-
-
-@dataclasses.dataclass
-class Workload:
-    """Contenders are named "role: implementation". The fastest of a role stands for it."""
-
-    inputs: list[Tensor]  # q, k, v, then the weights
-    contenders: dict[str, Contender]
-
-    @functools.cached_property
-    def upstream(self) -> Tensor:
-        return torch.randn_like(self.inputs[0])
-
-    @property
-    def floor_bytes(self) -> int:
-        """Reading q, k and v and writing the output, once."""
-        return sum(x.nbytes for x in self.inputs[:3]) + self.inputs[0].nbytes
-
-    def forward(self, name: str) -> Tensor:
-        with torch.no_grad():
-            return self.contenders[name]()
-
-    def train(self, name: str) -> object:
-        return torch.autograd.grad(self.contenders[name](), self.inputs, self.upstream, allow_unused=True)
-
-
-def _random(*shape: int, mean: float = 0.0, deviation: float = 1.0) -> Tensor:
-    return torch.empty(shape, device="cuda", dtype=torch.bfloat16).normal_(mean, deviation).requires_grad_()
-
-
-def _compiled(function: Callable[..., Any]) -> Callable[..., Any]:
-    return torch.compile(function, dynamic=False, fullgraph=True)
 
 
 def _flash_attn(name: str, *inputs: Tensor, **options: Any) -> Tensor:
@@ -100,18 +64,18 @@ def pffn(heads: int, sequences: int = 768, affine: bool = False) -> Workload:
         "max_seqlen_q": 1024,
         "max_seqlen_k": 128,
     }
-    q = _random(int(lengths.sum()), heads, 128)
-    k, v = (_random(sequences * 128, heads, 128, deviation=128**-0.5) for _ in range(2))
-    parameters = [_random(heads * 128, mean=mean, deviation=0.1) for mean in (1, 0, 1) if affine]
+    q = random_leaf(int(lengths.sum()), heads, 128)
+    k, v = (random_leaf(sequences * 128, heads, 128, deviation=128**-0.5) for _ in range(2))
+    parameters = [random_leaf(heads * 128, mean=mean, deviation=0.1) for mean in (1, 0, 1) if affine]
     q_weight, q_bias, out_weight = parameters or (None, None, None)
     gdpa = functools.partial(flashnorm.flashnorm_attn_varlen_func, activation="gelu_tanh", softmax_scale=1.0, **packing)
     flash = functools.partial(_flash_attn, "flash_attn_varlen_func", **packing)
 
-    @_compiled
+    @compiled
     def before(q: Tensor) -> Tensor:
         return F.layer_norm(q.flatten(1), (heads * 128,), q_weight, q_bias, EPS).view_as(q)
 
-    @_compiled
+    @compiled
     def after(out: Tensor, q1: Tensor, q: Tensor) -> Tensor:
         return F.rms_norm((out + q1).flatten(1), (heads * 128,), out_weight, EPS).view_as(q) + q
 
@@ -133,25 +97,25 @@ def pffn(heads: int, sequences: int = 768, affine: bool = False) -> Workload:
         "own bare: flashnorm": lambda: gdpa(q, k, v),
         "own unfused: flashnorm": lambda: unfused(gdpa),
     }
-    return Workload([q, k, v, *parameters], contenders)
+    return Workload("Attention", [q, k, v, *parameters], contenders, q.shape, [q, k, v])
 
 
 def softmax(shape: Shape, everywhere: bool) -> Workload:
     """A weighted RMSNorm on each head of q and k, then RoPE; or, if `everywhere`, on q, k, v and the output."""
-    q = _random(shape.batch, shape.queries, shape.heads, shape.head_dim)
-    k, v = (_random(shape.batch, shape.keys, shape.key_heads, shape.head_dim) for _ in range(2))
+    q = random_leaf(shape.batch, shape.queries, shape.heads, shape.head_dim)
+    k, v = (random_leaf(shape.batch, shape.keys, shape.key_heads, shape.head_dim) for _ in range(2))
     places = ("q", "k", "v", "out") if everywhere else ("q", "k")
-    weights = [_random(shape.head_dim, mean=1.0, deviation=0.1) for _ in places]
+    weights = [random_leaf(shape.head_dim, mean=1.0, deviation=0.1) for _ in places]
     ropes = [None if everywhere else tables(x.shape[1], shape.head_dim) for x in (q, k)] + [None]
     flash = functools.partial(_flash_attn, "flash_attn_func", causal=shape.causal)
     cudnn = functools.partial(_cudnn, causal=shape.causal)
     ours = functools.partial(flashnorm.flashnorm_attn_func, causal=shape.causal)
 
-    @_compiled
+    @compiled
     def before(*inputs: Tensor) -> list[Tensor]:
         return [plain_norm_rope(x, weights[place], ropes[place]) for place, x in enumerate(inputs)]
 
-    @_compiled
+    @compiled
     def after(out: Tensor) -> Tensor:
         return plain_norm_rope(out, weights[3], None)
 
@@ -169,7 +133,7 @@ def softmax(shape: Shape, everywhere: bool) -> Workload:
         "own bare: flashnorm": lambda: ours(q, k, v),
         "own unfused: flashnorm": lambda: unfused(ours),
     }
-    return Workload([q, k, v, *weights], contenders)
+    return Workload("Attention", [q, k, v, *weights], contenders, q.shape, [q, k, v])
 
 
 VIT = Shape(256, 256, 256, 16, 16, head_dim=64)

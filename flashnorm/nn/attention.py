@@ -1,51 +1,15 @@
-"""Modules that own their parameters."""
+"""Attention with learned norms."""
 
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from flashnorm.attention.checks import check_scalar_options, require_integer
+from flashnorm.attention.checks import check_scalar_options
 from flashnorm.attention.interface import attend
+from flashnorm.nn.norms import NormParameters, as_template
 from flashnorm.runtime.checks import check_floating, check_shape, parameter_shapes
-from flashnorm.spec import NORM_KINDS, AttentionOptions, Norm, Packing, Rope, require_type
-
-__all__ = ["FlashNormAttention"]
-
-
-class _NormParameters(torch.nn.Module):
-    """One norm's weight and bias, under the names that torch.nn.LayerNorm gives them."""
-
-    def __init__(
-        self, template: Norm, shape: tuple[int, ...], *, weight: bool, bias: bool, factory: dict[str, Any]
-    ) -> None:
-        super().__init__()
-        self.kind, self.eps, self.across_heads = template.kind, template.eps, template.across_heads
-        self.weight_offset = template.weight_offset
-
-        def parameter(given: Tensor | None, wanted: bool) -> torch.nn.Parameter | None:
-            if given is None and not wanted:
-                return None
-            return torch.nn.Parameter(torch.empty(shape if given is None else given.shape, **factory))
-
-        self.weight, self.bias = parameter(template.weight, weight), parameter(template.bias, bias)
-        self.reset_parameters()
-        with torch.no_grad():
-            for own, given in ((self.weight, template.weight), (self.bias, template.bias)):
-                if own is not None and given is not None:
-                    own.copy_(given)
-
-    def reset_parameters(self) -> None:
-        if self.weight is not None:
-            torch.nn.init.constant_(self.weight, 1 - self.weight_offset)
-        if self.bias is not None:
-            torch.nn.init.zeros_(self.bias)
-
-    def forward(self) -> Norm:
-        return Norm(self.kind, self.weight, self.bias, self.eps, self.weight_offset, self.across_heads)
-
-    def extra_repr(self) -> str:
-        return f"{self.kind!r}, eps={self.eps}, across_heads={self.across_heads}"
+from flashnorm.spec import AttentionOptions, Norm, Packing, Rope, require_integer, require_type
 
 
 class FlashNormAttention(torch.nn.Module):
@@ -93,20 +57,15 @@ class FlashNormAttention(torch.nn.Module):
         self.inner_residual, self.outer_residual = inner_residual, outer_residual
         check_scalar_options(self._options([None] * 4, None, None))
 
-        def parameters(name: str, norm: Norm | str | None, heads: int) -> _NormParameters | None:
+        def parameters(name: str, norm: Norm | str | None, heads: int) -> NormParameters | None:
             if norm is None:
                 return None
-            require_type(name, norm, (Norm, str), "a flashnorm.Norm, a norm's kind or None")
-            if isinstance(norm, str) and norm not in NORM_KINDS:
-                raise ValueError(f"{name} must be one of {NORM_KINDS}, a flashnorm.Norm or None, got {norm!r}")
-            template = Norm(norm) if isinstance(norm, str) else norm
-            shapes = parameter_shapes(heads, head_dim, template.across_heads)
-            for field, given in (("weight", template.weight), ("bias", template.bias)):
-                if given is not None:
-                    check_shape(f"{name}.{field}", given, shapes)
-            with_bias = elementwise_affine and bias and template.kind == "layer"
-            factory = {"device": device, "dtype": dtype}
-            return _NormParameters(template, shapes[0], weight=elementwise_affine, bias=with_bias, factory=factory)
+            template = as_template(name, norm, or_none=True)
+            shapes, factory = (
+                parameter_shapes(heads, head_dim, template.across_heads),
+                {"device": device, "dtype": dtype},
+            )
+            return NormParameters(name, template, shapes, affine=elementwise_affine, bias=bias, factory=factory)
 
         self.q_norm = parameters("q_norm", q_norm, num_heads)
         self.k_norm = parameters("k_norm", k_norm, num_kv_heads)
@@ -128,7 +87,7 @@ class FlashNormAttention(torch.nn.Module):
 
     def reset_parameters(self) -> None:
         for norm in self.children():
-            if isinstance(norm, _NormParameters):
+            if isinstance(norm, NormParameters):
                 norm.reset_parameters()
 
     def _options(self, norms: list[Norm | None], q_rope: Rope | None, k_rope: Rope | None) -> AttentionOptions:

@@ -1,0 +1,219 @@
+"""A norm, or its backward, applied to a product that waits in shared memory.
+
+An epilogue warp takes one strip after another, always of the same columns. While it finishes a strip, each register
+that falls free starts loading the next strip's residual or input.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import NamedTuple
+
+import cutlass
+import torch
+from cutlass import Float32, Int32, cute
+
+from flashnorm.device import ptx
+from flashnorm.device.control import Invariant, when
+from flashnorm.device.dtypes import DSL_DTYPES, stand_in, stand_in_matrix
+from flashnorm.device.norm import Peers, RowNorm, Statistics, UnevenParts
+from flashnorm.device.pieces import Piece, elementwise
+from flashnorm.device.tiles import lane_index
+from flashnorm.gemm import statistics, strips
+from flashnorm.gemm.strips import Columns, GlobalStrip, HeldStrip, Packed, ParameterSums, StagedParameter
+from flashnorm.gemm.variant import GradientVariant, PostNormVariant
+
+
+class Settings(NamedTuple):
+    weight: cute.Tensor | None
+    bias: cute.Tensor | None
+    saved: cute.Tensor  # the statistics
+    eps: Float32
+    weight_offset: Float32
+
+    @classmethod
+    def stand_in(cls, variant: PostNormVariant | GradientVariant) -> "Settings":
+        weight, bias = (stand_in(dtype, 1) for dtype in variant.norm[2:])
+        return cls(weight, bias, stand_in(torch.float32, 2), Float32(0), Float32(0))
+
+
+class Strip(NamedTuple):
+    row: Int32
+    next_row: Int32  # of the warp's next strip, which may not exist
+    peers: Peers | None
+    wait: Callable[[], None]
+    read: Callable[[int, Int32], Packed]  # the product, between `wait` and `release`
+    release: Callable[[], None]
+
+
+class Epilogue(Invariant):
+    def __init__(
+        self,
+        variant: PostNormVariant | GradientVariant,
+        settings: Settings,
+        columns: Columns,
+        smem: cutlass.memory.SmemAllocator,
+    ) -> None:
+        self.settings, self.columns, self.dtype = settings, columns, DSL_DTYPES[variant.product.dtype]
+        self.centred = variant.norm.centred
+        self.parameters = [None if x is None else StagedParameter(smem, columns) for x in settings[:2]]
+        offsets = (settings.weight_offset, Float32(0.0))
+        for staged, source, offset in zip(self.parameters, settings[:2], offsets, strict=True):
+            if staged is not None:
+                staged.stage(source, offset)
+
+    def norm(self) -> RowNorm:
+        width, count, uneven = self.columns.width, self.columns.count, None
+        if width > count and width % count:
+            firsts = [self.columns.first, *(((lane_index() & 3) + i) * count for i in range(0, -(-width // count), 4))]
+            own, *parts = (Float32(cutlass.min(width - first, count)) for first in firsts)
+            uneven = UnevenParts(width, own, parts)
+        weight, bias = (None if staged is None else partial(self.read_parameter, staged) for staged in self.parameters)
+        return RowNorm(
+            centred=self.centred,
+            width=min(width, count),
+            pieces=len(self.columns.pieces),
+            total=strips.total,
+            eps=self.settings.eps,
+            weight=weight,
+            bias=bias,
+            uneven=uneven,
+        )
+
+    def read_parameter(self, staged: StagedParameter, j: int) -> list[Float32]:
+        return staged.read(j, self.zero)
+
+    def next_walk(self, strip: Strip) -> None:
+        """What was read so far will be read anew: see `strips.unpack`."""
+        self.walks += 1
+        self.zero = ptx.opaque(strip.row + self.walks) >> 31
+
+    def hold(self, matrix: cute.Tensor | None, row: Int32) -> None:
+        self.held, self.walks, self.zero = HeldStrip(self.columns), 0, Int32(0)
+        if matrix is not None:
+            source = GlobalStrip(matrix, row, self.columns)
+            for j in self.columns.pieces:
+                self.held.write(j, source.read(j))
+
+
+class NormEpilogue(Epilogue):
+    """Its tensors are the residual, the result, and the norm's input. That one has no rows unless it is wanted."""
+
+    @staticmethod
+    def stand_ins(variant: PostNormVariant) -> tuple[cute.Tensor | None, ...]:
+        return tuple(stand_in_matrix(variant.product.dtype) if x else None for x in (variant.residual, True, True))
+
+    def start(self, variant: PostNormVariant, tensors: Sequence[cute.Tensor], first_row: Int32) -> None:
+        self.variant, (self.mResidual, self.mOut, self.mInput) = variant, tensors
+        self.hold(self.mResidual, first_row)
+
+    def run(self, strip: Strip) -> None:
+        held, columns, dtype, norm = self.held, self.columns, self.dtype, self.norm()
+        late = self.variant.residual_after_norm
+        strip.wait()
+        if not late:
+            for j in columns.pieces:
+                words = strip.read(j, self.zero)
+                held.write(j, strips.add(words, held.read(j), dtype) if self.variant.residual else words)
+            strip.release()
+
+        def read(j: int) -> Packed:
+            return strip.read(j, self.zero) if late else held.read(j)
+
+        def keep_input() -> None:
+            kept = GlobalStrip(self.mInput, strip.row, columns)
+            for j in columns.pieces:
+                kept.write(j, read(j))
+
+        when(self.mInput.shape[0] > 0, keep_input)
+
+        def drop_padding(j: int, piece: Piece) -> Piece:
+            return elementwise(lambda x: ptx.select(columns.has(j), x, 0.0), piece)
+
+        def x(j: int) -> Piece:
+            # With nothing else to hold, the strip fits in fp32.
+            if j == 0 and (self.variant.residual or any(self.parameters)):
+                self.next_walk(strip)
+            return strips.unpack(read(j), dtype, self.zero)
+
+        moments = norm.statistics(x, strip.peers, drop_padding=drop_padding, read_ahead=1)
+        saved, rows = self.settings.saved, strips.own_rows(strip.row)
+        when(
+            (saved.shape[1] > 0) & (columns.first == 0),
+            lambda: statistics.save(saved, rows, moments, columns.own() == 0),
+        )
+        out = GlobalStrip(self.mOut, strip.row, columns)
+        ahead = GlobalStrip(self.mResidual, strip.next_row, columns) if self.variant.residual else None
+        for j in ptx.paced(columns.pieces, every=1, total=len(columns.pieces)):
+            words = strips.pack(norm.apply(j, x(j), moments), dtype)
+            out.write(j, strips.add(words, held.read(j), dtype) if late else words)
+            if ahead is not None:
+                held.write(j, ahead.read(j))
+        if late:
+            strip.release()
+
+    def finish(self, slot: Int32) -> None:
+        pass
+
+
+class GradientEpilogue(Epilogue):
+    """The product is the gradient of the norm's result. The tensors are the norm's input, a gradient to add, the
+    input's gradient, the norm's result, and [parameter, slot, channel] for the parameters' gradients."""
+
+    @staticmethod
+    def stand_ins(variant: GradientVariant) -> tuple[cute.Tensor | None, ...]:
+        present = (True, variant.residual, True, variant.writes_normalised)
+        return *(stand_in_matrix(variant.product.dtype) if x else None for x in present), stand_in(torch.float32, 3)
+
+    def start(self, variant: GradientVariant, tensors: Sequence[cute.Tensor], first_row: Int32) -> None:
+        self.variant, (self.mX, self.mResidual, self.mDx, self.mNormalised, self.mSums) = variant, tensors
+        self.has_mean = self.centred and not variant.from_normalised
+        self.sums = [None if staged is None else ParameterSums(self.columns) for staged in self.parameters]
+        self.hold(self.mX, first_row)
+        self.moments = cute.make_rmem_tensor(2 * strips.ROWS, Float32)
+        self.hold_statistics(first_row)
+
+    def hold_statistics(self, first_row: Int32) -> None:
+        rows = strips.own_rows(first_row)
+        mean, rstd, _ = statistics.load(self.settings.saved, rows, centred=self.has_mean)
+        for i, value in enumerate(rstd + (mean or [])):
+            self.moments[i] = value
+
+    def run(self, strip: Strip) -> None:
+        held, columns, dtype, norm = self.held, self.columns, self.dtype, self.norm()
+        rstd, mean = ([self.moments[first + i] for i in range(strips.ROWS)] for first in (0, strips.ROWS))
+        moments = Statistics(mean if self.has_mean else None, rstd)
+        self.hold_statistics(strip.next_row)
+        residual = None if self.mResidual is None else GlobalStrip(self.mResidual, strip.row, columns)
+        if residual is not None:
+            residual.prefetch()
+
+        def x(j: int) -> Piece:
+            return strips.unpack(held.read(j), dtype, self.zero)
+
+        strip.wait()
+        gradient = norm.backward(
+            x,
+            lambda j: strips.unpack(strip.read(j, self.zero), dtype, Int32(0)),
+            moments,
+            weight_sums=self.sums[0],
+            bias_sums=self.sums[1],
+            peers=strip.peers,
+            read_ahead=1,
+            normalised=self.variant.from_normalised,
+        )
+        self.next_walk(strip)
+        normalised = None if self.mNormalised is None else GlobalStrip(self.mNormalised, strip.row, columns)
+        out, ahead = GlobalStrip(self.mDx, strip.row, columns), GlobalStrip(self.mX, strip.next_row, columns)
+        for j, piece in enumerate(
+            ptx.paced(gradient, every=1 if any(self.parameters) else 2, total=len(columns.pieces))
+        ):
+            words = strips.pack(piece, dtype)
+            out.write(j, words if residual is None else strips.add(words, residual.read(j), dtype))
+            if normalised is not None:
+                normalised.write(j, strips.pack(norm.apply(j, x(j), moments), dtype))
+            held.write(j, ahead.read(j))
+        strip.release()
+
+    def finish(self, slot: Int32) -> None:
+        for index, sums in enumerate(sums for sums in self.sums if sums is not None):
+            sums.write(self.mSums[index, slot, None])

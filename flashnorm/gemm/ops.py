@@ -1,0 +1,303 @@
+"""The fused linear layers as operators on matrices, with autograd and fake implementations.
+
+Products with no norm in them are PyTorch's. A result that was not asked for has no rows.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from flashnorm.gemm import launch
+from flashnorm.gemm.launch import NormFields
+from flashnorm.gemm.variant import MOST_WEIGHTS
+from flashnorm.rowwise import ops as rowwise
+from flashnorm.runtime.library import Operator
+from flashnorm.spec import NormCode
+
+_NORM = "Tensor? norm_weight, Tensor? norm_bias, bool centred, float eps, float weight_offset"
+Results = tuple[Tensor, ...]
+Gradients = tuple[Tensor | None, ...]
+
+
+def _slots(name: str) -> str:
+    return ", ".join(f"Tensor? {name}{index}" for index in range(MOST_WEIGHTS))
+
+
+def in_slots(tensors: Sequence[Tensor | None]) -> list[Tensor | None]:
+    return [*tensors, *[None] * (MOST_WEIGHTS - len(tensors))]
+
+
+def _term_slots(terms: Sequence[tuple[Tensor, Tensor]]) -> list[Tensor | None]:
+    """The upstream gradients, and then their weights."""
+    return [tensor for side in zip(*terms, strict=True) for tensor in in_slots(side)]
+
+
+def _present(tensors: Sequence[Tensor | None]) -> list[Tensor]:
+    return [tensor for tensor in tensors if tensor is not None]
+
+
+def _matrix(x: Tensor, width: int, wanted: bool = True) -> Tensor:
+    return x.new_empty((x.shape[0] if wanted else 0, width))
+
+
+def _statistics(x: Tensor, wanted: bool) -> Tensor:
+    return x.new_empty((2, x.shape[0] if wanted else 0), dtype=torch.float32)
+
+
+def _save(ctx: Any, norm: NormFields, *tensors: Tensor | None) -> None:
+    ctx.save_for_backward(norm.weight, norm.bias, *tensors)
+    ctx.norm_scalars = norm[2:]
+
+
+def _restore(ctx: Any) -> tuple[NormFields, Sequence[Any]]:
+    weight, bias, *tensors = ctx.saved_tensors
+    return NormFields(weight, bias, *ctx.norm_scalars), tensors
+
+
+def _norm_gradients(norm: NormFields, gradients: Sequence[Tensor]) -> Gradients:
+    """For the fields of a norm, from those of the parameters that are there."""
+    remaining = iter(gradients)
+    return *[None if x is None else next(remaining, None) for x in norm[:2]], None, None, None
+
+
+def _layer_gradients(upstream: Tensor | None, x: Tensor, weight: Tensor | None, wanted: Sequence[bool]) -> Gradients:
+    """Of a weight, laid out as it is, and of its bias."""
+    if upstream is None or weight is None:
+        return None, None
+    dweight = None
+    if wanted[0]:
+        dweight = (x.T @ upstream).T if weight.stride(0) == 1 else upstream.T @ x
+    return dweight, upstream.sum(0) if wanted[1] else None
+
+
+def _as_tokens(x: Tensor, norm: NormFields) -> tuple[Any, ...]:
+    """The fields of a row-wise call."""
+    code = NormCode.PRESENT + NormCode.CENTRED * norm.centred
+    return x.unsqueeze(1), None, norm.weight, norm.bias, None, None, code, 0, norm.eps, norm.weight_offset
+
+
+def _rowwise_gradients(upstream: Tensor, x: Tensor, residual: Tensor | None, norm: NormFields) -> list[Tensor]:
+    addend = None if residual is None else residual.unsqueeze(1)
+    dx, *rest = rowwise.backward_op(upstream.unsqueeze(1), addend, *_as_tokens(x, norm))
+    return [dx.squeeze(1), *rest]
+
+
+def _define(
+    schema: str,
+    allocate: Callable[..., Results],
+    run: Callable[..., None],
+    save: Callable[[Any, Any, Results], None],
+    differentiate: Callable[..., Gradients],
+) -> Operator:
+    """The first argument says whether to keep what the backward needs."""
+
+    def on_gpu(*arguments: Any) -> Results:
+        results = allocate(*arguments)
+        run(results, *arguments)
+        return results
+
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Results) -> None:
+        ctx.set_materialize_grads(False)
+        ctx.scalars = None if inputs[0] else [None if isinstance(x, Tensor) else x for x in inputs]
+        if inputs[0]:
+            save(ctx, inputs, output)
+        else:
+            ctx.save_for_backward(*[x if isinstance(x, Tensor) else None for x in inputs])
+
+    def backward(ctx: Any, *upstreams: Tensor | None) -> Gradients:
+        if ctx.scalars is None:
+            return differentiate(ctx, *upstreams)
+        # A graph that was traced without gradients, and is now run with them.
+        inputs = [
+            scalar if x is None else x.detach().requires_grad_()
+            for x, scalar in zip(ctx.saved_tensors, ctx.scalars, strict=True)
+        ]
+        with torch.enable_grad():
+            results = zip(operator(True, *inputs[1:]), upstreams, strict=True)
+        used = [(y, dy) for y, dy in results if dy is not None and dy.numel() > 0]
+        torch.autograd.backward(*zip(*used, strict=True))
+        return tuple(x.grad if isinstance(x, Tensor) else None for x in inputs)
+
+    operator = Operator(schema, on_gpu, allocate, (setup_context, backward))
+    return operator
+
+
+# A norm's backward, as the epilogue of the next layer's
+
+
+def _allocate_gradient(x: Tensor, wants_normalised: bool) -> list[Tensor]:
+    return [_matrix(x, x.shape[1]), _matrix(x, x.shape[1], wants_normalised)]
+
+
+def _gradient(
+    x: Tensor, statistics: Tensor, residual: Tensor | None, from_normalised: bool, wants_normalised: bool, *rest: Any
+) -> list[Tensor]:
+    upstreams, weights = _present(rest[:MOST_WEIGHTS]), _present(rest[MOST_WEIGHTS : 2 * MOST_WEIGHTS])
+    norm, results = NormFields(*rest[-5:]), _allocate_gradient(x, wants_normalised)
+    return results + launch.norm_gradient(
+        upstreams, weights, x, statistics, residual, norm, results, from_normalised=from_normalised
+    )
+
+
+def _fake_gradient(x: Tensor, *rest: Any) -> list[Tensor]:
+    return _allocate_gradient(x, rest[3]) + [p.new_empty(p.shape) for p in NormFields(*rest[-5:]).parameters]
+
+
+norm_gradient = Operator(
+    "norm_linear_backward(Tensor x, Tensor statistics, Tensor? residual, bool from_normalised, bool wants_normalised, "
+    f"{_slots('upstream')}, {_slots('weight')}, {_NORM}) -> Tensor[]",
+    _gradient,
+    _fake_gradient,
+)
+
+
+# norm_linear. Its results are one for each slot, and the statistics.
+
+
+def _allocate_pre(for_backward: bool, fuses_backward: bool, x: Tensor, *rest: Any) -> Results:
+    outputs = [_matrix(x, 0, False) if w is None else _matrix(x, w.shape[0]) for w in rest[:MOST_WEIGHTS]]
+    return *outputs, _statistics(x, for_backward)
+
+
+def _run_pre(results: Results, for_backward: bool, fuses_backward: bool, x: Tensor, *rest: Any) -> None:
+    weights = _present(rest[:MOST_WEIGHTS])
+    biases = rest[MOST_WEIGHTS : MOST_WEIGHTS + len(weights)]
+    launch.pre_norm(x, weights, biases, NormFields(*rest[-5:]), results[: len(weights)], results[-1])
+
+
+def _save_pre(ctx: Any, inputs: tuple[Any, ...], output: Results) -> None:
+    _, ctx.fuses_backward, x, *rest = inputs
+    _save(ctx, NormFields(*rest[-5:]), x, output[-1], *rest[:MOST_WEIGHTS])
+    ctx.mark_non_differentiable(*output[len(_present(rest[:MOST_WEIGHTS])) :])
+
+
+def _differentiate_pre(ctx: Any, *upstreams: Tensor | None) -> Gradients:
+    (norm, (x, statistics, *weights)), (_, _, wants_x, *wanted) = _restore(ctx), ctx.needs_input_grad
+    used = [(dy, w) for dy, w in zip(upstreams, weights, strict=False) if dy is not None and w is not None]
+    wants_normalised = any(wanted[:MOST_WEIGHTS])
+    dx, normalised, dnorm = None, x, []
+    through_norm = bool(used) and (wants_x or any(wanted[-5:-3]))
+    if through_norm and ctx.fuses_backward:
+        slots = _term_slots(used)
+        dx, normalised, *dnorm = norm_gradient(x, statistics, None, False, wants_normalised, *slots, *norm)
+    elif wants_normalised:
+        normalised = rowwise.forward_op(None, *_as_tokens(x, norm)).squeeze(1)
+    layers = [
+        _layer_gradients(dy, normalised, weights[i], wanted[i::MOST_WEIGHTS][:2])
+        for i, dy in enumerate(upstreams[:MOST_WEIGHTS])
+    ]
+    del normalised
+    if through_norm and not ctx.fuses_backward:
+        total = used[0][0] @ used[0][1]
+        for dy, weight in used[1:]:
+            total.addmm_(dy, weight)
+        dx, *dnorm = _rowwise_gradients(total, x, None, norm)
+    return None, None, dx, *[dw for dw, _ in layers], *[db for _, db in layers], *_norm_gradients(norm, dnorm)
+
+
+norm_linear = _define(
+    f"norm_linear(bool for_backward, bool fuses_backward, Tensor x, {_slots('weight')}, {_slots('bias')}, {_NORM})"
+    f" -> ({', '.join(['Tensor'] * (MOST_WEIGHTS + 1))})",
+    _allocate_pre,
+    _run_pre,
+    _save_pre,
+    _differentiate_pre,
+)
+
+
+# linear_norm. Its results are the output and the norm's input.
+
+
+def _allocate_post(wants_prenorm: bool, late: bool, x: Tensor, weight: Tensor, *_: Any) -> Results:
+    return _matrix(x, weight.shape[0]), _matrix(x, weight.shape[0], wants_prenorm)
+
+
+def _run_post(results: Results, wants_prenorm: bool, late: bool, x: Tensor, *rest: Any) -> None:
+    weight, bias, residual, *norm = rest
+    results = (*results, _statistics(x, False))
+    launch.post_norm(x, weight, bias, residual, NormFields(*norm), results, residual_after_norm=late)
+
+
+def _save_post(ctx: Any, inputs: tuple[Any, ...], output: Results) -> None:
+    _, ctx.late, x, weight, _, _, *norm = inputs
+    _save(ctx, NormFields(*norm), x, weight, output[1])
+
+
+def _first_layer_gradients(upstream: Tensor | None, x: Tensor, weight: Tensor, wanted: Sequence[bool]) -> Gradients:
+    """Of its input too."""
+    dx = upstream @ weight if upstream is not None and wanted[0] else None
+    return dx, *_layer_gradients(upstream, x, weight, wanted[1:])
+
+
+def _differentiate_post(ctx: Any, upstream: Tensor | None, dh: Tensor | None) -> Gradients:
+    (norm, (x, weight, h)), wanted = _restore(ctx), ctx.needs_input_grad[2:]
+    dnorm: list[Tensor] = []
+    if upstream is not None:
+        dh, *dnorm = _rowwise_gradients(upstream, h, dh, norm)
+    dresidual = (upstream if ctx.late else dh) if wanted[3] else None
+    return None, None, *_first_layer_gradients(dh, x, weight, wanted), dresidual, *_norm_gradients(norm, dnorm)
+
+
+linear_norm = _define(
+    "linear_norm(bool wants_prenorm, bool residual_after_norm, Tensor x, Tensor weight, Tensor? bias, "
+    f"Tensor? residual, {_NORM}) -> (Tensor, Tensor)",
+    _allocate_post,
+    _run_post,
+    _save_post,
+    _differentiate_post,
+)
+
+
+# linear_norm_linear. Its results are the output, and the norm's result, input and statistics.
+
+
+def _allocate_regrouped(for_backward: bool, wants_prenorm: bool, x: Tensor, weight1: Tensor, *rest: Any) -> Results:
+    width, weight2 = weight1.shape[0], rest[2]
+    keeps_input = wants_prenorm or (for_backward and bool(NormFields(*rest[-5:]).parameters))
+    inner = _matrix(x, width), _matrix(x, width, keeps_input), _statistics(x, for_backward)
+    return _matrix(x, weight2.shape[0]), *inner
+
+
+def _run_regrouped(results: Results, for_backward: bool, wants_prenorm: bool, x: Tensor, *rest: Any) -> None:
+    weight1, bias1, residual, weight2, bias2, *norm = rest
+    launch.post_norm(x, weight1, bias1, residual, NormFields(*norm), results[1:])
+    if bias2 is None:
+        torch.mm(results[1], weight2.T, out=results[0])
+    else:
+        torch.addmm(bias2, results[1], weight2.T, out=results[0])
+
+
+def _save_regrouped(ctx: Any, inputs: tuple[Any, ...], output: Results) -> None:
+    _, wants_prenorm, x, weight1, _, _, weight2, _, *fields = inputs
+    (_, normalised, h, statistics), norm = output, NormFields(*fields)
+    _save(ctx, norm, x, weight1, weight2, normalised, h if norm.parameters else None, statistics)
+    ctx.mark_non_differentiable(statistics)
+    ctx.keeps_input = wants_prenorm or bool(norm.parameters)
+
+
+def _differentiate_regrouped(
+    ctx: Any, upstream: Tensor | None, dn: Tensor | None, dh: Tensor | None, _: None
+) -> Gradients:
+    (norm, (x, weight1, weight2, normalised, h, statistics)), wanted = _restore(ctx), ctx.needs_input_grad[2:]
+    dh, dnorm = dh if ctx.keeps_input else None, []
+    second = _layer_gradients(upstream, normalised, weight2, wanted[4:6])
+    terms = [] if upstream is None else [(upstream, weight2)]
+    if dn is not None:  # only in a second derivative
+        terms.append((dn, torch.eye(dn.shape[1], dtype=dn.dtype, device=dn.device)))
+    if terms and any([*wanted[:4], *wanted[6:8]]):
+        slots = _term_slots(terms)
+        dh, _, *dnorm = norm_gradient(normalised if h is None else h, statistics, dh, h is None, False, *slots, *norm)
+    first = _first_layer_gradients(dh, x, weight1, wanted)
+    return None, None, *first, dh if wanted[3] else None, *second, *_norm_gradients(norm, dnorm)
+
+
+linear_norm_linear = _define(
+    "linear_norm_linear(bool for_backward, bool wants_prenorm, Tensor x, Tensor weight1, Tensor? bias1, "
+    f"Tensor? residual, Tensor weight2, Tensor? bias2, {_NORM}) -> (Tensor, Tensor, Tensor, Tensor)",
+    _allocate_regrouped,
+    _run_regrouped,
+    _save_regrouped,
+    _differentiate_regrouped,
+)

@@ -1,0 +1,165 @@
+"""Linear layers with a learned norm.
+
+`norm` is "rms", "layer", or a `Norm`, whose weight and bias are copied as initial values. With `elementwise_affine`
+it has a weight, and a LayerNorm a bias too unless `norm_bias` is False. There are no torch.nn.Linear children: a hook
+or an adapter on one would be skipped without a word.
+"""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import Parameter, ParameterList
+
+from flashnorm.gemm.interface import linear_norm, linear_norm_linear, norm_linear
+from flashnorm.nn.norms import NormParameters, as_template
+from flashnorm.spec import Norm, require_integer, require_type
+
+
+def _layer(inputs: int, outputs: int, bias: bool, factory: dict[str, Any]) -> tuple[Parameter, Parameter | None]:
+    require_type("bias", bias, bool, "a bool")
+    weight = Parameter(torch.empty(outputs, inputs, **factory))
+    return weight, Parameter(torch.empty(outputs, **factory)) if bias else None
+
+
+def _norm(norm: Norm | str, width: int, affine: bool, bias: bool, factory: dict[str, Any]) -> NormParameters:
+    require_type("elementwise_affine", affine, bool, "a bool")
+    require_type("norm_bias", bias, bool, "a bool")
+    template = as_template("norm", norm)
+    if template.across_heads:
+        raise ValueError("norm.across_heads must be False in a linear layer, which has no heads, got True")
+    return NormParameters("norm", template, [(width,)], affine=affine, bias=bias, factory=factory)
+
+
+class _WithLayers(torch.nn.Module):
+    norm: NormParameters
+
+    def _layers(self) -> Iterator[tuple[Tensor, Tensor | None]]:
+        raise NotImplementedError
+
+    def _reset_layers(self) -> None:
+        """The distribution of torch.nn.Linear."""
+        for weight, bias in self._layers():
+            for parameter in (weight, bias):
+                if parameter is not None:
+                    torch.nn.init.uniform_(parameter, -(weight.shape[1] ** -0.5), weight.shape[1] ** -0.5)
+
+    def reset_parameters(self) -> None:
+        self._reset_layers()
+        self.norm.reset_parameters()
+
+    def extra_repr(self) -> str:
+        return ", ".join(f"{w.shape[1]} -> {w.shape[0]}{'' if b is None else ' + bias'}" for w, b in self._layers())
+
+
+class NormLinear(_WithLayers):
+    """`norm_linear`. With a sequence of `out_features`, those layers share the norm, and the result is a tuple."""
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int | Sequence[int],
+        bias: bool = True,
+        *,
+        norm: Norm | str,
+        elementwise_affine: bool = True,
+        norm_bias: bool = True,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        several, factory = isinstance(out_features, Sequence), {"device": device, "dtype": dtype}
+        widths = list(out_features) if isinstance(out_features, Sequence) else [out_features]
+        if not widths:
+            raise ValueError("out_features must hold at least one size, got an empty sequence")
+        for name, size in (("in_features", in_features), *(("out_features", width) for width in widths)):
+            require_integer(name, size, 1)
+        self.in_features, self.out_features = in_features, tuple(widths) if several else out_features
+        weights, biases = zip(*(_layer(in_features, width, bias, factory) for width in widths), strict=True)
+        self.weight: Any = ParameterList(weights) if several else weights[0]
+        self.bias: Any = ParameterList(biases) if several and bias else biases[0]
+        self.norm = _norm(norm, in_features, elementwise_affine, norm_bias, factory)
+        self._reset_layers()
+
+    def _layers(self) -> Iterator[tuple[Tensor, Tensor | None]]:
+        if isinstance(self.weight, Tensor):
+            return iter([(self.weight, self.bias)])
+        return zip(self.weight, self.bias or [None] * len(self.weight), strict=True)
+
+    def forward(self, x: Tensor) -> Tensor | tuple[Tensor, ...]:
+        return norm_linear(x, self.weight, self.bias, norm=self.norm())
+
+
+class LinearNorm(_WithLayers):
+    """`linear_norm`."""
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        bias: bool = True,
+        *,
+        norm: Norm | str,
+        elementwise_affine: bool = True,
+        norm_bias: bool = True,
+        residual_after_norm: bool = False,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        require_integer("in_features", in_features, 1)
+        require_integer("out_features", out_features, 1)
+        require_type("residual_after_norm", residual_after_norm, bool, "a bool")
+        self.in_features, self.out_features, self.residual_after_norm = in_features, out_features, residual_after_norm
+        factory = {"device": device, "dtype": dtype}
+        self.weight, self.bias = _layer(in_features, out_features, bias, factory)
+        self.norm = _norm(norm, out_features, elementwise_affine, norm_bias, factory)
+        self._reset_layers()
+
+    def _layers(self) -> Iterator[tuple[Tensor, Tensor | None]]:
+        yield self.weight, self.bias
+
+    def forward(
+        self, x: Tensor, residual: Tensor | None = None, *, return_prenorm: bool = False
+    ) -> Tensor | tuple[Tensor, Tensor]:
+        options = {"residual_after_norm": self.residual_after_norm, "return_prenorm": return_prenorm}
+        return linear_norm(x, self.weight, self.bias, norm=self.norm(), residual=residual, **options)
+
+
+class LinearNormLinear(_WithLayers):
+    """`linear_norm_linear`."""
+
+    def __init__(
+        self,
+        in_features: int,
+        hidden_features: int,
+        out_features: int,
+        bias: bool = True,
+        *,
+        norm: Norm | str,
+        elementwise_affine: bool = True,
+        norm_bias: bool = True,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        require_integer("in_features", in_features, 1)
+        require_integer("hidden_features", hidden_features, 1)
+        require_integer("out_features", out_features, 1)
+        self.in_features, self.hidden_features, self.out_features = in_features, hidden_features, out_features
+        factory = {"device": device, "dtype": dtype}
+        self.weight1, self.bias1 = _layer(in_features, hidden_features, bias, factory)
+        self.weight2, self.bias2 = _layer(hidden_features, out_features, bias, factory)
+        self.norm = _norm(norm, hidden_features, elementwise_affine, norm_bias, factory)
+        self._reset_layers()
+
+    def _layers(self) -> Iterator[tuple[Tensor, Tensor | None]]:
+        yield self.weight1, self.bias1
+        yield self.weight2, self.bias2
+
+    def forward(
+        self, x: Tensor, residual: Tensor | None = None, *, return_prenorm: bool = False
+    ) -> Tensor | tuple[Tensor, Tensor]:
+        layers = self.weight1, self.weight2, self.bias1, self.bias2
+        return linear_norm_linear(x, *layers, norm=self.norm(), residual=residual, return_prenorm=return_prenorm)
