@@ -53,7 +53,7 @@ PROBLEMS = {
 }
 
 # With every option on at once, this backward parks one scalar for the length of a sequence.
-SPILLED_BYTES = {"everything-64": 4}
+SPILLED_BYTES = {"everything-128": 4}
 
 
 def compile_kernels(name, folder):

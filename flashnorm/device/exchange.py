@@ -27,8 +27,8 @@ class ClusterExchange:
     """The shared memory for `warps` warps. No CTA may exit before a cluster barrier that follows the last round."""
 
     def __init__(self, smem: cutlass.memory.SmemAllocator, warps: int, size: int, *, sends: bool = True) -> None:
-        self.size, self.sends = size, sends
-        self.slots = Int32(smem.allocate(warps * (size if sends else 1) * _WARP_BYTES, byte_alignment=16).toint())
+        self.size, self.sends, self.rank_bytes = size, sends, warps * _WARP_BYTES
+        self.slots = Int32(smem.allocate(self.rank_bytes * (size if sends else 1), byte_alignment=16).toint())
         self.arrived, self.consumed = Barriers(smem, warps, 1 if sends else size), Barriers(smem, warps, size)
 
     @staticmethod
@@ -46,9 +46,8 @@ class Round:
 
     def gather(self, values: list[Float32]) -> list[list[Float32]]:
         """Lane i of a quad gets the values of CTAs i and i + 4."""
-        exchange, lane = self.exchange, ptx.opaque(Int32(cute.arch.lane_idx()))
-        slots = exchange.slots + self.warp * ((self.count if exchange.sends else 1) * _WARP_BYTES)
-        slots += (lane >> 2) * _QUAD_BYTES
+        exchange, lane = self.exchange, ptx.fresh("laneid")
+        slots = exchange.slots + ((self.warp * 32 + lane) >> 2) * _QUAD_BYTES
         arrived, consumed = (Int32((x.first + self.warp).toint()) for x in (exchange.arrived, exchange.consumed))
         wanted = [(lane & 3) + first for first in range(0, self.count, 4)]
         ranks = [cutlass.min(rank, self.count - 1) for rank in wanted]
@@ -57,12 +56,12 @@ class Round:
 
         ptx.wait_for_peers(consumed, self.parity ^ 1)
         if exchange.sends:
-            own_slot = slots + cute.arch.block_idx_in_cluster() * _WARP_BYTES
-            exchange.arrived.expect(self.warp, self.count * 8 * 4 * len(values))
+            own_slot = slots + cute.arch.block_idx_in_cluster() * exchange.rank_bytes
+            ptx.expect_bytes(arrived, self.count * 8 * 4 * len(values), lane == 0)
             for rank, unclamped in zip(ranks, wanted, strict=True):
                 ptx.send(ptx.in_peer(own_slot, rank), values, ptx.in_peer(arrived, rank), unclamped < self.count)
-            cute.arch.mbarrier_wait(exchange.arrived.at(self.warp), self.parity)
-            return [ptx.load("shared", slots + rank * _WARP_BYTES, Float32, len(values)) for rank in ranks]
+            cute.arch.mbarrier_wait(exchange.arrived.first + self.warp, self.parity)
+            return [ptx.load("shared", slots + rank * exchange.rank_bytes, Float32, len(values)) for rank in ranks]
         ptx.store("shared", slots, values, wanted=(lane & 3) == 0)
         cute.arch.sync_warp()
         ptx.release_shared_to_cluster()

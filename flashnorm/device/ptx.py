@@ -120,6 +120,11 @@ def opaque(x: Int32) -> Int32:
     return _asm("mov.b32 $0, $1;", [Int32], x)[0]
 
 
+def fresh(special_register: str) -> Int32:
+    """Read here, so that nothing derived from it waits in a register."""
+    return _asm(f"mov.u32 $0, %{special_register};", [Int32])[0]
+
+
 def settled(x: Float32) -> Float32:
     """`x`, computed by now: the optimiser would delay it to its use, behind a wait that it could have overlapped."""
     return _asm("mov.b32 $0, $1;", [Float32], x)[0]
@@ -251,6 +256,10 @@ def in_peer(address: Int32, rank: Int32) -> Int32:
 def arrive_in_peer(barrier: Int32, rank: Int32, wanted: Boolean) -> None:
     text = "@$1 mbarrier.arrive.relaxed.cluster.shared::cluster.b64 _, [$0];"
     _asm(text, [], in_peer(barrier, rank), Boolean(wanted))
+
+
+def expect_bytes(barrier: Int32, size: int, wanted: Boolean) -> None:
+    _asm(f"@$0 mbarrier.arrive.expect_tx.shared.b64 _, [$1], {size};", [], Boolean(wanted), barrier)
 
 
 def send(address: Int32, values: Sequence[Float32], barrier: Int32, wanted: Boolean) -> None:

@@ -33,8 +33,6 @@ from flashnorm.device.sums import SumTile
 from flashnorm.device.tiles import WARP_ROWS, GlobalRows, Tile, WarpRows
 from flashnorm.device.transform import Transform
 
-HELPER_REGISTERS, GRADIENT_REGISTERS = 24, 240
-
 
 class Tensors(NamedTuple):
     dk: cute.Tensor  # (row, channel, head, batch), with a head for each share of a group
@@ -180,7 +178,7 @@ class BackwardCta(Invariant):
         when(self.warp == WARPS, self.find_work)
         cute.arch.sync_threads()
         if self.warp >= WARPS:
-            cute.arch.setmaxregister_decrease(HELPER_REGISTERS)
+            cute.arch.setmaxregister_decrease(self.variant.registers[1])
             if self.warp == WARPS + 3:
                 self.zero_unowned_rows()
             elif self.work.keys > 0:
@@ -191,7 +189,7 @@ class BackwardCta(Invariant):
                 else:
                     self.for_each_step(self.add_query_gradient)
         else:
-            cute.arch.setmaxregister_increase(GRADIENT_REGISTERS)
+            cute.arch.setmaxregister_increase(self.variant.registers[0])
             if self.work.keys > 0:
                 self.prepare_keys()
                 if const_expr(self.key_warps == WARPS):

@@ -79,6 +79,11 @@ class BackwardVariant(Features):
         return 64 if self.head_dim == 256 else 128
 
     @property
+    def registers(self) -> tuple[int, int]:
+        """For a thread of the two warpgroups, and of the helpers, who hold a tile's statistics."""
+        return (232, 40) if self.rows == 128 and self.shifts_by_mma else (240, 24)
+
+    @property
     def shifts_by_mma(self) -> bool:
         """Whether the tensor cores add softmax's offset and delta, where there is room for their operands."""
         return self.softmax and not self.softcap and self.rows in (64, 128)
