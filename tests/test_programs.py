@@ -24,6 +24,7 @@ def python(*arguments, **options):
     [
         (["examples/demo.py"], "All within"),
         (["examples/gradient_check.py"], "within twice the plain error"),
+        (["examples/linear_layers.py"], "gradients agree"),
         (["examples/train_pffn.py", "--steps", "200" if ON_HOPPER else "30"], "curves agree"),
     ],
 )
