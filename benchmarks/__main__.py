@@ -18,28 +18,25 @@ from flashnorm.runtime import gpu
 WORKLOADS = attention.WORKLOADS | linear.WORKLOADS
 
 
-def measure_contender(workload: Workload, name: str, runs: int = 30) -> dict[str, float]:
-    return {
-        "forward": timing.gpu_microseconds(partial(workload.forward, name), runs),
-        "train": timing.gpu_microseconds(partial(workload.train, name), runs),
-        "peak_bytes": timing.peak_bytes(partial(workload.train, name)),
-    }
+def measure(workload: Workload, names: list[str], runs: int = 30) -> dict[str, dict[str, float]]:
+    steps = {mode: {name: partial(getattr(workload, mode), name) for name in names} for mode in report.MODES}
+    times = {mode: timing.side_by_side(steps[mode], runs) for mode in steps}
+    return times | {"peak_bytes": {name: timing.peak_bytes(step) for name, step in steps["train"].items()}}
 
 
 def measure_workload(name: str) -> dict[str, Any]:
     torch.compiler.reset()
     workload = WORKLOADS[name](1)
-    result: dict[str, Any] = {"family": workload.family, "floor_bytes": workload.floor_bytes}
-    result |= {"forward": {}, "train": {}, "peak_bytes": {}}
+    figures = measure(workload, [*workload.contenders])
     for contender in workload.contenders:
-        print(f"  {contender:<26}", end="", flush=True)
-        figures = measure_contender(workload, contender)
-        print(f"forward {figures['forward']:6.0f} µs, training step {figures['train']:6.0f} µs", flush=True)
-        for key, value in figures.items():
-            result[key][contender] = value
-    del workload
+        forward, train = (figures[mode][contender] for mode in report.MODES)
+        print(f"  {contender:<26}forward {forward:6.0f} µs, training step {train:6.0f} µs", flush=True)
+    return {"family": workload.family, "floor_bytes": workload.floor_bytes, **figures}
+
+
+def measure_tenfold(name: str) -> dict[str, float]:
     torch.cuda.empty_cache()
-    return result | {"tenfold": measure_contender(WORKLOADS[name](10), OURS, runs=7)}
+    return {key: figures[OURS] for key, figures in measure(WORKLOADS[name](10), [OURS], runs=7).items()}
 
 
 def main() -> None:
@@ -67,9 +64,13 @@ def main() -> None:
             if name in WORKLOADS:
                 results["workloads"][name] = measure_workload(name)
             else:
-                title, heading, measure = STUDIES[name]
-                results["studies"].append({"title": title, "heading": heading, "rows": measure()})
-            (arguments.out / "results.json").write_text(json.dumps(results, indent=1) + "\n")
+                title, heading, study = STUDIES[name]
+                results["studies"].append({"title": title, "heading": heading, "rows": study()})
+        # Last, since these leave the GPU hot.
+        for name, workload in results["workloads"].items():
+            print(f"{name}, ten times the size", flush=True)
+            workload["tenfold"] = measure_tenfold(name)
+    (arguments.out / "results.json").write_text(json.dumps(results, indent=1) + "\n")
 
     tables = report.tables(results)
     (arguments.out / "results.md").write_text(tables, encoding="utf-8")

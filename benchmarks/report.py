@@ -52,7 +52,7 @@ def tables(results: Results) -> str:
         [name, *(f"{w['tenfold'][key] / best(w[key], 'fused'):.1f}" for key in (*MODES, "peak_bytes"))]
         for name, w in workloads.items()
     ]
-    text += f"\n## Growth with ten times the sequences\n\n{_table(['Workload', *MODES.values(), 'Memory'], rows)}"
+    text += f"\n## Growth with ten times the rows\n\n{_table(['Workload', *MODES.values(), 'Memory'], rows)}"
     for study in results["studies"]:
         header = [study["heading"], *next(iter(study["rows"].values()))]
         rows = [[label, *(f"{value:.0f}" for value in row.values())] for label, row in study["rows"].items()]

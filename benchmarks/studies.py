@@ -1,6 +1,7 @@
 """Measurements that each answer one question, as tables of µs: a label for each row, and a figure for each column."""
 
 from collections.abc import Callable
+from contextvars import ContextVar
 from functools import partial
 from unittest import mock
 
@@ -22,11 +23,10 @@ def head_sizes() -> Table:
     table = {}
     for head_dim in (64, 96, 128, 256):
         workload = softmax(LLM._replace(head_dim=head_dim), everywhere=False)
-        table[str(head_dim)] = {
-            f"{label}, {mode}": timing.gpu_microseconds(partial(getattr(workload, mode), name))
-            for mode in ("forward", "train")
-            for label, name in _BARE.items()
-        }
+        row = table[str(head_dim)] = {}
+        for mode in MODES:
+            steps = {f"{label}, {mode}": partial(getattr(workload, mode), name) for label, name in _BARE.items()}
+            row |= timing.side_by_side(steps)
     return table
 
 
@@ -57,7 +57,7 @@ def norm_rope() -> Table:
             "torch.compile": partial(torch.compile(plain_norm_rope, dynamic=False), x, weight, rope),
             "Copy": partial(torch.empty_like(x).copy_, x),
         }
-        table[label] = {name: timing.gpu_microseconds(step) for name, step in steps.items()}
+        table[label] = timing.side_by_side(steps)
     return table
 
 
@@ -102,11 +102,20 @@ def _beside_quack(depth: int, width: int) -> dict[str, float]:
         "`linear_norm_linear`": partial(flashnorm.linear_norm_linear, x, first, second, norm=norm),
         "`gemm_rms`, `gemm_norm_act`": between,
     }
-    return {name: timing.gpu_microseconds(step) for name, step in steps.items()}
+    return timing.side_by_side(steps)
 
 
 def quack() -> Table:
-    return {f"{depth} by {width}": _beside_quack(depth, width) for depth, width in linear.SIZES}
+    from quack.gemm_runtime import identity  # noqa: PLC0415
+
+    key_of = identity.semantic_value_key
+
+    def lenient_key_of(value: object, seen: set[object]) -> object:
+        return value.name if isinstance(value, ContextVar) else key_of(value, seen)
+
+    # quack 0.6.5 hashes what its epilogues refer to, and refuses a context variable of the DSL's.
+    with mock.patch.object(identity, "semantic_value_key", lenient_key_of):
+        return {f"{depth} by {width}": _beside_quack(depth, width) for depth, width in linear.SIZES}
 
 
 def host() -> Table:

@@ -11,18 +11,27 @@ Step = Callable[[], object]
 _SPIN_CYCLES = 4_000_000  # about 2 ms: long enough for the host to queue a whole training step
 
 
-def gpu_microseconds(step: Step, runs: int = 30) -> float:
-    """The median, by CUDA events. A spin kernel before each run keeps the host ahead of the GPU."""
-    for _ in range(3):
+def side_by_side(steps: dict[str, Step], runs: int = 30) -> dict[str, float]:
+    """Each step's median µs, by CUDA events. A spin kernel before each run keeps the host ahead of the GPU.
+
+    The steps take turns, in a rotating order: a GPU's clock depends on what it has just done.
+    """
+    for step in [*steps.values()] * 3:
         step()
-    events = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in range(runs)]
-    for start, end in events:
-        torch.cuda._sleep(_SPIN_CYCLES)
-        start.record()
-        step()
-        end.record()
+    names = [*steps]
+    events = {name: [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in range(runs)] for name in names}
+    for run in range(runs):
+        for name in names[run % len(names) :] + names[: run % len(names)]:
+            torch.cuda._sleep(_SPIN_CYCLES)
+            events[name][run][0].record()
+            steps[name]()
+            events[name][run][1].record()
     torch.cuda.synchronize()
-    return 1e3 * statistics.median(start.elapsed_time(end) for start, end in events)
+    return {name: 1e3 * statistics.median(start.elapsed_time(end) for start, end in events[name]) for name in names}
+
+
+def gpu_microseconds(step: Step, runs: int = 30) -> float:
+    return side_by_side({"": step}, runs)[""]
 
 
 def host_microseconds(step: Step, calls: int = 100, rounds: int = 9) -> float:

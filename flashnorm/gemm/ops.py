@@ -29,6 +29,11 @@ def in_slots(tensors: Sequence[Tensor | None]) -> list[Tensor | None]:
     return [*tensors, *[None] * (MOST_WEIGHTS - len(tensors))]
 
 
+def for_cublas(x: Tensor) -> Tensor:
+    """It takes strides of 32 bits."""
+    return x.contiguous() if x.dim() > 1 and x.stride(-2) >= 2**31 - 1 else x
+
+
 def _term_slots(terms: Sequence[tuple[Tensor, Tensor]]) -> list[Tensor | None]:
     """The upstream gradients, and then their weights."""
     return [tensor for side in zip(*terms, strict=True) for tensor in in_slots(side)]
@@ -42,8 +47,8 @@ def _matrix(x: Tensor, width: int, wanted: bool = True) -> Tensor:
     return x.new_empty((x.shape[0] if wanted else 0, width))
 
 
-def _statistics(x: Tensor, wanted: bool) -> Tensor:
-    return x.new_empty((2, x.shape[0] if wanted else 0), dtype=torch.float32)
+def _statistics(x: Tensor, wanted: bool, norm: NormFields) -> Tensor:
+    return x.new_empty((1 + norm.centred, x.shape[0] if wanted else 0), dtype=torch.float32)
 
 
 def _save(ctx: Any, norm: NormFields, *tensors: Tensor | None) -> None:
@@ -52,7 +57,9 @@ def _save(ctx: Any, norm: NormFields, *tensors: Tensor | None) -> None:
 
 
 def _restore(ctx: Any) -> tuple[NormFields, Sequence[Any]]:
+    """Unless the graph is retained, the caller can free each tensor by dropping it."""
     weight, bias, *tensors = ctx.saved_tensors
+    ctx.maybe_clear_saved_tensors()
     return NormFields(weight, bias, *ctx.norm_scalars), tensors
 
 
@@ -68,6 +75,7 @@ def _layer_gradients(upstream: Tensor | None, x: Tensor, weight: Tensor | None, 
         return None, None
     dweight = None
     if wanted[0]:
+        x, upstream = for_cublas(x), for_cublas(upstream)
         dweight = (x.T @ upstream).T if weight.stride(0) == 1 else upstream.T @ x
     return dweight, upstream.sum(0) if wanted[1] else None
 
@@ -158,7 +166,7 @@ norm_gradient = Operator(
 
 def _allocate_pre(for_backward: bool, fuses_backward: bool, x: Tensor, *rest: Any) -> Results:
     outputs = [_matrix(x, 0, False) if w is None else _matrix(x, w.shape[0]) for w in rest[:MOST_WEIGHTS]]
-    return *outputs, _statistics(x, for_backward)
+    return *outputs, _statistics(x, for_backward, NormFields(*rest[-5:]))
 
 
 def _run_pre(results: Results, for_backward: bool, fuses_backward: bool, x: Tensor, *rest: Any) -> None:
@@ -184,15 +192,16 @@ def _differentiate_pre(ctx: Any, *upstreams: Tensor | None) -> Gradients:
         dx, normalised, *dnorm = norm_gradient(x, statistics, None, False, wants_normalised, *slots, *norm)
     elif wants_normalised:
         normalised = rowwise.forward_op(None, *_as_tokens(x, norm)).squeeze(1)
+    del statistics
     layers = [
         _layer_gradients(dy, normalised, weights[i], wanted[i::MOST_WEIGHTS][:2])
         for i, dy in enumerate(upstreams[:MOST_WEIGHTS])
     ]
     del normalised
     if through_norm and not ctx.fuses_backward:
-        total = used[0][0] @ used[0][1]
+        total = for_cublas(used[0][0]) @ used[0][1]
         for dy, weight in used[1:]:
-            total.addmm_(dy, weight)
+            total.addmm_(for_cublas(dy), weight)
         dx, *dnorm = _rowwise_gradients(total, x, None, norm)
     return None, None, dx, *[dw for dw, _ in layers], *[db for _, db in layers], *_norm_gradients(norm, dnorm)
 
@@ -216,7 +225,7 @@ def _allocate_post(wants_prenorm: bool, late: bool, x: Tensor, weight: Tensor, *
 
 def _run_post(results: Results, wants_prenorm: bool, late: bool, x: Tensor, *rest: Any) -> None:
     weight, bias, residual, *norm = rest
-    results = (*results, _statistics(x, False))
+    results = (*results, _statistics(x, False, NormFields(*norm)))
     launch.post_norm(x, weight, bias, residual, NormFields(*norm), results, residual_after_norm=late)
 
 
@@ -227,7 +236,7 @@ def _save_post(ctx: Any, inputs: tuple[Any, ...], output: Results) -> None:
 
 def _first_layer_gradients(upstream: Tensor | None, x: Tensor, weight: Tensor, wanted: Sequence[bool]) -> Gradients:
     """Of its input too."""
-    dx = upstream @ weight if upstream is not None and wanted[0] else None
+    dx = for_cublas(upstream) @ weight if upstream is not None and wanted[0] else None
     return dx, *_layer_gradients(upstream, x, weight, wanted[1:])
 
 
@@ -236,6 +245,7 @@ def _differentiate_post(ctx: Any, upstream: Tensor | None, dh: Tensor | None) ->
     dnorm: list[Tensor] = []
     if upstream is not None:
         dh, *dnorm = _rowwise_gradients(upstream, h, dh, norm)
+    del h
     dresidual = (upstream if ctx.late else dh) if wanted[3] else None
     return None, None, *_first_layer_gradients(dh, x, weight, wanted), dresidual, *_norm_gradients(norm, dnorm)
 
@@ -255,8 +265,9 @@ linear_norm = _define(
 
 def _allocate_regrouped(for_backward: bool, wants_prenorm: bool, x: Tensor, weight1: Tensor, *rest: Any) -> Results:
     width, weight2 = weight1.shape[0], rest[2]
-    keeps_input = wants_prenorm or (for_backward and bool(NormFields(*rest[-5:]).parameters))
-    inner = _matrix(x, width), _matrix(x, width, keeps_input), _statistics(x, for_backward)
+    norm = NormFields(*rest[-5:])
+    keeps_input = wants_prenorm or (for_backward and bool(norm.parameters))
+    inner = _matrix(x, width), _matrix(x, width, keeps_input), _statistics(x, for_backward, norm)
     return _matrix(x, weight2.shape[0]), *inner
 
 
@@ -289,6 +300,7 @@ def _differentiate_regrouped(
     if terms and any([*wanted[:4], *wanted[6:8]]):
         slots = _term_slots(terms)
         dh, _, *dnorm = norm_gradient(normalised if h is None else h, statistics, dh, h is None, False, *slots, *norm)
+    del normalised, h, statistics
     first = _first_layer_gradients(dh, x, weight1, wanted)
     return None, None, *first, dh if wanted[3] else None, *second, *_norm_gradients(norm, dnorm)
 

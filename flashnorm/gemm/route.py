@@ -84,7 +84,7 @@ def linear_norm(
     """`late` puts the residual after the norm."""
     sizes = _sizes(x, [weight])
     if sizes is None or not _post_norm_pays(x, sizes, residual is not None and not late):
-        h = F.linear(x, weight, bias)
+        h = F.linear(ops.for_cublas(x), weight, bias)
         h = h if late or residual is None else h + residual
         return _normalise(h, norm, residual if late else None), h
     arguments = _rows(x), weight, bias, _rows(residual), *_fields(norm)

@@ -1,4 +1,4 @@
-"""The rows' statistics between a forward and its backward: fp32 [2, rows], the mean and rstd."""
+"""The rows' statistics between a forward and its backward: fp32 [1 or 2, rows], rstd and any mean."""
 
 from cutlass import Boolean, Int32, Int64, cute
 
@@ -12,15 +12,15 @@ def _address(saved: cute.Tensor, index: int, row: Int32) -> Int64:
 
 def save(saved: cute.Tensor, rows: list[Int32], statistics: Statistics, wanted: Boolean) -> None:
     """A tensor with no rows turns saving off."""
-    for index, values in enumerate(statistics[:2]):
+    for index, values in enumerate((statistics.rstd, statistics.mean)):
         for row, value in zip(rows, values or (), strict=False):
             ptx.store("global", _address(saved, index, row), [value], wanted & (row < saved.shape[1]))
 
 
 def load(saved: cute.Tensor, rows: list[Int32], *, centred: bool) -> Statistics:
     """Rows that do not exist get 0."""
-    mean, rstd = (
+    rstd, mean = (
         [ptx.load_or(0.0, _address(saved, index, row), row < saved.shape[1])[0] for row in rows] if wanted else []
-        for index, wanted in enumerate((centred, True))
+        for index, wanted in enumerate((True, centred))
     )
     return Statistics(mean or None, rstd)

@@ -15,8 +15,8 @@ FORWARD = "flashnorm.rowwise.norm_kernels:NormForward"
 BACKWARD = "flashnorm.rowwise.norm_kernels:NormBackward"
 SUM = "flashnorm.rowwise.sum_kernel:SumParameterGradients"
 
-# On one multiprocessor: whole waves at the usual occupancies. The backward has sums to write for each thread.
-_FORWARD_THREADS, _BACKWARD_THREADS = 3072, 1536
+# On one multiprocessor: whole waves at the usual occupancies, and just one if each thread has sums to write.
+_FORWARD_THREADS, _BACKWARD_THREADS, _SUMMING_THREADS = 3072, 1536, 512
 # The sum kernel has a CTA for every 32 results. With more terms for each than this, a first pass makes more results.
 _MOST_TERMS, _FIRST_RESULTS = 1536, 4096
 
@@ -51,8 +51,9 @@ class Call(NamedTuple):
         flat = gpu.flat(self.cu_seqlens), gpu.flat(self.weight), gpu.flat(self.bias)
         return (*flat, tables, self.eps, self.weight_offset, slots)
 
-    def slots(self, variant: Variant, threads: int = _BACKWARD_THREADS) -> int:
-        """How many tokens the grid takes at a time, with `threads` on each multiprocessor."""
+    def slots(self, variant: Variant, threads: int | None = None) -> int:
+        """How many tokens the grid takes at a time, with `threads` on each multiprocessor, or the backward's."""
+        threads = threads or (_SUMMING_THREADS if self.parameters else _BACKWARD_THREADS)
         heads, head_dim = self.x.shape[-2:]
         wanted = threads * gpu.multiprocessors(self.x.get_device()) // (heads * _lanes(variant))
         return max(min(self.x.numel() // (heads * head_dim), wanted), 1)

@@ -105,6 +105,9 @@ def _differentiate(thread: RowThread, rows: Sequence[cute.Tensor | None], mSums:
     def step(index: Int32) -> None:
         token = thread.token(index)
         x, gradient = None if mX is None else thread.read(mX, token), thread.read(mUpstream, token)
+        if mX is not None and not thread.variant.wide_upstream:  # too few bytes would be in flight
+            for tensor in (mX, mUpstream):
+                thread.prefetch(tensor, thread.token(index + thread.settings.slots))
         turn = thread.rotation(token)
         gradient = gradient if early else turn(gradient, True)
         if x is not None:

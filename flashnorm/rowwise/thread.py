@@ -153,6 +153,10 @@ class RowThread(Invariant):
             for j, address in enumerate(self._addresses(tensor, token))
         ]
 
+    def prefetch(self, tensor: cute.Tensor, token: Token) -> None:
+        for j, address in enumerate(self._addresses(tensor, token)):
+            ptx.prefetch_to_l2(address, token.owned & self.has(j))
+
     def source(self, loaded: list[Vector]) -> Source:
         if len(loaded) * self.layout.vector <= 16:
             return [[vector.values()] for vector in loaded].__getitem__

@@ -219,7 +219,9 @@ def test_scores_that_keep_rising_or_falling(dtype, slope):
 @pytest.mark.parametrize("scale", [-0.125, 0.0, 30.0])
 def test_unusual_scales(problem, scale):
     tensors = problem.tensors("cuda")
-    assert_rule(with_options(problem, softmax_scale=scale, window_size=(150, 20)), tensors)
+    # At this scale, a GDPA row whose only key has a score near 0 would decide both sides of the rule.
+    right = 120 if scale == 30 and "activation" in problem.options else 20
+    assert_rule(with_options(problem, softmax_scale=scale, window_size=(150, right)), tensors)
 
 
 @each_packed

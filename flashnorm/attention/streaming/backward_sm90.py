@@ -160,6 +160,7 @@ class BackwardCta(Invariant):
         self.sDq = SumTile.allocate(smem, *variant.share, 2)
         if variant.shifts_by_mma:
             self.sShifts = Tile.allocate(smem, variant.rows, shifts.TERMS, cutlass.BFloat16, 2 * variant.stages)
+            self.sHalves = Tile.allocate(smem, 64, shifts.TERMS, cutlass.BFloat16)
         self.columns = StagedChannels.allocate(smem, variant.rows, 3 * variant.stages)
         staged = [None if dtype is None else StagedChannels.allocate(smem, size) for dtype in variant.parameter_dtypes]
         self.norms = Norms(variant, settings, staged)
@@ -167,13 +168,13 @@ class BackwardCta(Invariant):
         self.keys_loaded = {place: Barriers(smem, 1, 1) for place in (K, V)}
         self.loaded = Barriers(smem, variant.stages, 2, every_lane=True)
         self.free = Barriers(smem, variant.stages, WARPS, every_lane=True)
-        self.ds_written, self.cleared = Barriers(smem, 2, WARPS), Barriers(smem, 1, WARPS)
-        self.ds_free = Barriers(smem, 2, WARPS)
+        self.cleared, self.finished = (Barriers(smem, 1, WARPS, every_lane=True) for _ in range(2))
+        self.ds_written, self.ds_free = (Barriers(smem, 2, WARPS) for _ in range(2))
         self.dq_staged, self.dq_free = Barriers(smem, 2, WARPS // 2), Barriers(smem, 2, 1)
 
     @cute.jit
     def run(self) -> None:
-        results = [self.ds_written, self.ds_free, self.dq_staged, self.dq_free]
+        results = [self.ds_written, self.ds_free, self.dq_staged, self.dq_free, self.finished]
         initialise_barriers([*self.keys_loaded.values(), self.loaded, self.free, self.cleared, *results])
         when(self.warp == WARPS, self.find_work)
         cute.arch.sync_threads()
@@ -354,6 +355,8 @@ class BackwardCta(Invariant):
         return self.norms.transform(place, rows, self.work.batch, *self.own_keys())
 
     def prepare_keys(self) -> None:
+        if self.variant.shifts_by_mma:
+            shifts.fill_with_halves(self.sHalves)
         if any(self.norms.staged):
             self.norms.stage(Int32(0), self.work.key_head)
             sync_both()
@@ -377,8 +380,10 @@ class BackwardCta(Invariant):
             last = QueryGradient(self, self.work.steps)
             last.start()
             last.finish(still_running=0)
+        # After these, both warpgroups are through with K, and TMA with the buffer that the parameters' sums will take.
+        self.finished.arrive(Int32(0))
+        self.finished.wait(Int32(0))
         for warpgroup in cutlass.range_constexpr(2):
-            # Then both are through with K, and TMA with the buffer that the parameters' sums will take.
             self.dq_free.wait_for_previous(2 * self.work.steps + warpgroup)
         if const_expr(not self.variant.packed):
             self.join_pieces(sums)

@@ -146,7 +146,7 @@ class TileStep:
         result, own_keys = mma.accumulator(self.variant.rows), self.cta.sKV[place].row_block(self.cta.key_warp >> 2)
         mma.start(result, own_keys, queries.tensor(), accumulate=False, transpose_b=True)
         if self.variant.shifts_by_mma:
-            shifts.start_adding(result, self.cta.shifts(self.use, place))
+            shifts.start_adding(result, self.cta.sHalves, self.cta.shifts(self.use, place))
         return result
 
     def visible_bits(self) -> list[Int32]:

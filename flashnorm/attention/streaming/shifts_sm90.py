@@ -7,7 +7,7 @@ all of an fp32's digits.
 from cutlass import BFloat16, Boolean, Float32, Int32, cute
 
 from flashnorm.device import mma_sm90 as mma
-from flashnorm.device import ptx, tiles
+from flashnorm.device import ptx
 from flashnorm.device.tiles import Tile
 
 TERMS = 16  # the columns of a tile of shifts, which has a row for each column of the accumulator
@@ -27,6 +27,10 @@ def put(shifts: Tile, column: Int32, value: Float32, wanted: Boolean) -> None:
         ptx.store("shared", shifts.address + column * 32 + ((vector ^ (column >> 2)) & 1) * 16, words, wanted)
 
 
-def start_adding(accumulator: cute.Tensor, shifts: Tile) -> None:
-    halves = tiles.operand_registers([[Int32(_HALVES)] * 4], BFloat16)
-    mma.start(accumulator, halves, shifts.tensor(), accumulate=True, transpose_b=True)
+def fill_with_halves(halves: Tile) -> None:
+    """For two warpgroups, and a tile of 64 rows. The assembler may set a constant in registers after its MMA."""
+    ptx.store("shared", halves.address + 8 * Int32(cute.arch.thread_idx()[0]), [Int32(_HALVES)] * 2)
+
+
+def start_adding(accumulator: cute.Tensor, halves: Tile, shifts: Tile) -> None:
+    mma.start(accumulator, halves.tensor(), shifts.tensor(), accumulate=True, transpose_b=True)
