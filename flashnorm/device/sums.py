@@ -62,6 +62,16 @@ class SumTile(Invariant):
                         offset = (PIECE_COLUMNS * j + 8 * upper) * _ROW_BYTES
                         ptx.store("shared", address + offset, [piece[half][2 * upper + odd]], wanted)
 
+    def clear_rows_from(self, first: Int32, columns: Sequence[Int32]) -> None:
+        """In the 16 columns from each of `columns` on, which this warp has just put."""
+        cute.arch.sync_warp()
+        lane = ptx.opaque(lane_index())
+        for column in columns:
+            vector = (((column & 16) >> 2) + (lane & 3)) ^ (lane >> 2)
+            start = self.address + ((column >> 5) * self.rows + (lane >> 2)) * _ROW_BYTES + (vector << 4)
+            for done in range(0, self.rows, 8):
+                ptx.store("shared", start + done * _ROW_BYTES, [Float32(0.0)] * 4, (lane >> 2) + done >= first)
+
     def start_adding(
         self, destination: tma.Descriptor, batch: Int32, head: Int32, row: Int32, column: int, columns: int
     ) -> None:

@@ -28,7 +28,7 @@ from flashnorm.gemm.pipeline_sm90 import Operands, Pipeline, stages_beside
 from flashnorm.gemm.schedule import Grid, Schedule
 from flashnorm.gemm.variant import MMA_WARPS, TILE_ROWS, PreNormVariant
 
-HELPER_REGISTERS, MMA_REGISTERS = 56, 224
+HELPER_REGISTERS, MMA_REGISTERS = 40, 232
 
 
 class Layer(NamedTuple):
@@ -204,7 +204,7 @@ class PreNormCta(Invariant):
 
         for first in range(0, self.blocks, at_once):
             blocks, words = range(first, first + at_once), {}
-            for j in range(first * per_block, blocks.stop * per_block):
+            for j in ptx.paced(range(first * per_block, blocks.stop * per_block), 2, per_block * at_once):
                 terms = [None if staged is None else staged(j) for staged in self.terms]
                 words[j] = tiles.pack_piece(apply_lazily(pieces[j], shifted, *terms), self.mX.element_type)
             cute.arch.cp_async_bulk_wait_group(self.buffers // at_once - 1, read=True)

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 
 from cutlass import Boolean, Float32, Int32, Int64, cute
 
-from flashnorm.attention.features import NO_LIMIT, UPSTREAM, K, Q, V
+from flashnorm.attention.features import UPSTREAM, K, Q, V
 from flashnorm.attention.scores import ScoreFunction, Visibility, hide
 from flashnorm.attention.streaming import shifts_sm90 as shifts
 from flashnorm.device import mma_sm90 as mma
@@ -109,8 +109,8 @@ class TileStep:
             mma.wait()
             if scores is None:
                 cute.arch.barrier(barrier_id=_SLOPES_WRITTEN, number_of_threads=32 * WARPS)
-            dS = []
-            for j, piece in enumerate(ptx.paced(tiles.read_accumulator(dP), every=2, total=len(self.pieces))):
+            dS, at_once = [], 1 if self.variant.packed else 2  # for want of registers
+            for j, piece in enumerate(ptx.paced(tiles.read_accumulator(dP), every=at_once, total=len(self.pieces))):
                 dS.append(self.score_gradient(j, piece, self.own_rows if scores is None else slopes))
                 if scores is not None:
                     rounded.append(weights.words(j))
@@ -223,24 +223,16 @@ class QueryGradient:
         when(self.use > 0, self.stage)
 
     def stage(self) -> None:
-        cta, number, rows = self.cta, 2 * (self.use - 1) + self.cta.warpgroup, self.variant.rows
+        cta, size, number = self.cta, self.variant.head_dim, 2 * (self.use - 1) + self.cta.warpgroup
+        tile, first = cta.sDq.nth(cta.warpgroup), (cta.warp & 3) * WARP_ROWS - (32 * cta.warpgroup if size == 96 else 0)
+        channels, own = [first + 64 * index for index in range(len(self.accumulators))], size != 96 or first >= 0
         cta.dq_free.wait_for_previous(number)
+        for channel, accumulator in zip(channels, self.accumulators, strict=True):
+            tile.put_transposed(channel, tiles.read_accumulator(accumulator), own)
         if self.variant.packed:
-            queries = cta.work.queries - (cta.work.end_tile - 1) * rows  # in the tile that the first steps take
-            either((self.use <= cta.heads) & (queries < rows), lambda partial: self.put(queries if partial else None))
-        else:
-            self.put(None)
+            # The rows beyond go to the next sequence, and are 0 only if no key is NaN. The first steps have that tile.
+            queries = cta.work.queries - (cta.work.end_tile - 1) * self.variant.rows
+            queries -= cta.warpgroup * (self.variant.rows - tile.rows)
+            when((self.use <= cta.heads) & (queries < tile.rows) & own, lambda: tile.clear_rows_from(queries, channels))
         ptx.fence_for_async_proxy()
         cta.dq_staged.arrive(number)
-
-    def put(self, queries: Int32 | None) -> None:
-        cta, size, rows = self.cta, self.variant.head_dim, self.variant.share[0]
-        for index, accumulator in enumerate(self.accumulators):
-            pieces: list[Piece] = tiles.read_accumulator(accumulator)
-            if queries is not None:
-                # The rows beyond go to the next sequence, and are 0 only if no key is NaN.
-                own = queries - cta.warpgroup * (self.variant.rows - rows)
-                bits = Visibility(Int32(0), own, (Int32(NO_LIMIT),) * 2, 0, rows).bits()
-                pieces = [hide(j, piece, bits, 0.0) for j, piece in enumerate(pieces)]
-            channel = 64 * index + (cta.warp & 3) * WARP_ROWS - (32 * cta.warpgroup if size == 96 else 0)
-            cta.sDq.nth(cta.warpgroup).put_transposed(channel, pieces, size != 96 or channel >= 0)

@@ -85,8 +85,9 @@ class BackwardVariant(Features):
 
     @property
     def shifts_by_mma(self) -> bool:
-        """Whether the tensor cores add softmax's offset and delta, where there is room for their operands."""
-        return self.softmax and not self.softcap and self.rows in (64, 128)
+        """Whether the tensor cores add softmax's offset and delta, where registers and shared memory allow."""
+        fits = self.rows == 128 or (self.rows == 64 and not self.packed)
+        return self.softmax and not self.softcap and fits
 
     @property
     def share(self) -> tuple[int, int]:
