@@ -58,6 +58,10 @@ def main() -> None:
         "workloads": {},
         "studies": [],
     }
+
+    def save() -> None:
+        (arguments.out / "results.json").write_text(json.dumps(results, indent=1) + "\n")
+
     with flashnorm.backend("fused"):
         for number, name in enumerate(names, 1):
             print(f"[{number}/{len(names)}] {name}", flush=True)
@@ -66,11 +70,12 @@ def main() -> None:
             else:
                 title, heading, study = STUDIES[name]
                 results["studies"].append({"title": title, "heading": heading, "rows": study()})
+            save()
         # Last, since these leave the GPU hot.
         for name, workload in results["workloads"].items():
             print(f"{name}, ten times the size", flush=True)
             workload["tenfold"] = measure_tenfold(name)
-    (arguments.out / "results.json").write_text(json.dumps(results, indent=1) + "\n")
+            save()
 
     tables = report.tables(results)
     (arguments.out / "results.md").write_text(tables, encoding="utf-8")

@@ -1,7 +1,6 @@
 """Measurements that each answer one question, as tables of µs: a label for each row, and a figure for each column."""
 
 from collections.abc import Callable
-from contextvars import ContextVar
 from functools import partial
 from unittest import mock
 
@@ -111,9 +110,12 @@ def quack() -> Table:
     key_of = identity.semantic_value_key
 
     def lenient_key_of(value: object, seen: set[object]) -> object:
-        return value.name if isinstance(value, ContextVar) else key_of(value, seen)
+        try:
+            return key_of(value, seen)
+        except TypeError:
+            return type(value).__qualname__
 
-    # quack 0.6.5 hashes what its epilogues refer to, and refuses a context variable of the DSL's.
+    # quack 0.6.5 hashes what its epilogues refer to, and refuses some of the DSL's own objects.
     with mock.patch.object(identity, "semantic_value_key", lenient_key_of):
         return {f"{depth} by {width}": _beside_quack(depth, width) for depth, width in linear.SIZES}
 

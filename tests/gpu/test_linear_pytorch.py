@@ -1,5 +1,6 @@
 """The GEMM kernels under PyTorch's own machinery."""
 
+import gc
 from dataclasses import replace
 
 import pytest
@@ -71,6 +72,7 @@ def test_only_the_last_result_is_used(family):
 def test_nothing_is_kept_without_gradients(problem, mode):
     tensors = problem.tensors("cuda")
     expected, leaves = problem.run(flashnorm, tensors)["out0"], leaves_of(tensors)
+    gc.collect()  # or an earlier test's tensors could be freed in between
     before = torch.cuda.memory_stats()["requested_bytes.all.current"]
     with mode():
         outputs = problem.call(flashnorm, tensors | leaves)

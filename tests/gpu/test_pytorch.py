@@ -1,5 +1,6 @@
 """The kernels under PyTorch's own machinery."""
 
+import gc
 import os
 import subprocess
 import sys
@@ -56,6 +57,7 @@ def test_any_one_input_alone_can_want_a_gradient(problem):
 def test_nothing_is_kept_without_gradients(problem, mode):
     tensors, packing = problem.tensors("cuda"), problem.packing("cuda")
     expected, leaves = problem.run(flashnorm, tensors)["out"], leaves_of(tensors)
+    gc.collect()  # or an earlier test's tensors could be freed in between
     before = torch.cuda.memory_stats()["requested_bytes.all.current"]
     with mode():
         out = problem.call(flashnorm, tensors | leaves, packing)

@@ -4,6 +4,7 @@ import os
 import shutil
 import subprocess
 import sys
+from unittest import mock
 
 import pytest
 import torch
@@ -15,7 +16,11 @@ from tests.problems import FAMILIES
 
 def run_kernels(family):
     problem = (FAMILIES | LINEAR_FAMILIES)[family]
-    with flashnorm.backend("fused"), routed(fused=True):
+    # cuBLAS's kernels for the weights' gradients crash racecheck.
+    on_cpu = mock.patch.object(
+        torch.Tensor, "__matmul__", lambda a, b: torch.mm(a.cpu().float(), b.cpu().float()).to(a)
+    )
+    with flashnorm.backend("fused"), routed(fused=True), on_cpu:
         problem.run(flashnorm, problem.tensors("cuda"))
     torch.cuda.synchronize()
 

@@ -431,7 +431,8 @@ class BackwardCta(Invariant):
     def write_parameter_sums(self) -> None:
         present = [index for index in range(2 * K, 2 * OUT) if self.norms.staged[index] is not None]
         if present:
-            sync_both()
+            self.finished.arrive(Int32(1))
+            self.finished.wait(Int32(1))
         sums, channel = self.tensors.parameter_sums, Int32(cute.arch.thread_idx()[0])
         wanted, channel = channel < self.variant.head_dim, cutlass.min(channel, self.variant.head_dim - 1)
         for rank, index in enumerate(present):
