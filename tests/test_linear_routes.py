@@ -42,6 +42,7 @@ def operators_of(problem):
         (("norm_linear", 65536, 512, (512,) * 4, RMS), ROWWISE),
         (("norm_linear", 65536, 512, (500,), RMS), ROWWISE),
         (("norm_linear", 65536, 16384, (1024,), RMS), ["norm_linear", *ROWWISE]),
+        (("linear_norm", 1024, 1024, (3072,), LAYER), ROWWISE),
         (("linear_norm", 16384, 1024, (8192,), LAYER), ["linear_norm", "norm_rope_backward"]),
         (("linear_norm", 16384, 1024, (16384,), LAYER), ROWWISE),
         (("linear_norm", 16384, 4096, (6144,), LAYER), ROWWISE),

@@ -70,12 +70,14 @@ def post_norm_wave(depth: int, width: int, multiprocessors: int) -> tuple[int, .
 
 
 def pays(wave: Wave, rows: int, depth: int, width: int, saved_moves: int) -> bool:
-    """Whether a fused product beats cuBLAS's, whose finer tiles waste half a wave, plus `saved_moves` values moved."""
+    """Whether a fused product beats cuBLAS's plus `saved_moves` values moved. Its finer tiles waste half a wave, but no
+    more than a quarter of the work."""
     tile = TILE_ROWS * wave.columns * depth
     waves = ((rows + TILE_ROWS - 1) // TILE_ROWS * wave.tiles_in_row + wave.ctas - 1) // wave.ctas
     fused = waves * (wave.multiprocessors * tile * (100 + _SLOWDOWN_PERCENT) // 100) + _START
-    unfused = rows * width * depth + wave.multiprocessors * tile // 2 + saved_moves * _MOVE
-    return bool(rows > 0) and bool(fused < unfused)
+    work = rows * width * depth
+    excess = fused - work - saved_moves * _MOVE
+    return bool(rows > 0) and bool(excess < wave.multiprocessors * tile // 2) and bool(4 * excess < work)
 
 
 def _cells(tiling: Tiling, rows: int, tiles: int) -> tuple[int, int]:

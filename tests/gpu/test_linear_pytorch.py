@@ -71,7 +71,8 @@ def test_only_the_last_result_is_used(family):
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
 def test_nothing_is_kept_without_gradients(problem, mode):
     tensors = problem.tensors("cuda")
-    expected, leaves = problem.run(flashnorm, tensors)["out0"], leaves_of(tensors)
+    leaves = leaves_of(tensors)
+    expected = problem.call(flashnorm, leaves)[0].detach()
     gc.collect()  # or an earlier test's tensors could be freed in between
     before = torch.cuda.memory_stats()["requested_bytes.all.current"]
     with mode():

@@ -56,13 +56,14 @@ def test_any_one_input_alone_can_want_a_gradient(problem):
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
 def test_nothing_is_kept_without_gradients(problem, mode):
     tensors, packing = problem.tensors("cuda"), problem.packing("cuda")
-    expected, leaves = problem.run(flashnorm, tensors)["out"], leaves_of(tensors)
+    leaves = leaves_of(tensors)
     gc.collect()  # or an earlier test's tensors could be freed in between
     before = torch.cuda.memory_stats()["requested_bytes.all.current"]
     with mode():
         out = problem.call(flashnorm, tensors | leaves, packing)
     assert torch.cuda.memory_stats()["requested_bytes.all.current"] - before == out.nbytes
-    assert torch.equal(out, expected)
+    # Last, since autograd's thread can free a backward's tensors after it has returned.
+    assert torch.equal(out, problem.run(flashnorm, tensors)["out"])
 
 
 @each_packed

@@ -1,5 +1,6 @@
 """compute-sanitizer over every kernel."""
 
+import contextlib
 import os
 import shutil
 import subprocess
@@ -14,13 +15,28 @@ from tests.linear_problems import LINEAR_FAMILIES, routed
 from tests.problems import FAMILIES
 
 
+def on_cpu(product):
+    def run(*matrices, out=None):
+        result = product(*(x.cpu().float() for x in matrices)).to(matrices[0])
+        return result if out is None else out.copy_(result)
+
+    return run
+
+
+@contextlib.contextmanager
+def without_cublas():
+    """Its kernels crash racecheck."""
+    with (
+        mock.patch.object(torch.Tensor, "__matmul__", on_cpu(torch.mm)),
+        mock.patch.object(torch, "mm", on_cpu(torch.mm)),
+        mock.patch.object(torch, "addmm", on_cpu(torch.addmm)),
+    ):
+        yield
+
+
 def run_kernels(family):
     problem = (FAMILIES | LINEAR_FAMILIES)[family]
-    # cuBLAS's kernels for the weights' gradients crash racecheck.
-    on_cpu = mock.patch.object(
-        torch.Tensor, "__matmul__", lambda a, b: torch.mm(a.cpu().float(), b.cpu().float()).to(a)
-    )
-    with flashnorm.backend("fused"), routed(fused=True), on_cpu:
+    with flashnorm.backend("fused"), routed(fused=True), without_cublas():
         problem.run(flashnorm, problem.tensors("cuda"))
     torch.cuda.synchronize()
 
