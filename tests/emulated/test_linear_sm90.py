@@ -3,10 +3,13 @@
 from dataclasses import replace
 
 import pytest
+import torch
 
+import flashnorm
 from flashnorm.verify import accuracy
 from tests.emulated.common import run_on_hopper, verdicts_on_hopper
 from tests.emulator.machine import Settings
+from tests.emulator.routes import flashnorm_on_hopper
 from tests.linear_problems import LINEAR_FAMILIES, TROUBLES, each_linear, random_linear_problem, routed, troubled
 from tests.problems import assert_identical, assert_passed
 
@@ -54,3 +57,19 @@ def test_hard_values(family, trouble):
 @pytest.mark.parametrize("seed", range(16))
 def test_random_options_and_shapes(seed):
     assert_passed(verdicts_on_hopper(random_linear_problem(seed, most=700), Settings(seed, multiprocessors=6)))
+
+
+def test_views_as_inputs_and_a_result_changed_in_place():
+    def results(library, dtype):
+        torch.manual_seed(0)
+        leaves = [torch.randn(shape).bfloat16().to(dtype).requires_grad_() for shape in ((1, 64), (72, 64), (64, 8))]
+        x, first, second = leaves
+        outputs = library.norm_linear(x.expand(2, 5, 64), [first, second.T], norm=flashnorm.Norm("rms"))
+        out = torch.cat([output.mul_(2) for output in outputs], -1)
+        return out.detach(), *torch.autograd.grad(out, leaves, torch.randn(out.shape).bfloat16().to(dtype))
+
+    with flashnorm_on_hopper():
+        ours = results(flashnorm, torch.bfloat16)
+    plain, exact = (results(flashnorm.reference, dtype) for dtype in (torch.bfloat16, torch.float64))
+    errors = ([accuracy.Error.of(x, truth) for x in pair] for *pair, truth in zip(ours, plain, exact, strict=True))
+    assert_passed([accuracy.Verdict(name, *pair) for name, pair in zip(("out", "dx", "dw", "dv"), errors, strict=True)])
