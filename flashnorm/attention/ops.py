@@ -9,7 +9,7 @@ from torch import Tensor
 from flashnorm.attention.call import DIFFERENTIABLE, SCHEMA, TENSORS, Call
 from flashnorm.attention.resident import launch as resident_launch
 from flashnorm.attention.streaming import launch as streaming_launch
-from flashnorm.runtime.library import Operator
+from flashnorm.runtime.library import Operator, wants_gradient
 
 
 def _define(name: str, launch: ModuleType) -> Operator:
@@ -62,6 +62,5 @@ streaming = _define("streaming_attention", streaming_launch)
 
 def run(operator: Operator, fields: tuple[Any, ...]) -> Tensor:
     """`fields` are those of a Call."""
-    wants_gradient = torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in fields[:DIFFERENTIABLE])
-    out: Tensor = operator(wants_gradient, *fields)[0]
+    out: Tensor = operator(wants_gradient(fields[:DIFFERENTIABLE]), *fields)[0]
     return out

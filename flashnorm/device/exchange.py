@@ -16,8 +16,13 @@ _QUAD_BYTES = 16  # two values for each of a quad's two rows
 _WARP_BYTES = 8 * _QUAD_BYTES
 
 
+def _ranks(lane: Int32, count: int) -> list[Int32]:
+    """Lane i of a quad has the parts i, i + 4 and so on. Its last may not exist."""
+    return [(lane & 3) + first for first in range(0, count, 4)]
+
+
 def _total(parts: list[list[Float32]], count: int) -> list[Float32]:
-    """Lane i of a quad has the parts i, i + 4 and so on. The order of the sum is the same in all CTAs."""
+    """The order of the sum is the same in all CTAs."""
     lane_in_quad, spare = Int32(cute.arch.lane_idx()) & 3, count % 4
     last = [ptx.select(lane_in_quad < spare, x, 0.0) for x in parts[-1]] if spare else parts[-1]
     return quad_total([sum(others, x) for x, *others in zip(last, *parts[:-1], strict=True)])
@@ -49,7 +54,7 @@ class Round:
         exchange, lane = self.exchange, ptx.fresh("laneid")
         slots = exchange.slots + ((self.warp * 32 + lane) >> 2) * _QUAD_BYTES
         arrived, consumed = (Int32((x.first + self.warp).toint()) for x in (exchange.arrived, exchange.consumed))
-        wanted = [(lane & 3) + first for first in range(0, self.count, 4)]
+        wanted = _ranks(lane, self.count)
         ranks = [cutlass.min(rank, self.count - 1) for rank in wanted]
         peer, signals = cutlass.min(lane, self.count - 1), lane < self.count
         self._unacknowledged = (consumed, peer, signals)
@@ -57,6 +62,7 @@ class Round:
         ptx.wait_for_peers(consumed, self.parity ^ 1)
         if exchange.sends:
             own_slot = slots + cute.arch.block_idx_in_cluster() * exchange.rank_bytes
+            # Not `Barriers.expect`, with which the resident backward spills.
             ptx.expect_bytes(arrived, self.count * 8 * 4 * len(values), lane == 0)
             for rank, unclamped in zip(ranks, wanted, strict=True):
                 ptx.send(ptx.in_peer(own_slot, rank), values, ptx.in_peer(arrived, rank), unclamped < self.count)
@@ -97,7 +103,7 @@ class MemoryRound:
         slots = self.slots + Int64((lane >> 2) * _QUAD_BYTES)
         words = [ptx.bits_of(x) & -2 | self.tag for x in values]
         ptx.store("relaxed.gpu.global", slots + Int64(self.rank * _WARP_BYTES), words, (lane & 3) == 0)
-        ranks = [cutlass.min((lane & 3) + first, self.count - 1) for first in range(0, self.count, 4)]
+        ranks = [cutlass.min(rank, self.count - 1) for rank in _ranks(lane, self.count)]
         parts = [ptx.poll(slots + Int64(rank * _WARP_BYTES), len(values), self.tag) for rank in ranks]
         return [[ptx.float_of(word & -2) for word in part] for part in parts]
 

@@ -48,8 +48,7 @@ def _checked_residual(residual: Tensor | None, width: int, x: Tensor, dtype: tor
 
 def _check_norm(norm: Norm, width: int, x: Tensor) -> None:
     require_type("norm", norm, Norm, "a flashnorm.Norm")
-    if norm.across_heads:
-        raise ValueError("norm.across_heads must be False in a linear layer, which has no heads, got True")
+    checks.check_has_no_heads(norm)
     checks.check_parameters("norm", norm, "x", x, [(width,)])
 
 
@@ -66,24 +65,23 @@ def norm_linear(
     if isinstance(weight, Tensor):
         if bias is not None and not isinstance(bias, Tensor):
             raise TypeError(f"bias must be a tensor or None, since weight is one tensor, got {type(bias).__name__}")
-        weight, bias = _checked_layer("", weight, bias, x.shape[-1], x, dtype)
-        weights, biases = [weight], [bias]
+        layers = [_checked_layer("", weight, bias, x.shape[-1], x, dtype)]
     else:
         lists = (list, tuple, torch.nn.ParameterList)
         require_type("weight", weight, lists, "a tensor or a sequence of tensors")
         require_type("bias", bias, (*lists, type(None)), "a sequence or None, since weight is a sequence")
-        biases = [None] * len(weight) if bias is None else list(bias)
+        biases = [None] * len(weight) if bias is None else bias
         if len(weight) == 0:
             raise ValueError("weight must hold at least one tensor, got an empty sequence")
         if len(biases) != len(weight):
             raise ValueError(f"bias must have an entry for each of the {len(weight)} weights, got {len(biases)}")
         layers = [_checked_layer(f"[{i}]", weight[i], biases[i], x.shape[-1], x, dtype) for i in range(len(weight))]
-        weight, bias = [w for w, _ in layers], [b for _, b in layers]
-        weights, biases = weight, bias
+    weights, biases = [w for w, _ in layers], [b for _, b in layers]
     with without_autocast(x):
-        if choose_route(x, lambda: route.obstacle(x, x.shape[-1])) != "fused":
-            return reference.norm_linear(x, weight, bias, norm=norm)
-        results = route.norm_linear(x, weights, biases, norm)
+        if choose_route(x, lambda: route.obstacle(x, x.shape[-1])) == "fused":
+            results: Tensor | Sequence[Tensor] = route.norm_linear(x, weights, biases, norm)
+        else:
+            results = reference.norm_linear(x, weights, biases, norm=norm)
     return results[0] if isinstance(weight, Tensor) else tuple(results)
 
 

@@ -4,7 +4,6 @@ import operator
 from collections.abc import Sequence
 from typing import Any
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -13,6 +12,7 @@ from flashnorm.gemm.variant import MOST_WEIGHTS
 from flashnorm.rowwise.ops import common_obstacle, norm_rope
 from flashnorm.rowwise.variant import MAX_WIDTH
 from flashnorm.runtime import gpu
+from flashnorm.runtime.library import wants_gradient
 from flashnorm.spec import Norm
 
 
@@ -49,10 +49,6 @@ def _fields(norm: Norm) -> tuple[Any, ...]:
     return norm.weight, norm.bias, norm.kind == "layer", float(norm.eps), float(norm.weight_offset)
 
 
-def _wants_gradient(*arguments: Any) -> bool:
-    return torch.is_grad_enabled() and any([isinstance(x, Tensor) and x.requires_grad for x in arguments])
-
-
 def _rows(x: Tensor | None) -> Any:
     return x if x is None or x.dim() == 2 else x.reshape(-1, x.shape[-1])
 
@@ -74,7 +70,7 @@ def norm_linear(x: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor | 
         return [F.linear(normalised, weight, bias) for weight, bias in zip(weights, biases, strict=True)]
     arguments = _rows(x), *ops.in_slots(weights), *ops.in_slots(biases), *_fields(norm)
     fuses_backward = _epilogue_pays(x, sizes[0], sum(sizes[2:]), sizes[1], saved_passes=3)
-    results = ops.norm_linear(_wants_gradient(*arguments), fuses_backward, *arguments)
+    results = ops.norm_linear(wants_gradient(arguments), fuses_backward, *arguments)
     return [_shaped(result, x) for result in results[: len(weights)]]
 
 
@@ -88,7 +84,7 @@ def linear_norm(
         h = h if late or residual is None else h + residual
         return _normalise(h, norm, residual if late else None), h
     arguments = _rows(x), weight, bias, _rows(residual), *_fields(norm)
-    out, h = ops.linear_norm(wants_prenorm or _wants_gradient(*arguments), late, *arguments)
+    out, h = ops.linear_norm(wants_prenorm or wants_gradient(arguments), late, *arguments)
     return _shaped(out, x), _shaped(h, x) if wants_prenorm else None
 
 
@@ -108,5 +104,5 @@ def linear_norm_linear(
         normalised, h = linear_norm(x, weights[0], biases[0], norm, residual, False, wants_prenorm)
         return F.linear(normalised, weights[1], biases[1]), h
     arguments = _rows(x), weights[0], biases[0], _rows(residual), weights[1], biases[1], *_fields(norm)
-    out, _, h, _ = ops.linear_norm_linear(_wants_gradient(*arguments), wants_prenorm, *arguments)
+    out, _, h, _ = ops.linear_norm_linear(wants_gradient(arguments), wants_prenorm, *arguments)
     return _shaped(out, x), _shaped(h, x) if wants_prenorm else None

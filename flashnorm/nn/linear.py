@@ -14,6 +14,7 @@ from torch.nn import Parameter, ParameterList
 
 from flashnorm.gemm.interface import linear_norm, linear_norm_linear, norm_linear
 from flashnorm.nn.norms import NormParameters, as_template
+from flashnorm.runtime.checks import check_has_no_heads
 from flashnorm.spec import Norm, require_integer, require_type
 
 
@@ -27,8 +28,7 @@ def _norm(norm: Norm | str, width: int, affine: bool, bias: bool, factory: dict[
     require_type("elementwise_affine", affine, bool, "a bool")
     require_type("norm_bias", bias, bool, "a bool")
     template = as_template("norm", norm)
-    if template.across_heads:
-        raise ValueError("norm.across_heads must be False in a linear layer, which has no heads, got True")
+    check_has_no_heads(template)
     return NormParameters("norm", template, [(width,)], affine=affine, bias=bias, factory=factory)
 
 

@@ -59,6 +59,11 @@ def check_head_norm(name: str, norm: Norm | None, x_name: str, x: Tensor) -> Non
             check_parameters(name, norm, x_name, x, parameter_shapes(x.shape[-2], x.shape[-1], norm.across_heads))
 
 
+def check_has_no_heads(norm: Norm) -> None:
+    if norm.across_heads:
+        raise ValueError("norm.across_heads must be False in a linear layer, which has no heads, got True")
+
+
 def check_rope(name: str, rope: Rope | None, x_name: str, x: Tensor) -> None:
     """For `x` of shape [B, S, H, D] or [T, H, D]."""
     if rope is None:

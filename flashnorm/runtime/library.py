@@ -1,6 +1,6 @@
 """Operators in the `flashnorm` namespace."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -12,6 +12,10 @@ _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
 def _no_second_derivative(*_: object) -> None:
     raise NotImplementedError('flashnorm\'s kernels have no second derivative; use backend("reference")')
+
+
+def wants_gradient(arguments: Sequence[Any]) -> bool:
+    return torch.is_grad_enabled() and any([isinstance(x, Tensor) and x.requires_grad for x in arguments])
 
 
 def _is_observed(tensors: list[Tensor]) -> bool:
@@ -65,6 +69,6 @@ class Operator:
         tensors = [arguments[i] for i in self.tensor_positions if arguments[i] is not None]
         if _is_observed(tensors):
             return self.registered(*arguments)
-        if torch.is_grad_enabled() and any([x.requires_grad for x in tensors]):
+        if wants_gradient(tensors):
             return self.with_autograd(*arguments)
         return self.on_gpu(*arguments)
