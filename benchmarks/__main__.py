@@ -12,8 +12,7 @@ import torch
 import flashnorm
 from benchmarks import attention, linear, report, timing
 from benchmarks.studies import STUDIES
-from benchmarks.workload import OURS, Workload
-from flashnorm.runtime import gpu
+from benchmarks.workload import OURS, Workload, require_gpu
 
 WORKLOADS = attention.WORKLOADS | linear.WORKLOADS
 
@@ -44,9 +43,7 @@ def main() -> None:
     parser.add_argument("--only", action="append", choices=[*WORKLOADS, *STUDIES], help="may be repeated")
     parser.add_argument("--out", type=Path, default=Path("build/benchmark"), help="default: %(default)s")
     arguments = parser.parse_args()
-    obstacle = gpu.not_hopper(0) if torch.cuda.is_available() else "PyTorch sees no CUDA GPU"
-    if obstacle is not None:
-        raise SystemExit(f"Cannot benchmark: {obstacle}.")
+    require_gpu()
     arguments.out.mkdir(parents=True, exist_ok=True)
 
     torch.manual_seed(0)

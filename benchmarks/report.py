@@ -11,7 +11,7 @@ def best(figures: dict[str, float], role: str) -> float:
     return min(value for name, value in figures.items() if name.startswith(f"{role}:"))
 
 
-def _table(header: list[str], rows: list[list[str]]) -> str:
+def table(header: list[str], rows: list[list[str]]) -> str:
     lines = [header, ["---"] + ["---:"] * (len(header) - 1), *rows]
     return "".join(f"| {' | '.join(cells)} |\n" for cells in lines)
 
@@ -42,21 +42,21 @@ def tables(results: Results) -> str:
         for mode, title in MODES.items():
             rate = results["copy_rate"] / (1 if mode == "forward" else 3)
             timed = [_time_row(n, w[mode], w["floor_bytes"] / rate) for n, w in of_family(results, family).items()]
-            text += f"\n## {family}: {title.lower()}, µs\n\n{_table([*timed[0]], [[*row.values()] for row in timed])}"
+            text += f"\n## {family}: {title.lower()}, µs\n\n{table([*timed[0]], [[*row.values()] for row in timed])}"
     rows = [
         [name, *(f"{best(w['peak_bytes'], role) / 2**20:.0f}" for role in ("fused", "unfused"))]
         for name, w in workloads.items()
     ]
-    text += f"\n## Peak memory of a training step, MiB\n\n{_table(['Workload', 'flashnorm', 'Unfused'], rows)}"
+    text += f"\n## Peak memory of a training step, MiB\n\n{table(['Workload', 'flashnorm', 'Unfused'], rows)}"
     rows = [
         [name, *(f"{w['tenfold'][key] / best(w[key], 'fused'):.1f}" for key in (*MODES, "peak_bytes"))]
         for name, w in workloads.items()
     ]
-    text += f"\n## Growth with ten times the rows\n\n{_table(['Workload', *MODES.values(), 'Memory'], rows)}"
+    text += f"\n## Growth with ten times the rows\n\n{table(['Workload', *MODES.values(), 'Memory'], rows)}"
     for study in results["studies"]:
         header = [study["heading"], *next(iter(study["rows"].values()))]
         rows = [[label, *(f"{value:.0f}" for value in row.values())] for label, row in study["rows"].items()]
-        text += f"\n## {study['title']}, µs\n\n{_table(header, rows)}"
+        text += f"\n## {study['title']}, µs\n\n{table(header, rows)}"
     return text
 
 

@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from flashnorm.runtime import gpu
+
 Contender = Callable[[], Tensor]
 EPS = 1e-5
 OURS = "fused: flashnorm"
@@ -38,6 +40,12 @@ class Workload:
 
     def train(self, name: str) -> object:
         return torch.autograd.grad(self.contenders[name](), self.inputs, self.upstream, allow_unused=True)
+
+
+def require_gpu() -> None:
+    obstacle = gpu.not_hopper(0) if torch.cuda.is_available() else "PyTorch sees no CUDA GPU"
+    if obstacle is not None:
+        raise SystemExit(f"Cannot benchmark: {obstacle}.")
 
 
 def random_leaf(*shape: int, mean: float = 0.0, deviation: float = 1.0) -> Tensor:

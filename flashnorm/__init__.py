@@ -3,6 +3,7 @@
 from flashnorm import nn
 from flashnorm.attention.interface import flashnorm_attn_func, flashnorm_attn_varlen_func
 from flashnorm.gemm.interface import linear_norm, linear_norm_linear, norm_linear
+from flashnorm.integrations.patching import explain, patch
 from flashnorm.rowwise.interface import norm_rope
 from flashnorm.runtime.routes import FallbackWarning, backend
 from flashnorm.spec import Norm, Rope
@@ -12,6 +13,7 @@ __all__ = [
     "Norm",
     "Rope",
     "backend",
+    "explain",
     "flashnorm_attn_func",
     "flashnorm_attn_varlen_func",
     "linear_norm",
@@ -19,4 +21,5 @@ __all__ = [
     "nn",
     "norm_linear",
     "norm_rope",
+    "patch",
 ]

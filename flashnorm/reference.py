@@ -86,7 +86,7 @@ def visible_keys(
     row, key = torch.arange(queries, device=device)[:, None], torch.arange(keys, device=device)
     own_queries, own_keys = (queries, keys) if lengths is None else (n.view(-1, 1, 1, 1) for n in lengths)
     visible = (row < own_queries) & (key < own_keys)
-    distance = key - (row + own_keys - own_queries)
+    distance = key - (row if options.top_left else row + own_keys - own_queries)
     if left is not None:
         visible = visible & (distance >= -left)
     if right is not None:

@@ -168,6 +168,7 @@ class AttentionOptions(NamedTuple):
     activation: str = "softmax"
     inner_residual: bool = False
     outer_residual: bool = False
+    top_left: bool = False  # query i stands at key i; not public, since only padded batches need it
 
     def scale(self, head_dim: int) -> float:
         return float(head_dim**-0.5 if self.softmax_scale is None else self.softmax_scale)

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import socket
 import subprocess
 import sys
 import zipfile
@@ -32,6 +33,19 @@ def test_examples(arguments, last_words):
     child = python(*arguments)
     assert child.returncode == 0, child.stdout + child.stderr
     assert last_words in child.stdout.splitlines()[-1]
+
+
+@pytest.mark.parametrize("parallel", ["ddp", "fsdp"])
+def test_distributed_training(parallel):
+    """On one GPU rank, compiled, or else on two CPU ranks."""
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        address = "--master-addr=127.0.0.1", f"--master-port={free.getsockname()[1]}"
+    launcher = "-m", "torch.distributed.run", f"--nproc-per-node={1 if torch.cuda.is_available() else 2}", *address
+    program = "examples/train_distributed.py", f"--parallel={parallel}", *["--compile"] * ON_HOPPER
+    child = python(*launcher, *program, env=os.environ | {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"})
+    assert child.returncode == 0, child.stdout + child.stderr
+    assert child.stdout.count("2 layers: fused") == 6, child.stdout
+    assert "curves agree" in child.stdout
 
 
 @pytest.mark.skipif(not ON_HOPPER, reason="needs a Hopper GPU")

@@ -16,8 +16,8 @@ SCHEMA = (
     "Tensor? v_weight, Tensor? v_bias, Tensor? out_weight, Tensor? out_bias, "
     "Tensor? cu_seqlens_q, Tensor? cu_seqlens_k, Tensor? q_cos, Tensor? q_sin, Tensor? k_cos, Tensor? k_sin, "
     "int[] norms, int[] ropes, float[] eps, float[] weight_offsets, str activation, float scale, float softcap, "
-    "SymInt window_left, SymInt window_right, bool inner_residual, bool outer_residual, bool deterministic, "
-    "SymInt max_seqlen_q"
+    "SymInt window_left, SymInt window_right, bool inner_residual, bool outer_residual, bool top_left, "
+    "bool deterministic, SymInt max_seqlen_q"
 )
 DIFFERENTIABLE, TENSORS = 11, 17  # so many of the first fields
 
@@ -53,6 +53,7 @@ class Call(NamedTuple):
     window_right: int
     inner_residual: bool
     outer_residual: bool
+    top_left: bool
     deterministic: bool
     max_seqlen_q: int
 
@@ -119,7 +120,7 @@ class Call(NamedTuple):
                 RopeVariant.of(self.q_cos, self.q_sin, self.ropes[Q]),
                 RopeVariant.of(self.k_cos, self.k_sin, self.ropes[K]),
             ),
-            (self.activation, self.softcap > 0, self.inner_residual, self.outer_residual),
+            (self.activation, self.softcap > 0, self.inner_residual, self.outer_residual, self.top_left),
         )
 
 
@@ -133,7 +134,7 @@ class Outline(NamedTuple):
     codes: tuple[int, ...]
     parameters: tuple[tuple[torch.dtype, int] | None, ...]  # dtype and size
     ropes: tuple[RopeVariant | None, ...]
-    switches: tuple[str, bool, bool, bool]
+    switches: tuple[str, bool, bool, bool, bool]
 
     def features(self) -> Features:
         heads, head_dim = self.heads_and_size
@@ -203,6 +204,7 @@ def flatten(
         NO_LIMIT if right is None else right,
         options.inner_residual,
         outer_residual,
+        options.top_left,
         options.deterministic,
         inputs[Q].shape[1] if packing is None else _as_int(packing.max_seqlen_q),
     )

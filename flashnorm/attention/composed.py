@@ -20,7 +20,7 @@ def fastest_core(q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions, pac
     maskless = packing is None and left is None and (right is None or (right == 0 and q.shape[1] == k.shape[1]))
     if maskless and options.softcap == 0 and not deterministic:
         return _pytorch_attention(q, k, v, options, None, causal=right is not None)
-    if _flash_attn_serves(q):
+    if _flash_attn_serves(q) and not options.top_left:
         return _flash_attention(q, k, v, options, packing, deterministic)
     if options.softcap == 0 and not deterministic:
         return reference.on_padded_batch(_pytorch_attention, q, k, v, options, packing)

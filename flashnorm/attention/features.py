@@ -24,6 +24,7 @@ class Features:
     softcap: bool
     inner_residual: bool
     outer_residual: bool
+    top_left: bool  # query i stands at key i; otherwise the last query stands at the last key
 
     @property
     def softmax(self) -> bool:

@@ -6,10 +6,22 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from flashnorm.attention.call import DIFFERENTIABLE, SCHEMA, TENSORS, Call
+from flashnorm.attention.call import DIFFERENTIABLE, SCHEMA, TENSORS, Call, tokens
 from flashnorm.attention.resident import launch as resident_launch
 from flashnorm.attention.streaming import launch as streaming_launch
 from flashnorm.runtime.library import Operator, wants_gradient
+
+
+def _product_flops(call: Call) -> int:
+    """Of `q @ k.T`. As in PyTorch's count, masks save nothing, and sequences of unknown length are the longest."""
+    cu_q, cu_k = call.cu_seqlens_q, call.cu_seqlens_k
+    if cu_q is None or cu_k is None:
+        pairs = tokens(call.q) * call.k.shape[1]
+    elif type(cu_q) is Tensor:
+        pairs = int((cu_q.diff().long() * cu_k.diff()).sum())
+    else:
+        pairs = call.max_seqlen_q * tokens(call.k)
+    return 2 * pairs * call.q.shape[-2] * call.q.shape[-1]
 
 
 def _define(name: str, launch: ModuleType) -> Operator:
@@ -47,11 +59,13 @@ def _define(name: str, launch: ModuleType) -> Operator:
         forward,
         lambda for_backward, *fields: launch.allocate(Call(*fields), for_backward),
         derivative=(setup_context, differentiate),
+        flops=lambda for_backward, *fields: 2 * _product_flops(Call(*fields)),
     )
     backward_op = Operator(
         f"{name}_backward({''.join(f'Tensor {x}, ' for x in ('upstream', *launch.SAVED))}{SCHEMA}) -> Tensor[]",
         lambda *arguments: launch.backward(Call(*arguments[count:]), *arguments[:count]),
         lambda *arguments: [x.new_empty(x.shape) for x in Call(*arguments[count:]).differentiable if x is not None],
+        flops=lambda *arguments: 5 * _product_flops(Call(*arguments[count:])),
     )
     return forward_op
 

@@ -10,7 +10,7 @@ from cutlass import Boolean, Float32, Int32, cute
 from flashnorm.attention.features import Features
 from flashnorm.device import activations, ptx
 from flashnorm.device.control import when
-from flashnorm.device.jagged import clamp
+from flashnorm.device.jagged import Span, clamp
 from flashnorm.device.pieces import (
     Piece,
     RowSums,
@@ -21,6 +21,11 @@ from flashnorm.device.pieces import (
     subtract_from_rows,
 )
 from flashnorm.device.tiles import WARP_ROWS, lane_index, read_accumulator, thread_rows, update_accumulator
+
+
+def standing(variant: Features, row: Int32 | int, queries: Span, keys: Span) -> Int32:
+    """The key at which a sequence's query stands."""
+    return Int32(row) if variant.top_left else row + keys.length - queries.length
 
 
 class Visibility:

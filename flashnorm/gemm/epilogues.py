@@ -20,7 +20,7 @@ from flashnorm.device.pieces import Piece, elementwise
 from flashnorm.device.tiles import lane_index
 from flashnorm.gemm import statistics, strips
 from flashnorm.gemm.strips import Columns, GlobalStrip, HeldStrip, Packed, ParameterSums, StagedParameter
-from flashnorm.gemm.variant import GradientVariant, PostNormVariant
+from flashnorm.gemm.variant import EpilogueVariant, GradientVariant, PostNormVariant, SumVariant
 
 
 class Settings(NamedTuple):
@@ -31,7 +31,9 @@ class Settings(NamedTuple):
     weight_offset: Float32
 
     @classmethod
-    def stand_in(cls, variant: PostNormVariant | GradientVariant) -> "Settings":
+    def stand_in(cls, variant: EpilogueVariant) -> "Settings | None":
+        if isinstance(variant, SumVariant):
+            return None
         weight, bias = (stand_in(dtype, 1) for dtype in variant.norm[2:])
         return cls(weight, bias, stand_in(torch.float32, 2), Float32(0), Float32(0))
 
@@ -46,6 +48,43 @@ class Strip(NamedTuple):
 
 
 class Epilogue(Invariant):
+    def __init__(self, variant: EpilogueVariant, settings: Settings | None, columns: Columns, smem: object) -> None:
+        self.columns, self.dtype = columns, DSL_DTYPES[variant.product.dtype]
+
+    def hold(self, matrix: cute.Tensor | None, row: Int32) -> None:
+        self.held, self.walks, self.zero = HeldStrip(self.columns), 0, Int32(0)
+        if matrix is not None:
+            source = GlobalStrip(matrix, row, self.columns)
+            for j in self.columns.pieces:
+                self.held.write(j, source.read(j))
+
+    def finish(self, slot: Int32) -> None:
+        pass
+
+
+class SumEpilogue(Epilogue):
+    """No norm. Its tensors are the residual and the result."""
+
+    @staticmethod
+    def stand_ins(variant: SumVariant) -> tuple[cute.Tensor | None, ...]:
+        return tuple(stand_in_matrix(variant.product.dtype) if x else None for x in (variant.residual, True))
+
+    def start(self, variant: SumVariant, tensors: Sequence[cute.Tensor], first_row: Int32) -> None:
+        self.mResidual, self.mOut = tensors
+        self.hold(self.mResidual, first_row)
+
+    def run(self, strip: Strip) -> None:
+        out = GlobalStrip(self.mOut, strip.row, self.columns)
+        strip.wait()
+        for j in self.columns.pieces:
+            words = strip.read(j, self.zero)
+            out.write(j, words if self.mResidual is None else strips.add(words, self.held.read(j), self.dtype))
+            if self.mResidual is not None:
+                self.held.write(j, GlobalStrip(self.mResidual, strip.next_row, self.columns).read(j))
+        strip.release()
+
+
+class EpilogueWithNorm(Epilogue):
     def __init__(
         self,
         variant: PostNormVariant | GradientVariant,
@@ -53,8 +92,8 @@ class Epilogue(Invariant):
         columns: Columns,
         smem: cutlass.memory.SmemAllocator,
     ) -> None:
-        self.settings, self.columns, self.dtype = settings, columns, DSL_DTYPES[variant.product.dtype]
-        self.centred = variant.norm.centred
+        super().__init__(variant, settings, columns, smem)
+        self.settings, self.centred = settings, variant.norm.centred
         self.parameters = [None if x is None else StagedParameter(smem, columns) for x in settings[:2]]
         offsets = (settings.weight_offset, Float32(0.0))
         for staged, source, offset in zip(self.parameters, settings[:2], offsets, strict=True):
@@ -87,15 +126,8 @@ class Epilogue(Invariant):
         self.walks += 1
         self.zero = ptx.opaque(strip.row + self.walks) >> 31
 
-    def hold(self, matrix: cute.Tensor | None, row: Int32) -> None:
-        self.held, self.walks, self.zero = HeldStrip(self.columns), 0, Int32(0)
-        if matrix is not None:
-            source = GlobalStrip(matrix, row, self.columns)
-            for j in self.columns.pieces:
-                self.held.write(j, source.read(j))
 
-
-class NormEpilogue(Epilogue):
+class NormEpilogue(EpilogueWithNorm):
     """Its tensors are the residual, the result, and the norm's input. That one has no rows unless it is wanted."""
 
     @staticmethod
@@ -151,11 +183,8 @@ class NormEpilogue(Epilogue):
         if late:
             strip.release()
 
-    def finish(self, slot: Int32) -> None:
-        pass
 
-
-class GradientEpilogue(Epilogue):
+class GradientEpilogue(EpilogueWithNorm):
     """The product is the gradient of the norm's result. The tensors are the norm's input, a gradient to add, the
     input's gradient, the norm's result, and [parameter, slot, channel] for the parameters' gradients."""
 

@@ -79,7 +79,7 @@ def norm_linear(
     weights, biases = [w for w, _ in layers], [b for _, b in layers]
     with without_autocast(x):
         if choose_route(x, lambda: route.obstacle(x, x.shape[-1])) == "fused":
-            results: Tensor | Sequence[Tensor] = route.norm_linear(x, weights, biases, norm)
+            results: Tensor | Sequence[Tensor] = route.norm_linear(x, weights, biases, norm)[0]
         else:
             results = reference.norm_linear(x, weights, biases, norm=norm)
     return results[0] if isinstance(weight, Tensor) else tuple(results)

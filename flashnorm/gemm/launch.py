@@ -10,12 +10,13 @@ from flashnorm.gemm import plan
 from flashnorm.gemm.variant import (
     EPILOGUE_WARPS,
     TILE_DEPTH,
+    EpilogueVariant,
     FoldVariant,
     GradientVariant,
     PostNormVariant,
     PreNormVariant,
     Product,
-    Tiling,
+    SumVariant,
     column_tiles,
     exchanges_in_memory,
 )
@@ -27,6 +28,7 @@ FOLD = "flashnorm.gemm.fold_kernel:FoldWeight"
 PRE_NORM = "flashnorm.gemm.pre_norm_sm90:PreNorm"
 POST_NORM = "flashnorm.gemm.post_norm_sm90:PostNorm"
 GRADIENT = "flashnorm.gemm.post_norm_sm90:NormGradient"
+SUM = "flashnorm.gemm.post_norm_sm90:ProductSum"
 
 _MAIL_WORDS = 64 * EPILOGUE_WARPS  # for each CTA: see exchange.MemoryRound
 
@@ -97,10 +99,30 @@ def pre_norm(
     cache.launch(PRE_NORM, variant, device, gpu.aligned_rows(x), layers, statistics, norm.eps, grid)
 
 
-def _mail_and_grid(out: Tensor, tiling: Tiling) -> tuple[Tensor | None, tuple[int, ...]]:
+def _product(x: Tensor, weights: Sequence[Tensor], *, backward: bool) -> tuple[Product, list[Tensor]]:
+    """Of a sum over `weights`, or `backward` over their transposes; and the matrices to pass."""
+    width, depth = weights[0].shape[backward], sum([weight.shape[not backward] for weight in weights])
+    stored, transposed = _as_stored(weights)
+    tiling = plan.post_norm_tiling(depth, width, gpu.multiprocessors(x.get_device()))
+    return Product(x.dtype, transposed == backward, len(weights), tiling), stored
+
+
+def _mail_and_grid(out: Tensor, variant: EpilogueVariant) -> tuple[Tensor | None, tuple[int, ...]]:
+    tiling = variant.product.tiling
     (rows, width), ctas = out.shape, gpu.concurrent_ctas(out.get_device(), tiling.cluster)
-    mail = out.new_zeros(ctas * _MAIL_WORDS, dtype=torch.int32) if exchanges_in_memory(width, tiling) else None
+    mail = out.new_zeros(ctas * _MAIL_WORDS, dtype=torch.int32) if exchanges_in_memory(variant) else None
     return mail, plan.post_norm_grid(tiling, rows, width, ctas)
+
+
+def product_sum(
+    inputs: Sequence[Tensor], weights: Sequence[Tensor], bias: Tensor | None, residual: Tensor | None, out: Tensor
+) -> None:
+    """The sum of `input @ weight.T`, the bias and the residual."""
+    product, weights = _product(out, weights, backward=False)
+    variant = SumVariant(product, out.shape[1], bias is not None, residual is not None)
+    tensors = None if residual is None else gpu.aligned_rows(residual), out
+    arguments = [gpu.aligned_rows(x) for x in inputs], weights, gpu.flat(bias), tensors, None
+    cache.launch(SUM, variant, out.get_device(), *arguments, *_mail_and_grid(out, variant))
 
 
 def post_norm(
@@ -114,17 +136,14 @@ def post_norm(
     residual_after_norm: bool = False,
 ) -> None:
     """`results` are the output, the norm's input and the statistics. The last two may have no rows."""
-    (out, prenorm, statistics), (width, depth) = results, weight.shape
-    weights, transposed = _as_stored([weight])
-    product = Product(
-        x.dtype, not transposed, 1, plan.post_norm_tiling(depth, width, gpu.multiprocessors(x.get_device()))
-    )
+    (out, prenorm, statistics), width = results, weight.shape[0]
+    product, weights = _product(x, [weight], backward=False)
     variant = PostNormVariant(
         product, width, norm.variant(), bias is not None, residual is not None, residual_after_norm
     )
     tensors = None if residual is None else gpu.aligned_rows(residual), out, prenorm
     arguments = [gpu.aligned_rows(x)], weights, gpu.flat(bias), tensors, norm.settings(statistics)
-    cache.launch(POST_NORM, variant, x.get_device(), *arguments, *_mail_and_grid(out, product.tiling))
+    cache.launch(POST_NORM, variant, x.get_device(), *arguments, *_mail_and_grid(out, variant))
 
 
 def norm_gradient(
@@ -143,14 +162,10 @@ def norm_gradient(
     `results` are x's gradient and the norm's result, which may have no rows. Returns the parameters' gradients.
     """
     (dx, normalised), width = results, x.shape[1]
-    tiling = plan.post_norm_tiling(
-        sum([weight.shape[0] for weight in weights]), width, gpu.multiprocessors(x.get_device())
-    )
-    weights, transposed = _as_stored(weights)
-    writes = normalised.shape[0] > 0
-    product = Product(x.dtype, transposed, len(weights), tiling)
+    product, weights = _product(x, weights, backward=True)
+    tiling, writes = product.tiling, normalised.shape[0] > 0
     variant = GradientVariant(product, width, norm.variant(), from_normalised, residual is not None, writes)
-    mail, grid = _mail_and_grid(dx, tiling)
+    mail, grid = _mail_and_grid(dx, variant)
     slots = grid[0] * tiling.cluster // column_tiles(width, tiling) * EPILOGUE_WARPS
     sums = x.new_empty((len(norm.parameters), slots, width), dtype=torch.float32)
     inputs = [None if tensor is None else gpu.aligned_rows(tensor) for tensor in (x, residual)]

@@ -47,6 +47,11 @@ def _matrix(x: Tensor, width: int, wanted: bool = True) -> Tensor:
     return x.new_empty((x.shape[0] if wanted else 0, width))
 
 
+def _tap(x: Tensor, wanted: bool) -> Tensor:
+    """A result that takes no memory and holds nothing. Its gradient is added to x's: see `route.carried`."""
+    return x.new_empty_strided((x.shape[0] if wanted else 0, x.shape[1]), (0, 0))
+
+
 def _statistics(x: Tensor, wanted: bool, norm: NormFields) -> Tensor:
     return x.new_empty((1 + norm.centred, x.shape[0] if wanted else 0), dtype=torch.float32)
 
@@ -92,12 +97,24 @@ def _rowwise_gradients(upstream: Tensor, x: Tensor, residual: Tensor | None, nor
     return [dx.squeeze(1), *rest]
 
 
+def _linear_into(out: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None) -> None:
+    if bias is None:
+        torch.mm(x, weight.T, out=out)
+    else:
+        torch.addmm(bias, x, weight.T, out=out)
+
+
+def _flops(rows: Tensor, weights: Sequence[Tensor | None]) -> int:
+    return 2 * rows.shape[0] * sum(weight.numel() for weight in _present(weights))
+
+
 def _define(
     schema: str,
     allocate: Callable[..., Results],
     run: Callable[..., None],
     save: Callable[[Any, Any, Results], None],
     differentiate: Callable[..., Gradients],
+    flops: Callable[..., int],
 ) -> Operator:
     """The first argument says whether to keep what the backward needs."""
 
@@ -128,7 +145,7 @@ def _define(
         torch.autograd.backward(*zip(*used, strict=True))
         return tuple(x.grad if isinstance(x, Tensor) else None for x in inputs)
 
-    operator = Operator(schema, on_gpu, allocate, (setup_context, backward))
+    operator = Operator(schema, on_gpu, allocate, (setup_context, backward), flops)
     return operator
 
 
@@ -158,61 +175,75 @@ norm_gradient = Operator(
     f"{_slots('upstream')}, {_slots('weight')}, {_NORM}) -> Tensor[]",
     _gradient,
     _fake_gradient,
+    flops=lambda x, *rest: _flops(x, rest[-5 - MOST_WEIGHTS : -5]),
 )
 
 
-# norm_linear. Its results are one for each slot, and the statistics.
+# norm_linear. Its results are one for each slot, the statistics, and a tap.
 
 
-def _allocate_pre(for_backward: bool, fuses_backward: bool, x: Tensor, *rest: Any) -> Results:
-    outputs = [_matrix(x, 0, False) if w is None else _matrix(x, w.shape[0]) for w in rest[:MOST_WEIGHTS]]
-    return *outputs, _statistics(x, for_backward, NormFields(*rest[-5:]))
+def _outputs(x: Tensor, weights: Sequence[Tensor | None]) -> list[Tensor]:
+    return [_matrix(x, 0, False) if w is None else _matrix(x, w.shape[0]) for w in weights[:MOST_WEIGHTS]]
 
 
-def _run_pre(results: Results, for_backward: bool, fuses_backward: bool, x: Tensor, *rest: Any) -> None:
+def _allocate_pre(for_backward: bool, fuses_backward: bool, taps: bool, x: Tensor, *rest: Any) -> Results:
+    return *_outputs(x, rest), _statistics(x, for_backward, NormFields(*rest[-5:])), _tap(x, taps)
+
+
+def _run_pre(results: Results, for_backward: bool, fuses_backward: bool, taps: bool, x: Tensor, *rest: Any) -> None:
     weights = _present(rest[:MOST_WEIGHTS])
     biases = rest[MOST_WEIGHTS : MOST_WEIGHTS + len(weights)]
-    launch.pre_norm(x, weights, biases, NormFields(*rest[-5:]), results[: len(weights)], results[-1])
+    launch.pre_norm(x, weights, biases, NormFields(*rest[-5:]), results[: len(weights)], results[-2])
 
 
 def _save_pre(ctx: Any, inputs: tuple[Any, ...], output: Results) -> None:
-    _, ctx.fuses_backward, x, *rest = inputs
-    _save(ctx, NormFields(*rest[-5:]), x, output[-1], *rest[:MOST_WEIGHTS])
-    ctx.mark_non_differentiable(*output[len(_present(rest[:MOST_WEIGHTS])) :])
+    _, ctx.fuses_backward, ctx.taps, x, *rest = inputs
+    _save(ctx, NormFields(*rest[-5:]), x, output[-2], *rest[:MOST_WEIGHTS])
+    ctx.mark_non_differentiable(*output[len(_present(rest[:MOST_WEIGHTS])) : -1 if ctx.taps else None])
+
+
+def _used(upstreams: Sequence[Tensor | None], weights: Sequence[Tensor | None]) -> list[tuple[Tensor, Tensor]]:
+    return [(dy, w) for dy, w in zip(upstreams, weights, strict=False) if dy is not None and w is not None]
+
+
+def _shared_gradients(
+    upstreams: Sequence[Tensor | None], x: Tensor, weights: Sequence[Tensor | None], wanted: Sequence[bool]
+) -> Gradients:
+    """For the slots of the weights and the biases."""
+    layers = [_layer_gradients(upstreams[i], x, weights[i], wanted[i::MOST_WEIGHTS][:2]) for i in range(MOST_WEIGHTS)]
+    return *[dw for dw, _ in layers], *[db for _, db in layers]
 
 
 def _differentiate_pre(ctx: Any, *upstreams: Tensor | None) -> Gradients:
-    (norm, (x, statistics, *weights)), (_, _, wants_x, *wanted) = _restore(ctx), ctx.needs_input_grad
-    used = [(dy, w) for dy, w in zip(upstreams, weights, strict=False) if dy is not None and w is not None]
+    (norm, (x, statistics, *weights)), (wants_x, *wanted) = _restore(ctx), ctx.needs_input_grad[3:]
+    used, tapped = _used(upstreams, weights), upstreams[-1] if ctx.taps else None
     wants_normalised = any(wanted[:MOST_WEIGHTS])
-    dx, normalised, dnorm = None, x, []
+    dx, normalised, dnorm = tapped, x, []
     through_norm = bool(used) and (wants_x or any(wanted[-5:-3]))
     if through_norm and ctx.fuses_backward:
         slots = _term_slots(used)
-        dx, normalised, *dnorm = norm_gradient(x, statistics, None, False, wants_normalised, *slots, *norm)
+        dx, normalised, *dnorm = norm_gradient(x, statistics, tapped, False, wants_normalised, *slots, *norm)
     elif wants_normalised:
         normalised = rowwise.forward_op(None, *_as_tokens(x, norm)).squeeze(1)
     del statistics
-    layers = [
-        _layer_gradients(dy, normalised, weights[i], wanted[i::MOST_WEIGHTS][:2])
-        for i, dy in enumerate(upstreams[:MOST_WEIGHTS])
-    ]
+    layers = _shared_gradients(upstreams, normalised, weights, wanted)
     del normalised
     if through_norm and not ctx.fuses_backward:
         total = for_cublas(used[0][0]) @ used[0][1]
         for dy, weight in used[1:]:
             total.addmm_(for_cublas(dy), weight)
-        dx, *dnorm = _rowwise_gradients(total, x, None, norm)
-    return None, None, dx, *[dw for dw, _ in layers], *[db for _, db in layers], *_norm_gradients(norm, dnorm)
+        dx, *dnorm = _rowwise_gradients(total, x, tapped, norm)
+    return None, None, None, dx, *layers, *_norm_gradients(norm, dnorm)
 
 
 norm_linear = _define(
-    f"norm_linear(bool for_backward, bool fuses_backward, Tensor x, {_slots('weight')}, {_slots('bias')}, {_NORM})"
-    f" -> ({', '.join(['Tensor'] * (MOST_WEIGHTS + 1))})",
+    f"norm_linear(bool for_backward, bool fuses_backward, bool taps, Tensor x, {_slots('weight')}, {_slots('bias')}, "
+    f"{_NORM}) -> ({', '.join(['Tensor'] * (MOST_WEIGHTS + 2))})",
     _allocate_pre,
     _run_pre,
     _save_pre,
     _differentiate_pre,
+    lambda *arguments: _flops(arguments[3], arguments[4 : 4 + MOST_WEIGHTS]),
 )
 
 
@@ -257,6 +288,7 @@ linear_norm = _define(
     _run_post,
     _save_post,
     _differentiate_post,
+    lambda *arguments: _flops(arguments[2], [arguments[3]]),
 )
 
 
@@ -274,10 +306,7 @@ def _allocate_regrouped(for_backward: bool, wants_prenorm: bool, x: Tensor, weig
 def _run_regrouped(results: Results, for_backward: bool, wants_prenorm: bool, x: Tensor, *rest: Any) -> None:
     weight1, bias1, residual, weight2, bias2, *norm = rest
     launch.post_norm(x, weight1, bias1, residual, NormFields(*norm), results[1:])
-    if bias2 is None:
-        torch.mm(results[1], weight2.T, out=results[0])
-    else:
-        torch.addmm(bias2, results[1], weight2.T, out=results[0])
+    _linear_into(results[0], results[1], weight2, bias2)
 
 
 def _save_regrouped(ctx: Any, inputs: tuple[Any, ...], output: Results) -> None:
@@ -312,4 +341,69 @@ linear_norm_linear = _define(
     _run_regrouped,
     _save_regrouped,
     _differentiate_regrouped,
+    lambda *arguments: _flops(arguments[2], [arguments[3], arguments[6]]),
+)
+
+
+# A residual's sum as a product's epilogue, with no norm. Without it, fusing a norm would leave that sum a pass of its
+# own, which a compiler had folded into the norm.
+
+
+def _allocate_sum(residual: Tensor | None, bias: Tensor | None, *terms: Any) -> Tensor:
+    return _matrix(terms[0], terms[MOST_WEIGHTS].shape[0])
+
+
+def _sum(residual: Tensor | None, bias: Tensor | None, *terms: Tensor | None) -> Tensor:
+    out = _allocate_sum(residual, bias, *terms)
+    launch.product_sum(_present(terms[:MOST_WEIGHTS]), _present(terms[MOST_WEIGHTS:]), bias, residual, out)
+    return out
+
+
+def _differentiate_sum(ctx: Any, upstream: Tensor) -> Gradients:
+    terms, (wants_residual, wants_bias, *wanted) = ctx.saved_tensors, ctx.needs_input_grad
+    pairs = [
+        _first_layer_gradients(upstream, terms[i], terms[MOST_WEIGHTS + i], [*wanted[i::MOST_WEIGHTS], False])
+        for i in range(MOST_WEIGHTS)
+    ]
+    dbias = upstream.sum(0) if wants_bias else None
+    return upstream if wants_residual else None, dbias, *[pair[0] for pair in pairs], *[pair[1] for pair in pairs]
+
+
+linear_sum = Operator(
+    f"linear_sum(Tensor? residual, Tensor? bias, {_slots('x')}, {_slots('weight')}) -> Tensor",
+    _sum,
+    _allocate_sum,
+    (lambda ctx, inputs, output: ctx.save_for_backward(*inputs[2:]), _differentiate_sum),
+    lambda residual, bias, *terms: _flops(terms[0], terms[MOST_WEIGHTS:]),
+)
+
+
+def _linears(x: Tensor, *rest: Any) -> Results:
+    outputs = _outputs(x, rest)
+    for out, weight, bias in zip(outputs, _present(rest[:MOST_WEIGHTS]), rest[MOST_WEIGHTS:], strict=False):
+        _linear_into(out, x, weight, bias)
+    return *outputs, _tap(x, True)
+
+
+def _save_linears(ctx: Any, inputs: tuple[Any, ...], output: Results) -> None:
+    ctx.set_materialize_grads(False)
+    ctx.save_for_backward(*inputs[: 1 + MOST_WEIGHTS])
+    ctx.mark_non_differentiable(*output[len(_present(inputs[1 : 1 + MOST_WEIGHTS])) : -1])
+
+
+def _differentiate_linears(ctx: Any, *upstreams: Tensor | None) -> Gradients:
+    (x, *weights), (wants_x, *wanted) = ctx.saved_tensors, ctx.needs_input_grad
+    used, dx = _used(upstreams, weights), upstreams[-1]
+    if used and wants_x:
+        dx = linear_sum(dx, None, *_term_slots([(dy, weight.T) for dy, weight in used]))
+    return dx, *_shared_gradients(upstreams, x, weights, wanted)
+
+
+# Plain linear layers and a tap, whose backward is one such sum.
+linears = Operator(
+    f"linears(Tensor x, {_slots('weight')}, {_slots('bias')}) -> ({', '.join(['Tensor'] * (MOST_WEIGHTS + 1))})",
+    _linears,
+    lambda x, *rest: (*_outputs(x, rest), _tap(x, True)),
+    (_save_linears, _differentiate_linears),
+    lambda x, *rest: _flops(x, rest[:MOST_WEIGHTS]),
 )

@@ -23,17 +23,18 @@ from flashnorm.device.norm import Peers
 from flashnorm.device.pieces import add
 from flashnorm.device.tiles import WARP_ROWS, Tile
 from flashnorm.gemm import strips
-from flashnorm.gemm.epilogues import GradientEpilogue, NormEpilogue, Settings, Strip
+from flashnorm.gemm.epilogues import GradientEpilogue, NormEpilogue, Settings, Strip, SumEpilogue
 from flashnorm.gemm.pipeline_sm90 import Operands, Pipeline, stages_beside
 from flashnorm.gemm.schedule import Grid, Schedule
 from flashnorm.gemm.variant import (
     EPILOGUE_WARPS,
     MMA_WARPS,
     TILE_ROWS,
+    EpilogueVariant,
     GradientVariant,
-    PostNormVariant,
     column_tiles,
     exchanges_in_memory,
+    sharers,
 )
 
 # A fourth warpgroup would leave each thread too few at the start for the assembler to accept a 256-wide MMA.
@@ -44,14 +45,14 @@ _SMALL_BYTES = 3328  # the bias, the norm's parameters and the strips' barriers
 class PostNorm:
     epilogue: Any = NormEpilogue
 
-    def __init__(self, variant: PostNormVariant | GradientVariant) -> None:
+    def __init__(self, variant: EpilogueVariant) -> None:
         self.variant, self.tiling = variant, variant.product.tiling
 
     def stand_ins(self) -> tuple[object, ...]:
         variant, product = self.variant, self.variant.product
         a, b = (tuple(stand_in_matrix(product.dtype) for _ in range(product.weights)) for _ in range(2))
-        bias = stand_in(product.dtype if isinstance(variant, PostNormVariant) and variant.bias else None, 1)
-        mail = stand_in(torch.int32 if exchanges_in_memory(variant.width, self.tiling) else None, 1)
+        bias = stand_in(product.dtype if not isinstance(variant, GradientVariant) and variant.bias else None, 1)
+        mail = stand_in(torch.int32 if exchanges_in_memory(variant) else None, 1)
         return a, b, bias, self.epilogue.stand_ins(variant), Settings.stand_in(variant), mail, Grid.stand_in()
 
     @cute.jit
@@ -61,7 +62,7 @@ class PostNorm:
         b: Sequence[cute.Tensor],
         mBias: cute.Tensor | None,
         tensors: Sequence[cute.Tensor | None],
-        settings: Settings,
+        settings: Settings | None,
         mail: cute.Tensor | None,
         grid: Grid,
         stream: CUstream,
@@ -80,7 +81,7 @@ class PostNorm:
         operands: Sequence[Operands],
         mBias: cute.Tensor | None,
         tensors: Sequence[cute.Tensor | None],
-        settings: Settings,
+        settings: Settings | None,
         mail: cute.Tensor | None,
         grid: Grid,
     ) -> None:
@@ -89,6 +90,10 @@ class PostNorm:
 
 class NormGradient(PostNorm):
     epilogue = GradientEpilogue
+
+
+class ProductSum(PostNorm):
+    epilogue = SumEpilogue
 
 
 class PostNormCta(Invariant):
@@ -100,15 +105,15 @@ class PostNormCta(Invariant):
         operands: Sequence[Operands],
         mBias: cute.Tensor | None,
         tensors: Sequence[cute.Tensor | None],
-        settings: Settings,
+        settings: Settings | None,
         mail: cute.Tensor | None,
         grid: Grid,
     ) -> None:
         self.variant, self.tiling, self.operands = kernel.variant, kernel.tiling, operands
         self.mBias, self.tensors, self.mail, self.schedule = mBias, tensors, mail, Schedule(grid, self.tiling)
-        self.parts, columns = column_tiles(self.variant.width, self.tiling), self.tiling.columns
+        self.parts, columns = sharers(self.variant), self.tiling.columns
         self.first_row, tile = self.schedule.place(Int32(0))
-        self.row_step = grid.clusters * self.tiling.cluster // self.parts * TILE_ROWS
+        self.row_step = grid.clusters * self.tiling.cluster // column_tiles(self.variant.width, self.tiling) * TILE_ROWS
         self.columns = strips.Columns(self.variant.width, columns, tile)
 
         smem, in_cluster = cutlass.memory.SmemAllocator(), self.parts > 1 and self.tiling.spans_row

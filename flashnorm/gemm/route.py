@@ -4,6 +4,7 @@ import operator
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -63,15 +64,51 @@ def _normalise(x: Tensor, norm: Norm, residual: Tensor | None = None) -> Tensor:
     return norm_rope(tokens, norm, None, None, addend).view(x.shape)
 
 
-def norm_linear(x: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor | None], norm: Norm) -> list[Tensor]:
+class _Carried(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, tap: Tensor) -> Tensor:
+        return x.view_as(x)
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[None, Tensor]:
+        return None, _rows(upstream)
+
+
+def carried(x: Tensor, tap: Tensor) -> Tensor:
+    """`x` for use as a residual. Its gradient goes to the operator that made `tap`, which adds it for free."""
+    result: Tensor = _Carried.apply(x.detach(), tap)  # type: ignore[no-untyped-call]
+    return result
+
+
+def norm_linear(
+    x: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor | None], norm: Norm, carries: bool = False
+) -> tuple[list[Tensor], Tensor]:
+    """Also returns `x`: `carried`, if that is asked for and gains anything."""
     sizes = _sizes(x, weights)
     if sizes is None or not _pre_norm_pays(x, norm, *sizes):
         normalised = _normalise(x, norm)
-        return [F.linear(normalised, weight, bias) for weight, bias in zip(weights, biases, strict=True)]
+        return [F.linear(normalised, weight, bias) for weight, bias in zip(weights, biases, strict=True)], x
     arguments = _rows(x), *ops.in_slots(weights), *ops.in_slots(biases), *_fields(norm)
+    taps = carries and wants_gradient([x])
     fuses_backward = _epilogue_pays(x, sizes[0], sum(sizes[2:]), sizes[1], saved_passes=3)
-    results = ops.norm_linear(wants_gradient(arguments), fuses_backward, *arguments)
-    return [_shaped(result, x) for result in results[: len(weights)]]
+    results = ops.norm_linear(wants_gradient(arguments), fuses_backward, taps, *arguments)
+    return [_shaped(result, x) for result in results[: len(weights)]], carried(x, results[-1]) if taps else x
+
+
+def linears(x: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor | None]) -> tuple[list[Tensor], Tensor]:
+    """The same with no norm."""
+    sizes = _sizes(x, weights) if wants_gradient([x]) and len(weights) <= MOST_WEIGHTS else None
+    if sizes is None or not _epilogue_pays(x, sizes[0], sum(sizes[2:]), sizes[1], saved_passes=2 * len(weights)):
+        return [F.linear(x, weight, bias) for weight, bias in zip(weights, biases, strict=True)], x
+    results = ops.linears(_rows(x), *ops.in_slots(weights), *ops.in_slots(biases))
+    return [_shaped(result, x) for result in results[: len(weights)]], carried(x, results[-1])
+
+
+def linear_plus(x: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor) -> Tensor:
+    sizes = _sizes(x, [weight])
+    if sizes is None or not _epilogue_pays(x, sizes[0], sizes[1], sizes[2], saved_passes=2):
+        return F.linear(x, weight, bias) + residual
+    return _shaped(ops.linear_sum(_rows(residual), bias, *ops.in_slots([_rows(x)]), *ops.in_slots([weight])), x)
 
 
 def linear_norm(

@@ -63,9 +63,26 @@ class GradientVariant(NamedTuple):
     writes_normalised: bool
 
 
+class SumVariant(NamedTuple):
+    """With no norm."""
+
+    product: Product
+    width: int
+    bias: bool
+    residual: bool
+
+
+EpilogueVariant = PostNormVariant | GradientVariant | SumVariant
+
+
 def column_tiles(width: int, tiling: Tiling) -> int:
     return -(-width // tiling.columns)
 
 
-def exchanges_in_memory(width: int, tiling: Tiling) -> bool:
-    return width > tiling.columns and not tiling.spans_row
+def sharers(variant: EpilogueVariant) -> int:
+    """How many CTAs swap a row's moments."""
+    return 1 if isinstance(variant, SumVariant) else column_tiles(variant.width, variant.product.tiling)
+
+
+def exchanges_in_memory(variant: EpilogueVariant) -> bool:
+    return sharers(variant) > 1 and not variant.product.tiling.spans_row

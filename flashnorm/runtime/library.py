@@ -1,13 +1,16 @@
 """Operators in the `flashnorm` namespace."""
 
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
 _LIBRARY = torch.library.Library("flashnorm", "FRAGMENT")
-_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+_FLOP_FORMULAS: dict[object, Callable[..., int]] = {}
 
 
 def _no_second_derivative(*_: object) -> None:
@@ -21,12 +24,21 @@ def wants_gradient(arguments: Sequence[Any]) -> bool:
 def _is_observed(tensors: list[Tensor]) -> bool:
     """Whether a mode, a tracer, a transform or a tensor subclass needs to see the call."""
     return (
-        not all([type(x) in _PLAIN_TYPES and x.is_cuda for x in tensors])
+        not all([type(x) in PLAIN_TYPES and x.is_cuda for x in tensors])
         or torch._C._len_torch_dispatch_stack() > 0
         or torch._C._are_functorch_transforms_active()
         or torch._C._get_tracing_state() is not None
         or torch.overrides.has_torch_function(tensors)
     )
+
+
+def _teach_flop_counters() -> None:
+    """Those that are active. Registering the formulas on import would load Triton."""
+    if "torch.utils.flop_counter" in sys.modules:
+        for mode in _get_current_dispatch_mode_stack():
+            counter = getattr(mode, "counter", None)
+            if isinstance(counter, sys.modules["torch.utils.flop_counter"].FlopCounterMode):
+                counter.flop_registry = _FLOP_FORMULAS | counter.flop_registry
 
 
 class Operator:
@@ -42,9 +54,13 @@ class Operator:
         on_gpu: Callable[..., Any],
         fake: Callable[..., Any],
         derivative: tuple[Callable[..., None], Callable[..., Any]] | None = None,
+        flops: Callable[..., int] | None = None,
     ) -> None:
-        """`derivative` is (setup_context, backward). An operator that itself computes gradients has none."""
+        """`derivative` is (setup_context, backward). An operator that itself computes gradients has none. `flops`
+        takes the arguments, and like PyTorch's own formulas counts matrix products only."""
         name = _LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
+        if flops is not None:
+            _FLOP_FORMULAS[getattr(torch.ops.flashnorm, name)] = lambda *arguments, **_: flops(*arguments)
         _LIBRARY.impl(name, on_gpu, "CUDA")
         self.registered, self.on_gpu = getattr(torch.ops.flashnorm, name).default, on_gpu
         torch.library.register_fake(self.registered, fake, lib=_LIBRARY)
@@ -68,6 +84,7 @@ class Operator:
             return self.registered(*arguments)
         tensors = [arguments[i] for i in self.tensor_positions if arguments[i] is not None]
         if _is_observed(tensors):
+            _teach_flop_counters()
             return self.registered(*arguments)
         if wants_gradient(tensors):
             return self.with_autograd(*arguments)

@@ -34,6 +34,10 @@ def backend(name: str) -> contextlib.AbstractContextManager[None]:
     return _switched_to(name)
 
 
+def current_backend() -> str:
+    return _backend
+
+
 @contextlib.contextmanager
 def _switched_to(name: str) -> Iterator[None]:
     global _backend  # noqa: PLW0603
@@ -51,7 +55,7 @@ def runs_while_tracing(function: _Function) -> _Function:
 
 
 @runs_while_tracing
-def _warn_once(message: str) -> bool:
+def warn_once(message: str) -> bool:
     if message not in _warned:
         _warned.add(message)
         warnings.warn(message, FallbackWarning, stacklevel=5)
@@ -70,7 +74,7 @@ def choose_route(x: Tensor, obstacle: Callable[[], str | None]) -> Route:
         raise NotImplementedError(f"no fused kernel serves this call: {reason}")
     if not eligible:
         return "reference"
-    _warn_once(f"flashnorm is running this call unfused: {reason}")
+    warn_once(f"flashnorm is running this call unfused: {reason}")
     return "composed"
 
 

@@ -49,6 +49,7 @@ class TileStep:
         self.ends_sequence = tile + 1 == work.end_tile
         self.place = cta.place_of(work, tile, cta.warp * WARP_ROWS)
         self.rows_left = self.place[3]
+        self.end_position = (work.queries if cta.variant.top_left else work.keys).length  # of the queries
         self.saved = SavedStatistics(cta.variant.statistics, cta.tensors.statistics, *self.place)
         self.query_rows, self.upstream_rows = cta.sQ.warp_rows(cta.warp), cta.sY.warp_rows(cta.warp)
         self.stores_slopes = self.variant.softcap or not self.variant.softmax
@@ -88,7 +89,7 @@ class TileStep:
             keys = cta.sKV[K].nth(chunk).tensor()
             mma.start(scores, self.own_rows(cta.sQ), keys, accumulate=False, transpose_b=True)
             visibility = Visibility(
-                self.keys.length - self.rows_left, self.keys.length, cta.settings.window, chunk * KEY_CHUNK, KEY_CHUNK
+                self.end_position - self.rows_left, self.keys.length, cta.settings.window, chunk * KEY_CHUNK, KEY_CHUNK
             )
             mma.wait()
 

@@ -19,7 +19,7 @@ from flashnorm.attention.parts import SavedStatistics, Settings
 from flashnorm.attention.resident import parts
 from flashnorm.attention.resident.parts import ClusterNorms, Progress
 from flashnorm.attention.resident.variant import FORWARD_ROWS, KEY_CHUNK, Variant
-from flashnorm.attention.scores import OnlineSoftmax, ScoreFunction, Visibility
+from flashnorm.attention.scores import OnlineSoftmax, ScoreFunction, Visibility, standing
 from flashnorm.device import mma_sm90 as mma
 from flashnorm.device import ptx, tiles, tma
 from flashnorm.device.barriers import Barriers, initialise_barriers, sync_cluster
@@ -253,7 +253,9 @@ class ForwardCta(Invariant):
 
         self.query_loaded.wait(use)
         query, again = self.normalised_query(self.norms.transform(Q, rows, place[0], *place[2:]), saved, own_tiles_done)
-        output = self.weigh_values(work, done, query, again, row + work.keys.length - work.queries.length, saved)
+        output = self.weigh_values(
+            work, done, query, again, standing(self.variant, row, work.queries, work.keys), saved
+        )
         if tile + WARPGROUPS >= work.tiles:
             self.keys_free.arrive(done.sequences)
         # The raw query has waited in the tile for the outer residual, and the result now takes its place.

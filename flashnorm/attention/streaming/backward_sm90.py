@@ -16,7 +16,7 @@ from cutlass import Float32, Int32, Int64, const_expr, cute
 
 from flashnorm.attention.features import OUT, UPSTREAM, K, Q, V
 from flashnorm.attention.parts import Norms, SavedStatistics, Settings
-from flashnorm.attention.scores import OnlineSoftmax, ScoreFunction
+from flashnorm.attention.scores import OnlineSoftmax, ScoreFunction, standing
 from flashnorm.attention.streaming import shifts_sm90 as shifts
 from flashnorm.attention.streaming.backward_tile_sm90 import WARPS, KeySums, QueryGradient, TileStep, sync_both
 from flashnorm.attention.streaming.schedule import Order
@@ -229,7 +229,7 @@ class BackwardCta(Invariant):
         number = Int32(cutlass.min(number, self.whole)) + split
         sequence, part, block, exists = self.order.place(number, self.keys, parts, width, backwards=False)
         queries, keys, first = self.queries.span(sequence), self.keys.span(sequence), block * width
-        position = keys.length - queries.length - first
+        position = standing(self.variant, 0, queries, keys) - first
         first_tile = divide(Int32(cutlass.max(-position, right)) - right, rows)[0]
         end_tile = divide(clamp(width - position + left, 0, queries.length) + (rows - 1), rows)[0]
         count = Int32(cutlass.max(end_tile - first_tile, 0))

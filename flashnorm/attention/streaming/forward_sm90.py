@@ -16,6 +16,7 @@ from cutlass import Boolean, Int32, Int64, const_expr, cute
 
 from flashnorm.attention.features import OUT, K, Q, V
 from flashnorm.attention.parts import Norms, SavedStatistics, Settings
+from flashnorm.attention.scores import standing
 from flashnorm.attention.streaming.forward_tile_sm90 import Attending
 from flashnorm.attention.streaming.schedule import Order
 from flashnorm.attention.streaming.variant import ForwardVariant
@@ -296,7 +297,7 @@ class ForwardCta(Invariant):
 
     def describe(self, tile: Int32, sequence: Int32, head: Int32, row: Int32) -> None:
         queries, keys, (left, right) = self.queries.span(sequence), self.keys.span(sequence), self.settings.window
-        position, key_head = row + keys.length - queries.length, divide(head, self.group)[0]
+        position, key_head = standing(self.variant, row, queries, keys), divide(head, self.group)[0]
         first = Int32(cutlass.max(position, left)) - left
         end = cutlass.min(position + cutlass.min(queries.length - row, self.variant.rows) + right, keys.length)
         blocks = divide(Int32(cutlass.max(end, first + 1)) - first + (self.variant.keys - 1), self.variant.keys)[0]

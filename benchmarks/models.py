@@ -1,0 +1,225 @@
+"""Times whole training steps and `generate()`, stock and patched: python -m benchmarks.models"""
+
+import argparse
+import contextlib
+import copy
+import importlib.metadata
+import importlib.util
+import json
+import statistics
+import time
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+from unittest import mock
+
+import torch
+import transformers as hf
+from torch import Tensor, nn
+
+import flashnorm
+from benchmarks import report, timing
+from benchmarks.workload import compiled, require_gpu
+from flashnorm import Norm, reference
+
+Inputs = dict[str, Any]
+
+
+class Case(NamedTuple):
+    model: nn.Module
+    inputs: Inputs
+    tokens: int
+
+
+def _tokens(rows: int, length: int) -> Tensor:
+    return torch.randint(1000, 30000, (rows, length))
+
+
+def qwen3_config(layers: int = 28) -> Any:
+    sizes = {"hidden_size": 1024, "intermediate_size": 3072, "num_attention_heads": 16, "num_key_value_heads": 8}
+    return hf.Qwen3Config(**sizes, head_dim=128, num_hidden_layers=layers, tie_word_embeddings=True)
+
+
+def qwen3(rows: int = 8, layers: int = 28) -> Case:
+    """A mask of None for the layers keeps the compiled stock model on its fastest attention."""
+    ids, no_mask = _tokens(rows, 2048), {"full_attention": None}
+    inputs = {"input_ids": ids, "labels": ids, "attention_mask": no_mask, "use_cache": False}
+    return Case(hf.Qwen3ForCausalLM(qwen3_config(layers)), inputs, ids.numel())
+
+
+def bert(rows: int = 64, layers: int = 12, *, padded: bool = False) -> Case:
+    config = hf.BertConfig(num_hidden_layers=layers, hidden_dropout_prob=0.0, attention_probs_dropout_prob=0.0)
+    inputs = {"input_ids": _tokens(rows, 512), "labels": torch.randint(2, (rows,))}
+    if padded:
+        inputs["attention_mask"] = (torch.arange(512) < torch.randint(128, 513, (rows, 1))).long()
+    return Case(hf.BertForSequenceClassification(config), inputs, rows * 512)
+
+
+def vit(rows: int = 256, layers: int = 12) -> Case:
+    inputs = {"pixel_values": torch.randn(rows, 3, 224, 224).bfloat16(), "labels": torch.randint(1000, (rows,))}
+    return Case(
+        hf.ViTForImageClassification(hf.ViTConfig(num_hidden_layers=layers, num_labels=1000)), inputs, rows * 197
+    )
+
+
+class PffnStack(nn.Module):
+    """Each block projects a user's 128 context vectors to its keys and values."""
+
+    def __init__(self, layers: int, heads: int = 4) -> None:
+        super().__init__()
+        self.library, self.heads = reference.__name__, heads
+        self.projections = nn.ModuleList(nn.Linear(128 * heads, 2 * 128 * heads) for _ in range(layers))
+        self.norms = nn.ModuleList(
+            nn.ModuleList([nn.LayerNorm(128 * heads), nn.RMSNorm(128 * heads, 1e-5)]) for _ in range(layers)
+        )
+
+    def forward(self, events: Tensor, context: Tensor) -> tuple[Tensor]:
+        library = reference if self.library == reference.__name__ else flashnorm
+        for projection, norms in zip(self.projections, self.norms, strict=True):
+            k, v = projection(context).unflatten(-1, (2, self.heads, 128)).unbind(2)
+            q_norm, out_norm = (Norm.from_module(norm, across_heads=True) for norm in norms)
+            events = library.flashnorm_attn_func(
+                events, k, v, q_norm=q_norm, out_norm=out_norm,
+                activation="gelu_tanh", softmax_scale=1.0, inner_residual=True, outer_residual=True,
+            )  # fmt: skip
+        return (events.float().square().mean(),)
+
+
+def pffn(rows: int = 384, layers: int = 8) -> Case:
+    inputs = {"events": torch.randn(rows, 1024, 4, 128), "context": 0.1 * torch.randn(rows, 128, 512)}
+    return Case(PffnStack(layers), {name: x.bfloat16() for name, x in inputs.items()}, rows * 1024)
+
+
+CASES: dict[str, Callable[..., Case]] = {
+    "qwen3": qwen3,
+    "bert": bert,
+    "bert-padded": partial(bert, padded=True),
+    "vit": vit,
+    "pffn": pffn,
+}
+
+
+def fuse(model: nn.Module) -> nn.Module:
+    if isinstance(model, PffnStack):
+        model.library = flashnorm.__name__
+        return model
+    return flashnorm.patch(model, padding_at_ends=True)
+
+
+def with_liger(model: nn.Module) -> Callable[..., Any]:
+    """Its RoPE replaces a function for every Qwen3 in the process, so that lasts for this model's calls alone."""
+    from liger_kernel.transformers import apply_liger_kernel_to_qwen3  # noqa: PLC0415
+
+    names = vars(hf.models.qwen3.modeling_qwen3)
+    with mock.patch.dict(names):
+        apply_liger_kernel_to_qwen3(swiglu=False, fused_linear_cross_entropy=False, model=model)
+        rope = {"apply_rotary_pos_emb": names["apply_rotary_pos_emb"]}
+
+    def call(**inputs: Any) -> Any:
+        stock = {name: names[name] for name in rope}
+        names.update(rope)
+        try:
+            return model(**inputs)
+        finally:
+            names.update(stock)
+
+    return call
+
+
+CONTENDERS: dict[str, Callable[[nn.Module], Callable[..., Any]]] = {
+    "Stock, eager": lambda model: model,
+    "Stock, compiled": compiled,
+    "Liger, eager": with_liger,
+    "flashnorm, eager": fuse,
+    "flashnorm, compiled": lambda model: compiled(fuse(model)),
+}
+
+
+def training_step(case: Case, contender: str) -> timing.Step:
+    model = copy.deepcopy(case.model).bfloat16()
+    call, optimiser = CONTENDERS[contender](model), torch.optim.AdamW(model.parameters(), lr=1e-5, fused=True)
+
+    def step() -> None:
+        call(**case.inputs)[0].backward()
+        optimiser.step()
+        optimiser.zero_grad()
+
+    return step
+
+
+def measure_training(name: str, runs: int = 10) -> dict[str, dict[str, float]]:
+    torch.compiler.reset()
+    with torch.device("cuda"):
+        case = CASES[name]()
+    has_liger = name == "qwen3" and importlib.util.find_spec("liger_kernel") is not None
+    steps = {x: training_step(case, x) for x in CONTENDERS if has_liger or not x.startswith("Liger")}
+    with flashnorm.backend("fused"):
+        times = timing.side_by_side(steps, runs)
+        peaks = {contender: timing.peak_bytes(step) for contender, step in steps.items()}
+    return {
+        "Thousand tokens a second": {contender: 1e3 * case.tokens / time for contender, time in times.items()},
+        "Peak MiB": {contender: peak / 2**20 for contender, peak in peaks.items()},
+    }
+
+
+def measure_generation(config: Any, rows: int, prompt: int, runs: int = 5) -> dict[str, float]:
+    """Milliseconds for 32 new tokens, on the default backend: it leaves small batches to the stock code."""
+    with torch.device("cuda"):
+        stock, ids = hf.AutoModelForCausalLM.from_config(config).bfloat16().eval(), _tokens(rows, prompt)
+    models = {"Stock": stock, "flashnorm": flashnorm.patch(copy.deepcopy(stock))}
+    times: dict[str, list[float]] = {name: [] for name in models}
+    for run in range(runs + 1):
+        for name, model in list(models.items())[:: 1 if run % 2 else -1]:
+            start = time.perf_counter()
+            model.generate(
+                ids, attention_mask=torch.ones_like(ids), min_new_tokens=32, max_new_tokens=32, pad_token_id=0
+            ).cpu()
+            times[name].append(1e3 * (time.perf_counter() - start))
+    return {name: statistics.median(values[1:]) for name, values in times.items()}
+
+
+def generation() -> dict[str, dict[str, float]]:
+    configs = {"Qwen3-0.6B": qwen3_config(), "GPT-2": hf.GPT2Config()}
+    return {
+        f"{name}, {rows} by {prompt}": measure_generation(config, rows, prompt)
+        for name, config in configs.items()
+        for rows, prompt in ((1, 64), (32, 960))
+    }
+
+
+def tables(results: dict[str, Any]) -> str:
+    text = f"{results['gpu']}; {results['versions']}\n"
+    training = {name: figures for name, figures in results.items() if name in CASES}
+    sections = {title: {n: x[title] for n, x in training.items()} for title in next(iter(training.values()), ())}
+    if "generate" in results:
+        sections["Milliseconds for 32 new tokens"] = results["generate"]
+    for title, rows in sections.items():
+        columns = [x for x in (*CONTENDERS, "Stock", "flashnorm") if any(x in row for row in rows.values())]
+        cells = [[name, *(f"{row[x]:.0f}" if x in row else "" for x in columns)] for name, row in rows.items()]
+        text += f"\n## {title}\n\n{report.table(['Model', *columns], cells)}"
+    return text
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.models", description=__doc__)
+    parser.add_argument("--only", action="append", choices=[*CASES, "generate"], help="may be repeated")
+    parser.add_argument("--out", type=Path, default=Path("build/benchmark"), help="default: %(default)s")
+    arguments = parser.parse_args()
+    require_gpu()
+    arguments.out.mkdir(parents=True, exist_ok=True)
+    versions = {"torch": torch.__version__, "transformers": hf.__version__}
+    with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+        versions["liger-kernel"] = importlib.metadata.version("liger-kernel")
+    results: dict[str, Any] = {"gpu": torch.cuda.get_device_name(), "versions": versions}
+    for name in arguments.only or [*CASES, "generate"]:
+        torch.manual_seed(0)
+        results[name] = generation() if name == "generate" else measure_training(name)
+        print(name, results[name], flush=True)
+        (arguments.out / "models.json").write_text(json.dumps(results, indent=1) + "\n")
+    (arguments.out / "models.md").write_text(tables(results), encoding="utf-8")
+    print(f"\n{tables(results)}\nWritten to {arguments.out}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""`flashnorm.patch` for transformers. Nothing here imports it: a model brings its own classes."""

@@ -1,0 +1,145 @@
+"""Every family, built from its config, against the stock model."""
+
+import copy
+
+import pytest
+import torch
+from torch.utils.flop_counter import FlopCounterMode
+
+import flashnorm
+from tests.linear_problems import routed
+from tests.models import DECODERS, FAMILIES, assert_accurate, batch, each_decoder, each_family, own_code, pair, step
+
+TOKENS = 300
+
+
+@pytest.fixture(autouse=True)
+def fused():
+    with routed(fused=True):
+        yield
+
+
+def on_gpu(family, dtype=torch.bfloat16, **settings):
+    """Stock, patched, and stock in fp64."""
+    stock, patched = (model.to("cuda", dtype) for model in pair(family, head_dim=64, window=70, **settings))
+    return stock, patched, copy.deepcopy(stock).double()
+
+
+def check(models, inputs, call=None, wrap=lambda model: model):
+    """PyTorch's attention kernels disagree on padding that sees no key, so the stock model takes its plain one."""
+    stock, patched, exact = models
+    results = step(patched, inputs, wrap(patched if call is None else call))
+    with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
+        assert_accurate(results, step(stock, inputs, wrap(stock)), step(exact, inputs))
+
+
+@pytest.mark.parametrize(
+    ("family", "kind"),
+    [
+        (family, kind)
+        for family in FAMILIES
+        for kind in ("plain", "both", "holes", *("cached", "packed") * (family in DECODERS))
+    ],
+)
+def test_the_rule_holds(family, kind):
+    check(on_gpu(family), batch(family, kind, TOKENS, "cuda"))
+
+
+@pytest.mark.parametrize("family", ["Llama", "Gemma 3"])
+def test_short_padded_rows_in_fp16(family):
+    check(on_gpu(family, torch.float16), batch(family, "both", 150, "cuda"))
+
+
+@each_family
+def test_our_kernels_are_in_the_profile_and_no_norm_of_pytorchs(family):
+    patched, inputs = on_gpu(family)[1], batch(family, "plain", TOKENS, "cuda")
+    assert own_code(patched, inputs) == {}
+    step(patched, inputs)
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        step(patched, inputs)
+    names = " ".join(event.name for event in profile.events())
+    attention = "resident" if family == "ViT" else "streaming"
+    for kernel in (f"{attention}_forward", f"{attention}_backward", "post_norm"):
+        assert kernel in names
+    assert ("pre_norm" in names) == (family not in ("BERT", "OLMo 2"))
+
+
+@each_family
+def test_autocast_with_checkpointing(family):
+    models = on_gpu(family, torch.float32)
+    models[1].gradient_checkpointing_enable({"use_reentrant": False})
+    check(
+        models, batch(family, "both", TOKENS, "cuda"), wrap=lambda m: torch.autocast("cuda", torch.bfloat16)(m.__call__)
+    )
+
+
+@each_family
+def test_torch_compile(family):
+    torch.compiler.reset()
+    models = on_gpu(family, layers=1)
+    compiled = torch.compile(flashnorm.patch(models[1], padding_at_ends=True), fullgraph=True)
+    check(models, batch(family, "both", TOKENS, "cuda"), compiled)
+
+
+@pytest.mark.parametrize("family", ["Qwen3", "BERT"])
+def test_cuda_graphs_follow_new_padding(family):
+    torch.compiler.reset()
+    models = on_gpu(family, layers=1)
+    compiled = torch.compile(flashnorm.patch(models[1], padding_at_ends=True), fullgraph=True, mode="reduce-overhead")
+    skipped = torch._dynamo.utils.counters["inductor"]["cudagraph_skips"]
+    for kind in ("both", "left padding", "right padding", "both"):
+        torch.compiler.cudagraph_mark_step_begin()
+        check(models, batch(family, kind, TOKENS, "cuda"), compiled)
+    assert torch._dynamo.utils.counters["inductor"]["cudagraph_skips"] == skipped
+
+
+@pytest.mark.parametrize("family", ["Qwen3", "ViT"])
+def test_capture_by_hand(family):
+    patched, inputs = on_gpu(family)[1], batch(family, "plain", TOKENS, "cuda")
+    flashnorm.patch(patched, padding_at_ends=True)
+
+    def run():
+        out = patched(**inputs)[0]
+        return out.detach(), torch.autograd.grad(out.float().square().sum(), list(patched.parameters())[-9])[0]
+
+    run()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        results = run()
+    for x in inputs.values():
+        if torch.is_tensor(x):
+            x.copy_(x.flip(1))
+    graph.replay()
+    torch.testing.assert_close(results, run(), rtol=0, atol=0)
+
+
+@each_decoder
+def test_decoding_from_the_cache(family):
+    ids = batch(family, tokens=TOKENS + 2, device="cuda")["input_ids"]
+
+    def last_logits(model):
+        out = model(ids[:, :TOKENS], use_cache=True)
+        for position in (TOKENS, TOKENS + 1):
+            out = model(ids[:, position : position + 1], past_key_values=out[1], use_cache=True)
+        return {"out": out.logits}
+
+    with torch.no_grad():
+        plain, results, exact = map(last_logits, on_gpu(family))
+    assert_accurate(results, plain, exact)
+
+
+@each_family
+def test_flops_are_counted_as_for_the_stock_model(family):
+    """PyTorch's formula for attention takes no grouped heads."""
+    counts, settings = [], {"num_key_value_heads": 4} if family in DECODERS else {}
+    for model in on_gpu(family, **settings)[:2]:
+        with FlopCounterMode(display=False) as counter:
+            step(model, batch(family, "plain", TOKENS, "cuda"))
+        counts.append(counter.get_total_flops())
+    assert any("flashnorm" in str(operator) for operator in counter.get_flop_counts()["Global"])
+    assert counts[0] == counts[1]
+
+
+def test_by_default_what_gains_nothing_keeps_its_code():
+    with flashnorm.backend("auto"):
+        for dtype, reason in ((torch.float32, "bf16 or fp16"), (torch.bfloat16, "too small")):
+            assert reason in own_code(on_gpu("BERT", dtype)[1], batch("BERT", device="cuda"))["whole layer"]
