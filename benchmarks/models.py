@@ -7,8 +7,9 @@ import importlib.metadata
 import importlib.util
 import json
 import statistics
+import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -136,6 +137,20 @@ CONTENDERS: dict[str, Callable[[nn.Module], Callable[..., Any]]] = {
 }
 
 
+@contextlib.contextmanager
+def no_idle_masks() -> Iterator[None]:
+    """Compiled, BERT and ViT make a mask even if given none, which sends them to PyTorch's slowest attention."""
+    with contextlib.ExitStack() as stack:
+        for source in (hf.BertModel, hf.ViTModel):
+            make = (module := sys.modules[source.__module__]).create_bidirectional_mask
+
+            def if_needed(make: Callable[..., Any] = make, **inputs: Any) -> Any:
+                return None if inputs["attention_mask"] is None else make(**inputs)
+
+            stack.enter_context(mock.patch.object(module, "create_bidirectional_mask", if_needed))
+        yield
+
+
 def training_step(case: Case, contender: str) -> timing.Step:
     model = copy.deepcopy(case.model).bfloat16()
     call, optimiser = CONTENDERS[contender](model), torch.optim.AdamW(model.parameters(), lr=1e-5, fused=True)
@@ -154,7 +169,7 @@ def measure_training(name: str, runs: int = 10) -> dict[str, dict[str, float]]:
         case = CASES[name]()
     has_liger = name == "qwen3" and importlib.util.find_spec("liger_kernel") is not None
     steps = {x: training_step(case, x) for x in CONTENDERS if has_liger or not x.startswith("Liger")}
-    with flashnorm.backend("fused"):
+    with flashnorm.backend("fused"), no_idle_masks():
         times = timing.side_by_side(steps, runs)
         peaks = {contender: timing.peak_bytes(step) for contender, step in steps.items()}
     return {

@@ -40,3 +40,13 @@ def close_branch(
     result = interface.linear_norm(x, weight, bias, norm=norm, residual=None if norm_first else residual)
     assert isinstance(result, Tensor)
     return result + residual if norm_first else result
+
+
+def join_branches(
+    x: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor | None], residual: Tensor, norm: Norm
+) -> tuple[Sequence[Tensor], Tensor]:
+    """Closes a branch with the first weight, the residual and the norm, and opens the next with the other weights."""
+    if residual.dtype == x.dtype and _is_fused(x, weights[0].shape[0], weights):
+        return route.joined_branches(x, weights, biases, norm, residual)
+    closed = close_branch(x, weights[0], biases[0], residual, norm, norm_first=False)
+    return open_branch(closed, weights[1:], biases[1:], None)

@@ -44,6 +44,7 @@ class Strip(NamedTuple):
     peers: Peers | None
     wait: Callable[[], None]
     read: Callable[[int, Int32], Packed]  # the product, between `wait` and `release`
+    write: Callable[[int, Packed], None]  # over the lane's own part of it
     release: Callable[[], None]
 
 
@@ -219,10 +220,17 @@ class GradientEpilogue(EpilogueWithNorm):
         def x(j: int) -> Piece:
             return strips.unpack(held.read(j), dtype, self.zero)
 
+        def upstream(j: int) -> Piece:
+            return strips.unpack(strip.read(j, self.zero), dtype, Int32(0))
+
         strip.wait()
+        if residual is not None and self.variant.residual_after_norm:
+            for j in ptx.paced(columns.pieces, every=2, total=len(columns.pieces)):
+                strip.write(j, strips.add(strip.read(j, self.zero), residual.read_or_zero(j), dtype))
+            residual = None
         gradient = norm.backward(
             x,
-            lambda j: strips.unpack(strip.read(j, self.zero), dtype, Int32(0)),
+            upstream,
             moments,
             weight_sums=self.sums[0],
             bias_sums=self.sums[1],

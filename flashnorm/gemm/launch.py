@@ -156,15 +156,18 @@ def norm_gradient(
     results: Sequence[Tensor],
     *,
     from_normalised: bool,
+    residual_after_norm: bool,
 ) -> list[Tensor]:
-    """Takes the sum of `upstream @ weight` back through the norm of `x`, and adds `residual`.
+    """Takes the sum of `upstream @ weight` back through the norm of `x`, and adds `residual` after or before.
 
     `results` are x's gradient and the norm's result, which may have no rows. Returns the parameters' gradients.
     """
     (dx, normalised), width = results, x.shape[1]
     product, weights = _product(x, weights, backward=True)
     tiling, writes = product.tiling, normalised.shape[0] > 0
-    variant = GradientVariant(product, width, norm.variant(), from_normalised, residual is not None, writes)
+    variant = GradientVariant(
+        product, width, norm.variant(), from_normalised, residual is not None, residual_after_norm, writes
+    )
     mail, grid = _mail_and_grid(dx, variant)
     slots = grid[0] * tiling.cluster // column_tiles(width, tiling) * EPILOGUE_WARPS
     sums = x.new_empty((len(norm.parameters), slots, width), dtype=torch.float32)

@@ -156,23 +156,20 @@ def _allocate_gradient(x: Tensor, wants_normalised: bool) -> list[Tensor]:
     return [_matrix(x, x.shape[1]), _matrix(x, x.shape[1], wants_normalised)]
 
 
-def _gradient(
-    x: Tensor, statistics: Tensor, residual: Tensor | None, from_normalised: bool, wants_normalised: bool, *rest: Any
-) -> list[Tensor]:
-    upstreams, weights = _present(rest[:MOST_WEIGHTS]), _present(rest[MOST_WEIGHTS : 2 * MOST_WEIGHTS])
+def _gradient(x: Tensor, statistics: Tensor, residual: Tensor | None, *rest: Any) -> list[Tensor]:
+    late, from_normalised, wants_normalised, *terms = rest[:-5]
     norm, results = NormFields(*rest[-5:]), _allocate_gradient(x, wants_normalised)
-    return results + launch.norm_gradient(
-        upstreams, weights, x, statistics, residual, norm, results, from_normalised=from_normalised
-    )
+    arguments = _present(terms[:MOST_WEIGHTS]), _present(terms[MOST_WEIGHTS:]), x, statistics, residual, norm, results
+    return results + launch.norm_gradient(*arguments, from_normalised=from_normalised, residual_after_norm=late)
 
 
 def _fake_gradient(x: Tensor, *rest: Any) -> list[Tensor]:
-    return _allocate_gradient(x, rest[3]) + [p.new_empty(p.shape) for p in NormFields(*rest[-5:]).parameters]
+    return _allocate_gradient(x, rest[4]) + [p.new_empty(p.shape) for p in NormFields(*rest[-5:]).parameters]
 
 
 norm_gradient = Operator(
-    "norm_linear_backward(Tensor x, Tensor statistics, Tensor? residual, bool from_normalised, bool wants_normalised, "
-    f"{_slots('upstream')}, {_slots('weight')}, {_NORM}) -> Tensor[]",
+    "norm_linear_backward(Tensor x, Tensor statistics, Tensor? residual, bool residual_after_norm, "
+    f"bool from_normalised, bool wants_normalised, {_slots('upstream')}, {_slots('weight')}, {_NORM}) -> Tensor[]",
     _gradient,
     _fake_gradient,
     flops=lambda x, *rest: _flops(x, rest[-5 - MOST_WEIGHTS : -5]),
@@ -222,7 +219,7 @@ def _differentiate_pre(ctx: Any, *upstreams: Tensor | None) -> Gradients:
     through_norm = bool(used) and (wants_x or any(wanted[-5:-3]))
     if through_norm and ctx.fuses_backward:
         slots = _term_slots(used)
-        dx, normalised, *dnorm = norm_gradient(x, statistics, tapped, False, wants_normalised, *slots, *norm)
+        dx, normalised, *dnorm = norm_gradient(x, statistics, tapped, False, False, wants_normalised, *slots, *norm)
     elif wants_normalised:
         normalised = rowwise.forward_op(None, *_as_tokens(x, norm)).squeeze(1)
     del statistics
@@ -328,20 +325,59 @@ def _differentiate_regrouped(
         terms.append((dn, torch.eye(dn.shape[1], dtype=dn.dtype, device=dn.device)))
     if terms and any([*wanted[:4], *wanted[6:8]]):
         slots = _term_slots(terms)
-        dh, _, *dnorm = norm_gradient(normalised if h is None else h, statistics, dh, h is None, False, *slots, *norm)
+        dh, _, *dnorm = norm_gradient(
+            normalised if h is None else h, statistics, dh, False, h is None, False, *slots, *norm
+        )
     del normalised, h, statistics
     first = _first_layer_gradients(dh, x, weight1, wanted)
     return None, None, *first, dh if wanted[3] else None, *second, *_norm_gradients(norm, dnorm)
 
 
+def _both_flops(*arguments: Any) -> int:
+    return _flops(arguments[2], [arguments[3], arguments[6]])
+
+
+_REGROUPED = (
+    "(bool for_backward, bool wants_prenorm, Tensor x, Tensor weight1, Tensor? bias1, Tensor? residual, "
+    f"Tensor weight2, Tensor? bias2, {_NORM}) -> (Tensor, Tensor, Tensor, Tensor)"
+)
 linear_norm_linear = _define(
-    "linear_norm_linear(bool for_backward, bool wants_prenorm, Tensor x, Tensor weight1, Tensor? bias1, "
-    f"Tensor? residual, Tensor weight2, Tensor? bias2, {_NORM}) -> (Tensor, Tensor, Tensor, Tensor)",
+    f"linear_norm_linear{_REGROUPED}",
     _allocate_regrouped,
     _run_regrouped,
     _save_regrouped,
     _differentiate_regrouped,
-    lambda *arguments: _flops(arguments[2], [arguments[3], arguments[6]]),
+    _both_flops,
+)
+
+
+# The same where the norm's result is also the next residual, as in BERT. The backward rebuilds that result.
+
+
+def _save_joined(ctx: Any, inputs: tuple[Any, ...], output: Results) -> None:
+    _, _, x, weight1, _, _, weight2, _, *fields = inputs
+    _save(ctx, NormFields(*fields), x, weight1, weight2, *output[2:])
+    ctx.mark_non_differentiable(*output[2:])
+
+
+def _differentiate_joined(ctx: Any, upstream: Tensor | None, dn: Tensor | None, *_: None) -> Gradients:
+    (norm, (x, weight1, weight2, h, statistics)), wanted = _restore(ctx), ctx.needs_input_grad[2:]
+    upstream = h.new_zeros((h.shape[0], weight2.shape[0])) if upstream is None else upstream
+    slots, late = _term_slots([(upstream, weight2)]), dn is not None
+    dh, normalised, *dnorm = norm_gradient(h, statistics, dn, late, False, wanted[4], *slots, *norm)
+    second = _layer_gradients(upstream, normalised, weight2, wanted[4:6])
+    del normalised, h, statistics
+    first = _first_layer_gradients(dh, x, weight1, wanted)
+    return None, None, *first, dh if wanted[3] else None, *second, *_norm_gradients(norm, dnorm)
+
+
+joined_branches = _define(
+    f"joined_branches{_REGROUPED}",
+    _allocate_regrouped,
+    _run_regrouped,
+    _save_joined,
+    _differentiate_joined,
+    _both_flops,
 )
 
 

@@ -196,6 +196,7 @@ class PostNormCta(Invariant):
             peers=None if self.parts == 1 else strips.StripPeers(self.peers(use)),
             wait=lambda: self.staged.wait(use),
             read=lambda j, zero: strips.read_staged(self.sOut, self.taken.index(use), j, zero),
+            write=lambda j, words: strips.write_staged(self.sOut, self.taken.index(use), j, words),
             release=lambda: self.taken.arrive(use),
         )
 

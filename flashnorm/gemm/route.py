@@ -125,6 +125,24 @@ def linear_norm(
     return _shaped(out, x), _shaped(h, x) if wants_prenorm else None
 
 
+def _regrouping_pays(x: Tensor, weights: Sequence[Tensor], adds_residual: bool) -> bool:
+    sizes = _sizes(x, weights)
+    if sizes is None or not _post_norm_pays(x, sizes, adds_residual):
+        return False
+    return _epilogue_pays(x, sizes[0], sizes[3], sizes[2], saved_passes=2)
+
+
+def joined_branches(
+    x: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor | None], norm: Norm, residual: Tensor
+) -> tuple[list[Tensor], Tensor]:
+    """`linear_norm`, then `linears`."""
+    arguments = _rows(x), weights[0], biases[0], _rows(residual), weights[1], biases[1], *_fields(norm)
+    if len(weights) == 2 and wants_gradient(arguments) and _regrouping_pays(x, weights, True):
+        out, normalised, _, _ = ops.joined_branches(True, True, *arguments)
+        return [_shaped(out, x)], _shaped(normalised, x)
+    return linears(linear_norm(x, weights[0], biases[0], norm, residual, False, False)[0], weights[1:], biases[1:])
+
+
 def linear_norm_linear(
     x: Tensor,
     weights: Sequence[Tensor],
@@ -133,11 +151,7 @@ def linear_norm_linear(
     residual: Tensor | None,
     wants_prenorm: bool,
 ) -> tuple[Tensor, Tensor | None]:
-    sizes = _sizes(x, weights)
-    if sizes is None or not (
-        _post_norm_pays(x, sizes, residual is not None)
-        and _epilogue_pays(x, sizes[0], sizes[3], sizes[2], saved_passes=2)
-    ):
+    if not _regrouping_pays(x, weights, residual is not None):
         normalised, h = linear_norm(x, weights[0], biases[0], norm, residual, False, wants_prenorm)
         return F.linear(normalised, weights[1], biases[1]), h
     arguments = _rows(x), weights[0], biases[0], _rows(residual), weights[1], biases[1], *_fields(norm)

@@ -68,10 +68,19 @@ def add(a: Packed, b: Packed, dtype: ptx.DType) -> Packed:
     return elementwise(lambda x, y: ptx.on_pairs("add", x, y, dtype), a, b)
 
 
-def read_staged(tile: Tile, strip: Int32, j: int, zero: Int32) -> Packed:
+def _staged_vectors(tile: Tile, strip: Int32, j: int, zero: Int32) -> list[Int32]:
     lane = lane_index()
     start = tile.address + zero + (strip * WARP_ROWS + (lane >> 3)) * 128 + (((lane & 7) ^ (lane >> 3)) << 4)
-    return [ptx.load("shared", (start ^ i % 2 * 64) + (j * tile.rows + 4 * i) * 128, Int32, 4) for i in range(ROWS)]
+    return [(start ^ i % 2 * 64) + (j * tile.rows + 4 * i) * 128 for i in range(ROWS)]
+
+
+def read_staged(tile: Tile, strip: Int32, j: int, zero: Int32) -> Packed:
+    return [ptx.load("shared", address, Int32, 4) for address in _staged_vectors(tile, strip, j, zero)]
+
+
+def write_staged(tile: Tile, strip: Int32, j: int, words: Packed) -> None:
+    for address, vector in zip(_staged_vectors(tile, strip, j, Int32(0)), words, strict=True):
+        ptx.store("shared", address, vector)
 
 
 class Columns(Invariant):
@@ -110,6 +119,10 @@ class GlobalStrip:
         if self.columns.always_has(j):
             return [ptx.load("global.nc.L1::no_allocate", address, Int32, 4) for address, _ in self._vectors(j)]
         return [ptx.load_or(0, address, self.columns.has(j), Int32, 4) for address, _ in self._vectors(j)]
+
+    def read_or_zero(self, j: int) -> Packed:
+        """For what is summed over rows."""
+        return [ptx.load_or(0, address, exists, Int32, 4) for address, exists in self._vectors(j)]
 
     def write(self, j: int, words: Packed) -> None:
         for (address, exists), vector in zip(self._vectors(j), words, strict=True):

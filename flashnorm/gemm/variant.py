@@ -60,6 +60,7 @@ class GradientVariant(NamedTuple):
     norm: NormVariant
     from_normalised: bool  # the forward saved the norm's result, which has no weight or bias, in place of its input
     residual: bool  # another gradient is added
+    residual_after_norm: bool  # it is a gradient of the norm's result, not of its input
     writes_normalised: bool
 
 

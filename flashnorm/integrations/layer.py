@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from flashnorm.attention.interface import attend
-from flashnorm.gemm.branches import close_branch, open_branch
+from flashnorm.gemm.branches import close_branch, join_branches, open_branch
 from flashnorm.integrations import masks, plan
 from flashnorm.integrations.families import Branch
 from flashnorm.integrations.modules import find, norm_of, weight_of
@@ -36,9 +36,8 @@ class LayerCall:
         projections, residual = self.open(family.attention, self.inputs["hidden_states"], self.plan.attention_input)
         attended = self.attend(*(projections if len(projections) == 3 else projections[0].chunk(3, -1)))
         del projections
-        x = self.close(family.attention, attended.flatten(2), residual, self.plan.attention_output)
+        projections, residual = self.join(attended.flatten(2), residual)
         del attended
-        projections, residual = self.open(family.mlp, x, self.plan.mlp_input)
         hidden = find(self.layer, family.activation)(projections[0])
         if len(projections) == 2:
             hidden = hidden * projections[1]
@@ -56,9 +55,23 @@ class LayerCall:
         if obstacle is not None:
             normalised = self.through(branch.norm_before, x)
             return [self.through(path, normalised) for path in branch.projections], x
-        linears = [find(self.layer, path) for path in branch.projections]
-        weights, biases = [weight_of(linear) for linear in linears], [linear.bias for linear in linears]
-        return open_branch(x, weights, biases, self.norm(branch.norm_before))
+        return open_branch(x, *self.linears(branch.projections), self.norm(branch.norm_before))
+
+    def linears(self, paths: Sequence[str]) -> tuple[list[Tensor], list[Tensor | None]]:
+        found = [find(self.layer, path) for path in paths]
+        return [weight_of(linear) for linear in found], [linear.bias for linear in found]
+
+    def join(self, x: Tensor, residual: Tensor) -> tuple[Sequence[Tensor], Tensor]:
+        """From the attention's result to the MLP's projections."""
+        first, second, obstacles = (
+            self.family.attention,
+            self.family.mlp,
+            (self.plan.attention_output, self.plan.mlp_input),
+        )
+        between = None if self.family.norm_before_residual or second.norm_before else first.norm_after
+        if obstacles == (None, None) and (norm := self.norm(between)) is not None:
+            return join_branches(x, *self.linears((first.output, *second.projections)), residual, norm)
+        return self.open(second, self.close(first, x, residual, obstacles[0]), obstacles[1])
 
     def close(self, branch: Branch, x: Tensor, residual: Tensor, obstacle: str | None) -> Tensor:
         norm_first = self.family.norm_before_residual

@@ -26,10 +26,10 @@ def on_gpu(family, dtype=torch.bfloat16, **settings):
 
 
 def check(models, inputs, call=None, wrap=lambda model: model):
-    """PyTorch's attention kernels disagree on padding that sees no key, so the stock model takes its plain one."""
+    """PyTorch's attention kernels disagree on padding that sees no key, so all take its plain one."""
     stock, patched, exact = models
-    results = step(patched, inputs, wrap(patched if call is None else call))
     with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
+        results = step(patched, inputs, wrap(patched if call is None else call))
         assert_accurate(results, step(stock, inputs, wrap(stock)), step(exact, inputs))
 
 
