@@ -49,7 +49,7 @@ def qwen3(rows: int = 8, layers: int = 28) -> Case:
     return Case(hf.Qwen3ForCausalLM(qwen3_config(layers)), inputs, ids.numel())
 
 
-def bert(rows: int = 64, layers: int = 12, *, padded: bool = False) -> Case:
+def bert(rows: int = 128, layers: int = 12, *, padded: bool = False) -> Case:
     config = hf.BertConfig(num_hidden_layers=layers, hidden_dropout_prob=0.0, attention_probs_dropout_prob=0.0)
     inputs = {"input_ids": _tokens(rows, 512), "labels": torch.randint(2, (rows,))}
     if padded:

@@ -127,7 +127,9 @@ class LayerCall:
         rest = {name: value for name, value in self.inputs.items() if name not in _CONSUMED}
         if hasattr(attention, "sliding_window"):
             rest["sliding_window"] = attention.sliding_window
-        arguments = attention, q.transpose(1, 2), keys, values, self.inputs.get("attention_mask")
+        # A compiled model makes a mask even where it would hide nothing, and that is slow.
+        mask = None if self.plan.attention == plan.NOTHING_TO_FUSE else self.inputs.get("attention_mask")
+        arguments = attention, q.transpose(1, 2), keys, values, mask
         dropout = plan.attention_dropout(self.layer, self.family)
         attended: Tensor = function(*arguments, dropout=dropout, scaling=attention.scaling, **rest)[0]
         return attended

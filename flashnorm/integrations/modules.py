@@ -18,7 +18,7 @@ _CONV1D = ("transformers.pytorch_utils", "Conv1D")
 def find(layer: nn.Module, path: str) -> Any:
     found: Any = layer
     for name in path.split("."):
-        found = getattr(found, name)
+        found = found._modules[name] if name in found._modules else getattr(found, name)  # getattr is slow
     return found
 
 
@@ -43,7 +43,8 @@ def _stranger(module: object, path: str) -> str:
 
 
 def _leaf_obstacle(module: Any, path: str, dtypes: tuple[torch.dtype, ...]) -> str | None:
-    for parameter in (module.weight, getattr(module, "bias", None)):
+    registered = module._parameters  # quicker than getattr
+    for parameter in registered.values() if "weight" in registered else (module.weight, getattr(module, "bias", None)):
         if parameter is not None and type(parameter) not in PLAIN_TYPES:
             return f"{path} holds a {type(parameter).__name__}"
         if parameter is not None and parameter.dtype not in dtypes:

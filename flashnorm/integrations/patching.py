@@ -41,9 +41,10 @@ def _patched_class(base: Any, family: Family) -> Any:
     recipe = plan.Recipe(family, stock)
 
     def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        inputs = plan.by_name(recipe.names, args, kwargs)
-        if plan.layer_obstacle(self, recipe, inputs) is None:
-            return LayerCall(self, recipe, inputs).run()
+        if plan.gains_nothing(family, args[0] if args else kwargs["hidden_states"]) is None:
+            inputs = plan.by_name(recipe.names, args, kwargs)
+            if plan.layer_obstacle(self, recipe, inputs) is None:
+                return LayerCall(self, recipe, inputs).run()
         kwargs.pop(masks.KEYWORD, None)
         return stock.forward(self, *args, **kwargs)
 
@@ -139,7 +140,8 @@ class Report(tuple[Finding, ...]):
 
 def _findings(name: str, layer: Any, inputs: dict[str, Any]) -> list[Finding]:
     recipe = layer.flashnorm_recipe
-    if (reason := plan.layer_obstacle(layer, recipe, inputs)) is not None:
+    reason = plan.gains_nothing(recipe.family, inputs["hidden_states"]) or plan.layer_obstacle(layer, recipe, inputs)
+    if reason is not None:
         return [Finding(name, "whole layer", reason)]
     parts = plan.make_plan(layer, recipe, inputs)._asdict()
     if recipe.family.rms_norm is None:

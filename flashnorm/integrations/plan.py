@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from flashnorm.attention.resident.variant import MAX_KEYS
 from flashnorm.attention.streaming.variant import HEAD_DIMS
 from flashnorm.integrations import masks, modules
 from flashnorm.integrations.families import Branch, Family
@@ -15,7 +16,8 @@ from flashnorm.runtime import gpu
 from flashnorm.runtime.routes import HALF_DTYPES, autocast_dtype, current_backend
 
 # Below so many values in a layer's input, the host's time for our calls outweighs what the GPU saves.
-FEWEST_VALUES_COMPILED, FEWEST_VALUES_EAGER = 2**20, 2**23
+FEWEST_VALUES = 2**24
+NOTHING_TO_FUSE = "it has no norm, RoPE or padding, and PyTorch's kernel is as fast in less memory"
 
 
 def positional_names(forward: Any) -> tuple[str, ...]:
@@ -60,24 +62,21 @@ def compute_dtype(x: Tensor) -> torch.dtype:
     return x.dtype if x.dtype == torch.float64 else autocast_dtype(x) or x.dtype
 
 
-def _gains_nothing(family: Family, x: Tensor) -> str | None:
+def gains_nothing(family: Family, x: Tensor) -> str | None:
     """On a CPU the reference runs, so that a patched model can be checked anywhere."""
     if not x.is_cuda or current_backend() != "auto":
         return None
+    # Eager RMSNorm is many small launches, which cost the host more than ours.
+    if x.numel() < FEWEST_VALUES and (family.rms_norm is None or torch.compiler.is_compiling()):
+        return "the batch is too small to gain"
     if compute_dtype(x) not in HALF_DTYPES:
         return f"the kernels take bf16 or fp16, not {x.dtype}"
-    if torch.compiler.is_compiling():
-        fewest = FEWEST_VALUES_COMPILED
-    else:
-        fewest = FEWEST_VALUES_EAGER if family.rms_norm is None else 0  # eager RMSNorm is many small launches
-    return "the batch is too small to gain" if x.numel() < fewest else gpu.not_hopper(x.device.index)
+    return gpu.not_hopper(x.device.index)
 
 
 def layer_obstacle(layer: nn.Module, recipe: Recipe, inputs: dict[str, Any]) -> str | None:
-    """Why the whole layer keeps its code."""
+    """Why the whole layer keeps its code, even if fusing it would gain."""
     x, cache = inputs["hidden_states"], inputs.get("cache")
-    if (reason := _gains_nothing(recipe.family, x)) is not None:
-        return reason
     if x.dim() != 3 or x.numel() == 0:
         return "its input is not [batch, tokens, width], or is empty"
     if cache is not None and type(cache).__name__ != "DynamicCache":
@@ -114,6 +113,12 @@ def sequences_of(inputs: dict[str, Any]) -> masks.Sequences:
     return masks.Sequences() if described.from_positions and inputs.get("cache") is not None else described
 
 
+def _is_plain_and_long(layer: nn.Module, family: Family, inputs: dict[str, Any]) -> bool:
+    x, implementation = inputs["hidden_states"], find(layer, family.attention_module).config._attn_implementation
+    plain = x.is_cuda and implementation == "sdpa" and inputs.get("position_embeddings") is None
+    return plain and bool(x.shape[1] > MAX_KEYS.get(find(layer, family.head_dim), 0))
+
+
 def _attention_obstacle(layer: nn.Module, family: Family, inputs: dict[str, Any]) -> str | None:
     attention = find(layer, family.attention_module)
     if not is_empty(inputs.get("cache"), getattr(attention, "layer_idx", 0)):
@@ -129,6 +134,8 @@ def _attention_obstacle(layer: nn.Module, family: Family, inputs: dict[str, Any]
     sequences = sequences_of(inputs)
     if sequences.padded and attention.is_causal and implementation == "eager":
         return "eager attention gives padding that sees no key the mean of all values"
+    if sequences.obstacle is None and sequences.packing is None and _is_plain_and_long(layer, family, inputs):
+        return NOTHING_TO_FUSE
     return sequences.obstacle
 
 

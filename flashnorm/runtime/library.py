@@ -67,6 +67,8 @@ class Operator:
         self.tensor_positions = [i for i, x in enumerate(self.registered._schema.arguments) if "Tensor" in str(x.type)]
         setup_context, backward = derivative or (None, _no_second_derivative)
         torch.library.register_autograd(self.registered, backward, setup_context=setup_context, lib=_LIBRARY)
+        self.general = torch.library.get_kernel(self.registered, "AutogradCUDA")
+        _LIBRARY.impl(name, self._dispatched, "AutogradCUDA", with_keyset=True)
         self.with_autograd = self.registered
         if setup_context is not None:
 
@@ -79,10 +81,20 @@ class Operator:
             function: Any = type(name, (torch.autograd.Function,), methods)
             self.with_autograd = function.apply
 
+    def _tensors(self, arguments: Sequence[Any]) -> list[Tensor]:
+        return [arguments[i] for i in self.tensor_positions if arguments[i] is not None]
+
+    def _dispatched(self, keys: Any, *arguments: Any) -> Any:
+        """A compiled graph's call has entered the dispatcher, but can skip the rest of it."""
+        tensors = self._tensors(arguments)
+        if _is_observed(tensors) or wants_gradient(tensors):
+            return self.general.call_boxed(keys, *arguments)
+        return self.on_gpu(*arguments)
+
     def __call__(self, *arguments: Any) -> Any:
         if torch.compiler.is_compiling():
             return self.registered(*arguments)
-        tensors = [arguments[i] for i in self.tensor_positions if arguments[i] is not None]
+        tensors = self._tensors(arguments)
         if _is_observed(tensors):
             _teach_flop_counters()
             return self.registered(*arguments)

@@ -52,7 +52,7 @@ def test_short_padded_rows_in_fp16(family):
 
 @each_family
 def test_our_kernels_are_in_the_profile_and_no_norm_of_pytorchs(family):
-    patched, inputs = on_gpu(family)[1], batch(family, "plain", TOKENS, "cuda")
+    patched, inputs = on_gpu(family)[1], batch(family, "both", TOKENS, "cuda")
     assert own_code(patched, inputs) == {}
     step(patched, inputs)
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
@@ -141,5 +141,6 @@ def test_flops_are_counted_as_for_the_stock_model(family):
 
 def test_by_default_what_gains_nothing_keeps_its_code():
     with flashnorm.backend("auto"):
-        for dtype, reason in ((torch.float32, "bf16 or fp16"), (torch.bfloat16, "too small")):
-            assert reason in own_code(on_gpu("BERT", dtype)[1], batch("BERT", device="cuda"))["whole layer"]
+        for family, dtype, reason in (("Llama", torch.float32, "bf16 or fp16"), ("BERT", torch.bfloat16, "too small")):
+            assert reason in own_code(on_gpu(family, dtype)[1], batch(family, device="cuda"))["whole layer"]
+    assert "no norm" in own_code(on_gpu("BERT")[1], batch("BERT", "plain", TOKENS, "cuda"))["attention"]
