@@ -43,7 +43,7 @@ class Workload:
 
 
 def require_gpu() -> None:
-    obstacle = gpu.not_hopper(0) if torch.cuda.is_available() else "PyTorch sees no CUDA GPU"
+    obstacle = gpu.missing()
     if obstacle is not None:
         raise SystemExit(f"Cannot benchmark: {obstacle}.")
 

@@ -15,7 +15,7 @@ from flashnorm.runtime import cache
 
 pytest.importorskip("cutlass", reason="the CuTe DSL is for Linux only")
 
-PROGRAM = f"import torch; from flashnorm.runtime import cache; cache.get_kernel({SUM!r}, (torch.float32,))"
+PROGRAM = f"import torch; from flashnorm.runtime import cache; cache.get_kernel({SUM!r}, (torch.float32,), 'sm_90a')"
 
 
 @pytest.fixture
@@ -27,7 +27,7 @@ def compiles(tmp_path, monkeypatch):
 
     def get(dtype=torch.float32):
         calls.clear()
-        assert callable(cache.get_kernel.__wrapped__(SUM, (dtype,)))
+        assert callable(cache.get_kernel.__wrapped__(SUM, (dtype,), "sm_90a"))
         return bool(calls)
 
     return get

@@ -56,20 +56,20 @@ PROBLEMS = {
 SPILLED_BYTES = {"everything-128": 4}
 
 
-def compile_kernels(name, folder):
+def compile_kernels(name, folder, architecture="sm_90a"):
     from tests.emulator.machine import Settings  # noqa: PLC0415
-    from tests.emulator.routes import flashnorm_on_hopper  # noqa: PLC0415
+    from tests.emulator.routes import emulated_gpu  # noqa: PLC0415
 
     problem, pattern = PROBLEMS[name]
     with (
-        flashnorm_on_hopper(Settings(multiprocessors=132)),
+        emulated_gpu(Settings(multiprocessors=132, architecture=architecture)),
         routed(fused=True),
         mock.patch.object(cache, "launch") as launch,
     ):
         problem.run(flashnorm, problem.tensors("cpu"))
     for kernel in dict.fromkeys(call.args[:2] for call in launch.call_args_list):
         if re.search(pattern, kernel[0].partition(":")[2]):
-            cache.compile_kernel(*kernel, f"--keep-cubin --dump-dir {folder}")
+            cache.compile_kernel(*kernel, architecture, f"--keep-cubin --dump-dir {folder}")
 
 
 @pytest.mark.parametrize("name", PROBLEMS)

@@ -59,7 +59,7 @@ def test_a_fallback_warns_once_for_each_reason(monkeypatch):
 
 @pytest.fixture
 def hopper(monkeypatch):
-    monkeypatch.setattr(gpu, "not_hopper", lambda index: None)
+    monkeypatch.setattr(gpu, "architecture", lambda index: "sm_90a")
 
 
 @pytest.mark.parametrize(

@@ -54,7 +54,7 @@ def _flash_attn_serves(q: Tensor) -> bool:
         q.is_cuda
         and not torch.compiler.is_compiling()
         and q.shape[-1] in _FLASH_ATTN_HEAD_DIMS
-        and gpu.not_hopper(q.device.index) is None
+        and gpu.unsupported(q.device.index) is None
     )
 
 

@@ -11,6 +11,7 @@ from flashnorm.attention.features import OUT, K, Q, V
 from flashnorm.attention.resident.variant import MAX_CLUSTER, MAX_KEYS
 from flashnorm.attention.streaming.variant import HEAD_DIMS
 from flashnorm.rowwise.ops import common_obstacle, norm_rope, width_obstacle
+from flashnorm.runtime import gpu
 from flashnorm.spec import AttentionOptions, Norm, Packing, Rope
 
 
@@ -32,8 +33,9 @@ def obstacle(q: Tensor, k: Tensor, options: AttentionOptions) -> str | None:
     """Why the kernels cannot serve this call, or None if they can. Lengths stay out of it: it warns once per text."""
     if (reason := common_obstacle(q) or common_obstacle(k)) is not None:
         return reason
-    if operator.index(q.shape[-1]) not in HEAD_DIMS:
-        return "the attention kernels take head sizes 64, 96, 128 and 256"
+    sizes = HEAD_DIMS[gpu.generation(q.device.index)]
+    if operator.index(q.shape[-1]) not in sizes:
+        return f"on this GPU, the attention kernels take head sizes {', '.join([str(size) for size in sizes])}"
     steps = ((q, options.q_norm, options.q_rope), (k, options.k_norm, options.k_rope))
     for x, norm, rope in (*steps, (k, options.v_norm, None), (q, options.out_norm, None)):
         if _needs_own_pass(x, norm, rope, 1) and (reason := width_obstacle(x, norm, rope)) is not None:

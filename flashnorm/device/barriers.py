@@ -34,6 +34,11 @@ class Barriers(Invariant):
         """Waits for the last use of the same barrier, if there was one."""
         cute.arch.mbarrier_wait(self.at(use), self._parity(use) ^ 1)
 
+    def wait_for_all_before(self, use: Int32) -> None:
+        """So that no arrival is still on its way when the CTA exits."""
+        for later in range(self.count):
+            self.wait_for_previous(use + later)
+
     def arrive(self, use: Int32) -> None:
         """For a whole warp."""
         if self.every_lane:

@@ -1,12 +1,8 @@
 """Hopper's warpgroup MMA on 64 rows."""
 
-from cutlass import Boolean, Float32, cute
+from cutlass import Boolean, cute
 from cutlass.cute.nvgpu import warpgroup
 from quack import sm90_utils
-
-
-def accumulator(columns: int) -> cute.Tensor:
-    return cute.make_rmem_tensor(((2, 2, columns // 8), 1, 1), Float32)
 
 
 def _transposed(matrix: cute.Tensor) -> cute.Tensor:

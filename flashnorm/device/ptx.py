@@ -14,7 +14,7 @@ NAN_PAIR = 0x7FFF7FFF  # two NaNs, in bf16 and in fp16 alike
 _CONSTRAINTS = {Float32: "f", Int32: "r", Int64: "l", Boolean: "b"}
 
 
-def _asm(text: str, results: Sequence[DType], *operands: Any, pure: bool = False) -> list[Any]:
+def asm(text: str, results: Sequence[DType], *operands: Any, pure: bool = False) -> list[Any]:
     """Emits `text`, in which the results are numbered first. Unless pure, it keeps its place among memory accesses."""
     constraints = ["=" + _CONSTRAINTS[result] for result in results] + [_CONSTRAINTS[type(x)] for x in operands]
     if not pure:
@@ -31,7 +31,7 @@ def _asm(text: str, results: Sequence[DType], *operands: Any, pure: bool = False
 
 def _float_op(opcode: str, *operands: Float32 | float) -> Float32:
     slots = ", ".join(f"${i}" for i in range(len(operands) + 1))
-    return _asm(f"{opcode} {slots};", [Float32], *map(Float32, operands), pure=True)[0]
+    return asm(f"{opcode} {slots};", [Float32], *map(Float32, operands), pure=True)[0]
 
 
 def exp2(x: Float32) -> Float32:
@@ -85,26 +85,26 @@ def select(condition: Boolean, a: Any, b: Any, dtype: DType = Float32) -> Any:
 
 
 def bits_of(x: Float32) -> Int32:
-    return _asm("mov.b32 $0, $1;", [Int32], x, pure=True)[0]
+    return asm("mov.b32 $0, $1;", [Int32], x, pure=True)[0]
 
 
 def float_of(word: Int32) -> Float32:
-    return _asm("mov.b32 $0, $1;", [Float32], word, pure=True)[0]
+    return asm("mov.b32 $0, $1;", [Float32], word, pure=True)[0]
 
 
 def pick_bytes(low: Int32, high: Int32, selector: int) -> Int32:
     """Each of the selector's four hexadecimal digits names one of the two words' eight bytes."""
-    return _asm(f"prmt.b32 $0, $1, $2, {selector};", [Int32], low, high, pure=True)[0]
+    return asm(f"prmt.b32 $0, $1, $2, {selector};", [Int32], low, high, pure=True)[0]
 
 
 def low_bits(count: Int32) -> Int32:
     """A word with its `count` lowest bits set; a count above 32 sets all."""
-    return _asm("bmsk.clamp.b32 $0, 0, $1;", [Int32], count, pure=True)[0]
+    return asm("bmsk.clamp.b32 $0, 0, $1;", [Int32], count, pure=True)[0]
 
 
 def stop_reordering() -> None:
     """The assembler moves nothing across a profiler event, which costs one issue slot."""
-    _asm("pmevent 0;", [])
+    asm("pmevent 0;", [])
 
 
 def paced(items: Iterable[_Item], every: int, total: int = 8) -> Iterator[_Item]:
@@ -117,17 +117,17 @@ def paced(items: Iterable[_Item], every: int, total: int = 8) -> Iterator[_Item]
 
 def opaque(x: Int32) -> Int32:
     """`x`, hidden from the optimiser so that what derives from it is computed here and not kept in registers."""
-    return _asm("mov.b32 $0, $1;", [Int32], x)[0]
+    return asm("mov.b32 $0, $1;", [Int32], x)[0]
 
 
 def fresh(special_register: str) -> Int32:
     """Read here, so that nothing derived from it waits in a register."""
-    return _asm(f"mov.u32 $0, %{special_register};", [Int32])[0]
+    return asm(f"mov.u32 $0, %{special_register};", [Int32])[0]
 
 
 def settled(x: Float32) -> Float32:
     """`x`, computed by now: the optimiser would delay it to its use, behind a wait that it could have overlapped."""
-    return _asm("mov.b32 $0, $1;", [Float32], x)[0]
+    return asm("mov.b32 $0, $1;", [Float32], x)[0]
 
 
 def _pair_type(dtype: DType) -> str:
@@ -136,12 +136,12 @@ def _pair_type(dtype: DType) -> str:
 
 def pack(low: Float32, high: Float32, dtype: DType) -> Int32:
     """Not pure, or the optimiser delays it to its use and keeps both inputs in registers until then."""
-    return _asm(f"cvt.rn.{_pair_type(dtype)}.f32 $0, $2, $1;", [Int32], Float32(low), Float32(high))[0]
+    return asm(f"cvt.rn.{_pair_type(dtype)}.f32 $0, $2, $1;", [Int32], Float32(low), Float32(high))[0]
 
 
 def on_pairs(operation: str, a: Int32, b: Int32, dtype: DType) -> Int32:
     """The operation, add or mul, on two pairs of 16-bit values."""
-    return _asm(f"{operation}.rn.{_pair_type(dtype)} $0, $1, $2;", [Int32], a, b, pure=True)[0]
+    return asm(f"{operation}.rn.{_pair_type(dtype)} $0, $1, $2;", [Int32], a, b, pure=True)[0]
 
 
 def unpack(word: Int32, dtype: DType) -> list[Float32]:
@@ -149,19 +149,19 @@ def unpack(word: Int32, dtype: DType) -> list[Float32]:
         text = "shl.b32 $0, $2, 16; and.b32 $1, $2, 0xffff0000;"
     else:
         text = "{ .reg .b16 low, high; mov.b32 {low, high}, $2; cvt.f32.f16 $0, low; cvt.f32.f16 $1, high; }"
-    return _asm(text, [Float32, Float32], word, pure=True)
+    return asm(text, [Float32, Float32], word, pure=True)
 
 
 def butterfly(x: Float32, lane_mask: int) -> Float32:
-    return _asm(f"shfl.sync.bfly.b32 $0, $1, {lane_mask}, 31, -1;", [Float32], x)[0]
+    return asm(f"shfl.sync.bfly.b32 $0, $1, {lane_mask}, 31, -1;", [Float32], x)[0]
 
 
 def load_matrices(address: Int32) -> list[Int32]:
-    return _asm("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {$0, $1, $2, $3}, [$4];", [Int32] * 4, address)
+    return asm("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {$0, $1, $2, $3}, [$4];", [Int32] * 4, address)
 
 
 def store_matrices(address: Int32, words: Sequence[Int32]) -> None:
-    _asm("stmatrix.sync.aligned.m8n8.x4.shared.b16 [$0], {$1, $2, $3, $4};", [], address, *words)
+    asm("stmatrix.sync.aligned.m8n8.x4.shared.b16 [$0], {$1, $2, $3, $4};", [], address, *words)
 
 
 def _vector(count: int, first: int) -> tuple[str, str]:
@@ -172,7 +172,7 @@ def _vector(count: int, first: int) -> tuple[str, str]:
 
 def load(space: str, address: Int32 | Int64, dtype: DType, count: int) -> list[Any]:
     width, values = _vector(count, 0)
-    return _asm(f"ld.{space}{width} {values}, [${count}];", [dtype] * count, address)
+    return asm(f"ld.{space}{width} {values}, [${count}];", [dtype] * count, address)
 
 
 def load_or(default: float, address: Int64, wanted: Boolean, dtype: DType = Float32, count: int = 1) -> list[Any]:
@@ -180,31 +180,31 @@ def load_or(default: float, address: Int64, wanted: Boolean, dtype: DType = Floa
     width, values = _vector(count, 0)
     preset = "".join(f"mov.b32 ${i}, ${count + 2}; " for i in range(count))
     text = f"{preset}@${count + 1} ld.global.nc{width} {values}, [${count}];"
-    return _asm(text, [dtype] * count, address, Boolean(wanted), dtype(default))
+    return asm(text, [dtype] * count, address, Boolean(wanted), dtype(default))
 
 
 def load_half_or_zero(address: Int64, wanted: Boolean) -> Int32:
     """16 bits of global memory, in the low half of a word."""
-    return _asm("mov.b32 $0, 0; @$2 ld.global.nc.u16 $0, [$1];", [Int32], address, Boolean(wanted))[0]
+    return asm("mov.b32 $0, 0; @$2 ld.global.nc.u16 $0, [$1];", [Int32], address, Boolean(wanted))[0]
 
 
 def store_half(address: Int64, word: Int32, wanted: Boolean) -> None:
-    _asm("@$0 st.global.u16 [$1], $2;", [], Boolean(wanted), address, word)
+    asm("@$0 st.global.u16 [$1], $2;", [], Boolean(wanted), address, word)
 
 
 def store(space: str, address: Int32 | Int64, values: Sequence[Any], wanted: Boolean | bool = True) -> None:
     width, operands = _vector(len(values), 2)
-    _asm(f"@$0 st.{space}{width} [$1], {operands};", [], Boolean(wanted), address, *values)
+    asm(f"@$0 st.{space}{width} [$1], {operands};", [], Boolean(wanted), address, *values)
 
 
 def add_to_global(address: Int64, x: Float32) -> None:
-    _asm("red.relaxed.gpu.global.add.f32 [$0], $1;", [], address, x)
+    asm("red.relaxed.gpu.global.add.f32 [$0], $1;", [], address, x)
 
 
 def take_ticket(counter: Int64, wanted: Boolean) -> Int32:
     """Adds 1 to a counter in global memory, and returns what it held."""
     text = "mov.b32 $0, 0; @$2 atom.relaxed.gpu.global.add.u32 $0, [$1], 1;"
-    return _asm(text, [Int32], counter, Boolean(wanted))[0]
+    return asm(text, [Int32], counter, Boolean(wanted))[0]
 
 
 def wait_for_turn(counter: Int64, turn: Int32) -> None:
@@ -213,12 +213,12 @@ def wait_for_turn(counter: Int64, turn: Int32) -> None:
         setp.lt.s32 early, now, $1;
         @early bra retry; }
         fence.proxy.async.global;"""
-    _asm(text, [], counter, Int32(turn))
+    asm(text, [], counter, Int32(turn))
 
 
 def end_turn(counter: Int64) -> None:
     """After this thread's bulk writes have completed."""
-    _asm("fence.proxy.async.global; red.release.gpu.global.add.u32 [$0], 1;", [], counter)
+    asm("fence.proxy.async.global; red.release.gpu.global.add.u32 [$0], 1;", [], counter)
 
 
 def poll(address: Int64, count: int, tag: Int32) -> list[Int32]:
@@ -230,61 +230,61 @@ def poll(address: Int64, count: int, tag: Int32) -> list[Int32]:
         mov.b32 any, 0; {compare} and.b32 any, any, 1;
         setp.ne.b32 early, any, 0; vote.sync.any.pred early, early, -1;
         @early bra.uni retry; }}"""
-    return _asm(text, [Int32] * count, address, tag)
+    return asm(text, [Int32] * count, address, tag)
 
 
 def prefetch_to_l2(address: Int64, wanted: Boolean) -> None:
-    _asm("@$0 prefetch.global.L2 [$1];", [], Boolean(wanted), address)
+    asm("@$0 prefetch.global.L2 [$1];", [], Boolean(wanted), address)
 
 
 def prefetch_to_l1(addresses: Sequence[Int64], wanted: Boolean) -> None:
     """Real loads, with a harmless use so that the assembler keeps them. The warp stalls until they land."""
     for word in [load_or(0, address, wanted, Int32)[0] for address in addresses]:
-        _asm("@$0 nanosleep.u32 1;", [], word == NAN_PAIR)
+        asm("@$0 nanosleep.u32 1;", [], word == NAN_PAIR)
 
 
 def copy_or_zero(destination: Int32, source: Int64, wanted: Boolean) -> None:
     """Starts a copy of 16 bytes from global to shared memory, or writes zeros where not `wanted`."""
-    _asm("cp.async.cg.shared.global [$0], [$1], 16, $2;", [], destination, source, select(wanted, 16, 0, Int32))
+    asm("cp.async.cg.shared.global [$0], [$1], 16, $2;", [], destination, source, select(wanted, 16, 0, Int32))
 
 
 def in_peer(address: Int32, rank: Int32) -> Int32:
     """The same shared address in CTA `rank` of the cluster."""
-    return _asm("mapa.shared::cluster.u32 $0, $1, $2;", [Int32], address, rank, pure=True)[0]
+    return asm("mapa.shared::cluster.u32 $0, $1, $2;", [Int32], address, rank, pure=True)[0]
 
 
 def arrive_in_peer(barrier: Int32, rank: Int32, wanted: Boolean) -> None:
     text = "@$1 mbarrier.arrive.relaxed.cluster.shared::cluster.b64 _, [$0];"
-    _asm(text, [], in_peer(barrier, rank), Boolean(wanted))
+    asm(text, [], in_peer(barrier, rank), Boolean(wanted))
 
 
 def expect_bytes(barrier: Int32, size: int, wanted: Boolean) -> None:
-    _asm(f"@$0 mbarrier.arrive.expect_tx.shared.b64 _, [$1], {size};", [], Boolean(wanted), barrier)
+    asm(f"@$0 mbarrier.arrive.expect_tx.shared.b64 _, [$1], {size};", [], Boolean(wanted), barrier)
 
 
 def send(address: Int32, values: Sequence[Float32], barrier: Int32, wanted: Boolean) -> None:
     """Stores into a peer's shared memory. The bytes complete on a barrier of the same peer."""
     width, operands = _vector(len(values), 3)
     text = f"@$0 st.async.weak.shared::cluster.mbarrier::complete_tx::bytes{width} [$1], {operands}, [$2];"
-    _asm(text, [], Boolean(wanted), address, barrier, *values)
+    asm(text, [], Boolean(wanted), address, barrier, *values)
 
 
 def release_shared_to_cluster() -> None:
     """Unlike a full fence, this does not wait for global stores."""
-    _asm("fence.release.sync_restrict::shared::cta.cluster;", [])
+    asm("fence.release.sync_restrict::shared::cta.cluster;", [])
 
 
 def acquire_shared_from_cluster() -> None:
-    _asm("fence.acquire.sync_restrict::shared::cluster.cluster;", [])
+    asm("fence.acquire.sync_restrict::shared::cluster.cluster;", [])
 
 
 def wait_for_peers(barrier: Int32, parity: Int32) -> None:
     text = """{ .reg .pred done;
         retry: mbarrier.try_wait.parity.relaxed.cluster.shared::cta.b64 done, [$0], $1, 10000000;
         @!done bra retry; }"""
-    _asm(text, [], barrier, Int32(parity))
+    asm(text, [], barrier, Int32(parity))
 
 
 def fence_for_async_proxy() -> None:
     """Orders this thread's plain shared-memory accesses before those of TMA and the tensor cores."""
-    _asm("fence.proxy.async.shared::cta;", [])
+    asm("fence.proxy.async.shared::cta;", [])

@@ -1,9 +1,9 @@
-"""Integers in shared memory that whole warps use: a schedule's state, or a value that would spill from a register."""
+"""Small values in shared memory: a schedule's state, one that would spill from a register, or rows' factors."""
 
 from typing import Self
 
 import cutlass
-from cutlass import Int32, cute
+from cutlass import Float32, Int32, cute
 
 from flashnorm.device import ptx
 from flashnorm.device.control import Invariant
@@ -52,3 +52,30 @@ class Record(Invariant):
             offset = 4 * list(type(self).__annotations__).index(name)
             ptx.store("shared", self.address + offset, [Int32(value)], wanted=lane_index() == 0)
         cute.arch.sync_warp()
+
+
+class RowValues(Invariant):
+    """An fp32 value for each of a tile's 128 rows, on its way from one warp to another."""
+
+    SIZE = 4 * 128
+
+    def __init__(self, address: Int32) -> None:
+        self.address = address
+
+    @classmethod
+    def allocate(cls, smem: cutlass.memory.SmemAllocator, count: int) -> "RowValues":
+        """The first of `count` in a row."""
+        return cls(Int32(smem.allocate(cls.SIZE * count, byte_alignment=8).toint()))
+
+    def nth(self, index: Int32) -> "RowValues":
+        return RowValues(self.address + index * self.SIZE)
+
+    def _own(self, strip: Int32) -> Int32:
+        return self.address + (strip * 8 + (lane_index() >> 2)) * 8
+
+    def write(self, strip: Int32, values: list[Float32]) -> None:
+        """Of the two rows that a lane holds."""
+        ptx.store("shared", self._own(strip), values, wanted=(lane_index() & 3) == 0)
+
+    def read(self, strip: Int32) -> list[Float32]:
+        return ptx.load("shared", self._own(strip), Float32, 2)

@@ -46,10 +46,19 @@ def _register_of(j: int, row: int, i: int) -> int:
     return 8 * j + 4 * (i // 2) + 2 * row + i % 2
 
 
+def accumulator(columns: int) -> cute.Tensor:
+    """A warp's 16 rows of a product, in registers."""
+    return cute.make_rmem_tensor(((2, 2, columns // 8), 1, 1), Float32)
+
+
+def as_pieces(values: Sequence[Float32]) -> list[Piece]:
+    """From the order of an accumulator's registers."""
+    return [[[values[_register_of(j, row, i)] for i in range(4)] for row in (0, 1)] for j in range(len(values) // 8)]
+
+
 def read_accumulator(accumulator: cute.Tensor) -> list[Piece]:
     values = accumulator.load()
-    pieces = range(cute.size(accumulator) // 8)
-    return [[[Float32(values[_register_of(j, row, i)]) for i in range(4)] for row in (0, 1)] for j in pieces]
+    return as_pieces([Float32(values[i]) for i in range(cute.size(accumulator))])
 
 
 def write_accumulator(accumulator: cute.Tensor, pieces: Iterable[Piece], first: int = 0) -> None:

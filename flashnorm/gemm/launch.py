@@ -25,12 +25,12 @@ from flashnorm.runtime import cache, gpu
 from flashnorm.spec import NormVariant
 
 FOLD = "flashnorm.gemm.fold_kernel:FoldWeight"
-PRE_NORM = "flashnorm.gemm.pre_norm_sm90:PreNorm"
-POST_NORM = "flashnorm.gemm.post_norm_sm90:PostNorm"
-GRADIENT = "flashnorm.gemm.post_norm_sm90:NormGradient"
-SUM = "flashnorm.gemm.post_norm_sm90:ProductSum"
+PRE_NORM = "flashnorm.gemm.pre_norm_{}:PreNorm"
+POST_NORM = "flashnorm.gemm.post_norm_{}:PostNorm"
+GRADIENT = "flashnorm.gemm.post_norm_{}:NormGradient"
+SUM = "flashnorm.gemm.post_norm_{}:ProductSum"
 
-_MAIL_WORDS = 64 * EPILOGUE_WARPS  # for each CTA: see exchange.MemoryRound
+_MAIL_WORDS = 64  # for each epilogue warp: see exchange.MemoryRound
 
 
 class NormFields(NamedTuple):
@@ -107,10 +107,18 @@ def _product(x: Tensor, weights: Sequence[Tensor], *, backward: bool) -> tuple[P
     return Product(x.dtype, transposed == backward, len(weights), tiling), stored
 
 
+def _epilogue_warps(x: Tensor) -> int:
+    return EPILOGUE_WARPS[gpu.generation(x.get_device())]
+
+
 def _mail_and_grid(out: Tensor, variant: EpilogueVariant) -> tuple[Tensor | None, tuple[int, ...]]:
     tiling = variant.product.tiling
     (rows, width), ctas = out.shape, gpu.concurrent_ctas(out.get_device(), tiling.cluster)
-    mail = out.new_zeros(ctas * _MAIL_WORDS, dtype=torch.int32) if exchanges_in_memory(variant) else None
+    mail = (
+        out.new_zeros(ctas * _epilogue_warps(out) * _MAIL_WORDS, dtype=torch.int32)
+        if exchanges_in_memory(variant)
+        else None
+    )
     return mail, plan.post_norm_grid(tiling, rows, width, ctas)
 
 
@@ -169,7 +177,7 @@ def norm_gradient(
         product, width, norm.variant(), from_normalised, residual is not None, residual_after_norm, writes
     )
     mail, grid = _mail_and_grid(dx, variant)
-    slots = grid[0] * tiling.cluster // column_tiles(width, tiling) * EPILOGUE_WARPS
+    slots = grid[0] * tiling.cluster // column_tiles(width, tiling) * _epilogue_warps(x)
     sums = x.new_empty((len(norm.parameters), slots, width), dtype=torch.float32)
     inputs = [None if tensor is None else gpu.aligned_rows(tensor) for tensor in (x, residual)]
     tensors = *inputs, dx, normalised if writes else None, sums

@@ -1,208 +1,78 @@
-"""A product on Hopper whose rows go through a norm, or through a norm's backward.
+"""A norm after a product on Hopper. Two warpgroups multiply and stage a strip each. Three more warps do the rest
+meanwhile, so neither their arithmetic nor their wait for the rest of the row holds up the tensor cores."""
 
-Two warpgroups multiply, round the tile into shared memory and go on to the next. Three more warps do the rest
-meanwhile, so neither their arithmetic nor their wait for the rest of the row holds up the tensor cores. A CTA keeps its
-columns for life. The CTAs that share a row are a cluster, or else meet in global memory.
-"""
-
-from collections.abc import Sequence
 from typing import Any
 
 import cutlass
-import torch
-from cuda.bindings.driver import CUstream
-from cutlass import Int32, Int64, const_expr, cute
+from cutlass import Int32, const_expr, cute
 
-from flashnorm.device import ptx, tiles
-from flashnorm.device.affine import StagedChannels
+from flashnorm.device import tiles
 from flashnorm.device.barriers import Barriers, initialise_barriers, sync_cluster
-from flashnorm.device.control import Invariant, when
-from flashnorm.device.dtypes import DSL_DTYPES, stand_in, stand_in_matrix
-from flashnorm.device.exchange import ClusterExchange, MemoryRound, Round
-from flashnorm.device.norm import Peers
-from flashnorm.device.pieces import add
-from flashnorm.device.tiles import WARP_ROWS, Tile
-from flashnorm.gemm import strips
-from flashnorm.gemm.epilogues import GradientEpilogue, NormEpilogue, Settings, Strip, SumEpilogue
-from flashnorm.gemm.pipeline_sm90 import Operands, Pipeline, stages_beside
-from flashnorm.gemm.schedule import Grid, Schedule
+from flashnorm.gemm.epilogues import GradientEpilogue, NormEpilogue, SumEpilogue
+from flashnorm.gemm.pipeline_sm90 import Pipeline
+from flashnorm.gemm.post_norm import PostNormCta, PostNormKernel
 from flashnorm.gemm.variant import (
     EPILOGUE_WARPS,
     MMA_WARPS,
-    TILE_ROWS,
-    EpilogueVariant,
-    GradientVariant,
-    column_tiles,
-    exchanges_in_memory,
-    sharers,
 )
 
 # A fourth warpgroup would leave each thread too few at the start for the assembler to accept a 256-wide MMA.
 MMA_REGISTERS, EPILOGUE_REGISTERS = 160, 184
-_SMALL_BYTES = 3328  # the bias, the norm's parameters and the strips' barriers
 
 
-class PostNorm:
-    epilogue: Any = NormEpilogue
+class Cta(PostNormCta):
+    epilogue_warps = EPILOGUE_WARPS["sm90"]
 
-    def __init__(self, variant: EpilogueVariant) -> None:
-        self.variant, self.tiling = variant, variant.product.tiling
-
-    def stand_ins(self) -> tuple[object, ...]:
-        variant, product = self.variant, self.variant.product
-        a, b = (tuple(stand_in_matrix(product.dtype) for _ in range(product.weights)) for _ in range(2))
-        bias = stand_in(product.dtype if not isinstance(variant, GradientVariant) and variant.bias else None, 1)
-        mail = stand_in(torch.int32 if exchanges_in_memory(variant) else None, 1)
-        return a, b, bias, self.epilogue.stand_ins(variant), Settings.stand_in(variant), mail, Grid.stand_in()
-
-    @cute.jit
-    def __call__(
-        self,
-        a: Sequence[cute.Tensor],
-        b: Sequence[cute.Tensor],
-        mBias: cute.Tensor | None,
-        tensors: Sequence[cute.Tensor | None],
-        settings: Settings | None,
-        mail: cute.Tensor | None,
-        grid: Grid,
-        stream: CUstream,
-    ) -> None:
-        """The product is the sum over `a` and `b`, plus the bias. `mail` is zeroed memory for the exchange."""
-        operands = tuple(map(Operands.describe, [self.variant.product] * len(a), a, b))
-        self.post_norm(operands, mBias, tensors, settings, mail, grid).launch(
-            **grid.launch_shape(self.tiling, MMA_WARPS + EPILOGUE_WARPS + 1),
-            cooperative=mail is not None,  # a CTA may wait for one of another cluster
-            stream=stream,
-        )
-
-    @cute.kernel
-    def post_norm(
-        self,
-        operands: Sequence[Operands],
-        mBias: cute.Tensor | None,
-        tensors: Sequence[cute.Tensor | None],
-        settings: Settings | None,
-        mail: cute.Tensor | None,
-        grid: Grid,
-    ) -> None:
-        PostNormCta(self, operands, mBias, tensors, settings, mail, grid).run()
-
-
-class NormGradient(PostNorm):
-    epilogue = GradientEpilogue
-
-
-class ProductSum(PostNorm):
-    epilogue = SumEpilogue
-
-
-class PostNormCta(Invariant):
-    """`number` counts the CTA's tiles. Each MMA warp stages a strip, and the epilogue warps take them in turn."""
-
-    def __init__(
-        self,
-        kernel: PostNorm,
-        operands: Sequence[Operands],
-        mBias: cute.Tensor | None,
-        tensors: Sequence[cute.Tensor | None],
-        settings: Settings | None,
-        mail: cute.Tensor | None,
-        grid: Grid,
-    ) -> None:
-        self.variant, self.tiling, self.operands = kernel.variant, kernel.tiling, operands
-        self.mBias, self.tensors, self.mail, self.schedule = mBias, tensors, mail, Schedule(grid, self.tiling)
-        self.parts, columns = sharers(self.variant), self.tiling.columns
-        self.first_row, tile = self.schedule.place(Int32(0))
-        self.row_step = grid.clusters * self.tiling.cluster // column_tiles(self.variant.width, self.tiling) * TILE_ROWS
-        self.columns = strips.Columns(self.variant.width, columns, tile)
-
-        smem, in_cluster = cutlass.memory.SmemAllocator(), self.parts > 1 and self.tiling.spans_row
-        self.sOut = Tile.allocate(smem, TILE_ROWS, columns, DSL_DTYPES[self.variant.product.dtype])
-        others = self.sOut.size + _SMALL_BYTES + in_cluster * ClusterExchange.bytes_for(EPILOGUE_WARPS, self.parts)
-        self.pipeline = Pipeline(self.variant.product, smem, stages_beside(self.variant.product, others))
-        self.bias = None if mBias is None else StagedChannels.allocate(smem, columns)
-        self.epilogue = kernel.epilogue(self.variant, settings, self.columns, smem)
-        self.exchange = ClusterExchange(smem, EPILOGUE_WARPS, self.parts) if in_cluster else None
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
         # A barrier must always serve the same warp: one that skipped a phase could mistake it for its own.
-        self.staged = Barriers(smem, MMA_WARPS * EPILOGUE_WARPS, 1, every_lane=True)
-        self.taken = Barriers(smem, MMA_WARPS, 1, every_lane=True)
-        self.warp = self.pipeline.warp
+        self.staged = Barriers(self.smem, MMA_WARPS * self.epilogue_warps, 1, every_lane=True)
+        self.taken = Barriers(self.smem, MMA_WARPS, 1, every_lane=True)
         self.epilogue_warp = self.warp - MMA_WARPS
+
+    def make_pipeline(self, smem: cutlass.memory.SmemAllocator, stages: int) -> Pipeline:
+        return Pipeline(self.variant.product, smem, stages)
 
     @cute.jit
     def run(self) -> None:
-        self.prepare()
+        initialise_barriers(
+            [self.pipeline.loaded, self.pipeline.free, self.staged, self.taken, *self.exchange_barriers()]
+        )
+        self.stage_bias()
         sync_cluster(self.tiling.cluster)
         if self.warp < MMA_WARPS:
             cute.arch.setmaxregister_decrease(MMA_REGISTERS)
             self.schedule.for_each_tile(self.multiply)
         else:
             cute.arch.setmaxregister_increase(EPILOGUE_REGISTERS)
-            if self.epilogue_warp < EPILOGUE_WARPS:
+            if self.epilogue_warp < self.epilogue_warps:
                 self.finish_strips()
             else:
                 self.schedule.for_each_tile(self.load)
         if const_expr(self.tiling.cluster > 1):
             sync_cluster(self.tiling.cluster)  # the peers signal this CTA's barriers until their last step
 
-    def prepare(self) -> None:
-        exchange = [] if self.exchange is None else [self.exchange.arrived, self.exchange.consumed]
-        initialise_barriers([self.pipeline.loaded, self.pipeline.free, self.staged, self.taken, *exchange])
-        if (bias := self.bias) is not None:
-            when(self.warp == 1, lambda: bias.stage_stretch(self.mBias, self.columns.first))
-
-    def steps(self) -> Int32:
-        return sum((operands.steps for operands in self.operands), Int32(0))
-
-    def row(self, number: Int32) -> Int32:
-        return self.first_row + number * self.row_step
-
-    def load(self, number: Int32) -> None:
-        use, row = number * self.steps(), self.row(number)
-        fetches = (self.columns.first == 0) & (number + 1 < self.schedule.count())  # for all that share the row
-        ahead = ptx.select(fetches, row + self.row_step, -1, Int32) if self.tiling.prefetches else None
-        for operands in self.operands:
-            self.pipeline.load(operands, row, self.columns.first, use, ahead)
-            use += operands.steps
-
     def multiply(self, number: Int32) -> None:
         pieces = tiles.read_accumulator(self.pipeline.multiply(number * self.steps(), self.steps()))
-        use, rows = number * MMA_WARPS + self.warp, self.sOut.warp_rows(self.warp)
+        use = number * MMA_WARPS + self.warp
         self.taken.wait_for_previous(use)
-        for j, piece in enumerate(pieces):
-            rows.put(j, tiles.pack_piece(piece if self.bias is None else add(piece, [self.bias(j)] * 2), rows.dtype))
+        self.stage_strip(self.warp, pieces)
         self.staged.arrive(use)
 
-    def strip_row(self, use: Int32) -> Int32:
-        number, strip = ptx.divide(use, MMA_WARPS)
-        return self.row(number) + strip * WARP_ROWS
+    def wait_for_strip(self, use: Int32) -> None:
+        self.staged.wait(use)
 
-    def slot(self) -> Int32:
-        """The warp's number among those with the same columns."""
-        return ptx.divide(self.first_row, TILE_ROWS)[0] * EPILOGUE_WARPS + self.epilogue_warp
+    def release_strip(self, use: Int32) -> None:
+        self.taken.arrive(use)
 
-    def peers(self, use: Int32) -> Peers:
-        index = ptx.divide(use, EPILOGUE_WARPS)[0]
-        if self.exchange is not None:
-            return Round(self.exchange, self.epilogue_warp, index)
-        assert self.mail is not None
-        rank = ptx.divide(self.columns.first, self.columns.count)[0]
-        return MemoryRound(Int64(self.mail.iterator.toint()), self.slot(), self.parts, rank, index)
 
-    def strip(self, use: Int32) -> Strip:
-        return Strip(
-            self.strip_row(use),
-            self.strip_row(use + EPILOGUE_WARPS),
-            peers=None if self.parts == 1 else strips.StripPeers(self.peers(use)),
-            wait=lambda: self.staged.wait(use),
-            read=lambda j, zero: strips.read_staged(self.sOut, self.taken.index(use), j, zero),
-            write=lambda j, words: strips.write_staged(self.sOut, self.taken.index(use), j, words),
-            release=lambda: self.taken.arrive(use),
-        )
+class PostNorm(PostNormKernel):
+    cta, epilogue = Cta, NormEpilogue
 
-    @cute.jit
-    def finish_strips(self) -> None:
-        self.epilogue.start(self.variant, self.tensors, self.strip_row(self.epilogue_warp))
-        for use in cutlass.range(self.epilogue_warp, self.schedule.count() * MMA_WARPS, EPILOGUE_WARPS, unroll=1):
-            self.epilogue.run(self.strip(use))
-        self.epilogue.finish(self.slot())
+
+class NormGradient(PostNormKernel):
+    cta, epilogue = Cta, GradientEpilogue
+
+
+class ProductSum(PostNormKernel):
+    cta, epilogue = Cta, SumEpilogue

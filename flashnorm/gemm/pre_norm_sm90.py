@@ -1,129 +1,32 @@
-"""`norm(x) @ W.T` on Hopper, for up to three weights.
-
-x passes through registers on its way to the tensor cores, and leaves its moments there. Each warp then scales its own
-16 rows and stores them by TMA. Two helper warps work a tile ahead: one stages the columns' terms, and one samples the
-rows' shifts.
-"""
-
-import functools
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+"""A norm before a product on Hopper. x passes through registers on its way to the tensor cores, and leaves its
+moments there."""
 
 import cutlass
-import torch
-from cuda.bindings.driver import CUstream
-from cutlass import Float32, Int32, Int64, const_expr, cute
-from cutlass.cute.nvgpu import cpasync
+from cutlass import Int32, const_expr, cute
 
-from flashnorm.device import ptx, tiles, tma
-from flashnorm.device.affine import StagedChannels
-from flashnorm.device.barriers import Barriers, initialise_barriers, sync_cluster
-from flashnorm.device.control import Invariant, when
-from flashnorm.device.dtypes import stand_in, stand_in_matrix
-from flashnorm.device.norm import Statistics
-from flashnorm.device.tiles import PIECE_COLUMNS, WARP_ROWS, WIDEST_BLOCK, Tile
-from flashnorm.gemm import statistics
-from flashnorm.gemm.lazy_norm import LazyNorm, apply_lazily, sample_shift
-from flashnorm.gemm.pipeline_sm90 import Operands, Pipeline, stages_beside
-from flashnorm.gemm.schedule import Grid, Schedule
-from flashnorm.gemm.variant import MMA_WARPS, TILE_ROWS, PreNormVariant
+from flashnorm.device import ptx, tiles
+from flashnorm.device.barriers import initialise_barriers, sync_cluster
+from flashnorm.gemm.pipeline_sm90 import Pipeline
+from flashnorm.gemm.pre_norm import PreNormCta, PreNormKernel
+from flashnorm.gemm.schedule import Place
+from flashnorm.gemm.variant import MMA_WARPS
 
 HELPER_REGISTERS, MMA_REGISTERS = 40, 232
 
 
-class Layer(NamedTuple):
-    operands: Operands
-    out: tma.Descriptor
-    width: Int32
-    terms: Sequence[cute.Tensor | None]  # the scales, the row sums and the biases
+class Cta(PreNormCta):
+    warps, measuring_warps = MMA_WARPS + 4, MMA_WARPS
 
-
-class PreNorm:
-    def __init__(self, variant: PreNormVariant) -> None:
-        self.variant = variant
-
-    def stand_ins(self) -> tuple[object, ...]:
-        variant, dtype = self.variant, self.variant.product.dtype
-        wide = [torch.float32 if present else None for present in (variant.scaled, variant.centred)]
-        layers = tuple(
-            (stand_in_matrix(dtype), stand_in_matrix(dtype), *(stand_in(x, 1) for x in (*wide, bias)))
-            for bias in variant.bias_dtypes
-        )
-        return stand_in_matrix(dtype), layers, stand_in(torch.float32, 2), Float32(0), Grid.stand_in()
-
-    @cute.jit
-    def __call__(
-        self,
-        mX: cute.Tensor,
-        layers: Sequence[Sequence[cute.Tensor | None]],
-        saved: cute.Tensor,
-        eps: Float32,
-        grid: Grid,
-        stream: CUstream,
-    ) -> None:
-        """A layer is its weight, its result and its terms."""
-        self.pre_norm(mX, tuple(map(functools.partial(self.describe, mX), layers)), saved, eps, grid).launch(
-            **grid.launch_shape(self.variant.product.tiling, MMA_WARPS + 4), stream=stream
-        )
-
-    def describe(self, mX: cute.Tensor, layer: Sequence[cute.Tensor]) -> Layer:
-        mW, mOut, *terms = layer
-        out = tma.describe(mOut, WARP_ROWS, WIDEST_BLOCK, cpasync.CopyBulkTensorTileS2GOp())
-        return Layer(Operands.describe(self.variant.product, mX, mW), out, Int32(mOut.shape[1]), terms)
-
-    @cute.kernel
-    def pre_norm(self, mX: cute.Tensor, layers: Sequence[Layer], saved: cute.Tensor, eps: Float32, grid: Grid) -> None:
-        PreNormCta(self.variant, mX, layers, saved, eps, grid).run()
-
-
-class PreNormCta(Invariant):
-    """`number` counts the CTA's tiles."""
-
-    def __init__(
-        self,
-        variant: PreNormVariant,
-        mX: cute.Tensor,
-        layers: Sequence[Layer],
-        saved: cute.Tensor,
-        eps: Float32,
-        grid: Grid,
-    ) -> None:
-        self.variant, self.mX, self.layers, self.saved, self.eps = variant, mX, layers, saved, eps
-        self.tiling, self.steps = variant.product.tiling, layers[0].operands.steps
-        self.schedule, self.blocks = Schedule(grid, self.tiling), self.tiling.columns // WIDEST_BLOCK
-        present = (variant.scaled, variant.centred, any(variant.bias_dtypes))
-
-        # A warp stores through two blocks, or through a whole row of them if that costs no stage.
-        small_bytes = 4 * (self.tiling.columns * sum(present) + TILE_ROWS * variant.centred)
-        stages = {
-            n: stages_beside(variant.product, small_bytes + 2 * TILE_ROWS * WIDEST_BLOCK * n) for n in (2, self.blocks)
-        }
-        self.buffers = self.blocks if stages[self.blocks] == stages[2] or self.blocks % 2 else 2
-        smem = cutlass.memory.SmemAllocator()
-        self.sOut = Tile.allocate(smem, WARP_ROWS, WIDEST_BLOCK, mX.element_type, MMA_WARPS * self.buffers)
-        self.pipeline = Pipeline(variant.product, smem, stages[self.buffers])
-        self.terms = [StagedChannels.allocate(smem, self.tiling.columns) if x else None for x in present]
-        self.has_terms = any(present)
-        self.shifts = Int32(smem.allocate(4 * TILE_ROWS, byte_alignment=4).toint()) if variant.centred else None
-        self.terms_ready, self.shifts_ready = (Barriers(smem, 1, 1, every_lane=True) for _ in range(2))
-        self.terms_free, self.shifts_free = (Barriers(smem, 1, MMA_WARPS, every_lane=True) for _ in range(2))
-        self.warp = self.pipeline.warp
+    def make_pipeline(self, smem: cutlass.memory.SmemAllocator, stages: int) -> Pipeline:
+        return Pipeline(self.variant.product, smem, stages)
 
     @cute.jit
     def run(self) -> None:
-        handovers = [self.terms_ready, self.terms_free, self.shifts_ready, self.shifts_free]
-        initialise_barriers([self.pipeline.loaded, self.pipeline.free, *handovers])
+        initialise_barriers([self.pipeline.loaded, self.pipeline.free, *self.handovers()])
         sync_cluster(self.tiling.cluster)
         if self.warp >= MMA_WARPS:
             cute.arch.setmaxregister_decrease(HELPER_REGISTERS)
-            if self.warp == MMA_WARPS:
-                self.schedule.for_each_tile(self.load)
-            elif self.warp == MMA_WARPS + 1:
-                if const_expr(self.has_terms):
-                    self.schedule.for_each_tile(self.stage_terms)
-            elif self.warp == MMA_WARPS + 2:
-                if const_expr(self.variant.centred):
-                    self.schedule.for_each_tile(self.sample_shifts)
+            self.help(self.warp - MMA_WARPS)
         else:
             cute.arch.setmaxregister_increase(MMA_REGISTERS)
             self.schedule.for_each_tile(self.compute)
@@ -131,87 +34,14 @@ class PreNormCta(Invariant):
         if const_expr(self.tiling.cluster > 1):
             sync_cluster(self.tiling.cluster)  # the peers signal this CTA's barriers until their last step
 
-    def in_layer(self, tile: Int32, action: Callable[[Layer, Int32], None]) -> None:
-        """The layers' tiles are numbered on. `action` takes the one that has this tile, and its first column there."""
-        columns = self.tiling.columns
-        if len(self.layers) == 1:
-            action(self.layers[0], tile * columns)
-            return
-        for layer in self.layers:
-            when((tile >= 0) & (tile * columns < layer.width), functools.partial(action, layer, tile * columns))
-            tile -= ptx.divide(layer.width + (columns - 1), columns)[0]
-
-    # The helper warps
-
-    def load(self, number: Int32) -> None:
-        row, tile = self.schedule.place(number)
-        self.in_layer(tile, lambda layer, column: self.pipeline.load(layer.operands, row, column, number * self.steps))
-
-    def stage_terms(self, number: Int32) -> None:
-        def stage(layer: Layer, first: Int32) -> None:
-            for source, staged in zip(layer.terms, self.terms, strict=True):
-                if staged is not None:
-                    staged.stage_stretch(source, first)
-
-        self.terms_free.wait_for_previous(number)
-        self.in_layer(self.schedule.place(number).column, stage)
-        self.terms_ready.arrive(number)
-
-    def sample_shifts(self, number: Int32) -> None:
-        mX, lane, first = self.mX, tiles.lane_index(), self.schedule.place(number).row
-        shifts = []
-        for done in range(0, TILE_ROWS, 32):
-            row = first + done + lane
-            start = Int64(mX.iterator.toint()) + 2 * Int64(row) * mX.stride[0]
-            shifts.append(sample_shift(start, Int32(mX.shape[1]), row < mX.shape[0], mX.element_type))
-        self.shifts_free.wait_for_previous(number)
-        for index, shift in enumerate(shifts):
-            ptx.store("shared", self.shifts + 4 * (32 * index + lane), [shift])
-        self.shifts_ready.arrive(number)
-
-    # The two warpgroups
-
     def compute(self, number: Int32) -> None:
-        rows, shifts = [self.warp * WARP_ROWS + row for row in tiles.thread_rows()], None
-        if self.shifts is not None:
-            self.shifts_ready.wait(number)
-            shifts = [ptx.load("shared", self.shifts + 4 * row, Int32, 1)[0] for row in rows]
-            self.shifts_free.arrive(number)
-        first_row, tile = map(ptx.opaque, self.schedule.place(number))
-        norm = LazyNorm(self.mX.element_type, Int32(self.mX.shape[1]), shifts, ragged=self.variant.ragged_depth)
+        (norm,) = self.lazy_norms(number, [self.warp])
+        place = Place(*map(ptx.opaque, self.schedule.place(number)))
         product = self.pipeline.multiply_visiting(number * self.steps, self.steps, norm.visit)
         whole, shifted = norm.finish(self.eps)
-        if self.has_terms:
-            self.terms_ready.wait(number)
-        self.store(product, shifted, first_row + self.warp * WARP_ROWS, tile)
-        if self.has_terms:
-            self.terms_free.arrive(number)
-        statistics.save(
-            self.saved, [first_row + row for row in rows], whole, (tile == 0) & (tiles.lane_index() & 3 == 0)
-        )
+        self.finish(number, tiles.read_accumulator(product).__getitem__, shifted, place, self.warp)
+        self.save(whole, place, self.warp)
 
-    def store(self, product: cute.Tensor, shifted: Statistics, row: Int32, tile: Int32) -> None:
-        """Half of the buffers fill while TMA empties the others."""
-        pieces, per_block = tiles.read_accumulator(product), WIDEST_BLOCK // PIECE_COLUMNS
-        at_once = self.blocks if self.buffers == self.blocks else 1
 
-        def buffer(block: int) -> Tile:
-            return self.sOut.nth(self.warp * self.buffers + block % self.buffers)
-
-        def start_storing(blocks: range, layer: Layer, column: Int32) -> None:
-            for block in blocks:
-                tma.store_at(layer.out, buffer(block), (row, column + block * WIDEST_BLOCK))
-
-        for first in range(0, self.blocks, at_once):
-            blocks, words = range(first, first + at_once), {}
-            for j in ptx.paced(range(first * per_block, blocks.stop * per_block), 2, per_block * at_once):
-                terms = [None if staged is None else staged(j) for staged in self.terms]
-                words[j] = tiles.pack_piece(apply_lazily(pieces[j], shifted, *terms), self.mX.element_type)
-            cute.arch.cp_async_bulk_wait_group(self.buffers // at_once - 1, read=True)
-            cute.arch.sync_warp()
-            for j, piece in words.items():
-                buffer(j // per_block).warp_rows(Int32(0)).put(j % per_block, piece)
-            ptx.fence_for_async_proxy()
-            cute.arch.sync_warp()
-            self.in_layer(tile, functools.partial(start_storing, blocks))
-            cute.arch.cp_async_bulk_commit_group()
+class PreNorm(PreNormKernel):
+    cta = Cta

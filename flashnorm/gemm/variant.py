@@ -7,7 +7,8 @@ import torch
 from flashnorm.spec import NormVariant
 
 TILE_ROWS, TILE_DEPTH = 128, 64
-MMA_WARPS, EPILOGUE_WARPS = 8, 3
+STRIPS = MMA_WARPS = 8  # of 16 rows in a tile; on Hopper, each has a warp that multiplies
+EPILOGUE_WARPS = {"sm90": 3, "sm100": 8}
 MOST_WEIGHTS = 3  # that share a norm in one launch
 
 

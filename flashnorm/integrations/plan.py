@@ -71,7 +71,7 @@ def gains_nothing(family: Family, x: Tensor) -> str | None:
         return "the batch is too small to gain"
     if compute_dtype(x) not in HALF_DTYPES:
         return f"the kernels take bf16 or fp16, not {x.dtype}"
-    return gpu.not_hopper(x.device.index)
+    return gpu.unsupported(x.device.index)
 
 
 def layer_obstacle(layer: nn.Module, recipe: Recipe, inputs: dict[str, Any]) -> str | None:
@@ -129,7 +129,8 @@ def _attention_obstacle(layer: nn.Module, family: Family, inputs: dict[str, Any]
         return "attention dropout is active"
     if inputs.get("is_causal") is not None or getattr(attention.config, "is_causal", True) is False:
         return "is_causal overrides the model's mask"
-    if inputs["hidden_states"].is_cuda and (size := find(layer, family.head_dim)) not in HEAD_DIMS:
+    x, size = inputs["hidden_states"], find(layer, family.head_dim)
+    if x.is_cuda and size not in HEAD_DIMS[gpu.generation(x.device.index)]:
         return f"there is no kernel for head size {size}"
     sequences = sequences_of(inputs)
     if sequences.padded and attention.is_causal and implementation == "eager":

@@ -61,7 +61,7 @@ def _fits(spanned_heads: int, head_dim: int, half: int, interleaved: bool) -> bo
 
 def common_obstacle(x: Tensor, row_dimensions: int = 2) -> str | None:
     """Why no kernel at all can take `x`, or None. A token is its last `row_dimensions`."""
-    if (reason := gpu.not_hopper(x.device.index)) is not None:
+    if (reason := gpu.unsupported(x.device.index)) is not None:
         return reason
     if forward_ad._current_level >= 0:
         # An operator would drop the tangents without a word.

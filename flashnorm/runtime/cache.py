@@ -21,7 +21,8 @@ from typing import Any
 
 import torch
 
-ARCHITECTURE = "sm_90a"
+from flashnorm.runtime import gpu
+
 _SYMBOL = "launch"
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
 _PACKAGE = Path(__file__).parent.parent
@@ -42,7 +43,7 @@ def cache_directory() -> Path:
 
 
 @functools.cache
-def _fingerprint() -> str:
+def fingerprint() -> str:
     digest = hashlib.sha256(f"{sys.implementation.cache_tag} {platform.machine()} {torch.version.cuda}".encode())
     digest.update(torch.backends.cpu.get_cpu_capability().encode())  # the host code is compiled for this CPU
     for name in _TOOLCHAIN:
@@ -54,14 +55,15 @@ def _fingerprint() -> str:
     return digest.hexdigest()
 
 
-def compile_kernel(name: str, variant: Hashable, options: str = "") -> Any:
-    """`name` is "module:Class". The class takes the variant, and its `stand_ins()` are the arguments to trace."""
+def compile_kernel(name: str, variant: Hashable, architecture: str, options: str = "") -> Any:
+    """`name` is "module:Class", with {} for the generation. The class takes the variant, and its `stand_ins()` are the
+    arguments to trace."""
     from cutlass import cute  # noqa: PLC0415
 
-    module, _, class_name = name.partition(":")
+    module, _, class_name = name.format(gpu.generation_of(architecture)).partition(":")
     kernel = getattr(importlib.import_module(module), class_name)(variant)
     stream = cute.runtime.make_fake_stream(use_tvm_ffi_env_stream=True)
-    options = f"--enable-tvm-ffi --gpu-arch {ARCHITECTURE} {options}"
+    options = f"--enable-tvm-ffi --gpu-arch {architecture} {options}"
     with _COMPILER:
         return cute.compile(kernel, *kernel.stand_ins(), stream, options=options)
 
@@ -84,20 +86,20 @@ def _save(compiled: Any, entry: Path) -> None:
         draft.replace(entry)
 
 
-def entry_name(name: str, variant: Hashable) -> str:
+def entry_name(name: str, variant: Hashable, architecture: str) -> str:
     """The variant's repr must identify it."""
-    return hashlib.sha256(f"{_fingerprint()} {ARCHITECTURE} {name} {variant!r}".encode()).hexdigest()
+    return hashlib.sha256(f"{fingerprint()} {architecture} {name} {variant!r}".encode()).hexdigest()
 
 
 @functools.cache
-def get_kernel(name: str, variant: Hashable) -> Callable[..., None]:
-    entry = cache_directory() / f"{entry_name(name, variant)}.o"
+def get_kernel(name: str, variant: Hashable, architecture: str) -> Callable[..., None]:
+    entry = cache_directory() / f"{entry_name(name, variant, architecture)}.o"
     if _is_whole(entry):
         from cutlass import cute  # noqa: PLC0415
 
         loaded: Callable[..., None] = cute.runtime.load_module(str(entry), enable_tvm_ffi=True)[_SYMBOL]
         return loaded
-    compiled: Callable[..., None] = compile_kernel(name, variant)
+    compiled: Callable[..., None] = compile_kernel(name, variant, architecture)
     try:
         _save(compiled, entry)
     except OSError as error:
@@ -109,4 +111,4 @@ def get_kernel(name: str, variant: Hashable) -> Callable[..., None]:
 def launch(name: str, variant: Hashable, device: int, *arguments: object) -> None:
     """Runs a kernel on the current stream of GPU `device`."""
     with contextlib.nullcontext() if torch.cuda.current_device() == device else torch.cuda.device(device):
-        get_kernel(name, variant)(*arguments)
+        get_kernel(name, variant, gpu.architecture(device))(*arguments)

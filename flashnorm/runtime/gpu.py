@@ -10,6 +10,7 @@ from torch import Tensor
 
 from flashnorm.runtime.routes import runs_while_tracing
 
+ARCHITECTURES = {(9, 0): "sm_90a", (10, 0): "sm_100a", (10, 3): "sm_103a"}
 _EMPTY_KERNEL = b".version 8.0\n.target sm_90\n.address_size 64\n.visible .entry empty() { ret; }\n\0"
 
 
@@ -19,12 +20,41 @@ def _properties(index: int) -> Any:
 
 
 @runs_while_tracing
-def not_hopper(index: int) -> str | None:
-    """Why this GPU cannot run the sm_90a kernels, or None if it can."""
+def architecture(index: int) -> str:
+    """What to compile for, or "" if we have no kernels for this GPU."""
     gpu = _properties(index)
-    if (gpu.major, gpu.minor) == (9, 0) and torch.version.hip is None:
+    return ARCHITECTURES.get((gpu.major, gpu.minor), "") if torch.version.hip is None else ""
+
+
+def generation_of(architecture: str) -> str:
+    """The ending of its kernels' files."""
+    return "sm100" if architecture.startswith("sm_10") else "sm90"
+
+
+def generation(index: int) -> str:
+    return generation_of(architecture(index))
+
+
+def is_blackwell(index: int) -> bool:
+    return generation(index) == "sm100"
+
+
+@runs_while_tracing
+def unsupported(index: int) -> str | None:
+    """Why this GPU cannot run the kernels, or None if it can."""
+    if architecture(index):
         return None
-    return f"the kernels need a Hopper GPU (compute capability 9.0), and {gpu.name} is {gpu.major}.{gpu.minor}"
+    gpu = _properties(index)
+    return f"the kernels need compute capability 9.0, 10.0 or 10.3, and {gpu.name} is {gpu.major}.{gpu.minor}"
+
+
+def missing() -> str | None:
+    """The same for the first GPU, which may not exist."""
+    return unsupported(0) if torch.cuda.is_available() else "PyTorch sees no CUDA GPU"
+
+
+def model(index: int) -> str:
+    return f"{_properties(index).name} with {multiprocessors(index)} multiprocessors"
 
 
 @runs_while_tracing

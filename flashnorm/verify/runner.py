@@ -103,7 +103,7 @@ def _run_apart(name: str, time_limit: float) -> tuple[bool, str]:
 
 def verify(names: list[str], time_limit: float, verbose: bool) -> int:
     """The exit status: 0 if every check passed, 1 if one failed, 2 if there is no GPU to check on."""
-    obstacle = gpu.not_hopper(0) if torch.cuda.is_available() else "PyTorch sees no CUDA GPU"
+    obstacle = gpu.missing()
     if obstacle is not None:
         print(f"Nothing to verify: {obstacle}. Calls still work here, without the kernels.", file=sys.stderr)
         return 2

@@ -5,19 +5,19 @@ import flashnorm
 from flashnorm.verify import accuracy
 from tests.emulator.errors import Deadlock, Fault
 from tests.emulator.machine import Settings
-from tests.emulator.routes import flashnorm_on_hopper
+from tests.emulator.routes import emulated_gpu
 
 WRONG_RESULT = "wrong result"
 
 
-def run_on_hopper(problem, settings=Settings(), tensors=None, packing=None, edit=None):  # noqa: B008
+def run_emulated(problem, settings=Settings(), tensors=None, packing=None, edit=None):  # noqa: B008
     """The results, and the kernels that gave them."""
-    with flashnorm_on_hopper(settings, edit) as launched, accuracy.poisoned_allocations():
+    with emulated_gpu(settings, edit) as launched, accuracy.poisoned_allocations():
         return problem.run(flashnorm, tensors or problem.tensors("cpu"), *([packing] if packing else [])), launched
 
 
-def verdicts_on_hopper(problem, settings, edit=None):
-    return accuracy.judge(problem, problem.tensors("cpu"), run_on_hopper(problem, settings, edit=edit)[0])
+def emulated_verdicts(problem, settings, edit=None):
+    return accuracy.judge(problem, problem.tensors("cpu"), run_emulated(problem, settings, edit=edit)[0])
 
 
 class Plant(NamedTuple):

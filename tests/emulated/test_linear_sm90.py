@@ -7,9 +7,9 @@ import torch
 
 import flashnorm
 from flashnorm.verify import accuracy
-from tests.emulated.common import run_on_hopper, verdicts_on_hopper
+from tests.emulated.common import emulated_verdicts, run_emulated
 from tests.emulator.machine import Settings
-from tests.emulator.routes import flashnorm_on_hopper
+from tests.emulator.routes import emulated_gpu
 from tests.linear_problems import LINEAR_FAMILIES, TROUBLES, each_linear, random_linear_problem, routed, troubled
 from tests.problems import assert_identical, assert_passed
 
@@ -36,10 +36,10 @@ def fused():
 @each_linear
 def test_the_rule_holds_with_the_same_bits_in_any_order(problem):
     problem = replace(problem, rows=650)
-    results, launched = run_on_hopper(problem, on_few_multiprocessors(problem, 0))
+    results, launched = run_emulated(problem, on_few_multiprocessors(problem, 0))
     assert set(launched) - {"SumParameterGradients"} == KERNELS[problem.function]
     assert_passed(accuracy.judge(problem, problem.tensors("cpu"), results))
-    assert_identical(run_on_hopper(problem, on_few_multiprocessors(problem, 1))[0], results)
+    assert_identical(run_emulated(problem, on_few_multiprocessors(problem, 1))[0], results)
 
 
 @pytest.mark.parametrize("trouble", TROUBLES)
@@ -49,14 +49,14 @@ def test_the_rule_holds_with_the_same_bits_in_any_order(problem):
 def test_hard_values(family, trouble):
     problem = replace(LINEAR_FAMILIES[family], rows=100)
     tensors = troubled(problem, trouble, "cpu")
-    results, _ = run_on_hopper(problem, on_few_multiprocessors(problem, 2), tensors)
+    results, _ = run_emulated(problem, on_few_multiprocessors(problem, 2), tensors)
     assert_passed(accuracy.judge(problem, tensors, results))
 
 
 @pytest.mark.sweep
 @pytest.mark.parametrize("seed", range(16))
 def test_random_options_and_shapes(seed):
-    assert_passed(verdicts_on_hopper(random_linear_problem(seed, most=700), Settings(seed, multiprocessors=6)))
+    assert_passed(emulated_verdicts(random_linear_problem(seed, most=700), Settings(seed, multiprocessors=6)))
 
 
 def test_views_as_inputs_and_a_result_changed_in_place():
@@ -68,7 +68,7 @@ def test_views_as_inputs_and_a_result_changed_in_place():
         out = torch.cat([output.mul_(2) for output in outputs], -1)
         return out.detach(), *torch.autograd.grad(out, leaves, torch.randn(out.shape).bfloat16().to(dtype))
 
-    with flashnorm_on_hopper():
+    with emulated_gpu():
         ours = results(flashnorm, torch.bfloat16)
     plain, exact = (results(flashnorm.reference, dtype) for dtype in (torch.bfloat16, torch.float64))
     errors = ([accuracy.Error.of(x, truth) for x in pair] for *pair, truth in zip(ours, plain, exact, strict=True))

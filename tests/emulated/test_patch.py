@@ -5,7 +5,7 @@ import copy
 import pytest
 
 from tests.emulator.machine import Settings
-from tests.emulator.routes import flashnorm_on_hopper
+from tests.emulator.routes import emulated_gpu
 from tests.linear_problems import routed
 from tests.models import FAMILIES, assert_accurate, batch, pair, step
 
@@ -18,7 +18,7 @@ pytestmark = pytest.mark.emulated
 def test_the_rule_holds_with_padding(family):
     stock, patched = (model.bfloat16() for model in pair(family, head_dim=64, window=20, layers=1))
     inputs = batch(family, "both", tokens=140 if family in ("Qwen3", "Gemma 3") else 40)
-    with flashnorm_on_hopper(Settings(multiprocessors=4)) as launched, routed(fused=True):
+    with emulated_gpu(Settings(multiprocessors=4)) as launched, routed(fused=True):
         results = step(patched, inputs)
     assert ("ProductSum" in launched) == (family != "Gemma 3")
     assert_accurate(results, step(stock, inputs), step(copy.deepcopy(stock).double(), inputs))

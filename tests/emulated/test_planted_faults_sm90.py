@@ -9,8 +9,8 @@ from tests.emulated.common import (
     Plant,
     dropped,
     dropped_mbarrier_wait,
+    emulated_verdicts,
     first_symptom,
-    verdicts_on_hopper,
     wrong_byte_count,
     wrong_descriptor_stride,
 )
@@ -38,10 +38,10 @@ FAULTS = {
 
 @pytest.mark.parametrize(("plant", "symptom"), FAULTS.values(), ids=FAULTS)
 def test_a_planted_fault_is_caught(plant, symptom):
-    assert re.search(symptom, first_symptom(lambda settings: verdicts_on_hopper(PFFN, settings, plant)))
+    assert re.search(symptom, first_symptom(lambda settings: emulated_verdicts(PFFN, settings, plant)))
 
 
 def test_a_dropped_wait_for_thread_copies_is_caught():
     plant = dropped(BACKWARD, "cp.async.wait_group")
-    symptom = first_symptom(lambda settings: verdicts_on_hopper(SOFTMAX, settings, plant))
+    symptom = first_symptom(lambda settings: emulated_verdicts(SOFTMAX, settings, plant))
     assert re.search(f"{WRONG_RESULT}|which has exited", symptom)

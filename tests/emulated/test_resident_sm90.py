@@ -10,7 +10,7 @@ from flashnorm.attention.resident.variant import MAX_KEYS
 from flashnorm.verify import accuracy
 from flashnorm.verify.problems import Problem, RandomRope, everywhere, pffn, qk_norm
 from flashnorm.verify.runner import CHECKS
-from tests.emulated.common import run_on_hopper, verdicts_on_hopper
+from tests.emulated.common import emulated_verdicts, run_emulated
 from tests.emulator.machine import Settings
 from tests.problems import AFFINE_LAYER, RESIDUALS, assert_identical, assert_passed, each, random_problem, with_options
 
@@ -27,11 +27,11 @@ ROPE = replace(
 
 @each({"pffn": PFFN, "softmax": with_options(SOFTMAX, window_size=(90, 10)), "rope": ROPE})
 def test_the_rule_holds_with_the_same_bits_in_any_order(problem):
-    results, launched = run_on_hopper(problem, Settings(0, multiprocessors=2))
+    results, launched = run_emulated(problem, Settings(0, multiprocessors=2))
     assert set(launched) == RESIDENT
     assert_passed(accuracy.judge(problem, problem.tensors("cpu"), results))
     for seed in (1, 2):
-        assert_identical(run_on_hopper(problem, Settings(seed, multiprocessors=2))[0], results)
+        assert_identical(run_emulated(problem, Settings(seed, multiprocessors=2))[0], results)
 
 
 def test_nan_in_one_sequence_and_in_the_tail_reaches_no_other():
@@ -40,7 +40,7 @@ def test_nan_in_one_sequence_and_in_the_tail_reaches_no_other():
         tensors[name][130:135] = tensors[name][-3:] = torch.nan
     for name in "kv":
         tensors[name][100:109] = tensors[name][-3:] = torch.nan
-    results, _ = run_on_hopper(PFFN, Settings(3, multiprocessors=4), tensors)
+    results, _ = run_emulated(PFFN, Settings(3, multiprocessors=4), tensors)
     for name, own_rows in (("out", range(130, 135)), ("dq", range(130, 135)), ("dk", range(100, 109))):
         assert results[name].isnan().flatten(1).any(1).nonzero().flatten().tolist() == list(own_rows)
 
@@ -48,7 +48,7 @@ def test_nan_in_one_sequence_and_in_the_tail_reaches_no_other():
 def test_nonsense_boundaries_stay_in_bounds():
     boundaries = torch.tensor([9, -5, 2**31 - 1, 100, 0], dtype=torch.int32)
     tensors = PFFN.tensors("cpu")
-    run_on_hopper(PFFN, Settings(4, multiprocessors=2), tensors, (boundaries, boundaries, 130, 128))
+    run_emulated(PFFN, Settings(4, multiprocessors=2), tensors, (boundaries, boundaries, 130, 128))
     assert_identical(tensors, PFFN.tensors("cpu"))
 
 
@@ -57,7 +57,7 @@ def test_nonsense_boundaries_stay_in_bounds():
     {name: replace(problem, batch=1) for name, problem in CHECKS.items() if name.startswith(("pffn-d", "vit", "layer"))}
 )
 def test_what_verify_checks(problem):
-    assert_passed(verdicts_on_hopper(problem, Settings(1)))
+    assert_passed(emulated_verdicts(problem, Settings(1)))
 
 
 @pytest.mark.sweep
@@ -67,4 +67,4 @@ def test_random_options_and_shapes(seed):
     lengths = [tuple(draw.randint(0, most) for _ in range(2)) for most in (150, MAX_KEYS[problem.head_dim])]
     queries, keys = lengths if problem.queries == () else (max(*side, 8) for side in lengths)
     problem = replace(problem, batch=1, queries=queries, keys=keys, tail=draw.choice([0, 9]))
-    assert_passed(verdicts_on_hopper(with_options(problem, causal=draw.random() < 0.3), Settings(seed)))
+    assert_passed(emulated_verdicts(with_options(problem, causal=draw.random() < 0.3), Settings(seed)))

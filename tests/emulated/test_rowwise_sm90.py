@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.emulated.common import verdicts_on_hopper
+from tests.emulated.common import emulated_verdicts
 from tests.emulator.machine import Settings
 from tests.problems import NORM_ROPE, assert_passed, each
 
@@ -11,4 +11,4 @@ pytestmark = pytest.mark.emulated
 
 @each(NORM_ROPE)
 def test_the_rule_holds(problem):
-    assert_passed(verdicts_on_hopper(problem, Settings(1, multiprocessors=1)))
+    assert_passed(emulated_verdicts(problem, Settings(1, multiprocessors=1)))

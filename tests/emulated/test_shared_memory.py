@@ -5,7 +5,7 @@ from unittest import mock
 import pytest
 
 from flashnorm.verify.problems import Problem, RandomNorm, everywhere, qk_norm
-from tests.emulated.common import run_on_hopper
+from tests.emulated.common import run_emulated
 from tests.emulator.machine import MOST_SHARED_BYTES, Gpu
 from tests.problems import AFFINE_LAYER, each
 
@@ -25,5 +25,5 @@ WIDE = AFFINE | dict.fromkeys(("q", "out"), AFFINE_LAYER._replace(across_heads=T
 )
 def test_shared_memory_fits(problem):
     with mock.patch.object(Gpu, "run", autospec=True) as run:
-        run_on_hopper(problem)
+        run_emulated(problem)
     assert 0 < max(call.args[0].launch.shared_bytes for call in run.call_args_list) <= MOST_SHARED_BYTES

@@ -32,26 +32,30 @@ def _built(key, compile_with_options):
 
 
 @functools.lru_cache(maxsize=16)
-def _our_function(name, variant, edit):
-    folder = _built(cache.entry_name(name, variant), functools.partial(cache.compile_kernel, name, variant))
+def _our_function(name, variant, architecture, edit):
+    kernel = name, variant, architecture
+    folder = _built(cache.entry_name(*kernel), functools.partial(cache.compile_kernel, *kernel))
     return host.Function(folder, edit)
 
 
 @contextlib.contextmanager
-def flashnorm_on_hopper(settings=Settings(), edit=None):  # noqa: B008
+def emulated_gpu(settings=Settings(), edit=None):  # noqa: B008
     """Yields the names of the kernels as they are launched. `edit` rewrites each one's PTX."""
     launched = []
 
     def launch(name, variant, device, *arguments):
         launched.append(name.partition(":")[2])
-        _our_function(name, variant, edit)(*arguments, settings=settings)
+        _our_function(name, variant, settings.architecture, edit)(*arguments, settings=settings)
 
-    hopper = SimpleNamespace(major=9, minor=0, multi_processor_count=settings.multiprocessors)
+    (major, minor), *_ = (key for key, name in gpu.ARCHITECTURES.items() if name == settings.architecture)
+    properties = SimpleNamespace(
+        name="An emulated GPU", major=major, minor=minor, multi_processor_count=settings.multiprocessors
+    )
     with (
         mock.patch.object(torch.Tensor, "is_cuda", True),
         mock.patch.object(torch.Tensor, "is_cpu", False),
         mock.patch.object(cache, "launch", launch),
-        mock.patch.object(gpu, "_properties", lambda index: hopper),
+        mock.patch.object(gpu, "_properties", lambda index: properties),
         mock.patch.object(gpu, "concurrent_ctas", lambda index, size: max(settings.multiprocessors // size, 1) * size),
         flashnorm.backend("fused"),
     ):

@@ -8,7 +8,7 @@ from flashnorm.runtime import gpu
 @pytest.fixture(autouse=True)
 def fused_on_hopper():
     """A fallback is not a kernel, so every test here runs under backend("fused") unless it says otherwise."""
-    obstacle = gpu.not_hopper(0) if torch.cuda.is_available() else "PyTorch sees no CUDA GPU"
+    obstacle = gpu.missing()
     if obstacle is not None:
         pytest.skip(f"needs a Hopper GPU: {obstacle}")
     with flashnorm.backend("fused"):

@@ -1,31 +1,27 @@
 """The resident forward kernel for Hopper.
 
-A CTA keeps one head and walks over an equal share of the batch's query tiles. One warp loads. Three warps normalise
-and seal each sequence's K and V while the sequence before is still in use. Each of three warpgroups takes every third
-query tile from load to store, so one's MMA or exchange hides behind the others' arithmetic.
+One warp loads. Three warps normalise and seal each sequence's K and V while the sequence before is still in use. Each
+of three warpgroups takes every third query tile from load to store, so one's MMA or exchange hides behind the others'
+arithmetic.
 """
 
 import math
-from collections.abc import Callable, Iterable
-from typing import NamedTuple
+from collections.abc import Iterable
+from typing import Any
 
 import cutlass
-import torch
-from cuda.bindings.driver import CUstream
 from cutlass import Int32, const_expr, cute
 
 from flashnorm.attention.features import OUT, K, Q, V
-from flashnorm.attention.parts import SavedStatistics, Settings
+from flashnorm.attention.parts import SavedStatistics
 from flashnorm.attention.resident import parts
+from flashnorm.attention.resident.forward import ForwardCta, ForwardKernel, Work
 from flashnorm.attention.resident.parts import ClusterNorms, Progress
-from flashnorm.attention.resident.variant import FORWARD_ROWS, KEY_CHUNK, Variant
+from flashnorm.attention.resident.variant import FORWARD_ROWS, KEY_CHUNK
 from flashnorm.attention.scores import OnlineSoftmax, ScoreFunction, Visibility, standing
 from flashnorm.device import mma_sm90 as mma
 from flashnorm.device import ptx, tiles, tma
 from flashnorm.device.barriers import Barriers, initialise_barriers, sync_cluster
-from flashnorm.device.control import Invariant
-from flashnorm.device.dtypes import DSL_DTYPES, stand_in, stand_in_rows
-from flashnorm.device.jagged import Span, rows_first
 from flashnorm.device.pieces import Piece, Source, add, scale_rows
 from flashnorm.device.tiles import SMEM_CAPACITY, WARP_ROWS, GlobalRows, Tile, WarpRows, Words
 from flashnorm.device.transform import Transform, in_order
@@ -38,78 +34,14 @@ BARRIER_BYTES = 512
 MAX_QUERY_STAGES = 9
 CLUSTER_QUERY_BYTES = 64 * 1024  # a cluster measures about 3% slower with more
 REGISTERS = 65536 // 128  # for one thread of each warpgroup together
-SEQUENCE_OVERHEAD = 128  # what starting a sequence costs, in query rows
 
 
-class Work(NamedTuple):
-    """This CTA's share of one sequence. Its tiles count through the heads first."""
+class Cta(ForwardCta):
+    rows, warps = FORWARD_ROWS, QUERY_WARPS + 4
 
-    queries: Span
-    keys: Span
-    first_row: Int32
-    tiles: Int32
-
-
-class ResidentForward:
-    def __init__(self, variant: Variant) -> None:
-        self.variant = variant
-
-    def stand_ins(self) -> tuple[object, ...]:
-        variant = self.variant
-        rows = [stand_in_rows(variant.dtype, 3 if variant.packed else 4, variant.head_dim) for _ in range(4)]
-        return (*rows, stand_in(torch.float32, 4), Settings.stand_in(variant), Int32(0))
-
-    @cute.jit
-    def __call__(
-        self,
-        q: cute.Tensor,
-        k: cute.Tensor,
-        v: cute.Tensor,
-        out: cute.Tensor,
-        statistics: cute.Tensor,
-        settings: Settings,
-        shares: Int32,
-        stream: CUstream,
-    ) -> None:
-        loads = (
-            tma.describe(rows_first(q), FORWARD_ROWS),
-            tma.describe(rows_first(k), KEY_CHUNK),
-            tma.describe(rows_first(v), KEY_CHUNK),
-        )
-        mOut = rows_first(out)
-        self.resident_forward(loads, mOut, statistics, settings).launch(
-            grid=(mOut.shape[2] // self.variant.heads_per_cta, shares, 1),
-            block=(128 * (WARPGROUPS + 1), 1, 1),
-            cluster=(self.variant.cluster, 1, 1) if const_expr(self.variant.cluster > 1) else None,
-            min_blocks_per_mp=1,
-            stream=stream,
-        )
-
-    @cute.kernel
-    def resident_forward(
-        self, loads: tuple[tma.Descriptor, ...], mOut: cute.Tensor, mStatistics: cute.Tensor, settings: Settings
-    ) -> None:
-        ForwardCta(self.variant, loads, mOut, mStatistics, settings).run()
-
-
-class ForwardCta(Invariant):
-    def __init__(
-        self,
-        variant: Variant,
-        loads: tuple[tma.Descriptor, ...],
-        mOut: cute.Tensor,
-        mStatistics: cute.Tensor,
-        settings: Settings,
-    ) -> None:
-        self.variant, self.loads, self.settings = variant, loads, settings
-        self.mOut, self.mStatistics = mOut, mStatistics
-        self.dtype = DSL_DTYPES[variant.dtype]
-        self.warp = cute.arch.make_warp_uniform(cute.arch.warp_idx())
-        column, self.share, _ = cute.arch.block_idx()
-        self.shares = cute.arch.grid_dim()[1]
-        self.first_head = column * variant.heads_per_cta
-        self.queries, self.keys = settings.sequences(mOut)
-        self.own_range = [self.share_start(self.share + i) for i in (0, 1)]
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        variant, settings = self.variant, self.settings
         # Where the helper warps normalise, they need the registers that would keep the query beside P.
         self.keeps_query = not (variant.transforms(K) or variant.transforms(V))
         self.caches_keys = variant.head_dim == 64
@@ -144,41 +76,12 @@ class ForwardCta(Invariant):
                 self.for_each_sequence(self.load)
             else:
                 self.for_each_sequence(self.prepare_keys)
-                self.zero_unowned_rows()
+                self.zero_unowned_rows(self.warp - (QUERY_WARPS + 1), KEY_WARPS)
         else:
             cute.arch.setmaxregister_increase(self.query_registers)
             self.for_each_sequence(self.attend)
         if const_expr(self.variant.cluster > 1):
             sync_cluster(self.variant.cluster)
-
-    @cute.jit
-    def for_each_sequence(self, role: cutlass.Constexpr[Callable[[Work, Progress], None]]) -> None:
-        """Every warp of the cluster derives the same schedule. A tile belongs to the share in which it starts."""
-        (first, skip), (last, stop) = self.own_range
-        sequences_done, tiles_done = Int32(0), Int32(0)
-        for index in cutlass.range(first, cutlass.min(last + 1, self.queries.count), unroll=1):
-            queries = self.queries.span(index)
-            count = (queries.length + (FORWARD_ROWS - 1)) >> 6
-            first_tile = ptx.select(index == first, skip, 0, Int32)
-            count = ptx.select(index == last, cutlass.min(stop, count), count, Int32) - first_tile
-            if count > 0:
-                work = Work(
-                    queries, self.keys.span(index), first_tile * FORWARD_ROWS, count * self.variant.heads_per_cta
-                )
-                role(work, Progress(sequences_done, tiles_done))
-                sequences_done += 1
-                tiles_done += work.tiles
-
-    def share_start(self, share: Int32) -> tuple[Int32, Int32]:
-        """A sequence, and a tile of it."""
-        cost = self.queries.share_start(share, self.shares, SEQUENCE_OVERHEAD)
-        sequence = self.queries.locate(cost, SEQUENCE_OVERHEAD)
-        rows = cutlass.max(cost - self.queries.cost_before(sequence, SEQUENCE_OVERHEAD), cutlass.Int64(0))
-        return sequence, cute.arch.make_warp_uniform(Int32((rows + (FORWARD_ROWS - 1)) >> 6))
-
-    def head_and_row(self, work: Work, tile: Int32) -> tuple[Int32, Int32]:
-        head, row = parts.head_and_row(self.variant, self.first_head, tile, FORWARD_ROWS)
-        return head, work.first_row + row
 
     def key_tile(self, place: int, done: Progress, chunk: Int32 | int) -> Tile:
         stage = Int32(cutlass.Uint32(done.sequences) % KEY_STAGES)
@@ -214,21 +117,9 @@ class ForwardCta(Invariant):
             first = Int32(cutlass.Uint32(self.warp + 2 * done.sequences + place) % KEY_WARPS)
             for block in cutlass.range(first, blocks, KEY_WARPS, unroll=1):
                 rows = self.key_tile(place, done, block >> 3).warp_rows(block & 7)
-                if block * WARP_ROWS < work.keys.length:
-                    parts.transform_keys(self.norms, place, rows, work.keys, block * WARP_ROWS, cache=self.caches_keys)
-                parts.seal_key_rows(self.variant, rows, block * WARP_ROWS, work.keys.length)
+                parts.prepare_key_rows(self.norms, place, rows, work.keys, block * WARP_ROWS, cache=self.caches_keys)
             ptx.fence_for_async_proxy()
             self.ready[place].arrive(done.sequences)
-
-    @cute.jit
-    def zero_unowned_rows(self) -> None:
-        worker, workers = self.share * KEY_WARPS + self.warp - (QUERY_WARPS + 1), self.shares * KEY_WARPS
-        for head in cutlass.range(self.first_head, self.first_head + self.variant.heads_per_cta, unroll=1):
-            self.queries.zero_unowned_rows(self.mOut, Int32(0), head, worker, workers)
-            saved = SavedStatistics(
-                self.variant.statistics, self.mStatistics, Int32(0), head, Int32(0), self.queries.rows
-            )
-            self.queries.for_each_unowned_row(32 * worker + tiles.lane_index(), 32 * workers, saved.zero)
 
     @cute.jit
     def attend(self, work: cutlass.Constexpr[Work], done: cutlass.Constexpr[Progress]) -> None:
@@ -298,12 +189,12 @@ class ForwardCta(Invariant):
         residual = map(again, range(len(query)))
         function = ScoreFunction(self.variant, self.settings.scale, self.settings.softcap)
         softmax = OnlineSoftmax(function.rate) if self.variant.softmax else None
-        output = mma.accumulator(self.variant.head_dim)
+        output = tiles.accumulator(self.variant.head_dim)
         seed = residual if self.variant.inner_residual and softmax is None else None
         operand = tiles.operand_registers(query, self.dtype)
 
         def attend_chunk(chunk: int) -> None:
-            scores = mma.accumulator(KEY_CHUNK)
+            scores = tiles.accumulator(KEY_CHUNK)
             if chunk == 0:
                 self.ready[K].wait(done.sequences)
             mma.start(scores, operand, self.key_tile(K, done, chunk).tensor(), accumulate=False, transpose_b=True)
@@ -343,3 +234,7 @@ class ForwardCta(Invariant):
         if self.variant.outer_residual:
             pieces = (add(piece, rows.piece(j)) for j, piece in enumerate(pieces))
         rows.write(pieces)
+
+
+class ResidentForward(ForwardKernel):
+    cta = Cta

@@ -19,8 +19,8 @@ from flashnorm.attention.resident.variant import (
 from flashnorm.rowwise.launch import sum_parameter_gradients
 from flashnorm.runtime import cache, gpu
 
-FORWARD = "flashnorm.attention.resident.forward_sm90:ResidentForward"
-BACKWARD = "flashnorm.attention.resident.backward_sm90:ResidentBackward"
+FORWARD = "flashnorm.attention.resident.forward_{}:ResidentForward"
+BACKWARD = "flashnorm.attention.resident.backward_{}:ResidentBackward"
 SAVED = ("statistics",)
 
 

@@ -64,6 +64,8 @@ def for_each_chunk(variant: Variant, keys: Span, action: Callable[[int], None]) 
 class ClusterNorms(Norms):
     """With the exchange for norms that span the cluster."""
 
+    variant: Variant
+
     def __init__(
         self,
         variant: Variant,
@@ -93,8 +95,8 @@ class ClusterNorms(Norms):
     def barriers(self) -> list[Barriers]:
         return [] if self.exchange is None else [self.exchange.arrived, self.exchange.consumed]
 
-    def peers(self, place: int, order: tuple[int, int], warp: Int32, tiles_done: Int32) -> Round | None:
-        """The exchange for a norm that spans heads. `order` is that in which a tile meets its norms."""
+    def peers(self, place: int, order: tuple[int, ...], warp: Int32, tiles_done: Int32) -> Round | None:
+        """The exchange for a norm that spans heads. `order` is that in which this warp meets its norms."""
         spanning = [p for p in order if (norm := self.variant.norms[p]) is not None and norm.across_heads]
         if self.exchange is None or place not in spanning:
             return None
@@ -113,6 +115,14 @@ def seal_key_rows(variant: Variant, rows: WarpRows, first_key: Int32, keys: Int3
     if variant.packed:
         # max_seqlen_k understated this sequence. The host cannot know without a sync, so make the result NaN.
         when(keys > variant.max_keys, lambda: rows.fill_from(Int32(0), Int32(ptx.NAN_PAIR)))
+
+
+def prepare_key_rows(
+    norms: ClusterNorms, place: int, rows: WarpRows, keys: Span, first_key: Int32, *, cache: bool
+) -> None:
+    """Both of these, for the forward."""
+    when(first_key < keys.length, lambda: transform_keys(norms, place, rows, keys, first_key, cache=cache))
+    seal_key_rows(norms.variant, rows, first_key, keys.length)
 
 
 def named(prefix: str, statistics: Statistics) -> dict[str, list[Float32]]:

@@ -1,181 +1,201 @@
-"""The streaming backward kernel for Hopper: its buffers, its helper warps, and the work on K and V at either end.
+"""The streaming backward kernel on Hopper.
 
-A CTA keeps one block of keys, normalised on load, while the queries that see them stream past, from the last to the
-first and through its share of a group's heads. One warp loads Q and dO, one their statistics, and one adds each tile
-of dQ to the sums in global memory. The two warpgroups keep dK and dV in registers; their step is in
-`backward_tile_sm90.py`.
+P and dS are MMA operands straight from registers, where dK and dV stay too. Each of the two warpgroups has 64 of the
+keys. At head size 256, dK and dV together would not fit in its registers, so both
+have the same keys: one computes P and dV, and hands the slopes to the other, which computes dS and dK. Either way they
+meet over dS in shared memory, and each computes half of dQ. That comes a step late, so that neither waits for the
+other.
 """
 
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from collections.abc import Iterator
+from typing import Any
 
 import cutlass
-import torch
-from cuda.bindings.driver import CUstream
-from cutlass import Float32, Int32, Int64, const_expr, cute
+from cutlass import Boolean, Float32, Int32, Int64, const_expr, cute
 
-from flashnorm.attention.features import OUT, UPSTREAM, K, Q, V
-from flashnorm.attention.parts import Norms, SavedStatistics, Settings
-from flashnorm.attention.scores import OnlineSoftmax, ScoreFunction, standing
+from flashnorm.attention.features import K, V
 from flashnorm.attention.streaming import shifts_sm90 as shifts
-from flashnorm.attention.streaming.backward_tile_sm90 import WARPS, KeySums, QueryGradient, TileStep, sync_both
-from flashnorm.attention.streaming.schedule import Order
-from flashnorm.attention.streaming.variant import BackwardVariant
-from flashnorm.device import ptx, tiles, tma
-from flashnorm.device.affine import SharedColumnSums, StagedChannels
+from flashnorm.attention.streaming.backward import BackwardCta, BackwardKernel
+from flashnorm.attention.streaming.backward_tile import WARPS, ScoreStep
+from flashnorm.device import mma_sm90 as mma
+from flashnorm.device import ptx, tiles
 from flashnorm.device.barriers import Barriers, initialise_barriers
 from flashnorm.device.control import Invariant, when
-from flashnorm.device.dtypes import DSL_DTYPES, stand_in, stand_in_rows
-from flashnorm.device.jagged import clamp, rows_first
-from flashnorm.device.ptx import divide
-from flashnorm.device.records import Record
-from flashnorm.device.sums import SumTile
-from flashnorm.device.tiles import WARP_ROWS, GlobalRows, Tile, WarpRows
-from flashnorm.device.transform import Transform
+from flashnorm.device.tiles import WARP_ROWS, Tile, Words
+
+_SLOPES_WRITTEN = 2  # a named barrier
 
 
-class Tensors(NamedTuple):
-    dk: cute.Tensor  # (row, channel, head, batch), with a head for each share of a group
-    dv: cute.Tensor
-    statistics: cute.Tensor  # [statistic, batch, head, row], like `delta`
-    delta: cute.Tensor
-    parameter_sums: cute.Tensor  # [parameter, slot, head of dk, channel]
-    handed_over: cute.Tensor  # [piece, value]: the dK and dV of all but the last piece of each split block
-    turns: cute.Tensor  # [head, tile]: how many CTAs have added to a tile of dQ. Empty if any order will do.
-    handovers: cute.Tensor  # [split block, 1]: how many threads have handed over
+class KeySums(Invariant):
+    """The accumulators that a warpgroup has, of dK and dV."""
+
+    def __init__(self, places: tuple[int, ...], columns: int) -> None:
+        self.of = {place: tiles.accumulator(columns) for place in places}
+        for accumulator in self.of.values():
+            accumulator.fill(0.0)
+
+    def _vectors(self, buffer: Int64) -> Iterator[tuple[cute.Tensor, int, Int64]]:
+        """Each four of the thread's values, and their place in a buffer that holds those of both warpgroups."""
+        firsts = [(x, first) for x in self.of.values() for first in range(0, cute.size(x), 4)]
+        own = buffer + 16 * Int32(cute.arch.thread_idx()[0])
+        return ((x, first, own + index * (16 * 32 * WARPS)) for index, (x, first) in enumerate(firsts))
+
+    def store_to(self, buffer: Int64) -> None:
+        for accumulator, first, address in self._vectors(buffer):
+            ptx.store("global", address, [accumulator[first + i] for i in range(4)])
+
+    def add_from(self, buffer: Int64) -> None:
+        for accumulator, first, address in ptx.paced(self._vectors(buffer), every=16, total=32):
+            for i, x in enumerate(ptx.load("global", address, Float32, 4)):
+                accumulator[first + i] += x
 
 
-class Shares(NamedTuple):
-    heads: Int32  # of queries, for one CTA
-    parts_per_group: Int32
-    whole: Int32  # blocks of keys that have one CTA each
-    pieces: Int32  # CTAs for each of the rest
+class TileStep(ScoreStep):
+    cta: "Cta"
+
+    def __init__(self, cta: "Cta", use: Int32, sums: KeySums) -> None:
+        super().__init__(cta, use)
+        self.sums = sums.of
+
+    def run(self) -> None:
+        cta, has_values, has_keys = self.cta, V in self.sums, K in self.sums
+        cta.loaded.wait(self.use)
+        if self.variant.packed:
+            when(self.record.queries < self.variant.rows, self.clear_other_sequences)
+        careful = self.record.careful != 0
+        scores = self.start_product(K, self.sQ) if has_values else None
+        dP = self.start_product(V, self.sDo) if has_keys else None
+        if scores is not None:
+            mma.wait(still_running=has_keys * (1 + self.variant.shifts_by_mma))
+            weights, slopes = self.weights_and_slopes(scores, careful)
+        rounded: list[Words] = []  # P, piece by piece as dS frees the registers
+        if dP is None:
+            rounded = [weights.words(j) for j in self.pieces]
+            self.share([slopes.words(j) for j in self.pieces])
+            cute.arch.barrier_arrive(barrier_id=_SLOPES_WRITTEN, number_of_threads=32 * WARPS)
+        else:
+            mma.wait()
+            if scores is None:
+                cute.arch.barrier(barrier_id=_SLOPES_WRITTEN, number_of_threads=32 * WARPS)
+            dS, at_once = [], 1 if self.variant.packed else 2  # for want of registers
+            for j, piece in enumerate(ptx.paced(tiles.read_accumulator(dP), every=at_once, total=len(self.pieces))):
+                dS.append(self.score_gradient(j, piece, self.own_rows if scores is None else slopes))
+                if scores is not None:
+                    rounded.append(weights.words(j))
+        previous = QueryGradient(cta, self.use)
+        previous.start()
+        if has_values:
+            mma.start(self.sums[V], tiles.operand_registers(rounded, cta.dtype), self.sDo.tensor(), accumulate=True)
+        if has_keys:
+            mma.start(self.sums[K], tiles.operand_registers(dS, cta.dtype), self.sQ.tensor(), accumulate=True)
+            self.share(dS)
+        if self.variant.shifts_by_mma:
+            # The fence that follows dQ serves dS too.
+            previous.finish(still_running=len(self.sums))
+            when(self.use == 0, ptx.fence_for_async_proxy)
+            cta.ds_written.arrive(self.use)
+        else:
+            ptx.fence_for_async_proxy()
+            cta.ds_written.arrive(self.use)
+            previous.finish(still_running=len(self.sums))
+        mma.wait()
+        cta.free.arrive(self.use)
+
+    def clear_other_sequences(self) -> None:
+        for tile in (self.sQ, self.sDo):
+            inside = self.cta.warp < len(self.pieces)
+            left = ptx.select(inside, self.record.queries - self.cta.warp * WARP_ROWS, WARP_ROWS, Int32)
+            tiles.clear_rows_from(tile.warp_rows(self.cta.warp), left)
+        # Not a named barrier, which warpgroups must reach from the same code. Partial tiles are the first steps.
+        self.cta.cleared.arrive(self.use)
+        self.cta.cleared.wait(self.use)
+
+    def start_product(self, place: int, queries: tiles.Tile) -> cute.Tensor:
+        result, own_keys = tiles.accumulator(self.variant.rows), self.cta.sKV[place].row_block(self.cta.key_warp >> 2)
+        mma.start(result, own_keys, queries.tensor(), accumulate=False, transpose_b=True)
+        if self.variant.shifts_by_mma:
+            shifts.start_adding(result, self.cta.sHalves, self.cta.shifts(self.use, place))
+        return result
+
+    def share(self, pieces: list[Words]) -> None:
+        when(self.use > 0, lambda: self.cta.ds_free.wait(self.use - 1))
+        for j, words in enumerate(pieces):
+            self.own_rows.put(j, words)
 
 
-class Work(Record):
-    keys: Int32  # from `first_key` to the sequence's end; 0 for an empty slot
-    first_key: Int32
-    batch: Int32
-    part: Int32  # the head of dk
-    key_head: Int32
-    slot: Int32  # of the parameters' sums
-    first_query: Int32  # of the sequence, like `queries`
-    queries: Int32
-    position: Int32  # the key at which that query stands, counted from `first_key`
-    first_tile: Int32
-    end_tile: Int32
-    steps: Int32
-    block: Int32
-    first_turn: Int32
-    split: Int32  # the block's number among those whose queries are split between CTAs, or negative
-    piece: Int32
-    finishes: Int32  # whether this is the block's last piece
+class QueryGradient:
+    """A warpgroup's share of the transposed dQ, for the step before `use`.
+
+    The first step computes one too, and drops it: a branch around an MMA would serialise them all.
+    """
+
+    def __init__(self, cta: "Cta", use: Int32) -> None:
+        self.cta, self.variant, self.use = cta, cta.variant, use
+        self.accumulators = [tiles.accumulator(cta.variant.share[0]) for _ in range(cta.variant.share[1] // 64)]
+
+    def start(self) -> None:
+        cta, size = self.cta, self.variant.head_dim
+        keys, sS = cta.sKV[K], cta.sS.nth((self.use + 1) & 1)
+        cta.ds_written.wait_for_previous(self.use + 1)
+        for index, result in enumerate(self.accumulators):
+            # At 96, the two overlap by 32 channels.
+            block = (cta.warpgroup * min(size // 2, size - 64) + 64 * index) >> (keys.block_columns.bit_length() - 1)
+            dS = sS.columns_from(cta.warpgroup) if size == 64 else sS.tensor()
+            mma.start(result, keys.columns_from(block), dS, accumulate=False, transpose_a=True)
+
+    def finish(self, still_running: int) -> None:
+        mma.wait(still_running)
+        self.cta.ds_free.arrive(self.use)
+        when(self.use > 0, self.stage)
+
+    def stage(self) -> None:
+        cta, size, number = self.cta, self.variant.head_dim, 2 * (self.use - 1) + self.cta.warpgroup
+        tile, first = cta.sDq.nth(cta.warpgroup), (cta.warp & 3) * WARP_ROWS - (32 * cta.warpgroup if size == 96 else 0)
+        channels, own = [first + 64 * index for index in range(len(self.accumulators))], size != 96 or first >= 0
+        cta.dq_free.wait_for_previous(number)
+        for channel, accumulator in zip(channels, self.accumulators, strict=True):
+            tile.put_transposed(channel, tiles.read_accumulator(accumulator), own)
+        if self.variant.packed:
+            # The rows beyond go to the next sequence, and are 0 only if no key is NaN. The first steps have that tile.
+            queries = cta.work.queries - (cta.work.end_tile - 1) * self.variant.rows
+            queries -= cta.warpgroup * (self.variant.rows - tile.rows)
+            when((self.use <= cta.heads) & (queries < tile.rows) & own, lambda: tile.clear_rows_from(queries, channels))
+        ptx.fence_for_async_proxy()
+        cta.dq_staged.arrive(number)
 
 
-class Step(Record):
-    """What the warpgroups need to know of a tile of queries."""
+class Cta(BackwardCta):
+    warps = WARPS + 4
 
-    careful: Int32  # whether it has hidden keys, or softmax needs more than one FMA
-    position: Int32
-    queries: Int32
-
-
-class StreamingBackward:
-    def __init__(self, variant: BackwardVariant) -> None:
-        self.variant = variant
-
-    def stand_ins(self) -> tuple[object, ...]:
-        variant = self.variant
-        shapes = [(dtype, 3 if variant.packed else 4) for dtype in (*[variant.dtype] * 4, torch.float32)]
-        rows = tuple(stand_in_rows(*shape, variant.head_dim) for shape in (*shapes, *[(variant.dtype, 4)] * 2))
-        sums = tuple(stand_in(torch.float32, 4) for _ in range(3))
-        counters, split = (stand_in(torch.int32, 2), stand_in(torch.int32, 2)), (Int32(0), Int32(0))
-        return rows, sums, stand_in(torch.float32, 2), counters, Settings.stand_in(variant), Order.stand_in(), split
-
-    @cute.jit
-    def __call__(
-        self,
-        rows: Sequence[cute.Tensor],
-        sums: Sequence[cute.Tensor],
-        handed_over: cute.Tensor,
-        counters: Sequence[cute.Tensor],
-        settings: Settings,
-        order: Order,
-        split: tuple[Int32, Int32],
-        stream: CUstream,
-    ) -> None:
-        """`split` is the last two fields of Shares."""
-        mQ, mK, mV, mDo, mDq, mDk, mDv = map(rows_first, rows)
-        sizes = (self.variant.rows, self.variant.keys, self.variant.keys, self.variant.rows)
-        loads = tuple(map(tma.describe, (mQ, mK, mV, mDo), sizes))
-        shares = Shares(mQ.shape[2] // mDk.shape[2], mDk.shape[2] // mK.shape[2], *split)
-        additions = SumTile.describe(mDq, self.variant.share[0])
-        tensors = Tensors(mDk, mDv, sums[0], sums[1], sums[2], handed_over, counters[0], counters[1])
-        ctas = shares.whole + (order.columns * order.slots - shares.whole) * shares.pieces
-        self.streaming_backward(loads, additions, mQ, tensors, settings, order, shares).launch(
-            grid=(ctas, 1, 1), block=(32 * (WARPS + 4), 1, 1), min_blocks_per_mp=1, stream=stream
-        )
-
-    @cute.kernel
-    def streaming_backward(
-        self,
-        loads: tuple[tma.Descriptor, ...],
-        additions: tma.Descriptor,
-        mQ: cute.Tensor,
-        tensors: Tensors,
-        settings: Settings,
-        order: Order,
-        shares: Shares,
-    ) -> None:
-        BackwardCta(self.variant, loads, additions, mQ, tensors, settings, order, shares).run()
-
-
-class BackwardCta(Invariant):
-    """`use` counts the steps. After the last, the raw K and V come through the same stages, for their norms."""
-
-    def __init__(
-        self,
-        variant: BackwardVariant,
-        loads: tuple[tma.Descriptor, ...],
-        additions: tma.Descriptor,
-        mQ: cute.Tensor,
-        tensors: Tensors,
-        settings: Settings,
-        order: Order,
-        shares: Shares,
-    ) -> None:
-        self.variant, self.loads, self.additions, self.tensors = variant, loads, additions, tensors
-        self.settings, self.order, self.dtype = settings, order, DSL_DTYPES[variant.dtype]
-        self.heads, self.parts_per_group, self.whole, self.pieces = shares
-        self.warp = cute.arch.make_warp_uniform(cute.arch.warp_idx())
-        self.warpgroup = self.warp >> 2
-        self.queries, self.keys = settings.sequences(mQ)
-        self.key_warps = variant.keys // WARP_ROWS  # if fewer than all, one warpgroup has dV and the other dK
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
         self.key_warp = self.warp & (self.key_warps - 1)
+        self.cleared = Barriers(self.smem, 1, WARPS, every_lane=True)
+        self.ds_written, self.ds_free = (Barriers(self.smem, 2, WARPS) for _ in range(2))
 
-        smem, size = cutlass.memory.SmemAllocator(), variant.head_dim
-        self.sKV = {place: Tile.allocate(smem, variant.keys, size, self.dtype) for place in (K, V)}
-        self.sQ = Tile.allocate(smem, variant.rows, size, self.dtype, 2 * variant.stages)
-        self.sS = Tile.allocate(smem, variant.keys, variant.rows, self.dtype, 2)
-        self.sDq = SumTile.allocate(smem, *variant.share, 2)
+    def allocate_tiles(self, smem: cutlass.memory.SmemAllocator) -> None:
+        variant = self.variant
         if variant.shifts_by_mma:
             self.sShifts = Tile.allocate(smem, variant.rows, shifts.TERMS, cutlass.BFloat16, 2 * variant.stages)
             self.sHalves = Tile.allocate(smem, 64, shifts.TERMS, cutlass.BFloat16)
-        self.columns = StagedChannels.allocate(smem, variant.rows, 3 * variant.stages)
-        staged = [None if dtype is None else StagedChannels.allocate(smem, size) for dtype in variant.parameter_dtypes]
-        self.norms = Norms(variant, settings, staged)
-        self.work, self.first_step = Work.allocate(smem), Step.allocate(smem, variant.stages)
-        self.keys_loaded = {place: Barriers(smem, 1, 1) for place in (K, V)}
-        self.loaded = Barriers(smem, variant.stages, 2, every_lane=True)
-        self.free = Barriers(smem, variant.stages, WARPS, every_lane=True)
-        self.cleared, self.finished = (Barriers(smem, 1, WARPS, every_lane=True) for _ in range(2))
-        self.ds_written, self.ds_free = (Barriers(smem, 2, WARPS) for _ in range(2))
-        self.dq_staged, self.dq_free = Barriers(smem, 2, WARPS // 2), Barriers(smem, 2, 1)
+
+    def shifts(self, use: Int32, place: int) -> Tile:
+        """Of the products with K or with V."""
+        return self.sShifts.nth(2 * self.loaded.index(use) + (place - K))
+
+    def stage_shifts(
+        self, use: Int32, columns: list[Int32], shifted: list[tuple[Float32, ...]], careful: Boolean
+    ) -> None:
+        variant = self.variant
+        if variant.shifts_by_mma:
+            for column, (offset, delta) in zip(columns, shifted, strict=True):
+                shifts.put(self.shifts(use, K), column, ptx.select(careful, 0.0, offset), column < variant.rows)
+                shifts.put(self.shifts(use, V), column, delta, column < variant.rows)
+            ptx.fence_for_async_proxy()
 
     @cute.jit
     def run(self) -> None:
-        results = [self.ds_written, self.ds_free, self.dq_staged, self.dq_free, self.finished]
-        initialise_barriers([*self.keys_loaded.values(), self.loaded, self.free, self.cleared, *results])
+        initialise_barriers([*self.barriers(), self.cleared, self.ds_written, self.ds_free])
         when(self.warp == WARPS, self.find_work)
         cute.arch.sync_threads()
         if self.warp >= WARPS:
@@ -183,15 +203,12 @@ class BackwardCta(Invariant):
             if self.warp == WARPS + 3:
                 self.zero_unowned_rows()
             elif self.work.keys > 0:
-                if self.warp == WARPS:
-                    self.load()
-                elif self.warp == WARPS + 1:
-                    self.for_each_step(self.load_statistics)
-                else:
-                    self.for_each_step(self.add_query_gradient)
+                self.help(self.warp - WARPS)
         else:
             cute.arch.setmaxregister_increase(self.variant.registers[0])
             if self.work.keys > 0:
+                if const_expr(self.variant.shifts_by_mma):
+                    shifts.fill_with_halves(self.sHalves)
                 self.prepare_keys()
                 if const_expr(self.key_warps == WARPS):
                     self.differentiate((K, V))
@@ -200,176 +217,6 @@ class BackwardCta(Invariant):
                 else:
                     self.differentiate((K,))
                 when(self.work.finishes != 0, self.write_parameter_sums)
-
-    def stage(self, use: Int32, place: int) -> Tile:
-        return self.sQ.nth(2 * self.loaded.index(use) + (place == UPSTREAM))
-
-    def shifts(self, use: Int32, place: int) -> Tile:
-        """Of the products with K or with V."""
-        return self.sShifts.nth(2 * self.loaded.index(use) + (place - K))
-
-    def raw(self, use: Int32) -> Tile:
-        """A stage, as a block of keys."""
-        assert self.variant.keys <= 2 * self.variant.rows
-        return Tile(self.stage(use, Q).address, self.variant.keys, self.variant.head_dim, self.dtype)
-
-    def step(self, use: Int32) -> tuple[Step, list[StagedChannels]]:
-        """With each query's peak if that is huge, the rest of its exponent's offset, and its delta times the scale."""
-        index = self.loaded.index(use)
-        return self.first_step.nth(index), [self.columns.nth(3 * index + i) for i in range(3)]
-
-    # The schedule
-
-    def find_work(self) -> None:
-        rows, width, (left, right) = self.variant.rows, self.variant.keys, self.settings.window
-        number, parts = cute.arch.block_idx()[0], self.tensors.dk.shape[2]
-        split, piece = divide(Int32(cutlass.max(number - self.whole, 0)), self.pieces)
-        pieces = ptx.select(number < self.whole, 1, self.pieces, Int32)
-        self.work.write(split=ptx.select(pieces > 1, split, -1, Int32), piece=piece, finishes=piece == pieces - 1)
-        number = Int32(cutlass.min(number, self.whole)) + split
-        sequence, part, block, exists = self.order.place(number, self.keys, parts, width, backwards=False)
-        queries, keys, first = self.queries.span(sequence), self.keys.span(sequence), block * width
-        position = standing(self.variant, 0, queries, keys) - first
-        first_tile = divide(Int32(cutlass.max(-position, right)) - right, rows)[0]
-        end_tile = divide(clamp(width - position + left, 0, queries.length) + (rows - 1), rows)[0]
-        count = Int32(cutlass.max(end_tile - first_tile, 0))
-        first_tile, end_tile = (first_tile + divide(count * (piece + i), pieces)[0] for i in (0, 1))
-        slot = divide(keys.start, width)[0] + sequence if self.variant.packed else sequence * self.order.slots
-        tokens_before = queries.batch * self.queries.rows + queries.start
-        self.work.write(keys=ptx.select(exists, keys.length - first, 0, Int32), first_key=keys.start + first)
-        self.work.write(batch=keys.batch, part=part, key_head=divide(part, self.parts_per_group)[0], slot=slot + block)
-        self.work.write(first_query=queries.start, queries=queries.length, position=position)
-        self.work.write(first_tile=first_tile, end_tile=end_tile, steps=(end_tile - first_tile) * self.heads)
-        self.work.write(block=block, first_turn=divide(tokens_before, rows)[0] + sequence)
-
-    @cute.jit
-    def for_each_step(self, role: cutlass.Constexpr[Callable[[Int32, Int32, Int32], None]]) -> None:
-        """`role` takes the use, the head and the tile. All CTAs that share a tile reach it at about the same time."""
-        tile, head = self.work.end_tile - 1, Int32(0)
-        for use in cutlass.range(self.work.steps, unroll=1):
-            role(use, self.work.part * self.heads + head, tile)
-            head += 1
-            if head == self.heads:
-                tile, head = tile - 1, Int32(0)
-
-    # The helper warps
-
-    def load(self) -> None:
-        def load_keys(place: int, tile: Tile, landed: Barriers, use: Int32) -> None:
-            landed.expect(use, tile.size)
-            tma.load(self.loads[place], tile, self.work.batch, self.work.key_head, self.work.first_key, landed.at(use))
-
-        def load_queries(use: Int32, head: Int32, tile: Int32) -> None:
-            source = (self.work.batch, head, self.work.first_query + tile * self.variant.rows)
-            self.free.wait_for_previous(use)
-            self.loaded.expect(use, 2 * self.sQ.size)
-            for place in (Q, UPSTREAM):
-                tma.load(self.loads[place], self.stage(use, place), *source, self.loaded.at(use))
-
-        def reload_keys() -> None:
-            for place in (K, V):
-                if self.variant.norms[place] is not None:
-                    use = self.work.steps + (place - K)
-                    self.free.wait_for_previous(use)
-                    self.loaded.arrive(use)  # in place of the statistics
-                    load_keys(place, self.raw(use), self.loaded, use)
-
-        for place in (K, V):
-            load_keys(place, self.sKV[place], self.keys_loaded[place], Int32(0))
-        self.for_each_step(load_queries)
-        when(self.work.finishes != 0, reload_keys)
-
-    def load_statistics(self, use: Int32, head: Int32, tile: Int32) -> None:
-        """All is in registers before the stage is free: the loads take longer than those of Q and dO."""
-        variant, work, tensors, (left, right) = self.variant, self.work, self.tensors, self.settings.window
-        position, queries = work.position + tile * variant.rows, work.queries - tile * variant.rows
-        hides_keys = (position + right < variant.keys - 1) | (position + variant.rows - 1 > left)
-        careful = hides_keys | (work.keys < variant.keys) | (queries < variant.rows)
-        columns = [tiles.lane_index() + done for done in range(0, variant.rows, 32) if variant.softmax]
-        function = ScoreFunction(variant, self.settings.scale, self.settings.softcap)
-        place = (work.batch, head, work.first_query + tile * variant.rows, Int32(cutlass.min(queries, variant.rows)))
-        saved = SavedStatistics(variant.statistics, tensors.statistics, *place).read(columns)
-        saved |= SavedStatistics(["delta"], tensors.delta, *place).read(columns)
-        staged, shifted = [], []
-        for peak, log_sum, delta in zip(*saved.values(), strict=False):
-            huge = ptx.absolute(peak * function.rate) > OnlineSoftmax.LARGEST_FUSED_SHIFT
-            offset = -ptx.select(huge, log_sum, ptx.fma(peak, function.rate, log_sum))
-            staged.append((ptx.select(huge, peak, 0.0), offset, -delta * self.settings.scale))
-            shifted.append((offset * ptx.reciprocal(function.rate), -delta))
-            careful |= huge | (function.sign != 1.0)
-        careful = cute.arch.vote_any_sync(careful)
-        record, destinations = self.step(use)
-        self.free.wait_for_previous(use)
-        for column, values in zip(columns, staged, strict=True):
-            for destination, value in zip(destinations, values, strict=True):
-                destination.put(column, value, column < variant.rows)
-        if variant.shifts_by_mma:
-            for column, (offset, delta) in zip(columns, shifted, strict=True):
-                shifts.put(self.shifts(use, K), column, ptx.select(careful, 0.0, offset), column < variant.rows)
-                shifts.put(self.shifts(use, V), column, delta, column < variant.rows)
-            ptx.fence_for_async_proxy()
-        record.write(careful=Int32(careful), position=position, queries=queries)
-        self.loaded.arrive(use)
-
-    @cute.jit
-    def add_query_gradient(self, use: Int32, head: Int32, tile: Int32) -> None:
-        work, turns, row = self.work, self.tensors.turns, tile * self.variant.rows
-        counter = Int64(turns.iterator.toint()) + 4 * (Int64(head) * turns.stride[0] + work.first_turn + tile)
-        if turns.shape[0] > 0:
-            # The blocks of keys take turns from the first that this tile sees. CTAs start in that order too.
-            reach = work.position + work.block * self.variant.keys + row
-            left = self.settings.window[0]
-            ptx.wait_for_turn(
-                counter, work.block - divide(Int32(cutlass.max(reach, left)) - left, self.variant.keys)[0]
-            )
-        self.add_shares(use, work.batch, head, work.first_query + row)
-        if turns.shape[0] > 0:
-            cute.arch.cp_async_bulk_wait_group(0)
-            with cute.arch.elect_one():
-                ptx.end_turn(counter)
-
-    def add_shares(self, use: Int32, batch: Int32, head: Int32, row: Int32) -> None:
-        rows, channels = self.variant.share
-        for warpgroup in (0, 1):
-            down, across = (warpgroup * rows, 0) if rows < self.variant.rows else (0, warpgroup * channels)
-            self.dq_staged.wait(2 * use + warpgroup)
-            width = min(channels, self.variant.head_dim - across)
-            self.sDq.nth(warpgroup).start_adding(self.additions, batch, head, row + down, across, width)
-            cute.arch.cp_async_bulk_wait_group(0, read=True)
-            self.dq_free.arrive(2 * use + warpgroup)
-
-    @cute.jit
-    def zero_unowned_rows(self) -> None:
-        if const_expr(self.variant.packed):
-            worker, head = divide(cute.arch.block_idx()[0], self.order.columns)
-            self.keys.zero_unowned_rows(self.tensors.dk, Int32(0), head, worker, self.order.slots)
-            self.keys.zero_unowned_rows(self.tensors.dv, Int32(0), head, worker, self.order.slots)
-
-    # The two warpgroups
-
-    def own_keys(self) -> tuple[Int32, Int32]:
-        """The warp's first row in the tensor, and the rows left in the sequence."""
-        return self.work.first_key + self.key_warp * WARP_ROWS, self.work.keys - self.key_warp * WARP_ROWS
-
-    def transform(self, place: int, rows: WarpRows) -> Transform:
-        return self.norms.transform(place, rows, self.work.batch, *self.own_keys())
-
-    def prepare_keys(self) -> None:
-        if self.variant.shifts_by_mma:
-            shifts.fill_with_halves(self.sHalves)
-        if any(self.norms.staged):
-            self.norms.stage(Int32(0), self.work.key_head)
-            sync_both()
-        for place in (K, V):
-
-            def prepare(place: int = place) -> None:
-                rows = self.sKV[place].warp_rows(self.key_warp)
-                self.transform(place, rows).apply_in_place(cache=True, held_back=8)
-                tiles.clear_rows_from(rows, self.own_keys()[1])
-
-            self.keys_loaded[place].wait(Int32(0))
-            when((self.warpgroup == place - K) | (self.key_warps == WARPS), prepare)
-        sync_both()
 
     @cute.jit
     def differentiate(self, places: cutlass.Constexpr[tuple[int, ...]]) -> None:
@@ -407,39 +254,6 @@ class BackwardCta(Invariant):
                 sums.store_to(first + size * self.work.piece)
                 ptx.end_turn(counter)
 
-    def warp_sums(self, index: int, warp: Int32 | int) -> Int32:
-        """A parameter's sums over one warp's keys take the place of dQ."""
-        return self.sDq.address + ((index - 2 * K) * self.key_warps + warp) * (4 * self.variant.head_dim)
 
-    def finish_keys(self, place: int, accumulator: cute.Tensor) -> None:
-        """Takes dK or dV back through its rotation and norm, and stores it."""
-        rows, (first, count) = self.sKV[place].warp_rows(self.key_warp), self.own_keys()
-        if self.variant.norms[place] is not None:
-            use = self.work.steps + (place - K)
-            rows = self.raw(use).warp_rows(self.key_warp)
-            self.loaded.wait(use)
-            tiles.clear_rows_from(rows, count)
-        weight_sums, bias_sums = (
-            SharedColumnSums(self.warp_sums(index, self.key_warp), rows.columns) if self.norms.staged[index] else None
-            for index in (2 * place, 2 * place + 1)
-        )
-        gradient = tiles.read_accumulator(accumulator)
-        transform, cache = self.transform(place, rows), rows.pieces <= 4
-        rows.write(transform.backward_from_input(gradient, count, weight_sums, bias_sums, cache=cache), held_back=2)
-        rows.copy_to(GlobalRows.of(self.tensors[place - K], self.work.batch, self.work.part, first, count))
-
-    def write_parameter_sums(self) -> None:
-        present = [index for index in range(2 * K, 2 * OUT) if self.norms.staged[index] is not None]
-        if present:
-            self.finished.arrive(Int32(1))
-            self.finished.wait(Int32(1))
-        sums, channel = self.tensors.parameter_sums, Int32(cute.arch.thread_idx()[0])
-        wanted, channel = channel < self.variant.head_dim, cutlass.min(channel, self.variant.head_dim - 1)
-        for rank, index in enumerate(present):
-            terms = [
-                ptx.load("shared", self.warp_sums(index, w) + 4 * channel, Float32, 1)[0] for w in range(self.key_warps)
-            ]
-            offset = rank * sums.stride[0] + Int64(self.work.slot) * sums.stride[1] + self.work.part * sums.stride[2]
-            ptx.store(
-                "global", Int64(sums.iterator.toint()) + 4 * (offset + channel), [sum(terms[1:], terms[0])], wanted
-            )
+class StreamingBackward(BackwardKernel):
+    cta = Cta

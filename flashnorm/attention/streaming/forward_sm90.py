@@ -1,343 +1,160 @@
-"""The streaming forward kernel for Hopper: its buffers, its schedule, and the warps that feed the others.
+"""The streaming forward kernel on Hopper.
 
-A CTA takes one tile of queries after another. Of its helper warps, the first loads K and V into a ring. The second
-draws the tiles, a step ahead, and loads Q. It and the other two normalise and turn Q, and K and V if they are done on
-load. The attending warpgroups are in `forward_tile_sm90.py`.
+In one step a warpgroup starts the next block's `q @ k.T` and the last block's `p @ v`, and works out the next weights
+while that runs. With more than one buffer for Q, the steps run on from one tile into the next, so the tensor cores do
+not drain between tiles. The warpgroups take turns at starting their MMAs, which keeps them out of step.
 """
 
-import functools
-from collections.abc import Sequence
-from typing import NamedTuple
+from enum import IntEnum
 
 import cutlass
-import torch
-from cuda.bindings.driver import CUstream
-from cutlass import Boolean, Int32, Int64, const_expr, cute
+from cutlass import Float32, Int32, cute
 
-from flashnorm.attention.features import OUT, K, Q, V
-from flashnorm.attention.parts import Norms, SavedStatistics, Settings
-from flashnorm.attention.scores import standing
-from flashnorm.attention.streaming.forward_tile_sm90 import Attending
-from flashnorm.attention.streaming.schedule import Order
+from flashnorm.attention.features import Q
+from flashnorm.attention.parts import SavedStatistics
+from flashnorm.attention.scores import LazySoftmax, ScoreFunction, Visibility
+from flashnorm.attention.streaming.forward import ForwardCta, ForwardKernel, Roles
 from flashnorm.attention.streaming.variant import ForwardVariant
-from flashnorm.device import ptx, tiles, tma
-from flashnorm.device.affine import StagedChannels
-from flashnorm.device.barriers import Barriers, initialise_barriers
-from flashnorm.device.control import Invariant, when
-from flashnorm.device.dtypes import DSL_DTYPES, stand_in, stand_in_rows
-from flashnorm.device.jagged import rows_first
-from flashnorm.device.ptx import divide
-from flashnorm.device.records import Record
-from flashnorm.device.tiles import SMEM_CAPACITY, WARP_ROWS, GlobalRows, Tile
-
-NORM_WARPS = 3
-MAX_SLOTS = 8
-BOOKKEEPING_BYTES = 512
+from flashnorm.device import mma_sm90 as mma
+from flashnorm.device import ptx, tiles
+from flashnorm.device.barriers import initialise_barriers
+from flashnorm.device.control import Invariant
+from flashnorm.device.pieces import elementwise, scale_rows
+from flashnorm.device.tiles import PIECE_COLUMNS, WARP_ROWS
 
 
-class Tensors(NamedTuple):
-    """All but the last two are (row, channel, head, batch). Those for the backward are empty if there is none."""
+class NamedBarrier(IntEnum):
+    """Each is the first of one for every warpgroup."""
 
-    q: cute.Tensor
-    out: cute.Tensor
-    normalised_q: cute.Tensor
-    attended: cute.Tensor
-    remainders: cute.Tensor
-    statistics: cute.Tensor
-    tickets: cute.Tensor  # one counter, at 0
+    TURN = 1
+    OWN_WARPGROUP = 4
 
 
-class Work(Record):
-    """A tile of queries, and the keys that any of them sees."""
+class Attending(Invariant):
+    """`item` is the ring's number for the K whose scores come next."""
 
-    blocks: Int32  # of keys: at least one, or 0 once there are no more tiles
-    batch: Int32
-    head: Int32
-    key_head: Int32
-    first_query: Int32  # a row of the tensor, like `first_key`
-    queries: Int32  # from there to the sequence's end, like `keys`
-    first_key: Int32
-    keys: Int32
-    position: Int32  # the key at which the first query stands, counted from `first_key`
-
-
-class StreamingForward:
-    def __init__(self, variant: ForwardVariant) -> None:
-        self.variant = variant
-
-    def stand_ins(self) -> tuple[object, ...]:
-        variant = self.variant
-        dtypes = (*[variant.dtype] * 6, torch.int8)
-        rows = tuple(stand_in_rows(dtype, 3 if variant.packed else 4, variant.head_dim) for dtype in dtypes)
-        others = (stand_in(torch.float32, 4), stand_in(torch.int32, 1))
-        return rows, *others, Settings.stand_in(variant), Order.stand_in(), Int32(0)
-
-    @cute.jit
-    def __call__(
-        self,
-        rows: Sequence[cute.Tensor],
-        statistics: cute.Tensor,
-        tickets: cute.Tensor,
-        settings: Settings,
-        order: Order,
-        ctas: Int32,
-        stream: CUstream,
-    ) -> None:
-        mQ, mK, mV, mOut, mNormalised, mAttended, mRemainders = map(rows_first, rows)
-        sizes = (self.variant.rows, self.variant.keys, self.variant.keys)
-        loads = tuple(map(tma.describe, (mQ, mK, mV), sizes))
-        tensors = Tensors(mQ, mOut, mNormalised, mAttended, mRemainders, statistics, tickets)
-        self.streaming_forward(loads, tensors, settings, order, mQ.shape[2] // mK.shape[2]).launch(
-            grid=(ctas, 1, 1), block=(128 * (self.variant.warpgroups + 1), 1, 1), min_blocks_per_mp=1, stream=stream
-        )
-
-    @cute.kernel
-    def streaming_forward(
-        self, loads: tuple[tma.Descriptor, ...], tensors: Tensors, settings: Settings, order: Order, group: Int32
-    ) -> None:
-        ForwardCta(self.variant, loads, tensors, settings, order, group).run()
-
-
-class ForwardCta(Invariant):
-    """`tile` counts the CTA's tiles. `item` counts what has gone through the ring: a block's K, then its V."""
-
-    def __init__(
-        self,
-        variant: ForwardVariant,
-        loads: tuple[tma.Descriptor, ...],
-        tensors: Tensors,
-        settings: Settings,
-        order: Order,
-        group: Int32,
-    ) -> None:
-        self.variant, self.loads, self.tensors, self.settings = variant, loads, tensors, settings
-        self.order, self.group, self.dtype = order, group, DSL_DTYPES[variant.dtype]
-        self.warp = cute.arch.make_warp_uniform(cute.arch.warp_idx())
-        self.attending_warps = 4 * variant.warpgroups
-        self.helper = self.warp - (self.attending_warps + 1)  # among those that normalise
-        self.queries, self.keys = settings.sequences(tensors.out)
-
-        # A record is written once the tile before has a buffer, so its last user is through by then.
-        self.records = variant.query_stages + 1
-        copies = [
-            0 if dtype is None else self.records if by_head else 1
-            for dtype, by_head in zip(variant.parameter_dtypes, variant.by_head, strict=True)
-        ]
-        fixed = variant.head_dim * (2 * variant.rows * variant.query_stages + 4 * sum(copies)) + BOOKKEEPING_BYTES
-        self.slots = min((SMEM_CAPACITY - fixed) // (2 * variant.keys * variant.head_dim), MAX_SLOTS)
-        assert self.slots >= 3
-
-        smem = cutlass.memory.SmemAllocator()
-        self.sQ = Tile.allocate(smem, variant.rows, variant.head_dim, self.dtype, variant.query_stages)
-        self.sKV = Tile.allocate(smem, variant.keys, variant.head_dim, self.dtype, self.slots)
-        self.staged = [StagedChannels.allocate(smem, variant.head_dim, count) if count else None for count in copies]
-        self.first_record = Work.allocate(smem, self.records)
-        self.published = Barriers(smem, self.records, 1, every_lane=True)
-        self.query_loaded, self.loaded = Barriers(smem, variant.query_stages, 1), Barriers(smem, self.slots, 1)
-        self.query_ready, self.ready = self.query_loaded, self.loaded
-        if variant.helpers_take_queries:
-            self.query_ready = Barriers(smem, variant.query_stages, NORM_WARPS, every_lane=True)
-        if variant.keys_on_load:
-            self.ready = Barriers(smem, self.slots, NORM_WARPS, every_lane=True)
-        self.query_free = Barriers(smem, variant.query_stages, self.attending_warps, every_lane=True)
-        self.free, self.unsealed = Barriers(smem, self.slots, self.attending_warps), Barriers(smem, 1, 1)
+    def __init__(self, cta: ForwardCta) -> None:
+        self.cta, self.variant, self.warpgroup = cta, cta.variant, cta.warp >> 2
+        self.function = ScoreFunction(cta.variant, cta.settings.scale, cta.settings.softcap)
+        self.softmax = LazySoftmax(self.function.rate) if cta.variant.softmax else None
+        self.output = tiles.accumulator(cta.variant.head_dim)
+        self.weights = tiles.operand_registers([[Int32(0)] * 4] * (cta.variant.keys // PIECE_COLUMNS), cta.dtype)
 
     @cute.jit
     def run(self) -> None:
-        arrays = [self.published, self.query_loaded, self.query_ready, self.query_free]
-        initialise_barriers(list(dict.fromkeys([*arrays, self.loaded, self.ready, self.free, self.unsealed])))
+        cta, runs_on = self.cta, self.variant.query_stages > 1
+        if self.warpgroup == self.variant.warpgroups - 1:
+            self.pass_turn()
+        tile, item = Int32(0), Int32(0)
+        blocks = cta.blocks_of(tile)
+        while blocks > 0:
+            if (tile == 0) | (not runs_on):
+                self.step(tile, item, self.begin_tile(tile), starts_tile=True, has_values=False)
+                item += 2
+            self.output.fill(0.0)
+            position, keys = self.extent(tile)
+            for block in cutlass.range(1, blocks, unroll=1):
+                self.step(tile, item, self.visibility(position, keys, block), starts_tile=False, has_values=True)
+                item += 2
+            factors = self.close_softmax(tile)
+            blocks = cta.blocks_of(tile + 1)
+            if (blocks > 0) & runs_on:
+                self.step(tile + 1, item, self.begin_tile(tile + 1), starts_tile=True, has_values=True)
+                item += 2
+            else:
+                self.start_values(item - 1)
+                mma.wait()
+                cta.free.arrive(item - 1)
+            self.finish_tile(tile, factors)
+            tile += 1
+
+    def pass_turn(self) -> None:
+        following = ptx.select(self.warpgroup == self.variant.warpgroups - 1, 0, self.warpgroup + 1, Int32)
+        cute.arch.barrier_arrive(barrier_id=following + int(NamedBarrier.TURN), number_of_threads=256)
+
+    def extent(self, tile: Int32) -> tuple[Int32, Int32]:
+        work = self.cta.work(tile)
+        return work.position + self.cta.warp * WARP_ROWS, work.keys
+
+    def visibility(self, position: Int32, keys: Int32, block: Int32 | int) -> Visibility:
+        return Visibility(position, keys, self.cta.settings.window, block * self.variant.keys, self.variant.keys)
+
+    def begin_tile(self, tile: Int32) -> Visibility:
+        visibility = self.visibility(*self.extent(tile), 0)
+        self.cta.query_ready.wait(tile)
+        if self.variant.transforms(Q) and not self.variant.helpers_take_queries:
+            self.cta.transform_queries(tile, self.cta.warp)
+            cute.arch.barrier(barrier_id=self.warpgroup + int(NamedBarrier.OWN_WARPGROUP), number_of_threads=128)
+        return visibility
+
+    def start_values(self, item: Int32) -> None:
+        self.cta.ready.wait(item)
+        mma.start(self.output, self.weights, self.cta.slot(item).tensor(), accumulate=True)
+
+    def step(self, tile: Int32, item: Int32, visibility: Visibility, *, starts_tile: bool, has_values: bool) -> None:
+        cta, scores = self.cta, tiles.accumulator(self.variant.keys)
+        queries, keys = cta.query_tile(tile).row_block(self.warpgroup), cta.slot(item).tensor()
+        cta.ready.wait(item)
+        cute.arch.barrier(barrier_id=self.warpgroup + int(NamedBarrier.TURN), number_of_threads=256)
+        mma.start(scores, queries, keys, accumulate=False, transpose_b=True)
+        if has_values:
+            self.start_values(item - 1)
+        self.pass_turn()
+        mma.wait(still_running=int(has_values))
+        cta.free.arrive(item)
+
+        self.function.prepare(scores, visibility)
+        if self.softmax is None:
+            pieces = [self.function.activate(piece) for piece in tiles.read_accumulator(scores)]
+        else:
+            pieces = self.softmax.weights(scores, first=starts_tile)
+        if has_values:
+            pieces = [elementwise(ptx.settled, piece) for piece in pieces]
+            ptx.stop_reordering()
+            mma.wait()
+            cta.free.arrive(item - 1)
+        tiles.write_operand(self.weights, [tiles.pack_piece(piece, cta.dtype) for piece in pieces])
+        if self.softmax is not None and not starts_tile:
+            self.softmax.catch_up(self.output)
+
+    def close_softmax(self, tile: Int32) -> list[Float32] | None:
+        """Saves the tile's statistics, and returns the factors for its output."""
+        if self.softmax is None:
+            return None
+        factors, statistics = self.softmax.close()
+        place = self.cta.query_place(tile, self.cta.warp)
+        SavedStatistics(self.variant.statistics, self.cta.tensors.statistics, *place).write(statistics)
+        return factors
+
+    def finish_tile(self, tile: Int32, factors: list[Float32] | None) -> None:
+        attended = [x if factors is None else scale_rows(x, factors) for x in tiles.read_accumulator(self.output)]
+        self.cta.finish_rows(tile, self.cta.warp, attended)
+        self.cta.query_free.arrive(tile)
+
+
+class Cta(ForwardCta):
+    @staticmethod
+    def roles_of(variant: ForwardVariant) -> Roles:
+        attending = 4 * variant.warpgroups
+        return Roles(
+            attending + 4, attending + 1, 3, key_readers=attending, finishing=attending, issuers=1, own_bytes=0
+        )
+
+    @cute.jit
+    def run(self) -> None:
+        initialise_barriers(self.barriers())
         cute.arch.sync_threads()
-        if self.warp >= self.attending_warps:
+        if self.warp >= self.roles.finishing:
             cute.arch.setmaxregister_decrease(self.variant.registers[1])
-            if self.warp == self.attending_warps:
+            if self.warp == self.roles.finishing:
                 self.load_keys()
                 self.zero_unowned_rows()
-            elif (self.helper == 0) | (self.variant.helpers_take_queries or self.variant.keys_on_load):
+            elif self.is_preparing():
                 self.prepare()
         else:
             cute.arch.setmaxregister_increase(self.variant.registers[0])
             Attending(self).run()
 
-    def work(self, tile: Int32) -> Work:
-        return self.first_record.nth(divide(tile, self.records)[1])
 
-    def blocks_of(self, tile: Int32) -> Int32:
-        """Waits for the tile's record."""
-        self.published.wait(tile)
-        return self.work(tile).blocks
-
-    def query_tile(self, tile: Int32) -> Tile:
-        return self.sQ.nth(divide(tile, self.variant.query_stages)[1])
-
-    def slot(self, item: Int32) -> Tile:
-        return self.sKV.nth(divide(item, self.slots)[1])
-
-    def norms(self, tile: Int32) -> Norms:
-        copy = divide(tile, self.records)[1]
-        staged = [x and x.nth(copy if own else 0) for x, own in zip(self.staged, self.variant.by_head, strict=True)]
-        return Norms(self.variant, self.settings, staged)
-
-    def query_place(self, tile: Int32, block: Int32) -> tuple[Int32, Int32, Int32, Int32]:
-        """(batch, head, first row, rows left in the sequence) for 16 of a tile's rows."""
-        work = self.work(tile)
-        return work.batch, work.head, work.first_query + block * WARP_ROWS, work.queries - block * WARP_ROWS
-
-    def transform(
-        self, place: int, tile: Int32, rows: tiles.WarpRows, batch: Int32, first: Int32, count: Int32
-    ) -> None:
-        # A rotation needs the registers for its angles.
-        cache = rows.pieces <= (8 if self.variant.rope(place) is None else 4)
-        roomy = rows.pieces <= 8 or place == Q
-        transform = self.norms(tile).transform(place, rows, batch, first, count)
-        transform.apply_in_place(cache=cache, read_ahead=8 if roomy else 2, held_back=2 if roomy else 1)
-
-    def transform_queries(self, tile: Int32, block: Int32) -> None:
-        rows, place = self.query_tile(tile).warp_rows(block), self.query_place(tile, block)
-        self.transform(Q, tile, rows, place[0], *place[2:])
-        ptx.fence_for_async_proxy()
-        self.save_rows(rows, self.tensors.normalised_q, place)
-
-    @staticmethod
-    def save_rows(rows: tiles.WarpRows, tensor: cute.Tensor, place: tuple[Int32, Int32, Int32, Int32]) -> None:
-        when(tensor.shape[0] > 0, lambda: rows.copy_to(GlobalRows.of(tensor, *place)))
-
-    # The warp that loads K and V
-
-    @cute.jit
-    def load_keys(self) -> None:
-        tile, item, sealed = Int32(0), Int32(0), Int32(0)
-        blocks = self.blocks_of(tile)
-        while blocks > 0:
-            work = self.work(tile)
-            batch, head, first, keys = work.batch, work.key_head, work.first_key, work.keys
-            for block in cutlass.range(blocks, unroll=1):
-                row = block * self.variant.keys
-                self.load_item(K, item, (batch, head, first + row), self.loaded, item)
-                if (keys - row < self.variant.keys) & (self.variant.packed and not self.variant.keys_on_load):
-                    # The next sequence's rows would reach the result as 0 * NaN. In K, the mask drops them.
-                    self.load_item(V, item + 1, (batch, head, first + row), self.unsealed, sealed)
-                    self.unsealed.wait(sealed)
-                    for part in cutlass.range(self.variant.keys // WARP_ROWS, unroll=1):
-                        tiles.clear_rows_from(self.slot(item + 1).warp_rows(part), keys - row - part * WARP_ROWS)
-                    self.loaded.arrive(item + 1)
-                    sealed += 1
-                else:
-                    self.load_item(V, item + 1, (batch, head, first + row), self.loaded, item + 1)
-                item += 2
-            tile += 1
-            blocks = self.blocks_of(tile)
-
-    def load_item(
-        self, place: int, item: Int32, source: tuple[Int32, Int32, Int32], landed: Barriers, use: Int32
-    ) -> None:
-        self.free.wait_for_previous(item)
-        landed.expect(use, self.sKV.size)
-        tma.load(self.loads[place], self.slot(item), *source, landed.at(use))
-
-    @cute.jit
-    def zero_unowned_rows(self) -> None:
-        if const_expr(self.variant.packed):
-            worker, workers, tensors = cute.arch.block_idx()[0], cute.arch.grid_dim()[0], self.tensors
-            first, end = self.queries.owned()
-            for head in cutlass.range(
-                ptx.select(end - first < self.queries.rows, tensors.out.shape[2], 0, Int32), unroll=1
-            ):
-                for index in cutlass.range_constexpr(1, 5):
-                    if tensors[index].shape[0] > 0:
-                        self.queries.zero_unowned_rows(tensors[index], Int32(0), head, worker, workers)
-                saved = SavedStatistics(
-                    self.variant.statistics, tensors.statistics, Int32(0), head, Int32(0), self.queries.rows
-                )
-                self.queries.for_each_unowned_row(32 * worker + tiles.lane_index(), 32 * workers, saved.zero)
-
-    # The warps that prepare
-
-    @cute.jit
-    def prepare(self) -> None:
-        tile, item = Int32(0), Int32(0)
-        if self.helper == 0:
-            self.publish(tile, cute.arch.block_idx()[0])
-        blocks = self.blocks_of(tile)
-        while blocks > 0:
-            if self.helper == 0:
-                self.load_queries(tile)
-                self.publish(tile + 1, self.draw())
-            if const_expr(self.variant.helpers_take_queries):
-                self.query_loaded.wait(tile)
-                # The warp that also draws tiles gets the smallest share.
-                for part in cutlass.range(NORM_WARPS - 1 - self.helper, self.attending_warps, NORM_WARPS, unroll=1):
-                    self.transform_queries(tile, part)
-                self.query_ready.arrive(tile)
-            if const_expr(self.variant.keys_on_load):
-                for block in cutlass.range(blocks, unroll=1):
-                    self.transform_keys(K, tile, block, item)
-                    self.transform_keys(V, tile, block, item + 1)
-                    item += 2
-            tile += 1
-            blocks = self.blocks_of(tile)
-
-    def draw(self) -> Int32:
-        """Each CTA starts on the tile of its own number."""
-        ticket = ptx.take_ticket(Int64(self.tensors.tickets.iterator.toint()), tiles.lane_index() == 0)
-        return cute.arch.make_warp_uniform(ticket) + cute.arch.grid_dim()[0]
-
-    @cute.jit
-    def publish(self, tile: Int32, number: Int32) -> None:
-        """Writes the record of the first tile that exists, from `number` on."""
-        work, found = self.work(tile), Boolean(False)
-        work.write(blocks=0)
-        while ~found & (number < self.order.columns * self.order.slots):
-            place = self.order.place(number, self.queries, self.tensors.out.shape[2], self.variant.rows, backwards=True)
-            found = place.exists
-            if found:
-                self.describe(tile, place.sequence, place.head, place.tile * self.variant.rows)
-            else:
-                number = self.draw()
-        self.published.arrive(tile)
-
-    def describe(self, tile: Int32, sequence: Int32, head: Int32, row: Int32) -> None:
-        queries, keys, (left, right) = self.queries.span(sequence), self.keys.span(sequence), self.settings.window
-        position, key_head = standing(self.variant, row, queries, keys), divide(head, self.group)[0]
-        first = Int32(cutlass.max(position, left)) - left
-        end = cutlass.min(position + cutlass.min(queries.length - row, self.variant.rows) + right, keys.length)
-        blocks = divide(Int32(cutlass.max(end, first + 1)) - first + (self.variant.keys - 1), self.variant.keys)[0]
-        self.work(tile).write(
-            blocks=blocks, batch=queries.batch, head=head, key_head=key_head, position=position - first
-        )
-        self.work(tile).write(first_query=queries.start + row, queries=queries.length - row)
-        self.work(tile).write(first_key=keys.start + first, keys=keys.length - first)
-        tma.prefetch(self.loads[Q], self.sQ, queries.batch, head, queries.start + row)
-        norms = self.norms(tile)
-        for index, staged in enumerate(norms.staged):
-            if staged is not None:
-                source = (self.settings.parameters[index], head if index // 2 in (Q, OUT) else key_head)
-                stage = functools.partial(staged.stage_by_warp, *source, norms.offset(index))
-                when((tile == 0) | self.variant.by_head[index], stage)
-
-    def load_queries(self, tile: Int32) -> None:
-        work = self.work(tile)
-        source = (work.batch, work.head, work.first_query)
-        self.query_free.wait_for_previous(tile)
-        self.query_loaded.expect(tile, self.sQ.size)
-        tma.load(self.loads[Q], self.query_tile(tile), *source, self.query_loaded.at(tile))
-
-    @cute.jit
-    def transform_keys(self, place: cutlass.Constexpr[int], tile: Int32, block: Int32, item: Int32) -> None:
-        work = self.work(tile)
-        batch, first, keys = (
-            work.batch,
-            work.first_key + block * self.variant.keys,
-            work.keys - block * self.variant.keys,
-        )
-        self.loaded.wait(item)
-        # The parts do not divide by the warps, so the warps take turns at the extra ones.
-        for part in cutlass.range(
-            divide(self.helper + 2 * item, NORM_WARPS)[1], self.variant.keys // WARP_ROWS, NORM_WARPS, unroll=1
-        ):
-            rows, left = self.slot(item).warp_rows(part), keys - part * WARP_ROWS
-            if left > 0:
-                self.transform(place, tile, rows, batch, first + part * WARP_ROWS, left)
-            if const_expr(place == V):
-                tiles.clear_rows_from(rows, left)
-        ptx.fence_for_async_proxy()
-        self.ready.arrive(item)
+class StreamingForward(ForwardKernel):
+    cta = Cta

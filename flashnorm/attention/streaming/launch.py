@@ -13,9 +13,9 @@ from flashnorm.attention.streaming.variant import BackwardVariant, ForwardVarian
 from flashnorm.rowwise import launch as rowwise
 from flashnorm.runtime import cache, gpu
 
-FORWARD = "flashnorm.attention.streaming.forward_sm90:StreamingForward"
+FORWARD = "flashnorm.attention.streaming.forward_{}:StreamingForward"
 PREPARE = "flashnorm.attention.streaming.prepare_kernel:PrepareBackward"
-BACKWARD = "flashnorm.attention.streaming.backward_sm90:StreamingBackward"
+BACKWARD = "flashnorm.attention.streaming.backward_{}:StreamingBackward"
 
 
 class Saved(NamedTuple):
@@ -31,13 +31,13 @@ SAVED = Saved._fields
 
 
 @functools.cache
-def forward_variant(outline: Outline) -> ForwardVariant:
-    return ForwardVariant.of(outline.features(), outline.differs_by_head())
+def forward_variant(outline: Outline, blackwell: bool) -> ForwardVariant:
+    return ForwardVariant.of(outline.features(), outline.differs_by_head(), blackwell)
 
 
 @functools.cache
-def backward_variant(outline: Outline, masked: bool) -> BackwardVariant:
-    return BackwardVariant.of(outline.features(), masked)
+def backward_variant(outline: Outline, masked: bool, blackwell: bool) -> BackwardVariant:
+    return BackwardVariant.of(outline.features(), masked, blackwell)
 
 
 def _transforms(call: Call, place: int) -> bool:
@@ -87,12 +87,13 @@ def forward(call: Call, out: Tensor, statistics: Tensor, *kept: Tensor) -> None:
         for result in (out, statistics, *kept):
             result.zero_()
         return
-    variant, device, heads = forward_variant(call.outline()), out.get_device(), out.shape[-2]
+    device, heads = out.get_device(), out.shape[-2]
+    variant = forward_variant(call.outline(), blackwell := gpu.is_blackwell(device))
     group, multiprocessors = heads // call.k.shape[-2], gpu.multiprocessors(device)
     tiles = -(-min(call.max_seqlen_q, out.shape[-3]) // variant.rows)
     if variant.keys_on_load and not plan.normalises_on_load(group * tiles, call.k_cos is not None):
         call = _with_keys_prepared(call)
-        variant = forward_variant(call.outline())
+        variant = forward_variant(call.outline(), blackwell)
     columns, slots = _table(out, call.sequences, heads, variant.rows)
     order, tickets = plan.order(columns, slots, group, multiprocessors), out.new_zeros(1, dtype=torch.int32)
     rows, ctas = (*call.inputs(), out, *kept), min(columns * slots, multiprocessors)
@@ -141,7 +142,7 @@ def _differentiate_keys(
     if k.numel() == 0:
         return [x.new_zeros(x.shape) for x in (k, call.v, *parameters)]
     masked = min(call.window_left, call.window_right) < NO_LIMIT
-    variant = backward_variant(call.outline(), masked)
+    variant = backward_variant(call.outline(), masked, gpu.is_blackwell(k.get_device()))
     device, (heads, head_dim), key_heads = k.get_device(), queries.shape[-2:], k.shape[-2]
     multiprocessors = gpu.multiprocessors(device)
     columns, slots = _table(k, call.sequences, key_heads, variant.keys)
@@ -162,7 +163,8 @@ def _differentiate_keys(
     bare = call.without(Q, OUT)._replace(q=queries)
     even = not masked and not variant.packed
     order = plan.backward_order(columns, slots, multiprocessors, even=even)
-    whole, pieces = plan.split_last_wave(columns * slots, even * queries.shape[-3] // variant.rows, multiprocessors)
+    splittable = queries.shape[-3] // variant.rows if even and not variant.blackwell else 0
+    whole, pieces = plan.split_last_wave(columns * slots, splittable, multiprocessors)
     split = columns * slots - whole
     handed_over = k.new_empty((split * (pieces - 1), 2 * variant.keys * head_dim), dtype=torch.float32)
     counters = turns, (k.new_zeros if split else k.new_empty)((split, 1), dtype=torch.int32)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from flashnorm.attention.features import OUT, Features, K, Q, V
 from flashnorm.rowwise.variant import Variant as RowVariant
 
-HEAD_DIMS = (64, 96, 128, 256)
+HEAD_DIMS = {"sm90": (64, 96, 128, 256), "sm100": (64, 128)}
 
 
 @dataclass(frozen=True)
@@ -18,7 +18,12 @@ class ForwardVariant(Features):
     helpers_take_queries: bool  # to normalise and turn, one tile ahead; otherwise each warpgroup does its own
 
     @classmethod
-    def of(cls, features: Features, by_head: tuple[bool, ...]) -> "ForwardVariant":
+    def of(cls, features: Features, by_head: tuple[bool, ...], blackwell: bool) -> "ForwardVariant":
+        if blackwell:
+            helpers = features.transforms(Q)
+            return cls(
+                **vars(features), by_head=by_head, warpgroups=2, keys=128, query_stages=3, helpers_take_queries=helpers
+            )
         on_load = features.transforms(K) or features.transforms(V)
         # A third warpgroup hides more of a short head's softmax, but leaves the helpers no registers.
         warpgroups = 3 if features.head_dim == 64 and not on_load else 2
@@ -58,9 +63,10 @@ class ForwardVariant(Features):
 class BackwardVariant(Features):
     rows: int  # queries in a tile
     stages: int
+    blackwell: bool
 
     @classmethod
-    def of(cls, features: Features, masked: bool) -> "BackwardVariant":
+    def of(cls, features: Features, masked: bool, blackwell: bool) -> "BackwardVariant":
         """More rows need less shared-memory traffic for each product. 80 waste more along a mask's or a sequence's
         edge, and leave room for only one parameter."""
         plain = features.softmax and not features.softcap
@@ -72,7 +78,7 @@ class BackwardVariant(Features):
         used = replace(
             features, norms=norms, ropes=(None, features.ropes[K]), inner_residual=False, outer_residual=False
         )
-        return cls(**vars(used), rows=rows, stages=2)
+        return cls(**vars(used), rows=64 if blackwell else rows, stages=2 + blackwell, blackwell=blackwell)
 
     @property
     def keys(self) -> int:
@@ -87,11 +93,15 @@ class BackwardVariant(Features):
     def shifts_by_mma(self) -> bool:
         """Whether the tensor cores add softmax's offset and delta, where registers and shared memory allow."""
         fits = self.rows == 128 or (self.rows == 64 and not self.packed)
-        return self.softmax and not self.softcap and fits
+        return self.softmax and not self.softcap and fits and not self.blackwell
+
+    @property
+    def ds_buffers(self) -> int:
+        return 1 if self.blackwell else 2
 
     @property
     def share(self) -> tuple[int, int]:
-        """The rows and the channels of dQ that a warpgroup computes."""
+        """The rows and the channels of dQ in each of its two shares."""
         return (self.rows // 2, 64) if self.head_dim == 64 else (self.rows, max(self.head_dim // 2, 64))
 
 

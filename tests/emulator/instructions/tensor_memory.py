@@ -102,6 +102,7 @@ def _give_up(instruction, _):
 # For one repeat of each shape: its width in columns, and each register's lane and column in each thread.
 _SHAPES = {
     "32x32b": (1, [(LANE, 0 * LANE)]),
+    "16x128b": (4, [(LANE // 4 + 8 * half, LANE % 4) for half in (0, 1)]),
     "16x256b": (8, [(LANE // 4 + 8 * half, LANE % 4 * 2 + i) for half in (0, 1) for i in (0, 1)]),
 }
 

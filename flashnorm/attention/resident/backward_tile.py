@@ -1,7 +1,7 @@
 """One tile of queries in the resident backward kernel.
 
-Each of the two warpgroups owns 64 of the tile's rows for everything that runs along a row, and half of the keys for dK
-and dV. Those two leave registers for one more accumulator, so the rest lives in four buffers:
+Each of eight warps owns 16 of the tile's rows for everything that runs along a row. Beside dK and dV, Hopper has
+registers for only one more accumulator, so the rest lives in four buffers:
 
     sQ   q, normalised in place                     sP   P, then q again, then dq on its way out
     sY   the upstream gradient, then dO, then the   sS   the activation's slope, then dS
@@ -10,10 +10,10 @@ and dV. Those two leave registers for one more accumulator, so the rest lives in
 What is needed "again" comes from L2, since there is no shared memory left to keep it in.
 """
 
-from collections.abc import Callable
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING, Any, Protocol
 
-from cutlass import Float32, Int32, cute
+from cutlass import Float32, Int32
 
 from flashnorm.attention.features import OUT, UPSTREAM, K, Q, V
 from flashnorm.attention.parts import SavedStatistics
@@ -21,15 +21,51 @@ from flashnorm.attention.resident import parts
 from flashnorm.attention.resident.parts import Progress
 from flashnorm.attention.resident.variant import KEY_CHUNK
 from flashnorm.attention.scores import ScoreFunction, Visibility, hide
-from flashnorm.device import mma_sm90 as mma
 from flashnorm.device import ptx, tiles
+from flashnorm.device.barriers import Barriers
 from flashnorm.device.control import either, when
 from flashnorm.device.pieces import Piece, RowSums, elementwise, multiply, multiply_add_rows, quad_total
 from flashnorm.device.tiles import WARP_ROWS, GlobalRows, Tile, WarpRows, Words
 from flashnorm.device.transform import Transform
 
 if TYPE_CHECKING:
-    from flashnorm.attention.resident.backward_sm90 import BackwardCta, Work
+    from flashnorm.attention.resident.backward import BackwardCta, Work
+
+
+class Cores(Protocol):
+    """An architecture's tensor cores, as the eight warps use them together. A result is theirs to represent."""
+
+    strip: Int32  # which 16 rows of a result this warp has
+
+    def begin(self, barriers: list[Barriers], cluster: int) -> None:
+        """For every thread of the cluster, like `end`."""
+
+    def end(self, cluster: int) -> None: ...
+
+    def sync_rows(self) -> None:
+        """Hands the rows that the warps wrote to `multiply`."""
+
+    def sync_both(self) -> None:
+        """Hands all that they wrote to each other and to `add_transposed`."""
+
+    def zero_sums(self, index: int) -> Any:
+        """One of the results that last for a sequence."""
+
+    def scores(self) -> Any:
+        """A result for a chunk of keys."""
+
+    def channels(self, seed: Iterable[Piece] | None) -> Any:
+        """A result for a head's channels."""
+
+    def multiply(self, result: Any, a: Tile, b: Tile, *, accumulate: bool, transpose_b: bool = False) -> None:
+        """Starts `result (+)= a @ b`."""
+
+    def add_transposed(self, sums: Any, a: Tile, b: Tile) -> None:
+        """Starts `sums += a.T @ b`, straight after a `multiply`."""
+
+    def wait(self, still_running: int = 0) -> None: ...
+
+    def read(self, result: Any) -> list[Piece]: ...
 
 
 class TileStep:
@@ -41,17 +77,17 @@ class TileStep:
         work: "Work",
         done: Progress,
         tile: Int32,
-        dK: list[cute.Tensor],
-        dV: list[cute.Tensor],
+        dK: list[Any],
+        dV: list[Any],
     ) -> None:
         self.cta, self.variant, self.keys, self.dK, self.dV = cta, cta.variant, work.keys, dK, dV
         self.use, self.sequences_done = done.tiles + tile - work.first_tile, done.sequences
         self.ends_sequence = tile + 1 == work.end_tile
-        self.place = cta.place_of(work, tile, cta.warp * WARP_ROWS)
+        self.place = cta.place_of(work, tile, cta.strip * WARP_ROWS)
         self.rows_left = self.place[3]
         self.end_position = (work.queries if cta.variant.top_left else work.keys).length  # of the queries
         self.saved = SavedStatistics(cta.variant.statistics, cta.tensors.statistics, *self.place)
-        self.query_rows, self.upstream_rows = cta.sQ.warp_rows(cta.warp), cta.sY.warp_rows(cta.warp)
+        self.query_rows, self.upstream_rows = cta.sQ.warp_rows(cta.strip), cta.sY.warp_rows(cta.strip)
         self.stores_slopes = self.variant.softcap or not self.variant.softmax
 
     def run(self) -> None:
@@ -63,9 +99,6 @@ class TileStep:
 
     def for_each_chunk(self, action: Callable[[int], None]) -> None:
         parts.for_each_chunk(self.variant, self.keys, action)
-
-    def own_rows(self, buffer: Tile) -> cute.Tensor:
-        return buffer.row_block(self.cta.warpgroup)
 
     def query_transform(self, rows: WarpRows) -> Transform:
         return self.cta.norms.transform(Q, rows, self.place[0], *self.place[2:])
@@ -79,46 +112,43 @@ class TileStep:
             transform.turn_early()
             statistics = None if transform.norm is None else parts.unnamed("q", saved)
             rows.write_numbered(transform.result(rows.cached(), statistics))
-        cta.sync_warpgroup()
+        cta.cores.sync_rows()
 
     def recompute_weights(self) -> None:
         cta, saved = self.cta, self.saved.read(tiles.thread_rows(), ("peak", "log_sum"))
 
         def recompute(chunk: int) -> None:
-            scores = mma.accumulator(KEY_CHUNK)
-            keys = cta.sKV[K].nth(chunk).tensor()
-            mma.start(scores, self.own_rows(cta.sQ), keys, accumulate=False, transpose_b=True)
+            scores = cta.cores.scores()
+            cta.cores.multiply(scores, cta.sQ, cta.sKV[K].nth(chunk), accumulate=False, transpose_b=True)
             visibility = Visibility(
                 self.end_position - self.rows_left, self.keys.length, cta.settings.window, chunk * KEY_CHUNK, KEY_CHUNK
             )
-            mma.wait()
+            cta.cores.wait()
 
             def write(masked: bool) -> None:
                 function = ScoreFunction(self.variant, cta.settings.scale, cta.settings.softcap)
                 bits = visibility.bits() if masked else None
                 buffers = (cta.sP, cta.sS) if self.stores_slopes else (cta.sP,)
-                for j, piece in enumerate(ptx.paced(tiles.read_accumulator(scores), every=2)):
+                for j, piece in enumerate(ptx.paced(cta.cores.read(scores), every=2)):
                     for buffer, values in zip(buffers, function.weights_and_slopes(piece, saved), strict=False):
                         visible = values if bits is None else hide(j, values, bits, 0.0)
-                        buffer.nth(chunk).warp_rows(cta.warp).put(j, tiles.pack_piece(visible, cta.dtype))
+                        buffer.nth(chunk).warp_rows(cta.strip).put(j, tiles.pack_piece(visible, cta.dtype))
 
             either(visibility.hides_any(), write)
 
         self.for_each_chunk(recompute)
 
     def recompute_output(self, with_residual: bool) -> list[Piece]:
-        cta, output = self.cta, mma.accumulator(self.variant.head_dim)
-        if with_residual:
-            tiles.write_accumulator(output, map(self.query_rows.piece, range(self.query_rows.pieces)))
-        cta.sync_warpgroup()
+        cta, rows = self.cta, self.query_rows
+        output = cta.cores.channels(map(rows.piece, range(rows.pieces)) if with_residual else None)
+        cta.cores.sync_rows()
 
         def weigh(chunk: int) -> None:
-            values = cta.sKV[V].nth(chunk).tensor()
-            mma.start(output, self.own_rows(cta.sP.nth(chunk)), values, accumulate=with_residual or chunk > 0)
-            mma.wait()
+            cta.cores.multiply(output, cta.sP.nth(chunk), cta.sKV[V].nth(chunk), accumulate=with_residual or chunk > 0)
+            cta.cores.wait()
 
         self.for_each_chunk(weigh)
-        return tiles.read_accumulator(output)
+        return cta.cores.read(output)
 
     def output_gradient(self) -> list[Float32] | None:
         """Leaves dO in sY. For softmax, returns each row's delta: the sum of dO * (P @ v)."""
@@ -159,16 +189,14 @@ class TileStep:
         cta, scale = self.cta, self.cta.settings.scale
 
         def differentiate(chunk: int) -> None:
-            dP = mma.accumulator(KEY_CHUNK)
+            dP = cta.cores.scores()
             values, weights = cta.sKV[V].nth(chunk), cta.sP.nth(chunk)
-            mma.start(dP, self.own_rows(cta.sY), values.tensor(), accumulate=False, transpose_b=True)
-            mma.start(
-                self.dV[chunk], weights.columns_from(cta.warpgroup), cta.sY.tensor(), accumulate=True, transpose_a=True
-            )
-            mma.wait(still_running=1)
-            result = cta.sS.nth(chunk).warp_rows(cta.warp)
-            slopes = result if self.stores_slopes else weights.warp_rows(cta.warp)
-            pieces = tiles.read_accumulator(dP)
+            cta.cores.multiply(dP, cta.sY, values, accumulate=False, transpose_b=True)
+            cta.cores.add_transposed(self.dV[chunk], weights, cta.sY)
+            cta.cores.wait(still_running=1)
+            result = cta.sS.nth(chunk).warp_rows(cta.strip)
+            slopes = result if self.stores_slopes else weights.warp_rows(cta.strip)
+            pieces = cta.cores.read(dP)
             if delta is None:
                 result.write_combined("mul", pieces, slopes)
             else:
@@ -176,20 +204,18 @@ class TileStep:
                 shifts = [-scale * x for x in delta]
                 centred = (multiply_add_rows(piece, [scale] * 2, shifts) for piece in pieces)
                 result.write(multiply(piece, slopes.piece(j)) for j, piece in enumerate(centred))
-            mma.wait()
+            cta.cores.wait()
 
-        cta.sync_both()
+        cta.cores.sync_both()
         self.for_each_chunk(differentiate)
 
-    def start_query_and_key_products(self) -> cute.Tensor:
+    def start_query_and_key_products(self) -> Any:
         """Returns the gradient of the normalised query. This tile's share of dK is still running."""
-        cta, dQ = self.cta, mma.accumulator(self.variant.head_dim)
+        cta, rows = self.cta, self.upstream_rows
         seeded = self.variant.inner_residual or cta.chunks > 1
-        if self.variant.inner_residual:
-            tiles.write_accumulator(dQ, map(self.upstream_rows.piece, range(self.upstream_rows.pieces)))
-        elif seeded:
-            dQ.fill(0.0)
-        cta.sync_both()
+        seed = rows.piece if self.variant.inner_residual else lambda _: [[Float32(0.0)] * 4] * 2
+        dQ = cta.cores.channels(map(seed, range(rows.pieces)) if seeded else None)
+        cta.cores.sync_both()
         if cta.reloads_query or cta.reloads_upstream:
             cta.free_to_reload.arrive(self.use)
         if not self.variant.outer_residual:
@@ -197,11 +223,9 @@ class TileStep:
 
         def start(chunk: int, still_running: int) -> None:
             dS = cta.sS.nth(chunk)
-            mma.start(dQ, self.own_rows(dS), cta.sKV[K].nth(chunk).tensor(), accumulate=seeded)
-            mma.start(
-                self.dK[chunk], dS.columns_from(cta.warpgroup), cta.sQ.tensor(), accumulate=True, transpose_a=True
-            )
-            mma.wait(still_running)
+            cta.cores.multiply(dQ, dS, cta.sKV[K].nth(chunk), accumulate=seeded)
+            cta.cores.add_transposed(self.dK[chunk], dS, cta.sQ)
+            cta.cores.wait(still_running)
 
         if cta.chunks > 1:
             when(self.keys.length > KEY_CHUNK, lambda: start(1, still_running=0))
@@ -211,8 +235,8 @@ class TileStep:
     def query_gradient(self) -> None:
         cta = self.cta
         saved = self.saved.read(tiles.thread_rows(), "q_")
-        gradient = tiles.read_accumulator(self.start_query_and_key_products())
-        rows = cta.sP.narrowed(self.variant.head_dim).warp_rows(cta.warp)
+        gradient = cta.cores.read(self.start_query_and_key_products())
+        rows = cta.sP.narrowed(self.variant.head_dim).warp_rows(cta.strip)
         if cta.reloads_query or cta.reloads_upstream:
             cta.reloaded.wait(self.use)
         if cta.reloads_query:
@@ -220,7 +244,7 @@ class TileStep:
         pieces = self.query_transform(rows).backward(
             gradient, lambda upstream: cta.through_norm(Q, rows.piece, upstream, parts.unnamed("q", saved), self.use)
         )
-        mma.wait()
+        cta.cores.wait()
         cta.free[Q].arrive(self.use)
         when(self.ends_sequence, lambda: cta.free[K].arrive(self.sequences_done))
         if self.variant.outer_residual:

@@ -1,0 +1,84 @@
+"""The resident backward kernel's products on Blackwell. Every result is in tensor memory.
+
+The eight warps meet before each `multiply`, and the first starts it. All wait for it and for the `add_transposed` that
+may follow before they meet again, so two barriers suffice and no warp can miss a phase.
+"""
+
+from collections.abc import Iterable
+
+import cutlass
+from cutlass import Int32, cute
+
+from flashnorm.attention.resident.backward import BackwardKernel
+from flashnorm.attention.resident.variant import BACKWARD_WARPS, KEY_CHUNK
+from flashnorm.device import mma_sm100 as mma
+from flashnorm.device import ptx, tiles
+from flashnorm.device.barriers import Barriers
+from flashnorm.device.control import Invariant, when
+from flashnorm.device.pieces import Piece
+from flashnorm.device.tiles import Tile
+
+_BOTH_WARPGROUPS = 1  # a named barrier
+
+
+class Cores(Invariant):
+    def __init__(self, smem: cutlass.memory.SmemAllocator, warp: Int32, head_dim: int) -> None:
+        self.warp, self.strip, self.memory = warp, mma.strip_of(warp), mma.TensorMemory(smem)
+        self.for_scores, self.for_channels = self.memory.allocate(KEY_CHUNK), self.memory.allocate(head_dim)
+        self.sums = self.memory.allocate(head_dim, 256 // head_dim)
+        self.done, self.started = mma.Handover(smem, 2, 1), cute.make_rmem_tensor(1, Int32)
+        self.started.fill(0)
+
+    def begin(self, barriers: list[Barriers], cluster: int) -> None:
+        self.memory.begin([*barriers, self.done], cluster)
+
+    def end(self, cluster: int) -> None:
+        self.memory.end(cluster)
+
+    def sync_rows(self) -> None:
+        """`multiply` does that."""
+
+    def sync_both(self) -> None:
+        mma.wait_for_writes()
+        ptx.fence_for_async_proxy()
+        mma.fence_before_sync()
+        cute.arch.barrier(barrier_id=_BOTH_WARPGROUPS, number_of_threads=32 * BACKWARD_WARPS)
+        mma.fence_after_sync()
+
+    def zero_sums(self, index: int) -> mma.Region:
+        self.sums.nth(index).rows(self.strip).clear()
+        return self.sums.nth(index)
+
+    def scores(self) -> mma.Region:
+        return self.for_scores
+
+    def channels(self, seed: Iterable[Piece] | None) -> mma.Region:
+        self.for_channels.rows(self.strip).write(seed or ())
+        return self.for_channels
+
+    def _start(self, result: mma.Region, a: Tile, b: Tile, **options: bool) -> None:
+        use = self.started[0]
+
+        def start() -> None:
+            mma.start(result, a, b, **options)
+            mma.commit(self.done, use)
+
+        when(self.warp == 0, start)
+        self.started[0] = use + 1
+
+    def multiply(self, result: mma.Region, a: Tile, b: Tile, *, accumulate: bool, transpose_b: bool = False) -> None:
+        self.sync_both()
+        self._start(result, a, b, accumulate=accumulate, transpose_b=transpose_b)
+
+    def add_transposed(self, sums: mma.Region, a: Tile, b: Tile) -> None:
+        self._start(sums, a, b, accumulate=True, transpose_a=True)
+
+    def wait(self, still_running: int = 0) -> None:
+        self.done.wait(self.started[0] - (1 + still_running))
+
+    def read(self, result: mma.Region) -> list[Piece]:
+        return tiles.read_accumulator(result.rows(self.strip).load())
+
+
+class ResidentBackward(BackwardKernel):
+    cores = Cores

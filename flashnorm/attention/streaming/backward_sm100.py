@@ -1,0 +1,167 @@
+"""The streaming backward kernel on Blackwell. dK and dV stay in tensor memory.
+
+Two warpgroups turn a step's scores and dP into P and dS, while one warp starts the next step's products and the last
+step's gradients. A third warpgroup moves the transposed dQ to shared memory. No buffer serves two purposes, so nothing
+depends on the order in which MMAs with different results complete.
+"""
+
+from typing import Any
+
+import cutlass
+from cutlass import Int32, const_expr, cute
+
+from flashnorm.attention.features import UPSTREAM, K, Q, V
+from flashnorm.attention.streaming.backward import BackwardCta, BackwardKernel
+from flashnorm.attention.streaming.backward_tile import WARPS, ScoreStep
+from flashnorm.device import mma_sm100 as mma
+from flashnorm.device import ptx, tiles
+from flashnorm.device.barriers import Barriers
+from flashnorm.device.control import when
+from flashnorm.device.pieces import Piece
+from flashnorm.device.tiles import WARP_ROWS
+
+MOVING, HELPING = WARPS, WARPS + 4  # the first warps
+REGISTERS = (184, 184, 88, 56)
+
+
+class Cta(BackwardCta):
+    warps = HELPING + 4
+
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        smem, variant, self.key_warp = self.smem, self.variant, mma.strip_of(self.warp)
+        self.memory = mma.TensorMemory(smem)
+        self.sums = {place: self.memory.allocate(variant.head_dim) for place in (K, V)}
+        self.scores, self.dP, self.dQ = (self.memory.allocate(variant.rows) for _ in range(3))
+        self.weights = self.memory.allocate(variant.rows // 2)
+        self.keys_ready, self.products_free = (mma.Handover(smem, 1, WARPS) for _ in range(2))
+        self.products_ready, self.dq_ready = (mma.Handover(smem, 1, 1) for _ in range(2))
+        self.ds_written, self.ds_free = mma.Handover(smem, 1, WARPS), mma.Handover(smem, 1, 1)
+        self.dq_moved, self.dq_added = mma.Handover(smem, 1, 4), Barriers(smem, 1, 1)
+
+    @cute.jit
+    def run(self) -> None:
+        products = [self.keys_ready, self.products_ready, self.products_free, self.ds_written, self.ds_free]
+        when(self.warp == HELPING, self.find_work)
+        self.memory.begin([*self.barriers(), *products, self.dq_ready, self.dq_moved, self.dq_added])
+        if self.warp < MOVING:
+            mma.set_registers(REGISTERS, 0)
+            if self.work.keys > 0:
+                self.differentiate()
+        elif self.warp < HELPING:
+            mma.set_registers(REGISTERS, 2)
+            if self.warp == MOVING:
+                self.zero_unowned_rows()
+            if self.work.keys > 0:
+                self.for_each_step(self.move_query_gradient)
+        else:
+            mma.set_registers(REGISTERS, 3)
+            if self.work.keys > 0:
+                if self.warp == HELPING + 3:
+                    self.multiply()
+                else:
+                    self.help(self.warp - HELPING)
+                    when(self.warp == HELPING + 2, lambda: self.dq_added.arrive(Int32(0)))
+        self.memory.end()
+
+    # The warp that starts the MMAs
+
+    @cute.jit
+    def multiply(self) -> None:
+        steps = self.work.steps
+        self.keys_ready.wait(Int32(0))
+        for use in cutlass.range(steps + 1, unroll=1):
+            if use < steps:
+                self.start_products(use)
+            if use > 0:
+                self.start_gradients(use - 1)
+        if steps > 0:
+            self.free.wait(steps - 1)  # no arrival may be on its way when the CTA exits
+
+    @cute.jit
+    def start_products(self, use: Int32) -> None:
+        self.loaded.wait(use)
+        if const_expr(self.variant.packed):
+            queries = self.step(use)[0].queries
+            for block in cutlass.range(queries >> 4, self.variant.rows // WARP_ROWS, unroll=1):
+                tiles.clear_rows_from(self.stage(use, Q).warp_rows(block), queries - block * WARP_ROWS)
+                tiles.clear_rows_from(self.stage(use, UPSTREAM).warp_rows(block), queries - block * WARP_ROWS)
+        self.products_free.wait_for_previous(use)
+        mma.start(self.scores, self.sKV[K], self.stage(use, Q), accumulate=False, transpose_b=True)
+        mma.start(self.dP, self.sKV[V], self.stage(use, UPSTREAM), accumulate=False, transpose_b=True)
+        mma.commit(self.products_ready, use)
+
+    def start_gradients(self, use: Int32) -> None:
+        self.ds_written.wait(use)
+        mma.start(self.sums[V], self.weights, self.stage(use, UPSTREAM), accumulate=True)
+        mma.start(self.sums[K], self.sS, self.stage(use, Q), accumulate=True)
+        mma.commit(self.free, use)
+        self.dq_moved.wait_for_previous(use)
+        mma.start(self.dQ, self.sKV[K], self.sS, accumulate=False, transpose_a=True)
+        mma.commit(self.dq_ready, use)
+        mma.commit(self.ds_free, use)
+
+    # The warpgroup that moves dQ
+
+    def move_query_gradient(self, use: Int32, head: Int32, tile: Int32) -> None:
+        """The two shares are halves of the queries at head size 64, and of the channels at 128."""
+        warp, rows = self.warp & 3, self.variant.share[0]
+        narrow, queries = self.variant.head_dim == 64, self.work.queries - tile * self.variant.rows
+        self.dq_ready.wait(use)
+        strips = [tiles.read_accumulator(self.dQ.rows(2 * warp + i).load()) for i in range(2 - narrow)]
+        self.dq_moved.arrive(use)
+        for share in (0, 1):
+            self.dq_free.wait_for_previous(2 * use + share)
+        if narrow:
+            for share in (0, 1):
+                self.put(share, [warp * WARP_ROWS], [strips[0][2 * share : 2 * share + 2]], queries - share * rows)
+        else:
+            self.put(warp >> 1, [((warp & 1) * 2 + i) * WARP_ROWS for i in (0, 1)], strips, queries)
+        ptx.fence_for_async_proxy()
+        for share in (0, 1):
+            self.dq_staged.arrive(2 * use + share)
+
+    def put(self, share: Int32 | int, channels: list[Int32], strips: list[list[Piece]], queries: Int32) -> None:
+        tile = self.sDq.nth(share)
+        for channel, pieces in zip(channels, strips, strict=True):
+            tile.put_transposed(channel, pieces, True)
+        if self.variant.packed:
+            # The rows beyond go to the next sequence, and are 0 only if no key is NaN.
+            when(queries < tile.rows, lambda: tile.clear_rows_from(queries, channels))
+
+    # The two warpgroups
+
+    def differentiate(self) -> None:
+        for region in self.sums.values():
+            region.rows(self.key_warp).clear()
+        self.prepare_keys()
+        mma.wait_for_writes()
+        self.keys_ready.arrive(Int32(0))
+        self.for_each_step(lambda use, *_: self.score_gradient(use))
+        # After these, the MMAs are through with K, and TMA with the buffer that the parameters' sums will take.
+        self.ds_free.wait_for_previous(self.work.steps)
+        self.dq_added.wait(Int32(0))
+        self.finished.arrive(Int32(0))
+        self.finished.wait(Int32(0))
+        for place, region in self.sums.items():
+            self.finish_keys(place, region.rows(self.key_warp).load())
+        self.write_parameter_sums()
+
+    def score_gradient(self, use: Int32) -> None:
+        step = ScoreStep(self, use)
+        self.loaded.wait(use)
+        self.products_ready.wait(use)
+        scores, dP = (region.rows(self.key_warp).load() for region in (self.scores, self.dP))
+        self.products_free.arrive(use)
+        weights, slopes = step.weights_and_slopes(scores, step.record.careful != 0)
+        dS = [step.score_gradient(j, piece, slopes) for j, piece in enumerate(tiles.read_accumulator(dP))]
+        self.ds_free.wait_for_previous(use)
+        self.weights.rows(self.key_warp).write_operand(map(weights.words, step.pieces))
+        step.own_rows.write_words(dS)
+        ptx.fence_for_async_proxy()
+        mma.wait_for_writes()
+        self.ds_written.arrive(use)
+
+
+class StreamingBackward(BackwardKernel):
+    cta = Cta

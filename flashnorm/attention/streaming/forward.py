@@ -1,0 +1,389 @@
+"""The streaming forward kernel's buffers, its schedule, and the warps that feed the others, on both architectures.
+
+A CTA takes one tile of queries after another. One warp loads K and V into a ring. Three or four normalise and turn Q,
+and K and V if they are done on load. The first of those also draws the tiles, a step ahead, and loads Q.
+"""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import cutlass
+import torch
+from cuda.bindings.driver import CUstream
+from cutlass import Boolean, Int32, Int64, const_expr, cute
+
+from flashnorm.attention.features import OUT, K, Q, V
+from flashnorm.attention.parts import Norms, SavedStatistics, Settings
+from flashnorm.attention.scores import standing
+from flashnorm.attention.streaming.schedule import Order
+from flashnorm.attention.streaming.variant import ForwardVariant, keeps_attended
+from flashnorm.device import ptx, remainders, tiles, tma
+from flashnorm.device.affine import StagedChannels
+from flashnorm.device.barriers import Barriers
+from flashnorm.device.control import Invariant, when
+from flashnorm.device.dtypes import DSL_DTYPES, stand_in, stand_in_rows
+from flashnorm.device.jagged import rows_first
+from flashnorm.device.pieces import Piece, add
+from flashnorm.device.ptx import divide
+from flashnorm.device.records import Record
+from flashnorm.device.tiles import SMEM_CAPACITY, WARP_ROWS, GlobalRows, Tile
+
+MAX_SLOTS = 8
+BOOKKEEPING_BYTES = 512
+
+
+class Tensors(NamedTuple):
+    """All but the last two are (row, channel, head, batch). Those for the backward are empty if there is none."""
+
+    q: cute.Tensor
+    out: cute.Tensor
+    normalised_q: cute.Tensor
+    attended: cute.Tensor
+    remainders: cute.Tensor
+    statistics: cute.Tensor
+    tickets: cute.Tensor  # one counter, at 0
+
+
+class Work(Record):
+    """A tile of queries, and the keys that any of them sees."""
+
+    blocks: Int32  # of keys: at least one, or 0 once there are no more tiles
+    batch: Int32
+    head: Int32
+    key_head: Int32
+    first_query: Int32  # a row of the tensor, like `first_key`
+    queries: Int32  # from there to the sequence's end, like `keys`
+    first_key: Int32
+    keys: Int32
+    position: Int32  # the key at which the first query stands, counted from `first_key`
+
+
+class Roles(NamedTuple):
+    warps: int
+    first_preparing: int
+    preparing: int
+    key_readers: int  # arrivals that free a slot of the ring
+    finishing: int
+    issuers: int  # 2 if one warp waits only for K and another only for V
+    own_bytes: int  # of shared memory that a subclass adds
+
+
+class ForwardKernel:
+    cta: Any
+
+    def __init__(self, variant: ForwardVariant) -> None:
+        self.variant = variant
+
+    def stand_ins(self) -> tuple[object, ...]:
+        variant = self.variant
+        dtypes = (*[variant.dtype] * 6, torch.int8)
+        rows = tuple(stand_in_rows(dtype, 3 if variant.packed else 4, variant.head_dim) for dtype in dtypes)
+        others = (stand_in(torch.float32, 4), stand_in(torch.int32, 1))
+        return rows, *others, Settings.stand_in(variant), Order.stand_in(), Int32(0)
+
+    @cute.jit
+    def __call__(
+        self,
+        rows: Sequence[cute.Tensor],
+        statistics: cute.Tensor,
+        tickets: cute.Tensor,
+        settings: Settings,
+        order: Order,
+        ctas: Int32,
+        stream: CUstream,
+    ) -> None:
+        mQ, mK, mV, mOut, mNormalised, mAttended, mRemainders = map(rows_first, rows)
+        sizes = (self.variant.rows, self.variant.keys, self.variant.keys)
+        loads = tuple(map(tma.describe, (mQ, mK, mV), sizes))
+        tensors = Tensors(mQ, mOut, mNormalised, mAttended, mRemainders, statistics, tickets)
+        self.streaming_forward(loads, tensors, settings, order, mQ.shape[2] // mK.shape[2]).launch(
+            grid=(ctas, 1, 1),
+            block=(32 * self.cta.roles_of(self.variant).warps, 1, 1),
+            min_blocks_per_mp=1,
+            stream=stream,
+        )
+
+    @cute.kernel
+    def streaming_forward(
+        self, loads: tuple[tma.Descriptor, ...], tensors: Tensors, settings: Settings, order: Order, group: Int32
+    ) -> None:
+        self.cta(self.variant, loads, tensors, settings, order, group).run()
+
+
+class ForwardCta(Invariant):
+    """`tile` counts the CTA's tiles. `item` counts what has gone through the ring: a block's K, then its V."""
+
+    @staticmethod
+    def roles_of(variant: ForwardVariant) -> Roles:
+        raise NotImplementedError
+
+    def __init__(
+        self,
+        variant: ForwardVariant,
+        loads: tuple[tma.Descriptor, ...],
+        tensors: Tensors,
+        settings: Settings,
+        order: Order,
+        group: Int32,
+    ) -> None:
+        self.variant, self.loads, self.tensors, self.settings = variant, loads, tensors, settings
+        self.order, self.group, self.dtype = order, group, DSL_DTYPES[variant.dtype]
+        self.warp = cute.arch.make_warp_uniform(cute.arch.warp_idx())
+        self.roles = roles = self.roles_of(variant)
+        self.helper = self.warp - roles.first_preparing  # among those that normalise
+        self.queries, self.keys = settings.sequences(tensors.out)
+
+        # A record is written once the tile before has a buffer, so its last user is through by then.
+        self.records = variant.query_stages + 1
+        copies = [
+            0 if dtype is None else self.records if by_head else 1
+            for dtype, by_head in zip(variant.parameter_dtypes, variant.by_head, strict=True)
+        ]
+        fixed = variant.head_dim * (2 * variant.rows * variant.query_stages + 4 * sum(copies)) + BOOKKEEPING_BYTES
+        self.slots = min((SMEM_CAPACITY - fixed - roles.own_bytes) // (2 * variant.keys * variant.head_dim), MAX_SLOTS)
+        assert self.slots >= 3
+
+        smem = cutlass.memory.SmemAllocator()
+        self.sQ = Tile.allocate(smem, variant.rows, variant.head_dim, self.dtype, variant.query_stages)
+        self.sKV = Tile.allocate(smem, variant.keys, variant.head_dim, self.dtype, self.slots)
+        self.staged = [StagedChannels.allocate(smem, variant.head_dim, count) if count else None for count in copies]
+        self.first_record = Work.allocate(smem, self.records)
+        self.published = Barriers(smem, self.records, 1, every_lane=True)
+        # A barrier must always serve the same warp: one that skipped a phase could mistake it for its own.
+        turns = math.lcm(self.slots, roles.issuers)
+        self.query_loaded, self.loaded = Barriers(smem, variant.query_stages, 1), Barriers(smem, turns, 1)
+        self.query_ready, self.ready = self.query_loaded, self.loaded
+        if variant.helpers_take_queries:
+            self.query_ready = Barriers(smem, variant.query_stages, roles.preparing, every_lane=True)
+        if variant.keys_on_load:
+            self.ready = Barriers(smem, turns, roles.preparing, every_lane=True)
+        self.query_free = Barriers(smem, variant.query_stages, roles.finishing, every_lane=True)
+        self.free, self.unsealed = Barriers(smem, self.slots, roles.key_readers), Barriers(smem, 1, 1)
+        self.smem = smem
+
+    def barriers(self) -> list[Barriers]:
+        queries = self.published, self.query_loaded, self.query_ready, self.query_free
+        return list(dict.fromkeys([*queries, self.loaded, self.ready, self.free, self.unsealed]))
+
+    def is_preparing(self) -> Boolean:
+        return (self.helper == 0) | (self.variant.helpers_take_queries or self.variant.keys_on_load)
+
+    def work(self, tile: Int32) -> Work:
+        return self.first_record.nth(divide(tile, self.records)[1])
+
+    def blocks_of(self, tile: Int32) -> Int32:
+        """Waits for the tile's record."""
+        self.published.wait(tile)
+        return self.work(tile).blocks
+
+    def query_tile(self, tile: Int32) -> Tile:
+        return self.sQ.nth(divide(tile, self.variant.query_stages)[1])
+
+    def slot(self, item: Int32) -> Tile:
+        return self.sKV.nth(divide(item, self.slots)[1])
+
+    def norms(self, tile: Int32) -> Norms:
+        copy = divide(tile, self.records)[1]
+        staged = [x and x.nth(copy if own else 0) for x, own in zip(self.staged, self.variant.by_head, strict=True)]
+        return Norms(self.variant, self.settings, staged)
+
+    def query_place(self, tile: Int32, block: Int32) -> tuple[Int32, Int32, Int32, Int32]:
+        """(batch, head, first row, rows left in the sequence) for 16 of a tile's rows."""
+        work = self.work(tile)
+        return work.batch, work.head, work.first_query + block * WARP_ROWS, work.queries - block * WARP_ROWS
+
+    def transform(
+        self, place: int, tile: Int32, rows: tiles.WarpRows, batch: Int32, first: Int32, count: Int32
+    ) -> None:
+        # A rotation needs the registers for its angles.
+        cache = rows.pieces <= (8 if self.variant.rope(place) is None else 4)
+        roomy = rows.pieces <= 8 or place == Q
+        transform = self.norms(tile).transform(place, rows, batch, first, count)
+        transform.apply_in_place(cache=cache, read_ahead=8 if roomy else 2, held_back=2 if roomy else 1)
+
+    def transform_queries(self, tile: Int32, block: Int32) -> None:
+        rows, place = self.query_tile(tile).warp_rows(block), self.query_place(tile, block)
+        self.transform(Q, tile, rows, place[0], *place[2:])
+        ptx.fence_for_async_proxy()
+        self.save_rows(rows, self.tensors.normalised_q, place)
+
+    @staticmethod
+    def save_rows(rows: tiles.WarpRows, tensor: cute.Tensor, place: tuple[Int32, Int32, Int32, Int32]) -> None:
+        when(tensor.shape[0] > 0, lambda: rows.copy_to(GlobalRows.of(tensor, *place)))
+
+    def finish_rows(self, tile: Int32, block: Int32, attended: list[Piece]) -> None:
+        """The results leave through their own rows of the query's buffer."""
+        variant = self.variant
+        rows, place = self.query_tile(tile).warp_rows(block), self.query_place(tile, block)
+        keeps = keeps_attended(
+            variant.norms[OUT] is not None, variant.softmax, variant.inner_residual or variant.outer_residual
+        )
+        if variant.softmax:
+            kept = self.tensors.remainders
+            when(kept.shape[0] > 0, lambda: remainders.store(attended, self.dtype, GlobalRows.of(kept, *place)))
+        pieces: list[Piece] = []
+        for j, piece in enumerate(attended):
+            pieces.append(add(piece, rows.piece(j)) if variant.inner_residual else piece)
+            if keeps:
+                rows.put(j, tiles.pack_piece(piece, self.dtype))
+        if keeps:
+            cute.arch.sync_warp()
+            self.save_rows(rows, self.tensors.attended, place)
+        if variant.outer_residual:
+            rows.start_copy_from(GlobalRows.of(self.tensors.q, *place))
+        results = iter(pieces)
+        if (norm := self.norms(tile)[OUT]) is not None:
+            statistics = norm.statistics(pieces.__getitem__)
+            results = (norm.apply(j, piece, statistics) for j, piece in enumerate(pieces))
+        if variant.outer_residual:
+            tiles.wait_for_copies()
+            results = (add(piece, rows.piece(j)) for j, piece in enumerate(results))
+        rows.write(results, held_back=2)
+        ptx.fence_for_async_proxy()  # before the stores, which it would wait for
+        rows.copy_to(GlobalRows.of(self.tensors.out, *place))
+
+    # The warp that loads K and V
+
+    @cute.jit
+    def load_keys(self) -> Int32:
+        """Returns the number of items."""
+        tile, item, sealed = Int32(0), Int32(0), Int32(0)
+        blocks = self.blocks_of(tile)
+        while blocks > 0:
+            work = self.work(tile)
+            batch, head, first, keys = work.batch, work.key_head, work.first_key, work.keys
+            for block in cutlass.range(blocks, unroll=1):
+                row = block * self.variant.keys
+                self.load_item(K, item, (batch, head, first + row), self.loaded, item)
+                if (keys - row < self.variant.keys) & (self.variant.packed and not self.variant.keys_on_load):
+                    # The next sequence's rows would reach the result as 0 * NaN. In K, the mask drops them.
+                    self.load_item(V, item + 1, (batch, head, first + row), self.unsealed, sealed)
+                    self.unsealed.wait(sealed)
+                    for part in cutlass.range(self.variant.keys // WARP_ROWS, unroll=1):
+                        tiles.clear_rows_from(self.slot(item + 1).warp_rows(part), keys - row - part * WARP_ROWS)
+                    self.loaded.arrive(item + 1)
+                    sealed += 1
+                else:
+                    self.load_item(V, item + 1, (batch, head, first + row), self.loaded, item + 1)
+                item += 2
+            tile += 1
+            blocks = self.blocks_of(tile)
+        return item
+
+    def load_item(
+        self, place: int, item: Int32, source: tuple[Int32, Int32, Int32], landed: Barriers, use: Int32
+    ) -> None:
+        self.free.wait_for_previous(item)
+        landed.expect(use, self.sKV.size)
+        tma.load(self.loads[place], self.slot(item), *source, landed.at(use))
+
+    @cute.jit
+    def zero_unowned_rows(self) -> None:
+        if const_expr(self.variant.packed):
+            worker, workers, tensors = cute.arch.block_idx()[0], cute.arch.grid_dim()[0], self.tensors
+            first, end = self.queries.owned()
+            for head in cutlass.range(
+                ptx.select(end - first < self.queries.rows, tensors.out.shape[2], 0, Int32), unroll=1
+            ):
+                for index in cutlass.range_constexpr(1, 5):
+                    if tensors[index].shape[0] > 0:
+                        self.queries.zero_unowned_rows(tensors[index], Int32(0), head, worker, workers)
+                saved = SavedStatistics(
+                    self.variant.statistics, tensors.statistics, Int32(0), head, Int32(0), self.queries.rows
+                )
+                self.queries.for_each_unowned_row(32 * worker + tiles.lane_index(), 32 * workers, saved.zero)
+
+    # The warps that prepare
+
+    @cute.jit
+    def prepare(self) -> None:
+        tile, item, warps = Int32(0), Int32(0), self.roles.preparing
+        if self.helper == 0:
+            self.publish(tile, cute.arch.block_idx()[0])
+        blocks = self.blocks_of(tile)
+        while blocks > 0:
+            if self.helper == 0:
+                self.load_queries(tile)
+                self.publish(tile + 1, self.draw())
+            if const_expr(self.variant.helpers_take_queries):
+                self.query_loaded.wait(tile)
+                # The warp that also draws tiles gets the smallest share.
+                for part in cutlass.range(warps - 1 - self.helper, self.variant.rows // WARP_ROWS, warps, unroll=1):
+                    self.transform_queries(tile, part)
+                self.query_ready.arrive(tile)
+            if const_expr(self.variant.keys_on_load):
+                for block in cutlass.range(blocks, unroll=1):
+                    self.transform_keys(K, tile, block, item)
+                    self.transform_keys(V, tile, block, item + 1)
+                    item += 2
+            tile += 1
+            blocks = self.blocks_of(tile)
+
+    def draw(self) -> Int32:
+        """Each CTA starts on the tile of its own number."""
+        ticket = ptx.take_ticket(Int64(self.tensors.tickets.iterator.toint()), tiles.lane_index() == 0)
+        return cute.arch.make_warp_uniform(ticket) + cute.arch.grid_dim()[0]
+
+    @cute.jit
+    def publish(self, tile: Int32, number: Int32) -> None:
+        """Writes the record of the first tile that exists, from `number` on."""
+        work, found = self.work(tile), Boolean(False)
+        work.write(blocks=0)
+        while ~found & (number < self.order.columns * self.order.slots):
+            place = self.order.place(number, self.queries, self.tensors.out.shape[2], self.variant.rows, backwards=True)
+            found = place.exists
+            if found:
+                self.describe(tile, place.sequence, place.head, place.tile * self.variant.rows)
+            else:
+                number = self.draw()
+        self.published.arrive(tile)
+
+    def describe(self, tile: Int32, sequence: Int32, head: Int32, row: Int32) -> None:
+        queries, keys, (left, right) = self.queries.span(sequence), self.keys.span(sequence), self.settings.window
+        position, key_head = standing(self.variant, row, queries, keys), divide(head, self.group)[0]
+        first = Int32(cutlass.max(position, left)) - left
+        end = cutlass.min(position + cutlass.min(queries.length - row, self.variant.rows) + right, keys.length)
+        blocks = divide(Int32(cutlass.max(end, first + 1)) - first + (self.variant.keys - 1), self.variant.keys)[0]
+        self.work(tile).write(
+            blocks=blocks, batch=queries.batch, head=head, key_head=key_head, position=position - first
+        )
+        self.work(tile).write(first_query=queries.start + row, queries=queries.length - row)
+        self.work(tile).write(first_key=keys.start + first, keys=keys.length - first)
+        tma.prefetch(self.loads[Q], self.sQ, queries.batch, head, queries.start + row)
+        norms = self.norms(tile)
+        for index, staged in enumerate(norms.staged):
+            if staged is not None:
+                source = (self.settings.parameters[index], head if index // 2 in (Q, OUT) else key_head)
+                stage = functools.partial(staged.stage_by_warp, *source, norms.offset(index))
+                when((tile == 0) | self.variant.by_head[index], stage)
+
+    def load_queries(self, tile: Int32) -> None:
+        work = self.work(tile)
+        source = (work.batch, work.head, work.first_query)
+        self.query_free.wait_for_previous(tile)
+        self.query_loaded.expect(tile, self.sQ.size)
+        tma.load(self.loads[Q], self.query_tile(tile), *source, self.query_loaded.at(tile))
+
+    @cute.jit
+    def transform_keys(self, place: cutlass.Constexpr[int], tile: Int32, block: Int32, item: Int32) -> None:
+        work = self.work(tile)
+        batch, first, keys = (
+            work.batch,
+            work.first_key + block * self.variant.keys,
+            work.keys - block * self.variant.keys,
+        )
+        warps = self.roles.preparing
+        self.loaded.wait(item)
+        # The parts do not divide by the warps, so the warps take turns at the extra ones.
+        for part in cutlass.range(
+            divide(self.helper + 2 * item, warps)[1], self.variant.keys // WARP_ROWS, warps, unroll=1
+        ):
+            rows, left = self.slot(item).warp_rows(part), keys - part * WARP_ROWS
+            if left > 0:
+                self.transform(place, tile, rows, batch, first + part * WARP_ROWS, left)
+            if const_expr(place == V):
+                tiles.clear_rows_from(rows, left)
+        ptx.fence_for_async_proxy()
+        self.ready.arrive(item)

@@ -1,0 +1,44 @@
+"""The main loop on Blackwell: one warp starts the MMAs, into two accumulators in turn. `number` counts the tiles."""
+
+import cutlass
+from cutlass import Int32, cute
+
+from flashnorm.device import mma_sm100 as mma
+from flashnorm.device.barriers import Barriers
+from flashnorm.gemm.ring import Ring
+from flashnorm.gemm.variant import Product
+
+
+class Pipeline(Ring):
+    def __init__(self, product: Product, smem: cutlass.memory.SmemAllocator, stages: int, others: int = 0) -> None:
+        """A stage is free once each CTA's MMAs have read it, and `others` more warps of this CTA."""
+        super().__init__(product, smem, stages, product.tiling.cluster + others)
+        self.memory = mma.TensorMemory(smem)
+        self.results = self.memory.allocate(product.tiling.columns, 2)
+        self.done, self.drained = mma.Handover(smem, 2, 1), mma.Handover(smem, 2, mma.STRIPS)
+
+    def begin(self, others: list[Barriers]) -> None:
+        self.memory.begin([self.loaded, self.free, self.done, self.drained, *others], self.cluster)
+
+    def end(self) -> None:
+        self.memory.end(self.cluster)
+
+    @cute.jit
+    def multiply(self, number: Int32, steps: Int32, ready: cutlass.Constexpr[Barriers]) -> None:
+        self.drained.wait_for_previous(number)
+        for step in cutlass.range(steps, unroll=1):
+            use = number * steps + step
+            ready.wait(use)
+            mma.fence_after_sync()
+            self._start(number, self.loaded.index(use), step > 0)
+            mma.commit(self.free, use, self.cluster)
+        mma.commit(self.done, number)
+
+    def _start(self, number: Int32, index: Int32, accumulate: cutlass.Boolean) -> None:
+        a, b = self.sA.nth(index), self.sB.nth(index)
+        mma.start(self.results.nth(number & 1), a, b, accumulate=accumulate, transpose_b=self.product.depth_major)
+
+    def result(self, number: Int32, strip: Int32) -> mma.TensorRows:
+        """Waits for it. Arrive on `drained` afterwards."""
+        self.done.wait(number)
+        return self.results.nth(number & 1).rows(strip)

@@ -1,0 +1,77 @@
+"""The ring of stages that one warp loads with tiles of A and B.
+
+The CTAs of a cluster share one operand, and take turns at loading it for all. `use` counts a CTA's steps.
+"""
+
+from typing import NamedTuple
+
+import cutlass
+from cutlass import Int32, cute
+from cutlass.cute.nvgpu import cpasync
+
+from flashnorm.device import ptx, tma
+from flashnorm.device.barriers import Barriers
+from flashnorm.device.control import Invariant, when
+from flashnorm.device.dtypes import DSL_DTYPES
+from flashnorm.device.tiles import SMEM_CAPACITY, Tile
+from flashnorm.gemm.variant import TILE_DEPTH, TILE_ROWS, Product
+
+_MOST_STAGES, _BARRIER_BYTES = 6, 384
+
+
+class Operands(NamedTuple):
+    a: tma.Descriptor
+    b: tma.Descriptor
+    steps: Int32
+
+    @classmethod
+    def describe(cls, product: Product, mA: cute.Tensor, mB: cute.Tensor) -> "Operands":
+        tiling = product.tiling
+        own, shared = cpasync.CopyBulkTensorTileG2SOp(), cpasync.CopyBulkTensorTileG2SMulticastOp()
+        shared = shared if tiling.cluster > 1 else own
+        a = tma.describe(mA, TILE_ROWS, TILE_DEPTH, shared if tiling.spans_row else own)
+        b = tma.describe(mB, *_b_shape(product), own if tiling.spans_row else shared)
+        return cls(a, b, Int32(cute.ceil_div(mA.shape[1], TILE_DEPTH)))
+
+
+def _b_shape(product: Product) -> tuple[int, int]:
+    columns = product.tiling.columns
+    return (columns, TILE_DEPTH) if product.depth_major else (TILE_DEPTH, columns)
+
+
+def stages_beside(product: Product, other_bytes: int) -> int:
+    stage = 2 * TILE_DEPTH * (TILE_ROWS + product.tiling.columns)
+    return min((SMEM_CAPACITY - _BARRIER_BYTES - other_bytes) // stage, _MOST_STAGES)
+
+
+class Ring(Invariant):
+    def __init__(self, product: Product, smem: cutlass.memory.SmemAllocator, stages: int, readers: int) -> None:
+        """`readers` is the number of arrivals that free a stage."""
+        self.product, self.cluster, self.dtype = product, product.tiling.cluster, DSL_DTYPES[product.dtype]
+        self.sA = Tile.allocate(smem, TILE_ROWS, TILE_DEPTH, self.dtype, stages)
+        self.sB = Tile.allocate(smem, *_b_shape(product), self.dtype, stages)
+        self.loaded, self.free = Barriers(smem, stages, 1), Barriers(smem, stages, readers)
+        self.warp = cute.arch.make_warp_uniform(cute.arch.warp_idx())
+
+    @cute.jit
+    def load(self, operands: Operands, row: Int32, column: Int32, first_use: Int32, ahead: Int32 | None = None) -> None:
+        """`ahead` is the first row of a tile of A to bring into L2, or negative."""
+        for step in cutlass.range(operands.steps, unroll=1):
+            self._load_step(operands, row, column, step * TILE_DEPTH, first_use + step)
+            if cutlass.const_expr(ahead is not None):
+                if Int32(ahead) >= 0:
+                    tma.prefetch_at(operands.a, self.sA, (ahead, step * TILE_DEPTH))
+
+    def _load_step(self, operands: Operands, row: Int32, column: Int32, depth: Int32, use: Int32) -> None:
+        index, landed = self.loaded.index(use), self.loaded.at(use)
+        a = (operands.a, self.sA.nth(index), (row, depth))
+        b = (operands.b, self.sB.nth(index), (column, depth) if self.product.depth_major else (depth, column))
+        shared, own = (a, b) if self.product.tiling.spans_row else (b, a)
+        self.free.wait_for_previous(use)
+        self.loaded.expect(use, self.sA.size + self.sB.size)
+        tma.load_at(*own, landed)
+        if self.cluster == 1:
+            tma.load_at(*shared, landed)
+        else:
+            has_turn = ptx.divide(use, self.cluster)[1] == cute.arch.block_idx_in_cluster()
+            when(has_turn, lambda: tma.load_at(*shared, landed, self.cluster))
