@@ -64,9 +64,9 @@ class Products(Invariant):
         self.weighed.wait(tile)
         self.output_ready.wait(tile)
 
-    def attended(self, tile: Int32, strip: Int32, at_once: int) -> Source:
+    def attended(self, tile: Int32, strip: Int32) -> Source:
         """`p @ v`, with softmax's division."""
-        source = self.output(tile, strip).source(at_once)
+        source = self.output(tile, strip).source()
         if not self.variant.softmax:
             return source
         factors = self.factors.nth(tile & 1).read(strip)
@@ -105,8 +105,9 @@ class Weighing(Invariant):
         products.scores_ready.wait(step)
         scores = products.scores.rows(self.strip).load()
         products.scores_free.arrive(step)
-        position = job.position + self.strip * WARP_ROWS
-        self.function.prepare(scores, Visibility(position, job.keys, self.window, block * KEYS, KEYS))
+        zero = products.memory.zero()
+        position = job.position + self.strip * WARP_ROWS + zero
+        self.function.prepare(scores, Visibility(position, job.keys + zero, self.window, block * KEYS, KEYS))
         if self.softmax is None:
             pieces = [*map(self.function.activate, ptx.paced(tiles.read_accumulator(scores), every=2))]
         else:

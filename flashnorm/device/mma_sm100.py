@@ -9,7 +9,7 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import cutlass
-from cutlass import Boolean, Float32, Int16, Int32, Int64, cute
+from cutlass import Boolean, Float32, Int16, Int32, cute
 from cutlass.cute.nvgpu import tcgen05
 
 from flashnorm.device import ptx, tiles
@@ -45,6 +45,7 @@ class TensorRows(Invariant):
 
     def read(self, first: int, count: int) -> list[Piece]:
         """Up to 8 pieces, and a power of two."""
+        cute.arch.sync_warp()  # a wait may have left the lanes apart
         load = f"tcgen05.ld.sync.aligned.16x256b.x{2 * count}.b32 {_registers(0, 8 * count)}, [${8 * count}];"
         at = self.address + first * PIECE_COLUMNS
         values = ptx.asm(f"{load} tcgen05.wait::ld.sync.aligned;", [Float32] * (8 * count), at)
@@ -70,6 +71,12 @@ class TensorRows(Invariant):
                 "16x256b", j * PIECE_COLUMNS, [Float32(x) for i in (0, 2) for row in piece for x in row[i : i + 2]]
             )
 
+    def hold(self, pieces: Iterable[Piece]) -> Source:
+        """Keeps the pieces here in place of registers."""
+        self.write(pieces)
+        wait_for_writes()
+        return self.source()
+
     def clear(self) -> None:
         self.write([[[Float32(0.0)] * 4] * 2] * self.pieces)
 
@@ -86,11 +93,11 @@ def wait_for_writes() -> None:
 class Region(Invariant):
     """Columns of tensor memory, on all 128 rows."""
 
-    def __init__(self, first: Int32 | int, columns: int) -> None:
-        self.first, self.columns = first, columns
+    def __init__(self, memory: "TensorMemory", first: Int32 | int, columns: int) -> None:
+        self.memory, self.first, self.columns = memory, first, columns
 
     def nth(self, index: Int32 | int) -> "Region":
-        return Region(self.first + index * self.columns, self.columns)
+        return Region(self.memory, self.first + index * self.columns, self.columns)
 
     def rows(self, strip: Int32) -> TensorRows:
         """A product of 64 rows lies in the even strips."""
@@ -101,37 +108,40 @@ class TensorMemory(Invariant):
     """A CTA takes all of it, so its addresses start at 0."""
 
     def __init__(self, smem: cutlass.memory.SmemAllocator) -> None:
-        self.answer, self.used = smem.allocate_array(Int32, 1), 0
+        self.answer, self.used = Int32(smem.allocate(4, byte_alignment=4).toint()), 0
 
     def allocate(self, columns: int, count: int = 1) -> Region:
         """The first of `count` in a row."""
         first, self.used = self.used, self.used + columns * count
         assert self.used <= COLUMNS, "tensor memory is full"
-        return Region(first, columns)
+        return Region(self, first, columns)
+
+    def zero(self) -> Int32:
+        """Its first address, read anew. The assembler cannot see through that, so it keeps nothing derived from it."""
+        word: Int32 = cute.arch.make_warp_uniform(ptx.load("shared", self.answer, Int32, 1)[0])
+        return word
 
     def begin(self, barriers: list[Barriers], cluster: int = 1) -> None:
         """For every thread of the cluster. It sets the barriers up too."""
 
         def take() -> None:
-            cute.arch.sync_warp()
-            cute.arch.alloc_tmem(COLUMNS, self.answer)
-            cute.arch.relinquish_tmem_alloc_permit()
+            ptx.asm(f"tcgen05.alloc.cta_group::1.sync.aligned.shared::cta.b32 [$0], {COLUMNS};", [], self.answer)
+            ptx.asm("tcgen05.relinquish_alloc_permit.cta_group::1.sync.aligned;", [])
 
-        initialise_barriers(barriers)
+        cute.arch.sync_warp()
         when(_is_first_warp(), take)
+        initialise_barriers(barriers)
         _sync(cluster)
 
     def end(self, cluster: int = 1) -> None:
         """For every thread of the cluster, once someone has waited for each MMA."""
         _sync(cluster)
-        when(
-            _is_first_warp(),
-            lambda: cute.arch.dealloc_tmem(cute.arch.retrieve_tmem_ptr(Int32, 16, self.answer), COLUMNS),
-        )
+        text = f"tcgen05.dealloc.cta_group::1.sync.aligned.b32 $0, {COLUMNS};"
+        when(_is_first_warp(), lambda: ptx.asm(text, [], Int32(0)))
 
 
 def _is_first_warp() -> Boolean:
-    return cute.arch.make_warp_uniform(cute.arch.warp_idx()) == 0
+    return cute.arch.make_warp_uniform(ptx.fresh("tid.x") >> 5) == 0
 
 
 def fence_before_sync() -> None:
@@ -195,14 +205,16 @@ class Operand(NamedTuple):
         between_blocks = 16 if self.along_columns else self.tile.rows * row_bytes
         return between_blocks >> 4 << 16 | 8 * row_bytes >> 4 << 32 | 1 << 46 | _SWIZZLE_CODES[row_bytes] << 61
 
-    def descriptor(self, done: int) -> Int64:
-        """For the 16 terms from `done` on."""
+    def start(self, zero: Int32) -> Int32:
+        """The descriptor's low word."""
+        return ((self.tile.address + zero & 0x3FFFF) >> 4) + (self.fixed_bits() & 0xFFFFFFFF)
+
+    def descriptor(self, name: str, start: str, done: int) -> str:
+        """PTX that sets the register `name` for the 16 terms from `done` on."""
         tile = self.tile
         block, column = divmod(done, tile.block_columns)
         offset = (block * tile.rows * tile.block_columns + column) if self.along_columns else done * tile.block_columns
-        low = ((tile.address & 0x3FFFF) >> 4) + (offset >> 3) + (self.fixed_bits() & 0xFFFFFFFF)
-        high = self.fixed_bits() >> 32
-        return ptx.asm(f"mov.b64 $0, {{$1, {high}}};", [Int64], Int32(low), pure=True)[0]
+        return f"add.s32 low, {start}, {offset >> 3}; mov.b64 {name}, {{low, {self.fixed_bits() >> 32}}};"
 
 
 def instruction_bits(dtype: ptx.DType, rows: int, columns: int, a_along_columns: bool, b_along_columns: bool) -> int:
@@ -227,14 +239,19 @@ def start(
     rows, own_depth = (ROWS, 2 * a.columns) if left is None else left.size_and_depth
     assert (columns, depth) == (result.columns, own_depth) and not (left is None and transpose_a)
     bits = instruction_bits(b.dtype, rows, columns, not transpose_a, transpose_b)
-    text = f"tcgen05.mma.cta_group::1.kind::f16 [$0], {'[$1]' if left is None else '$1'}, $2, $3, $4;"
+    text = "{ .reg .b32 low; .reg .b64 left, right; .reg .pred yes; setp.eq.s32 yes, $0, $0;"
+    for done in range(0, depth, PIECE_COLUMNS):
+        text += right.descriptor("right", "$2", done)
+        text += f"add.s32 low, $1, {done // 2};" if left is None else left.descriptor("left", "$1", done)
+        operands = f"[$0], {'[low]' if left is None else 'left'}, right, {bits}, {'yes' if done else '$3'}"
+        text += f"tcgen05.mma.cta_group::1.kind::f16 {operands};"
+        if done % 32 == 16 and done + PIECE_COLUMNS < depth:
+            text += "pmevent 0;"  # see ptx.stop_reordering: all descriptors at once would not fit in registers
+    zero = result.memory.zero()
+    first = zero + a.first if isinstance(a, Region) else Operand(a, not transpose_a).start(zero)
+    arguments = zero + result.first, first, right.start(zero), Boolean(accumulate)
     with cute.arch.elect_one():
-        for done in range(0, depth, PIECE_COLUMNS):
-            first = (
-                Int32(a.first + done // 2) if isinstance(a, Region) else Operand(a, not transpose_a).descriptor(done)
-            )
-            adds = Boolean(True if done else accumulate)
-            ptx.asm(text, [], Int32(result.first), first, right.descriptor(done), Int32(bits), adds)
+        ptx.asm(text + "}", [], *arguments)
 
 
 def commit(barriers: Barriers, use: Int32, ctas: int = 1) -> None:

@@ -10,9 +10,9 @@ from flashnorm.gemm.variant import Product
 
 
 class Pipeline(Ring):
-    def __init__(self, product: Product, smem: cutlass.memory.SmemAllocator, stages: int, others: int = 0) -> None:
-        """A stage is free once each CTA's MMAs have read it, and `others` more warps of this CTA."""
-        super().__init__(product, smem, stages, product.tiling.cluster + others)
+    def __init__(self, product: Product, smem: cutlass.memory.SmemAllocator, stages: int) -> None:
+        """A stage is free once every CTA of the cluster has committed it."""
+        super().__init__(product, smem, stages, product.tiling.cluster)
         self.memory = mma.TensorMemory(smem)
         self.results = self.memory.allocate(product.tiling.columns, 2)
         self.done, self.drained = mma.Handover(smem, 2, 1), mma.Handover(smem, 2, mma.STRIPS)
@@ -24,13 +24,23 @@ class Pipeline(Ring):
         self.memory.end(self.cluster)
 
     @cute.jit
-    def multiply(self, number: Int32, steps: Int32, ready: cutlass.Constexpr[Barriers]) -> None:
+    def multiply(
+        self,
+        number: Int32,
+        steps: Int32,
+        ready: cutlass.Constexpr[Barriers],
+        read: cutlass.Constexpr[Barriers | None] = None,
+    ) -> None:
+        """`read` tells that other warps are through with a stage. They cannot arrive on `free` themselves: a peer that
+        is a lap ahead would take their place."""
         self.drained.wait_for_previous(number)
         for step in cutlass.range(steps, unroll=1):
             use = number * steps + step
             ready.wait(use)
             mma.fence_after_sync()
             self._start(number, self.loaded.index(use), step > 0)
+            if cutlass.const_expr(read is not None):
+                read.wait(use)  # type: ignore[union-attr]
             mma.commit(self.free, use, self.cluster)
         mma.commit(self.done, number)
 

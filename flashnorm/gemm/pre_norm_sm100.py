@@ -34,14 +34,14 @@ class Cta(PreNormCta):
         smem = self.smem
         self.rstd, self.mean = (RowValues.allocate(smem, 2) for _ in range(2))
         self.measured, self.applied = (Barriers(smem, 2, n, every_lane=True) for n in (self.measuring_warps, STRIPS))
-        self.shifted = Barriers(smem, self.pipeline.loaded.count, self.measuring_warps)
+        self.visited = Barriers(smem, self.pipeline.loaded.count, self.measuring_warps)
 
     def make_pipeline(self, smem: cutlass.memory.SmemAllocator, stages: int) -> Pipeline:
-        return Pipeline(self.variant.product, smem, stages, 0 if self.variant.centred else self.measuring_warps)
+        return Pipeline(self.variant.product, smem, stages)
 
     @cute.jit
     def run(self) -> None:
-        self.pipeline.begin([*self.handovers(), self.measured, self.applied, self.shifted])
+        self.pipeline.begin([*self.handovers(), self.measured, self.applied, self.visited])
         if self.warp < MEASURING:
             mma.set_registers(REGISTERS, 0)
             self.schedule.for_each_tile(self.scale)
@@ -59,7 +59,10 @@ class Cta(PreNormCta):
         self.pipeline.end()
 
     def multiply(self, number: Int32) -> None:
-        self.pipeline.multiply(number, self.steps, self.shifted if self.variant.centred else self.pipeline.loaded)
+        if self.variant.centred:
+            self.pipeline.multiply(number, self.steps, ready=self.visited)
+        else:
+            self.pipeline.multiply(number, self.steps, ready=self.pipeline.loaded, read=self.visited)
 
     def measure(self, number: Int32) -> None:
         strips = [mma.strips_of(self.warp)[0] + i for i in (0, 1)]
@@ -89,7 +92,7 @@ class Cta(PreNormCta):
                 moved = cute.arch.vote_any_sync((norm.shifts[0] | norm.shifts[1]) != 0)
                 when(moved, functools.partial(rows.write_words, words))
         ptx.fence_for_async_proxy()
-        (self.shifted if self.variant.centred else pipeline.free).arrive(use)
+        self.visited.arrive(use)
 
     def scale(self, number: Int32) -> None:
         strip = mma.strip_of(self.warp)

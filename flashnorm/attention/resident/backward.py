@@ -29,8 +29,6 @@ from flashnorm.device.pieces import Piece, Source
 from flashnorm.device.records import SharedInt
 from flashnorm.device.tiles import WARP_ROWS, GlobalRows, Tile, WarpRows
 
-# Of the 64K registers: 128 threads at the first figure and 256 at the second.
-HELPER_REGISTERS, GRADIENT_REGISTERS = 24, 240
 SEQUENCE_OVERHEAD = 192  # what a sequence's keys and its last, partial tile cost, in query rows
 
 
@@ -147,13 +145,13 @@ class BackwardCta(Invariant):
         when(self.warp == BACKWARD_WARPS, self.find_own_sequences)
         self.cores.begin(arrays + self.norms.barriers(), self.variant.cluster)
         if self.warp >= BACKWARD_WARPS:
-            cute.arch.setmaxregister_decrease(HELPER_REGISTERS)
+            cute.arch.setmaxregister_decrease(self.cores.registers[1])
             if self.warp == BACKWARD_WARPS:
                 self.for_each_sequence(self.load)
             elif self.warp == BACKWARD_WARPS + 1:
                 self.for_each_sequence(self.prefetch)
         else:
-            cute.arch.setmaxregister_increase(GRADIENT_REGISTERS)
+            cute.arch.setmaxregister_increase(self.cores.registers[0])
             self.clear_parameter_sums()
             self.zero_unowned_rows()
             self.for_each_sequence(self.differentiate)
@@ -200,7 +198,7 @@ class BackwardCta(Invariant):
             parts.load_keys(
                 self.variant,
                 self.loads[place],
-                self.sKV[place],
+                self.sKV[place].nth(self.cores.zero()),
                 work.keys,
                 self.key_head,
                 self.loaded[place],
@@ -208,16 +206,18 @@ class BackwardCta(Invariant):
             )
         for tile in cutlass.range(work.first_tile, work.end_tile, unroll=1):
             use = done.tiles + tile - work.first_tile
-            source = self.place_of(work, tile)[:3]
-            self.load_when_free(Q, self.sQ, source, use)
-            self.load_when_free(UPSTREAM, self.sY, source, use)
+            source, zero = self.place_of(work, tile)[:3], self.cores.zero()
+            self.load_when_free(Q, self.sQ.nth(zero), source, use)
+            self.load_when_free(UPSTREAM, self.sY.nth(zero), source, use)
             if const_expr(self.reloads_query or self.reloads_upstream):
                 self.free_to_reload.wait(use)
                 self.reloaded.expect(use, (self.reloads_query + self.reloads_upstream) * self.sQ.size)
                 if const_expr(self.reloads_query):
-                    tma.load(self.loads[Q], self.sP.narrowed(self.variant.head_dim), *source, self.reloaded.at(use))
+                    tma.load(
+                        self.loads[Q], self.sP.nth(zero).narrowed(self.variant.head_dim), *source, self.reloaded.at(use)
+                    )
                 if const_expr(self.reloads_upstream):
-                    tma.load(self.loads[UPSTREAM], self.sY, *source, self.reloaded.at(use))
+                    tma.load(self.loads[UPSTREAM], self.sY.nth(zero), *source, self.reloaded.at(use))
 
     def load_when_free(self, place: int, buffer: Tile, source: tuple[Int32, Int32, Int32], use: Int32) -> None:
         self.free[place].wait_for_previous(use)

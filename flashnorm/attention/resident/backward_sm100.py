@@ -22,6 +22,8 @@ _BOTH_WARPGROUPS = 1  # a named barrier
 
 
 class Cores(Invariant):
+    registers = 232, 40
+
     def __init__(self, smem: cutlass.memory.SmemAllocator, warp: Int32, head_dim: int) -> None:
         self.warp, self.strip, self.memory = warp, mma.strip_of(warp), mma.TensorMemory(smem)
         self.for_scores, self.for_channels = self.memory.allocate(KEY_CHUNK), self.memory.allocate(head_dim)
@@ -34,6 +36,9 @@ class Cores(Invariant):
 
     def end(self, cluster: int) -> None:
         self.memory.end(cluster)
+
+    def zero(self) -> Int32:
+        return self.memory.zero()
 
     def sync_rows(self) -> None:
         """`multiply` does that."""
@@ -74,7 +79,8 @@ class Cores(Invariant):
         self._start(sums, a, b, accumulate=True, transpose_a=True)
 
     def wait(self, still_running: int = 0) -> None:
-        self.done.wait(self.started[0] - (1 + still_running))
+        for later in range(2 - still_running):
+            self.done.wait_for_previous(self.started[0] + later)
 
     def read(self, result: mma.Region) -> list[Piece]:
         return tiles.read_accumulator(result.rows(self.strip).load())

@@ -18,6 +18,8 @@ _BOTH_WARPGROUPS, _OWN_WARPGROUP = 1, 2  # named barriers; the second is one of 
 
 
 class Cores(Invariant):
+    registers = 240, 24
+
     def __init__(self, smem: cutlass.memory.SmemAllocator, warp: Int32, head_dim: int) -> None:
         self.strip, self.warpgroup, self.head_dim = warp, warp >> 2, head_dim
 
@@ -28,6 +30,9 @@ class Cores(Invariant):
     def end(self, cluster: int) -> None:
         if cluster > 1:
             sync_cluster(cluster)
+
+    def zero(self) -> int:
+        return 0
 
     def sync_rows(self) -> None:
         ptx.fence_for_async_proxy()

@@ -36,11 +36,15 @@ class Cores(Protocol):
     """An architecture's tensor cores, as the eight warps use them together. A result is theirs to represent."""
 
     strip: Int32  # which 16 rows of a result this warp has
+    registers: tuple[int, int]  # for a thread of theirs, and of the helpers
 
     def begin(self, barriers: list[Barriers], cluster: int) -> None:
         """For every thread of the cluster, like `end`."""
 
     def end(self, cluster: int) -> None: ...
+
+    def zero(self) -> Int32 | int:
+        """Where the assembler would spill what it derives ahead of a loop, one that it cannot see through."""
 
     def sync_rows(self) -> None:
         """Hands the rows that the warps wrote to `multiply`."""

@@ -39,7 +39,7 @@ from flashnorm.device.norm import Statistics
 from flashnorm.device.pieces import Source, add
 from flashnorm.device.tiles import SMEM_CAPACITY, WARP_ROWS, GlobalRows, Tile
 
-REGISTERS = (120, 120, 96, 96, 48)
+REGISTERS = (120, 120, 112, 96, 32)
 SLOTS, MOST_QUERY_STAGES, BARRIER_BYTES = 3, 6, 512
 
 
@@ -240,19 +240,15 @@ class Cta(ForwardCta):
     def finish_strip(self, work: Work, tile: Int32, use: Int32, strip: Int32) -> None:
         """The results leave through their own rows of the query's buffer."""
         variant, norm, place = self.variant, self.norms[OUT], self.place_of(work, tile, strip)
-        rows, x = self.query_tile(use).warp_rows(strip), self.products.attended(use, strip, at_once=2)
+        rows, x = self.query_tile(use).warp_rows(strip), self.products.attended(use, strip)
+        pieces = range(rows.pieces)
         if variant.inner_residual and not self.seeds:
-            output = self.products.output(use, strip)
-            output.write(add(x(j), rows.piece(j)) for j in range(rows.pieces))
-            mma.wait_for_writes()
-            x = output.source()
+            x = self.products.output(use, strip).hold(map(add, map(x, pieces), map(rows.piece, pieces)))
         if variant.outer_residual:
             cute.arch.sync_warp()
             rows.start_copy_from(GlobalRows.of(self.mQ, *place))
         statistics = self.measure(OUT, x, self.saved(work, tile, strip), use, strip)
-        results = (
-            x(j) if norm is None or statistics is None else norm.apply(j, x(j), statistics) for j in range(rows.pieces)
-        )
+        results = (x(j) if norm is None or statistics is None else norm.apply(j, x(j), statistics) for j in pieces)
         if variant.outer_residual:
             tiles.wait_for_copies()
             results = (add(piece, rows.piece(j)) for j, piece in enumerate(results))

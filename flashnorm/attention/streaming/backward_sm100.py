@@ -21,7 +21,7 @@ from flashnorm.device.pieces import Piece
 from flashnorm.device.tiles import WARP_ROWS
 
 MOVING, HELPING = WARPS, WARPS + 4  # the first warps
-REGISTERS = (184, 184, 88, 56)
+REGISTERS = (176, 176, 88, 72)
 
 
 class Cta(BackwardCta):
@@ -75,8 +75,7 @@ class Cta(BackwardCta):
                 self.start_products(use)
             if use > 0:
                 self.start_gradients(use - 1)
-        if steps > 0:
-            self.free.wait(steps - 1)  # no arrival may be on its way when the CTA exits
+        self.free.wait_for_all_before(steps)
 
     @cute.jit
     def start_products(self, use: Int32) -> None:

@@ -1,12 +1,12 @@
 """The streaming forward kernel's buffers, its schedule, and the warps that feed the others, on both architectures.
 
 A CTA takes one tile of queries after another. One warp loads K and V into a ring. Three or four normalise and turn Q,
-and K and V if they are done on load. The first of those also draws the tiles, a step ahead, and loads Q.
+and K and V if they are done on load. One draws the tiles, a step ahead, and loads Q.
 """
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import cutlass
@@ -25,7 +25,7 @@ from flashnorm.device.barriers import Barriers
 from flashnorm.device.control import Invariant, when
 from flashnorm.device.dtypes import DSL_DTYPES, stand_in, stand_in_rows
 from flashnorm.device.jagged import rows_first
-from flashnorm.device.pieces import Piece, add
+from flashnorm.device.pieces import Piece, Source, add
 from flashnorm.device.ptx import divide
 from flashnorm.device.records import Record
 from flashnorm.device.tiles import SMEM_CAPACITY, WARP_ROWS, GlobalRows, Tile
@@ -167,9 +167,6 @@ class ForwardCta(Invariant):
         queries = self.published, self.query_loaded, self.query_ready, self.query_free
         return list(dict.fromkeys([*queries, self.loaded, self.ready, self.free, self.unsealed]))
 
-    def is_preparing(self) -> Boolean:
-        return (self.helper == 0) | (self.variant.helpers_take_queries or self.variant.keys_on_load)
-
     def work(self, tile: Int32) -> Work:
         return self.first_record.nth(divide(tile, self.records)[1])
 
@@ -213,30 +210,40 @@ class ForwardCta(Invariant):
     def save_rows(rows: tiles.WarpRows, tensor: cute.Tensor, place: tuple[Int32, Int32, Int32, Int32]) -> None:
         when(tensor.shape[0] > 0, lambda: rows.copy_to(GlobalRows.of(tensor, *place)))
 
-    def finish_rows(self, tile: Int32, block: Int32, attended: list[Piece]) -> None:
-        """The results leave through their own rows of the query's buffer."""
+    def finish_rows(
+        self, tile: Int32, block: Int32, attended: Callable[[], Source], hold: Callable[[Iterable[Piece]], Source]
+    ) -> None:
+        """`attended` reads `p @ v`, and `hold` keeps pieces for later walks. The results leave through their own rows of
+        the query's buffer."""
         variant = self.variant
         rows, place = self.query_tile(tile).warp_rows(block), self.query_place(tile, block)
         keeps = keeps_attended(
             variant.norms[OUT] is not None, variant.softmax, variant.inner_residual or variant.outer_residual
         )
+        pieces = range(rows.pieces)
         if variant.softmax:
             kept = self.tensors.remainders
-            when(kept.shape[0] > 0, lambda: remainders.store(attended, self.dtype, GlobalRows.of(kept, *place)))
-        pieces: list[Piece] = []
-        for j, piece in enumerate(attended):
-            pieces.append(add(piece, rows.piece(j)) if variant.inner_residual else piece)
+            destination = functools.partial(GlobalRows.of, kept, *place)
+            when(kept.shape[0] > 0, lambda: remainders.store([*map(attended(), pieces)], self.dtype, destination()))
+
+        def with_residual(j: int, piece: Piece) -> Piece:
+            total = add(piece, rows.piece(j)) if variant.inner_residual else piece
             if keeps:
                 rows.put(j, tiles.pack_piece(piece, self.dtype))
+            return total
+
+        x = attended()
+        if keeps or variant.inner_residual:
+            x = hold(map(with_residual, pieces, map(x, pieces)))
         if keeps:
             cute.arch.sync_warp()
             self.save_rows(rows, self.tensors.attended, place)
         if variant.outer_residual:
             rows.start_copy_from(GlobalRows.of(self.tensors.q, *place))
-        results = iter(pieces)
+        results: Iterable[Piece] = map(x, pieces)
         if (norm := self.norms(tile)[OUT]) is not None:
-            statistics = norm.statistics(pieces.__getitem__)
-            results = (norm.apply(j, piece, statistics) for j, piece in enumerate(pieces))
+            statistics = norm.statistics(x)
+            results = (norm.apply(j, x(j), statistics) for j in pieces)
         if variant.outer_residual:
             tiles.wait_for_copies()
             results = (add(piece, rows.piece(j)) for j, piece in enumerate(results))
@@ -298,22 +305,22 @@ class ForwardCta(Invariant):
     # The warps that prepare
 
     @cute.jit
-    def prepare(self) -> None:
+    def prepare(self, draws: Boolean | bool, transforms: cutlass.Constexpr[bool] = True) -> None:
         tile, item, warps = Int32(0), Int32(0), self.roles.preparing
-        if self.helper == 0:
+        if draws:
             self.publish(tile, cute.arch.block_idx()[0])
         blocks = self.blocks_of(tile)
         while blocks > 0:
-            if self.helper == 0:
+            if draws:
                 self.load_queries(tile)
                 self.publish(tile + 1, self.draw())
-            if const_expr(self.variant.helpers_take_queries):
+            if const_expr(transforms and self.variant.helpers_take_queries):
                 self.query_loaded.wait(tile)
-                # The warp that also draws tiles gets the smallest share.
+                # The first, which on Hopper also draws the tiles, gets the smallest share.
                 for part in cutlass.range(warps - 1 - self.helper, self.variant.rows // WARP_ROWS, warps, unroll=1):
                     self.transform_queries(tile, part)
                 self.query_ready.arrive(tile)
-            if const_expr(self.variant.keys_on_load):
+            if const_expr(transforms and self.variant.keys_on_load):
                 for block in cutlass.range(blocks, unroll=1):
                     self.transform_keys(K, tile, block, item)
                     self.transform_keys(V, tile, block, item + 1)

@@ -1,10 +1,12 @@
-"""The streaming forward kernel on Blackwell. `attention/forward_sm100.py` has the warps' roles."""
+"""The streaming forward kernel on Blackwell. `attention/forward_sm100.py` has the warps' roles; warp 19 draws the
+tiles and loads Q."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import cutlass
-from cutlass import Int32, cute
+from cutlass import Int32, const_expr, cute
 
 from flashnorm.attention.forward_sm100 import (
     FINISHING,
@@ -22,9 +24,8 @@ from flashnorm.attention.parts import SavedStatistics
 from flashnorm.attention.streaming.forward import ForwardCta, ForwardKernel, Roles
 from flashnorm.attention.streaming.variant import ForwardVariant
 from flashnorm.device import mma_sm100 as mma
-from flashnorm.device import tiles
 
-REGISTERS = (112, 112, 128, 88, 40)
+REGISTERS = (112, 112, 96, 120, 40)
 
 
 class Cta(ForwardCta):
@@ -49,8 +50,8 @@ class Cta(ForwardCta):
             self.for_each_tile(self.finish)
         elif self.warp < LOADING:
             mma.set_registers(REGISTERS, 3)
-            if self.is_preparing():
-                self.prepare()
+            if const_expr(self.variant.helpers_take_queries or self.variant.keys_on_load):
+                self.prepare(draws=False)
         else:
             mma.set_registers(REGISTERS, 4)
             if self.warp == LOADING:
@@ -60,6 +61,7 @@ class Cta(ForwardCta):
             elif self.warp == SUMMING:
                 self.products.weights_free.wait_for_all_before(self.for_each_tile(self.start_values))
             else:
+                self.prepare(draws=True, transforms=False)
                 self.zero_unowned_rows()
         self.products.memory.end()
 
@@ -113,8 +115,8 @@ class Cta(ForwardCta):
         self.query_free.arrive(tile)
 
     def finish_strip(self, tile: Int32, strip: Int32) -> None:
-        pieces = self.variant.head_dim // tiles.PIECE_COLUMNS
-        self.finish_rows(tile, strip, [*map(self.products.attended(tile, strip, pieces), range(pieces))])
+        attended = functools.partial(self.products.attended, tile, strip)
+        self.finish_rows(tile, strip, attended, self.products.output(tile, strip).hold)
 
 
 class StreamingForward(ForwardKernel):

@@ -128,7 +128,7 @@ class Attending(Invariant):
 
     def finish_tile(self, tile: Int32, factors: list[Float32] | None) -> None:
         attended = [x if factors is None else scale_rows(x, factors) for x in tiles.read_accumulator(self.output)]
-        self.cta.finish_rows(tile, self.cta.warp, attended)
+        self.cta.finish_rows(tile, self.cta.warp, lambda: attended.__getitem__, lambda x: list(x).__getitem__)
         self.cta.query_free.arrive(tile)
 
 
@@ -149,8 +149,8 @@ class Cta(ForwardCta):
             if self.warp == self.roles.finishing:
                 self.load_keys()
                 self.zero_unowned_rows()
-            elif self.is_preparing():
-                self.prepare()
+            elif (self.helper == 0) | (self.variant.helpers_take_queries or self.variant.keys_on_load):
+                self.prepare(draws=self.helper == 0)
         else:
             cute.arch.setmaxregister_increase(self.variant.registers[0])
             Attending(self).run()
