@@ -12,7 +12,9 @@ from benchmarks.attention import LLM, POOLING, VIT, Shape, plain_norm_rope, soft
 from benchmarks.report import MODES
 from benchmarks.workload import EPS, OURS, compiled
 from flashnorm.attention.streaming import plan
+from flashnorm.attention.streaming.variant import HEAD_DIMS
 from flashnorm.gemm import plan as linear_plan
+from flashnorm.runtime import gpu
 
 Table = dict[str, dict[str, float]]
 _BARE = {"flashnorm": "own bare: flashnorm", "flash-attn": "bare: flash-attn"}
@@ -20,7 +22,7 @@ _BARE = {"flashnorm": "own bare: flashnorm", "flash-attn": "bare: flash-attn"}
 
 def head_sizes() -> Table:
     table = {}
-    for head_dim in (64, 96, 128, 256):
+    for head_dim in HEAD_DIMS[gpu.generation(0)]:
         workload = softmax(LLM._replace(head_dim=head_dim), everywhere=False)
         row = table[str(head_dim)] = {}
         for mode in MODES:

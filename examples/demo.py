@@ -11,7 +11,7 @@ device = "cuda" if torch.cuda.is_available() else "cpu"
 if on_hopper:
     print(f"Running the fused kernels on {torch.cuda.get_device_name()}. The first run compiles them.")
 elif device == "cuda":
-    print(f"{torch.cuda.get_device_name()} is no Hopper GPU: composing the block from PyTorch's ops.")
+    print(f"{torch.cuda.get_device_name()} is no Hopper GPU: taking the default route for it.")
 else:
     print("No GPU: running the plain PyTorch reference on the CPU.")
 

@@ -41,7 +41,7 @@ def gradients(route: str, dtype: torch.dtype) -> tuple[torch.Tensor, ...]:
 
 exact, plain = gradients("reference", torch.float64), gradients("reference", torch.bfloat16)
 ours = gradients("fused" if on_hopper else "auto", torch.bfloat16)
-print(f"bf16 on {'the fused kernels' if on_hopper else 'the fallback, for want of a Hopper GPU'}:")
+print(f"bf16 on {'the fused kernels' if on_hopper else 'the default route, for want of a Hopper GPU'}:")
 print(f"  {'gradient of':<12}{'flashnorm':>11}{'plain':>11}")
 for name, truth, *candidates in zip(NAMES, exact, ours, plain, strict=True):
     our_error, plain_error = (float((x - truth).norm() / truth.norm()) for x in candidates)

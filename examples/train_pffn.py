@@ -67,7 +67,7 @@ def main() -> None:
     device = "cuda" if torch.cuda.is_available() else "cpu"
     on_hopper = device == "cuda" and torch.cuda.get_device_capability() == (9, 0)
     if not on_hopper:
-        print("No Hopper GPU: both runs are unfused.")
+        print("No Hopper GPU: the first run takes the default route, which may be unfused too.")
     fused, unfused = train("fused" if on_hopper else "auto", device, steps), train("reference", device, steps)
     print(f"{'steps':>9}{'fused':>9}{'unfused':>9}")
     for tenth, (a, b) in enumerate(zip(fused.tolist(), unfused.tolist(), strict=True), 1):

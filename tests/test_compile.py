@@ -1,4 +1,4 @@
-"""Every kernel family compiles for Hopper with no spills, no serialised MMA and no barrier warning."""
+"""Every kernel family compiles for Hopper and Blackwell with no spills, no serialised MMA and no barrier warning."""
 
 import os
 import re
@@ -11,7 +11,7 @@ import torch
 
 import flashnorm
 from flashnorm.runtime import cache
-from flashnorm.verify.linear_problems import LinearProblem
+from flashnorm.verify.linear_problems import BranchesProblem, LinearProblem
 from flashnorm.verify.problems import NormRopeProblem, Problem, RandomNorm, RandomRope, everywhere, pffn, qk_norm
 from tests.linear_problems import routed
 from tests.problems import AFFINE_LAYER, RESIDUALS
@@ -46,6 +46,7 @@ PROBLEMS = {
     "layernorm-linear": (LinearProblem("norm_linear", 9, 264, (256,), AFFINE_LAYER, FP16, bias=True), "Fold|PreNorm"),
     "linear-norm": (LinearProblem("linear_norm", 9, 2048, (4096,), AFFINE_LAYER, bias=True, residual=True), "Norm"),
     "linear-norm-linear": (LinearProblem("linear_norm_linear", 9, 512, (512, 512), RandomNorm("layer")), "Norm"),
+    "branches": (BranchesProblem("linear_norm_linear", 9, 256, (256, 512), RMS, bias=True), "Sum$|Gradient$"),
     "40-heads": (
         NormRopeProblem(40, 128, 9, 0, norms={"q": WIDE_LAYER}, ropes={"q": RandomRope(interleaved=True)}),
         "Norm",
@@ -53,16 +54,35 @@ PROBLEMS = {
 }
 
 # With every option on at once, this backward parks one scalar for the length of a sequence.
-SPILLED_BYTES = {"everything-128": 4}
+SPILLED_BYTES = {("everything-128", "sm_90a"): 4}
+
+# One of each Blackwell kernel, for every run; the sweep has the rest.
+EVERY_RUN = {"sm_90a": PROBLEMS, "sm_100a": ("pffn", "dit-packed", "rms-linear"), "sm_103a": ("pooling",)}
+CASES = [
+    pytest.param(name, architecture, marks=() if name in usual else [pytest.mark.sweep, pytest.mark.emulated])
+    for architecture, usual in EVERY_RUN.items()
+    for name, (problem, _) in PROBLEMS.items()
+    if architecture == "sm_90a" or getattr(problem, "head_dim", 64) in (64, 128)
+]
+# setmaxnreg waits for ever for registers that a kernel was not launched with. By its name, on Blackwell:
+LAUNCH_REGISTERS = {
+    "resident_forward": 96,
+    "streaming_forward": 96,
+    "streaming_backward": 128,
+    "pre_norm": 128,
+    "resident_backward": 168,
+    "post_norm": 168,
+}
 
 
 def compile_kernels(name, folder, architecture="sm_90a"):
+    from tests.emulator import routes  # noqa: PLC0415
     from tests.emulator.machine import Settings  # noqa: PLC0415
-    from tests.emulator.routes import emulated_gpu  # noqa: PLC0415
 
     problem, pattern = PROBLEMS[name]
     with (
-        emulated_gpu(Settings(multiprocessors=132, architecture=architecture)),
+        mock.patch.object(routes, "ARCHITECTURE", architecture),
+        routes.emulated_gpu(Settings(multiprocessors=132)),
         routed(fused=True),
         mock.patch.object(cache, "launch") as launch,
     ):
@@ -72,10 +92,10 @@ def compile_kernels(name, folder, architecture="sm_90a"):
             cache.compile_kernel(*kernel, architecture, f"--keep-cubin --dump-dir {folder}")
 
 
-@pytest.mark.parametrize("name", PROBLEMS)
-def test_compiles_cleanly(name, tmp_path):
+@pytest.mark.parametrize(("name", "architecture"), CASES)
+def test_compiles_cleanly(name, architecture, tmp_path):
     # The compiler reads its options once, and reports on the process's own stderr.
-    program = f"from tests.test_compile import compile_kernels; compile_kernels({name!r}, {str(tmp_path)!r})"
+    program = f"from tests.test_compile import compile_kernels; compile_kernels{name, str(tmp_path), architecture}"
     environment = os.environ | {"CUTE_DSL_COMPILER_OPT": "warnings{nvvm} remarks{ptx}"}
     child = subprocess.run(
         [sys.executable, "-c", program], env=environment, capture_output=True, text=True, check=False
@@ -84,6 +104,10 @@ def test_compiles_cleanly(name, tmp_path):
     assert child.returncode == 0, report
     spilled = [int(count) for count in re.findall(r"(\d+) bytes spill stores", report)]
     assert len(spilled) >= 2, report
-    assert sum(spilled) <= SPILLED_BYTES.get(name, 0), report
+    assert sum(spilled) <= SPILLED_BYTES.get((name, architecture), 0), report
     assert "Performance Loss" not in report
     assert "warning[" not in report
+    if architecture != "sm_90a":
+        used = re.findall(r"function 'kernel_cutlass_([a-z_]+?)_flash.*?Used (\d+) registers", report)
+        assert len(used) == len(spilled), report
+        assert all(int(count) == LAUNCH_REGISTERS.get(kernel, int(count)) for kernel, count in used), used

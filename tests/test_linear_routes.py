@@ -9,10 +9,10 @@ import torch
 import flashnorm
 from flashnorm.gemm import plan, route
 from flashnorm.runtime import gpu
+from flashnorm.verify.checks import LINEAR_CHECKS, RACES, kernels_of
 from flashnorm.verify.linear_problems import LinearProblem
-from flashnorm.verify.runner import LINEAR_CHECKS
 from tests.linear_problems import LAYER, RMS, each_linear, routed
-from tests.problems import OurOperators, leaves_of
+from tests.problems import OurOperators, each, leaves_of
 
 ROWWISE = ["norm_rope", "norm_rope_backward"]
 
@@ -21,7 +21,8 @@ ROWWISE = ["norm_rope", "norm_rope_backward"]
 def hopper_on_meta(monkeypatch):
     """Meta tensors run the fake implementations and the autograd formulas."""
     monkeypatch.setattr(gpu, "_properties", lambda index: SimpleNamespace(major=9, minor=0, multi_processor_count=132))
-    monkeypatch.setattr("flashnorm.gemm.interface.choose_route", lambda x, obstacle: obstacle() or "fused")
+    for module in ("interface", "branches"):
+        monkeypatch.setattr(f"flashnorm.gemm.{module}.choose_route", lambda x, obstacle: obstacle() or "fused")
 
 
 def operators_of(problem):
@@ -55,10 +56,16 @@ def test_which_kernels_serve_a_call(call, operators):
     assert operators_of(LinearProblem(*call)) == operators
 
 
-@pytest.mark.parametrize("name", LINEAR_CHECKS)
-def test_verify_reaches_the_fused_kernels(name):
-    problem = LINEAR_CHECKS[name]
-    assert (problem.function in operators_of(problem)) == (problem.rows > 9)
+@pytest.mark.parametrize(("major", "multiprocessors"), [(9, 132), (10, 148), (10, 160)])
+@each({**LINEAR_CHECKS, **{f"race-{name}": x for name, x in RACES.items() if isinstance(x, LinearProblem)}})
+def test_verify_reaches_the_fused_kernels(problem, major, multiprocessors, monkeypatch):
+    properties = SimpleNamespace(major=major, minor=0, multi_processor_count=multiprocessors)
+    monkeypatch.setattr(gpu, "_properties", lambda index: properties)
+    with flashnorm.backend("fused"):
+        operators = set(operators_of(problem))
+    expected = {"branches": {"linears", "joined_branches", "linear_sum"}, "row-wise": set(ROWWISE)}
+    expected["norm_linear"] = {"norm_linear", "norm_linear_backward"}
+    assert operators >= expected.get(kernels_of(problem), {problem.function})
 
 
 @pytest.mark.parametrize("width", [0, 100, 16392])

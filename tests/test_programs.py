@@ -11,8 +11,11 @@ from pathlib import Path
 import pytest
 import torch
 
+from flashnorm.runtime import gpu
+
 ROOT = Path(__file__).parent.parent
-ON_HOPPER = torch.cuda.is_available() and torch.cuda.get_device_capability() == (9, 0)
+HAS_KERNELS = gpu.missing() is None
+ON_HOPPER = HAS_KERNELS and not gpu.is_blackwell(0)
 
 
 def python(*arguments, **options):
@@ -54,10 +57,11 @@ def test_the_comparison_with_flash_attn():
     assert child.returncode == 0, child.stdout + child.stderr
 
 
-@pytest.mark.skipif(not ON_HOPPER, reason="needs a Hopper GPU")
+@pytest.mark.skipif(not HAS_KERNELS, reason="needs a Hopper or Blackwell GPU")
 @pytest.mark.parametrize(("limit", "status", "words"), [("300", 0, "1 passed"), ("0.1", 1, "no result after 0.1 s")])
-def test_verify_and_its_time_limit(limit, status, words):
-    child = python("-m", "flashnorm", "verify", "--only", "pffn", "--timeout", limit)
+def test_verify_and_its_time_limit(limit, status, words, tmp_path):
+    environment = os.environ | {"FLASHNORM_CACHE_DIR": str(tmp_path)}  # a failure must not go on record
+    child = python("-m", "flashnorm", "verify", "--only", "pffn", "--timeout", limit, env=environment)
     assert (child.returncode, words in child.stdout) == (status, True), child.stdout + child.stderr
 
 

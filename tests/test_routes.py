@@ -14,8 +14,8 @@ from flashnorm import reference
 from flashnorm.attention import composed, route
 from flashnorm.runtime import gpu, routes
 from flashnorm.spec import AttentionOptions, Packing
+from flashnorm.verify.checks import CHECKS
 from flashnorm.verify.problems import Problem, RandomNorm, RandomRope, everywhere, pffn, qk_norm
-from flashnorm.verify.runner import CHECKS
 from tests.problems import OurOperators, leaves_of
 
 X = torch.ones(1, 2, 1, 4)

@@ -5,13 +5,14 @@ import operator
 from torch import Tensor
 
 from flashnorm import reference
-from flashnorm.attention import ops
+from flashnorm.attention import composed, ops
 from flashnorm.attention.call import flatten
 from flashnorm.attention.features import OUT, K, Q, V
 from flashnorm.attention.resident.variant import MAX_CLUSTER, MAX_KEYS
 from flashnorm.attention.streaming.variant import HEAD_DIMS
 from flashnorm.rowwise.ops import common_obstacle, norm_rope, width_obstacle
-from flashnorm.runtime import gpu
+from flashnorm.runtime import gpu, trust
+from flashnorm.runtime.routes import without_autocast
 from flashnorm.spec import AttentionOptions, Norm, Packing, Rope
 
 
@@ -43,9 +44,27 @@ def obstacle(q: Tensor, k: Tensor, options: AttentionOptions) -> str | None:
     return None
 
 
+def _in_passes(q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions, packing: Packing | None) -> Tensor:
+    """The row-wise kernels, around a peer's attention."""
+    cu_q, cu_k = (None, None) if packing is None else (packing.cu_seqlens_q, packing.cu_seqlens_k)
+
+    def step(x: Tensor, norm: Norm | None, rope: Rope | None, cu: Tensor | None, plus: Tensor | None = None) -> Tensor:
+        if norm is None and rope is None:
+            return reference.owned_rows(x if plus is None else x + plus, cu)
+        return norm_rope(x, norm, rope, cu, plus)
+
+    q1, k1 = step(q, options.q_norm, options.q_rope, cu_q), step(k, options.k_norm, options.k_rope, cu_k)
+    with without_autocast(q):
+        out = composed.fastest_core(q1, k1, step(v, options.v_norm, None, cu_k), options, packing)
+    out = out + q1 if options.inner_residual else out
+    return step(out, options.out_norm, None, cu_q, q if options.outer_residual else None).contiguous()
+
+
 def attend(q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions, packing: Packing | None) -> Tensor:
     """A resident cluster holds up to 8 query heads, and any other CTA one. A norm that spans more runs on its own."""
     resident = _is_resident(k, operator.index(q.shape[-1]), packing)
+    if not trust.allows(q.device.index, trust.attention_kernels(resident, operator.index(q.shape[-1]))):
+        return _in_passes(q, k, v, options, packing)
     query_heads = MAX_CLUSTER if resident else 1
     cu_q, cu_k = (None, None) if packing is None else (packing.cu_seqlens_q, packing.cu_seqlens_k)
     inputs, ropes = [q, k, v], [options.q_rope, options.k_rope, None]

@@ -40,7 +40,7 @@ class Pipeline(Ring):
             mma.fence_after_sync()
             self._start(number, self.loaded.index(use), step > 0)
             if cutlass.const_expr(read is not None):
-                read.wait(use)  # type: ignore[union-attr]
+                read.wait(use)
             mma.commit(self.free, use, self.cluster)
         mma.commit(self.done, number)
 

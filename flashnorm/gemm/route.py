@@ -12,7 +12,7 @@ from flashnorm.gemm import ops, plan
 from flashnorm.gemm.variant import MOST_WEIGHTS
 from flashnorm.rowwise.ops import common_obstacle, norm_rope
 from flashnorm.rowwise.variant import MAX_WIDTH
-from flashnorm.runtime import gpu
+from flashnorm.runtime import gpu, trust
 from flashnorm.runtime.library import wants_gradient
 from flashnorm.spec import Norm
 
@@ -44,6 +44,11 @@ def _epilogue_pays(x: Tensor, rows: int, depth: int, width: int, saved_passes: i
 
 def _post_norm_pays(x: Tensor, sizes: list[int], adds_residual: bool) -> bool:
     return _epilogue_pays(x, sizes[0], sizes[1], sizes[2], 4 if adds_residual else 2)
+
+
+def _allowed(x: Tensor, kernels: str) -> bool:
+    """Asked last, so that a call which would not be fused anyway warns of nothing."""
+    return trust.allows(x.device.index, kernels)
 
 
 def _fields(norm: Norm) -> tuple[Any, ...]:
@@ -85,7 +90,7 @@ def norm_linear(
 ) -> tuple[list[Tensor], Tensor]:
     """Also returns `x`: `carried`, if that is asked for and gains anything."""
     sizes = _sizes(x, weights)
-    if sizes is None or not _pre_norm_pays(x, norm, *sizes):
+    if sizes is None or not (_pre_norm_pays(x, norm, *sizes) and _allowed(x, "norm_linear")):
         normalised = _normalise(x, norm)
         return [F.linear(normalised, weight, bias) for weight, bias in zip(weights, biases, strict=True)], x
     arguments = _rows(x), *ops.in_slots(weights), *ops.in_slots(biases), *_fields(norm)
@@ -95,10 +100,14 @@ def norm_linear(
     return [_shaped(result, x) for result in results[: len(weights)]], carried(x, results[-1]) if taps else x
 
 
+def _sum_pays(x: Tensor, rows: int, depth: int, width: int, terms: int) -> bool:
+    return _epilogue_pays(x, rows, depth, width, saved_passes=2 * terms) and _allowed(x, "branches")
+
+
 def linears(x: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor | None]) -> tuple[list[Tensor], Tensor]:
     """The same with no norm."""
     sizes = _sizes(x, weights) if wants_gradient([x]) and len(weights) <= MOST_WEIGHTS else None
-    if sizes is None or not _epilogue_pays(x, sizes[0], sum(sizes[2:]), sizes[1], saved_passes=2 * len(weights)):
+    if sizes is None or not _sum_pays(x, sizes[0], sum(sizes[2:]), sizes[1], len(weights)):
         return [F.linear(x, weight, bias) for weight, bias in zip(weights, biases, strict=True)], x
     results = ops.linears(_rows(x), *ops.in_slots(weights), *ops.in_slots(biases))
     return [_shaped(result, x) for result in results[: len(weights)]], carried(x, results[-1])
@@ -106,7 +115,7 @@ def linears(x: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor | None
 
 def linear_plus(x: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor) -> Tensor:
     sizes = _sizes(x, [weight])
-    if sizes is None or not _epilogue_pays(x, sizes[0], sizes[1], sizes[2], saved_passes=2):
+    if sizes is None or not _sum_pays(x, sizes[0], sizes[1], sizes[2], 1):
         return F.linear(x, weight, bias) + residual
     return _shaped(ops.linear_sum(_rows(residual), bias, *ops.in_slots([_rows(x)]), *ops.in_slots([weight])), x)
 
@@ -116,7 +125,9 @@ def linear_norm(
 ) -> tuple[Tensor, Tensor | None]:
     """`late` puts the residual after the norm."""
     sizes = _sizes(x, [weight])
-    if sizes is None or not _post_norm_pays(x, sizes, residual is not None and not late):
+    if sizes is None or not (
+        _post_norm_pays(x, sizes, residual is not None and not late) and _allowed(x, "linear_norm")
+    ):
         h = F.linear(ops.for_cublas(x), weight, bias)
         h = h if late or residual is None else h + residual
         return _normalise(h, norm, residual if late else None), h
@@ -137,7 +148,12 @@ def joined_branches(
 ) -> tuple[list[Tensor], Tensor]:
     """`linear_norm`, then `linears`."""
     arguments = _rows(x), weights[0], biases[0], _rows(residual), weights[1], biases[1], *_fields(norm)
-    if len(weights) == 2 and wants_gradient(arguments) and _regrouping_pays(x, weights, True):
+    if (
+        len(weights) == 2
+        and wants_gradient(arguments)
+        and _regrouping_pays(x, weights, True)
+        and _allowed(x, "branches")
+    ):
         out, normalised, _, _ = ops.joined_branches(True, True, *arguments)
         return [_shaped(out, x)], _shaped(normalised, x)
     return linears(linear_norm(x, weights[0], biases[0], norm, residual, False, False)[0], weights[1:], biases[1:])
@@ -151,7 +167,7 @@ def linear_norm_linear(
     residual: Tensor | None,
     wants_prenorm: bool,
 ) -> tuple[Tensor, Tensor | None]:
-    if not _regrouping_pays(x, weights, residual is not None):
+    if not (_regrouping_pays(x, weights, residual is not None) and _allowed(x, "linear_norm_linear")):
         normalised, h = linear_norm(x, weights[0], biases[0], norm, residual, False, wants_prenorm)
         return F.linear(normalised, weights[1], biases[1]), h
     arguments = _rows(x), weights[0], biases[0], _rows(residual), weights[1], biases[1], *_fields(norm)

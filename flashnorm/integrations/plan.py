@@ -12,7 +12,7 @@ from flashnorm.attention.streaming.variant import HEAD_DIMS
 from flashnorm.integrations import masks, modules
 from flashnorm.integrations.families import Branch, Family
 from flashnorm.integrations.modules import find
-from flashnorm.runtime import gpu
+from flashnorm.runtime import gpu, trust
 from flashnorm.runtime.routes import HALF_DTYPES, autocast_dtype, current_backend
 
 # Below so many values in a layer's input, the host's time for our calls outweighs what the GPU saves.
@@ -132,6 +132,10 @@ def _attention_obstacle(layer: nn.Module, family: Family, inputs: dict[str, Any]
     x, size = inputs["hidden_states"], find(layer, family.head_dim)
     if x.is_cuda and size not in HEAD_DIMS[gpu.generation(x.device.index)]:
         return f"there is no kernel for head size {size}"
+    if x.is_cuda and not trust.allows(
+        x.device.index, trust.attention_kernels(x.shape[1] <= MAX_KEYS.get(size, 0), size)
+    ):
+        return "`python -m flashnorm verify` has not switched its kernel on for this GPU"
     sequences = sequences_of(inputs)
     if sequences.padded and attention.is_causal and implementation == "eager":
         return "eager attention gives padding that sees no key the mean of all values"

@@ -10,7 +10,7 @@ from torch.autograd import forward_ad
 from flashnorm import reference
 from flashnorm.rowwise import launch
 from flashnorm.rowwise.variant import MAX_ROWS, Layout
-from flashnorm.runtime import gpu
+from flashnorm.runtime import gpu, trust
 from flashnorm.runtime.library import Operator
 from flashnorm.runtime.routes import runs_while_tracing
 from flashnorm.spec import Norm, NormCode, Rope, RopeCode
@@ -63,6 +63,8 @@ def common_obstacle(x: Tensor, row_dimensions: int = 2) -> str | None:
     """Why no kernel at all can take `x`, or None. A token is its last `row_dimensions`."""
     if (reason := gpu.unsupported(x.device.index)) is not None:
         return reason
+    if not trust.allows(x.device.index, trust.ROWWISE):
+        return "the row-wise kernels failed `python -m flashnorm verify` on this GPU"
     if forward_ad._current_level >= 0:
         # An operator would drop the tangents without a word.
         return "the kernels have no forward-mode derivative"

@@ -4,8 +4,11 @@ import dataclasses
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
+from flashnorm import reference
+from flashnorm.gemm import branches
 from flashnorm.spec import Norm
 from flashnorm.verify.problems import RandomNorm, Tensors, is_differentiable
 
@@ -77,3 +80,23 @@ class LinearProblem:
         gradients = torch.autograd.grad(list(results.values()), list(leaves.values()), upstreams)
         detached = {name: out.detach() for name, out in results.items()}
         return detached | {f"d{name}": gradient for name, gradient in zip(leaves, gradients, strict=True)}
+
+
+class BranchesProblem(LinearProblem):
+    """What `patch` makes of a BERT layer's linear layers, as "linear_norm_linear" with x as wide as the norm."""
+
+    def call(self, library: Any, tensors: Tensors) -> tuple[Tensor, ...]:
+        x, weights = tensors["x"], [tensors["weight0"], tensors["weight1"]]
+        biases = [tensors.get("bias0"), tensors.get("bias1")]
+        norm = Norm(self.norm.kind, tensors.get("norm_weight"), tensors.get("norm_bias"))
+        if library is reference:
+            first = reference.linear_norm(F.linear(x, weights[0]), weights[0], biases[0], norm=norm, residual=x)
+            assert isinstance(first, Tensor)
+            return (F.linear(F.linear(first, weights[1], biases[1]), weights[1].T) + first,)
+        (opened,), residual = branches.open_branch(x, weights[:1], [None], None)
+        (hidden,), residual = branches.join_branches(opened, weights, biases, residual, norm)
+        return (branches.close_branch(hidden, weights[1].T, None, residual, None, norm_first=False),)
+
+    def tensors(self, device: str, seed: int = 0) -> Tensors:
+        tensors = super().tensors(device, seed)
+        return tensors | {"out0_upstream": tensors["x"].flip(0)}

@@ -1,6 +1,7 @@
 """`python -m flashnorm verify`. Each check has a process of its own, so that a hang or a fault stays contained."""
 
 import os
+import statistics
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -8,81 +9,15 @@ from concurrent.futures import ThreadPoolExecutor
 import torch
 
 import flashnorm
-from flashnorm.runtime import gpu
+from flashnorm.runtime import gpu, trust
 from flashnorm.verify import accuracy
-from flashnorm.verify.linear_problems import LinearProblem
-from flashnorm.verify.problems import (
-    NormRopeProblem,
-    Problem,
-    RandomNorm,
-    RandomRope,
-    Runnable,
-    everywhere,
-    pffn,
-    qk_norm,
-)
+from flashnorm.verify.checks import ALL_CHECKS, RACES, checks_for, kernels_of
+from flashnorm.verify.problems import Tensors
 
-_QUERIES, _KEYS = (300, 1, 0, 129, 64, 1000, 77), (128, 5, 40, 0, 127, 128, 16)
-_LONG_KEYS = (700, 5, 40, 0, 129, 1000, 256)
-_WEIGHTED_RMS = RandomNorm("rms", weight=True)
-_AFFINE_LAYER = RandomNorm("layer", weight=True, bias=True, shape_with_heads=True, fp32=True)
-
-CHECKS = {
-    "pffn": pffn(4, _QUERIES, _KEYS, affine=False, tail=9),
-    "pffn-affine-8-heads": pffn(8, _QUERIES, _KEYS, affine=True),
-    "pffn-d64-fp16": pffn(3, 333, 256, affine=True, head_dim=64, dtype=torch.float16),
-    "vit": Problem(6, 64, 197, 197, batch=50, norms=everywhere(_WEIGHTED_RMS)),
-    "no-norms-causal-grouped": Problem(8, 128, _QUERIES, _KEYS, group=4, options={"causal": True}),
-    "layernorm-window-softcap": Problem(
-        4,
-        128,
-        150,
-        100,
-        group=2,
-        dtype=torch.float16,
-        norms=everywhere(_AFFINE_LAYER),
-        options={"window_size": (40, 7), "softcap": 5.0, "inner_residual": True, "outer_residual": True},
-    ),
-    "across-12-heads": Problem(
-        12,
-        64,
-        _QUERIES,
-        tuple(2 * keys for keys in _KEYS),
-        tail=3,
-        norms=everywhere(_AFFINE_LAYER._replace(across_heads=True)),
-        options={"activation": "silu", "outer_residual": True},
-    ),
-    "short-qk-norm-rope": qk_norm(4, _QUERIES, _KEYS, group=2, options={"causal": True}),
-    "long-qk-norm-rope": qk_norm(8, 1100, 1100, group=4, options={"causal": True}),
-    "long-packed-d64-window": qk_norm(4, _QUERIES, _LONG_KEYS, head_dim=64, tail=5, options={"window_size": (200, 9)}),
-    "long-d96-softcap": Problem(
-        3,
-        96,
-        700,
-        333,
-        dtype=torch.float16,
-        norms=everywhere(_AFFINE_LAYER),
-        ropes={"q": RandomRope(32, before_norm=True), "k": RandomRope(48, interleaved=True, batched=True, fp32=False)},
-        options={"softcap": 5.0, "inner_residual": True, "outer_residual": True},
-    ),
-    "long-d256": qk_norm(4, 600, 600, head_dim=256, group=2, options={"causal": True}),
-    "long-pffn": pffn(4, _QUERIES, _LONG_KEYS, affine=True),
-    "pooling": Problem(4, 128, 100, 3000, norms=everywhere(_WEIGHTED_RMS)),
-    "norm-rope": NormRopeProblem(8, 128, 1000, 0, norms={"q": _WEIGHTED_RMS}, ropes={"q": RandomRope()}),
-}
-# With enough rows that a whole Hopper GPU takes the fused kernels
-_ROWS, _LAYER = 50_001, RandomNorm("layer", weight=True, bias=True)
-LINEAR_CHECKS = {
-    "rms-linear": LinearProblem("norm_linear", _ROWS, 512, (512, 128, 128), _WEIGHTED_RMS),
-    "layernorm-linear-fp16": LinearProblem("norm_linear", _ROWS, 776, (1000,), _LAYER, torch.float16, bias=True),
-    "linear-layernorm": LinearProblem("linear_norm", _ROWS, 1024, (768,), _LAYER, bias=True, residual=True),
-    "linear-norm-linear": LinearProblem("linear_norm_linear", _ROWS, 256, (512, 256), RandomNorm("layer")),
-    "linear-norm-few-rows": LinearProblem("linear_norm", 9, 256, (4096,), _WEIGHTED_RMS),
-}
-ALL_CHECKS: dict[str, Runnable] = {**CHECKS, **LINEAR_CHECKS}
+_RUNS, _SPIN_CYCLES = 15, 8_000_000  # the spin lets the host queue a whole step
 
 
-def run_here(name: str) -> bool:
+def check_here(name: str) -> bool:
     problem = ALL_CHECKS[name]
     with flashnorm.backend("fused"):
         verdicts = accuracy.check(problem, problem.tensors("cuda"))
@@ -90,8 +25,27 @@ def run_here(name: str) -> bool:
     return all(verdict.passed for verdict in verdicts)
 
 
-def _run_apart(name: str, time_limit: float) -> tuple[bool, str]:
-    program = f"from flashnorm.verify.runner import run_here; raise SystemExit(not run_here({name!r}))"
+def race_here(kernels: str) -> bool:
+    """Prints the µs of a training step, fused and not. False if their results differ."""
+    problem, times = RACES[kernels], []
+    results: list[Tensors] = []
+    tensors = problem.tensors("cuda")
+    for run in range(2 * (_RUNS + 1)):
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        with trust.withheld() if run % 2 else flashnorm.backend("fused"):
+            torch.cuda._sleep(_SPIN_CYCLES)
+            start.record()
+            results = [*results[-1:], problem.run(flashnorm, tensors)]
+            end.record()
+        torch.cuda.synchronize()
+        times.append(1e3 * start.elapsed_time(end))
+    print(*(statistics.median(times[first::2]) for first in (2, 3)))
+    fused, unfused = results
+    return all(accuracy.Error.of(fused[name], x.double()).whole < 0.05 for name, x in unfused.items())
+
+
+def _apart(function: str, name: str, time_limit: float) -> tuple[bool, str]:
+    program = f"from flashnorm.verify import runner; raise SystemExit(not runner.{function}({name!r}))"
     try:
         child = subprocess.run(
             [sys.executable, "-c", program], capture_output=True, text=True, timeout=time_limit, check=False
@@ -101,19 +55,64 @@ def _run_apart(name: str, time_limit: float) -> tuple[bool, str]:
     return child.returncode == 0, child.stdout + (child.stderr[-2000:] if child.returncode else "")
 
 
-def verify(names: list[str], time_limit: float, verbose: bool) -> int:
-    """The exit status: 0 if every check passed, 1 if one failed, 2 if there is no GPU to check on."""
-    obstacle = gpu.missing()
-    if obstacle is not None:
+def _print_indented(report: str) -> None:
+    print("".join(f"       {line}\n" for line in report.splitlines()), end="")
+
+
+def _check(names: list[str], time_limit: float, verbose: bool) -> dict[str, bool]:
+    outcomes = {}
+    with ThreadPoolExecutor(max_workers=min(max((os.cpu_count() or 1) // 2, 1), 8)) as pool:
+        reports = pool.map(lambda name: _apart("check_here", name, time_limit), names)
+        for name, (outcomes[name], report) in zip(names, reports, strict=True):
+            print(f"{'ok    ' if outcomes[name] else 'FAILED'} {name}", flush=True)
+            if verbose or not outcomes[name]:
+                _print_indented(report)
+    return outcomes
+
+
+def _race(kernels: str, time_limit: float) -> str:
+    agreed, report = _apart("race_here", kernels, time_limit)
+    if not agreed:
+        print(f"FAILED {kernels}, when timed", flush=True)
+        _print_indented(report)
+        return trust.FAILED
+    fused, unfused = map(float, report.split()[-2:])
+    outcome = trust.FASTER if fused < unfused else trust.SLOWER
+    print(f"{outcome} {kernels}: a training step takes {fused:.0f} µs fused, and {unfused:.0f} µs unfused", flush=True)
+    return outcome
+
+
+def _judge_kernels(passed: dict[str, bool], every_check: list[str], time_limit: float) -> dict[str, str]:
+    """One failure condemns a family. It is timed, alone on the GPU, only if all of its checks ran and passed."""
+    outcomes = {}
+    for kernels in dict.fromkeys(kernels_of(ALL_CHECKS[name]) for name in passed):
+        results = [passed.get(name) for name in every_check if kernels_of(ALL_CHECKS[name]) == kernels]
+        if False in results:
+            outcomes[kernels] = trust.FAILED
+        elif all(results):
+            outcomes[kernels] = trust.FASTER if kernels == trust.ROWWISE else _race(kernels, time_limit)
+    return outcomes
+
+
+def verify(names: list[str] | None, time_limit: float, verbose: bool) -> int:
+    """The exit status: 0 if all went well, 1 if something failed, 2 if there is nothing to check on this machine."""
+    if (obstacle := gpu.missing()) is not None:
         print(f"Nothing to verify: {obstacle}. Calls still work here, without the kernels.", file=sys.stderr)
         return 2
-    print(f"Checking {len(names)} configurations, forward and backward, on {torch.cuda.get_device_name(0)}", flush=True)
-    failures = 0
-    with ThreadPoolExecutor(max_workers=min(max((os.cpu_count() or 1) // 2, 1), 8)) as pool:
-        for name, (passed, report) in zip(names, pool.map(lambda n: _run_apart(n, time_limit), names), strict=True):
-            failures += not passed
-            print(f"{'ok    ' if passed else 'FAILED'} {name}", flush=True)
-            if verbose or not passed:
-                print("".join(f"       {line}\n" for line in report.splitlines()), end="")
-    print(f"{len(names) - failures} passed, {failures} failed")
-    return int(failures > 0)
+    every_check = checks_for(gpu.generation(0))
+    if unserved := [name for name in names or () if name not in every_check]:
+        print(f"This GPU has no kernel for {', '.join(unserved)}.", file=sys.stderr)
+        return 2
+    names = list(dict.fromkeys(names or every_check))
+    print(f"Checking {len(names)} configurations, forward and backward, on {gpu.model(0)}", flush=True)
+    passed = _check(names, time_limit, verbose)
+    print(f"{sum(passed.values())} passed, {len(names) - sum(passed.values())} failed")
+    if not gpu.is_blackwell(0):
+        return int(not all(passed.values()))
+    outcomes = _judge_kernels(passed, every_check, time_limit)
+    try:
+        print(f'Recorded in {trust.record(0, outcomes)}. In new processes, "auto" uses what passed and was faster.')
+    except OSError as error:
+        print(f"Cannot record the result ({error}); set FLASHNORM_CACHE_DIR.", file=sys.stderr)
+        return 1
+    return int(trust.FAILED in outcomes.values())

@@ -9,3 +9,9 @@ pytest.importorskip("cutlass", reason="the CuTe DSL is for Linux only")
 def linker():
     if shutil.which("cc") is None:
         pytest.skip("the emulator needs a C compiler to link a kernel's host code")
+
+
+@pytest.fixture(params=["sm_90a", "sm_100a"])
+def architecture(request, monkeypatch):
+    monkeypatch.setattr("tests.emulator.routes.ARCHITECTURE", request.param)
+    return request.param

@@ -1,6 +1,7 @@
 """Patched models on the kernels: a residual's gradient, sums with no norm, and padding."""
 
 import copy
+import itertools
 
 import pytest
 
@@ -13,9 +14,14 @@ pytestmark = pytest.mark.emulated
 
 
 @pytest.mark.parametrize(
-    "family", [name if name in ("Qwen3", "BERT") else pytest.param(name, marks=pytest.mark.sweep) for name in FAMILIES]
+    ("architecture", "family"),
+    [
+        pytest.param(*case, marks=() if case in (("sm_90a", "BERT"), ("sm_100a", "Llama")) else pytest.mark.sweep)
+        for case in itertools.product(("sm_90a", "sm_100a"), FAMILIES)
+    ],
+    indirect=["architecture"],
 )
-def test_the_rule_holds_with_padding(family):
+def test_the_rule_holds_with_padding(architecture, family):
     stock, patched = (model.bfloat16() for model in pair(family, head_dim=64, window=20, layers=1))
     inputs = batch(family, "both", tokens=140 if family in ("Qwen3", "Gemma 3") else 40)
     with emulated_gpu(Settings(multiprocessors=4)) as launched, routed(fused=True):

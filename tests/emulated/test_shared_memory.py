@@ -9,7 +9,7 @@ from tests.emulated.common import run_emulated
 from tests.emulator.machine import MOST_SHARED_BYTES, Gpu
 from tests.problems import AFFINE_LAYER, each
 
-pytestmark = [pytest.mark.emulated, pytest.mark.sweep]
+pytestmark = [pytest.mark.emulated, pytest.mark.sweep, pytest.mark.usefixtures("architecture")]
 
 AFFINE = everywhere(AFFINE_LAYER)
 WIDE = AFFINE | dict.fromkeys(("q", "out"), AFFINE_LAYER._replace(across_heads=True))

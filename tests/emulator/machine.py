@@ -30,7 +30,6 @@ class Settings(NamedTuple):
     seed: int = 0
     multiprocessors: int = 8  # so many CTAs run at once
     patience: int = 5_000_000  # instructions of one warp
-    architecture: str = "sm_90a"  # for flashnorm's own kernels
 
 
 def _points(sizes):

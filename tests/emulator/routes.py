@@ -15,6 +15,7 @@ from flashnorm.runtime import cache, gpu
 from tests.emulator import host
 from tests.emulator.machine import Settings
 
+ARCHITECTURE = "sm_90a"  # the `architecture` fixture changes it
 _BUILDS = Path(__file__).parents[2] / "build" / "emulator"
 
 
@@ -45,9 +46,9 @@ def emulated_gpu(settings=Settings(), edit=None):  # noqa: B008
 
     def launch(name, variant, device, *arguments):
         launched.append(name.partition(":")[2])
-        _our_function(name, variant, settings.architecture, edit)(*arguments, settings=settings)
+        _our_function(name, variant, ARCHITECTURE, edit)(*arguments, settings=settings)
 
-    (major, minor), *_ = (key for key, name in gpu.ARCHITECTURES.items() if name == settings.architecture)
+    (major, minor), *_ = (key for key, name in gpu.ARCHITECTURES.items() if name == ARCHITECTURE)
     properties = SimpleNamespace(
         name="An emulated GPU", major=major, minor=minor, multi_processor_count=settings.multiprocessors
     )

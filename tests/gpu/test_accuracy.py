@@ -8,8 +8,8 @@ import torch
 
 from flashnorm import reference
 from flashnorm.attention.resident.variant import MAX_KEYS
+from flashnorm.verify.checks import CHECKS
 from flashnorm.verify.problems import Problem, everywhere, pffn
-from flashnorm.verify.runner import CHECKS
 from tests.problems import (
     AFFINE_LAYER,
     KEYS,

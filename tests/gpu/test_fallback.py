@@ -7,10 +7,11 @@ import pytest
 import torch
 
 import flashnorm
-from flashnorm.runtime import routes
-from flashnorm.verify import accuracy
+from flashnorm.runtime import routes, trust
+from flashnorm.verify import accuracy, runner
+from flashnorm.verify.checks import CHECKS, RACES
 from flashnorm.verify.problems import Problem, RandomNorm, everywhere
-from tests.problems import assert_passed, each
+from tests.problems import OurOperators, assert_passed, each
 
 NORMS = everywhere(RandomNorm("rms", weight=True))
 
@@ -52,3 +53,23 @@ def test_the_composed_route_compiles_without_a_graph_break():
     with flashnorm.backend("auto"), pytest.warns(flashnorm.FallbackWarning, match="head size"):
         out = torch.compile(problem.call, fullgraph=True, backend="aot_eager")(flashnorm, tensors, ())
     assert_passed(accuracy.judge(problem, tensors, {"out": out}))
+
+
+@each(
+    {name: CHECKS[name] for name in ("pffn", "layernorm-window-softcap", "long-qk-norm-rope", "long-packed-d64-window")}
+)
+def test_the_route_of_an_unverified_blackwell(problem):
+    tensors = problem.tensors("cuda")
+    with trust.withheld(), OurOperators() as recorded:
+        results = problem.run(flashnorm, tensors)
+    assert {operator.name() for operator, _ in recorded.calls} == {
+        "flashnorm::norm_rope",
+        "flashnorm::norm_rope_backward",
+    }
+    assert_passed(accuracy.judge(problem, tensors, results))
+
+
+@pytest.mark.parametrize("kernels", RACES)
+def test_verifys_races_agree_and_report_two_times(kernels, capsys):
+    assert runner.race_here(kernels)
+    assert [float(time) > 0 for time in capsys.readouterr().out.split()[-2:]] == [True, True]

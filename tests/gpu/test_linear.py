@@ -10,8 +10,8 @@ import torch
 import flashnorm
 from flashnorm.runtime import cache, routes
 from flashnorm.verify import accuracy
+from flashnorm.verify.checks import LINEAR_CHECKS
 from flashnorm.verify.linear_problems import LinearProblem
-from flashnorm.verify.runner import LINEAR_CHECKS
 from tests.linear_problems import (
     LAYER,
     LINEAR_FAMILIES,

@@ -238,7 +238,8 @@ class BackwardCta(Invariant):
             rows = self.place_of(work, tile)
             tma.prefetch(self.loads[Q], self.sQ, *rows[:3])
             tma.prefetch(self.loads[UPSTREAM], self.sY, *rows[:3])
-            SavedStatistics(self.variant.statistics, self.tensors.statistics, *rows).prefetch()
+            if const_expr(self.cores.prefetches_statistics):
+                SavedStatistics(self.variant.statistics, self.tensors.statistics, *rows).prefetch()
 
     # The two warpgroups
 

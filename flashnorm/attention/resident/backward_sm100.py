@@ -23,6 +23,7 @@ _BOTH_WARPGROUPS = 1  # a named barrier
 
 class Cores(Invariant):
     registers = 232, 40
+    prefetches_statistics = False  # that branch diverges, and makes the assembler spill
 
     def __init__(self, smem: cutlass.memory.SmemAllocator, warp: Int32, head_dim: int) -> None:
         self.warp, self.strip, self.memory = warp, mma.strip_of(warp), mma.TensorMemory(smem)

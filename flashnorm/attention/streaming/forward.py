@@ -213,8 +213,8 @@ class ForwardCta(Invariant):
     def finish_rows(
         self, tile: Int32, block: Int32, attended: Callable[[], Source], hold: Callable[[Iterable[Piece]], Source]
     ) -> None:
-        """`attended` reads `p @ v`, and `hold` keeps pieces for later walks. The results leave through their own rows of
-        the query's buffer."""
+        """`attended` reads `p @ v`, and `hold` keeps pieces for later walks. The results leave through their own
+        rows of the query's buffer."""
         variant = self.variant
         rows, place = self.query_tile(tile).warp_rows(block), self.query_place(tile, block)
         keeps = keeps_attended(

@@ -6,14 +6,18 @@ import pytest
 import torch
 
 import flashnorm
+from flashnorm.gemm import plan
+from flashnorm.gemm.variant import Tiling
 from flashnorm.verify import accuracy
+from flashnorm.verify.checks import LINEAR_CHECKS
+from flashnorm.verify.linear_problems import LinearProblem
 from tests.emulated.common import emulated_verdicts, run_emulated
 from tests.emulator.machine import Settings
 from tests.emulator.routes import emulated_gpu
-from tests.linear_problems import LINEAR_FAMILIES, TROUBLES, each_linear, random_linear_problem, routed, troubled
+from tests.linear_problems import LINEAR_FAMILIES, RMS, TROUBLES, each_linear, random_linear_problem, routed, troubled
 from tests.problems import assert_identical, assert_passed
 
-pytestmark = pytest.mark.emulated
+pytestmark = [pytest.mark.emulated, pytest.mark.usefixtures("architecture")]
 
 KERNELS = {
     "norm_linear": {"FoldWeight", "PreNorm", "NormGradient"},
@@ -73,3 +77,20 @@ def test_views_as_inputs_and_a_result_changed_in_place():
     plain, exact = (results(flashnorm.reference, dtype) for dtype in (torch.bfloat16, torch.float64))
     errors = ([accuracy.Error.of(x, truth) for x in pair] for *pair, truth in zip(ours, plain, exact, strict=True))
     assert_passed([accuracy.Verdict(name, *pair) for name, pair in zip(("out", "dx", "dw", "dv"), errors, strict=True)])
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("spans_row", [False, True])
+@pytest.mark.parametrize("cluster", [1, 2, 4])
+def test_every_kind_of_cluster(cluster, spans_row, monkeypatch):
+    tiling = Tiling(64, cluster, spans_row, prefetches=False)
+    monkeypatch.setattr(plan, "post_norm_tiling", lambda *_: tiling)
+    monkeypatch.setattr(plan, "pre_norm_tiling", lambda *_: tiling._replace(spans_row=False))
+    problem = LinearProblem("norm_linear", 1300, 64 * cluster if spans_row else 128, (448,), RMS)
+    for seed in range(3):
+        assert_passed(emulated_verdicts(problem, Settings(seed, multiprocessors=16)))
+
+
+@pytest.mark.sweep
+def test_the_ends_of_residual_branches():
+    assert_passed(emulated_verdicts(replace(LINEAR_CHECKS["branches"], rows=300), Settings(1, multiprocessors=6)))

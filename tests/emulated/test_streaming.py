@@ -15,7 +15,7 @@ from tests.emulator.machine import Settings
 from tests.emulator.routes import emulated_gpu
 from tests.problems import AFFINE_LAYER, RESIDUALS, assert_identical, assert_passed, each, random_problem, with_options
 
-pytestmark = pytest.mark.emulated
+pytestmark = [pytest.mark.emulated, pytest.mark.usefixtures("architecture")]
 
 RMS, BY_HEAD = RandomNorm("rms", weight=True), AFFINE_LAYER._replace(shape_with_heads=True)
 LLM = qk_norm(2, 300, 300, batch=1, group=2, options={"causal": True})
@@ -25,8 +25,16 @@ GDPA = Problem(1, 256, 70, 100, batch=1, norms={"q": RMS, "out": RMS}, options={
 BARE = Problem(1, 128, 100, 400, batch=1)
 
 
-@each({"llm": LLM, "pooling": POOLING, "packed": PACKED, "gdpa-256": GDPA})
-def test_the_rule_holds_and_the_deterministic_mode_gives_the_same_bits_in_any_order(problem):
+def fitted(problem, architecture):
+    """To a head size and a length that Blackwell's streaming kernels take."""
+    if architecture == "sm_90a" or problem.head_dim in (64, 128):
+        return problem
+    return replace(problem, head_dim=128, keys=problem.keys + 100 if isinstance(problem.keys, int) else problem.keys)
+
+
+@each({"llm": LLM, "pooling": POOLING, "packed": PACKED, "gdpa": GDPA})
+def test_the_rule_holds_and_the_deterministic_mode_gives_the_same_bits_in_any_order(problem, architecture):
+    problem = fitted(problem, architecture)
     tensors = problem.tensors("cpu")
     results, launched = run_emulated(problem, Settings(0, multiprocessors=2))
     assert {"StreamingForward", "PrepareBackward", "StreamingBackward", "NormBackward"} <= set(launched)
@@ -37,7 +45,9 @@ def test_the_rule_holds_and_the_deterministic_mode_gives_the_same_bits_in_any_or
     assert_passed(accuracy.judge(problem, tensors, results, unordered))
 
 
-def test_the_last_wave_splits_its_queries(monkeypatch):
+def test_the_last_wave_splits_its_queries(monkeypatch, architecture):
+    if architecture != "sm_90a":
+        pytest.skip("only Hopper's backward splits")
     monkeypatch.setattr(plan, "_FEWEST_TILES", 1)
     assert plan.split_last_wave(4, 3, multiprocessors=3) == (3, 3)
     assert_passed(emulated_verdicts(qk_norm(1, 250, 400, batch=1), Settings(2, multiprocessors=3)))
@@ -81,12 +91,13 @@ def test_nonsense_boundaries_neither_hang_nor_leave_the_tensors(boundaries):
 
 @pytest.mark.sweep
 @pytest.mark.parametrize("seed", range(24))
-def test_random_options_and_shapes(seed):
+def test_random_options_and_shapes(seed, architecture):
     problem, draw = random_problem(seed, streaming=True), random.Random(seed)
     queries, keys = (draw.randint(1, 300), draw.randint(0, 40)), (draw.randint(257, 330), draw.randint(0, 40))
     queries, keys = (queries, keys) if problem.queries == () else (queries[0] + 8, keys[0])
     heads = min(problem.heads, max(problem.group, 2))
     problem = replace(problem, heads=heads, batch=1, queries=queries, keys=keys, tail=draw.choice([0, 9]))
+    problem = fitted(problem, architecture)
     if problem.ropes and problem.options["activation"] in ("relu", "leaky_relu", "hardswish"):
         # At this size, one score that rounds across a kink would decide the rule.
         problem = with_options(problem, activation="silu")

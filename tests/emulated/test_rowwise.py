@@ -9,6 +9,13 @@ from tests.problems import NORM_ROPE, assert_passed, each
 pytestmark = pytest.mark.emulated
 
 
+@pytest.mark.sweep
+@each(NORM_ROPE)
+def test_the_rule_holds_on_blackwell(problem, monkeypatch):
+    monkeypatch.setattr("tests.emulator.routes.ARCHITECTURE", "sm_100a")
+    assert_passed(emulated_verdicts(problem, Settings(1, multiprocessors=1)))
+
+
 @each(NORM_ROPE)
 def test_the_rule_holds(problem):
     assert_passed(emulated_verdicts(problem, Settings(1, multiprocessors=1)))

@@ -8,13 +8,13 @@ import torch
 
 from flashnorm.attention.resident.variant import MAX_KEYS
 from flashnorm.verify import accuracy
+from flashnorm.verify.checks import CHECKS
 from flashnorm.verify.problems import Problem, RandomRope, everywhere, pffn, qk_norm
-from flashnorm.verify.runner import CHECKS
 from tests.emulated.common import emulated_verdicts, run_emulated
 from tests.emulator.machine import Settings
 from tests.problems import AFFINE_LAYER, RESIDUALS, assert_identical, assert_passed, each, random_problem, with_options
 
-pytestmark = pytest.mark.emulated
+pytestmark = [pytest.mark.emulated, pytest.mark.usefixtures("architecture")]
 
 RESIDENT = {"ResidentForward", "ResidentBackward", "SumParameterGradients"}
 PFFN = pffn(2, (130, 0, 5, 20), (100, 9, 0, 128), affine=True, tail=3)
@@ -68,3 +68,13 @@ def test_random_options_and_shapes(seed):
     queries, keys = lengths if problem.queries == () else (max(*side, 8) for side in lengths)
     problem = replace(problem, batch=1, queries=queries, keys=keys, tail=draw.choice([0, 9]))
     assert_passed(emulated_verdicts(with_options(problem, causal=draw.random() < 0.3), Settings(seed)))
+
+
+@pytest.mark.parametrize(
+    "heads", [pytest.param(1, marks=pytest.mark.sweep), 4, pytest.param(8, marks=pytest.mark.sweep)]
+)
+def test_other_cluster_sizes(heads):
+    """With more tiles and sequences than there are buffers."""
+    problem = pffn(heads, (300, 0, 5, 140, 1), (100, 9, 0, 128, 3), affine=False)
+    for seed in (3, 4):
+        assert_passed(emulated_verdicts(problem, Settings(seed, multiprocessors=heads)))

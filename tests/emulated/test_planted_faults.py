@@ -14,7 +14,7 @@ from tests.emulated.common import (
     wrong_byte_count,
     wrong_descriptor_stride,
 )
-from tests.emulated.test_resident_sm90 import PFFN, SOFTMAX
+from tests.emulated.test_resident import PFFN, SOFTMAX
 
 pytestmark = pytest.mark.emulated
 

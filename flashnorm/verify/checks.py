@@ -1,0 +1,109 @@
+"""What `python -m flashnorm verify` runs, and which kernels each problem takes."""
+
+import torch
+
+from flashnorm.attention.resident.variant import MAX_KEYS
+from flashnorm.attention.streaming.variant import HEAD_DIMS
+from flashnorm.runtime import trust
+from flashnorm.verify.linear_problems import BranchesProblem, LinearProblem
+from flashnorm.verify.problems import (
+    NormRopeProblem,
+    Problem,
+    RandomNorm,
+    RandomRope,
+    Runnable,
+    everywhere,
+    pffn,
+    qk_norm,
+)
+
+_QUERIES, _KEYS = (300, 1, 0, 129, 64, 1000, 77), (128, 5, 40, 0, 127, 128, 16)
+_LONG_KEYS = (700, 5, 40, 0, 129, 1000, 256)
+_WEIGHTED_RMS = RandomNorm("rms", weight=True)
+_AFFINE_LAYER = RandomNorm("layer", weight=True, bias=True, shape_with_heads=True, fp32=True)
+
+CHECKS = {
+    "pffn": pffn(4, _QUERIES, _KEYS, affine=False, tail=9),
+    "pffn-affine-8-heads": pffn(8, _QUERIES, _KEYS, affine=True),
+    "pffn-d64-fp16": pffn(3, 333, 256, affine=True, head_dim=64, dtype=torch.float16),
+    "vit": Problem(6, 64, 197, 197, batch=50, norms=everywhere(_WEIGHTED_RMS)),
+    "no-norms-causal-grouped": Problem(8, 128, _QUERIES, _KEYS, group=4, options={"causal": True}),
+    "layernorm-window-softcap": Problem(
+        4,
+        128,
+        150,
+        100,
+        group=2,
+        dtype=torch.float16,
+        norms=everywhere(_AFFINE_LAYER),
+        options={"window_size": (40, 7), "softcap": 5.0, "inner_residual": True, "outer_residual": True},
+    ),
+    "across-12-heads": Problem(
+        12,
+        64,
+        _QUERIES,
+        tuple(2 * keys for keys in _KEYS),
+        tail=3,
+        norms=everywhere(_AFFINE_LAYER._replace(across_heads=True)),
+        options={"activation": "silu", "outer_residual": True},
+    ),
+    "short-qk-norm-rope": qk_norm(4, _QUERIES, _KEYS, group=2, options={"causal": True}),
+    "long-qk-norm-rope": qk_norm(8, 1100, 1100, group=4, options={"causal": True}),
+    "long-packed-d64-window": qk_norm(4, _QUERIES, _LONG_KEYS, head_dim=64, tail=5, options={"window_size": (200, 9)}),
+    "long-d96-softcap": Problem(
+        3,
+        96,
+        700,
+        333,
+        dtype=torch.float16,
+        norms=everywhere(_AFFINE_LAYER),
+        ropes={"q": RandomRope(32, before_norm=True), "k": RandomRope(48, interleaved=True, batched=True, fp32=False)},
+        options={"softcap": 5.0, "inner_residual": True, "outer_residual": True},
+    ),
+    "long-d64": Problem(4, 64, 700, 700, dtype=torch.float16, norms=everywhere(_AFFINE_LAYER)),
+    "long-d256": qk_norm(4, 600, 600, head_dim=256, group=2, options={"causal": True}),
+    "long-pffn": pffn(4, _QUERIES, _LONG_KEYS, affine=True),
+    "pooling": Problem(4, 128, 100, 3000, norms=everywhere(_WEIGHTED_RMS)),
+    "norm-rope": NormRopeProblem(8, 128, 1000, 0, norms={"q": _WEIGHTED_RMS}, ropes={"q": RandomRope()}),
+}
+# With enough rows that a whole Hopper GPU takes the fused kernels
+_ROWS, _LAYER = 50_001, RandomNorm("layer", weight=True, bias=True)
+LINEAR_CHECKS = {
+    "rms-linear": LinearProblem("norm_linear", _ROWS, 512, (512, 128, 128), _WEIGHTED_RMS),
+    "layernorm-linear-fp16": LinearProblem("norm_linear", _ROWS, 776, (1000,), _LAYER, torch.float16, bias=True),
+    "linear-layernorm": LinearProblem("linear_norm", _ROWS, 1024, (768,), _LAYER, bias=True, residual=True),
+    "linear-norm-linear": LinearProblem("linear_norm_linear", _ROWS, 256, (512, 256), RandomNorm("layer")),
+    "branches": BranchesProblem("linear_norm_linear", _ROWS, 768, (768, 1536), _LAYER, bias=True),
+    "linear-norm-few-rows": LinearProblem("linear_norm", 9, 256, (4096,), _WEIGHTED_RMS),
+}
+ALL_CHECKS: dict[str, Runnable] = {**CHECKS, **LINEAR_CHECKS}
+
+# For each family of kernels, a problem that fills the GPU, to time it against the route that needs no record
+RACES: dict[str, Runnable] = {
+    "resident-64": Problem(16, 64, 256, 256, batch=256, norms=everywhere(_WEIGHTED_RMS)),
+    "resident-128": Problem(8, 128, 1024, 128, batch=64, norms=everywhere(_WEIGHTED_RMS)),
+    "streaming-64": qk_norm(32, 2048, 2048, head_dim=64, batch=8, group=4, options={"causal": True}),
+    "streaming-128": qk_norm(32, 2048, 2048, batch=8, group=4, options={"causal": True}),
+    "norm_linear": LinearProblem("norm_linear", 65536, 1024, (1024, 512, 512), _WEIGHTED_RMS),
+    "linear_norm": LinearProblem("linear_norm", 65536, 2048, (1024,), _LAYER, bias=True, residual=True),
+    "linear_norm_linear": LinearProblem("linear_norm_linear", 65536, 1024, (1024, 1024), _LAYER),
+    "branches": BranchesProblem("linear_norm_linear", 65536, 1024, (1024, 4096), _LAYER, bias=True),
+}
+
+
+def kernels_of(problem: Runnable) -> str:
+    """The name under which `trust` knows them."""
+    if isinstance(problem, LinearProblem):
+        if isinstance(problem, BranchesProblem):
+            return "branches"
+        return problem.function if problem.rows >= _ROWS else trust.ROWWISE
+    assert isinstance(problem, Problem)
+    if isinstance(problem, NormRopeProblem):
+        return trust.ROWWISE
+    keys = problem.keys if isinstance(problem.keys, int) else max(problem.keys)
+    return trust.attention_kernels(keys <= MAX_KEYS.get(problem.head_dim, 0), problem.head_dim)
+
+
+def checks_for(generation: str) -> list[str]:
+    sizes = HEAD_DIMS[generation]
+    return [name for name, problem in ALL_CHECKS.items() if getattr(problem, "head_dim", sizes[0]) in sizes]
