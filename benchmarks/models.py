@@ -6,7 +6,6 @@ import copy
 import importlib.metadata
 import importlib.util
 import json
-import statistics
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -178,8 +177,8 @@ def measure_training(name: str, runs: int = 10) -> dict[str, dict[str, float]]:
     }
 
 
-def measure_generation(config: Any, rows: int, prompt: int, runs: int = 5) -> dict[str, float]:
-    """Milliseconds for 32 new tokens, on the default backend: it leaves small batches to the stock code."""
+def measure_generation(config: Any, rows: int, prompt: int, runs: int = 24) -> dict[str, float]:
+    """Milliseconds for 12 new tokens, on the default backend. The best run counts: a host's noise only adds."""
     with torch.device("cuda"):
         stock, ids = hf.AutoModelForCausalLM.from_config(config).bfloat16().eval(), _tokens(rows, prompt)
     models = {"Stock": stock, "flashnorm": flashnorm.patch(copy.deepcopy(stock))}
@@ -188,10 +187,10 @@ def measure_generation(config: Any, rows: int, prompt: int, runs: int = 5) -> di
         for name, model in list(models.items())[:: 1 if run % 2 else -1]:
             start = time.perf_counter()
             model.generate(
-                ids, attention_mask=torch.ones_like(ids), min_new_tokens=32, max_new_tokens=32, pad_token_id=0
+                ids, attention_mask=torch.ones_like(ids), min_new_tokens=12, max_new_tokens=12, pad_token_id=0
             ).cpu()
             times[name].append(1e3 * (time.perf_counter() - start))
-    return {name: statistics.median(values[1:]) for name, values in times.items()}
+    return {name: min(values) for name, values in times.items()}
 
 
 def generation() -> dict[str, dict[str, float]]:
@@ -208,7 +207,7 @@ def tables(results: dict[str, Any]) -> str:
     training = {name: figures for name, figures in results.items() if name in CASES}
     sections = {title: {n: x[title] for n, x in training.items()} for title in next(iter(training.values()), ())}
     if "generate" in results:
-        sections["Milliseconds for 32 new tokens"] = results["generate"]
+        sections["Milliseconds for 12 new tokens"] = results["generate"]
     for title, rows in sections.items():
         columns = [x for x in (*CONTENDERS, "Stock", "flashnorm") if any(x in row for row in rows.values())]
         cells = [[name, *(f"{row[x]:.0f}" if x in row else "" for x in columns)] for name, row in rows.items()]

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -16,14 +17,27 @@ def _is_fused(x: Tensor, width: int, weights: Sequence[Tensor]) -> bool:
     return alike and choose_route(x, lambda: route.obstacle(x, width)) == "fused"
 
 
+def _is_decoding(x: Tensor) -> bool:
+    """Then the host's time is all that counts, and PyTorch's own calls take the least."""
+    return x.shape[-2] == 1 and not torch.is_grad_enabled()
+
+
+def _pytorch_has(norm: Norm, x: Tensor) -> bool:
+    plain = norm.kind == "rms" and norm.bias is None and norm.weight_offset == 0
+    return plain and norm.weight is not None and norm.weight.dtype == x.dtype
+
+
 def open_branch(
     x: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor | None], norm: Norm | None
 ) -> tuple[Sequence[Tensor], Tensor]:
     """The projections of `norm(x)`, and `x` as the residual."""
-    if _is_fused(x, x.shape[-1], weights):
+    inner = x
+    if _is_decoding(x) and (norm is None or _pytorch_has(norm, x)):
+        inner, norm = x if norm is None else F.rms_norm(x, x.shape[-1:], norm.weight, norm.eps), None
+    elif _is_fused(x, x.shape[-1], weights):
         return route.linears(x, weights, biases) if norm is None else route.norm_linear(x, weights, biases, norm, True)
     if norm is None:
-        return [F.linear(x, weight, bias) for weight, bias in zip(weights, biases, strict=True)], x
+        return [F.linear(inner, weight, bias) for weight, bias in zip(weights, biases, strict=True)], x
     return tuple(interface.norm_linear(x, weights, biases, norm=norm)), x
 
 
@@ -31,7 +45,8 @@ def close_branch(
     x: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor, norm: Norm | None, *, norm_first: bool
 ) -> Tensor:
     """`norm(linear(x) + residual)`, or with `norm_first`, `norm(linear(x)) + residual`."""
-    if residual.dtype == x.dtype and _is_fused(x, weight.shape[0], [weight]):
+    plain = norm is None and _is_decoding(x)
+    if not plain and residual.dtype == x.dtype and _is_fused(x, weight.shape[0], [weight]):
         if norm is None:
             return route.linear_plus(x, weight, bias, residual)
         return route.linear_norm(x, weight, bias, norm, residual, norm_first, False)[0]

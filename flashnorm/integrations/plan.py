@@ -15,8 +15,8 @@ from flashnorm.integrations.modules import find
 from flashnorm.runtime import gpu, trust
 from flashnorm.runtime.routes import HALF_DTYPES, autocast_dtype, current_backend
 
-# Below so many values in a layer's input, the host's time for our calls outweighs what the GPU saves.
-FEWEST_VALUES = 2**24
+# A layer's work, as tokens times width squared. With less, the host's time for our calls outweighs what the GPU saves.
+LEAST_WORK = 2**34
 NOTHING_TO_FUSE = "it has no norm, RoPE or padding, and PyTorch's kernel is as fast in less memory"
 
 
@@ -67,7 +67,7 @@ def gains_nothing(family: Family, x: Tensor) -> str | None:
     if not x.is_cuda or current_backend() != "auto":
         return None
     # Eager RMSNorm is many small launches, which cost the host more than ours.
-    if x.numel() < FEWEST_VALUES and (family.rms_norm is None or torch.compiler.is_compiling()):
+    if x.numel() * x.shape[-1] < LEAST_WORK and (family.rms_norm is None or torch.compiler.is_compiling()):
         return "the batch is too small to gain"
     if compute_dtype(x) not in HALF_DTYPES:
         return f"the kernels take bf16 or fp16, not {x.dtype}"

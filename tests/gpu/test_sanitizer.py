@@ -36,7 +36,9 @@ def without_cublas():
 
 def run_kernels(family):
     problem = (FAMILIES | LINEAR_FAMILIES)[family]
-    with flashnorm.backend("fused"), routed(fused=True), without_cublas():
+    # Autograd's thread could still be freeing tensors when the process exits, and abort it.
+    one_thread = torch.autograd.set_multithreading_enabled(False)
+    with flashnorm.backend("fused"), routed(fused=True), without_cublas(), one_thread:
         problem.run(flashnorm, problem.tensors("cuda"))
     torch.cuda.synchronize()
 

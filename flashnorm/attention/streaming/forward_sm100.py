@@ -25,7 +25,7 @@ from flashnorm.attention.streaming.forward import ForwardCta, ForwardKernel, Rol
 from flashnorm.attention.streaming.variant import ForwardVariant
 from flashnorm.device import mma_sm100 as mma
 
-REGISTERS = (112, 112, 96, 120, 40)
+REGISTERS = (112, 112, 88, 120, 48)
 
 
 class Cta(ForwardCta):
