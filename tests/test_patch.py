@@ -163,6 +163,29 @@ def test_a_module_changed_after_patching_keeps_its_code(family, path, change, pa
     torch.testing.assert_close(patched(**inputs).logits, stock(**inputs).logits, rtol=0, atol=1e-4)
 
 
+@pytest.mark.parametrize("replaced", ["layer", "attention", "norm", "registry", "sdpa"])
+def test_what_another_library_replaces_for_all_models_still_runs(replaced, monkeypatch):
+    (stock, patched), inputs = pair("Llama"), batch("Llama")
+    layer, before = stock.model.layers[0], stock(**inputs).logits
+    owner, name = {
+        "layer": (type(layer), "forward"),
+        "attention": (type(layer.self_attn), "forward"),
+        "norm": (type(layer.input_layernorm), "forward"),
+        "registry": (hf.AttentionInterface._global_mapping, "sdpa"),
+        "sdpa": (torch.nn.functional, "scaled_dot_product_attention"),
+    }[replaced]
+    original = owner[name] if replaced == "registry" else getattr(owner, name)
+
+    def shifted(*args, **kwargs):
+        out = original(*args, **kwargs)
+        return out + 1 if torch.is_tensor(out) else (out[0] + 1, out[1])
+
+    (monkeypatch.setitem if replaced == "registry" else monkeypatch.setattr)(owner, name, shifted)
+    assert not torch.allclose(stock(**inputs).logits, before)
+    assert any("replaced" in reason for reason in own_code(patched, inputs).values())
+    assert_same(step(patched, inputs), step(stock, inputs))
+
+
 def test_a_subclass_with_its_own_forward_is_left_alone():
     model = build("Llama")
 
@@ -256,6 +279,8 @@ def test_an_unknown_architecture_is_refused_with_the_known_ones():
         flashnorm.patch(hf.MistralModel(config))
     with pytest.raises(TypeError, match=r"model must be a torch\.nn\.Module, got str"):
         flashnorm.patch("gpt2")
+    with pytest.raises(ValueError, match="needs the model's inputs"):
+        flashnorm.explain(build("Llama"))
 
 
 def test_the_report_prints_a_line_for_each_finding():

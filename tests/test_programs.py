@@ -75,11 +75,18 @@ def test_what_needs_a_gpu_says_so(program):
     assert "Traceback" not in child.stderr
 
 
-def test_the_readmes_code_runs():
-    code = (ROOT / "README.md").read_text(encoding="utf-8").split("```python")[1].split("```")[0]
-    child = python(
-        "-W", "error::UserWarning:__main__", "-c", code + "assert out.isfinite().all() and weight.grad.any()"
-    )
+@pytest.mark.parametrize(
+    ("block", "check"),
+    [
+        (1, "assert hasattr(model.model.layers[0], 'flashnorm_recipe')"),
+        (2, "assert out.isfinite().all() and weight.grad.any()"),
+    ],
+)
+def test_the_readmes_code_runs(block, check):
+    code = (ROOT / "README.md").read_text(encoding="utf-8").split("```python")[block].split("```")[0]
+    child = python("-W", "error::UserWarning:__main__", "-c", code + check)
+    if "OSError" in child.stderr and "from_pretrained" in child.stderr:
+        pytest.skip("cannot download the model")
     assert child.returncode == 0, child.stderr
 
 

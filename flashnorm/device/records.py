@@ -23,6 +23,26 @@ class SharedInt(Invariant):
         cute.arch.sync_warp()
 
 
+class RegisterInt(Invariant):
+    """The same, for a kernel that has registers to spare."""
+
+    def __init__(self) -> None:
+        self.register = cute.make_rmem_tensor(1, Int32)
+        self.write(Int32(0))
+
+    def read(self) -> Int32:
+        return self.register[0]
+
+    def write(self, value: Int32) -> None:
+        self.register[0] = value
+
+    def add(self, amount: Int32 | int) -> Int32:
+        """Returns what it held."""
+        before = self.read()
+        self.write(before + amount)
+        return before
+
+
 class Record(Invariant):
     """A subclass annotates its fields. Each use of a field reads it anew."""
 

@@ -27,7 +27,7 @@ def _is(module: object, where: str, name: str | None) -> bool:
 
 
 def _tampered(module: nn.Module, path: str) -> str | None:
-    if "forward" in module.__dict__:
+    if "forward" in module.__dict__ or type(module).forward.__module__ != type(module).__module__:
         return f"the forward of {path} has been replaced"
     # transformers leaves hooks of its own, which are idle unless attention weights are asked for.
     watched = module._forward_hooks and any(

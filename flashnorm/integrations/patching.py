@@ -153,6 +153,8 @@ def explain(model: nn.Module, *args: Any, **kwargs: Any) -> Report:
     """Runs `model(*args, **kwargs)` without gradients, and tells for each part of each layer whether it was fused,
     or why not. Mode, autocast and backend are the caller's."""
     require_type("model", model, nn.Module, "a torch.nn.Module")
+    if not args and not kwargs:
+        raise ValueError("explain needs the model's inputs too, as in explain(model, **batch), got none")
     found: dict[str, list[Finding]] = {}
 
     def watch(name: str, layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:

@@ -5,6 +5,7 @@ import sys
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from flashnorm.attention.resident.variant import MAX_KEYS
@@ -13,6 +14,7 @@ from flashnorm.integrations import masks, modules
 from flashnorm.integrations.families import Branch, Family
 from flashnorm.integrations.modules import find
 from flashnorm.runtime import gpu, trust
+from flashnorm.runtime.library import PLAIN_TYPES
 from flashnorm.runtime.routes import HALF_DTYPES, autocast_dtype, current_backend
 
 # A layer's work, as tokens times width squared. With less, the host's time for our calls outweighs what the GPU saves.
@@ -42,6 +44,7 @@ class Recipe:
 
     def __init__(self, family: Family, stock: type[nn.Module]) -> None:
         self.family, self.source, self.names = family, sys.modules[stock.__module__], positional_names(stock.forward)
+        self.stock = stock
         paths = [path for branch in (family.attention, family.mlp) for path in (*branch.projections, branch.output)]
         parents = {path.rsplit(".", depth)[0] for path in paths for depth in range(1, path.count(".") + 1)}
         self.containers = tuple(sorted(parents))  # their forwards do not run
@@ -77,6 +80,10 @@ def gains_nothing(family: Family, x: Tensor) -> str | None:
 def layer_obstacle(layer: nn.Module, recipe: Recipe, inputs: dict[str, Any]) -> str | None:
     """Why the whole layer keeps its code, even if fusing it would gain."""
     x, cache = inputs["hidden_states"], inputs.get("cache")
+    if type(x) not in PLAIN_TYPES:
+        return f"its input is a {type(x).__name__}"
+    if recipe.stock.forward.__module__ != recipe.stock.__module__:
+        return "its forward has been replaced"
     if x.dim() != 3 or x.numel() == 0:
         return "its input is not [batch, tokens, width], or is empty"
     if cache is not None and type(cache).__name__ != "DynamicCache":
@@ -119,12 +126,21 @@ def _is_plain_and_long(layer: nn.Module, family: Family, inputs: dict[str, Any])
     return plain and bool(x.shape[1] > MAX_KEYS.get(find(layer, family.head_dim), 0))
 
 
-def _attention_obstacle(layer: nn.Module, family: Family, inputs: dict[str, Any]) -> str | None:
+def _has_stock_sdpa(recipe: Recipe) -> bool:
+    """Libraries that split a sequence over GPUs replace one of these two."""
+    registered = recipe.source.ALL_ATTENTION_FUNCTIONS["sdpa"].__module__ == "transformers.integrations.sdpa_attention"
+    return bool(registered) and F.scaled_dot_product_attention is torch._C._nn.scaled_dot_product_attention
+
+
+def _attention_obstacle(layer: nn.Module, recipe: Recipe, inputs: dict[str, Any]) -> str | None:
+    family = recipe.family
     attention = find(layer, family.attention_module)
     if not is_empty(inputs.get("cache"), getattr(attention, "layer_idx", 0)):
         return "the cache holds earlier tokens"
     if (implementation := attention.config._attn_implementation) not in ("sdpa", "eager"):
         return f"the model is set to {implementation}"
+    if not _has_stock_sdpa(recipe):
+        return "another library has replaced sdpa"
     if attention_dropout(layer, family) > 0:
         return "attention dropout is active"
     if inputs.get("is_causal") is not None or getattr(attention.config, "is_causal", True) is False:
@@ -176,7 +192,7 @@ def make_plan(layer: nn.Module, recipe: Recipe, inputs: dict[str, Any]) -> Plan:
     return Plan(
         opening(family.attention),
         _first(*[norm(path) for path in family.qk_norms]),
-        _attention_obstacle(layer, family, inputs),
+        _attention_obstacle(layer, recipe, inputs),
         closing(family.attention),
         opening(family.mlp),
         closing(family.mlp),

@@ -26,7 +26,7 @@ from flashnorm.device.dtypes import DSL_DTYPES, stand_in, stand_in_rows
 from flashnorm.device.jagged import Span, rows_first
 from flashnorm.device.norm import Statistics
 from flashnorm.device.pieces import Piece, Source
-from flashnorm.device.records import SharedInt
+from flashnorm.device.records import RegisterInt, SharedInt
 from flashnorm.device.tiles import WARP_ROWS, GlobalRows, Tile, WarpRows
 
 SEQUENCE_OVERHEAD = 192  # what a sequence's keys and its last, partial tile cost, in query rows
@@ -134,8 +134,10 @@ class BackwardCta(Invariant):
         # K's stands for V too, and the prefetching warp joins in on Q's.
         self.free = {place: Barriers(smem, 1, BACKWARD_WARPS + (place == Q)) for place in (Q, K, UPSTREAM)}
         self.free_to_reload = Barriers(smem, 1, BACKWARD_WARPS)
-        # The first sequence, their number, and how many each working warp has done.
-        self.schedule = Int32(smem.allocate(4 * (2 + BACKWARD_WARPS + 2), byte_alignment=4).toint())
+        # The first sequence, their number, and perhaps how many each working warp has done.
+        self.schedule = Int32(
+            smem.allocate(4 * (2 + (BACKWARD_WARPS + 2) * self.cores.counts_in_memory), byte_alignment=4).toint()
+        )
         self.first_sequence, self.sequence_count = SharedInt(self.schedule), SharedInt(self.schedule + 4)
 
     @cute.jit
@@ -166,13 +168,18 @@ class BackwardCta(Invariant):
 
     @cute.jit
     def for_each_sequence(self, role: cutlass.Constexpr[Callable[[Work, Progress], None]]) -> None:
-        sequences_done, tiles_done = SharedInt(self.schedule + 8 + 4 * ptx.opaque(self.warp)), Int32(0)
+        sequences_done, tiles_done = self.counter(), Int32(0)
         sequences_done.write(Int32(0))
         while sequences_done.read() < self.sequence_count.read():
             work = self.work(self.first_sequence.read() + sequences_done.read())
             role(work, Progress(sequences_done.read(), tiles_done))
             sequences_done.write(sequences_done.read() + 1)
             tiles_done += work.end_tile - work.first_tile
+
+    def counter(self) -> SharedInt | RegisterInt:
+        return (
+            SharedInt(self.schedule + 8 + 4 * ptx.opaque(self.warp)) if self.cores.counts_in_memory else RegisterInt()
+        )
 
     def work(self, index: Int32) -> Work:
         """A split with nothing to do gets a tile past the end, which yields the zeros that it owes dK and dV."""
@@ -238,8 +245,7 @@ class BackwardCta(Invariant):
             rows = self.place_of(work, tile)
             tma.prefetch(self.loads[Q], self.sQ, *rows[:3])
             tma.prefetch(self.loads[UPSTREAM], self.sY, *rows[:3])
-            if const_expr(self.cores.prefetches_statistics):
-                SavedStatistics(self.variant.statistics, self.tensors.statistics, *rows).prefetch()
+            SavedStatistics(self.variant.statistics, self.tensors.statistics, *rows).prefetch()
 
     # The two warpgroups
 

@@ -16,6 +16,7 @@ from flashnorm.device import ptx, tiles
 from flashnorm.device.barriers import Barriers
 from flashnorm.device.control import Invariant, when
 from flashnorm.device.pieces import Piece
+from flashnorm.device.records import RegisterInt
 from flashnorm.device.tiles import Tile
 
 _BOTH_WARPGROUPS = 1  # a named barrier
@@ -23,14 +24,15 @@ _BOTH_WARPGROUPS = 1  # a named barrier
 
 class Cores(Invariant):
     registers = 232, 40
-    prefetches_statistics = False  # that branch diverges, and makes the assembler spill
+    counts_in_memory = False
 
     def __init__(self, smem: cutlass.memory.SmemAllocator, warp: Int32, head_dim: int) -> None:
-        self.warp, self.strip, self.memory = warp, mma.strip_of(warp), mma.TensorMemory(smem)
+        self.warp, self.memory = warp, mma.TensorMemory(smem)
+        # Not from `warp`: what derives from that takes uniform registers, which the descriptors need.
+        self.strip = mma.strip_of(Int32(cute.arch.thread_idx()[0]) >> 5)
         self.for_scores, self.for_channels = self.memory.allocate(KEY_CHUNK), self.memory.allocate(head_dim)
         self.sums = self.memory.allocate(head_dim, 256 // head_dim)
-        self.done, self.started = mma.Handover(smem, 2, 1), cute.make_rmem_tensor(1, Int32)
-        self.started.fill(0)
+        self.done, self.started = mma.Handover(smem, 2, 1), RegisterInt()
 
     def begin(self, barriers: list[Barriers], cluster: int) -> None:
         self.memory.begin([*barriers, self.done], cluster)
@@ -63,14 +65,13 @@ class Cores(Invariant):
         return self.for_channels
 
     def _start(self, result: mma.Region, a: Tile, b: Tile, **options: bool) -> None:
-        use = self.started[0]
+        use = self.started.add(1)
 
         def start() -> None:
             mma.start(result, a, b, **options)
             mma.commit(self.done, use)
 
         when(self.warp == 0, start)
-        self.started[0] = use + 1
 
     def multiply(self, result: mma.Region, a: Tile, b: Tile, *, accumulate: bool, transpose_b: bool = False) -> None:
         self.sync_both()
@@ -81,7 +82,7 @@ class Cores(Invariant):
 
     def wait(self, still_running: int = 0) -> None:
         for later in range(2 - still_running):
-            self.done.wait_for_previous(self.started[0] + later)
+            self.done.wait_for_previous(self.started.read() + later)
 
     def read(self, result: mma.Region) -> list[Piece]:
         return tiles.read_accumulator(result.rows(self.strip).load())

@@ -19,7 +19,7 @@ _BOTH_WARPGROUPS, _OWN_WARPGROUP = 1, 2  # named barriers; the second is one of 
 
 class Cores(Invariant):
     registers = 240, 24
-    prefetches_statistics = True
+    counts_in_memory = True
 
     def __init__(self, smem: cutlass.memory.SmemAllocator, warp: Int32, head_dim: int) -> None:
         self.strip, self.warpgroup, self.head_dim = warp, warp >> 2, head_dim

@@ -37,7 +37,7 @@ class Cores(Protocol):
 
     strip: Int32  # which 16 rows of a result this warp has
     registers: tuple[int, int]  # for a thread of theirs, and of the helpers
-    prefetches_statistics: bool
+    counts_in_memory: bool  # for want of registers
 
     def begin(self, barriers: list[Barriers], cluster: int) -> None:
         """For every thread of the cluster, like `end`."""

@@ -37,6 +37,7 @@ from flashnorm.device.barriers import Barriers
 from flashnorm.device.control import when
 from flashnorm.device.norm import Statistics
 from flashnorm.device.pieces import Source, add
+from flashnorm.device.records import RegisterInt
 from flashnorm.device.tiles import SMEM_CAPACITY, WARP_ROWS, GlobalRows, Tile
 
 REGISTERS = (120, 120, 112, 96, 32)
@@ -63,8 +64,7 @@ class Cta(ForwardCta):
             Barriers(smem, n, 4, every_lane=True) for n in (stages, stages, 2 * SLOTS)
         )
         self.seeds = variant.inner_residual and not variant.softmax
-        self.steps = cute.make_rmem_tensor(1, Int32)
-        self.steps.fill(0)
+        self.steps = RegisterInt()  # a warp's own count of steps, or the loading warp's of items
 
     @cute.jit
     def run(self) -> None:
@@ -85,12 +85,12 @@ class Cta(ForwardCta):
             mma.set_registers(REGISTERS, 4)
             if self.warp == LOADING:
                 self.for_each_sequence(self.load_keys)
-                self.free.wait_for_all_before(self.steps[0])
+                self.free.wait_for_all_before(self.steps.read())
             elif self.warp == SCORING:
                 self.for_each_tile(self.start_scores)
             elif self.warp == SUMMING:
                 self.for_each_tile(self.start_values)
-                self.products.weights_free.wait_for_all_before(self.steps[0])
+                self.products.weights_free.wait_for_all_before(self.steps.read())
             else:
                 self.for_each_tile(self.load_queries)
         self.products.memory.end(self.variant.cluster)
@@ -113,12 +113,6 @@ class Cta(ForwardCta):
         first, end = mma.strips_of(self.warp)
         for strip in cutlass.range(first, end, unroll=1):
             action(strip)
-
-    def count(self, steps: Int32 | int) -> Int32:
-        """Adds to the warp's own count, of steps or of items, and returns what it was."""
-        before = self.steps[0]
-        self.steps[0] = before + steps
-        return before
 
     @staticmethod
     def item(place: int, done: Progress) -> Int32:
@@ -152,7 +146,7 @@ class Cta(ForwardCta):
     def load_keys(self, work: Work, done: Progress) -> None:
         head = self.first_head // self.variant.group
         for place in (K, V):
-            item, first = self.count(1), self.key_tile(place, done, 0)
+            item, first = self.steps.add(1), self.key_tile(place, done, 0)
             self.free.wait_for_previous(item)
             parts.load_keys(self.variant, self.loads[place], first, work.keys, head, self.loaded, item)
 
@@ -167,7 +161,9 @@ class Cta(ForwardCta):
     ) -> None:
         item = self.item(place, done)
         self.ready.wait(item)
-        parts.for_each_chunk(self.variant, work.keys, lambda n: start(self.count(1), self.key_tile(place, done, n), n))
+        parts.for_each_chunk(
+            self.variant, work.keys, lambda n: start(self.steps.add(1), self.key_tile(place, done, n), n)
+        )
         when(tile + 1 == work.tiles, lambda: mma.commit(self.free, item))
 
     def start_scores(self, work: Work, done: Progress, tile: Int32) -> None:
@@ -225,7 +221,7 @@ class Cta(ForwardCta):
             self.query_ready.wait(use)
             seed = self.query_tile(use).warp_rows(weighing.strip) if self.seeds else None
             saved = functools.partial(self.saved, work, tile, weighing.strip)
-            weighing.run(Job(use, self.count(blocks), blocks, position, work.keys.length, saved, seed))
+            weighing.run(Job(use, self.steps.add(blocks), blocks, position, work.keys.length, saved, seed))
 
         self.for_each_tile(weigh)
 
