@@ -1,5 +1,8 @@
 import pytest
 
+# CI emulates each Blackwell kernel, but has no time for all of Hopper's problems again.
+BLACKWELL_IN_THE_SWEEP = ("regrouped-affine", "regrouped", "post-late", "softmax", "rope", "pooling", "gdpa")
+
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_call(item):
@@ -17,6 +20,9 @@ def pytest_addoption(parser):
 
 
 def pytest_collection_modifyitems(config, items):
+    for item in items:
+        if item.name.endswith(tuple(f"[sm_100a-{name}]" for name in BLACKWELL_IN_THE_SWEEP)):
+            item.add_marker(pytest.mark.sweep)
     if not config.getoption("--sweep"):
         config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("sweep")])
         items[:] = [item for item in items if not item.get_closest_marker("sweep")]

@@ -16,7 +16,7 @@ pytestmark = pytest.mark.emulated
 @pytest.mark.parametrize(
     ("architecture", "family"),
     [
-        pytest.param(*case, marks=() if case in (("sm_90a", "BERT"), ("sm_100a", "Llama")) else pytest.mark.sweep)
+        pytest.param(*case, marks=() if case == ("sm_90a", "BERT") else pytest.mark.sweep)
         for case in itertools.product(("sm_90a", "sm_100a"), FAMILIES)
     ],
     indirect=["architecture"],

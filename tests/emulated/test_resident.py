@@ -70,9 +70,8 @@ def test_random_options_and_shapes(seed):
     assert_passed(emulated_verdicts(with_options(problem, causal=draw.random() < 0.3), Settings(seed)))
 
 
-@pytest.mark.parametrize(
-    "heads", [pytest.param(1, marks=pytest.mark.sweep), 4, pytest.param(8, marks=pytest.mark.sweep)]
-)
+@pytest.mark.sweep
+@pytest.mark.parametrize("heads", [1, 4, 8])
 def test_other_cluster_sizes(heads):
     """With more tiles and sequences than there are buffers."""
     problem = pffn(heads, (300, 0, 5, 140, 1), (100, 9, 0, 128, 3), affine=False)
