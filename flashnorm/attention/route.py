@@ -8,7 +8,7 @@ from flashnorm import reference
 from flashnorm.attention import composed, ops
 from flashnorm.attention.call import flatten
 from flashnorm.attention.features import OUT, K, Q, V
-from flashnorm.attention.resident.variant import MAX_CLUSTER, MAX_KEYS
+from flashnorm.attention.resident.variant import MAX_CLUSTER, holds
 from flashnorm.attention.streaming.variant import HEAD_DIMS
 from flashnorm.rowwise.ops import common_obstacle, norm_rope, width_obstacle
 from flashnorm.runtime import gpu, trust
@@ -17,10 +17,7 @@ from flashnorm.spec import AttentionOptions, Norm, Packing, Rope
 
 
 def _is_resident(k: Tensor, head_dim: int, packing: Packing | None) -> bool:
-    if head_dim not in MAX_KEYS:
-        return False
-    limit = MAX_KEYS[head_dim]
-    return bool(k.shape[-3] <= limit or (packing is not None and packing.max_seqlen_k <= limit))
+    return holds(k.shape[-3], head_dim) or (packing is not None and holds(packing.max_seqlen_k, head_dim))
 
 
 def _needs_own_pass(x: Tensor, norm: Norm | None, rope: Rope | None, heads_on_chip: int) -> bool:

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from flashnorm.attention.resident.variant import MAX_KEYS
+from flashnorm.attention.resident.variant import holds
 from flashnorm.attention.streaming.variant import HEAD_DIMS
 from flashnorm.integrations import masks, modules
 from flashnorm.integrations.families import Branch, Family
@@ -123,7 +123,7 @@ def sequences_of(inputs: dict[str, Any]) -> masks.Sequences:
 def _is_plain_and_long(layer: nn.Module, family: Family, inputs: dict[str, Any]) -> bool:
     x, implementation = inputs["hidden_states"], find(layer, family.attention_module).config._attn_implementation
     plain = x.is_cuda and implementation == "sdpa" and inputs.get("position_embeddings") is None
-    return plain and bool(x.shape[1] > MAX_KEYS.get(find(layer, family.head_dim), 0))
+    return plain and not holds(x.shape[1], find(layer, family.head_dim))
 
 
 def _has_stock_sdpa(recipe: Recipe) -> bool:
@@ -148,9 +148,7 @@ def _attention_obstacle(layer: nn.Module, recipe: Recipe, inputs: dict[str, Any]
     x, size = inputs["hidden_states"], find(layer, family.head_dim)
     if x.is_cuda and size not in HEAD_DIMS[gpu.generation(x.device.index)]:
         return f"there is no kernel for head size {size}"
-    if x.is_cuda and not trust.allows(
-        x.device.index, trust.attention_kernels(x.shape[1] <= MAX_KEYS.get(size, 0), size)
-    ):
+    if x.is_cuda and not trust.allows(x.device.index, trust.attention_kernels(holds(x.shape[1], size), size)):
         return "`python -m flashnorm verify` has not switched its kernel on for this GPU"
     sequences = sequences_of(inputs)
     if sequences.padded and attention.is_causal and implementation == "eager":

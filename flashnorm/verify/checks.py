@@ -2,7 +2,7 @@
 
 import torch
 
-from flashnorm.attention.resident.variant import MAX_KEYS
+from flashnorm.attention.resident.variant import holds
 from flashnorm.attention.streaming.variant import HEAD_DIMS
 from flashnorm.runtime import trust
 from flashnorm.verify.linear_problems import BranchesProblem, LinearProblem
@@ -101,7 +101,7 @@ def kernels_of(problem: Runnable) -> str:
     if isinstance(problem, NormRopeProblem):
         return trust.ROWWISE
     keys = problem.keys if isinstance(problem.keys, int) else max(problem.keys)
-    return trust.attention_kernels(keys <= MAX_KEYS.get(problem.head_dim, 0), problem.head_dim)
+    return trust.attention_kernels(holds(keys, problem.head_dim), problem.head_dim)
 
 
 def checks_for(generation: str) -> list[str]:

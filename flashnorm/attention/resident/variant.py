@@ -15,6 +15,11 @@ BACKWARD_ROWS = 128
 BACKWARD_WARPS = 8
 
 
+def holds(keys: int, head_dim: int) -> bool:
+    """Whether the resident kernels take so many keys."""
+    return head_dim in MAX_KEYS and bool(keys <= MAX_KEYS[head_dim])
+
+
 @dataclass(frozen=True)
 class Variant(Features):
     group: int  # query heads for each key head
