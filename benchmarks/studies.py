@@ -11,10 +11,10 @@ from benchmarks import linear, timing
 from benchmarks.attention import LLM, POOLING, VIT, Shape, plain_norm_rope, softmax, tables
 from benchmarks.report import MODES
 from benchmarks.workload import EPS, OURS, compiled
-from flashnorm.attention.streaming import plan
-from flashnorm.attention.streaming.variant import HEAD_DIMS
-from flashnorm.gemm import plan as linear_plan
-from flashnorm.runtime import gpu
+from flashnorm.attention import streaming_grid as plan
+from flashnorm.attention.kernels.streaming.config import HEAD_DIMS
+from flashnorm.runtime import gpu, trust
+from flashnorm.runtime.operator import forget_plans
 
 Table = dict[str, dict[str, float]]
 _BARE = {"flashnorm": "own bare: flashnorm", "flash-attn": "bare: flash-attn"}
@@ -39,7 +39,9 @@ def key_routes() -> Table:
             row = table[f"{'K and V' if everywhere else 'K with RoPE'}, {reads}"] = {}
             for label, on_load in (("On load", True), ("Own pass", False)):
                 with mock.patch.object(plan, "normalises_on_load", return_value=on_load):
+                    forget_plans()
                     row[label] = timing.gpu_microseconds(partial(workload.forward, OURS))
+    forget_plans()
     return table
 
 
@@ -63,7 +65,7 @@ def norm_rope() -> Table:
 
 
 def _time_route(step: timing.Step, *, fused: bool) -> float:
-    with mock.patch.object(linear_plan, "pays", return_value=fused):
+    with trust.forced() if fused else trust.withheld():
         return timing.gpu_microseconds(step)
 
 
@@ -107,19 +109,7 @@ def _beside_quack(depth: int, width: int) -> dict[str, float]:
 
 
 def quack() -> Table:
-    from quack.gemm_runtime import identity  # noqa: PLC0415
-
-    key_of = identity.semantic_value_key
-
-    def lenient_key_of(value: object, seen: set[object]) -> object:
-        try:
-            return key_of(value, seen)
-        except TypeError:
-            return type(value).__qualname__
-
-    # quack 0.6.5 hashes what its epilogues refer to, and refuses some of the DSL's own objects.
-    with mock.patch.object(identity, "semantic_value_key", lenient_key_of):
-        return {f"{depth} by {width}": _beside_quack(depth, width) for depth, width in linear.SIZES}
+    return {f"{depth} by {width}": _beside_quack(depth, width) for depth, width in linear.SIZES}
 
 
 def host() -> Table:

@@ -3,9 +3,10 @@
 from flashnorm import nn
 from flashnorm.attention.interface import flashnorm_attn_func, flashnorm_attn_varlen_func
 from flashnorm.gemm.interface import linear_norm, linear_norm_linear, norm_linear
-from flashnorm.integrations.patching import explain, patch
+from flashnorm.integrations.explaining import explain
+from flashnorm.integrations.patching import patch
 from flashnorm.rowwise.interface import norm_rope
-from flashnorm.runtime.routes import FallbackWarning, backend
+from flashnorm.runtime.backend import FallbackWarning, backend
 from flashnorm.spec import Norm, Rope
 
 __all__ = [

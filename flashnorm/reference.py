@@ -219,6 +219,11 @@ def _sum_and_result(h: Tensor, norm: Norm, residual: Tensor | None, residual_aft
     return h, normalise(h, norm)
 
 
+def _changeable(h: Tensor) -> Tensor:
+    """The norm's backward may read `h`, and the user may change what is returned in place."""
+    return h.clone() if torch.is_grad_enabled() else h
+
+
 def linear_norm(
     x: Tensor,
     weight: Tensor,
@@ -230,7 +235,7 @@ def linear_norm(
     return_prenorm: bool = False,
 ) -> Tensor | tuple[Tensor, Tensor]:
     h, result = _sum_and_result(F.linear(x, weight, bias), norm, residual, residual_after_norm)
-    return (result, h) if return_prenorm else result
+    return (result, _changeable(h)) if return_prenorm else result
 
 
 def linear_norm_linear(
@@ -246,4 +251,4 @@ def linear_norm_linear(
 ) -> Tensor | tuple[Tensor, Tensor]:
     h, normed = _sum_and_result(F.linear(x, weight1, bias1), norm, residual, residual_after_norm=False)
     result = F.linear(normed, weight2, bias2)
-    return (result, h) if return_prenorm else result
+    return (result, _changeable(h)) if return_prenorm else result

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from numbers import Integral, Real
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -13,6 +14,14 @@ NORM_KINDS = ("rms", "layer")
 def require_type(name: str, value: object, kinds: type | tuple[type, ...], expected: str) -> None:
     if not isinstance(value, kinds):
         raise TypeError(f"{name} must be {expected}, got {type(value).__name__}")
+
+
+def as_bool(name: str, value: object) -> bool:
+    """NumPy's counts too."""
+    if isinstance(value, bool):
+        return value
+    require_type(name, value, np.bool_, "a bool")
+    return bool(value)
 
 
 def require_integer(name: str, value: int, lowest: int, expected: str = "an int") -> None:
@@ -28,6 +37,11 @@ def require_finite(name: str, value: float, *, non_negative: bool = False) -> No
     # Kernels take scalars in fp32. The comparisons are false for NaN.
     if not (0 if non_negative else -3.4e38) <= value <= 3.4e38:
         raise ValueError(f"{name} must be finite in fp32{' and at least 0' if non_negative else ''}, got {value}")
+
+
+def _make_bool(frozen: object, field: str, value: object) -> None:
+    if not isinstance(value, bool):
+        object.__setattr__(frozen, field, as_bool(field, value))
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,7 +65,7 @@ class Norm:
         require_type("bias", self.bias, (Tensor, type(None)), "a tensor or None")
         require_finite("eps", self.eps, non_negative=True)
         require_finite("weight_offset", self.weight_offset)
-        require_type("across_heads", self.across_heads, bool, "a bool")
+        _make_bool(self, "across_heads", self.across_heads)
         if self.weight is None and self.weight_offset != 0:
             raise ValueError(f"weight_offset must be 0 when there is no weight, got {self.weight_offset}")
 
@@ -85,8 +99,8 @@ class Rope:
     def __post_init__(self) -> None:
         require_type("cos", self.cos, Tensor, "a tensor")
         require_type("sin", self.sin, Tensor, "a tensor")
-        require_type("interleaved", self.interleaved, bool, "a bool")
-        require_type("before_norm", self.before_norm, bool, "a bool")
+        _make_bool(self, "interleaved", self.interleaved)
+        _make_bool(self, "before_norm", self.before_norm)
         if self.cos.shape != self.sin.shape:
             raise ValueError(f"sin must have the shape of cos, {list(self.cos.shape)}, got {list(self.sin.shape)}")
 
@@ -94,61 +108,6 @@ class Rope:
         """They get no gradient."""
         cos, sin = self.cos, self.sin
         return (cos.detach(), sin.detach()) if cos.requires_grad or sin.requires_grad else (cos, sin)
-
-
-class NormCode:
-    """A norm as an operator's int argument. 0 is no norm."""
-
-    PRESENT, CENTRED, ACROSS_HEADS = 1, 2, 4
-
-    @staticmethod
-    def of(norm: Norm | None) -> int:
-        if norm is None:
-            return 0
-        return NormCode.PRESENT + NormCode.CENTRED * (norm.kind == "layer") + NormCode.ACROSS_HEADS * norm.across_heads
-
-
-class RopeCode:
-    """A rotation's switches as an operator's int argument."""
-
-    INTERLEAVED, BEFORE_NORM = 1, 2
-
-    @staticmethod
-    def of(rope: Rope | None, norm: Norm | None) -> int:
-        if rope is None:
-            return 0
-        return RopeCode.INTERLEAVED * rope.interleaved + RopeCode.BEFORE_NORM * (rope.before_norm and norm is not None)
-
-
-class NormVariant(NamedTuple):
-    """The part of a `Norm` that a kernel is compiled for."""
-
-    centred: bool
-    across_heads: bool
-    weight_dtype: torch.dtype | None
-    bias_dtype: torch.dtype | None
-
-    @classmethod
-    def of(cls, centred: bool, across_heads: bool, weight: Tensor | None, bias: Tensor | None) -> "NormVariant":
-        return cls(centred, across_heads, *(None if tensor is None else tensor.dtype for tensor in (weight, bias)))
-
-
-class RopeVariant(NamedTuple):
-    """The part of a `Rope` that a kernel is compiled for."""
-
-    half: int  # of the channels that turn
-    interleaved: bool
-    before_norm: bool  # never set without a norm
-    batched: bool
-    cos_dtype: torch.dtype
-    sin_dtype: torch.dtype
-
-    @classmethod
-    def of(cls, cos: Tensor | None, sin: Tensor | None, code: int) -> "RopeVariant | None":
-        if cos is None or sin is None:
-            return None
-        interleaved, before_norm = bool(code & RopeCode.INTERLEAVED), bool(code & RopeCode.BEFORE_NORM)
-        return cls(cos.shape[-1], interleaved, before_norm, cos.dim() == 3, cos.dtype, sin.dtype)
 
 
 class AttentionOptions(NamedTuple):

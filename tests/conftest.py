@@ -1,5 +1,7 @@
 import pytest
 
+from flashnorm.runtime.operator import forget_plans
+
 # CI emulates each Blackwell kernel, but has no time for all of Hopper's problems again.
 BLACKWELL_IN_THE_SWEEP = ("regrouped-affine", "regrouped", "post-late", "softmax", "rope", "pooling", "gdpa")
 
@@ -13,6 +15,12 @@ def pytest_runtest_call(item):
         if str(error).endswith("take head sizes 64, 128"):
             pytest.skip("Blackwell has no kernel for this head size")
         raise
+
+
+@pytest.fixture(autouse=True)
+def fresh_plans():
+    """A test may change a heuristic."""
+    forget_plans()
 
 
 def pytest_addoption(parser):

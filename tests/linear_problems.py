@@ -2,11 +2,10 @@
 
 import random
 from dataclasses import replace
-from unittest import mock
 
 import torch
 
-from flashnorm.gemm import plan
+from flashnorm.runtime import trust
 from flashnorm.verify.linear_problems import LinearProblem
 from flashnorm.verify.problems import RandomNorm
 from tests.problems import AFFINE_LAYER, each
@@ -40,7 +39,7 @@ TROUBLES = (
 
 def routed(*, fused):
     """Small problems would all take cuBLAS and the row-wise kernels."""
-    return mock.patch.object(plan, "pays", lambda wave, rows, *_: fused and rows > 0)
+    return trust.forced() if fused else trust.withheld()
 
 
 def troubled(problem, trouble, device):

@@ -10,24 +10,37 @@ import pytest
 import torch
 
 import flashnorm
-from flashnorm.rowwise.launch import SUM
+from flashnorm.rowwise.plan import add_reduction
 from flashnorm.runtime import cache
+from flashnorm.runtime.program import Builder
+from tests.stand_in import H100
 
 pytest.importorskip("cutlass", reason="the CuTe DSL is for Linux only")
 
-PROGRAM = f"import torch; from flashnorm.runtime import cache; cache.get_kernel({SUM!r}, (torch.float32,), 'sm_90a')"
+
+def kernel_for(dtype=torch.float32):
+    build = Builder(H100, torch.device("cpu"), 0, deterministic=False)
+    add_reduction(build, build.scratch((1, 1, 1, 8), torch.float32), [build.scratch((8,), dtype)])
+    return build.finish([]).kernels[0]
+
+
+PROGRAM = "from tests.test_cache import *; cache.load(kernel_for())"
 
 
 @pytest.fixture
 def compiles(tmp_path, monkeypatch):
-    """Gets the kernel as a new process would, and returns whether that took a compile."""
+    """Gets the kernel as a new process would, and returns whether that took a compile in this one."""
     monkeypatch.setenv("FLASHNORM_CACHE_DIR", str(tmp_path / "cache"))
-    calls, original = [], cache.compile_kernel
-    monkeypatch.setattr(cache, "compile_kernel", lambda *arguments: calls.append(1) or original(*arguments))
+    monkeypatch.delenv("FLASHNORM_QUIET", raising=False)
+    for name, empty in (("_loaded", {}), ("_workers", {}), ("_announced", set())):
+        monkeypatch.setattr(cache, name, empty)
+    calls, original = [], cache._compile
+    monkeypatch.setattr(cache, "_compile", lambda *arguments: calls.append(1) or original(*arguments))
 
     def get(dtype=torch.float32):
         calls.clear()
-        assert callable(cache.get_kernel.__wrapped__(SUM, (dtype,), "sm_90a"))
+        cache._loaded.clear()
+        assert callable(cache.load(kernel_for(dtype)))
         return bool(calls)
 
     return get
@@ -58,10 +71,43 @@ def test_several_processes_on_a_cold_cache(compiles, tmp_path):
     assert not compiles()
 
 
-def test_an_edited_source_never_gets_a_stale_kernel(compiles, tmp_path):
-    shutil.copytree(Path(flashnorm.__file__).parent, tmp_path / "flashnorm")
+@pytest.mark.parametrize(
+    ("edited", "entries"), [(["device/fragments.py"], 2), (["gemm/plan.py", "runtime/program.py", "spec.py"], 1)]
+)
+def test_only_an_edited_kernel_source_is_compiled_again(compiles, tmp_path, edited, entries):
+    root = Path(flashnorm.__file__).parent.parent
+    shutil.copytree(root / "flashnorm", tmp_path / "flashnorm")
     compiles()
-    with (tmp_path / "flashnorm/device/pieces.py").open("a") as source:
-        source.write("EDITED = True\n")
-    subprocess.run([sys.executable, "-c", PROGRAM], cwd=tmp_path, env=os.environ, check=True)
-    assert len(list((tmp_path / "cache").iterdir())) == 2
+    for path in edited:
+        with (tmp_path / "flashnorm" / path).open("a") as source:
+            source.write("EDITED = True\n")
+    subprocess.run(
+        [sys.executable, "-c", PROGRAM], cwd=tmp_path, env=os.environ | {"PYTHONPATH": str(root)}, check=True
+    )
+    assert len(list((tmp_path / "cache").iterdir())) == entries
+
+
+def test_the_key_has_the_compiler_that_the_dsl_chose(monkeypatch):
+    before = cache.fingerprint.__wrapped__()
+    monkeypatch.setattr("cutlass.CUDA_VERSION", "another")
+    assert cache.fingerprint.__wrapped__() != before
+
+
+def test_kernels_compile_side_by_side_and_are_announced_once(compiles, capsys, monkeypatch):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda process: {0, 1})
+    dtypes = torch.float32, torch.float16, torch.bfloat16
+    for _ in range(2):
+        cache.start_compiling(map(kernel_for, dtypes))
+    assert [compiles(dtype) for dtype in dtypes] == [True, False, True]  # there was a core for one worker
+    (line,) = capsys.readouterr().err.splitlines()
+    assert "compiling SumParameterGradients" in line
+    assert "FLASHNORM_QUIET" in line
+
+
+def test_nothing_is_announced_if_quiet_or_cached(compiles, capsys, monkeypatch):
+    compiles()
+    cache._loaded.clear()
+    cache.start_compiling([kernel_for()])
+    monkeypatch.setenv("FLASHNORM_QUIET", "1")
+    cache.start_compiling([kernel_for(torch.float16)])
+    assert capsys.readouterr().err == ""

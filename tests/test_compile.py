@@ -4,17 +4,15 @@ import os
 import re
 import subprocess
 import sys
-from unittest import mock
 
 import pytest
 import torch
 
-import flashnorm
-from flashnorm.runtime import cache
 from flashnorm.verify.linear_problems import BranchesProblem, LinearProblem
 from flashnorm.verify.problems import NormRopeProblem, Problem, RandomNorm, RandomRope, everywhere, pffn, qk_norm
 from tests.linear_problems import routed
 from tests.problems import AFFINE_LAYER, RESIDUALS
+from tests.stand_in import H100, plans_of, stand_in_gpu
 
 pytest.importorskip("cutlass", reason="the CuTe DSL is for Linux only")
 
@@ -35,9 +33,9 @@ PROBLEMS = {
         Problem(8, 64, (9,), (9,), group=2, norms=EVERYTHING, options={"activation": "gelu", **CAPPED}),
         "Resident",
     ),
-    "llm": (qk_norm(4, 600, 600, group=4, options=CAUSAL), "Streaming|Norm|Prepare"),
+    "llm": (qk_norm(4, 600, 600, group=4, options=CAUSAL), "Streaming|Norm|Preprocess"),
     "dit-packed": (qk_norm(1, (600,), (600,)), "Streaming"),
-    "pooling": (Problem(1, 128, 9, 600, norms=everywhere(RMS)), "Streaming|Prepare"),
+    "pooling": (Problem(1, 128, 9, 600, norms=everywhere(RMS)), "Streaming|Preprocess"),
     "long-pffn": (pffn(2, (9,), (600,), affine=False), "Streaming"),
     "long-64": (qk_norm(1, 900, 600, head_dim=64), "Streaming"),
     "long-96": (Problem(1, 96, 9, 9, dtype=FP16), "Streaming"),
@@ -76,20 +74,14 @@ LAUNCH_REGISTERS = {
 
 
 def compile_kernels(name, folder, architecture="sm_90a"):
-    from tests.emulator import routes  # noqa: PLC0415
-    from tests.emulator.machine import Settings  # noqa: PLC0415
+    from flashnorm.runtime.compiler import compile_kernel  # noqa: PLC0415
 
     problem, pattern = PROBLEMS[name]
-    with (
-        mock.patch.object(routes, "ARCHITECTURE", architecture),
-        routes.emulated_gpu(Settings(multiprocessors=132)),
-        routed(fused=True),
-        mock.patch.object(cache, "launch") as launch,
-    ):
-        problem.run(flashnorm, problem.tensors("cpu"))
-    for kernel in dict.fromkeys(call.args[:2] for call in launch.call_args_list):
-        if re.search(pattern, kernel[0].partition(":")[2]):
-            cache.compile_kernel(*kernel, architecture, f"--keep-cubin --dump-dir {folder}")
+    with stand_in_gpu(H100._replace(architecture=architecture)), routed(fused=True):
+        plans = plans_of(problem)
+    for kernel in dict.fromkeys(kernel for plan in plans for kernel in plan.program.kernels):
+        if re.search(pattern, kernel.name):
+            compile_kernel(kernel, f"--keep-cubin --dump-dir {folder}")
 
 
 @pytest.mark.parametrize(("name", "architecture"), CASES)

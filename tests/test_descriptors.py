@@ -10,7 +10,7 @@ cutlass = pytest.importorskip("cutlass", reason="the CuTe DSL is for Linux only"
 def test_instruction_descriptors_equal_flash_attns():
     from flash_attn.cute.mma_sm100_desc import Major, make_instr_desc  # noqa: PLC0415
 
-    from flashnorm.device.mma_sm100 import instruction_bits  # noqa: PLC0415
+    from flashnorm.device.tcgen05 import instruction_bits  # noqa: PLC0415
 
     majors = {True: Major.K, False: Major.MN}
     dtypes = cutlass.BFloat16, cutlass.Float16

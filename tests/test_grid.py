@@ -1,6 +1,6 @@
 import random
 
-from flashnorm.attention.resident import grid
+from flashnorm.attention import resident_grid as grid
 
 
 def test_plans_are_launchable_and_within_their_memory_allowance():

@@ -286,7 +286,7 @@ def test_an_unknown_architecture_is_refused_with_the_known_ones():
 def test_the_report_prints_a_line_for_each_finding():
     report = flashnorm.explain(pair("BERT", attention_probs_dropout_prob=0.1)[1], **batch("BERT"))
     assert str(report).splitlines()[:2] == [
-        "attention input   2 layers: fused",
+        "attention input   2 layers: plain linear layers, with no norm to fuse",
         "attention         2 layers: own code, since attention dropout is active",
     ]
 
@@ -304,7 +304,7 @@ def test_compiles_whole_with_padding(family):
 
 
 def test_a_compiled_model_never_guesses_at_a_mask(monkeypatch):
-    monkeypatch.setattr("flashnorm.runtime.routes._warned", set())
+    monkeypatch.setattr("flashnorm.runtime.backend._warned", set())
     (stock, patched), inputs = pair("Qwen3", layers=1), batch("Qwen3", "holes")
     with pytest.warns(flashnorm.FallbackWarning, match="padding_at_ends=True"):
         assert_same(step(patched, inputs, compiled(patched)), step(stock, inputs))

@@ -15,7 +15,7 @@ from flashnorm.runtime import gpu
 
 ROOT = Path(__file__).parent.parent
 HAS_KERNELS = gpu.missing() is None
-ON_HOPPER = HAS_KERNELS and not gpu.is_blackwell(0)
+ON_HOPPER = HAS_KERNELS and gpu.generation(0) == "sm90"
 
 
 def python(*arguments, **options):

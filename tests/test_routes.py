@@ -2,8 +2,8 @@
 
 import subprocess
 import sys
+import threading
 import warnings
-from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
@@ -11,12 +11,12 @@ import torch
 
 import flashnorm
 from flashnorm import reference
-from flashnorm.attention import composed, route
-from flashnorm.runtime import gpu, routes
+from flashnorm.attention import composed, limits
+from flashnorm.runtime import backend as routes
 from flashnorm.spec import AttentionOptions, Packing
 from flashnorm.verify.checks import CHECKS
 from flashnorm.verify.problems import Problem, RandomNorm, RandomRope, everywhere, pffn, qk_norm
-from tests.problems import OurOperators, leaves_of
+from tests.stand_in import plans_of, stand_in_gpu
 
 X = torch.ones(1, 2, 1, 4)
 HALF_ON_GPU = SimpleNamespace(is_cuda=True, dtype=torch.bfloat16)
@@ -58,8 +58,9 @@ def test_a_fallback_warns_once_for_each_reason(monkeypatch):
 
 
 @pytest.fixture
-def hopper(monkeypatch):
-    monkeypatch.setattr(gpu, "architecture", lambda index: "sm_90a")
+def hopper():
+    with stand_in_gpu():
+        yield
 
 
 @pytest.mark.parametrize(
@@ -75,42 +76,62 @@ def hopper(monkeypatch):
 )
 def test_the_kernels_limits(hopper, q, k, reason):
     options = AttentionOptions(q_norm=flashnorm.Norm("rms", across_heads=True))
-    obstacle = route.obstacle(torch.empty(q, device="meta"), torch.empty(k, device="meta"), options)
+    obstacle = limits.obstacle(torch.empty(q, device="meta"), torch.empty(k, device="meta"), options)
     assert obstacle is None if reason is None else reason in obstacle
 
 
-@pytest.fixture
-def fused_on_meta(hopper, monkeypatch):
-    """Meta tensors run the fake implementations and the autograd formulas."""
-    for module in ("attention", "rowwise"):
-        monkeypatch.setattr(f"flashnorm.{module}.interface.choose_route", lambda x, obstacle: obstacle() or "fused")
-
-
 @pytest.mark.parametrize(
-    ("problem", "operators"),
+    ("problem", "kernels", "unfused"),
     [
-        (qk_norm(4, 9, 128), ["resident_attention"]),
-        (qk_norm(4, 9, 129), ["streaming_attention"]),
-        (qk_norm(4, 9, 256, head_dim=64), ["resident_attention"]),
-        (qk_norm(4, 9, 257, head_dim=64), ["streaming_attention"]),
-        (qk_norm(4, 9, 9, head_dim=96), ["streaming_attention"]),
-        (qk_norm(4, (9, 9), (128, 128)), ["resident_attention"]),
-        (qk_norm(4, (9, 9), (129, 1)), ["streaming_attention"]),
-        (pffn(8, 9, 128, affine=False), ["resident_attention"]),
-        (pffn(8, 9, 129, affine=False), ["norm_rope", "streaming_attention", "norm_rope"]),
-        (Problem(4, 128, 9, 9, ropes={"k": RandomRope(24)}), ["norm_rope", "resident_attention"]),
+        (qk_norm(4, 9, 128), ["ResidentForward"], []),
+        (qk_norm(4, 9, 129), ["NormForward", "StreamingForward"], ["k_norm"]),
+        (qk_norm(4, 9, 256, head_dim=64), ["ResidentForward"], []),
+        (qk_norm(4, 9, 257, head_dim=64), ["NormForward", "StreamingForward"], ["k_norm"]),
+        (Problem(4, 96, 9, 9, norms=everywhere(RandomNorm("rms"))), ["StreamingForward"], []),
+        (qk_norm(4, (9, 9), (128, 128)), ["ResidentForward"], []),
+        (qk_norm(4, (9, 9), (129, 1)), ["NormForward", "StreamingForward"], ["k_norm"]),
+        (pffn(8, 9, 128, affine=False), ["ResidentForward"], []),
+        (pffn(8, 9, 129, affine=False), ["NormForward", "StreamingForward", "NormForward"], ["q_norm", "out_norm"]),
+        (Problem(4, 128, 9, 9, ropes={"k": RandomRope(24)}), ["NormForward", "ResidentForward"], ["k_norm"]),
     ],
 )
-def test_which_kernels_serve_a_call(fused_on_meta, problem, operators):
-    with OurOperators() as recorded:
-        problem.call(flashnorm, {name: x.to("meta") for name, x in problem.tensors("cpu").items()})
-    assert [operator.name().partition("::")[2] for operator, _ in recorded.calls] == operators
+def test_which_kernels_serve_a_call(hopper, problem, kernels, unfused):
+    forward, backward = plans_of(problem)
+    assert (forward.kernels, list(forward.route.unfused)) == (kernels, unfused)
+    assert forward.backward().program.kernels == backward.program.kernels
 
 
-def test_forward_mode_derivatives_stay_off_the_kernels(hopper):
-    x = torch.ones(1, 2, 1, 64)
-    with torch.autograd.forward_ad.dual_level():
-        assert "forward-mode" in route.obstacle(x, x, AttentionOptions())
+def test_a_call_is_planned_once(hopper):
+    first, second = (plans_of(qk_norm(4, 9, 300)) for _ in range(2))
+    assert all(a is b for a, b in zip(first, second, strict=True))
+
+
+def test_new_lengths_and_scalars_need_no_new_kernel(hopper):
+    def kernels(problem):
+        return {kernel for plan in plans_of(problem) for kernel in plan.program.kernels}
+
+    options = {"softmax_scale": 0.3, "window_size": (40, 0)}
+    assert kernels(qk_norm(4, 700, 900, batch=3, options=options)) == kernels(
+        qk_norm(4, 999, 600, options={"causal": True})
+    )
+
+
+def test_backend_blocks_that_overlap_in_two_threads_leave_no_trace():
+    entered, may_leave, seen = threading.Event(), threading.Event(), []
+
+    def other():
+        with flashnorm.backend("reference"):
+            entered.set()
+            may_leave.wait()
+            seen.append(routes.current_backend())
+
+    thread = threading.Thread(target=other)
+    with flashnorm.backend("fused"):
+        thread.start()
+        entered.wait()
+    may_leave.set()
+    thread.join()
+    assert [*seen, routes.current_backend()] == ["reference", "auto"]
 
 
 @pytest.mark.parametrize("lengths", [(6, 6), (9, 4), ((5, 0, 3), (2, 4, 0))], ids=str)
@@ -147,26 +168,3 @@ def test_the_reference_route_compiles_without_a_graph_break(name):
     torch.compiler.reset()
     compiled = torch.compile(problem.call, fullgraph=True, dynamic=True, backend="eager")
     assert torch.equal(compiled(*arguments), problem.call(*arguments))
-
-
-@pytest.mark.parametrize("name", CHECKS)
-def test_the_operators_trace_forward_and_backward(fused_on_meta, name):
-    problem = CHECKS[name]
-    tensors = {name: x.to("meta") for name, x in problem.tensors("cpu").items()}
-    for key, result in problem.run(flashnorm, tensors).items():
-        like = tensors["q" if key == "out" else key[1:]]
-        assert (result.shape, result.dtype) == (like.shape, like.dtype)
-
-
-@pytest.mark.parametrize("name", ["long-d96-softcap", "long-pffn", "norm-rope"])
-def test_the_fused_route_compiles_once_for_any_length(fused_on_meta, name):
-    torch.compiler.reset()
-    compiled = torch.compile(CHECKS[name].call, fullgraph=True, dynamic=True, backend="aot_eager")
-    for step, length in enumerate((333, 1000)):
-        lengths = length if isinstance(CHECKS[name].queries, int) else (length, 70)
-        problem = replace(CHECKS[name], queries=lengths, keys=lengths)
-        tensors = {key: x.to("meta") for key, x in problem.tensors("cpu").items()}
-        leaves = leaves_of(tensors)
-        with torch.compiler.set_stance("fail_on_recompile" if step else "default"):
-            compiled(flashnorm, tensors | leaves, problem.packing("meta")).backward(tensors["upstream"])
-        assert all(x.grad.shape == x.shape for x in leaves.values())

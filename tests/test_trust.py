@@ -2,32 +2,30 @@
 
 import subprocess
 import warnings
-from types import SimpleNamespace
 
 import pytest
 import torch
 
 import flashnorm
-from flashnorm.runtime import cache, gpu, routes, trust
+from flashnorm.attention import composed
+from flashnorm.runtime import backend as routes
+from flashnorm.runtime import cache, gpu, trust
+from flashnorm.runtime.operator import forget_plans
 from flashnorm.verify import runner
 from flashnorm.verify.checks import ALL_CHECKS, RACES, checks_for, kernels_of
-from tests.problems import OurOperators
+from tests.stand_in import B200, H100, kernels_in, on_meta, plans_of, stand_in_gpu, traced_as_on_a_gpu
 
-ROWWISE = {"norm_rope", "norm_rope_backward"}
+ROWWISE = {"NormForward", "NormBackward", "SumParameterGradients"}
 
 
 @pytest.fixture(autouse=True)
 def blackwell(monkeypatch, tmp_path):
-    properties = SimpleNamespace(name="NVIDIA B200", major=10, minor=0, multi_processor_count=148)
     monkeypatch.setenv("FLASHNORM_CACHE_DIR", str(tmp_path))
-    monkeypatch.setattr(gpu, "_properties", lambda index: properties)
     monkeypatch.setattr(gpu, "missing", lambda: None)
     monkeypatch.setattr(routes, "_warned", set())
-    for module in ("attention.interface", "gemm.interface", "gemm.branches", "rowwise.interface"):
-        monkeypatch.setattr(f"flashnorm.{module}.choose_route", lambda x, why: "composed" if why() else "fused")
-    trust._recorded.cache_clear()
-    yield properties
-    trust._recorded.cache_clear()
+    monkeypatch.setattr(composed, "_flash_attn_serves", lambda q: False)
+    with stand_in_gpu(B200):
+        yield
 
 
 def run_verify(monkeypatch, names=None, failing=(), hanging=(), slower=()):
@@ -47,11 +45,9 @@ def run_verify(monkeypatch, names=None, failing=(), hanging=(), slower=()):
     return runner.verify(names, 5, verbose=False), started
 
 
-def operators_of(problem):
-    tensors = {name: x.to("meta") for name, x in problem.tensors("meta" if hasattr(problem, "rows") else "cpu").items()}
-    with OurOperators() as recorded:
-        problem.run(flashnorm, tensors)
-    return {operator.name().partition("::")[2] for operator, _ in recorded.calls}
+def kernels_taken(problem):
+    forget_plans()  # as a new process would
+    return set(kernels_in(plans_of(problem)))
 
 
 EXAMPLES = {kernels_of(ALL_CHECKS[name]): ALL_CHECKS[name] for name in checks_for("sm100")}
@@ -59,7 +55,7 @@ EXAMPLES = {kernels_of(ALL_CHECKS[name]): ALL_CHECKS[name] for name in checks_fo
 
 def fused_by_default():
     with warnings.catch_warnings(action="ignore"):
-        return {kernels for kernels, problem in EXAMPLES.items() if operators_of(problem) - ROWWISE}
+        return {kernels for kernels, problem in EXAMPLES.items() if kernels_taken(problem) - ROWWISE}
 
 
 def test_every_family_has_checks_and_a_race():
@@ -69,8 +65,8 @@ def test_every_family_has_checks_and_a_race():
 
 def test_without_a_record_auto_takes_the_row_wise_kernels_and_says_so_once():
     with pytest.warns(flashnorm.FallbackWarning, match="python -m flashnorm verify") as caught:
-        taken = [operators_of(problem) for problem in EXAMPLES.values()]
-    assert taken == [ROWWISE] * len(EXAMPLES)
+        taken = [kernels_taken(problem) for problem in EXAMPLES.values()]
+    assert all(taken) and set().union(*taken) == ROWWISE
     assert len(caught) == 1
 
 
@@ -87,7 +83,7 @@ def test_auto_takes_what_passed_and_won(monkeypatch):
     assert not {"race resident-64", "race streaming-128", "long-d256"} & set(started)
     assert fused_by_default() == {"resident-128", "streaming-64", "norm_linear", "linear_norm_linear"}
     with warnings.catch_warnings(action="error"):
-        operators_of(ALL_CHECKS["vit"])
+        kernels_taken(ALL_CHECKS["vit"])
 
 
 def test_a_partial_run_can_switch_a_family_off_but_not_on(monkeypatch):
@@ -101,21 +97,19 @@ def test_a_partial_run_can_switch_a_family_off_but_not_on(monkeypatch):
 
 def test_failed_row_wise_kernels_switch_everything_off(monkeypatch):
     run_verify(monkeypatch, failing=["norm-rope"])
-    assert not any(operators_of(problem) for problem in EXAMPLES.values())
+    assert not any(kernels_taken(problem) for problem in EXAMPLES.values())
 
 
 @pytest.mark.parametrize("change", ["model", "kernels", b"", b"[1]", b'{"vit', b"\xff"])
-def test_a_record_holds_only_whole_and_for_its_gpu_and_kernels(change, blackwell, monkeypatch):
+def test_a_record_holds_only_whole_and_for_its_gpu_and_kernels(change, monkeypatch):
     run_verify(monkeypatch)
     assert trust.allows(0, "norm_linear")
-    if change == "model":
-        blackwell.name = "NVIDIA GB200"
-    elif change == "kernels":
+    if change == "kernels":
         monkeypatch.setattr(cache, "fingerprint", lambda: "another")
-    else:
+    elif change != "model":
         trust.record_path(0).write_bytes(change)
-    trust._recorded.cache_clear()
-    with pytest.warns(flashnorm.FallbackWarning):
+    card = B200._replace(name="NVIDIA GB200") if change == "model" else B200
+    with stand_in_gpu(card), pytest.warns(flashnorm.FallbackWarning):
         assert not trust.allows(0, "norm_linear")
 
 
@@ -125,24 +119,16 @@ def test_a_record_that_cannot_be_written_is_reported(monkeypatch, tmp_path, caps
     assert "FLASHNORM_CACHE_DIR" in capsys.readouterr().err
 
 
-def test_hopper_needs_no_record_and_gets_none(blackwell, monkeypatch, tmp_path):
-    blackwell.major = 9
-    assert fused_by_default() == set(RACES)
-    assert run_verify(monkeypatch)[1].count("long-d256") == 1
+def test_hopper_needs_no_record_and_gets_none(monkeypatch, tmp_path):
+    with stand_in_gpu(H100):
+        assert fused_by_default() == set(RACES)
+        assert run_verify(monkeypatch)[1].count("long-d256") == 1
     assert not any(tmp_path.iterdir())
-
-
-@pytest.mark.parametrize(
-    ("capability", "architecture"), [((10, 0), "sm_100a"), ((10, 3), "sm_103a"), ((12, 0), ""), ((8, 0), "")]
-)
-def test_which_gpus_have_kernels(capability, architecture, blackwell):
-    blackwell.major, blackwell.minor = capability
-    assert (gpu.architecture(0), gpu.unsupported(0) is None) == (architecture, bool(architecture))
 
 
 def test_the_decision_is_traced_without_a_graph_break(monkeypatch):
     run_verify(monkeypatch)
-    torch.compiler.reset()
-    problem = ALL_CHECKS["rms-linear"]
-    compiled = torch.compile(problem.call, fullgraph=True, backend="eager")
-    assert compiled(flashnorm, problem.tensors("meta"))[0].shape == (problem.rows, problem.widths[0])
+    problem = ALL_CHECKS["vit"]
+    with traced_as_on_a_gpu():
+        compiled = torch.compile(problem.call, fullgraph=True, backend="eager")
+        assert compiled(flashnorm, on_meta(problem)).shape == (problem.batch, problem.queries, 6, 64)

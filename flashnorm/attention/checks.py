@@ -5,7 +5,7 @@ from torch import Tensor
 
 from flashnorm import reference
 from flashnorm.runtime import checks
-from flashnorm.spec import AttentionOptions, Packing, require_finite, require_integer, require_type
+from flashnorm.spec import AttentionOptions, Packing, as_bool, require_finite, require_integer, require_type
 
 ACTIVATIONS = ("softmax", *reference.ACTIVATIONS)
 
@@ -14,10 +14,10 @@ def check_scalar_options(options: AttentionOptions) -> None:
     if options.softmax_scale is not None:
         require_finite("softmax_scale", options.softmax_scale)
     require_finite("softcap", options.softcap, non_negative=True)
-    require_type("causal", options.causal, bool, "a bool")
-    require_type("deterministic", options.deterministic, bool, "a bool")
-    require_type("inner_residual", options.inner_residual, bool, "a bool")
-    require_type("outer_residual", options.outer_residual, bool, "a bool")
+    as_bool("causal", options.causal)
+    as_bool("deterministic", options.deterministic)
+    as_bool("inner_residual", options.inner_residual)
+    as_bool("outer_residual", options.outer_residual)
     if options.activation not in ACTIVATIONS:
         raise ValueError(f"activation must be one of {ACTIVATIONS}, got {options.activation!r}")
     require_type("window_size", options.window_size, (tuple, list), "a pair (left, right)")

@@ -1,17 +1,56 @@
-"""The attention between the norms, for GPU calls that no kernel of ours serves."""
+"""Attention by a peer's kernel, for GPU calls that no attention kernel of ours serves."""
+
+import functools
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from flashnorm import reference
-from flashnorm.runtime import gpu
-from flashnorm.spec import AttentionOptions, Packing
+from flashnorm.rowwise.op import norm_rope
+from flashnorm.runtime import gpu, trust
+from flashnorm.runtime.backend import warn_once
+from flashnorm.runtime.operator import PLAIN_TYPES
+from flashnorm.runtime.plan import note_unfused
+from flashnorm.runtime.views import ALIGNMENT, View
+from flashnorm.spec import AttentionOptions, Norm, Packing, Rope
 
 _FLASH_ATTN_HEAD_DIMS = (32, 64, 96, 128)
 
 
+def in_passes(q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions, packing: Packing | None) -> Tensor:
+    """With our row-wise kernels around it, as on a Blackwell that has not been verified."""
+    note_unfused("row-wise", trust.SWITCHED_OFF)
+    cu_q, cu_k = (None, None) if packing is None else (packing.cu_seqlens_q, packing.cu_seqlens_k)
+
+    def step(x: Tensor, norm: Norm | None, rope: Rope | None, cu: Tensor | None, plus: Tensor | None = None) -> Tensor:
+        if norm is None and rope is None:
+            return reference.owned_rows(x if plus is None else x + plus, cu)
+        return norm_rope(x, norm, rope, cu, plus)
+
+    q1, k1 = step(q, options.q_norm, options.q_rope, cu_q), step(k, options.k_norm, options.k_rope, cu_k)
+    out = fastest_core(q1, k1, step(v, options.v_norm, None, cu_k), options, packing)
+    out = out + q1 if options.inner_residual else out
+    return step(out, options.out_norm, None, cu_q, q if options.outer_residual else None).contiguous()
+
+
 def fastest_core(q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions, packing: Packing | None) -> Tensor:
+    """The attention between the norms."""
+    out = _by_a_peer(_readable(q), _readable(k), _readable(v), options, packing)
+    # The peers' backwards read their output. If it is the call's result too, the user may change it in place.
+    is_result = packing is None and options.out_norm is None and not (options.inner_residual or options.outer_residual)
+    return out.clone(memory_format=torch.contiguous_format) if is_result and out.requires_grad else out
+
+
+def _readable(x: Tensor) -> Tensor:
+    """The peers read a tensor's memory as it is, in rows that start on 16-byte boundaries."""
+    if torch.compiler.is_compiling() or type(x) not in PLAIN_TYPES:
+        return x
+    view = View(0, x.dtype, x.shape, x.stride(), x.data_ptr() % ALIGNMENT)
+    return x if view.has_aligned_rows(ALIGNMENT) and not x.is_neg() else x.clone(memory_format=torch.contiguous_format)
+
+
+def _by_a_peer(q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions, packing: Packing | None) -> Tensor:
     deterministic = options.deterministic or torch.are_deterministic_algorithms_enabled()
     # The peers know only softmax and positive scales, and add up dq in no fixed order.
     if options.activation != "softmax" or options.scale(q.shape[-1]) <= 0 or q.numel() == 0 or k.numel() == 0:
@@ -54,8 +93,23 @@ def _flash_attn_serves(q: Tensor) -> bool:
         q.is_cuda
         and not torch.compiler.is_compiling()
         and q.shape[-1] in _FLASH_ATTN_HEAD_DIMS
-        and gpu.unsupported(q.device.index) is None
+        and gpu.unsupported(q.get_device()) is None
+        and _flash_attn_imports()
     )
+
+
+@functools.cache
+def _flash_attn_imports() -> bool:
+    """Its package shares a folder with flash-attn 2, whose older copy of it then fails in ways of its own."""
+    try:
+        from flash_attn.cute import flash_attn_func, flash_attn_varlen_func  # noqa: F401, PLC0415
+    except Exception as error:
+        warn_once(
+            f"flashnorm is using PyTorch's attention, since flash_attn.cute does not import ({error!r}). If flash-attn 2 "
+            "has overwritten it, run `pip install --force-reinstall --no-deps --pre flash-attn-4`."
+        )
+        return False
+    return True
 
 
 def _flash_attention(
@@ -63,7 +117,6 @@ def _flash_attention(
 ) -> Tensor:
     from flash_attn.cute import flash_attn_func, flash_attn_varlen_func  # noqa: PLC0415
 
-    q, k, v = gpu.aligned_rows(q), gpu.aligned_rows(k), gpu.aligned_rows(v)
     shared = {
         "softmax_scale": options.scale(q.shape[-1]),
         "window_size": options.window(),

@@ -1,12 +1,14 @@
 """The public attention functions."""
 
+import operator
+
 from torch import Tensor
 
 from flashnorm import reference
-from flashnorm.attention import composed, route
+from flashnorm.attention import composed, limits, op
 from flashnorm.attention.checks import check_attention
+from flashnorm.runtime.backend import autocast_dtype, cast_for_autocast, choose_route, without_autocast
 from flashnorm.runtime.checks import check_floating
-from flashnorm.runtime.routes import autocast_dtype, cast_for_autocast, choose_route, without_autocast
 from flashnorm.spec import AttentionOptions, Norm, Packing, Rope
 
 
@@ -93,9 +95,11 @@ def attend(q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions, packing: 
         check_floating("v", v)
         q, k, v = cast_for_autocast(q, dtype), cast_for_autocast(k, dtype), cast_for_autocast(v, dtype)
     check_attention(q, k, v, options, packing)
-    chosen = choose_route(q, lambda: route.obstacle(q, k, options))
-    if chosen == "fused":
-        return route.attend(q, k, v, options, packing)
+    route = choose_route(q, lambda: limits.obstacle(q, k, options))
+    if route == "fused" and limits.is_trusted(q.get_device(), k.shape[-3], operator.index(q.shape[-1]), packing):
+        return op.attend(q, k, v, options, packing)
     with without_autocast(q):
-        core = composed.fastest_core if chosen == "composed" else reference.plain_core
+        if route == "fused":
+            return composed.in_passes(q, k, v, options, packing)
+        core = composed.fastest_core if route == "composed" else reference.plain_core
         return reference.attention(q, k, v, options, packing, core)

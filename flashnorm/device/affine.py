@@ -5,12 +5,12 @@ from cutlass import Boolean, Float32, Int32, Int64, cute
 
 from flashnorm.device import ptx
 from flashnorm.device.control import Invariant
-from flashnorm.device.pieces import Piece
-from flashnorm.device.tiles import PIECE_COLUMNS, lane_index
+from flashnorm.device.fragments import Fragment
+from flashnorm.device.tiles import FRAGMENT_COLUMNS, lane_index
 
 
 class StagedChannels(Invariant):
-    """An fp32 value for each column of a tile in shared memory, ordered so that a lane's share of a piece is one
+    """An fp32 value for each column of a tile in shared memory, ordered so that a lane's share of a fragment is one
     load. It holds a head's weight or bias, or a statistic of each query of a transposed tile."""
 
     def __init__(self, address: Int32, width: int) -> None:
@@ -25,8 +25,8 @@ class StagedChannels(Invariant):
         return StagedChannels(self.address + index * (4 * self.width), self.width)
 
     def put(self, column: Int32, value: Float32, wanted: Boolean | bool = True) -> None:
-        place = (column & ~14) | ((column & 6) << 1) | ((column & 8) >> 2)
-        ptx.store("shared", self.address + 4 * place, [value], wanted)
+        position = (column & ~14) | ((column & 6) << 1) | ((column & 8) >> 2)
+        ptx.store("shared", self.address + 4 * position, [value], wanted)
 
     def _parameter(self, source: cute.Tensor, head: Int32, column: Int32) -> Float32:
         """`source` is flat, and holds either one head's channels or every head's."""
@@ -55,11 +55,11 @@ class StagedChannels(Invariant):
             self.put(column, value)
 
     def __call__(self, j: int) -> list[Float32]:
-        return ptx.load("shared", self.address + (lane_index() & 3) * 16 + 4 * PIECE_COLUMNS * j, Float32, 4)
+        return ptx.load("shared", self.address + (lane_index() & 3) * 16 + 4 * FRAGMENT_COLUMNS * j, Float32, 4)
 
 
 class WarpColumnSums:
-    """Adds up a warp's rows, two pieces at a time. Each lane delivers one column's sum."""
+    """Adds up a warp's rows, two fragments at a time. Each lane delivers one column's sum."""
 
     def __init__(self, width: int) -> None:
         self.width = width
@@ -69,13 +69,13 @@ class WarpColumnSums:
         raise NotImplementedError
 
     def _own_column(self) -> Int32:
-        """In each pair of pieces."""
+        """In each pair of fragments."""
         lane = lane_index()
         return (lane >> 3) * 8 + (lane & 3) * 2 + ((lane >> 2) & 1)
 
-    def __call__(self, j: int, piece: Piece) -> None:
-        # Eight lanes hold the same columns. Each trade halves their number, until a lane has one of two pieces'.
-        values = [top + bottom for top, bottom in zip(*piece, strict=True)]
+    def __call__(self, j: int, fragment: Fragment) -> None:
+        # Eight lanes hold the same columns. Each trade halves their number, until a lane has one of two fragments'.
+        values = [top + bottom for top, bottom in zip(*fragment, strict=True)]
         self._sums += trade(trade(values, lane_bit=8), lane_bit=4)
         if j % 2 == 1:
             self.deliver(j // 2, trade(self._sums, lane_bit=16)[0])
@@ -94,10 +94,10 @@ class RunningColumnSums(WarpColumnSums):
         self.address = address
 
     def _own(self, pair: int) -> Int64:
-        return self.address + Int64(4 * self._own_column()) + 8 * PIECE_COLUMNS * pair
+        return self.address + Int64(4 * self._own_column()) + 8 * FRAGMENT_COLUMNS * pair
 
     def clear(self) -> None:
-        for pair in range(self.width // (2 * PIECE_COLUMNS)):
+        for pair in range(self.width // (2 * FRAGMENT_COLUMNS)):
             ptx.store("global", self._own(pair), [Float32(0.0)])
 
     def deliver(self, pair: int, total: Float32) -> None:
@@ -112,7 +112,7 @@ class SharedColumnSums(WarpColumnSums):
         self.address = address
 
     def deliver(self, pair: int, total: Float32) -> None:
-        ptx.store("shared", self.address + 4 * self._own_column() + 8 * PIECE_COLUMNS * pair, [total])
+        ptx.store("shared", self.address + 4 * self._own_column() + 8 * FRAGMENT_COLUMNS * pair, [total])
 
 
 def trade(values: list[Float32], lane_bit: int) -> list[Float32]:

@@ -10,7 +10,7 @@ from cutlass import Float32, Int32, Int64, cute
 
 from flashnorm.device import ptx
 from flashnorm.device.barriers import Barriers
-from flashnorm.device.pieces import quad_total
+from flashnorm.device.fragments import quad_total
 
 _QUAD_BYTES = 16  # two values for each of a quad's two rows
 _WARP_BYTES = 8 * _QUAD_BYTES
@@ -35,10 +35,6 @@ class ClusterExchange:
         self.size, self.sends, self.rank_bytes = size, sends, warps * _WARP_BYTES
         self.slots = Int32(smem.allocate(self.rank_bytes * (size if sends else 1), byte_alignment=16).toint())
         self.arrived, self.consumed = Barriers(smem, warps, 1 if sends else size), Barriers(smem, warps, size)
-
-    @staticmethod
-    def bytes_for(warps: int, size: int) -> int:
-        return warps * (size * _WARP_BYTES + 16)
 
 
 class Round:

@@ -6,8 +6,8 @@ from typing import NamedTuple, Protocol
 from cutlass import Float32
 
 from flashnorm.device import ptx
-from flashnorm.device.pieces import (
-    Piece,
+from flashnorm.device.fragments import (
+    Fragment,
     RowSums,
     Source,
     Total,
@@ -17,11 +17,11 @@ from flashnorm.device.pieces import (
     subtract_from_rows,
 )
 
-Channels = Callable[[int], list[Float32]]  # piece number -> a weight or bias at this thread's columns
-ColumnSums = Callable[[int, Piece], None]  # takes each piece's terms of a weight's or bias's gradient
+Channels = Callable[[int], list[Float32]]  # fragment number -> a weight or bias at this thread's columns
+ColumnSums = Callable[[int, Fragment], None]  # takes each fragment's terms of a weight's or bias's gradient
 
 
-class Statistics(NamedTuple):
+class RowStatistics(NamedTuple):
     """One value for each of the thread's rows. RMSNorm has no mean."""
 
     mean: list[Float32] | None
@@ -56,42 +56,42 @@ def _divide(total: Float32, count: int | Float32) -> Float32:
 
 
 class RowNorm:
-    """A norm over rows of which `width` channels are at hand, `pieces` pieces of them in this thread."""
+    """A norm over rows of which `width` channels are at hand, `fragments` fragments of them in this thread."""
 
     def __init__(
         self,
         *,
         centred: bool,
         width: int,
-        pieces: int,
+        fragments: int,
         total: Total,
         eps: Float32,
         weight: Channels | None,
         bias: Channels | None,
         uneven: UnevenParts | None = None,
     ) -> None:
-        self.centred, self.width, self.pieces, self.total = centred, width, pieces, total
+        self.centred, self.width, self.fragments, self.total = centred, width, fragments, total
         self.eps, self.weight, self.bias, self.uneven = eps, weight, bias, uneven
 
     def _whole_width(self, peers: Peers) -> int:
         return self.width * peers.count if self.uneven is None else self.uneven.whole
 
     def _paced(self, every: int) -> Iterator[int]:
-        return ptx.paced(range(self.pieces), every, max(self.pieces, 8))
+        return ptx.paced(range(self.fragments), every, max(self.fragments, 8))
 
     def statistics(
         self,
         x: Source,
         peers: Peers | None = None,
         *,
-        drop_padding: Callable[[int, Piece], Piece] | None = None,
+        drop_padding: Callable[[int, Fragment], Fragment] | None = None,
         read_ahead: int | None = None,
-    ) -> Statistics:
+    ) -> RowStatistics:
         """Padding columns must hold 0; `drop_padding` zeroes them again after centring.
 
-        `read_ahead` bounds the pieces in flight, for a caller that is short of registers.
+        `read_ahead` bounds the fragments in flight, for a caller that is short of registers.
         """
-        every = read_ahead or self.pieces
+        every = read_ahead or self.fragments
         mean = None
         if self.centred:
             sums = RowSums(chains=2)
@@ -110,7 +110,7 @@ class RowNorm:
         if peers is not None:
             own_mean, width = mean, self._whole_width(peers)
             mean, squares = self._merge(mean, squares, peers)
-        return Statistics(mean, [ptx.rsqrt(ptx.fma(total, 1 / width, self.eps)) for total in squares], own_mean)
+        return RowStatistics(mean, [ptx.rsqrt(ptx.fma(total, 1 / width, self.eps)) for total in squares], own_mean)
 
     def _merge(
         self, mean: list[Float32] | None, squares: list[Float32], peers: Peers
@@ -132,47 +132,47 @@ class RowNorm:
         return mean, peers.total(moved)
 
     @staticmethod
-    def centre(piece: Piece, mean: list[Float32] | None) -> Piece:
-        return piece if mean is None else subtract_from_rows(piece, mean)
+    def centre(fragment: Fragment, mean: list[Float32] | None) -> Fragment:
+        return fragment if mean is None else subtract_from_rows(fragment, mean)
 
-    def apply(self, j: int, piece: Piece, statistics: Statistics) -> Piece:
+    def apply(self, j: int, fragment: Fragment, statistics: RowStatistics) -> Fragment:
         mean, rstd, own_mean = statistics
         if mean is None or own_mean is None:
-            piece = scale_rows(self.centre(piece, mean), rstd)
+            fragment = scale_rows(self.centre(fragment, mean), rstd)
         else:
-            piece = multiply_add_rows(
-                self.centre(piece, own_mean),
+            fragment = multiply_add_rows(
+                self.centre(fragment, own_mean),
                 rstd,
                 [(own - m) * r for own, m, r in zip(own_mean, mean, rstd, strict=True)],
             )
-        piece = self._weighted(j, piece)
+        fragment = self._weighted(j, fragment)
         if self.bias is None:
-            return piece
+            return fragment
         bias = self.bias(j)
-        return [[x + b for x, b in zip(row, bias, strict=True)] for row in piece]
+        return [[x + b for x, b in zip(row, bias, strict=True)] for row in fragment]
 
-    def _weighted(self, j: int, piece: Piece) -> Piece:
-        return piece if self.weight is None else multiply(piece, [self.weight(j)] * len(piece))
+    def _weighted(self, j: int, fragment: Fragment) -> Fragment:
+        return fragment if self.weight is None else multiply(fragment, [self.weight(j)] * len(fragment))
 
     def backward(
         self,
         x: Source,
         upstream: Source,
-        statistics: Statistics,
+        statistics: RowStatistics,
         *,
         weight_sums: ColumnSums | None,
         bias_sums: ColumnSums | None,
         peers: Peers | None = None,
         normalised: bool = False,
         read_ahead: int | None = None,
-    ) -> Iterator[Piece]:
-        """Sums over the row now, and returns the input's gradient, to be computed piece by piece on a second walk.
+    ) -> Iterator[Fragment]:
+        """Sums over the row now, and returns the input's gradient, to be computed fragment by fragment on a second walk.
 
         If `x` is `normalised` already, `statistics` has no mean, and the norm no weight.
         """
         rstd = statistics.rstd
         # A long row leaves few registers free, and a parameter's sums take most of those.
-        read_ahead = read_ahead or (8 if self.pieces <= 4 else 4 if weight_sums is None and bias_sums is None else 1)
+        read_ahead = read_ahead or (8 if self.fragments <= 4 else 4 if weight_sums is None and bias_sums is None else 1)
         along, plain = RowSums(), RowSums()
         for j in self._paced(read_ahead):
             dy = upstream(j)
@@ -195,11 +195,11 @@ class RowNorm:
             # The mean joins the offset, so that the second walk need not centre x again.
             offsets = [x - mean * slope for x, mean, slope in zip(offsets, statistics.mean, slopes, strict=True)]
 
-        def gradient(j: int) -> Piece:
+        def gradient(j: int) -> Fragment:
             through_statistics = (
                 scale_rows(x(j), slopes) if offsets is None else multiply_add_rows(x(j), slopes, offsets)
             )
             rows = zip(self._weighted(j, upstream(j)), through_statistics, rstd, strict=True)
             return [[ptx.fma(g, r, t) for g, t in zip(direct, rest, strict=True)] for direct, rest, r in rows]
 
-        return map(gradient, range(self.pieces))
+        return map(gradient, range(self.fragments))

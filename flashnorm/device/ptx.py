@@ -103,12 +103,12 @@ def low_bits(count: Int32) -> Int32:
 
 
 def stop_reordering() -> None:
-    """The assembler moves nothing across a profiler event, which costs one issue slot."""
+    """ptxas moves nothing across a profiler event, which costs one issue slot."""
     asm("pmevent 0;", [])
 
 
 def paced(items: Iterable[_Item], every: int, total: int = 8) -> Iterator[_Item]:
-    """Yields a row's pieces a few at a time. The assembler would start on many at once, and run out of registers."""
+    """Yields a row's fragments a few at a time. ptxas would start on many at once, and run out of registers."""
     for count, item in enumerate(items, start=1):
         yield item
         if count % every == 0 and count < total:  # nothing follows the last
@@ -201,22 +201,22 @@ def add_to_global(address: Int64, x: Float32) -> None:
     asm("red.relaxed.gpu.global.add.f32 [$0], $1;", [], address, x)
 
 
-def take_ticket(counter: Int64, wanted: Boolean) -> Int32:
+def fetch_and_increment(counter: Int64, wanted: Boolean) -> Int32:
     """Adds 1 to a counter in global memory, and returns what it held."""
     text = "mov.b32 $0, 0; @$2 atom.relaxed.gpu.global.add.u32 $0, [$1], 1;"
     return asm(text, [Int32], counter, Boolean(wanted))[0]
 
 
-def wait_for_turn(counter: Int64, turn: Int32) -> None:
+def wait_for_count(counter: Int64, count: Int32) -> None:
     text = """{ .reg .pred early; .reg .b32 now;
         retry: ld.acquire.gpu.global.b32 now, [$0];
         setp.lt.s32 early, now, $1;
         @early bra retry; }
         fence.proxy.async.global;"""
-    asm(text, [], counter, Int32(turn))
+    asm(text, [], counter, Int32(count))
 
 
-def end_turn(counter: Int64) -> None:
+def signal_counter(counter: Int64) -> None:
     """After this thread's bulk writes have completed."""
     asm("fence.proxy.async.global; red.release.gpu.global.add.u32 [$0], 1;", [], counter)
 
@@ -238,7 +238,7 @@ def prefetch_to_l2(address: Int64, wanted: Boolean) -> None:
 
 
 def prefetch_to_l1(addresses: Sequence[Int64], wanted: Boolean) -> None:
-    """Real loads, with a harmless use so that the assembler keeps them. The warp stalls until they land."""
+    """Real loads, with a harmless use so that ptxas keeps them. The warp stalls until they land."""
     for word in [load_or(0, address, wanted, Int32)[0] for address in addresses]:
         asm("@$0 nanosleep.u32 1;", [], word == NAN_PAIR)
 

@@ -77,7 +77,7 @@ class Record(Invariant):
 class RowValues(Invariant):
     """An fp32 value for each of a tile's 128 rows, on its way from one warp to another."""
 
-    SIZE = 4 * 128
+    _SIZE = 4 * 128
 
     def __init__(self, address: Int32) -> None:
         self.address = address
@@ -85,10 +85,10 @@ class RowValues(Invariant):
     @classmethod
     def allocate(cls, smem: cutlass.memory.SmemAllocator, count: int) -> "RowValues":
         """The first of `count` in a row."""
-        return cls(Int32(smem.allocate(cls.SIZE * count, byte_alignment=8).toint()))
+        return cls(Int32(smem.allocate(cls._SIZE * count, byte_alignment=8).toint()))
 
     def nth(self, index: Int32) -> "RowValues":
-        return RowValues(self.address + index * self.SIZE)
+        return RowValues(self.address + index * self._SIZE)
 
     def _own(self, strip: Int32) -> Int32:
         return self.address + (strip * 8 + (lane_index() >> 2)) * 8

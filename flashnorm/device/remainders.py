@@ -10,7 +10,7 @@ import cutlass
 from cutlass import Boolean, Float32, Int32, Int64
 
 from flashnorm.device import ptx
-from flashnorm.device.pieces import Piece
+from flashnorm.device.fragments import Fragment
 from flashnorm.device.tiles import GlobalRows, lane_index, thread_rows
 
 
@@ -19,15 +19,17 @@ def _first_bit(dtype: ptx.DType) -> int:
     return 8 if dtype is cutlass.BFloat16 else 5
 
 
-def store(pieces: Sequence[Piece], dtype: ptx.DType, rows: GlobalRows) -> None:
+def store(fragments: Sequence[Fragment], dtype: ptx.DType, rows: GlobalRows) -> None:
     def word(values: list[Float32]) -> Int32:
         a, b, c, d = (ptx.bits_of(x) << (8 - _first_bit(dtype)) for x in values)
         return ptx.pick_bytes(ptx.pick_bytes(a, b, 0x51), ptx.pick_bytes(c, d, 0x51), 0x5410)
 
     for index, row in enumerate(thread_rows()):
         start = rows.address + Int64(row) * rows.stride + Int64((lane_index() & 3) * 8)
-        for j in range(0, len(pieces), 2):
-            ptx.store("global", start + 16 * j, [word(piece[index]) for piece in pieces[j : j + 2]], row < rows.count)
+        for j in range(0, len(fragments), 2):
+            ptx.store(
+                "global", start + 16 * j, [word(fragment[index]) for fragment in fragments[j : j + 2]], row < rows.count
+            )
 
 
 def restore(values: list[Float32], dtype: ptx.DType, row: Int64, column: Int32, wanted: Boolean) -> list[Float32]:

@@ -11,8 +11,8 @@ from cutlass.cute.nvgpu import cpasync
 
 from flashnorm.device import ptx, tma
 from flashnorm.device.control import Invariant
-from flashnorm.device.pieces import Piece
-from flashnorm.device.tiles import PIECE_COLUMNS, lane_index
+from flashnorm.device.fragments import Fragment
+from flashnorm.device.tiles import FRAGMENT_COLUMNS, lane_index
 
 _BLOCK_COLUMNS, _ROW_BYTES = 32, 128
 
@@ -48,7 +48,7 @@ class SumTile(Invariant):
         swizzled = cute.recast_ptr(start, cute.make_swizzle(3, 4, 3), Float32)
         return cute.make_tensor(swizzled, _layout(self.rows, self.columns))
 
-    def put_transposed(self, column: Int32, pieces: Sequence[Piece], wanted: Boolean | bool) -> None:
+    def put_transposed(self, column: Int32, fragments: Sequence[Fragment], wanted: Boolean | bool) -> None:
         """A warp's 16 rows of an accumulator become the columns from `column` on, which is a multiple of 16. Each
         store reaches all 32 banks."""
         lane = ptx.opaque(lane_index())
@@ -57,10 +57,10 @@ class SumTile(Invariant):
         for half in (0, 1):
             for odd in (0, 1):
                 address = start + odd * _ROW_BYTES + ((((own >> 2) + 2 * half) ^ (pair + odd)) << 4)
-                for j, piece in enumerate(pieces):
+                for j, fragment in enumerate(fragments):
                     for upper in (0, 1):
-                        offset = (PIECE_COLUMNS * j + 8 * upper) * _ROW_BYTES
-                        ptx.store("shared", address + offset, [piece[half][2 * upper + odd]], wanted)
+                        offset = (FRAGMENT_COLUMNS * j + 8 * upper) * _ROW_BYTES
+                        ptx.store("shared", address + offset, [fragment[half][2 * upper + odd]], wanted)
 
     def clear_rows_from(self, first: Int32, columns: Sequence[Int32]) -> None:
         """In the 16 columns from each of `columns` on, which this warp has just put."""

@@ -1,7 +1,7 @@
 """16-bit tiles in shared memory, and a warp's 16 rows of one in the MMA's register layout.
 
 A tile is a row of blocks of 64 columns, or of 32 or 16 if its width needs that. Each block is row-major, under the
-swizzle that TMA and the tensor cores share. In registers, lane l holds rows l // 4 and l // 4 + 8. Piece j is
+swizzle that TMA and the tensor cores share. In registers, lane l holds rows l // 4 and l // 4 + 8. Fragment j is
 columns 16j to 16j + 15, of which the lane has 2t, 2t + 1, 2t + 8 and 2t + 9, with t = l % 4.
 """
 
@@ -14,15 +14,14 @@ from cutlass import Boolean, Float32, Int32, Int64, cute
 
 from flashnorm.device import ptx
 from flashnorm.device.control import Invariant
-from flashnorm.device.pieces import Piece, Source
+from flashnorm.device.fragments import Fragment, Source
 
-SMEM_CAPACITY = 227 * 1024
 WARP_ROWS = 16
-PIECE_COLUMNS = 16
+FRAGMENT_COLUMNS = 16
 WIDEST_BLOCK = 64
 
-Words = list[Int32]  # a piece as four pairs of 16-bit values: the MMA's A operand for 16 columns
-Numbered = Iterable[tuple[int, Piece]]  # pieces with their numbers, in any order
+Words = list[Int32]  # a fragment as four pairs of 16-bit values: the MMA's A operand for 16 columns
+Numbered = Iterable[tuple[int, Fragment]]  # fragments with their numbers, in any order
 
 
 def lane_index() -> Int32:
@@ -34,11 +33,11 @@ def thread_rows() -> list[Int32]:
     return [(lane_index() >> 2) + offset for offset in (0, 8)]
 
 
-def pack_piece(piece: Piece, dtype: ptx.DType) -> Words:
-    return [ptx.pack(row[i], row[i + 1], dtype) for i in (0, 2) for row in piece]
+def pack_fragment(fragment: Fragment, dtype: ptx.DType) -> Words:
+    return [ptx.pack(row[i], row[i + 1], dtype) for i in (0, 2) for row in fragment]
 
 
-def unpack_piece(words: Words, dtype: ptx.DType) -> Piece:
+def unpack_fragment(words: Words, dtype: ptx.DType) -> Fragment:
     return [ptx.unpack(words[row], dtype) + ptx.unpack(words[row + 2], dtype) for row in (0, 1)]
 
 
@@ -51,25 +50,25 @@ def accumulator(columns: int) -> cute.Tensor:
     return cute.make_rmem_tensor(((2, 2, columns // 8), 1, 1), Float32)
 
 
-def as_pieces(values: Sequence[Float32]) -> list[Piece]:
+def as_fragments(values: Sequence[Float32]) -> list[Fragment]:
     """From the order of an accumulator's registers."""
     return [[[values[_register_of(j, row, i)] for i in range(4)] for row in (0, 1)] for j in range(len(values) // 8)]
 
 
-def read_accumulator(accumulator: cute.Tensor) -> list[Piece]:
+def read_accumulator(accumulator: cute.Tensor) -> list[Fragment]:
     values = accumulator.load()
-    return as_pieces([Float32(values[i]) for i in range(cute.size(accumulator))])
+    return as_fragments([Float32(values[i]) for i in range(cute.size(accumulator))])
 
 
-def write_accumulator(accumulator: cute.Tensor, pieces: Iterable[Piece], first: int = 0) -> None:
-    for j, piece in enumerate(pieces, first):
-        for row, values in enumerate(piece):
+def write_accumulator(accumulator: cute.Tensor, fragments: Iterable[Fragment], first: int = 0) -> None:
+    for j, fragment in enumerate(fragments, first):
+        for row, values in enumerate(fragment):
             for i, x in enumerate(values):
                 accumulator[_register_of(j, row, i)] = x
 
 
-def update_accumulator(accumulator: cute.Tensor, function: Callable[[int, Piece], Piece]) -> None:
-    write_accumulator(accumulator, (function(j, piece) for j, piece in enumerate(read_accumulator(accumulator))))
+def update_accumulator(accumulator: cute.Tensor, function: Callable[[int, Fragment], Fragment]) -> None:
+    write_accumulator(accumulator, (function(j, fragment) for j, fragment in enumerate(read_accumulator(accumulator))))
 
 
 class GlobalRows(NamedTuple):
@@ -144,35 +143,35 @@ class WarpRows(Invariant):
         self.block_columns, self.row_bytes = tile.block_columns, 2 * tile.block_columns
         self.start = tile.address + index * (WARP_ROWS * self.row_bytes)
         self.block_bytes, self.columns, self.dtype = tile.rows * self.row_bytes, tile.columns, tile.dtype
-        self.pieces = tile.columns // PIECE_COLUMNS
+        self.fragments = tile.columns // FRAGMENT_COLUMNS
 
     def _twist(self, row: Int32 | int) -> Int32:
         """What the swizzle XORs into the number of a row's 16-byte vectors."""
         return (row >> ((WIDEST_BLOCK // self.block_columns).bit_length() - 1)) & (self.block_columns // 8 - 1)
 
     def _matrix_address(self, j: int) -> Int32:
-        lane, (block, piece) = lane_index(), divmod(j, self.block_columns // PIECE_COLUMNS)
+        lane, (block, fragment) = lane_index(), divmod(j, self.block_columns // FRAGMENT_COLUMNS)
         in_block = (lane & 15) * self.row_bytes + (((lane >> 4) ^ self._twist(lane)) << 4)
-        return self.start + (in_block ^ (piece * 32)) + block * self.block_bytes
+        return self.start + (in_block ^ (fragment * 32)) + block * self.block_bytes
 
     def words(self, j: int) -> Words:
         return ptx.load_matrices(self._matrix_address(j))
 
-    def piece(self, j: int) -> Piece:
-        return unpack_piece(self.words(j), self.dtype)
+    def fragment(self, j: int) -> Fragment:
+        return unpack_fragment(self.words(j), self.dtype)
 
     def cached(self) -> Source:
         """Reads the rows once, and serves every later walk from registers."""
-        words = [self.words(j) for j in range(self.pieces)]
-        return [unpack_piece(piece, self.dtype) for piece in words].__getitem__
+        words = [self.words(j) for j in range(self.fragments)]
+        return [unpack_fragment(fragment, self.dtype) for fragment in words].__getitem__
 
     def put(self, j: int, words: Words) -> None:
         ptx.store_matrices(self._matrix_address(j), words)
 
-    def _write_numbered_words(self, pieces: Iterable[tuple[int, Words]], held_back: int) -> None:
-        """The stores trail behind, since the assembler will not lift the next pieces' loads above them."""
+    def _write_numbered_words(self, fragments: Iterable[tuple[int, Words]], held_back: int) -> None:
+        """The stores trail behind, since ptxas will not lift the next fragments' loads above them."""
         waiting = []
-        for entry in ptx.paced(pieces, every=min(2 * held_back, 4), total=max(self.pieces, 8)):
+        for entry in ptx.paced(fragments, every=min(2 * held_back, 4), total=max(self.fragments, 8)):
             waiting.append(entry)
             if len(waiting) > held_back:
                 self.put(*waiting.pop(0))
@@ -180,23 +179,23 @@ class WarpRows(Invariant):
             self.put(*entry)
         cute.arch.sync_warp()
 
-    def write_words(self, pieces: Iterable[Words], held_back: int = 8) -> None:
-        self._write_numbered_words(enumerate(pieces), held_back)
+    def write_words(self, fragments: Iterable[Words], held_back: int = 8) -> None:
+        self._write_numbered_words(enumerate(fragments), held_back)
 
-    def write_numbered(self, pieces: Numbered, held_back: int = 8) -> None:
-        self._write_numbered_words(((j, pack_piece(piece, self.dtype)) for j, piece in pieces), held_back)
+    def write_numbered(self, fragments: Numbered, held_back: int = 8) -> None:
+        self._write_numbered_words(((j, pack_fragment(fragment, self.dtype)) for j, fragment in fragments), held_back)
 
-    def write(self, pieces: Iterable[Piece], held_back: int = 8) -> None:
-        self.write_numbered(enumerate(pieces), held_back)
+    def write(self, fragments: Iterable[Fragment], held_back: int = 8) -> None:
+        self.write_numbered(enumerate(fragments), held_back)
 
-    def write_combined(self, operation: str, pieces: Iterable[Piece], other: "WarpRows") -> None:
-        """Writes `pieces` plus ("add") or times ("mul") `other`, in 16 bits: a third of the instructions of fp32."""
+    def write_combined(self, operation: str, fragments: Iterable[Fragment], other: "WarpRows") -> None:
+        """Writes `fragments` plus ("add") or times ("mul") `other`, in 16 bits: a third of the instructions of fp32."""
         self.write_words(
             [
                 ptx.on_pairs(operation, a, b, self.dtype)
-                for a, b in zip(pack_piece(piece, self.dtype), other.words(j), strict=True)
+                for a, b in zip(pack_fragment(fragment, self.dtype), other.words(j), strict=True)
             ]
-            for j, piece in enumerate(pieces)
+            for j, fragment in enumerate(fragments)
         )
 
     def _vectors(self) -> Iterator[tuple[int, Int32, Int32, Int32]]:
@@ -259,16 +258,16 @@ def clear_rows_from(rows: cutlass.Constexpr[WarpRows], first_row: Int32) -> None
         rows.fill_from(first_row, Int32(0))
 
 
-def operand_registers(pieces: Sequence[Words], dtype: ptx.DType) -> cute.Tensor:
-    """The MMA's A operand, 64 rows by 16 columns for each piece."""
-    operand = cute.make_rmem_tensor(((2, 2, 2), 1, len(pieces)), dtype)
-    write_operand(operand, pieces)
+def operand_registers(fragments: Sequence[Words], dtype: ptx.DType) -> cute.Tensor:
+    """The MMA's A operand, 64 rows by 16 columns for each fragment."""
+    operand = cute.make_rmem_tensor(((2, 2, 2), 1, len(fragments)), dtype)
+    write_operand(operand, fragments)
     return operand
 
 
-def write_operand(operand: cute.Tensor, pieces: Sequence[Words], first: int = 0) -> None:
+def write_operand(operand: cute.Tensor, fragments: Sequence[Words], first: int = 0) -> None:
     as_words = cute.recast_tensor(operand, Int32)
-    for i, word in enumerate((word for piece in pieces for word in piece), 4 * first):
+    for i, word in enumerate((word for fragment in fragments for word in fragment), 4 * first):
         as_words[i] = word
 
 

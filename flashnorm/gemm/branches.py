@@ -6,15 +6,18 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from flashnorm.gemm import interface, route
-from flashnorm.runtime.routes import autocast_dtype, choose_route
+from flashnorm.gemm import fused, interface
+from flashnorm.gemm.call import Layer
+from flashnorm.runtime.backend import autocast_dtype, choose_route
+from flashnorm.runtime.operator import wants_gradient
+from flashnorm.runtime.plan import note_unfused
 from flashnorm.spec import Norm
 
 
-def _is_fused(x: Tensor, width: int, weights: Sequence[Tensor]) -> bool:
+def _is_fused(x: Tensor, width: int, layers: Sequence[Layer]) -> bool:
     """Autocast leaves the residual stream in fp32, and the kernels would round it."""
-    alike = autocast_dtype(x) in (None, x.dtype) and all([weight.dtype == x.dtype for weight in weights])
-    return alike and choose_route(x, lambda: route.obstacle(x, width)) == "fused"
+    alike = autocast_dtype(x) in (None, x.dtype) and all([layer.weight.dtype == x.dtype for layer in layers])
+    return alike and choose_route(x, lambda: fused.obstacle(x, width)) == "fused"
 
 
 def _is_decoding(x: Tensor) -> bool:
@@ -27,41 +30,47 @@ def _pytorch_has(norm: Norm, x: Tensor) -> bool:
     return plain and norm.weight is not None and norm.weight.dtype == x.dtype
 
 
-def open_branch(
-    x: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor | None], norm: Norm | None
-) -> tuple[Sequence[Tensor], Tensor]:
+def open_branch(x: Tensor, layers: Sequence[Layer], norm: Norm | None) -> tuple[Sequence[Tensor], Tensor]:
     """The projections of `norm(x)`, and `x` as the residual."""
     inner = x
-    if _is_decoding(x) and (norm is None or _pytorch_has(norm, x)):
-        inner, norm = x if norm is None else F.rms_norm(x, x.shape[-1:], norm.weight, norm.eps), None
-    elif _is_fused(x, x.shape[-1], weights):
-        return route.linears(x, weights, biases) if norm is None else route.norm_linear(x, weights, biases, norm, True)
+    if norm is not None and _is_decoding(x) and _pytorch_has(norm, x):
+        note_unfused("pytorch", "a single token takes the host least time that way")
+        inner, norm = F.rms_norm(x, x.shape[-1:], norm.weight, norm.eps), None
+    elif (norm is not None or wants_gradient([x])) and _is_fused(x, x.shape[-1], layers):
+        return fused.norm_linear(x, layers, norm, carries=True)
     if norm is None:
-        return [F.linear(inner, weight, bias) for weight, bias in zip(weights, biases, strict=True)], x
-    return tuple(interface.norm_linear(x, weights, biases, norm=norm)), x
+        return [F.linear(inner, layer.weight, layer.bias) for layer in layers], x
+    return tuple(interface.norm_linear(x, [y.weight for y in layers], [y.bias for y in layers], norm=norm)), x
 
 
-def close_branch(
-    x: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor, norm: Norm | None, *, norm_first: bool
-) -> Tensor:
+def close_branch(x: Tensor, layer: Layer, residual: Tensor, norm: Norm | None, *, norm_first: bool) -> Tensor:
     """`norm(linear(x) + residual)`, or with `norm_first`, `norm(linear(x)) + residual`."""
     plain = norm is None and _is_decoding(x)
-    if not plain and residual.dtype == x.dtype and _is_fused(x, weight.shape[0], [weight]):
+    result: Tensor | tuple[Tensor, Tensor]
+    if not plain and residual.dtype == x.dtype and _is_fused(x, layer.weight.shape[0], [layer]):
         if norm is None:
-            return route.linear_plus(x, weight, bias, residual)
-        return route.linear_norm(x, weight, bias, norm, residual, norm_first, False)[0]
-    if norm is None:
-        return F.linear(x, weight, bias) + residual
-    result = interface.linear_norm(x, weight, bias, norm=norm, residual=None if norm_first else residual)
+            result = fused.linear_norm(x, layer, residual, None, "branches", returns_prenorm=True).prenorm
+        else:
+            result = fused.linear_norm(
+                x, layer, residual, norm, "linear_norm", residual_after_norm=norm_first
+            ).normalised
+    elif norm is None:
+        result = F.linear(x, layer.weight, layer.bias) + residual
+    else:
+        result = interface.linear_norm(
+            x, layer.weight, layer.bias, norm=norm, residual=None if norm_first else residual
+        )
+        assert isinstance(result, Tensor)
+        result = result + residual if norm_first else result
     assert isinstance(result, Tensor)
-    return result + residual if norm_first else result
+    return result
 
 
 def join_branches(
-    x: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor | None], residual: Tensor, norm: Norm
+    x: Tensor, closing: Layer, residual: Tensor, norm: Norm, opening: Sequence[Layer]
 ) -> tuple[Sequence[Tensor], Tensor]:
-    """Closes a branch with the first weight, the residual and the norm, and opens the next with the other weights."""
-    if residual.dtype == x.dtype and _is_fused(x, weights[0].shape[0], weights):
-        return route.joined_branches(x, weights, biases, norm, residual)
-    closed = close_branch(x, weights[0], biases[0], residual, norm, norm_first=False)
-    return open_branch(closed, weights[1:], biases[1:], None)
+    """Closes a branch with the residual and the norm, and opens the next on the result."""
+    if len(opening) == 1 and residual.dtype == x.dtype and _is_fused(x, closing.weight.shape[0], [closing, *opening]):
+        results = fused.linear_norm(x, closing, residual, norm, "branches", second=opening[0], returns_normalised=True)
+        return [results.out], results.normalised
+    return open_branch(close_branch(x, closing, residual, norm, norm_first=False), opening, None)

@@ -6,10 +6,11 @@ import torch
 from torch import Tensor
 
 from flashnorm import reference
-from flashnorm.gemm import route
+from flashnorm.gemm import fused
+from flashnorm.gemm.call import Layer
 from flashnorm.runtime import checks
-from flashnorm.runtime.routes import autocast_dtype, cast_for_autocast, choose_route, without_autocast
-from flashnorm.spec import Norm, require_type
+from flashnorm.runtime.backend import autocast_dtype, cast_for_autocast, choose_route, without_autocast
+from flashnorm.spec import Norm, as_bool, require_type
 
 
 def _checked_input(x: Tensor) -> tuple[Tensor, torch.dtype | None]:
@@ -29,14 +30,14 @@ def _checked(name: str, tensor: Tensor, x: Tensor, dtype: torch.dtype | None) ->
 
 def _checked_layer(
     suffix: str, weight: Tensor, bias: Tensor | None, width: int, x: Tensor, dtype: torch.dtype | None
-) -> tuple[Tensor, Tensor | None]:
+) -> Layer:
     weight = _checked(f"weight{suffix}", weight, x, dtype)
     if weight.dim() != 2 or weight.shape[1] != width:
         raise ValueError(f"weight{suffix} must have shape [N, {width}], got {list(weight.shape)}")
     if bias is not None:
         bias = _checked(f"bias{suffix}", bias, x, dtype)
         checks.check_shape(f"bias{suffix}", bias, [(weight.shape[0],)])
-    return weight, bias
+    return Layer(weight, bias)
 
 
 def _checked_residual(residual: Tensor | None, width: int, x: Tensor, dtype: torch.dtype | None) -> Tensor | None:
@@ -76,12 +77,12 @@ def norm_linear(
         if len(biases) != len(weight):
             raise ValueError(f"bias must have an entry for each of the {len(weight)} weights, got {len(biases)}")
         layers = [_checked_layer(f"[{i}]", weight[i], biases[i], x.shape[-1], x, dtype) for i in range(len(weight))]
-    weights, biases = [w for w, _ in layers], [b for _, b in layers]
-    with without_autocast(x):
-        if choose_route(x, lambda: route.obstacle(x, x.shape[-1])) == "fused":
-            results: Tensor | Sequence[Tensor] = route.norm_linear(x, weights, biases, norm)[0]
-        else:
-            results = reference.norm_linear(x, weights, biases, norm=norm)
+    results: Tensor | Sequence[Tensor]
+    if choose_route(x, lambda: fused.obstacle(x, x.shape[-1])) == "fused":
+        results, _ = fused.norm_linear(x, layers, norm)
+    else:
+        with without_autocast(x):
+            results = reference.norm_linear(x, [y.weight for y in layers], [y.bias for y in layers], norm=norm)
     return results[0] if isinstance(weight, Tensor) else tuple(results)
 
 
@@ -100,25 +101,23 @@ def linear_norm(
     With `return_prenorm`, also returns the norm's input.
     """
     x, dtype = _checked_input(x)
-    weight, bias = _checked_layer("", weight, bias, x.shape[-1], x, dtype)
+    layer = _checked_layer("", weight, bias, x.shape[-1], x, dtype)
     _check_norm(norm, weight.shape[0], x)
     residual = _checked_residual(residual, weight.shape[0], x, dtype)
-    require_type("residual_after_norm", residual_after_norm, bool, "a bool")
-    require_type("return_prenorm", return_prenorm, bool, "a bool")
-    if residual_after_norm and residual is None:
+    late, return_prenorm = (
+        as_bool("residual_after_norm", residual_after_norm),
+        as_bool("return_prenorm", return_prenorm),
+    )
+    if late and residual is None:
         raise ValueError("residual must be a tensor when residual_after_norm is True, got None")
+    if choose_route(x, lambda: fused.obstacle(x, weight.shape[0])) == "fused":
+        results = fused.linear_norm(
+            x, layer, residual, norm, "linear_norm", residual_after_norm=late, returns_prenorm=return_prenorm
+        )
+        return (results.normalised, results.prenorm) if return_prenorm else results.normalised
     with without_autocast(x):
-        if choose_route(x, lambda: route.obstacle(x, weight.shape[0])) == "fused":
-            out, h = route.linear_norm(x, weight, bias, norm, residual, residual_after_norm, return_prenorm)
-            return (out, h) if return_prenorm and h is not None else out
         return reference.linear_norm(
-            x,
-            weight,
-            bias,
-            norm=norm,
-            residual=residual,
-            residual_after_norm=residual_after_norm,
-            return_prenorm=return_prenorm,
+            x, *layer, norm=norm, residual=residual, residual_after_norm=late, return_prenorm=return_prenorm
         )
 
 
@@ -135,15 +134,16 @@ def linear_norm_linear(
 ) -> Tensor | tuple[Tensor, Tensor]:
     """`linear2(norm(h))` with `h = linear1(x) + residual`. With `return_prenorm`, also returns `h`."""
     x, dtype = _checked_input(x)
-    weight1, bias1 = _checked_layer("1", weight1, bias1, x.shape[-1], x, dtype)
-    weight2, bias2 = _checked_layer("2", weight2, bias2, weight1.shape[0], x, dtype)
+    first = _checked_layer("1", weight1, bias1, x.shape[-1], x, dtype)
+    second = _checked_layer("2", weight2, bias2, weight1.shape[0], x, dtype)
     _check_norm(norm, weight1.shape[0], x)
     residual = _checked_residual(residual, weight1.shape[0], x, dtype)
-    require_type("return_prenorm", return_prenorm, bool, "a bool")
-    with without_autocast(x):
-        if choose_route(x, lambda: route.obstacle(x, weight1.shape[0])) == "fused":
-            out, h = route.linear_norm_linear(x, (weight1, weight2), (bias1, bias2), norm, residual, return_prenorm)
-            return (out, h) if return_prenorm and h is not None else out
-        return reference.linear_norm_linear(
-            x, weight1, weight2, bias1, bias2, norm=norm, residual=residual, return_prenorm=return_prenorm
+    return_prenorm = as_bool("return_prenorm", return_prenorm)
+    if choose_route(x, lambda: fused.obstacle(x, weight1.shape[0])) == "fused":
+        results = fused.linear_norm(
+            x, first, residual, norm, "linear_norm_linear", second=second, returns_prenorm=return_prenorm
         )
+        return (results.out, results.prenorm) if return_prenorm else results.out
+    with without_autocast(x):
+        layers = first.weight, second.weight, first.bias, second.bias
+        return reference.linear_norm_linear(x, *layers, norm=norm, residual=residual, return_prenorm=return_prenorm)

@@ -1,98 +1,159 @@
-"""The host's choices: the tiles and clusters, whether to fuse, and the grid. The constants are from an H200."""
+"""Plans a linear call: a fused GEMM or, where that would be slower, cuBLAS and a row-wise pass.
 
-import functools
-from typing import NamedTuple
+Both routes leave the same tensors for the backward, which is planned on its own.
+"""
 
-from flashnorm.gemm.variant import TILE_ROWS, Tiling, column_tiles
-from flashnorm.runtime.routes import runs_while_tracing
+from collections.abc import Sequence
 
-MOST_PARTS = 32  # tiles of a row that swap moments
-_COLUMNS = (256, 192, 128, 64)
-_BAND, _WEIGHT_BYTES_IN_L2 = 8, 16 * 2**20
-_DEEPEST_PREFETCH = 1024
+import torch
+from torch import Tensor
 
-# For a norm after a product. The first row that fits counts: (most tiles in a row, most depth, cluster, spans_row)
-_CLUSTERS = (
-    (1, 2**31, 2, False),
-    (2, 512, 2, True),
-    (3, 2**31, 1, False),
-    (2**31, 2**31, 2, False),
+from flashnorm.gemm import heuristics, launches
+from flashnorm.gemm.call import (
+    GradientCall,
+    Gradients,
+    Layer,
+    PostNormCall,
+    PostNormResults,
+    PreNormCall,
+    PreNormResults,
 )
+from flashnorm.gemm.heuristics import Wave
+from flashnorm.rowwise import call as rowwise_call
+from flashnorm.rowwise import plan as rowwise
+from flashnorm.runtime import trust
+from flashnorm.runtime.plan import Route
+from flashnorm.runtime.program import Builder
+from flashnorm.runtime.schema import NormFields
+from flashnorm.runtime.views import View
 
-# Costs in multiply-adds of the tensor cores: moving a 16-bit value to or from memory, and starting a fused kernel
-_MOVE, _START = 185, 1_100_000_000
-_SLOWDOWN_PERCENT = 2  # of a fused main loop
-
-
-def _columns(widths: tuple[int, ...]) -> int:
-    """A tile costs about as much as 64 more columns, for its share of A."""
-    return min(_COLUMNS, key=lambda columns: sum(-(-width // columns) for width in widths) * (columns + 64))
-
-
-@functools.lru_cache(maxsize=4096)
-def pre_norm_tiling(widths: tuple[int, ...]) -> Tiling:
-    return Tiling(_columns(widths), cluster=2, spans_row=False, prefetches=False)
+FUSED, CUBLAS = "gemm", "cublas"
 
 
-@functools.lru_cache(maxsize=4096)
-def post_norm_tiling(depth: int, width: int, multiprocessors: int) -> Tiling:
-    columns = _columns((width,))
-    parts = -(-width // columns)
-    cluster, spans_row = next(row[2:] for row in _CLUSTERS if parts <= row[0] and depth <= row[1])
-    if not spans_row and multiprocessors % (cluster * parts) >= max(parts, multiprocessors // 16):
-        cluster = 1  # pairs would leave too many multiprocessors idle
-    return Tiling(columns, cluster, spans_row, prefetches=depth <= _DEEPEST_PREFETCH)
+def _obstacle(
+    build: Builder, gate: str, m: int, ns: Sequence[int], ks: Sequence[int], wave: Wave, saved: int
+) -> str | None:
+    """Why the GEMM is not fused, if that would save moving `saved` values. The gate comes last: it may warn."""
+    if m == 0 or any([size == 0 or size % 8 != 0 for size in (*ns, *ks)]):
+        return "a size of the layer is 0, or no multiple of 8"
+    if wave.ctas == 0:
+        return "a row is too wide for the SMs that would share it"
+    if gate != trust.ALWAYS and not heuristics.pays(wave, m, sum(ns), sum(ks), saved):
+        return "that is faster at this shape"
+    return None if trust.is_open(build.gpu.number, gate) else trust.SWITCHED_OFF
 
 
-class Wave(NamedTuple):
-    """What a full GPU computes at a time."""
-
-    ctas: int  # 0 if the kernel cannot run
-    tiles_in_row: int
-    columns: int
-    multiprocessors: int
+def _epilogue_obstacle(build: Builder, gate: str, inputs: Sequence[View], out: View, saved_passes: int) -> str | None:
+    """A pass here is one read or write of the result."""
+    m, n, ks = rowwise.count_tokens(out, 1), out.shape[-1], [x.shape[-1] for x in inputs]
+    wave = heuristics.post_norm_wave(sum(ks), max(n, 1), build.gpu.sms)
+    return _obstacle(build, gate, m, [n], ks, wave, saved_passes * m * n)
 
 
-@runs_while_tracing
-def pre_norm_wave(widths: tuple[int, ...], multiprocessors: int) -> tuple[int, ...]:
-    """The fields of a Wave."""
-    tiling = pre_norm_tiling(widths)
-    return multiprocessors, sum([column_tiles(width, tiling) for width in widths]), tiling.columns, multiprocessors
+def _route(norm: NormFields, obstacle: str | None) -> Route:
+    return Route(FUSED) if obstacle is None else Route(CUBLAS, {"norm" if norm.present else "residual": obstacle})
 
 
-@runs_while_tracing
-def post_norm_wave(depth: int, width: int, multiprocessors: int) -> tuple[int, ...]:
-    tiling = post_norm_tiling(depth, width, multiprocessors)
-    parts = column_tiles(width, tiling)
-    together = parts if tiling.spans_row else parts * tiling.cluster
-    fits = parts <= MOST_PARTS and together <= max(multiprocessors // 2, 2)
-    return fits * multiprocessors // together * together, parts, tiling.columns, multiprocessors
+def _for_cublas(build: Builder, x: View) -> View:
+    """It takes strides of 32 bits."""
+    matrix = build.flattened(x)
+    return build.copy(matrix) if max(matrix.strides) >= 2**31 - 1 else matrix
 
 
-def pays(wave: Wave, rows: int, depth: int, width: int, saved_moves: int) -> bool:
-    """Whether a fused product beats cuBLAS's plus `saved_moves` values moved. Its finer tiles waste half a wave, but no
-    more than a quarter of the work."""
-    tile = TILE_ROWS * wave.columns * depth
-    waves = ((rows + TILE_ROWS - 1) // TILE_ROWS * wave.tiles_in_row + wave.ctas - 1) // wave.ctas
-    fused = waves * (wave.multiprocessors * tile * (100 + _SLOWDOWN_PERCENT) // 100) + _START
-    work = rows * width * depth
-    excess = fused - work - saved_moves * _MOVE
-    return bool(rows > 0) and bool(excess < wave.multiprocessors * tile // 2) and bool(4 * excess < work)
+def _multiply(x: Tensor, weight: Tensor, out: Tensor, addend: Tensor | None = None) -> None:
+    if addend is None:
+        torch.mm(x, weight, out=out)
+    else:
+        torch.addmm(addend, x, weight, out=out)
 
 
-def _cells(tiling: Tiling, rows: int, tiles: int) -> tuple[int, int]:
-    row_tiles = -(-rows // TILE_ROWS)
-    return (row_tiles, 1) if tiling.spans_row else (-(-row_tiles // tiling.cluster), tiles)
+def _add_linear(build: Builder, x: View, layer: Layer, out: View, residual: View | None = None) -> None:
+    """By cuBLAS. `residual` may be `out` itself."""
+    matrix, addends = build.flattened(out), [y for y in (layer.bias, residual and build.flattened(residual)) if y]
+    build.call(_multiply, _for_cublas(build, x), layer.weight.T, matrix, *addends[:1])
+    if len(addends) == 2:
+        build.call(Tensor.add_, matrix, addends[1])
 
 
-def pre_norm_grid(tiling: Tiling, rows: int, depth: int, widths: tuple[int, ...], ctas: int) -> tuple[int, ...]:
-    """The fields of schedule.Grid."""
-    height, columns = _cells(tiling, rows, sum([column_tiles(width, tiling) for width in widths]))
-    band = _BAND if 2 * depth * sum(widths) > _WEIGHT_BYTES_IN_L2 else 1
-    return min(ctas // tiling.cluster, height * columns), height, columns, band
+def _tokens(build: Builder, x: View | None) -> View | None:
+    """As the row-wise kernels take it, with one head."""
+    return x and build.flattened(x).unsqueeze(1)
 
 
-def post_norm_grid(tiling: Tiling, rows: int, width: int, ctas: int) -> tuple[int, ...]:
-    """The same with whole rows of clusters, so that the CTAs that share a row reach it together."""
-    height, columns = _cells(tiling, rows, column_tiles(width, tiling))
-    return min(ctas // tiling.cluster // columns, height) * columns, height, columns, 1
+def _add_norm(
+    build: Builder, x: View, norm: NormFields, out: View, statistics: View | None = None, residual: View | None = None
+) -> View:
+    call = rowwise_call.Call(_tokens(build, x), norm, residual=_tokens(build, residual))
+    rowwise.add_forward(build, call, build.flattened(out).unsqueeze(1), statistics)
+    return out
+
+
+def plan_pre_norm(build: Builder, call: PreNormCall, results: PreNormResults) -> Route:
+    x, norm, layers = call.x, call.norm, list(call.layers.values())
+    outs, obstacle = [getattr(results, name) for name in call.layers], None
+    if norm.present:
+        m, k, ns = rowwise.count_tokens(x, 1), x.shape[-1], tuple([out.shape[-1] for out in outs])
+        folding = sum(ns) * (2 if norm.weight is not None else norm.bias is not None or norm.centred)
+        obstacle = _obstacle(
+            build, call.gate, m, ns, [k], heuristics.pre_norm_wave(ns, build.gpu.sms), (2 * m - folding) * k
+        )
+        if obstacle is None:
+            launches.add_pre_norm(build, x, norm, layers, outs, results.statistics)
+            return Route(FUSED)
+        x = _add_norm(build, x, norm, build.scratch_like(x), results.statistics)
+    for layer, out in zip(layers, outs, strict=True):
+        _add_linear(build, x, layer, out)
+    return Route(CUBLAS) if obstacle is None else _route(norm, obstacle)
+
+
+def plan_post_norm(build: Builder, call: PostNormCall, results: PostNormResults) -> Route:
+    x, norm, late = call.x, call.norm, call.residual_after_norm
+    early_residual, result = None if late else call.residual, results.normalised or results.prenorm
+    obstacle = _epilogue_obstacle(build, call.gate, [x], result, 2 * norm.present + 2 * (early_residual is not None))
+    if obstacle is not None:
+        prenorm = results.prenorm or build.scratch_like(result)
+        _add_linear(build, x, call.first, prenorm, early_residual)
+        if norm.present:
+            _add_norm(build, prenorm, norm, result, results.statistics, call.residual if late else None)
+    elif norm.present:
+        launches.add_post_norm(build, call, results)
+    else:
+        launches.add_sum(build, [x], [call.first.weight], call.first.bias, call.residual, result)
+    if results.out is not None:
+        _add_linear(build, result, call.second, results.out)
+    return _route(norm, obstacle)
+
+
+def _gradient_obstacle(build: Builder, call: GradientCall) -> str | None:
+    if not call.terms:
+        return "no GEMM comes before it"
+    if call.upstream is not None and call.residual is not None:
+        return "the norm's input and its result both have another gradient"
+    saved_passes = 2 + call.rebuilds_normalised if call.norm.present else 2 * len(call.terms)
+    return _epilogue_obstacle(build, call.gate, [term.upstream for term in call.terms], call.x, saved_passes)
+
+
+def plan_gradient(build: Builder, call: GradientCall, gradients: Gradients) -> Route:
+    obstacle, norm, (inputs, weights) = _gradient_obstacle(build, call), call.norm, launches.transposed(call.terms)
+    if obstacle is None and norm.present:
+        launches.add_gradient(build, call, gradients)
+    elif obstacle is None:
+        launches.add_sum(build, inputs, weights, None, call.residual, gradients.x)
+    else:
+        total = call.upstream if norm.present else call.residual
+        destination = build.scratch_like(call.x) if norm.present and inputs else gradients.x
+        for upstream, weight in zip(inputs, weights, strict=True):
+            _add_linear(build, upstream, Layer(weight), destination, total)
+            total = destination
+        if norm.present:
+            rowwise.add_backward(
+                build,
+                rowwise_call.Call(_tokens(build, call.x), norm),
+                build.flattened(total).unsqueeze(1),
+                rowwise_call.Gradients(_tokens(build, gradients.x), gradients.norm_weight, gradients.norm_bias),
+                addend=_tokens(build, call.residual),
+                statistics=call.statistics if call.from_normalised else None,
+            )
+        if call.rebuilds_normalised:
+            _add_norm(build, call.x, norm, gradients.normalised)
+    return _route(norm, obstacle)

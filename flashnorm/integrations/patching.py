@@ -1,18 +1,17 @@
-"""`patch`, which gives a model's layers a subclass with our forward, and `explain`."""
+"""`patch`, which gives a model's layers a subclass with our forward. Pickles name this module."""
 
-import contextlib
 import functools
 import inspect
-from collections.abc import Iterator
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
 
 import torch
 from torch import nn
 
-from flashnorm.integrations import masks, plan
-from flashnorm.integrations.families import FAMILIES, Family
-from flashnorm.integrations.layer import LayerCall
-from flashnorm.integrations.modules import find
+from flashnorm.integrations.transformers import masks, plan
+from flashnorm.integrations.transformers.families import FAMILIES, Family
+from flashnorm.integrations.transformers.layer import LayerCall
+from flashnorm.integrations.transformers.modules import find
 from flashnorm.spec import require_type
 
 _Model = TypeVar("_Model", bound=nn.Module)
@@ -29,7 +28,7 @@ def _layers(model: nn.Module) -> Iterator[tuple[str, Any, Family]]:
         yield from ((name, module, family) for family in FAMILIES.values() if _ancestor(type(module), family.layer))
 
 
-def _overrides_forward(module: nn.Module, stock_name: str) -> bool:
+def overrides_forward(module: nn.Module, stock_name: str) -> bool:
     """transformers wraps the forward of every subclass, such as FSDP's."""
     stock: Any = _ancestor(type(module), stock_name)
     return inspect.unwrap(type(module).forward) is not inspect.unwrap(stock.forward)
@@ -40,11 +39,14 @@ def _patched_class(base: Any, family: Family) -> Any:
     stock: Any = _ancestor(base, family.layer)
     recipe = plan.Recipe(family, stock)
 
-    def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    def forward(
+        self: nn.Module, *args: Any, flashnorm_call: Callable[..., LayerCall] = LayerCall, **kwargs: Any
+    ) -> Any:
+        """`explain` passes a `flashnorm_call` that takes notes."""
         if plan.gains_nothing(family, args[0] if args else kwargs["hidden_states"]) is None:
             inputs = plan.by_name(recipe.names, args, kwargs)
             if plan.layer_obstacle(self, recipe, inputs) is None:
-                return LayerCall(self, recipe, inputs).run()
+                return flashnorm_call(self, recipe, inputs).run()
         kwargs.pop(masks.KEYWORD, None)
         return stock.forward(self, *args, **kwargs)
 
@@ -87,13 +89,13 @@ def patch(model: _Model, *, padding_at_ends: bool = False) -> _Model:
     """
     require_type("model", model, nn.Module, "a torch.nn.Module")
     require_type("padding_at_ends", padding_at_ends, bool, "a bool")
-    for _, layer, family in _known_layers(model):
-        if not hasattr(layer, "flashnorm_recipe") and not _overrides_forward(layer, family.layer):
+    for _, layer, family in known_layers(model):
+        if not hasattr(layer, "flashnorm_recipe") and not overrides_forward(layer, family.layer):
             layer.__class__ = _patched_class(layer.__class__, family)
     for module in model.modules():
         for family in FAMILIES.values():
             stock: Any = _ancestor(type(module), family.model)
-            if stock is not None and not _overrides_forward(module, family.model):
+            if stock is not None and not overrides_forward(module, family.model):
                 _watch_inputs(module, stock, family, padding_at_ends)
     return model
 
@@ -109,66 +111,8 @@ def _watch_inputs(model: Any, stock: Any, family: Family, trusted: bool) -> None
         model.flashnorm_masking = plan.positional_names(stock.forward), bool(causal), trusted
 
 
-def _known_layers(model: nn.Module) -> list[tuple[str, Any, Family]]:
+def known_layers(model: nn.Module) -> list[tuple[str, Any, Family]]:
     layers = list(_layers(model))
     if not layers:
         raise ValueError(f"model must be one of transformers' {', '.join(FAMILIES)}, got {type(model).__name__}")
     return layers
-
-
-class Finding(NamedTuple):
-    layer: str
-    part: str
-    reason: str | None  # why it keeps the model's code; None if it is fused
-
-
-class Report(tuple[Finding, ...]):
-    """Prints a line for each kind of finding."""
-
-    def __str__(self) -> str:
-        layers: dict[tuple[str, str | None], list[str]] = {}
-        for finding in self:
-            layers.setdefault((finding.part, finding.reason), []).append(finding.layer)
-        return "\n".join(
-            f"{part:<17} {f'{len(names)} layers' if len(names) > 1 else names[0]}: "
-            + ("fused" if reason is None else f"own code, since {reason}")
-            for (part, reason), names in layers.items()
-        )
-
-    __repr__ = __str__
-
-
-def _findings(name: str, layer: Any, inputs: dict[str, Any]) -> list[Finding]:
-    recipe = layer.flashnorm_recipe
-    reason = plan.gains_nothing(recipe.family, inputs["hidden_states"]) or plan.layer_obstacle(layer, recipe, inputs)
-    if reason is not None:
-        return [Finding(name, "whole layer", reason)]
-    parts = plan.make_plan(layer, recipe, inputs)._asdict()
-    if recipe.family.rms_norm is None:
-        del parts["qk_norm_and_rope"]
-    return [Finding(name, part.replace("_", " "), reason) for part, reason in parts.items()]
-
-
-def explain(model: nn.Module, *args: Any, **kwargs: Any) -> Report:
-    """Runs `model(*args, **kwargs)` without gradients, and tells for each part of each layer whether it was fused,
-    or why not. Mode, autocast and backend are the caller's."""
-    require_type("model", model, nn.Module, "a torch.nn.Module")
-    if not args and not kwargs:
-        raise ValueError("explain needs the model's inputs too, as in explain(model, **batch), got none")
-    found: dict[str, list[Finding]] = {}
-
-    def watch(name: str, layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        found[name] = _findings(name, layer, plan.by_name(layer.flashnorm_recipe.names, args, kwargs))
-
-    with contextlib.ExitStack() as hooks, torch.no_grad(), torch.compiler.set_stance("force_eager"):
-        for name, layer, family in _known_layers(model):
-            reason, patched = "it did not run", hasattr(layer, "flashnorm_recipe")
-            if "forward" in layer.__dict__ or (not patched and _overrides_forward(layer, family.layer)):
-                reason = "its forward has been replaced"
-            elif not patched:
-                reason = "it is not patched"
-            else:
-                hooks.enter_context(layer.register_forward_pre_hook(functools.partial(watch, name), with_kwargs=True))
-            found[name] = [Finding(name, "whole layer", reason)]
-        model(*args, **kwargs)
-    return Report(finding for findings in found.values() for finding in findings)

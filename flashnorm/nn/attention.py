@@ -9,7 +9,7 @@ from flashnorm.attention.checks import check_scalar_options
 from flashnorm.attention.interface import attend
 from flashnorm.nn.norms import NormParameters, as_template
 from flashnorm.runtime.checks import check_floating, check_shape, parameter_shapes
-from flashnorm.spec import AttentionOptions, Norm, Packing, Rope, require_integer, require_type
+from flashnorm.spec import AttentionOptions, Norm, Packing, Rope, as_bool, require_integer
 
 
 class FlashNormAttention(torch.nn.Module):
@@ -49,13 +49,16 @@ class FlashNormAttention(torch.nn.Module):
             require_integer(name, size, 1)
         if num_heads % num_kv_heads != 0:
             raise ValueError(f"num_kv_heads must divide num_heads, {num_heads}, got {num_kv_heads}")
-        require_type("elementwise_affine", elementwise_affine, bool, "a bool")
-        require_type("bias", bias, bool, "a bool")
+        elementwise_affine = as_bool("elementwise_affine", elementwise_affine)
+        bias = as_bool("bias", bias)
         self.num_heads, self.num_kv_heads, self.head_dim = num_heads, num_kv_heads, head_dim
         self.softmax_scale, self.causal, self.window_size, self.softcap = softmax_scale, causal, window_size, softcap
         self.deterministic, self.activation = deterministic, activation
         self.inner_residual, self.outer_residual = inner_residual, outer_residual
         check_scalar_options(self._options([None] * 4, None, None))
+        # torch.compile would take NumPy's scalars for tensors.
+        self.causal, self.deterministic = bool(causal), bool(deterministic)
+        self.inner_residual, self.outer_residual = bool(inner_residual), bool(outer_residual)
 
         def parameters(name: str, norm: Norm | str | None, heads: int) -> NormParameters | None:
             if norm is None:

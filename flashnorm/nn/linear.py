@@ -15,18 +15,18 @@ from torch.nn import Parameter, ParameterList
 from flashnorm.gemm.interface import linear_norm, linear_norm_linear, norm_linear
 from flashnorm.nn.norms import NormParameters, as_template
 from flashnorm.runtime.checks import check_has_no_heads
-from flashnorm.spec import Norm, require_integer, require_type
+from flashnorm.spec import Norm, as_bool, require_integer
 
 
 def _layer(inputs: int, outputs: int, bias: bool, factory: dict[str, Any]) -> tuple[Parameter, Parameter | None]:
-    require_type("bias", bias, bool, "a bool")
+    bias = as_bool("bias", bias)
     weight = Parameter(torch.empty(outputs, inputs, **factory))
     return weight, Parameter(torch.empty(outputs, **factory)) if bias else None
 
 
 def _norm(norm: Norm | str, width: int, affine: bool, bias: bool, factory: dict[str, Any]) -> NormParameters:
-    require_type("elementwise_affine", affine, bool, "a bool")
-    require_type("norm_bias", bias, bool, "a bool")
+    affine = as_bool("elementwise_affine", affine)
+    bias = as_bool("norm_bias", bias)
     template = as_template("norm", norm)
     check_has_no_heads(template)
     return NormParameters("norm", template, [(width,)], affine=affine, bias=bias, factory=factory)
@@ -110,7 +110,7 @@ class LinearNorm(_WithLayers):
         super().__init__()
         require_integer("in_features", in_features, 1)
         require_integer("out_features", out_features, 1)
-        require_type("residual_after_norm", residual_after_norm, bool, "a bool")
+        residual_after_norm = as_bool("residual_after_norm", residual_after_norm)
         self.in_features, self.out_features, self.residual_after_norm = in_features, out_features, residual_after_norm
         factory = {"device": device, "dtype": dtype}
         self.weight, self.bias = _layer(in_features, out_features, bias, factory)

@@ -3,9 +3,9 @@
 from torch import Tensor
 
 from flashnorm import reference
-from flashnorm.rowwise import ops
+from flashnorm.rowwise import limits, op
 from flashnorm.runtime import checks
-from flashnorm.runtime.routes import choose_route
+from flashnorm.runtime.backend import choose_route
 from flashnorm.spec import Norm, Rope
 
 
@@ -16,6 +16,6 @@ def norm_rope(x: Tensor, norm: Norm | None = None, rope: Rope | None = None) -> 
         raise ValueError(f"x must have shape [B, S, H, D] or [T, H, D] with H and D at least 1, got {list(x.shape)}")
     checks.check_head_norm("norm", norm, "x", x)
     checks.check_rope("rope", rope, "x", x)
-    if choose_route(x, lambda: ops.common_obstacle(x) or ops.width_obstacle(x, norm, rope)) != "fused":
+    if choose_route(x, lambda: limits.common_obstacle(x) or limits.width_obstacle(x, norm, rope)) != "fused":
         return reference.norm_rope(x, norm, rope)
-    return x if norm is None and rope is None else ops.norm_rope(x, norm, rope)
+    return x if norm is None and rope is None else op.norm_rope(x, norm, rope)

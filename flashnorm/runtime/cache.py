@@ -1,39 +1,34 @@
-"""Compiles a kernel on first use, and keeps it in memory and on disk.
+"""Compiles kernels on first use, side by side, and keeps them in memory and on disk.
 
-An entry's name hashes everything that went into it, so a stale one is never found. It ends with its own checksum and
-appears by an atomic rename, so processes need no locks and a damaged one is compiled again.
+An entry's name hashes everything that went into it, so a stale one is never found.
 """
 
-import contextlib
 import functools
 import hashlib
-import importlib
 import importlib.metadata
 import os
+import pickle
 import platform
+import subprocess
 import sys
-import tempfile
 import threading
 import warnings
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import Any
 
 import torch
 
-from flashnorm.runtime import gpu
+from flashnorm.runtime import entries
+from flashnorm.runtime.signature import Kernel
 
-_SYMBOL = "launch"
-_CHECKSUM_BYTES = hashlib.sha256().digest_size
 _PACKAGE = Path(__file__).parent.parent
-_TOOLCHAIN = (
-    "nvidia-cutlass-dsl",
-    "nvidia-cutlass-dsl-libs-cu12",
-    "nvidia-cutlass-dsl-libs-cu13",
-    "apache-tvm-ffi",
-    "quack-kernels",
-)
-_COMPILER = threading.Lock()  # the DSL keeps its state in globals
+KERNEL_SOURCES = ("device/*.py", "*/kernels/**/*.py", "runtime/compiler.py", "runtime/signature.py")
+_MOST_WORKERS = 8
+
+_loaded: dict[Kernel, Callable[..., None]] = {}
+_workers: dict[Kernel, subprocess.Popen[bytes]] = {}  # the DSL compiles one kernel at a time in a process
+_announced: set[Kernel] = set()
+_lock = threading.Lock()
 
 
 def cache_directory() -> Path:
@@ -42,73 +37,81 @@ def cache_directory() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "flashnorm"
 
 
+def _toolchain() -> str:
+    """The DSL may have a compiler for each CUDA version installed. It picks one by the driver, as it is imported."""
+    import cutlass  # noqa: PLC0415
+    import tvm_ffi  # noqa: PLC0415
+
+    options = sorted(item for item in os.environ.items() if item[0].startswith("CUTE_DSL_"))
+    cpu = platform.machine(), torch.backends.cpu.get_cpu_capability()  # an entry has host code too
+    quack = importlib.metadata.version("quack-kernels")
+    return f"{cutlass.__version__} {cutlass.CUDA_VERSION} {tvm_ffi.__version__} {quack} {options} {cpu}"
+
+
 @functools.cache
 def fingerprint() -> str:
-    digest = hashlib.sha256(f"{sys.implementation.cache_tag} {platform.machine()} {torch.version.cuda}".encode())
-    digest.update(torch.backends.cpu.get_cpu_capability().encode())  # the host code is compiled for this CPU
-    for name in _TOOLCHAIN:
-        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
-            digest.update(f"{name} {importlib.metadata.version(name)}".encode())
-    digest.update(repr(sorted(item for item in os.environ.items() if item[0].startswith("CUTE_DSL_"))).encode())
-    for source in sorted(_PACKAGE.rglob("*.py")):
+    """Of the kernels' sources and the compiler. Host code is no part of it."""
+    digest = hashlib.sha256(_toolchain().encode())
+    for source in sorted(path for pattern in KERNEL_SOURCES for path in _PACKAGE.glob(pattern)):
         digest.update(f"{source.relative_to(_PACKAGE)}\0".encode() + source.read_bytes())
     return digest.hexdigest()
 
 
-def compile_kernel(name: str, variant: Hashable, architecture: str, options: str = "") -> Any:
-    """`name` is "module:Class", with {} for the generation. The class takes the variant, and its `stand_ins()` are the
-    arguments to trace."""
-    from cutlass import cute  # noqa: PLC0415
-
-    module, _, class_name = name.format(gpu.generation_of(architecture)).partition(":")
-    kernel = getattr(importlib.import_module(module), class_name)(variant)
-    stream = cute.runtime.make_fake_stream(use_tvm_ffi_env_stream=True)
-    options = f"--enable-tvm-ffi --gpu-arch {architecture} {options}"
-    with _COMPILER:
-        return cute.compile(kernel, *kernel.stand_ins(), stream, options=options)
+def entry_of(kernel: Kernel) -> Path:
+    return cache_directory() / f"{hashlib.sha256(f'{fingerprint()} {kernel!r}'.encode()).hexdigest()}.o"
 
 
-def _is_whole(entry: Path) -> bool:
+def _announce(kernels: list[Kernel]) -> None:
+    names = ", ".join(dict.fromkeys(kernel.name for kernel in kernels))
+    if names and not os.environ.get("FLASHNORM_QUIET"):
+        hint = "" if _announced else f". It is kept in {cache_directory()}; FLASHNORM_QUIET=1 hides these lines."
+        print(f"flashnorm: compiling {names}{hint}", file=sys.stderr, flush=True)
+    _announced.update(kernels)
+
+
+def _start_worker(kernel: Kernel) -> None:
+    """If it fails, the kernel is compiled here when it is needed, and the error shows then."""
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "CUDA_VISIBLE_DEVICES": ""}
+    command = [sys.executable, "-P", "-m", "flashnorm.runtime.compiler", str(entry_of(kernel))]
+    silent = subprocess.DEVNULL
+    worker = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=silent, stderr=silent, env=environment)
+    with worker.stdin as pipe:  # type: ignore[union-attr]
+        pickle.dump(kernel, pipe)
+    _workers[kernel] = worker
+
+
+def start_compiling(kernels: Iterable[Kernel]) -> None:
+    """Those that are not cached, in the order of their use. The first is left to `load`, which needs no start-up."""
+    with _lock:
+        new = [x for x in dict.fromkeys(kernels) if x not in _loaded and x not in _announced]
+        new = [kernel for kernel in new if not entries.is_whole(entry_of(kernel))]
+        _announce(new)
+        busy = sum(worker.poll() is None for worker in _workers.values())
+        for kernel in new[1 : max(min(len(os.sched_getaffinity(0)), _MOST_WORKERS) - busy, 0)]:
+            _start_worker(kernel)
+
+
+def is_loaded(kernel: Kernel) -> bool:
+    return kernel in _loaded
+
+
+def load(kernel: Kernel) -> Callable[..., None]:
+    if kernel not in _loaded:
+        if (worker := _workers.pop(kernel, None)) is not None:
+            worker.wait()
+        entry = entry_of(kernel)
+        _loaded[kernel] = entries.load(entry) if entries.is_whole(entry) else _compile(kernel, entry)
+    return _loaded[kernel]
+
+
+def _compile(kernel: Kernel, entry: Path) -> Callable[..., None]:
+    from flashnorm.runtime import compiler  # noqa: PLC0415
+
+    compiled: Callable[..., None] = compiler.compile_kernel(kernel)
     try:
-        content = entry.read_bytes()
-    except OSError:
-        return False
-    return hashlib.sha256(content[:-_CHECKSUM_BYTES]).digest() == content[-_CHECKSUM_BYTES:]
-
-
-def _save(compiled: Any, entry: Path) -> None:
-    entry.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=entry.parent) as scratch:
-        draft = Path(scratch) / entry.name
-        compiled.export_to_c(object_file_path=str(draft), function_name=_SYMBOL)
-        content = draft.read_bytes()
-        draft.write_bytes(content + hashlib.sha256(content).digest())
-        draft.replace(entry)
-
-
-def entry_name(name: str, variant: Hashable, architecture: str) -> str:
-    """The variant's repr must identify it."""
-    return hashlib.sha256(f"{fingerprint()} {architecture} {name} {variant!r}".encode()).hexdigest()
-
-
-@functools.cache
-def get_kernel(name: str, variant: Hashable, architecture: str) -> Callable[..., None]:
-    entry = cache_directory() / f"{entry_name(name, variant, architecture)}.o"
-    if _is_whole(entry):
-        from cutlass import cute  # noqa: PLC0415
-
-        loaded: Callable[..., None] = cute.runtime.load_module(str(entry), enable_tvm_ffi=True)[_SYMBOL]
-        return loaded
-    compiled: Callable[..., None] = compile_kernel(name, variant, architecture)
-    try:
-        _save(compiled, entry)
+        entries.save(compiled, entry)
     except OSError as error:
         message = f"flashnorm cannot write to {entry.parent} ({error.strerror}), so every process compiles afresh"
         warnings.warn(f"{message}; set FLASHNORM_CACHE_DIR", stacklevel=1)
-    return compiled
-
-
-def launch(name: str, variant: Hashable, device: int, *arguments: object) -> None:
-    """Runs a kernel on the current stream of GPU `device`."""
-    with contextlib.nullcontext() if torch.cuda.current_device() == device else torch.cuda.device(device):
-        get_kernel(name, variant, gpu.architecture(device))(*arguments)
+        return compiled
+    return entries.load(entry)

@@ -6,16 +6,19 @@ import functools
 import hashlib
 import json
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 
 from flashnorm.runtime import cache, gpu
-from flashnorm.runtime.routes import current_backend, runs_while_tracing, warn_once
+from flashnorm.runtime.backend import Switch, current_backend, runs_while_tracing, warn_once
 
 FASTER, SLOWER, FAILED = "faster", "slower", "failed"
 ROWWISE = "row-wise"  # these use nothing that is new in Blackwell, so they run unless they have failed
 
-_withheld = False
+NEVER, ALWAYS, OPEN = "never", "always", "open"
+SWITCHED_OFF = "`python -m flashnorm verify` has not switched its kernel on for this GPU"
+
+_override = Switch("")
 
 
 def attention_kernels(resident: bool, head_dim: int) -> str:
@@ -23,7 +26,8 @@ def attention_kernels(resident: bool, head_dim: int) -> str:
 
 
 def record_path(index: int) -> Path:
-    key = hashlib.sha256(f"{gpu.model(index)} {gpu.architecture(index)} {cache.fingerprint()}".encode()).hexdigest()
+    card = gpu.describe(index)
+    key = hashlib.sha256(f"{card.model} {card.architecture} {cache.fingerprint()}".encode()).hexdigest()
     return cache.cache_directory() / "verified" / f"{key}.json"
 
 
@@ -66,18 +70,31 @@ def _is_verified(index: int, kernels: str) -> bool:
     return outcome == FASTER
 
 
-@contextlib.contextmanager
-def withheld() -> Iterator[None]:
+def withheld() -> contextlib.AbstractContextManager[None]:
     """On any GPU, takes the route of a Blackwell that has no record."""
-    global _withheld  # noqa: PLW0603
-    previous, _withheld = _withheld, True
-    try:
-        yield
-    finally:
-        _withheld = previous
+    return _override.set_to(NEVER)
+
+
+def forced() -> contextlib.AbstractContextManager[None]:
+    """Takes the fused GEMMs wherever they can run, whatever they cost. Tests reach them so with small problems."""
+    return _override.set_to(ALWAYS)
+
+
+def gate(index: int, kernels: str) -> str:
+    """What stands between a call and a family of kernels: NEVER, ALWAYS, OPEN, or the name to look up in the record.
+
+    An operator takes it as an argument, so that its backward sees what its forward saw.
+    """
+    if _override.value == NEVER:
+        return OPEN if kernels == ROWWISE else NEVER
+    if _override.value == ALWAYS:
+        return ALWAYS
+    return kernels if gpu.generation(index) == "sm100" and current_backend() != "fused" else OPEN
+
+
+def is_open(index: int, gate: str) -> bool:
+    return gate in (OPEN, ALWAYS) or (gate != NEVER and _is_verified(index, gate))
 
 
 def allows(index: int, kernels: str) -> bool:
-    if _withheld:
-        return kernels == ROWWISE
-    return not gpu.is_blackwell(index) or current_backend() == "fused" or _is_verified(index, kernels)
+    return is_open(index, gate(index, kernels))

@@ -2,8 +2,8 @@
 
 import torch
 
-from flashnorm.attention.resident.variant import holds
-from flashnorm.attention.streaming.variant import HEAD_DIMS
+from flashnorm.attention.kernels.streaming.config import HEAD_DIMS
+from flashnorm.attention.plan import is_resident
 from flashnorm.runtime import trust
 from flashnorm.verify.linear_problems import BranchesProblem, LinearProblem
 from flashnorm.verify.problems import (
@@ -101,7 +101,7 @@ def kernels_of(problem: Runnable) -> str:
     if isinstance(problem, NormRopeProblem):
         return trust.ROWWISE
     keys = problem.keys if isinstance(problem.keys, int) else max(problem.keys)
-    return trust.attention_kernels(holds(keys, problem.head_dim), problem.head_dim)
+    return trust.attention_kernels(is_resident(keys, problem.head_dim), problem.head_dim)
 
 
 def checks_for(generation: str) -> list[str]:

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from flashnorm import reference
 from flashnorm.gemm import branches
+from flashnorm.gemm.call import Layer
 from flashnorm.spec import Norm
 from flashnorm.verify.problems import RandomNorm, Tensors, is_differentiable
 
@@ -93,9 +94,10 @@ class BranchesProblem(LinearProblem):
             first = reference.linear_norm(F.linear(x, weights[0]), weights[0], biases[0], norm=norm, residual=x)
             assert isinstance(first, Tensor)
             return (F.linear(F.linear(first, weights[1], biases[1]), weights[1].T) + first,)
-        (opened,), residual = branches.open_branch(x, weights[:1], [None], None)
-        (hidden,), residual = branches.join_branches(opened, weights, biases, residual, norm)
-        return (branches.close_branch(hidden, weights[1].T, None, residual, None, norm_first=False),)
+        (opened,), residual = branches.open_branch(x, [Layer(weights[0])], None)
+        closing, opening = map(Layer, weights, biases)
+        (hidden,), residual = branches.join_branches(opened, closing, residual, norm, [opening])
+        return (branches.close_branch(hidden, Layer(weights[1].T), residual, None, norm_first=False),)
 
     def tensors(self, device: str, seed: int = 0) -> Tensors:
         tensors = super().tensors(device, seed)

@@ -104,10 +104,10 @@ def verify(names: list[str] | None, time_limit: float, verbose: bool) -> int:
         print(f"This GPU has no kernel for {', '.join(unserved)}.", file=sys.stderr)
         return 2
     names = list(dict.fromkeys(names or every_check))
-    print(f"Checking {len(names)} configurations, forward and backward, on {gpu.model(0)}", flush=True)
+    print(f"Checking {len(names)} configurations, forward and backward, on {gpu.describe(0).model}", flush=True)
     passed = _check(names, time_limit, verbose)
     print(f"{sum(passed.values())} passed, {len(names) - sum(passed.values())} failed")
-    if not gpu.is_blackwell(0):
+    if gpu.generation(0) != "sm100":
         return int(not all(passed.values()))
     outcomes = _judge_kernels(passed, every_check, time_limit)
     try:

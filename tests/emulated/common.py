@@ -4,8 +4,8 @@ from typing import NamedTuple
 import flashnorm
 from flashnorm.verify import accuracy
 from tests.emulator.errors import Deadlock, Fault
+from tests.emulator.launches import emulated_gpu
 from tests.emulator.machine import Settings
-from tests.emulator.routes import emulated_gpu
 
 WRONG_RESULT = "wrong result"
 
@@ -61,7 +61,7 @@ def first_symptom(verdicts_with, seeds=6):
     """What the first seed that notices anything reports. `verdicts_with` takes the settings."""
     for seed in range(seeds):
         try:
-            if not all(verdict.passed for verdict in verdicts_with(Settings(seed, multiprocessors=2))):
+            if not all(verdict.passed for verdict in verdicts_with(Settings(seed, sms=2))):
                 return WRONG_RESULT
         except (Deadlock, Fault) as error:
             return f"{type(error).__name__}: {error}"

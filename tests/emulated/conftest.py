@@ -13,5 +13,5 @@ def linker():
 
 @pytest.fixture(params=["sm_90a", "sm_100a"])
 def architecture(request, monkeypatch):
-    monkeypatch.setattr("tests.emulator.routes.ARCHITECTURE", request.param)
+    monkeypatch.setattr("tests.emulator.launches.ARCHITECTURE", request.param)
     return request.param

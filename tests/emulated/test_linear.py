@@ -6,14 +6,14 @@ import pytest
 import torch
 
 import flashnorm
-from flashnorm.gemm import plan
-from flashnorm.gemm.variant import Tiling
+from flashnorm.gemm import heuristics as plan
+from flashnorm.gemm.kernels.config import Tiling
 from flashnorm.verify import accuracy
 from flashnorm.verify.checks import LINEAR_CHECKS
 from flashnorm.verify.linear_problems import LinearProblem
 from tests.emulated.common import emulated_verdicts, run_emulated
+from tests.emulator.launches import emulated_gpu
 from tests.emulator.machine import Settings
-from tests.emulator.routes import emulated_gpu
 from tests.linear_problems import LINEAR_FAMILIES, RMS, TROUBLES, each_linear, random_linear_problem, routed, troubled
 from tests.problems import assert_identical, assert_passed
 
@@ -26,9 +26,9 @@ KERNELS = {
 }
 
 
-def on_few_multiprocessors(problem, seed):
+def on_few_sms(problem, seed):
     """So few that a CTA has several tiles."""
-    return Settings(seed, multiprocessors=16 if problem.norm_width > 768 else 6)
+    return Settings(seed, sms=16 if problem.norm_width > 768 else 6)
 
 
 @pytest.fixture(autouse=True)
@@ -40,10 +40,10 @@ def fused():
 @each_linear
 def test_the_rule_holds_with_the_same_bits_in_any_order(problem):
     problem = replace(problem, rows=650)
-    results, launched = run_emulated(problem, on_few_multiprocessors(problem, 0))
+    results, launched = run_emulated(problem, on_few_sms(problem, 0))
     assert set(launched) - {"SumParameterGradients"} == KERNELS[problem.function]
     assert_passed(accuracy.judge(problem, problem.tensors("cpu"), results))
-    assert_identical(run_emulated(problem, on_few_multiprocessors(problem, 1))[0], results)
+    assert_identical(run_emulated(problem, on_few_sms(problem, 1))[0], results)
 
 
 @pytest.mark.parametrize("trouble", TROUBLES)
@@ -53,14 +53,14 @@ def test_the_rule_holds_with_the_same_bits_in_any_order(problem):
 def test_hard_values(family, trouble):
     problem = replace(LINEAR_FAMILIES[family], rows=100)
     tensors = troubled(problem, trouble, "cpu")
-    results, _ = run_emulated(problem, on_few_multiprocessors(problem, 2), tensors)
+    results, _ = run_emulated(problem, on_few_sms(problem, 2), tensors)
     assert_passed(accuracy.judge(problem, tensors, results))
 
 
 @pytest.mark.sweep
 @pytest.mark.parametrize("seed", range(16))
 def test_random_options_and_shapes(seed):
-    assert_passed(emulated_verdicts(random_linear_problem(seed, most=700), Settings(seed, multiprocessors=6)))
+    assert_passed(emulated_verdicts(random_linear_problem(seed, most=700), Settings(seed, sms=6)))
 
 
 def test_views_as_inputs_and_a_result_changed_in_place():
@@ -88,9 +88,9 @@ def test_every_kind_of_cluster(cluster, spans_row, monkeypatch):
     monkeypatch.setattr(plan, "pre_norm_tiling", lambda *_: tiling._replace(spans_row=False))
     problem = LinearProblem("norm_linear", 1300, 64 * cluster if spans_row else 128, (448,), RMS)
     for seed in range(3):
-        assert_passed(emulated_verdicts(problem, Settings(seed, multiprocessors=16)))
+        assert_passed(emulated_verdicts(problem, Settings(seed, sms=16)))
 
 
 @pytest.mark.sweep
 def test_the_ends_of_residual_branches():
-    assert_passed(emulated_verdicts(replace(LINEAR_CHECKS["branches"], rows=300), Settings(1, multiprocessors=6)))
+    assert_passed(emulated_verdicts(replace(LINEAR_CHECKS["branches"], rows=300), Settings(1, sms=6)))

@@ -5,8 +5,8 @@ import itertools
 
 import pytest
 
+from tests.emulator.launches import emulated_gpu
 from tests.emulator.machine import Settings
-from tests.emulator.routes import emulated_gpu
 from tests.linear_problems import routed
 from tests.models import FAMILIES, assert_accurate, batch, pair, step
 
@@ -24,7 +24,7 @@ pytestmark = pytest.mark.emulated
 def test_the_rule_holds_with_padding(architecture, family):
     stock, patched = (model.bfloat16() for model in pair(family, head_dim=64, window=20, layers=1))
     inputs = batch(family, "both", tokens=140 if family in ("Qwen3", "Gemma 3") else 40)
-    with emulated_gpu(Settings(multiprocessors=4)) as launched, routed(fused=True):
+    with emulated_gpu(Settings(sms=4)) as launched, routed(fused=True):
         results = step(patched, inputs)
-    assert ("ProductSum" in launched) == (family != "Gemma 3")
+    assert ("GemmSum" in launched) == (family != "Gemma 3")
     assert_accurate(results, step(stock, inputs), step(copy.deepcopy(stock).double(), inputs))

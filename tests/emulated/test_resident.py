@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from flashnorm.attention.resident.variant import MAX_KEYS
+from flashnorm.attention.kernels.resident.config import MAX_KEYS
 from flashnorm.verify import accuracy
 from flashnorm.verify.checks import CHECKS
 from flashnorm.verify.problems import Problem, RandomRope, everywhere, pffn, qk_norm
@@ -27,11 +27,11 @@ ROPE = replace(
 
 @each({"pffn": PFFN, "softmax": with_options(SOFTMAX, window_size=(90, 10)), "rope": ROPE})
 def test_the_rule_holds_with_the_same_bits_in_any_order(problem):
-    results, launched = run_emulated(problem, Settings(0, multiprocessors=2))
+    results, launched = run_emulated(problem, Settings(0, sms=2))
     assert set(launched) == RESIDENT
     assert_passed(accuracy.judge(problem, problem.tensors("cpu"), results))
     for seed in (1, 2):
-        assert_identical(run_emulated(problem, Settings(seed, multiprocessors=2))[0], results)
+        assert_identical(run_emulated(problem, Settings(seed, sms=2))[0], results)
 
 
 def test_nan_in_one_sequence_and_in_the_tail_reaches_no_other():
@@ -40,7 +40,7 @@ def test_nan_in_one_sequence_and_in_the_tail_reaches_no_other():
         tensors[name][130:135] = tensors[name][-3:] = torch.nan
     for name in "kv":
         tensors[name][100:109] = tensors[name][-3:] = torch.nan
-    results, _ = run_emulated(PFFN, Settings(3, multiprocessors=4), tensors)
+    results, _ = run_emulated(PFFN, Settings(3, sms=4), tensors)
     for name, own_rows in (("out", range(130, 135)), ("dq", range(130, 135)), ("dk", range(100, 109))):
         assert results[name].isnan().flatten(1).any(1).nonzero().flatten().tolist() == list(own_rows)
 
@@ -48,7 +48,7 @@ def test_nan_in_one_sequence_and_in_the_tail_reaches_no_other():
 def test_nonsense_boundaries_stay_in_bounds():
     boundaries = torch.tensor([9, -5, 2**31 - 1, 100, 0], dtype=torch.int32)
     tensors = PFFN.tensors("cpu")
-    run_emulated(PFFN, Settings(4, multiprocessors=2), tensors, (boundaries, boundaries, 130, 128))
+    run_emulated(PFFN, Settings(4, sms=2), tensors, (boundaries, boundaries, 130, 128))
     assert_identical(tensors, PFFN.tensors("cpu"))
 
 
@@ -76,4 +76,4 @@ def test_other_cluster_sizes(heads):
     """With more tiles and sequences than there are buffers."""
     problem = pffn(heads, (300, 0, 5, 140, 1), (100, 9, 0, 128, 3), affine=False)
     for seed in (3, 4):
-        assert_passed(emulated_verdicts(problem, Settings(seed, multiprocessors=heads)))
+        assert_passed(emulated_verdicts(problem, Settings(seed, sms=heads)))

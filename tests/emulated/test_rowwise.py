@@ -12,10 +12,10 @@ pytestmark = pytest.mark.emulated
 @pytest.mark.sweep
 @each(NORM_ROPE)
 def test_the_rule_holds_on_blackwell(problem, monkeypatch):
-    monkeypatch.setattr("tests.emulator.routes.ARCHITECTURE", "sm_100a")
-    assert_passed(emulated_verdicts(problem, Settings(1, multiprocessors=1)))
+    monkeypatch.setattr("tests.emulator.launches.ARCHITECTURE", "sm_100a")
+    assert_passed(emulated_verdicts(problem, Settings(1, sms=1)))
 
 
 @each(NORM_ROPE)
 def test_the_rule_holds(problem):
-    assert_passed(emulated_verdicts(problem, Settings(1, multiprocessors=1)))
+    assert_passed(emulated_verdicts(problem, Settings(1, sms=1)))

@@ -7,12 +7,12 @@ import pytest
 import torch
 
 import flashnorm
-from flashnorm.attention.streaming import plan
+from flashnorm.attention import streaming_grid as plan
 from flashnorm.verify import accuracy
 from flashnorm.verify.problems import Problem, RandomNorm, everywhere, qk_norm
 from tests.emulated.common import emulated_verdicts, run_emulated
+from tests.emulator.launches import emulated_gpu
 from tests.emulator.machine import Settings
-from tests.emulator.routes import emulated_gpu
 from tests.problems import AFFINE_LAYER, RESIDUALS, assert_identical, assert_passed, each, random_problem, with_options
 
 pytestmark = [pytest.mark.emulated, pytest.mark.usefixtures("architecture")]
@@ -36,11 +36,11 @@ def fitted(problem, architecture):
 def test_the_rule_holds_and_the_deterministic_mode_gives_the_same_bits_in_any_order(problem, architecture):
     problem = fitted(problem, architecture)
     tensors = problem.tensors("cpu")
-    results, launched = run_emulated(problem, Settings(0, multiprocessors=2))
-    assert {"StreamingForward", "PrepareBackward", "StreamingBackward", "NormBackward"} <= set(launched)
+    results, launched = run_emulated(problem, Settings(0, sms=2))
+    assert {"StreamingForward", "BackwardPreprocess", "StreamingBackward", "NormBackward"} <= set(launched)
     assert ("NormForward" in launched) == (problem is LLM)
-    assert_identical(run_emulated(problem, Settings(1, multiprocessors=2))[0], results)
-    with emulated_gpu(Settings(2, multiprocessors=3)):
+    assert_identical(run_emulated(problem, Settings(1, sms=2))[0], results)
+    with emulated_gpu(Settings(2, sms=3)):
         unordered = problem.run(flashnorm, tensors)
     assert_passed(accuracy.judge(problem, tensors, results, unordered))
 
@@ -49,8 +49,8 @@ def test_the_last_wave_splits_its_queries(monkeypatch, architecture):
     if architecture != "sm_90a":
         pytest.skip("only Hopper's backward splits")
     monkeypatch.setattr(plan, "_FEWEST_TILES", 1)
-    assert plan.split_last_wave(4, 3, multiprocessors=3) == (3, 3)
-    assert_passed(emulated_verdicts(qk_norm(1, 250, 400, batch=1), Settings(2, multiprocessors=3)))
+    assert plan.split_last_wave(4, 3, sms=3) == (3, 3)
+    assert_passed(emulated_verdicts(qk_norm(1, 250, 400, batch=1), Settings(2, sms=3)))
 
 
 @pytest.mark.parametrize("trouble", ["rising scores", "huge scores", "a negative scale"])
@@ -69,7 +69,7 @@ def test_nan_in_one_sequence_and_in_the_tail_reaches_no_other():
     own_rows = {"q": range(250, 280), "k": range(260, 269)}
     for name, side in (("q", "q"), ("upstream", "q"), ("k", "k"), ("v", "k")):
         tensors[name][own_rows[side]] = tensors[name][-3:] = torch.nan
-    results, _ = run_emulated(PACKED, Settings(4, multiprocessors=2), tensors)
+    results, _ = run_emulated(PACKED, Settings(4, sms=2), tensors)
     for name, side in (("out", "q"), ("dq", "q"), ("dk", "k"), ("dv", "k")):
         assert results[name].isnan().flatten(1).any(1).nonzero().flatten().tolist() == list(own_rows[side])
 
@@ -85,7 +85,7 @@ def test_the_rows_after_a_sequence_change_none_of_its_bits():
 @pytest.mark.parametrize("boundaries", [[9, -5, 2**31 - 1, 100], [0, 280, 10, 270]], ids=str)
 def test_nonsense_boundaries_neither_hang_nor_leave_the_tensors(boundaries):
     tensors, cu_seqlens = PACKED.tensors("cpu"), torch.tensor(boundaries, dtype=torch.int32)
-    run_emulated(PACKED, Settings(5, multiprocessors=2), tensors, (cu_seqlens, cu_seqlens, 1, 999))
+    run_emulated(PACKED, Settings(5, sms=2), tensors, (cu_seqlens, cu_seqlens, 1, 999))
     assert_identical(tensors, PACKED.tensors("cpu"))
 
 
@@ -102,4 +102,4 @@ def test_random_options_and_shapes(seed, architecture):
         # At this size, one score that rounds across a kink would decide the rule.
         problem = with_options(problem, activation="silu")
     window = (draw.choice([None, None, 60]), draw.choice([None, None, 0, 20]))
-    assert_passed(emulated_verdicts(with_options(problem, window_size=window), Settings(seed, multiprocessors=3)))
+    assert_passed(emulated_verdicts(with_options(problem, window_size=window), Settings(seed, sms=3)))

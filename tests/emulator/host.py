@@ -53,11 +53,16 @@ def as_gpu_tensor(x):
     return tvm_ffi.from_dlpack(capsule)
 
 
+def extent(address, shape, strides, dtype):
+    """The bytes that a kernel may touch, of a tensor that is not empty."""
+    last = sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+    return address, address + (last + 1) * dtype.itemsize
+
+
 def _relabelled(argument, extents):
     if isinstance(argument, torch.Tensor):
         if argument.numel() > 0:
-            last = sum((size - 1) * stride for size, stride in zip(argument.shape, argument.stride(), strict=True))
-            extents.append((argument.data_ptr(), argument.data_ptr() + (last + 1) * argument.element_size()))
+            extents.append(extent(argument.data_ptr(), argument.shape, argument.stride(), argument.dtype))
         return as_gpu_tensor(argument)
     if isinstance(argument, (tuple, list)):
         return tuple(_relabelled(item, extents) for item in argument)
@@ -88,8 +93,9 @@ class Function:
         self._module = tvm_ffi.load_module(str(folder / "host.so"))
         self._hook = ctypes.c_void_p.in_dll(ctypes.CDLL(str(folder / "host.so")), "on_launch")
 
-    def __call__(self, *arguments, settings=Settings()):  # noqa: B008
-        extents, launches = [], []
+    def __call__(self, *arguments, settings=Settings(), extents=()):  # noqa: B008
+        """`extents` are for the tensors that are passed by address."""
+        extents, launches = list(extents), []
 
         # An exception cannot pass through the host code, so this only takes notes.
         @_OnLaunch

@@ -78,7 +78,7 @@ def _emulated(settings, edit):
         get_device_multiprocessor_count=lambda: MULTIPROCESSORS,
         get_max_active_clusters=lambda cluster_size: max(MULTIPROCESSORS // cluster_size, 1),
     )
-    _run.settings, _run.edit, _run.ptx = settings._replace(multiprocessors=MULTIPROCESSORS), edit, []
+    _run.settings, _run.edit, _run.ptx = settings._replace(sms=MULTIPROCESSORS), edit, []
     with (
         mock.patch.object(cute, "compile", compile_for_emulator),
         mock.patch("flash_attn.cute.cute_dsl_utils.from_dlpack", from_dlpack),

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from flashnorm import reference
-from flashnorm.attention.resident.variant import MAX_KEYS
+from flashnorm.attention.kernels.resident.config import MAX_KEYS
 from flashnorm.verify.checks import CHECKS
 from flashnorm.verify.problems import Problem, everywhere, pffn
 from tests.problems import (

@@ -7,7 +7,8 @@ import pytest
 import torch
 
 import flashnorm
-from flashnorm.runtime import routes, trust
+from flashnorm.runtime import backend as routes
+from flashnorm.runtime import trust
 from flashnorm.verify import accuracy, runner
 from flashnorm.verify.checks import CHECKS, RACES
 from flashnorm.verify.problems import Problem, RandomNorm, everywhere

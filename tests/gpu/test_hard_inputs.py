@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import flashnorm
-from flashnorm.attention.resident.variant import MAX_KEYS
+from flashnorm.attention.kernels.resident.config import MAX_KEYS
 from flashnorm.runtime import cache
 from flashnorm.verify import accuracy
 from flashnorm.verify.problems import Problem

@@ -8,7 +8,8 @@ import pytest
 import torch
 
 import flashnorm
-from flashnorm.runtime import cache, routes
+from flashnorm.runtime import backend as routes
+from flashnorm.runtime import cache
 from flashnorm.verify import accuracy
 from flashnorm.verify.checks import LINEAR_CHECKS
 from flashnorm.verify.linear_problems import LinearProblem

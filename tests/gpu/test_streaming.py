@@ -8,9 +8,10 @@ import pytest
 import torch
 
 import flashnorm
-from flashnorm.attention.resident.variant import MAX_KEYS
-from flashnorm.attention.streaming import plan
-from flashnorm.attention.streaming.variant import HEAD_DIMS
+from flashnorm.attention import streaming_grid as plan
+from flashnorm.attention.kernels.resident.config import MAX_KEYS
+from flashnorm.attention.kernels.streaming.config import HEAD_DIMS
+from flashnorm.runtime.plan import recording
 from flashnorm.verify import accuracy
 from flashnorm.verify.problems import Problem, RandomNorm, RandomRope, everywhere, qk_norm
 from tests.problems import AFFINE_LAYER, RESIDUALS, assert_identical, assert_rule, random_problem, with_options
@@ -68,9 +69,9 @@ def test_the_two_families_agree_where_the_route_changes(head_dim):
     tensors, packing = problem.tensors("cuda"), problem.packing("cuda")
     runs = []
     for stated, family in ((limit, "resident"), (limit + 1, "streaming")):
-        with mock.patch.object(flashnorm.runtime.cache, "launch", wraps=flashnorm.runtime.cache.launch) as launch:
+        with recording() as plans:
             runs.append(problem.run(flashnorm, tensors, (*packing[:3], stated)))
-        assert any(family in call.args[0] for call in launch.call_args_list)
+        assert [plan.route.name for plan in plans] == [family] * 2
     assert_as_close_as_the_plain_chain(problem, tensors, *runs)
 
 

@@ -1,0 +1,106 @@
+"""What the kernels of both families share: their sequences, their norms, and the saved statistics."""
+
+import math
+
+from cutlass import Float32, Int32, Int64, cute
+
+from flashnorm.attention.kernels.config import OUT, AttentionConfig, Q, Settings
+from flashnorm.device import ptx
+from flashnorm.device.affine import StagedChannels
+from flashnorm.device.control import Invariant
+from flashnorm.device.fragments import quad_total
+from flashnorm.device.jagged import Sequences
+from flashnorm.device.norm import RowNorm
+from flashnorm.device.rope import TileRotation
+from flashnorm.device.tiles import FRAGMENT_COLUMNS, WarpRows, lane_index
+from flashnorm.device.transform import Transform
+
+
+def sequences_of(settings: Settings, queries: cute.Tensor) -> tuple[Sequences, Sequences]:
+    """The query side and the key side. `queries` is (row, channel, head, batch)."""
+    count = Int32(queries.shape[3] if settings.cu_seqlens_q is None else cute.size(settings.cu_seqlens_q) - 1)
+    return (
+        Sequences(settings.cu_seqlens_q, count, Int32(queries.shape[0])),
+        Sequences(settings.cu_seqlens_k, count, settings.key_rows),
+    )
+
+
+class Norms(Invariant):
+    """A CTA's norms and rotations, with the parameters in shared memory."""
+
+    def __init__(self, config: AttentionConfig, settings: Settings, staged: list[StagedChannels | None]) -> None:
+        self.config, self.settings, self.staged = config, settings, staged
+
+    def offset(self, index: int) -> Float32:
+        """What to add to a parameter as it is staged."""
+        place, is_bias = divmod(index, 2)
+        return Float32(0.0) if is_bias else self.settings.weight_offsets[place]
+
+    def stage(self, head: Int32, key_head: Int32) -> None:
+        """For the whole CTA."""
+        for index, staged in enumerate(self.staged):
+            if staged is not None:
+                own_head = head if index // 2 in (Q, OUT) else key_head
+                staged.stage(self.settings.parameters[index], own_head, self.offset(index))
+
+    def __getitem__(self, place: int) -> RowNorm | None:
+        norm = self.config.norms[place]
+        if norm is None:
+            return None
+        return RowNorm(
+            centred=norm.centred,
+            width=self.config.head_dim,
+            fragments=self.config.head_dim // FRAGMENT_COLUMNS,
+            total=quad_total,
+            eps=self.settings.eps[place],
+            weight=self.staged[2 * place],
+            bias=self.staged[2 * place + 1],
+        )
+
+    def transform(self, place: int, rows: WarpRows, batch: Int32, first: Int32, count: Int32) -> Transform:
+        """For rows that stand at `first` in their tensor, of which `count` exist."""
+        rope = self.config.rope(place)
+        rotation = rope and TileRotation(rope, self.settings.tables[place], batch, first, count)
+        return Transform(self[place], rotation, rows)
+
+
+class SavedStatistics:
+    """A warp's rows in the fp32 tensor [statistic, batch, head, row]. A first size of 0 turns saving off."""
+
+    def __init__(
+        self, names: list[str], tensor: cute.Tensor, batch: Int32, head: Int32, first: Int32, count: Int32
+    ) -> None:
+        self.names, self.tensor, self.count = names, tensor, count
+        offset = Int64(batch) * tensor.stride[1] + Int64(head) * tensor.stride[2] + Int64(first)
+        self.start = Int64(tensor.iterator.toint()) + 4 * offset
+
+    def _address(self, name: str, row: Int32) -> Int64:
+        return self.start + 4 * self.names.index(name) * self.tensor.stride[0] + Int64(4 * row)
+
+    def write(self, values: dict[str, list[Float32]]) -> None:
+        # Every lane of a quad has both rows' values. Its first two lanes store one row each.
+        in_quad = lane_index() & 3
+        row = (lane_index() >> 2) + 8 * in_quad
+        wanted = (in_quad < 2) & (row < self.count) & (self.tensor.shape[0] > 0)
+        for name, (top, bottom) in values.items():
+            ptx.store("global", self._address(name, row), [ptx.select(in_quad == 0, top, bottom)], wanted)
+
+    def zero(self, row: Int32) -> None:
+        for name in self.names:
+            ptx.store("global", self._address(name, row), [Float32(0.0)], self.tensor.shape[0] > 0)
+
+    def read(self, rows: list[Int32], prefixes: str | tuple[str, ...] = "") -> dict[str, list[Float32]]:
+        """Rows that do not exist get values that make all their gradients 0."""
+        return {
+            name: [
+                ptx.load_or(math.inf if name == "log_sum" else 0.0, self._address(name, row), row < self.count)[0]
+                for row in rows
+            ]
+            for name in self.names
+            if name.startswith(prefixes)
+        }
+
+    def prefetch(self) -> None:
+        """Brings up to 128 rows into L1."""
+        row = lane_index() * 4
+        ptx.prefetch_to_l1([self._address(name, row) for name in self.names], row < self.count)

@@ -1,0 +1,64 @@
+"""What an attention kernel of either family is compiled for, and its run-time settings."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+
+from flashnorm.device.config import Array, Float, Int, NormConfig, RopeConfig, Tables
+
+NO_LIMIT = 2**30  # a window that hides nothing
+
+Q, K, V, OUT = range(4)  # the places of a norm
+UPSTREAM = OUT  # the backward loads the output's gradient
+SOFTMAX_STATISTICS = ["row_max", "log_sum"]  # the two terms of the LSE
+
+
+@dataclass(frozen=True)
+class AttentionConfig:
+    dtype: torch.dtype
+    head_dim: int
+    packed: bool
+    norms: tuple[NormConfig | None, ...]  # by place
+    ropes: tuple[RopeConfig | None, ...]  # of q and k
+    activation: str
+    softcap: bool
+    inner_residual: bool
+    outer_residual: bool
+    top_left: bool  # query i stands at key i; otherwise the last query stands at the last key
+
+    @property
+    def softmax(self) -> bool:
+        return self.activation == "softmax"
+
+    @property
+    def parameter_dtypes(self) -> list[torch.dtype | None]:
+        """Each place's weight, then its bias: the order in which the kernels take them."""
+        return [dtype for n in self.norms for dtype in ((n.weight_dtype, n.bias_dtype) if n else (None, None))]
+
+    @property
+    def statistics(self) -> list[str]:
+        """What the forward saves for each query and head, in order."""
+        return SOFTMAX_STATISTICS if self.softmax else []
+
+    def rope(self, place: int) -> RopeConfig | None:
+        return self.ropes[place] if place in (Q, K) else None
+
+    def transforms(self, place: int) -> bool:
+        return self.norms[place] is not None or self.rope(place) is not None
+
+
+class Settings(NamedTuple):
+    """The run-time arguments besides the activations."""
+
+    cu_seqlens_q: Array | None
+    cu_seqlens_k: Array | None
+    parameters: Sequence[Array | None]  # each place's weight, then its bias
+    tables: tuple[Tables, Tables]
+    eps: Sequence[Float]
+    weight_offsets: Sequence[Float]
+    scale: Float
+    softcap: Float
+    window: tuple[Int, Int]
+    key_rows: Int  # not k's own size, which is never 0: TMA cannot describe an empty tensor

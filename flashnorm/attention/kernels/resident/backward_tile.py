@@ -1,0 +1,258 @@
+"""One tile of queries in the resident backward kernel.
+
+Each of eight warps owns 16 of the tile's rows for everything that runs along a row. Beside dK and dV, Hopper has
+registers for only one more accumulator, so the rest lives in four buffers:
+
+    sQ   q, normalised in place                     sP   P, then q again, then dq on its way out
+    sY   the upstream gradient, then dO, then the   sS   the activation's slope, then dS
+         upstream gradient again
+
+What is needed "again" comes from L2, since there is no shared memory left to keep it in.
+"""
+
+from collections.abc import Callable, Iterable
+from typing import Any, Protocol
+
+from cutlass import Float32, Int32
+
+from flashnorm.attention.kernels.common import SavedStatistics
+from flashnorm.attention.kernels.config import OUT, UPSTREAM, K, Q, V
+from flashnorm.attention.kernels.resident import common
+from flashnorm.attention.kernels.resident.common import Progress
+from flashnorm.attention.kernels.resident.config import KEY_CHUNK
+from flashnorm.attention.kernels.scores import ScoreFunction, Visibility, hide
+from flashnorm.device import ptx, tiles
+from flashnorm.device.barriers import Barriers
+from flashnorm.device.control import either, when
+from flashnorm.device.fragments import Fragment, RowSums, elementwise, multiply, multiply_add_rows, quad_total
+from flashnorm.device.tiles import WARP_ROWS, GlobalRows, Tile, WarpRows, Words
+from flashnorm.device.transform import Transform
+
+
+class Cores(Protocol):
+    """An architecture's tensor cores, as the eight warps use them together. A result is theirs to represent."""
+
+    strip: Int32  # which 16 rows of a result this warp has
+    registers: tuple[int, int]  # for a thread of theirs, and of the producers
+    counts_in_memory: bool  # for want of registers
+
+    def begin(self, barriers: list[Barriers], cluster: int) -> None:
+        """For every thread of the cluster, like `end`."""
+
+    def end(self, cluster: int) -> None: ...
+
+    def zero(self) -> Int32 | int:
+        """0, to add to an address. An opaque 0 stops ptxas from computing it ahead of a loop, and spilling it."""
+
+    def sync_rows(self) -> None:
+        """Hands the rows that the warps wrote to `multiply`."""
+
+    def sync_both(self) -> None:
+        """Hands all that they wrote to each other and to `add_transposed`."""
+
+    def zero_sums(self, index: int) -> Any:
+        """One of the results that last for a sequence."""
+
+    def scores(self) -> Any:
+        """A result for a chunk of keys."""
+
+    def channels(self, seed: Iterable[Fragment] | None) -> Any:
+        """A result for a head's channels."""
+
+    def multiply(self, result: Any, a: Tile, b: Tile, *, accumulate: bool, transpose_b: bool = False) -> None:
+        """Starts `result (+)= a @ b`."""
+
+    def add_transposed(self, sums: Any, a: Tile, b: Tile) -> None:
+        """Starts `sums += a.T @ b`, straight after a `multiply`."""
+
+    def wait(self, still_running: int = 0) -> None: ...
+
+    def read(self, result: Any) -> list[Fragment]: ...
+
+
+class TileStep:
+    """One warp's part in one tile of queries."""
+
+    def __init__(
+        self,
+        cta: Any,
+        work: Any,
+        done: Progress,
+        tile: Int32,
+        dK: list[Any],
+        dV: list[Any],
+    ) -> None:
+        self.cta, self.config, self.keys, self.dK, self.dV = cta, cta.config, work.keys, dK, dV
+        self.use, self.sequences_done = done.tiles + tile - work.first_tile, done.sequences
+        self.ends_sequence = tile + 1 == work.end_tile
+        self.place = cta.rows_of(work, tile, cta.strip * WARP_ROWS)
+        self.rows_left = self.place[3]
+        self.end_position = (work.queries if cta.config.top_left else work.keys).length  # of the queries
+        self.saved = SavedStatistics(cta.config.statistics, cta.tensors.statistics, *self.place)
+        self.query_rows, self.upstream_rows = cta.sQ.warp_rows(cta.strip), cta.sY.warp_rows(cta.strip)
+        self.stores_slopes = self.config.softcap or not self.config.softmax
+
+    def run(self) -> None:
+        self.normalise_query()
+        self.recompute_weights()
+        delta = self.output_gradient()
+        self.score_gradient(delta)
+        self.query_gradient()
+
+    def for_each_chunk(self, action: Callable[[int], None]) -> None:
+        common.for_each_chunk(self.config, self.keys, action)
+
+    def query_transform(self, rows: WarpRows) -> Transform:
+        return self.cta.norms.transform(Q, rows, self.place[0], *self.place[2:])
+
+    def normalise_query(self) -> None:
+        cta, rows, transform = self.cta, self.query_rows, self.query_transform(self.query_rows)
+        saved = self.saved.read(tiles.thread_rows(), "q_")
+        cta.full[Q].wait(self.use)
+        tiles.clear_rows_from(rows, self.rows_left)
+        if transform.changes_anything:
+            transform.rotate_early()
+            statistics = None if transform.norm is None else common.unnamed("q", saved)
+            rows.write_numbered(transform.result(rows.cached(), statistics))
+        cta.cores.sync_rows()
+
+    def recompute_weights(self) -> None:
+        cta, saved = self.cta, self.saved.read(tiles.thread_rows(), ("row_max", "log_sum"))
+
+        def recompute(chunk: int) -> None:
+            scores = cta.cores.scores()
+            cta.cores.multiply(scores, cta.sQ, cta.sKV[K].nth(chunk), accumulate=False, transpose_b=True)
+            visibility = Visibility(
+                self.end_position - self.rows_left, self.keys.length, cta.settings.window, chunk * KEY_CHUNK, KEY_CHUNK
+            )
+            cta.cores.wait()
+
+            def write(masked: bool) -> None:
+                function = ScoreFunction(self.config, cta.settings.scale, cta.settings.softcap)
+                bits = visibility.bits() if masked else None
+                buffers = (cta.sP, cta.sS) if self.stores_slopes else (cta.sP,)
+                for j, fragment in enumerate(ptx.paced(cta.cores.read(scores), every=2)):
+                    for buffer, values in zip(buffers, function.weights_and_slopes(fragment, saved), strict=False):
+                        visible = values if bits is None else hide(j, values, bits, 0.0)
+                        buffer.nth(chunk).warp_rows(cta.strip).put(j, tiles.pack_fragment(visible, cta.dtype))
+
+            either(visibility.hides_any(), write)
+
+        self.for_each_chunk(recompute)
+
+    def recompute_output(self, with_residual: bool) -> list[Fragment]:
+        cta, rows = self.cta, self.query_rows
+        output = cta.cores.channels(map(rows.fragment, range(rows.fragments)) if with_residual else None)
+        cta.cores.sync_rows()
+
+        def weigh(chunk: int) -> None:
+            cta.cores.multiply(output, cta.sP.nth(chunk), cta.sKV[V].nth(chunk), accumulate=with_residual or chunk > 0)
+            cta.cores.wait()
+
+        self.for_each_chunk(weigh)
+        return cta.cores.read(output)
+
+    def output_gradient(self) -> list[Float32] | None:
+        """Leaves dO in sY. For softmax, returns each row's delta: the sum of dO * (P @ v)."""
+        cta, rows, softmax = self.cta, self.upstream_rows, self.config.softmax
+        normed = self.config.norms[OUT] is not None
+        with_residual = normed and self.config.inner_residual
+        saved = self.saved.read(tiles.thread_rows(), "out_")
+        output = self.recompute_output(with_residual) if normed or softmax else []
+        cta.full[UPSTREAM].wait(self.use)
+        tiles.clear_rows_from(rows, self.rows_left)
+        delta = RowSums()
+        if normed:
+            statistics = common.unnamed("out", saved)
+
+            def rounded(j: int, gradient: Fragment) -> Words:
+                words = tiles.pack_fragment(gradient, cta.dtype)
+                if softmax:
+                    attended = output[j]
+                    if with_residual:
+                        attended = elementwise(lambda x, y: x - y, attended, self.query_rows.fragment(j))
+                    # dP comes from the rounded dO, and delta has to cancel against it.
+                    delta.add(tiles.unpack_fragment(words, cta.dtype), times=attended)
+                return words
+
+            gradients = cta.through_norm(OUT, output.__getitem__, rows.fragment, statistics, self.use)
+            rows.write_words(rounded(j, gradient) for j, gradient in enumerate(gradients))
+        else:
+            for j, attended in enumerate(output):
+                delta.add(rows.fragment(j), times=attended)
+        if not softmax:
+            return None
+        totals = quad_total(delta.result())
+        ptx.stop_reordering()  # or the sum sinks below the next MMA, and the output stays in registers beside dP
+        return totals
+
+    def score_gradient(self, delta: list[Float32] | None) -> None:
+        """Adds this tile to dV, and leaves dS in sS."""
+        cta, scale = self.cta, self.cta.settings.scale
+
+        def differentiate(chunk: int) -> None:
+            dP = cta.cores.scores()
+            values, weights = cta.sKV[V].nth(chunk), cta.sP.nth(chunk)
+            cta.cores.multiply(dP, cta.sY, values, accumulate=False, transpose_b=True)
+            cta.cores.add_transposed(self.dV[chunk], weights, cta.sY)
+            cta.cores.wait(still_running=1)
+            result = cta.sS.nth(chunk).warp_rows(cta.strip)
+            slopes = result if self.stores_slopes else weights.warp_rows(cta.strip)
+            fragments = cta.cores.read(dP)
+            if delta is None:
+                result.write_combined("mul", fragments, slopes)
+            else:
+                # In fp32: a row of softmax's dS sums to 0, and a second rounding would spoil that.
+                shifts = [-scale * x for x in delta]
+                centred = (multiply_add_rows(fragment, [scale] * 2, shifts) for fragment in fragments)
+                result.write(multiply(fragment, slopes.fragment(j)) for j, fragment in enumerate(centred))
+            cta.cores.wait()
+
+        cta.cores.sync_both()
+        self.for_each_chunk(differentiate)
+
+    def start_query_and_key_products(self) -> Any:
+        """Returns the gradient of the normalised query. This tile's share of dK is still running."""
+        cta, rows = self.cta, self.upstream_rows
+        seeded = self.config.inner_residual or cta.chunks > 1
+        seed = rows.fragment if self.config.inner_residual else lambda _: [[Float32(0.0)] * 4] * 2
+        dQ = cta.cores.channels(map(seed, range(rows.fragments)) if seeded else None)
+        cta.cores.sync_both()
+        if cta.reloads_query or cta.reloads_upstream:
+            cta.free_to_reload.arrive(self.use)
+        if not self.config.outer_residual:
+            cta.empty[UPSTREAM].arrive(self.use)
+
+        def start(chunk: int, still_running: int) -> None:
+            dS = cta.sS.nth(chunk)
+            cta.cores.multiply(dQ, dS, cta.sKV[K].nth(chunk), accumulate=seeded)
+            cta.cores.add_transposed(self.dK[chunk], dS, cta.sQ)
+            cta.cores.wait(still_running)
+
+        if cta.chunks > 1:
+            when(self.keys.length > KEY_CHUNK, lambda: start(1, still_running=0))
+        start(0, still_running=1)
+        return dQ
+
+    def query_gradient(self) -> None:
+        cta = self.cta
+        saved = self.saved.read(tiles.thread_rows(), "q_")
+        gradient = cta.cores.read(self.start_query_and_key_products())
+        rows = cta.sP.narrowed(self.config.head_dim).warp_rows(cta.strip)
+        if cta.reloads_query or cta.reloads_upstream:
+            cta.reloaded.wait(self.use)
+        if cta.reloads_query:
+            tiles.clear_rows_from(rows, self.rows_left)
+        fragments = self.query_transform(rows).backward(
+            gradient,
+            lambda upstream: cta.through_norm(Q, rows.fragment, upstream, common.unnamed("q", saved), self.use),
+        )
+        cta.cores.wait()
+        cta.empty[Q].arrive(self.use)
+        when(self.ends_sequence, lambda: cta.empty[K].arrive(self.sequences_done))
+        if self.config.outer_residual:
+            rows.write_combined("add", fragments, self.upstream_rows)
+            cta.empty[UPSTREAM].arrive(self.use)
+        else:
+            rows.write(fragments)
+        rows.copy_to(GlobalRows.of(cta.tensors.dq, *self.place))

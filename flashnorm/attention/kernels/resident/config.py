@@ -1,0 +1,37 @@
+"""What a resident kernel is compiled for, and its limits."""
+
+from dataclasses import dataclass
+
+from flashnorm.attention.kernels.config import OUT, SOFTMAX_STATISTICS, AttentionConfig, Q
+from flashnorm.device.config import NormConfig
+
+MAX_KEYS = {64: 256, 128: 128}  # by head size: K and V take 64 KiB of shared memory
+MAX_CLUSTER = 8
+
+KEY_CHUNK = 128
+FORWARD_ROWS = 64
+BACKWARD_ROWS = 128
+BACKWARD_WARPS = 8
+
+
+@dataclass(frozen=True)
+class Config(AttentionConfig):
+    group: int  # query heads for each key head
+    heads_per_cta: int  # 1, or a whole group
+    cluster: int  # the number of heads if a norm spans them, else 1
+
+    @property
+    def max_keys(self) -> int:
+        return MAX_KEYS[self.head_dim]
+
+    @property
+    def statistics(self) -> list[str]:
+        return statistic_names(self.norms[Q], self.norms[OUT], self.softmax)
+
+
+def statistic_names(q_norm: NormConfig | None, out_norm: NormConfig | None, softmax: bool) -> list[str]:
+    names = []
+    for name, norm in (("q", q_norm), ("out", out_norm)):
+        if norm is not None:
+            names += [f"{name}_mean", f"{name}_rstd"] if norm.centred else [f"{name}_rstd"]
+    return names + (SOFTMAX_STATISTICS if softmax else [])

@@ -1,0 +1,250 @@
+"""From raw scores to the weights of the values: masks, softcap, and softmax or an activation."""
+
+import functools
+import math
+from collections.abc import Callable
+
+import cutlass
+from cutlass import Boolean, Float32, Int32, cute
+
+from flashnorm.attention.kernels.config import AttentionConfig
+from flashnorm.device import activations, ptx
+from flashnorm.device.control import when
+from flashnorm.device.fragments import (
+    Fragment,
+    RowSums,
+    across_lanes,
+    elementwise,
+    quad_total,
+    scale_rows,
+    subtract_from_rows,
+)
+from flashnorm.device.jagged import Span, clamp
+from flashnorm.device.tiles import WARP_ROWS, lane_index, read_accumulator, thread_rows, update_accumulator
+
+
+def standing(config: AttentionConfig, row: Int32 | int, queries: Span, keys: Span) -> Int32:
+    """The key at which a sequence's query stands."""
+    return Int32(row) if config.top_left else row + keys.length - queries.length
+
+
+class Visibility:
+    """Which of `columns` keys, from `first` on, a warp's rows see. Its first row stands at key `position`."""
+
+    def __init__(
+        self, position: Int32, keys: Int32, window: tuple[Int32, Int32], first: Int32 | int, columns: int
+    ) -> None:
+        self.position, self.keys, self.columns = position - first, keys - first, columns
+        self.left, self.right = window
+
+    def hides_any(self) -> Boolean:
+        return (
+            (self.keys < self.columns)
+            | (self.position + self.right < self.columns - 1)
+            | (self.position + (WARP_ROWS - 1) > self.left)
+        )
+
+    def bits(self) -> list[Int32]:
+        """For each of the lane's rows, a word whose bit 4j + i says whether value i of fragment j is visible."""
+
+        def columns_before(key: Int32) -> Int32:
+            reach = Int32(cutlass.max(clamp(key, 0, self.columns) - (lane_index() & 3) * 2, 0))
+            return ptx.low_bits((reach >> 3) * 2 + cutlass.min(reach & 7, 2))
+
+        rows = [self.position + row for row in thread_rows()]
+        ends = [Int32(cutlass.min(row + self.right + 1, self.keys)) for row in rows]
+        starts = [Int32(cutlass.max(row, self.left)) - self.left for row in rows]
+        return [columns_before(end) & ~columns_before(start) for start, end in zip(starts, ends, strict=True)]
+
+
+def hide(j: int, fragment: Fragment, bits: list[Int32], fill: float) -> Fragment:
+    return [
+        [ptx.select((word >> (4 * j + i)) & 1 != 0, x, fill) for i, x in enumerate(row)]
+        for row, word in zip(fragment, bits, strict=True)
+    ]
+
+
+class ScoreFunction:
+    """Softmax works in base 2, on `exp2((sign * argument - row_max) * rate)`. A positive rate keeps the row_max a maximum."""
+
+    def __init__(self, config: AttentionConfig, scale: Float32, softcap: Float32) -> None:
+        self.softmax = config.softmax
+        self.cap = activations.soft_cap(scale * ptx.reciprocal(softcap)) if config.softcap else None
+        scale = softcap if config.softcap else scale
+        if self.softmax:
+            self.sign = ptx.select(scale > 0.0, 1.0, ptx.select(scale < 0.0, -1.0, 0.0))
+            self.rate = ptx.maximum(ptx.absolute(scale) * activations.LOG2_E, 1e-30)
+        else:
+            self.activation = activations.ACTIVATIONS[config.activation](scale)
+
+    def prepare(self, scores: cute.Tensor, visibility: Visibility) -> None:
+        """Caps and masks an accumulator of raw scores, in place."""
+        if (cap := self.cap) is not None:
+            update_accumulator(scores, lambda _, fragment: elementwise(lambda s: cap(s)[0], fragment))
+
+        def mask() -> None:
+            bits = visibility.bits()
+            if self.softmax:
+                update_accumulator(scores, lambda j, x: hide(j, scale_rows(x, [self.sign] * 2), bits, -math.inf))
+            else:
+                update_accumulator(scores, lambda j, x: hide(j, x, bits, 0.0))
+
+        when(visibility.hides_any() | (self.sign != 1.0) if self.softmax else visibility.hides_any(), mask)
+
+    def activate(self, fragment: Fragment) -> Fragment:
+        return elementwise(lambda s: self.activation(s)[0], fragment)
+
+    def weights_and_slopes(self, fragment: Fragment, saved: dict[str, list[Float32]]) -> tuple[Fragment, Fragment]:
+        """From raw scores, the backward's P and G, where dS = G * dP, or for softmax G * (dP - delta) * scale."""
+
+        def exponent(s: Float32, row: int, _: int) -> Float32:
+            return ptx.fma(ptx.fma(s, self.sign, -saved["row_max"][row]), self.rate, -saved["log_sum"][row])
+
+        return self._weights_and_slopes(fragment, exponent)
+
+    def transposed_weights_and_slopes(
+        self, fragment: Fragment, row_maxima: list[Float32] | None, offsets: list[Float32] | None
+    ) -> tuple[Fragment, Fragment]:
+        """The same with queries along the columns. Without `row_maxima`, they are part of `offsets` and the sign is 1.
+        Without `offsets`, those are part of the scores."""
+
+        def exponent(s: Float32, _: int, column: int) -> Float32:
+            if offsets is None:
+                return s * self.rate
+            return ptx.fma(
+                s if row_maxima is None else ptx.fma(s, self.sign, -row_maxima[column]), self.rate, offsets[column]
+            )
+
+        return self._weights_and_slopes(fragment, exponent)
+
+    def _weights_and_slopes(
+        self, fragment: Fragment, exponent: Callable[[Float32, int, int], Float32]
+    ) -> tuple[Fragment, Fragment]:
+        def weight_and_slope(s: Float32, row: int, column: int) -> tuple[Float32, Float32]:
+            if self.cap is not None:
+                s, cap_slope = self.cap(s)
+            if self.softmax:
+                weight = ptx.exp2(exponent(s, row, column))
+                # The cap's own factor stays out of G, which is rounded to 16 bits and could underflow.
+                return weight, weight if self.cap is None else weight * ptx.fma(-s, s, 1.0)
+            weight, slope = self.activation(s)
+            return weight, slope() if self.cap is None else slope() * cap_slope()
+
+        pairs = [[weight_and_slope(s, row, i) for i, s in enumerate(scores)] for row, scores in enumerate(fragment)]
+        return [[weight for weight, _ in row] for row in pairs], [[slope for _, slope in row] for row in pairs]
+
+
+class OnlineSoftmax:
+    """Softmax over chunks of keys. The state is in register tensors, so that it can leave a run-time branch."""
+
+    # Up to here, rounding row_max * rate changes a weight by under 1e-5.
+    LARGEST_FUSED_SHIFT = 256.0
+
+    def __init__(self, rate: Float32) -> None:
+        self.rate = rate
+        self.row_max, self.sum = (cute.make_rmem_tensor(2, Float32) for _ in range(2))
+
+    def _finite_peaks(self) -> list[Float32]:
+        """A row that has seen no key has no row_max."""
+        return [ptx.select(self.row_max[row] == -math.inf, 0.0, self.row_max[row]) for row in (0, 1)]
+
+    @staticmethod
+    def _own_peaks(scores: cute.Tensor, before: list[Float32]) -> list[Float32]:
+        fragments, own = read_accumulator(scores), []
+        for row in (0, 1):
+            chains = [functools.reduce(ptx.maximum, [fragment[row][i] for fragment in fragments]) for i in range(4)]
+            own.append(functools.reduce(ptx.maximum, chains + before[row : row + 1]))
+        return own
+
+    def _move_peaks(
+        self, scores: cute.Tensor, own: list[Float32]
+    ) -> tuple[list[Float32], list[Float32], list[Boolean]]:
+        """The rows' finite row_maxima, what to add to `score * rate`, and whether the row_max was taken from the scores."""
+        for row, row_max in enumerate(across_lanes(own, 4, ptx.maximum)):
+            self.row_max[row] = row_max
+        row_maxima = self._finite_peaks()
+        shifts = [row_max * self.rate for row_max in row_maxima]
+        huge = [ptx.absolute(shift) > self.LARGEST_FUSED_SHIFT for shift in shifts]
+
+        def subtract_huge_peaks() -> None:
+            offsets = [ptx.select(huge[row], row_maxima[row], 0.0) for row in (0, 1)]
+            update_accumulator(scores, lambda _, fragment: subtract_from_rows(fragment, offsets))
+
+        when(cute.arch.vote_any_sync(huge[0] | huge[1]), subtract_huge_peaks)
+        return row_maxima, [ptx.select(huge[row], 0.0, -shifts[row]) for row in (0, 1)], huge
+
+    def _exponentiate(self, scores: cute.Tensor, shifts: list[Float32]) -> tuple[list[Fragment], list[Float32]]:
+        weights, sums = [], RowSums(chains=2)
+        for fragment in read_accumulator(scores):
+            weights.append([[ptx.exp2(ptx.fma(x, self.rate, shifts[row])) for x in fragment[row]] for row in (0, 1)])
+            sums.add(weights[-1])
+        return weights, sums.result()
+
+    def absorb(self, scores: cute.Tensor, earlier_output: cute.Tensor | None) -> list[Fragment]:
+        """The unnormalised weights for prepared scores. Rescales the output of the chunk before, if there was one."""
+        before = [] if earlier_output is None else [self.row_max[row] for row in (0, 1)]
+        row_maxima, shifts, _ = self._move_peaks(scores, self._own_peaks(scores, before))
+        weights, totals = self._exponentiate(scores, shifts)
+        if earlier_output is not None:
+            factors = [ptx.exp2((before[row] - row_maxima[row]) * self.rate) for row in (0, 1)]
+            update_accumulator(earlier_output, lambda _, fragment: scale_rows(fragment, factors))
+            totals = [ptx.fma(self.sum[row], factors[row], totals[row]) for row in (0, 1)]
+        self.sum[0], self.sum[1] = totals
+        return weights
+
+    def close(self) -> tuple[list[Float32], dict[str, list[Float32]]]:
+        """The factors for the output, and what the backward needs. Kept apart, a huge row_max cannot swallow the sum."""
+        totals = [ptx.select(x == 0.0, 1.0, x) for x in quad_total([self.sum[row] for row in (0, 1)])]
+        inverses = [ptx.reciprocal(total) for total in totals]
+        return inverses, {"row_max": self._finite_peaks(), "log_sum": [ptx.log2(total) for total in totals]}
+
+
+class LazySoftmax(OnlineSoftmax):
+    """For many blocks of keys. A row_max moves only when a weight would pass 2 ** HEADROOM, which is rare after the first
+    block, so a step needs no shuffle and no rescaling."""
+
+    HEADROOM = 8.0
+
+    def __init__(self, rate: Float32) -> None:
+        super().__init__(rate)
+        self.limit, self.shift, self.factor = (cute.make_rmem_tensor(2, Float32) for _ in range(3))
+        self.moved = cute.make_rmem_tensor(1, Int32)
+        for state in (self.row_max, self.sum, self.limit, self.shift):
+            state.fill(0.0)
+
+    def weights(self, scores: cute.Tensor, *, first: bool) -> list[Fragment]:
+        """The unnormalised weights for prepared scores. Unless it is the first block, `catch_up` must follow."""
+        own = self._own_peaks(scores, [])
+
+        def move() -> None:
+            before = [self.row_max[row] for row in (0, 1)]
+            # A row's bits must not depend on the warp's other rows, which may be another sequence's.
+            wanted = [
+                ptx.select(own[row] > self.limit[row], ptx.maximum(own[row], before[row]), before[row])
+                for row in (0, 1)
+            ]
+            row_maxima, shifts, huge = self._move_peaks(scores, own if first else wanted)
+            for row in (0, 1):
+                self.shift[row] = shifts[row]
+                # A huge row_max has to be taken from every block's scores.
+                reach = self.row_max[row] + self.HEADROOM * ptx.reciprocal(self.rate)
+                self.limit[row] = ptx.select(huge[row], -math.inf, reach)
+                if not first:
+                    self.factor[row] = ptx.exp2((before[row] - row_maxima[row]) * self.rate)
+                    self.sum[row] *= self.factor[row]
+
+        if first:
+            move()
+        else:
+            moves = cute.arch.vote_any_sync((own[0] > self.limit[0]) | (own[1] > self.limit[1]))
+            self.moved[0] = Int32(moves)
+            self.factor.fill(1.0)
+            when(moves, move)
+        weights, totals = self._exponentiate(scores, [self.shift[row] for row in (0, 1)])
+        for row in (0, 1):
+            self.sum[row] = totals[row] if first else self.sum[row] + totals[row]
+        return weights
+
+    def catch_up(self, output: cute.Tensor) -> None:
+        factors = [self.factor[row] for row in (0, 1)]
+        when(self.moved[0] != 0, lambda: update_accumulator(output, lambda _, fragment: scale_rows(fragment, factors)))

@@ -1,0 +1,395 @@
+"""The streaming backward kernel's buffers, its producer warps, and the work on K and V at either end, on both
+architectures.
+
+A CTA keeps one block of keys, normalised on load, while the queries that see them stream past, from the last to the
+first and through its share of a group's heads. One warp loads Q and dO, one their statistics, and one adds each tile
+of dQ to the sums in global memory. Two warpgroups compute P and dS.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import cutlass
+from cuda.bindings.driver import CUstream
+from cutlass import Boolean, Float32, Int32, Int64, const_expr, cute
+
+from flashnorm.attention.kernels.common import Norms, SavedStatistics, sequences_of
+from flashnorm.attention.kernels.config import OUT, UPSTREAM, K, Q, Settings, V
+from flashnorm.attention.kernels.scores import OnlineSoftmax, ScoreFunction, standing
+from flashnorm.attention.kernels.streaming.backward_tile import WARPS, sync_both
+from flashnorm.attention.kernels.streaming.config import BackwardConfig, Order, Splitting
+from flashnorm.attention.kernels.streaming.schedule import locate_tile
+from flashnorm.device import ptx, tiles, tma
+from flashnorm.device.affine import SharedColumnSums, StagedChannels
+from flashnorm.device.barriers import Barriers
+from flashnorm.device.control import Invariant, when
+from flashnorm.device.dtypes import DSL_DTYPES
+from flashnorm.device.jagged import clamp, rows_first
+from flashnorm.device.ptx import divide
+from flashnorm.device.records import Record
+from flashnorm.device.sums import SumTile
+from flashnorm.device.tiles import WARP_ROWS, GlobalRows, Tile, WarpRows
+from flashnorm.device.transform import Transform
+
+
+class Tensors(NamedTuple):
+    dk: cute.Tensor  # (row, channel, head, batch), with a head for each share of a group
+    dv: cute.Tensor
+    statistics: cute.Tensor  # [statistic, batch, head, row], like `delta`
+    delta: cute.Tensor
+    parameter_sums: cute.Tensor  # [parameter, slot, head of dk, channel]
+    handed_over: cute.Tensor  # [split, value]: the dK and dV of all but the last split of each split block
+    semaphores: cute.Tensor  # [head, tile]: how many CTAs have added to a tile of dQ. Empty if any order will do.
+    handovers: cute.Tensor  # [split block, 1]: how many threads have handed over
+
+
+class Shares(NamedTuple):
+    heads: Int32  # of queries, for one CTA
+    parts_per_group: Int32
+    whole: Int32  # blocks of keys that have one CTA each
+    splits: Int32  # CTAs for each of the rest
+
+
+class Work(Record):
+    keys: Int32  # from `first_key` to the sequence's end; 0 for an empty slot
+    first_key: Int32
+    batch: Int32
+    part: Int32  # the head of dk
+    key_head: Int32
+    slot: Int32  # of the parameters' sums
+    first_query: Int32  # of the sequence, like `queries`
+    queries: Int32
+    position: Int32  # the key at which that query stands, counted from `first_key`
+    first_tile: Int32
+    end_tile: Int32
+    steps: Int32
+    block: Int32
+    first_semaphore: Int32
+    split_block: Int32  # the block's number among those whose queries are split between CTAs, or negative
+    split: Int32
+    finishes: Int32  # whether this is the block's last split
+
+
+class Step(Record):
+    """What the warpgroups need to know of a tile of queries."""
+
+    careful: Int32  # whether it has hidden keys, or softmax needs more than one FMA
+    position: Int32
+    queries: Int32
+
+
+class BackwardKernel:
+    cta: Any
+
+    def __init__(self, config: BackwardConfig) -> None:
+        self.config = config
+
+    @cute.jit
+    def __call__(
+        self,
+        q: cute.Tensor,
+        k: cute.Tensor,
+        v: cute.Tensor,
+        dout: cute.Tensor,
+        dq_accum: cute.Tensor,
+        dk: cute.Tensor,
+        dv: cute.Tensor,
+        statistics: cute.Tensor,
+        delta: cute.Tensor,
+        parameter_sums: cute.Tensor,
+        handed_over: cute.Tensor,
+        semaphores: cute.Tensor,
+        handovers: cute.Tensor,
+        settings: Settings,
+        order: Order,
+        splitting: Splitting,
+        stream: CUstream,
+    ) -> None:
+        mQ, mK, mV, mDo, mDq, mDk, mDv = map(rows_first, (q, k, v, dout, dq_accum, dk, dv))
+        sizes = (self.config.rows, self.config.keys, self.config.keys, self.config.rows)
+        loads = tuple(map(tma.describe, (mQ, mK, mV, mDo), sizes))
+        shares = Shares(mQ.shape[2] // mDk.shape[2], mDk.shape[2] // mK.shape[2], splitting.whole, splitting.splits)
+        additions = SumTile.describe(mDq, self.config.share[0])
+        tensors = Tensors(mDk, mDv, statistics, delta, parameter_sums, handed_over, semaphores, handovers)
+        ctas = shares.whole + (order.columns * order.slots - shares.whole) * shares.splits
+        self.streaming_backward(loads, additions, mQ, tensors, settings, order, shares).launch(
+            grid=(ctas, 1, 1), block=(32 * self.cta.warps, 1, 1), min_blocks_per_mp=1, stream=stream
+        )
+
+    @cute.kernel
+    def streaming_backward(
+        self,
+        loads: tuple[tma.Descriptor, ...],
+        additions: tma.Descriptor,
+        mQ: cute.Tensor,
+        tensors: Tensors,
+        settings: Settings,
+        order: Order,
+        shares: Shares,
+    ) -> None:
+        self.cta(self.config, loads, additions, mQ, tensors, settings, order, shares).run()
+
+
+class BackwardCta(Invariant):
+    """`use` counts the steps. After the last, the raw K and V come through the same stages, for their norms."""
+
+    warps: int
+    key_warp: Int32  # which 16 keys this warp has
+
+    def __init__(
+        self,
+        config: BackwardConfig,
+        loads: tuple[tma.Descriptor, ...],
+        additions: tma.Descriptor,
+        mQ: cute.Tensor,
+        tensors: Tensors,
+        settings: Settings,
+        order: Order,
+        shares: Shares,
+    ) -> None:
+        self.config, self.loads, self.additions, self.tensors = config, loads, additions, tensors
+        self.settings, self.order, self.dtype = settings, order, DSL_DTYPES[config.dtype]
+        self.heads, self.parts_per_group, self.whole, self.splits = shares
+        self.warp = cute.arch.make_warp_uniform(cute.arch.warp_idx())
+        self.warpgroup = self.warp >> 2
+        self.queries, self.keys = sequences_of(settings, mQ)
+        self.key_warps = config.keys // WARP_ROWS  # if fewer than all, one warpgroup has dV and the other dK
+
+        smem, size = cutlass.memory.SmemAllocator(), config.head_dim
+        self.sKV = {place: Tile.allocate(smem, config.keys, size, self.dtype) for place in (K, V)}
+        self.sQ = Tile.allocate(smem, config.rows, size, self.dtype, 2 * config.stages)
+        self.sS = Tile.allocate(smem, config.keys, config.rows, self.dtype, config.ds_buffers)
+        self.sDq = SumTile.allocate(smem, *config.share, 2)
+        self.allocate_tiles(smem)
+        self.columns = StagedChannels.allocate(smem, config.rows, 3 * config.stages)
+        staged = [None if dtype is None else StagedChannels.allocate(smem, size) for dtype in config.parameter_dtypes]
+        self.norms = Norms(config, settings, staged)
+        self.work, self.first_step = Work.allocate(smem), Step.allocate(smem, config.stages)
+        self.keys_full = {place: Barriers(smem, 1, 1) for place in (K, V)}
+        self.full = Barriers(smem, config.stages, 2, every_lane=True)
+        self.empty = Barriers(smem, config.stages, 1 if config.blackwell else WARPS, every_lane=not config.blackwell)
+        self.finished = Barriers(smem, 1, WARPS, every_lane=True)
+        self.dq_staged, self.dq_empty = Barriers(smem, 2, WARPS // 2), Barriers(smem, 2, 1)
+        self.smem = smem
+
+    def allocate_tiles(self, smem: cutlass.memory.SmemAllocator) -> None:
+        """A subclass's own, before the small buffers that would spoil their alignment."""
+
+    def stage_shifts(
+        self, use: Int32, columns: list[Int32], shifted: list[tuple[Float32, ...]], careful: Boolean
+    ) -> None:
+        """For a subclass whose MMAs add softmax's offset and delta."""
+
+    def barriers(self) -> list[Barriers]:
+        return [*self.keys_full.values(), self.full, self.empty, self.dq_staged, self.dq_empty, self.finished]
+
+    @cute.jit
+    def produce(self, producer: Int32) -> None:
+        if producer == 0:
+            self.load()
+        elif producer == 1:
+            self.for_each_step(self.load_statistics)
+        else:
+            self.for_each_step(self.add_query_gradient)
+
+    def stage(self, use: Int32, place: int) -> Tile:
+        return self.sQ.nth(2 * self.full.index(use) + (place == UPSTREAM))
+
+    def raw(self, use: Int32) -> Tile:
+        """A stage, as a block of keys."""
+        assert self.config.keys <= 2 * self.config.rows
+        return Tile(self.stage(use, Q).address, self.config.keys, self.config.head_dim, self.dtype)
+
+    def step(self, use: Int32) -> tuple[Step, list[StagedChannels]]:
+        """With each query's row_max if that is huge, the rest of its exponent's offset, and its delta times the scale."""
+        index = self.full.index(use)
+        return self.first_step.nth(index), [self.columns.nth(3 * index + i) for i in range(3)]
+
+    # The schedule
+
+    def find_work(self) -> None:
+        rows, width, (left, right) = self.config.rows, self.config.keys, self.settings.window
+        number, parts = cute.arch.block_idx()[0], self.tensors.dk.shape[2]
+        split_block, split = divide(Int32(cutlass.max(number - self.whole, 0)), self.splits)
+        splits = ptx.select(number < self.whole, 1, self.splits, Int32)
+        self.work.write(
+            split_block=ptx.select(splits > 1, split_block, -1, Int32), split=split, finishes=split == splits - 1
+        )
+        number = Int32(cutlass.min(number, self.whole)) + split_block
+        sequence, part, block, exists = locate_tile(self.order, number, self.keys, parts, width, backwards=False)
+        queries, keys, first = self.queries.span(sequence), self.keys.span(sequence), block * width
+        position = standing(self.config, 0, queries, keys) - first
+        first_tile = divide(Int32(cutlass.max(-position, right)) - right, rows)[0]
+        end_tile = divide(clamp(width - position + left, 0, queries.length) + (rows - 1), rows)[0]
+        count = Int32(cutlass.max(end_tile - first_tile, 0))
+        first_tile, end_tile = (first_tile + divide(count * (split + i), splits)[0] for i in (0, 1))
+        slot = divide(keys.start, width)[0] + sequence if self.config.packed else sequence * self.order.slots
+        tokens_before = queries.batch * self.queries.rows + queries.start
+        self.work.write(keys=ptx.select(exists, keys.length - first, 0, Int32), first_key=keys.start + first)
+        self.work.write(batch=keys.batch, part=part, key_head=divide(part, self.parts_per_group)[0], slot=slot + block)
+        self.work.write(first_query=queries.start, queries=queries.length, position=position)
+        self.work.write(first_tile=first_tile, end_tile=end_tile, steps=(end_tile - first_tile) * self.heads)
+        self.work.write(block=block, first_semaphore=divide(tokens_before, rows)[0] + sequence)
+
+    @cute.jit
+    def for_each_step(self, role: cutlass.Constexpr[Callable[[Int32, Int32, Int32], None]]) -> None:
+        """`role` takes the use, the head and the tile. All CTAs that share a tile reach it at about the same time."""
+        tile, head = self.work.end_tile - 1, Int32(0)
+        for use in cutlass.range(self.work.steps, unroll=1):
+            role(use, self.work.part * self.heads + head, tile)
+            head += 1
+            if head == self.heads:
+                tile, head = tile - 1, Int32(0)
+
+    # The producer warps
+
+    def load(self) -> None:
+        def load_keys(place: int, tile: Tile, landed: Barriers, use: Int32) -> None:
+            landed.expect(use, tile.size)
+            tma.load(self.loads[place], tile, self.work.batch, self.work.key_head, self.work.first_key, landed.at(use))
+
+        def load_queries(use: Int32, head: Int32, tile: Int32) -> None:
+            source = (self.work.batch, head, self.work.first_query + tile * self.config.rows)
+            self.empty.wait_for_previous(use)
+            self.full.expect(use, 2 * self.sQ.size)
+            for place in (Q, UPSTREAM):
+                tma.load(self.loads[place], self.stage(use, place), *source, self.full.at(use))
+
+        def reload_keys() -> None:
+            for place in (K, V):
+                if self.config.norms[place] is not None:
+                    use = self.work.steps + (place - K)
+                    self.empty.wait_for_previous(use)
+                    self.full.arrive(use)  # in place of the statistics
+                    load_keys(place, self.raw(use), self.full, use)
+
+        for place in (K, V):
+            load_keys(place, self.sKV[place], self.keys_full[place], Int32(0))
+        self.for_each_step(load_queries)
+        when(self.work.finishes != 0, reload_keys)
+
+    def load_statistics(self, use: Int32, head: Int32, tile: Int32) -> None:
+        """All is in registers before the stage is free: the loads take longer than those of Q and dO."""
+        config, work, tensors, (left, right) = self.config, self.work, self.tensors, self.settings.window
+        position, queries = work.position + tile * config.rows, work.queries - tile * config.rows
+        hides_keys = (position + right < config.keys - 1) | (position + config.rows - 1 > left)
+        careful = hides_keys | (work.keys < config.keys) | (queries < config.rows)
+        columns = [tiles.lane_index() + done for done in range(0, config.rows, 32) if config.softmax]
+        function = ScoreFunction(config, self.settings.scale, self.settings.softcap)
+        place = (work.batch, head, work.first_query + tile * config.rows, Int32(cutlass.min(queries, config.rows)))
+        saved = SavedStatistics(config.statistics, tensors.statistics, *place).read(columns)
+        saved |= SavedStatistics(["delta"], tensors.delta, *place).read(columns)
+        staged = []
+        shifted: list[tuple[Float32, ...]] = []
+        for row_max, log_sum, delta in zip(*saved.values(), strict=False):
+            huge = ptx.absolute(row_max * function.rate) > OnlineSoftmax.LARGEST_FUSED_SHIFT
+            offset = -ptx.select(huge, log_sum, ptx.fma(row_max, function.rate, log_sum))
+            staged.append((ptx.select(huge, row_max, 0.0), offset, -delta * self.settings.scale))
+            shifted.append((offset * ptx.reciprocal(function.rate), -delta))
+            careful |= huge | (function.sign != 1.0)
+        careful = cute.arch.vote_any_sync(careful)
+        record, destinations = self.step(use)
+        self.empty.wait_for_previous(use)
+        for column, values in zip(columns, staged, strict=True):
+            for destination, value in zip(destinations, values, strict=True):
+                destination.put(column, value, column < config.rows)
+        self.stage_shifts(use, columns, shifted, careful)
+        record.write(careful=Int32(careful), position=position, queries=queries)
+        self.full.arrive(use)
+
+    @cute.jit
+    def add_query_gradient(self, use: Int32, head: Int32, tile: Int32) -> None:
+        work, semaphores, row = self.work, self.tensors.semaphores, tile * self.config.rows
+        counter = Int64(semaphores.iterator.toint()) + 4 * (
+            Int64(head) * semaphores.stride[0] + work.first_semaphore + tile
+        )
+        if semaphores.shape[0] > 0:
+            # The blocks of keys take turns from the first that this tile sees. CTAs start in that order too.
+            reach = work.position + work.block * self.config.keys + row
+            left = self.settings.window[0]
+            ptx.wait_for_count(
+                counter, work.block - divide(Int32(cutlass.max(reach, left)) - left, self.config.keys)[0]
+            )
+        self.add_shares(use, work.batch, head, work.first_query + row)
+        if semaphores.shape[0] > 0:
+            cute.arch.cp_async_bulk_wait_group(0)
+            with cute.arch.elect_one():
+                ptx.signal_counter(counter)
+
+    def add_shares(self, use: Int32, batch: Int32, head: Int32, row: Int32) -> None:
+        rows, channels = self.config.share
+        for warpgroup in (0, 1):
+            down, across = (warpgroup * rows, 0) if rows < self.config.rows else (0, warpgroup * channels)
+            self.dq_staged.wait(2 * use + warpgroup)
+            width = min(channels, self.config.head_dim - across)
+            self.sDq.nth(warpgroup).start_adding(self.additions, batch, head, row + down, across, width)
+            cute.arch.cp_async_bulk_wait_group(0, read=True)
+            self.dq_empty.arrive(2 * use + warpgroup)
+
+    @cute.jit
+    def zero_unowned_rows(self) -> None:
+        if const_expr(self.config.packed):
+            worker, head = divide(cute.arch.block_idx()[0], self.order.columns)
+            self.keys.zero_unowned_rows(self.tensors.dk, Int32(0), head, worker, self.order.slots)
+            self.keys.zero_unowned_rows(self.tensors.dv, Int32(0), head, worker, self.order.slots)
+
+    # The two warpgroups
+
+    def own_keys(self) -> tuple[Int32, Int32]:
+        """The warp's first row in the tensor, and the rows left in the sequence."""
+        return self.work.first_key + self.key_warp * WARP_ROWS, self.work.keys - self.key_warp * WARP_ROWS
+
+    def transform(self, place: int, rows: WarpRows) -> Transform:
+        return self.norms.transform(place, rows, self.work.batch, *self.own_keys())
+
+    def prepare_keys(self) -> None:
+        if any(self.norms.staged):
+            self.norms.stage(Int32(0), self.work.key_head)
+            sync_both()
+        for place in (K, V):
+
+            def prepare(place: int = place) -> None:
+                rows = self.sKV[place].warp_rows(self.key_warp)
+                self.transform(place, rows).apply_in_place(cache=True, held_back=8)
+                tiles.clear_rows_from(rows, self.own_keys()[1])
+
+            self.keys_full[place].wait(Int32(0))
+            when((self.warpgroup == place - K) | (self.key_warps == WARPS), prepare)
+        sync_both()
+
+    def warp_sums(self, index: int, warp: Int32 | int) -> Int32:
+        """A parameter's sums over one warp's keys take the place of dQ."""
+        return self.sDq.address + ((index - 2 * K) * self.key_warps + warp) * (4 * self.config.head_dim)
+
+    def finish_keys(self, place: int, accumulator: cute.Tensor) -> None:
+        """Takes dK or dV back through its rotation and norm, and stores it."""
+        rows, (first, count) = self.sKV[place].warp_rows(self.key_warp), self.own_keys()
+        if self.config.norms[place] is not None:
+            use = self.work.steps + (place - K)
+            rows = self.raw(use).warp_rows(self.key_warp)
+            self.full.wait(use)
+            tiles.clear_rows_from(rows, count)
+        weight_sums, bias_sums = (
+            SharedColumnSums(self.warp_sums(index, self.key_warp), rows.columns) if self.norms.staged[index] else None
+            for index in (2 * place, 2 * place + 1)
+        )
+        gradient = tiles.read_accumulator(accumulator)
+        transform, cache = self.transform(place, rows), rows.fragments <= 4
+        rows.write(transform.backward_from_input(gradient, count, weight_sums, bias_sums, cache=cache), held_back=2)
+        rows.copy_to(GlobalRows.of(self.tensors[place - K], self.work.batch, self.work.part, first, count))
+
+    def write_parameter_sums(self) -> None:
+        present = [index for index in range(2 * K, 2 * OUT) if self.norms.staged[index] is not None]
+        if present:
+            self.finished.arrive(Int32(1))
+            self.finished.wait(Int32(1))
+        sums, channel = self.tensors.parameter_sums, Int32(cute.arch.thread_idx()[0])
+        wanted, channel = channel < self.config.head_dim, cutlass.min(channel, self.config.head_dim - 1)
+        for rank, index in enumerate(present):
+            terms = [
+                ptx.load("shared", self.warp_sums(index, w) + 4 * channel, Float32, 1)[0] for w in range(self.key_warps)
+            ]
+            offset = rank * sums.stride[0] + Int64(self.work.slot) * sums.stride[1] + self.work.part * sums.stride[2]
+            ptx.store(
+                "global", Int64(sums.iterator.toint()) + 4 * (offset + channel), [sum(terms[1:], terms[0])], wanted
+            )

@@ -1,0 +1,99 @@
+"""From a tile's scores and dP to P and dS, in the streaming backward kernel. Everything is transposed, with keys along
+the rows, so that P and dS are the left operands of the products for dV and dK."""
+
+from typing import Any
+
+from cutlass import Boolean, Int32, cute
+
+from flashnorm.attention.kernels.config import UPSTREAM, Q
+from flashnorm.attention.kernels.scores import ScoreFunction, Visibility, hide
+from flashnorm.device import ptx, tiles
+from flashnorm.device.control import either
+from flashnorm.device.fragments import Fragment, elementwise, multiply, scale_rows
+from flashnorm.device.tiles import FRAGMENT_COLUMNS, WARP_ROWS, Words
+
+WARPS = 8
+_BOTH_WARPGROUPS = 1  # a named barrier
+
+
+def sync_both() -> None:
+    """Hands what the warps wrote to each other and to the tensor cores."""
+    ptx.fence_for_async_proxy()
+    cute.arch.barrier(barrier_id=_BOTH_WARPGROUPS, number_of_threads=32 * WARPS)
+
+
+class Held:
+    """Fragments in a register tensor, of fp32 or of 16-bit values, which can carry them out of a branch."""
+
+    def __init__(self, registers: cute.Tensor, dtype: ptx.DType) -> None:
+        self.registers, self.dtype, self.rounded = registers, dtype, registers.element_type is dtype
+
+    def put(self, j: int, fragment: Fragment) -> None:
+        if self.rounded:
+            tiles.write_operand(self.registers, [tiles.pack_fragment(fragment, self.dtype)], first=j)
+        else:
+            tiles.write_accumulator(self.registers, [fragment], first=j)
+
+    def words(self, j: int) -> Words:
+        return (
+            tiles.read_operand(self.registers)[j] if self.rounded else tiles.pack_fragment(self.fragment(j), self.dtype)
+        )
+
+    def fragment(self, j: int) -> Fragment:
+        if self.rounded:
+            return tiles.unpack_fragment(self.words(j), self.dtype)
+        return tiles.read_accumulator(self.registers)[j]
+
+
+class ScoreStep:
+    """One warp's part in one tile of queries."""
+
+    def __init__(self, cta: Any, use: Int32) -> None:
+        """`cta` is a `backward.BackwardCta`."""
+        self.cta, self.config, self.use = cta, cta.config, use
+        self.record, (self.row_maxima, self.offsets, self.deltas) = cta.step(use)
+        self.sQ, self.sDo = cta.stage(use, Q), cta.stage(use, UPSTREAM)
+        self.own_rows = cta.sS.nth(use & (cta.config.ds_buffers - 1)).warp_rows(cta.key_warp)
+        self.fragments = range(self.config.rows // FRAGMENT_COLUMNS)
+
+    def visible_bits(self) -> list[Int32]:
+        """The mask seen from the keys: a key stands at a query, and looks left as far as the queries look right."""
+        cta, (left, right) = self.cta, self.cta.settings.window
+        first_key, rows = cta.key_warp * WARP_ROWS, self.config.rows
+        bits = Visibility(first_key - self.record.position, Int32(rows), (right, left), 0, rows).bits()
+        keys = cta.work.keys - first_key
+        return [ptx.select(row < keys, word, 0, Int32) for row, word in zip(tiles.thread_rows(), bits, strict=True)]
+
+    def weights_and_slopes(self, scores: cute.Tensor, needs_care: Boolean) -> tuple[Held, Held]:
+        """P and G. For a plain softmax they are one, which stays in fp32 if there are the registers."""
+        cta, config = self.cta, self.config
+        count = 2 if config.softcap or not config.softmax else 1
+        results = [Held(scores, cta.dtype)]
+        if count == 2 or config.rows == 80:
+            blank = [[Int32(0)] * 4] * len(self.fragments)
+            results = [Held(tiles.operand_registers(blank, cta.dtype), cta.dtype) for _ in range(count)]
+
+        def compute(careful: bool) -> None:
+            function = ScoreFunction(config, cta.settings.scale, cta.settings.softcap)
+            bits = self.visible_bits() if careful else None
+            for j, fragment in enumerate(ptx.paced(tiles.read_accumulator(scores), every=2, total=len(self.fragments))):
+                row_maxima = self.row_maxima(j) if config.softmax and careful else None
+                offsets = self.offsets(j) if config.softmax and (careful or not config.shifts_by_mma) else None
+                computed = function.transposed_weights_and_slopes(fragment, row_maxima, offsets)
+                for result, values in zip(results, computed, strict=False):
+                    result.put(j, values if bits is None else hide(j, values, bits, 0.0))
+
+        either(needs_care, compute)
+        return results[0], results[-1]
+
+    def score_gradient(self, j: int, dP: Fragment, slopes: Held | tiles.WarpRows) -> Words:
+        dtype, scale = self.cta.dtype, self.cta.settings.scale
+        if not self.config.softmax:
+            pairs = zip(tiles.pack_fragment(dP, dtype), slopes.words(j), strict=True)
+            return [ptx.on_pairs("mul", a, b, dtype) for a, b in pairs]
+        # In fp32: a query's dS sums to 0, and a second rounding would spoil that.
+        if self.config.shifts_by_mma:
+            centred = scale_rows(dP, [scale] * 2)
+        else:
+            centred = elementwise(lambda x, shift: ptx.fma(x, scale, shift), dP, [self.deltas(j)] * 2)
+        return tiles.pack_fragment(multiply(centred, slopes.fragment(j)), dtype)

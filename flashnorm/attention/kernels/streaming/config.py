@@ -1,0 +1,143 @@
+"""What the streaming kernels are compiled for, and their tile sizes."""
+
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from flashnorm.attention.kernels.config import OUT, AttentionConfig, K, Q, V
+from flashnorm.device.config import Int
+from flashnorm.rowwise.kernels.config import Config as RowConfig
+
+HEAD_DIMS = {"sm90": (64, 96, 128, 256), "sm100": (64, 128)}
+
+
+@dataclass(frozen=True)
+class ForwardConfig(AttentionConfig):
+    by_head: tuple[bool, ...]  # for each parameter, whether it differs between heads
+    warpgroups: int  # of 64 queries each
+    keys: int  # in a block
+    query_stages: int
+    producers_take_queries: bool  # to normalise and rotate, one tile ahead; otherwise each warpgroup does its own
+
+    @classmethod
+    def of(cls, features: AttentionConfig, by_head: tuple[bool, ...], blackwell: bool) -> "ForwardConfig":
+        if blackwell:
+            producers = features.transforms(Q)
+            return cls(
+                **vars(features),
+                by_head=by_head,
+                warpgroups=2,
+                keys=128,
+                query_stages=3,
+                producers_take_queries=producers,
+            )
+        on_load = features.transforms(K) or features.transforms(V)
+        # A third warpgroup hides more of a short head's softmax, but leaves the producers no registers.
+        warpgroups = 3 if features.head_dim == 64 and not on_load else 2
+        producers = features.transforms(Q) and warpgroups == 2 and features.head_dim < 256
+        # The producers need longer for a tile than a short one lasts, so with a third buffer they can work ahead.
+        keys, stages = (
+            (64 if on_load else 80, 1) if features.head_dim == 256 else (128, 3 if producers and not on_load else 2)
+        )
+        return cls(
+            **vars(features),
+            by_head=by_head,
+            warpgroups=warpgroups,
+            keys=keys,
+            query_stages=stages,
+            producers_take_queries=producers,
+        )
+
+    @property
+    def rows(self) -> int:
+        return 64 * self.warpgroups
+
+    @property
+    def keys_on_load(self) -> bool:
+        return self.transforms(K) or self.transforms(V)
+
+    @property
+    def registers(self) -> tuple[int, int]:
+        """For a thread of a consumer warpgroup, and of the producers'."""
+        if self.warpgroups == 3:
+            return 160, 32
+        if self.head_dim == 256:
+            return (224, 56) if self.keys_on_load else (232, 40)
+        return (208, 88) if self.keys_on_load or self.producers_take_queries else (232, 40)
+
+
+@dataclass(frozen=True)
+class BackwardConfig(AttentionConfig):
+    rows: int  # queries in a tile
+    stages: int
+    blackwell: bool
+
+    @classmethod
+    def of(cls, features: AttentionConfig, masked: bool, blackwell: bool) -> "BackwardConfig":
+        """More rows need less shared-memory traffic for each product. 80 waste more along a mask's or a sequence's
+        edge, and leave room for only one parameter."""
+        plain = features.softmax and not features.softcap
+        parameters = sum(dtype is not None for dtype in features.parameter_dtypes[2 * K : 2 * OUT])
+        wide = plain and not masked and not features.packed and parameters <= 1
+        rows = {64: 128, 96: 96 if plain else 64, 128: 80 if wide else 64, 256: 48}[features.head_dim]
+        # The passes before and after take the query side.
+        norms = tuple(None if place in (Q, OUT) else norm for place, norm in enumerate(features.norms))
+        used = replace(
+            features, norms=norms, ropes=(None, features.ropes[K]), inner_residual=False, outer_residual=False
+        )
+        return cls(**vars(used), rows=64 if blackwell else rows, stages=2 + blackwell, blackwell=blackwell)
+
+    @property
+    def keys(self) -> int:
+        return 64 if self.head_dim == 256 else 128
+
+    @property
+    def registers(self) -> tuple[int, int]:
+        """For a thread of the two warpgroups, and of the producers, who hold a tile's statistics."""
+        return (232, 40) if self.rows == 128 and self.shifts_by_mma else (240, 24)
+
+    @property
+    def shifts_by_mma(self) -> bool:
+        """Whether the tensor cores add softmax's offset and delta, where registers and shared memory allow."""
+        fits = self.rows == 128 or (self.rows == 64 and not self.packed)
+        return self.softmax and not self.softcap and fits and not self.blackwell
+
+    @property
+    def ds_buffers(self) -> int:
+        return 1 if self.blackwell else 2
+
+    @property
+    def share(self) -> tuple[int, int]:
+        """The rows and the channels of dQ in each of its two shares."""
+        return (self.rows // 2, 64) if self.head_dim == 64 else (self.rows, max(self.head_dim // 2, 64))
+
+
+class PreprocessConfig(NamedTuple):
+    rows: RowConfig  # with the output's norm, and the inner residual
+    softmax: bool
+
+
+class Order(NamedTuple):
+    """The work is a table. A column is a head, of one sequence if they are dense, and a slot holds a tile of it.
+
+    Packed sequence s has the slots from `start // rows + s` on, of which the last may stay empty. The table is walked
+    in sections of neighbouring columns, `band` slots at a time, so that CTAs share what they read. The last section
+    takes all columns from `lead` on: walked from its longest tiles to its shortest, it lets the CTAs finish together.
+    """
+
+    columns: Int
+    slots: Int
+    section: Int
+    lead: Int
+    band: Int
+
+
+class Splitting(NamedTuple):
+    """How the backward shares the queries of its last wave out over idle SMs."""
+
+    whole: Int  # blocks of keys that have one CTA each
+    splits: Int  # CTAs for each of the rest
+
+
+def keeps_attended(has_out_norm: bool, softmax: bool, has_residual: bool) -> bool:
+    """Whether the backward needs `p @ v`, and cannot take the output for it."""
+    return has_out_norm or (softmax and has_residual)

@@ -1,0 +1,394 @@
+"""The streaming forward kernel's buffers, its schedule, and the warps that feed the others, on both architectures.
+
+A CTA takes one tile of queries after another. One warp loads K and V into a pipeline. Three or four normalise and rotate Q,
+and K and V if they are done on load. One draws the tiles, a step ahead, and loads Q.
+"""
+
+import functools
+import math
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+import cutlass
+from cuda.bindings.driver import CUstream
+from cutlass import Boolean, Int32, Int64, const_expr, cute
+
+from flashnorm.attention.kernels.common import Norms, SavedStatistics, sequences_of
+from flashnorm.attention.kernels.config import OUT, K, Q, Settings, V
+from flashnorm.attention.kernels.scores import standing
+from flashnorm.attention.kernels.streaming.config import ForwardConfig, Order, keeps_attended
+from flashnorm.attention.kernels.streaming.schedule import locate_tile
+from flashnorm.device import ptx, remainders, tiles, tma
+from flashnorm.device.affine import StagedChannels
+from flashnorm.device.barriers import Barriers
+from flashnorm.device.control import Invariant, when
+from flashnorm.device.dtypes import DSL_DTYPES
+from flashnorm.device.fragments import Fragment, Source, add
+from flashnorm.device.jagged import rows_first
+from flashnorm.device.ptx import divide
+from flashnorm.device.records import Record
+from flashnorm.device.smem import most_stages
+from flashnorm.device.tiles import WARP_ROWS, GlobalRows, Tile
+
+MAX_KV_STAGES = 8
+
+
+class Tensors(NamedTuple):
+    """All but the last two are (row, channel, head, batch). Those for the backward are empty if there is none."""
+
+    q: cute.Tensor
+    out: cute.Tensor
+    normalised_q: cute.Tensor
+    attended: cute.Tensor
+    remainders: cute.Tensor
+    statistics: cute.Tensor
+    tile_counter: cute.Tensor  # one counter, at 0
+
+
+class Work(Record):
+    """A tile of queries, and the keys that any of them sees."""
+
+    blocks: Int32  # of keys: at least one, or 0 once there are no more tiles
+    batch: Int32
+    head: Int32
+    key_head: Int32
+    first_query: Int32  # a row of the tensor, like `first_key`
+    queries: Int32  # from there to the sequence's end, like `keys`
+    first_key: Int32
+    keys: Int32
+    position: Int32  # the key at which the first query stands, counted from `first_key`
+
+
+class Roles(NamedTuple):
+    warps: int
+    first_preparing: int
+    preparing: int
+    key_readers: int  # arrivals that free a stage of K or V
+    finishing: int
+    issuers: int  # 2 if one warp waits only for K and another only for V
+
+
+class ForwardKernel:
+    cta: Any
+
+    def __init__(self, config: ForwardConfig) -> None:
+        self.config = config
+
+    @cute.jit
+    def __call__(
+        self,
+        q: cute.Tensor,
+        k: cute.Tensor,
+        v: cute.Tensor,
+        out: cute.Tensor,
+        normalised_q: cute.Tensor,
+        attended: cute.Tensor,
+        remainders: cute.Tensor,
+        statistics: cute.Tensor,
+        tile_counter: cute.Tensor,
+        settings: Settings,
+        order: Order,
+        ctas: Int32,
+        stream: CUstream,
+    ) -> None:
+        rows = q, k, v, out, normalised_q, attended, remainders
+        mQ, mK, mV, mOut, mNormalised, mAttended, mRemainders = map(rows_first, rows)
+        sizes = (self.config.rows, self.config.keys, self.config.keys)
+        loads = tuple(map(tma.describe, (mQ, mK, mV), sizes))
+        tensors = Tensors(mQ, mOut, mNormalised, mAttended, mRemainders, statistics, tile_counter)
+        self.streaming_forward(loads, tensors, settings, order, mQ.shape[2] // mK.shape[2]).launch(
+            grid=(ctas, 1, 1),
+            block=(32 * self.cta.roles_of(self.config).warps, 1, 1),
+            min_blocks_per_mp=1,
+            stream=stream,
+        )
+
+    @cute.kernel
+    def streaming_forward(
+        self, loads: tuple[tma.Descriptor, ...], tensors: Tensors, settings: Settings, order: Order, group: Int32
+    ) -> None:
+        self.cta(self.config, loads, tensors, settings, order, group).run()
+
+
+class ForwardCta(Invariant):
+    """`tile` counts the CTA's tiles. `item` counts what has gone through the pipeline: a block's K, then its V."""
+
+    @staticmethod
+    def roles_of(config: ForwardConfig) -> Roles:
+        raise NotImplementedError
+
+    def __init__(
+        self,
+        config: ForwardConfig,
+        loads: tuple[tma.Descriptor, ...],
+        tensors: Tensors,
+        settings: Settings,
+        order: Order,
+        group: Int32,
+    ) -> None:
+        self.config, self.loads, self.tensors, self.settings = config, loads, tensors, settings
+        self.order, self.group, self.dtype = order, group, DSL_DTYPES[config.dtype]
+        self.warp = cute.arch.make_warp_uniform(cute.arch.warp_idx())
+        self.roles = roles = self.roles_of(config)
+        self.producer = self.warp - roles.first_preparing  # among those that normalise
+        self.queries, self.keys = sequences_of(settings, tensors.out)
+
+        # A record is written once the tile before has a buffer, so its last user is through by then.
+        self.records = config.query_stages + 1
+        self.allocate(cutlass.memory.SmemAllocator(), most_stages(self.allocate, MAX_KV_STAGES, fewest=3))
+
+    def allocate(self, smem: cutlass.memory.SmemAllocator, kv_stages: int) -> None:
+        config, roles, self.kv_stages = self.config, self.roles, kv_stages
+        copies = [
+            0 if dtype is None else self.records if by_head else 1
+            for dtype, by_head in zip(config.parameter_dtypes, config.by_head, strict=True)
+        ]
+        self.sQ = Tile.allocate(smem, config.rows, config.head_dim, self.dtype, config.query_stages)
+        self.sKV = Tile.allocate(smem, config.keys, config.head_dim, self.dtype, self.kv_stages)
+        self.staged = [StagedChannels.allocate(smem, config.head_dim, count) if count else None for count in copies]
+        self.first_record = Work.allocate(smem, self.records)
+        self.published = Barriers(smem, self.records, 1, every_lane=True)
+        # A barrier must always serve the same warp: one that skipped a phase could mistake it for its own.
+        period = math.lcm(self.kv_stages, roles.issuers)
+        self.query_full, self.full = Barriers(smem, config.query_stages, 1), Barriers(smem, period, 1)
+        self.query_ready, self.ready = self.query_full, self.full
+        if config.producers_take_queries:
+            self.query_ready = Barriers(smem, config.query_stages, roles.preparing, every_lane=True)
+        if config.keys_on_load:
+            self.ready = Barriers(smem, period, roles.preparing, every_lane=True)
+        self.query_empty = Barriers(smem, config.query_stages, roles.finishing, every_lane=True)
+        self.empty, self.unsealed = Barriers(smem, self.kv_stages, roles.key_readers), Barriers(smem, 1, 1)
+
+    def barriers(self) -> list[Barriers]:
+        queries = self.published, self.query_full, self.query_ready, self.query_empty
+        return list(dict.fromkeys([*queries, self.full, self.ready, self.empty, self.unsealed]))
+
+    def work(self, tile: Int32) -> Work:
+        return self.first_record.nth(divide(tile, self.records)[1])
+
+    def blocks_of(self, tile: Int32) -> Int32:
+        """Waits for the tile's record."""
+        self.published.wait(tile)
+        return self.work(tile).blocks
+
+    def query_tile(self, tile: Int32) -> Tile:
+        return self.sQ.nth(divide(tile, self.config.query_stages)[1])
+
+    def kv_stage(self, item: Int32) -> Tile:
+        return self.sKV.nth(divide(item, self.kv_stages)[1])
+
+    def norms(self, tile: Int32) -> Norms:
+        copy = divide(tile, self.records)[1]
+        staged = [x and x.nth(copy if own else 0) for x, own in zip(self.staged, self.config.by_head, strict=True)]
+        return Norms(self.config, self.settings, staged)
+
+    def query_rows(self, tile: Int32, block: Int32) -> tuple[Int32, Int32, Int32, Int32]:
+        """(batch, head, first row, rows left in the sequence) for 16 of a tile's rows."""
+        work = self.work(tile)
+        return work.batch, work.head, work.first_query + block * WARP_ROWS, work.queries - block * WARP_ROWS
+
+    def transform(
+        self, place: int, tile: Int32, rows: tiles.WarpRows, batch: Int32, first: Int32, count: Int32
+    ) -> None:
+        # A rotation needs the registers for its angles.
+        cache = rows.fragments <= (8 if self.config.rope(place) is None else 4)
+        roomy = rows.fragments <= 8 or place == Q
+        transform = self.norms(tile).transform(place, rows, batch, first, count)
+        transform.apply_in_place(cache=cache, read_ahead=8 if roomy else 2, held_back=2 if roomy else 1)
+
+    def transform_queries(self, tile: Int32, block: Int32) -> None:
+        rows, place = self.query_tile(tile).warp_rows(block), self.query_rows(tile, block)
+        self.transform(Q, tile, rows, place[0], *place[2:])
+        ptx.fence_for_async_proxy()
+        self.save_rows(rows, self.tensors.normalised_q, place)
+
+    @staticmethod
+    def save_rows(rows: tiles.WarpRows, tensor: cute.Tensor, place: tuple[Int32, Int32, Int32, Int32]) -> None:
+        when(tensor.shape[0] > 0, lambda: rows.copy_to(GlobalRows.of(tensor, *place)))
+
+    def finish_rows(
+        self, tile: Int32, block: Int32, attended: Callable[[], Source], hold: Callable[[Iterable[Fragment]], Source]
+    ) -> None:
+        """`attended` reads `p @ v`, and `hold` keeps fragments for later walks. The results leave through their own
+        rows of the query's buffer."""
+        config = self.config
+        rows, place = self.query_tile(tile).warp_rows(block), self.query_rows(tile, block)
+        keeps = keeps_attended(
+            config.norms[OUT] is not None, config.softmax, config.inner_residual or config.outer_residual
+        )
+        fragments = range(rows.fragments)
+        if config.softmax:
+            kept = self.tensors.remainders
+            destination = functools.partial(GlobalRows.of, kept, *place)
+            when(kept.shape[0] > 0, lambda: remainders.store([*map(attended(), fragments)], self.dtype, destination()))
+
+        def with_residual(j: int, fragment: Fragment) -> Fragment:
+            total = add(fragment, rows.fragment(j)) if config.inner_residual else fragment
+            if keeps:
+                rows.put(j, tiles.pack_fragment(fragment, self.dtype))
+            return total
+
+        x = attended()
+        if keeps or config.inner_residual:
+            x = hold(map(with_residual, fragments, map(x, fragments)))
+        if keeps:
+            cute.arch.sync_warp()
+            self.save_rows(rows, self.tensors.attended, place)
+        if config.outer_residual:
+            rows.start_copy_from(GlobalRows.of(self.tensors.q, *place))
+        results: Iterable[Fragment] = map(x, fragments)
+        if (norm := self.norms(tile)[OUT]) is not None:
+            statistics = norm.statistics(x)
+            results = (norm.apply(j, x(j), statistics) for j in fragments)
+        if config.outer_residual:
+            tiles.wait_for_copies()
+            results = (add(fragment, rows.fragment(j)) for j, fragment in enumerate(results))
+        rows.write(results, held_back=2)
+        ptx.fence_for_async_proxy()  # before the stores, which it would wait for
+        rows.copy_to(GlobalRows.of(self.tensors.out, *place))
+
+    # The warp that loads K and V
+
+    @cute.jit
+    def load_keys(self) -> Int32:
+        """Returns the number of items."""
+        tile, item, sealed = Int32(0), Int32(0), Int32(0)
+        blocks = self.blocks_of(tile)
+        while blocks > 0:
+            work = self.work(tile)
+            batch, head, first, keys = work.batch, work.key_head, work.first_key, work.keys
+            for block in cutlass.range(blocks, unroll=1):
+                row = block * self.config.keys
+                self.load_item(K, item, (batch, head, first + row), self.full, item)
+                if (keys - row < self.config.keys) & (self.config.packed and not self.config.keys_on_load):
+                    # The next sequence's rows would reach the result as 0 * NaN. In K, the mask drops them.
+                    self.load_item(V, item + 1, (batch, head, first + row), self.unsealed, sealed)
+                    self.unsealed.wait(sealed)
+                    for part in cutlass.range(self.config.keys // WARP_ROWS, unroll=1):
+                        tiles.clear_rows_from(self.kv_stage(item + 1).warp_rows(part), keys - row - part * WARP_ROWS)
+                    self.full.arrive(item + 1)
+                    sealed += 1
+                else:
+                    self.load_item(V, item + 1, (batch, head, first + row), self.full, item + 1)
+                item += 2
+            tile += 1
+            blocks = self.blocks_of(tile)
+        return item
+
+    def load_item(
+        self, place: int, item: Int32, source: tuple[Int32, Int32, Int32], landed: Barriers, use: Int32
+    ) -> None:
+        self.empty.wait_for_previous(item)
+        landed.expect(use, self.sKV.size)
+        tma.load(self.loads[place], self.kv_stage(item), *source, landed.at(use))
+
+    @cute.jit
+    def zero_unowned_rows(self) -> None:
+        if const_expr(self.config.packed):
+            worker, workers, tensors = cute.arch.block_idx()[0], cute.arch.grid_dim()[0], self.tensors
+            first, end = self.queries.owned()
+            for head in cutlass.range(
+                ptx.select(end - first < self.queries.rows, tensors.out.shape[2], 0, Int32), unroll=1
+            ):
+                for index in cutlass.range_constexpr(1, 5):
+                    if tensors[index].shape[0] > 0:
+                        self.queries.zero_unowned_rows(tensors[index], Int32(0), head, worker, workers)
+                saved = SavedStatistics(
+                    self.config.statistics, tensors.statistics, Int32(0), head, Int32(0), self.queries.rows
+                )
+                self.queries.for_each_unowned_row(32 * worker + tiles.lane_index(), 32 * workers, saved.zero)
+
+    # The warps that prepare
+
+    @cute.jit
+    def prepare(self, draws: Boolean | bool, transforms: cutlass.Constexpr[bool] = True) -> None:
+        tile, item, warps = Int32(0), Int32(0), self.roles.preparing
+        if draws:
+            self.publish(tile, cute.arch.block_idx()[0])
+        blocks = self.blocks_of(tile)
+        while blocks > 0:
+            if draws:
+                self.load_queries(tile)
+                self.publish(tile + 1, self.draw())
+            if const_expr(transforms and self.config.producers_take_queries):
+                self.query_full.wait(tile)
+                # The first, which on Hopper also draws the tiles, gets the smallest share.
+                for part in cutlass.range(warps - 1 - self.producer, self.config.rows // WARP_ROWS, warps, unroll=1):
+                    self.transform_queries(tile, part)
+                self.query_ready.arrive(tile)
+            if const_expr(transforms and self.config.keys_on_load):
+                for block in cutlass.range(blocks, unroll=1):
+                    self.transform_keys(K, tile, block, item)
+                    self.transform_keys(V, tile, block, item + 1)
+                    item += 2
+            tile += 1
+            blocks = self.blocks_of(tile)
+
+    def draw(self) -> Int32:
+        """Each CTA starts on the tile of its own number."""
+        drawn = ptx.fetch_and_increment(Int64(self.tensors.tile_counter.iterator.toint()), tiles.lane_index() == 0)
+        return cute.arch.make_warp_uniform(drawn) + cute.arch.grid_dim()[0]
+
+    @cute.jit
+    def publish(self, tile: Int32, number: Int32) -> None:
+        """Writes the record of the first tile that exists, from `number` on."""
+        work, found = self.work(tile), Boolean(False)
+        work.write(blocks=0)
+        while ~found & (number < self.order.columns * self.order.slots):
+            coord = locate_tile(
+                self.order, number, self.queries, self.tensors.out.shape[2], self.config.rows, backwards=True
+            )
+            found = coord.exists
+            if found:
+                self.describe(tile, coord.sequence, coord.head, coord.tile * self.config.rows)
+            else:
+                number = self.draw()
+        self.published.arrive(tile)
+
+    def describe(self, tile: Int32, sequence: Int32, head: Int32, row: Int32) -> None:
+        queries, keys, (left, right) = self.queries.span(sequence), self.keys.span(sequence), self.settings.window
+        position, key_head = standing(self.config, row, queries, keys), divide(head, self.group)[0]
+        first = Int32(cutlass.max(position, left)) - left
+        end = cutlass.min(position + cutlass.min(queries.length - row, self.config.rows) + right, keys.length)
+        blocks = divide(Int32(cutlass.max(end, first + 1)) - first + (self.config.keys - 1), self.config.keys)[0]
+        self.work(tile).write(
+            blocks=blocks, batch=queries.batch, head=head, key_head=key_head, position=position - first
+        )
+        self.work(tile).write(first_query=queries.start + row, queries=queries.length - row)
+        self.work(tile).write(first_key=keys.start + first, keys=keys.length - first)
+        tma.prefetch(self.loads[Q], self.sQ, queries.batch, head, queries.start + row)
+        norms = self.norms(tile)
+        for index, staged in enumerate(norms.staged):
+            if staged is not None:
+                source = (self.settings.parameters[index], head if index // 2 in (Q, OUT) else key_head)
+                stage = functools.partial(staged.stage_by_warp, *source, norms.offset(index))
+                when((tile == 0) | self.config.by_head[index], stage)
+
+    def load_queries(self, tile: Int32) -> None:
+        work = self.work(tile)
+        source = (work.batch, work.head, work.first_query)
+        self.query_empty.wait_for_previous(tile)
+        self.query_full.expect(tile, self.sQ.size)
+        tma.load(self.loads[Q], self.query_tile(tile), *source, self.query_full.at(tile))
+
+    @cute.jit
+    def transform_keys(self, place: cutlass.Constexpr[int], tile: Int32, block: Int32, item: Int32) -> None:
+        work = self.work(tile)
+        batch, first, keys = (
+            work.batch,
+            work.first_key + block * self.config.keys,
+            work.keys - block * self.config.keys,
+        )
+        warps = self.roles.preparing
+        self.full.wait(item)
+        # The parts do not divide by the warps, so the warps take turns at the extra ones.
+        for part in cutlass.range(
+            divide(self.producer + 2 * item, warps)[1], self.config.keys // WARP_ROWS, warps, unroll=1
+        ):
+            rows, left = self.kv_stage(item).warp_rows(part), keys - part * WARP_ROWS
+            if left > 0:
+                self.transform(place, tile, rows, batch, first + part * WARP_ROWS, left)
+            if const_expr(place == V):
+                tiles.clear_rows_from(rows, left)
+        ptx.fence_for_async_proxy()
+        self.ready.arrive(item)

@@ -1,0 +1,99 @@
+"""The backward's first pass: takes the upstream gradient back through the output norm, computes softmax's delta, and
+starts the fp32 sums for dQ with the inner residual's gradient, or with 0."""
+
+from typing import NamedTuple
+
+from cuda.bindings.driver import CUstream
+from cutlass import Float32, Int32, Int64, cute
+
+from flashnorm.attention.kernels.streaming.config import PreprocessConfig
+from flashnorm.device import ptx, remainders
+from flashnorm.device.dtypes import DSL_DTYPES
+from flashnorm.device.fragments import Fragment, RowSums, add, elementwise
+from flashnorm.device.tiles import GlobalRows
+from flashnorm.rowwise.kernels.config import Settings
+from flashnorm.rowwise.kernels.thread import NormGradient, RowThread, all_rows_first, launch_shape
+
+
+class Rows(NamedTuple):
+    upstream: cute.Tensor
+    attended: cute.Tensor | None  # p @ v
+    remainders: cute.Tensor | None  # of its rounding
+    normalised_q: cute.Tensor | None
+    dout: cute.Tensor | None  # the gradient of p @ v, if there is an output norm
+    dq_accum: cute.Tensor
+
+
+class BackwardPreprocess:
+    def __init__(self, config: PreprocessConfig) -> None:
+        self.config = config
+
+    @cute.jit
+    def __call__(
+        self,
+        upstream: cute.Tensor,
+        attended: cute.Tensor | None,
+        remainders: cute.Tensor | None,
+        normalised_q: cute.Tensor | None,
+        dout: cute.Tensor | None,
+        dq_accum: cute.Tensor,
+        delta: cute.Tensor,
+        sums: cute.Tensor,
+        settings: Settings,
+        stream: CUstream,
+    ) -> None:
+        rows = Rows(*all_rows_first(upstream, attended, remainders, normalised_q, dout, dq_accum))
+        shape = launch_shape(self.config.rows, settings, rows.upstream)
+        self.backward_preprocess(rows, delta, sums, settings).launch(**shape, stream=stream)
+
+    @cute.kernel
+    def backward_preprocess(self, rows: Rows, mDelta: cute.Tensor, mSums: cute.Tensor, settings: Settings) -> None:
+        _preprocess(self.config, RowThread(self.config.rows, settings, rows.upstream), rows, mDelta, mSums)
+
+
+def _preprocess(
+    config: PreprocessConfig,
+    thread: RowThread,
+    rows: Rows,
+    mDelta: cute.Tensor,
+    mSums: cute.Tensor,
+) -> None:
+    mUpstream, mAttended, mRemainders, mQueries, mGradient, mDq = rows
+    dtype, through_norm = DSL_DTYPES[config.rows.dtype], NormGradient(thread)
+
+    def rounded(fragment: Fragment) -> Fragment:
+        (values,) = fragment
+        words = [ptx.pack(values[i], values[i + 1], dtype) for i in range(0, len(values), 2)]
+        return [[x for word in words for x in ptx.unpack(word, dtype)]]
+
+    def step(index: Int32) -> None:
+        token = thread.token(index)
+        upstream = thread.read(mUpstream, token)
+        attended = upstream if mAttended is None else thread.read(mAttended, token)
+        if mRemainders is not None:
+            row = GlobalRows.of(mRemainders, token.batch, thread.head, token.row, Int32(1)).address
+            attended = [
+                [remainders.restore(attended(j)[0], dtype, row, thread.column(j), token.owned & thread.has(j))]
+                for j in thread.fragments
+            ].__getitem__
+        gradient = [upstream(j) for j in thread.fragments]
+        if mGradient is not None:
+            queries = None if mQueries is None else thread.read(mQueries, token)
+            x = attended if queries is None else [add(attended(j), queries(j)) for j in thread.fragments].__getitem__
+            gradient = list(through_norm(x, upstream, token))
+            thread.write(mGradient, token, gradient)
+        zeros = [elementwise(lambda _: Float32(0.0), fragment) for fragment in gradient]
+        thread.write(mDq, token, gradient if config.rows.residual else zeros)
+        if config.softmax:
+            products = RowSums()
+            for j, fragment in enumerate(gradient):
+                # dP comes from the rounded dO, and delta has to cancel against it.
+                products.add(fragment if mGradient is None else rounded(fragment), times=attended(j))
+            offset = Int64(token.batch) * mDelta.stride[1] + Int64(thread.head) * mDelta.stride[2] + Int64(token.row)
+            wanted = token.exists & thread.works & (thread.lane == 0)
+            ptx.store(
+                "global", Int64(mDelta.iterator.toint()) + 4 * offset, thread.head_total(products.result()), wanted
+            )
+
+    thread.for_each_token(step)
+    through_norm.write_sums(mSums)

@@ -1,0 +1,98 @@
+"""Attention as an operator, and its derivative."""
+
+import math
+import operator
+from collections.abc import Collection
+
+import torch
+from torch import Tensor
+
+from flashnorm.attention import plan
+from flashnorm.attention.call import BackwardCall, Call, Gradients, Results
+from flashnorm.attention.kernels.config import NO_LIMIT
+from flashnorm.runtime import autograd
+from flashnorm.runtime.operator import Operator
+from flashnorm.runtime.schema import NormFields, RopeFields
+from flashnorm.runtime.views import Shape, shapes_like
+from flashnorm.spec import AttentionOptions, Packing
+
+
+def _product_flops(call: Call) -> int:
+    """Of `q @ k.T`. As in PyTorch's count, masks save nothing, and sequences of unknown length are the longest."""
+    if not call.packed:
+        pairs = math.prod(call.q.shape[:2]) * call.k.shape[1]
+    elif type(call.cu_seqlens_q) is Tensor:
+        pairs = int((call.cu_seqlens_q.diff().long() * call.cu_seqlens_k.diff()).sum())
+    else:
+        pairs = call.max_seqlen_q * call.k.shape[0]
+    return 2 * pairs * math.prod(call.q.shape[-2:])
+
+
+backward = Operator(
+    "attention_backward",
+    BackwardCall,
+    Gradients,
+    shapes=lambda call: shapes_like(call.forward.q, call.forward.k, call.forward.v, *call.forward.parameters),
+    planner=plan.plan_backward,
+    flops=lambda call: 5 * _product_flops(call.forward),
+)
+
+
+def _kept(call: Call) -> autograd.Kept:
+    return autograd.Kept(results=("saved",), returned=("out",) if plan.may_read_output(call) else ())
+
+
+def _gradients(restore: autograd.Restore, upstream: Results, wanted: Collection[str]) -> autograd.Gradients:
+    call, results = restore()
+    gradients: dict[str, Tensor] = backward(BackwardCall(upstream.out, results.out, results.saved, call))._asdict()
+    return gradients
+
+
+def _expected_call(call: Call, results: Results) -> BackwardCall | None:
+    return BackwardCall(results.out, results.out, results.saved, call) if call.for_backward else None
+
+
+forward = Operator(
+    "attention",
+    Call,
+    Results,
+    shapes=lambda call: (Shape.like(call.q), plan.saved_shape(call) if call.for_backward else None),
+    planner=plan.plan_forward,
+    derivative=autograd.Derivative(_kept, _gradients, backward, _expected_call),
+    flops=lambda call: 2 * _product_flops(call),
+)
+
+
+def _as_int(length: int) -> int:
+    """Turns a NumPy integer into Python's, and leaves a symbolic one symbolic."""
+    return length if isinstance(length, (int, torch.SymInt)) else int(length)
+
+
+def attend(q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions, packing: Packing | None) -> Tensor:
+    left, right = options.window()
+    call = Call(
+        q,
+        k,
+        v,
+        q_norm=NormFields.of(options.q_norm),
+        k_norm=NormFields.of(options.k_norm),
+        v_norm=NormFields.of(options.v_norm),
+        out_norm=NormFields.of(options.out_norm),
+        q_rope=RopeFields.of(options.q_rope, options.q_norm),
+        k_rope=RopeFields.of(options.k_rope, options.k_norm),
+        cu_seqlens_q=None if packing is None else packing.cu_seqlens_q,
+        cu_seqlens_k=None if packing is None else packing.cu_seqlens_k,
+        max_seqlen_q=q.shape[1] if packing is None else _as_int(packing.max_seqlen_q),
+        max_seqlen_k=k.shape[1] if packing is None else _as_int(packing.max_seqlen_k),
+        activation=options.activation,
+        scale=options.scale(operator.index(q.shape[-1])),
+        softcap=float(options.softcap),
+        window_left=NO_LIMIT if left is None else left,
+        window_right=NO_LIMIT if right is None else right,
+        inner_residual=bool(options.inner_residual),
+        outer_residual=bool(options.outer_residual),
+        top_left=options.top_left,
+        deterministic=bool(options.deterministic),
+    )
+    out: Tensor = forward(call).out
+    return out

@@ -1,0 +1,58 @@
+"""What the plans of both families of kernels share."""
+
+import torch
+
+from flashnorm.attention.call import Call
+from flashnorm.attention.kernels.config import Settings
+from flashnorm.rowwise.plan import tables_of
+from flashnorm.runtime.program import Builder
+from flashnorm.runtime.views import Aligned, Shape, View
+
+
+def statistics_shape(call: Call, count: int) -> Shape:
+    """[statistic, batch, head, row]"""
+    q = call.q
+    return Shape((count, 1 if call.packed else q.shape[0], q.shape[-2], q.shape[-3]), torch.float32)
+
+
+def key_rows(call: Call) -> int:
+    """TMA cannot describe an empty tensor, so the kernels get a row of zeros in place of none."""
+    rows: int = max(call.k.shape[-3], 1)
+    return rows
+
+
+def inputs_of(build: Builder, call: Call) -> dict[str, Aligned | None]:
+    k, v = call.k, call.v
+    if k.shape[-3] == 0:
+        k = v = build.scratch((*k.shape[:-3], key_rows(call), *k.shape[-2:]), k.dtype, zeroed=True)
+    return {"q": build.rows(call.q), "k": build.rows(k), "v": build.rows(v)}
+
+
+def settings_of(build: Builder, call: Call) -> Settings:
+    return Settings(
+        build.vector(call.cu_seqlens_q),
+        build.vector(call.cu_seqlens_k),
+        [build.vector(x) for x in call.parameters],
+        (tables_of(build, call.q_rope), tables_of(build, call.k_rope)),
+        [norm.eps for norm in call.norms],
+        [norm.weight_offset for norm in call.norms],
+        call.scale,
+        call.softcap,
+        (call.window_left, call.window_right),
+        call.k.shape[-3],
+    )
+
+
+def key_partials(build: Builder, call: Call, gradient: View, splits: int, heads: int) -> View:
+    """Where a kernel writes dK or dV: [split and batch, row, head, channel], with `heads` a multiple of k's."""
+    sizes = (splits * (1 if call.packed else call.k.shape[0]), key_rows(call), heads, call.k.shape[-1])
+    whole = Shape(sizes, gradient.dtype).nbytes == Shape.like(gradient).nbytes
+    return gradient.view(*sizes) if whole else build.scratch(sizes, gradient.dtype)
+
+
+def add_key_sum(build: Builder, partials: View, splits: int, gradient: View) -> None:
+    """Each partial has been through the norm's backward already, which is linear."""
+    if 0 < gradient.numel() < partials.numel():
+        *outer, heads, head_dim = gradient.shape
+        terms = partials.view(splits, *outer, heads, partials.shape[-2] // heads, head_dim)
+        build.call(lambda terms, total: torch.sum(terms, (0, -2), out=total), terms, gradient)

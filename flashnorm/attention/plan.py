@@ -1,0 +1,144 @@
+"""Plans an attention call: which family of kernels serves it, and which of its norms need a pass of their own.
+
+A family is a module with the same few names: `resident_plan` or `streaming_plan`.
+"""
+
+from types import ModuleType
+from typing import Any
+
+import torch
+
+from flashnorm.attention import resident_plan, streaming_plan
+from flashnorm.attention.call import PLACES, BackwardCall, Call, Gradients, Results
+from flashnorm.attention.kernels.config import OUT, Q
+from flashnorm.attention.kernels.resident.config import MAX_KEYS
+from flashnorm.rowwise import plan as rowwise
+from flashnorm.rowwise.call import Gradients as PassGradients
+from flashnorm.runtime.backend import known
+from flashnorm.runtime.plan import Route
+from flashnorm.runtime.program import Builder
+from flashnorm.runtime.views import ALIGNMENT, PADDING, Shape, View, packed_offsets
+
+
+def is_resident(keys: int, head_dim: int) -> Any:
+    """A bool, which is symbolic if `keys` is."""
+    return head_dim in MAX_KEYS and keys <= MAX_KEYS[head_dim]
+
+
+def _longest_keys(call: Call) -> Any:
+    return torch.sym_min(call.k.shape[-3], call.max_seqlen_k) if call.packed else call.k.shape[-3]
+
+
+def _family(call: Call) -> ModuleType:
+    return resident_plan if is_resident(_longest_keys(call), call.q.shape[-1]) else streaming_plan
+
+
+def pass_reason(spanned_heads: int, half: int, interleaved: bool, heads_on_chip: int) -> str | None:
+    """Why a norm and a rotation cannot run inside a kernel. `half` is RoPE's, or 0."""
+    if half % (8 if interleaved else 16) != 0:
+        return "the kernels rotate whole fragments of 16 channels"
+    return "the norm spans more heads than a kernel holds" if spanned_heads > heads_on_chip else None
+
+
+class _Split:
+    """A call as row-wise passes around a core that one family of kernels serves."""
+
+    def __init__(self, call: Call, family: ModuleType) -> None:
+        self.call, self.family, self.passes = call, family, {}
+        for place, norm in enumerate(call.norms):
+            rope, on_chip = call.rope(place), family.HEADS_ON_CHIP if place in (Q, OUT) else 1
+            half = rope.cos.shape[-1] if rope.present else 0
+            if reason := pass_reason(norm.spanned(call.input(place).shape[-2]), half, rope.interleaved, on_chip):
+                self.passes[place] = reason
+        self.before = [place for place in self.passes if place != OUT]
+        # The outer residual is the raw q, and comes after the output's norm.
+        self.late_residual = call.outer_residual and (Q in self.passes or OUT in self.passes)
+        self.after = OUT in self.passes or self.late_residual
+        self.core = call.without(*self.passes)._replace(outer_residual=call.outer_residual and not self.late_residual)
+
+    def saved_shapes(self) -> dict[str, Shape]:
+        """Beside the family's own, the core's inputs and output, under the names of their places."""
+        places = self.before + [OUT] * (OUT in self.passes or (self.after and self.family.reads_output(self.core)))
+        shapes: dict[str, Shape] = self.family.saved_shapes(self.core)
+        return shapes | {PLACES[place]: Shape.like(self.call.input(place)) for place in places}
+
+    def saved(self, buffer: View | None) -> dict[str, View]:
+        if buffer is None:
+            return {}
+        shapes = self.saved_shapes()
+        return {name: buffer.carved(offset, shapes[name]) for name, offset in packed_offsets(shapes)[0].items()}
+
+    def last_pass(self, x: View) -> Any:
+        return (self.call if OUT in self.passes else self.call.without(OUT)).as_pass(OUT, x)
+
+
+def saved_shape(call: Call) -> Shape:
+    """For a traced length this is a formula that holds for both families, and so needs no guard."""
+
+    def size(family: ModuleType) -> int:
+        return packed_offsets(_Split(call, family).saved_shapes())[1] + PADDING  # PyTorch guards on sizes of 0 and 1
+
+    keys, head_dim = _longest_keys(call), int(call.q.shape[-1])
+    if head_dim not in MAX_KEYS or known(keys > MAX_KEYS[head_dim]):
+        return Shape((size(streaming_plan),), torch.uint8)
+    if known(keys <= MAX_KEYS[head_dim]):
+        return Shape((size(resident_plan),), torch.uint8)
+    streams = torch.sym_min(torch.sym_max(keys - MAX_KEYS[head_dim], 0), 1)
+    return Shape(
+        (torch.sym_max(size(resident_plan) * (1 - streams) + size(streaming_plan) * streams, PADDING),), torch.uint8
+    )
+
+
+def may_read_output(call: Call) -> bool:
+    """Whether the backward may need the output itself."""
+    return streaming_plan.reads_output(call) and not known(is_resident(_longest_keys(call), int(call.q.shape[-1])))
+
+
+def plan_forward(build: Builder, call: Call, results: Results) -> Route:
+    split = _Split(call, _family(call))
+    if rowwise.count_tokens(call.q) == 0 or call.sequences == 0:
+        build.zero(results)
+        return Route(split.family.NAME)
+    rowwise.count_tokens(call.k)
+    saved = split.saved(results.saved)
+
+    def intermediate(place: int) -> View:
+        return saved.get(PLACES[place]) or build.scratch_like(call.input(place))
+
+    core = split.core.with_inputs(
+        {p: rowwise.add_forward(build, call.as_pass(p), intermediate(p)) for p in split.before}
+    )
+    core_out = intermediate(OUT) if split.after else results.out
+    unfused = split.family.add_forward(build, core, core_out, saved)
+    if split.after:
+        residual = call.q if split.late_residual else None
+        rowwise.add_forward(build, split.last_pass(core_out)._replace(residual=residual), results.out)
+    return Route(split.family.NAME, unfused | {f"{PLACES[place]}_norm": why for place, why in split.passes.items()})
+
+
+def plan_backward(build: Builder, backward: BackwardCall, gradients: Gradients) -> Route:
+    call, upstream = backward.forward, backward.upstream
+    split = _Split(call, _family(call))
+    if call.q.numel() == 0 or call.sequences == 0:
+        build.zero(gradients)
+        return Route(split.family.NAME)
+    saved = split.saved(build.contiguous(backward.saved, ALIGNMENT))
+    core = split.core.with_inputs({place: saved[PLACES[place]] for place in split.before})
+    core_upstream = build.scratch_like(upstream) if OUT in split.passes else upstream
+    if OUT in split.passes:
+        rowwise.add_backward(build, split.last_pass(saved["out"]), upstream, gradients.of_pass(OUT, core_upstream))
+
+    later = dict.fromkeys(split.before + [Q] * split.late_residual)  # the inputs whose gradients take another pass
+    inner = {PLACES[place]: build.scratch_like(call.input(place)) for place in later}
+    core_gradients = gradients.without(*split.passes)._replace(**inner)
+    split.family.add_backward(build, core, core_upstream, saved.get("out", backward.out), saved, core_gradients)
+    for place in later:
+        own = place in split.passes
+        rowwise.add_backward(
+            build,
+            (call if own else call.without(place)).as_pass(place),
+            inner[PLACES[place]],
+            gradients.of_pass(place) if own else PassGradients(gradients.q, None, None),
+            addend=upstream if place == Q and split.late_residual else None,
+        )
+    return Route(split.family.NAME, {f"{PLACES[place]}_norm": why for place, why in split.passes.items()})

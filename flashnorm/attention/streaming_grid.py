@@ -1,0 +1,40 @@
+"""The streaming kernels' heuristics: the order of the work, how to share out a group's heads, and where to normalise
+K and V."""
+
+from flashnorm.attention.kernels.streaming.config import Order, Splitting
+
+# Normalising on load repeats the work for each tile of queries that reads a key; a pass of its own does it once, but
+# moves K and V through memory twice more.
+MOST_READS_ON_LOAD = 3
+_LAST_WAVES, _BANDS = 3, 8
+_FEWEST_TILES, _MOST_SPLITS = 6, 6  # beyond these, adding up the splits costs more than they save
+
+
+def normalises_on_load(reads: int, rotates: bool) -> bool:
+    """With a rotation, the producer warps wait for its angles so long that the pass always wins."""
+    return reads <= MOST_READS_ON_LOAD and not rotates
+
+
+def order(columns: int, slots: int, section: int, sms: int) -> Order:
+    """The last section is wide enough to fill the GPU a few times over."""
+    last_columns = -(-_LAST_WAVES * sms // slots)
+    return Order(columns, slots, section, lead=max(columns - last_columns, 0) // section * section, band=1)
+
+
+def backward_order(columns: int, slots: int, sms: int, *, even: bool) -> Order:
+    """The backward slows by a fifth if the tiles of dQ that it adds to have left L2. So neighbours in a column start
+    together: in bands, or all of them if every CTA takes equally long."""
+    return order(columns, slots, 1, sms)._replace(band=slots if even else -(-slots // _BANDS))
+
+
+def split_last_wave(ctas: int, tiles: int, sms: int) -> Splitting:
+    """For CTAs that each take `tiles` tiles of queries."""
+    last_wave = ctas % sms
+    splits = min(sms // last_wave, tiles // _FEWEST_TILES, _MOST_SPLITS) if last_wave else 1
+    return Splitting(ctas - last_wave, splits) if splits > 1 else Splitting(ctas, 1)
+
+
+def heads_per_cta(group: int, key_blocks: int, sms: int) -> int:
+    """In the backward: as much of a group as leaves enough CTAs. `key_blocks` counts over all key heads."""
+    enough = [n for n in range(1, group + 1) if group % n == 0 and key_blocks * group >= _LAST_WAVES * sms * n]
+    return max(enough, default=1)

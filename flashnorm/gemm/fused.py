@@ -1,0 +1,60 @@
+"""The linear functions on the operators. Their arguments have been checked."""
+
+from collections.abc import Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from flashnorm.gemm import op
+from flashnorm.gemm.call import LAYERS, Layer, PostNormCall, PostNormResults, PreNormCall
+from flashnorm.rowwise.kernels.config import MAX_WIDTH
+from flashnorm.rowwise.limits import common_obstacle
+from flashnorm.rowwise.op import norm_rope
+from flashnorm.runtime import trust
+from flashnorm.runtime.plan import note_unfused
+from flashnorm.runtime.schema import NormFields
+from flashnorm.spec import Norm
+
+
+def obstacle(x: Tensor, width: int) -> str | None:
+    """Why no kernel of ours can take a norm that is `width` wide, or None."""
+    if width % 8 != 0 or not 0 < width <= MAX_WIDTH:
+        return f"the kernels take norms over a multiple of 8 channels, from 8 to {MAX_WIDTH}"
+    return common_obstacle(x, token_dimensions=1)
+
+
+class _Carried(torch.autograd.Function):
+    """`x` for use as a residual. Its gradient goes to the operator that made `tap`, whose epilogue adds it for free."""
+
+    @staticmethod
+    def forward(ctx: object, x: Tensor, tap: Tensor) -> Tensor:
+        return x.view_as(x)
+
+    @staticmethod
+    def backward(ctx: object, upstream: Tensor) -> tuple[None, Tensor]:
+        return None, upstream
+
+
+def norm_linear(
+    x: Tensor, layers: Sequence[Layer], norm: Norm | None, carries: bool = False
+) -> tuple[Sequence[Tensor], Tensor]:
+    """Also returns `x`. With `carries`, that is for use as a residual."""
+    if len(layers) > len(LAYERS):
+        note_unfused("cublas", f"one kernel takes up to {len(LAYERS)} weights")
+        inner = x if norm is None else norm_rope(x.reshape(-1, 1, x.shape[-1]), norm, None).view(x.shape)
+        return [F.linear(inner, layer.weight, layer.bias) for layer in layers], x
+    taps = carries and x.requires_grad and torch.is_grad_enabled()
+    gate = trust.gate(x.get_device(), "branches" if norm is None else "norm_linear")
+    results = op.pre_norm(PreNormCall(x, NormFields.of(norm), gate, taps, *layers))
+    outs = [out for out in (results.first, results.second, results.third) if out is not None]
+    return outs, _Carried.apply(x.detach(), results.tap) if taps else x  # type: ignore[no-untyped-call]
+
+
+def linear_norm(
+    x: Tensor, first: Layer, residual: Tensor | None, norm: Norm | None, kernels: str, **fields: object
+) -> PostNormResults:
+    """`kernels` is the family that `trust` must allow, and `fields` are the call's others."""
+    call = PostNormCall(x, first, residual, NormFields.of(norm), trust.gate(x.get_device(), kernels), **fields)  # type: ignore[arg-type]
+    results: PostNormResults = op.post_norm(call)
+    return results

@@ -1,0 +1,1 @@
+"""The GEMM kernels, in the CuTe DSL. Only `config.py` imports without it."""

@@ -1,0 +1,190 @@
+"""A product whose rows go through a norm, or through a norm's backward: what both architectures share.
+
+The tile is rounded into shared memory, and epilogue warps take it from there in strips, beside the next tile's MMAs. A
+CTA keeps its columns for life. The CTAs that share a row are a cluster, or else meet in global memory.
+"""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import cutlass
+from cuda.bindings.driver import CUstream
+from cutlass import Int32, Int64, cute
+
+from flashnorm.device import ptx, tiles
+from flashnorm.device.affine import StagedChannels
+from flashnorm.device.barriers import Barriers
+from flashnorm.device.control import Invariant, when
+from flashnorm.device.dtypes import DSL_DTYPES
+from flashnorm.device.exchange import ClusterExchange, MemoryRound, Round
+from flashnorm.device.fragments import Fragment, add
+from flashnorm.device.norm import Peers
+from flashnorm.device.smem import most_stages
+from flashnorm.device.tiles import WARP_ROWS, Tile
+from flashnorm.gemm.kernels import strips
+from flashnorm.gemm.kernels.config import (
+    STRIPS,
+    TILE_M,
+    EpilogueConfig,
+    EpilogueTensors,
+    Grid,
+    Settings,
+    column_tiles,
+    sharers,
+)
+from flashnorm.gemm.kernels.epilogues import Strip
+from flashnorm.gemm.kernels.pipeline import MOST_STAGES, Operands
+from flashnorm.gemm.kernels.schedule import Schedule, launch_shape
+
+
+class PostNormKernel:
+    cta: Any
+    epilogue: Any
+
+    def __init__(self, config: EpilogueConfig) -> None:
+        self.config, self.tiling = config, config.gemm.tiling
+
+    @cute.jit
+    def __call__(
+        self,
+        a: Sequence[cute.Tensor],
+        b: Sequence[cute.Tensor],
+        bias: cute.Tensor | None,
+        tensors: EpilogueTensors,
+        settings: Settings | None,
+        exchange_buffer: cute.Tensor | None,
+        grid: Grid,
+        stream: CUstream,
+    ) -> None:
+        """The product is the sum over `a` and `b`, plus the bias. `exchange_buffer` is zeroed memory for the exchange."""
+        operands = tuple(map(Operands.describe, [self.config.gemm] * len(a), a, b))
+        self.post_norm(operands, bias, tensors, settings, exchange_buffer, grid).launch(
+            **launch_shape(grid, self.tiling, 12),
+            cooperative=exchange_buffer is not None,  # a CTA may wait for one of another cluster
+            stream=stream,
+        )
+
+    @cute.kernel
+    def post_norm(
+        self,
+        operands: Sequence[Operands],
+        mBias: cute.Tensor | None,
+        tensors: EpilogueTensors,
+        settings: Settings | None,
+        exchange_buffer: cute.Tensor | None,
+        grid: Grid,
+    ) -> None:
+        self.cta(self, operands, mBias, tensors, settings, exchange_buffer, grid).run()
+
+
+class PostNormCta(Invariant):
+    """`number` counts the CTA's tiles, and `use` their strips. The epilogue warps take those in turn."""
+
+    epilogue_warps: int
+    epilogue_warp: Int32
+
+    def __init__(
+        self,
+        kernel: PostNormKernel,
+        operands: Sequence[Operands],
+        mBias: cute.Tensor | None,
+        tensors: EpilogueTensors,
+        settings: Settings | None,
+        exchange_buffer: cute.Tensor | None,
+        grid: Grid,
+    ) -> None:
+        self.config, self.tiling, self.operands = kernel.config, kernel.tiling, operands
+        self.mBias, self.tensors, self.exchange_buffer, self.schedule = (
+            mBias,
+            tensors,
+            exchange_buffer,
+            Schedule(grid, self.tiling),
+        )
+        self.parts, columns = sharers(self.config), self.tiling.columns
+        self.first_row, tile = self.schedule.coord(Int32(0))
+        self.row_step = grid.clusters * self.tiling.cluster // column_tiles(self.config.width, self.tiling) * TILE_M
+        self.columns = strips.Columns(self.config.width, columns, tile)
+
+        self.settings, self.make_epilogue = settings, kernel.epilogue
+        self.warp = cute.arch.make_warp_uniform(cute.arch.warp_idx())
+        self.allocate(cutlass.memory.SmemAllocator(), most_stages(self.allocate, MOST_STAGES))
+        self.epilogue.stage_parameters()
+
+    def allocate(self, smem: cutlass.memory.SmemAllocator, stages: int) -> None:
+        columns, in_cluster = self.tiling.columns, self.parts > 1 and self.tiling.spans_row
+        self.sOut = Tile.allocate(smem, TILE_M, columns, DSL_DTYPES[self.config.gemm.dtype])
+        self.mainloop = self.make_mainloop(smem, stages)
+        self.bias = None if self.mBias is None else StagedChannels.allocate(smem, columns)
+        self.epilogue = self.make_epilogue(self.config, self.settings, self.columns, smem)
+        self.exchange = ClusterExchange(smem, self.epilogue_warps, self.parts) if in_cluster else None
+
+    def make_mainloop(self, smem: cutlass.memory.SmemAllocator, stages: int) -> Any:
+        raise NotImplementedError
+
+    def wait_for_strip(self, use: Int32) -> None:
+        raise NotImplementedError
+
+    def release_strip(self, use: Int32) -> None:
+        raise NotImplementedError
+
+    def exchange_barriers(self) -> list[Barriers]:
+        return [] if self.exchange is None else [self.exchange.arrived, self.exchange.consumed]
+
+    def stage_bias(self) -> None:
+        if (bias := self.bias) is not None:
+            when(self.warp == 1, lambda: bias.stage_stretch(self.mBias, self.columns.first))
+
+    def stage_strip(self, strip: Int32, fragments: Iterable[Fragment]) -> None:
+        rows = self.sOut.warp_rows(strip)
+        for j, fragment in enumerate(fragments):
+            rows.put(
+                j, tiles.pack_fragment(fragment if self.bias is None else add(fragment, [self.bias(j)] * 2), rows.dtype)
+            )
+
+    def steps(self) -> Int32:
+        return sum((operands.steps for operands in self.operands), Int32(0))
+
+    def row(self, number: Int32) -> Int32:
+        return self.first_row + number * self.row_step
+
+    def load(self, number: Int32) -> None:
+        use, row = number * self.steps(), self.row(number)
+        fetches = (self.columns.first == 0) & (number + 1 < self.schedule.count())  # for all that share the row
+        ahead = ptx.select(fetches, row + self.row_step, -1, Int32) if self.tiling.prefetches else None
+        for operands in self.operands:
+            self.mainloop.load(operands, row, self.columns.first, use, ahead)
+            use += operands.steps
+
+    def strip_row(self, use: Int32) -> Int32:
+        number, strip = ptx.divide(use, STRIPS)
+        return self.row(number) + strip * WARP_ROWS
+
+    def partial(self) -> Int32:
+        """The warp's number among those with the same columns."""
+        return ptx.divide(self.first_row, TILE_M)[0] * self.epilogue_warps + self.epilogue_warp
+
+    def peers(self, use: Int32) -> Peers:
+        index = ptx.divide(use, self.epilogue_warps)[0]
+        if self.exchange is not None:
+            return Round(self.exchange, self.epilogue_warp, index)
+        assert self.exchange_buffer is not None
+        rank = ptx.divide(self.columns.first, self.columns.count)[0]
+        return MemoryRound(Int64(self.exchange_buffer.iterator.toint()), self.partial(), self.parts, rank, index)
+
+    def strip(self, use: Int32) -> Strip:
+        return Strip(
+            self.strip_row(use),
+            self.strip_row(use + self.epilogue_warps),
+            peers=None if self.parts == 1 else strips.StripPeers(self.peers(use)),
+            wait=lambda: self.wait_for_strip(use),
+            read=lambda j, zero: strips.read_staged(self.sOut, ptx.divide(use, STRIPS)[1], j, zero),
+            write=lambda j, words: strips.write_staged(self.sOut, ptx.divide(use, STRIPS)[1], j, words),
+            release=lambda: self.release_strip(use),
+        )
+
+    @cute.jit
+    def finish_strips(self) -> None:
+        self.epilogue.start(self.config, self.tensors, self.strip_row(self.epilogue_warp))
+        for use in cutlass.range(self.epilogue_warp, self.schedule.count() * STRIPS, self.epilogue_warps, unroll=1):
+            self.epilogue.run(self.strip(use))
+        self.epilogue.finish(self.partial())

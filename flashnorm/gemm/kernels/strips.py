@@ -1,0 +1,186 @@
+"""How an epilogue warp sees a tile: in strips of 16 rows, where each lane has 16-byte vectors.
+
+Fragment j lies in subtile j, which is columns 64j to 64j + 63. Eight neighbouring lanes share four rows, so that each access moves whole lines:
+the main loop leaves little of the path to memory free.
+"""
+
+import operator
+
+import cutlass
+from cutlass import Boolean, Float32, Int32, Int64, cute
+
+from flashnorm.device import ptx
+from flashnorm.device.affine import trade
+from flashnorm.device.control import Invariant
+from flashnorm.device.fragments import Fragment, across_lanes, elementwise
+from flashnorm.device.norm import Peers
+from flashnorm.device.tiles import WARP_ROWS, Tile, lane_index
+
+SUBTILE_COLUMNS = 64
+ROWS = 4  # of one lane
+
+Packed = list[list[Int32]]  # a fragment as four words for each row
+
+
+def own_rows(first: Int32) -> list[Int32]:
+    return [first + (lane_index() >> 3) + 4 * i for i in range(ROWS)]
+
+
+def _with_other_quad(values: list[Float32]) -> list[Float32]:
+    """The lower of two quads has values for rows 0 and 1, and the upper for rows 2 and 3. Both get all four."""
+    upper, result = (lane_index() & 4) != 0, []
+    for first in range(0, len(values), 2):
+        pairs = [(x, ptx.butterfly(x, 4)) for x in values[first : first + 2]]
+        result += [ptx.select(upper, other, own) for own, other in pairs]
+        result += [ptx.select(upper, own, other) for own, other in pairs]
+    return result
+
+
+def total(values: list[Float32]) -> list[Float32]:
+    return across_lanes(values, 8, operator.add)
+
+
+class StripPeers:
+    """An exchange is between quads, which take two rows each."""
+
+    def __init__(self, quads: Peers) -> None:
+        self.quads, self.count, self.total = quads, quads.count, quads.total
+
+    def gather(self, values: list[Float32]) -> list[list[Float32]]:
+        upper = (lane_index() & 4) != 0
+        own = [ptx.select(upper, values[i + 2], values[i]) for i in range(len(values)) if i % ROWS < 2]
+        return [_with_other_quad(part) for part in self.quads.gather(own)]
+
+
+def unpack(words: Packed, dtype: ptx.DType, zero: Int32) -> Fragment:
+    """ptxas would keep what one walk unpacked for the next, and spill. It cannot see through `zero`."""
+    if dtype is cutlass.BFloat16:
+        low, high = zero + 65536, zero - 65536
+        return [[ptx.float_of(x) for word in row for x in (word * low, word & high)] for row in words]
+    return [[x for word in row for x in ptx.unpack(word ^ zero, dtype)] for row in words]
+
+
+def pack(fragment: Fragment, dtype: ptx.DType) -> Packed:
+    return [[ptx.pack(row[i], row[i + 1], dtype) for i in range(0, 8, 2)] for row in fragment]
+
+
+def add(a: Packed, b: Packed, dtype: ptx.DType) -> Packed:
+    return elementwise(lambda x, y: ptx.on_pairs("add", x, y, dtype), a, b)
+
+
+def _staged_vectors(tile: Tile, strip: Int32, j: int, zero: Int32) -> list[Int32]:
+    lane = lane_index()
+    start = tile.address + zero + (strip * WARP_ROWS + (lane >> 3)) * 128 + (((lane & 7) ^ (lane >> 3)) << 4)
+    return [(start ^ i % 2 * 64) + (j * tile.rows + 4 * i) * 128 for i in range(ROWS)]
+
+
+def read_staged(tile: Tile, strip: Int32, j: int, zero: Int32) -> Packed:
+    return [ptx.load("shared", address, Int32, 4) for address in _staged_vectors(tile, strip, j, zero)]
+
+
+def write_staged(tile: Tile, strip: Int32, j: int, words: Packed) -> None:
+    for address, vector in zip(_staged_vectors(tile, strip, j, Int32(0)), words, strict=True):
+        ptx.store("shared", address, vector)
+
+
+class Columns(Invariant):
+    """A CTA's stretch of a row that is `width` wide."""
+
+    def __init__(self, width: int, count: int, tile: Int32) -> None:
+        self.width, self.count, self.first = width, count, tile * count
+        self.fragments = range(-(-min(count, width) // SUBTILE_COLUMNS))
+
+    def own(self) -> Int32:
+        """In fragment 0."""
+        return self.first + (lane_index() & 7) * 8
+
+    def always_has(self, j: int) -> bool:
+        return (j + 1) * SUBTILE_COLUMNS <= (self.width - 1) % self.count + 1
+
+    def has(self, j: int) -> Boolean:
+        return Boolean(True) if self.always_has(j) else self.own() + j * SUBTILE_COLUMNS < self.width
+
+
+class GlobalStrip:
+    """Rows that do not exist read as the last, which costs no predicates. Columns that do not exist read as 0."""
+
+    def __init__(self, matrix: cute.Tensor, first_row: Int32, columns: Columns) -> None:
+        start, stride = Int64(matrix.iterator.toint()) + Int64(2 * columns.own()), 2 * Int64(matrix.stride[0])
+        count, self.columns = Int32(matrix.shape[0]), columns
+        self.rows = [
+            (start + Int64(cutlass.Uint32(cutlass.min(row, count - 1))) * stride, row < count)
+            for row in own_rows(first_row)
+        ]
+
+    def _vectors(self, j: int) -> list[tuple[Int64, Boolean]]:
+        return [(start + 2 * SUBTILE_COLUMNS * j, exists & self.columns.has(j)) for start, exists in self.rows]
+
+    def read(self, j: int) -> Packed:
+        if self.columns.always_has(j):
+            return [ptx.load("global.nc.L1::no_allocate", address, Int32, 4) for address, _ in self._vectors(j)]
+        return [ptx.load_or(0, address, self.columns.has(j), Int32, 4) for address, _ in self._vectors(j)]
+
+    def read_or_zero(self, j: int) -> Packed:
+        """For what is summed over rows."""
+        return [ptx.load_or(0, address, exists, Int32, 4) for address, exists in self._vectors(j)]
+
+    def write(self, j: int, words: Packed) -> None:
+        for (address, exists), vector in zip(self._vectors(j), words, strict=True):
+            ptx.store("global.L1::no_allocate", address, vector, exists)
+
+    def prefetch(self) -> None:
+        for j in self.columns.fragments:
+            for address, exists in self._vectors(j):
+                ptx.prefetch_to_l2(address, exists)
+
+
+class HeldStrip(Invariant):
+    """In registers that last from one strip to the next."""
+
+    def __init__(self, columns: Columns) -> None:
+        self.words = cute.make_rmem_tensor(4 * ROWS * len(columns.fragments), Int32)
+
+    def read(self, j: int) -> Packed:
+        return [[self.words[4 * (ROWS * j + row) + i] for i in range(4)] for row in range(ROWS)]
+
+    def write(self, j: int, words: Packed) -> None:
+        for i, word in enumerate((word for row in words for word in row), 4 * ROWS * j):
+            self.words[i] = word
+
+
+class StagedParameter(Invariant):
+    """The CTA's columns of a norm's weight or bias, in fp32 in shared memory. A fragment has every lane's first four
+    values, and then their others."""
+
+    def __init__(self, smem: cutlass.memory.SmemAllocator, columns: Columns) -> None:
+        self.address, self.columns = Int32(smem.allocate(4 * columns.count, byte_alignment=16).toint()), columns
+
+    def stage(self, source: cute.Tensor, offset: Float32) -> None:
+        """For a whole CTA."""
+        thread, columns = Int32(cute.arch.thread_idx()[0]), self.columns
+        value = Float32(source[cutlass.min(columns.first + thread, columns.width - 1)]) + offset
+        position = (thread & ~60) | ((thread & 56) >> 1) | ((thread & 4) << 3)
+        ptx.store("shared", self.address + 4 * position, [value], thread < columns.count)
+
+    def read(self, j: int, zero: Int32) -> list[Float32]:
+        start = self.address + zero + (lane_index() & 7) * 16 + 4 * SUBTILE_COLUMNS * j
+        return [x for offset in (0, 128) for x in ptx.load("shared", start + offset, Float32, 4)]
+
+
+class ParameterSums(Invariant):
+    """A warp's part of a weight's or a bias's gradient. Each lane keeps two columns of every fragment."""
+
+    def __init__(self, columns: Columns) -> None:
+        self.columns, self.sums = columns, cute.make_rmem_tensor(2 * len(columns.fragments), Float32)
+        self.sums.fill(0.0)
+
+    def __call__(self, j: int, fragment: Fragment) -> None:
+        values = [sum(rest, top) for top, *rest in zip(*fragment, strict=True)]
+        for i, value in enumerate(trade(trade(values, lane_bit=16), lane_bit=8), 2 * j):
+            self.sums[i] += value
+
+    def write(self, row: cute.Tensor) -> None:
+        start = Int64(row.iterator.toint()) + Int64(4 * (self.columns.own() + (lane_index() >> 3) * 2))
+        for j in self.columns.fragments:
+            values = [self.sums[2 * j], self.sums[2 * j + 1]]
+            ptx.store("global", start + 4 * SUBTILE_COLUMNS * j, values, self.columns.has(j))

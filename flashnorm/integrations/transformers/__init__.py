@@ -1,0 +1,1 @@
+"""How `patch` runs a layer of a transformers model."""

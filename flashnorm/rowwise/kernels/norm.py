@@ -1,0 +1,120 @@
+"""A norm and a rotation as kernels of their own, forward and backward."""
+
+from typing import NamedTuple
+
+from cuda.bindings.driver import CUstream
+from cutlass import Int32, cute
+
+from flashnorm.device.fragments import Source, add
+from flashnorm.device.vectors import Vector
+from flashnorm.rowwise.kernels.config import Config, Settings
+from flashnorm.rowwise.kernels.thread import NormGradient, RowThread, Token, all_rows_first, launch_shape
+
+
+def _finish(thread: RowThread, token: Token, result: Source, mResidual: cute.Tensor | None, mOut: cute.Tensor) -> None:
+    residual = None if mResidual is None else thread.read(mResidual, token)
+    thread.write(
+        mOut, token, (result(j) if residual is None else add(result(j), residual(j)) for j in thread.fragments)
+    )
+
+
+class NormForward:
+    def __init__(self, config: Config) -> None:
+        self.config = config
+
+    @cute.jit
+    def __call__(
+        self, x: cute.Tensor, residual: cute.Tensor | None, out: cute.Tensor, settings: Settings, stream: CUstream
+    ) -> None:
+        mX, mResidual, mOut = all_rows_first(x, residual, out)
+        shape = launch_shape(self.config, settings, mX)
+        self.norm_forward(mX, mResidual, mOut, settings).launch(**shape, stream=stream)
+
+    @cute.kernel
+    def norm_forward(
+        self, mX: cute.Tensor, mResidual: cute.Tensor | None, mOut: cute.Tensor, settings: Settings
+    ) -> None:
+        _normalise(RowThread(self.config, settings, mX), mX, mResidual, mOut)
+
+
+def _normalise(thread: RowThread, mX: cute.Tensor, mResidual: cute.Tensor | None, mOut: cute.Tensor) -> None:
+    """Loads one token ahead: a thread's single row is too little in flight to reach the copy rate."""
+    early = thread.config.rope is not None and thread.config.rope.before_norm
+    like = thread.load(mX, thread.token(thread.first_token))
+    ahead = [cute.make_rmem_tensor(len(vector.words), Int32) for vector in like]
+
+    def keep(loaded: list[Vector]) -> None:
+        for registers, vector in zip(ahead, loaded, strict=True):
+            for i, word in enumerate(vector.words):
+                registers[i] = word
+
+    def step(index: Int32) -> None:
+        token = thread.token(index)
+        x = thread.source(
+            [v._replace(words=[r[i] for i in range(len(v.words))]) for v, r in zip(like, ahead, strict=True)]
+        )
+        rotate = thread.rotation(token)
+        keep(thread.load(mX, thread.token(index + thread.settings.token_stride)))
+        x = rotate(x, False) if early else x
+        if (norm := thread.norm) is not None:
+            statistics = thread.statistics(x, token)
+            thread.save(statistics, token)
+            x = [norm.apply(j, x(j), statistics) for j in thread.fragments].__getitem__
+        _finish(thread, token, x if early else rotate(x, False), mResidual, mOut)
+
+    keep(like)
+    thread.for_each_token(step)
+
+
+class Rows(NamedTuple):
+    x: cute.Tensor | None
+    upstream: cute.Tensor
+    addend: cute.Tensor | None
+    dx: cute.Tensor
+
+
+class NormBackward:
+    def __init__(self, config: Config) -> None:
+        self.config = config
+
+    @cute.jit
+    def __call__(
+        self,
+        x: cute.Tensor | None,
+        upstream: cute.Tensor,
+        addend: cute.Tensor | None,
+        dx: cute.Tensor,
+        partials: cute.Tensor,
+        settings: Settings,
+        stream: CUstream,
+    ) -> None:
+        """`addend` is another gradient of x."""
+        rows = Rows(*all_rows_first(x, upstream, addend, dx))
+        self.norm_backward(rows, partials, settings).launch(
+            **launch_shape(self.config, settings, rows.dx), stream=stream
+        )
+
+    @cute.kernel
+    def norm_backward(self, rows: Rows, mSums: cute.Tensor, settings: Settings) -> None:
+        _differentiate(RowThread(self.config, settings, rows.dx), rows, mSums)
+
+
+def _differentiate(thread: RowThread, rows: Rows, mSums: cute.Tensor) -> None:
+    mX, mUpstream, mResidual, mDx = rows
+    early = thread.config.rope is not None and thread.config.rope.before_norm
+    through_norm = NormGradient(thread)
+
+    def step(index: Int32) -> None:
+        token = thread.token(index)
+        x, gradient = None if mX is None else thread.read(mX, token), thread.read(mUpstream, token)
+        if mX is not None and mUpstream.element_type.width == 16:  # too few bytes would be in flight
+            for tensor in (mX, mUpstream):
+                thread.prefetch(tensor, thread.token(index + thread.settings.token_stride))
+        rotate = thread.rotation(token)
+        gradient = gradient if early else rotate(gradient, True)
+        if x is not None:
+            gradient = list(through_norm(rotate(x, False) if early else x, gradient, token)).__getitem__
+        _finish(thread, token, rotate(gradient, True) if early else gradient, mResidual, mDx)
+
+    thread.for_each_token(step)
+    through_norm.write_sums(mSums)

@@ -1,0 +1,245 @@
+"""One thread's part in a row-wise kernel. It keeps its head and channels, and takes every so many tokens."""
+
+import operator
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
+
+import cutlass
+from cutlass import Boolean, Float32, Int32, Int64, cute
+
+from flashnorm.device import ptx, rope, statistics, vectors
+from flashnorm.device.control import Invariant
+from flashnorm.device.fragments import Fragment, Source, across_lanes, elementwise
+from flashnorm.device.jagged import Sequences, rows_first
+from flashnorm.device.norm import Channels, RowNorm, RowStatistics
+from flashnorm.device.tiles import GlobalRows, lane_index
+from flashnorm.device.vectors import Vector
+from flashnorm.rowwise.kernels.config import Config, Settings
+
+
+def launch_shape(config: Config, settings: Settings, like: cute.Tensor) -> dict[str, tuple[Int32 | int, ...]]:
+    layout, ctas = config.layout, settings.token_stride
+    if config.spanned_heads == 1:
+        ctas = cute.ceil_div(settings.token_stride * like.shape[2] * layout.lanes, layout.threads)
+    return {"grid": (ctas, 1, 1), "block": (layout.threads, 1, 1)}
+
+
+def all_rows_first(*tensors: cute.Tensor | None) -> tuple[cute.Tensor | None, ...]:
+    return tuple(None if tensor is None else rows_first(tensor) for tensor in tensors)
+
+
+class Token(NamedTuple):
+    batch: Int32
+    row: Int32
+    exists: Boolean
+    owned: Boolean  # by a sequence; the other packed rows read as zeros, and get zeros
+
+
+class RowThread(Invariant):
+    """Fragments 2u and 2u + 1 are the vectors of the thread's unit u."""
+
+    def __init__(self, config: Config, settings: Settings, like: cute.Tensor) -> None:
+        self.config, self.settings, self.layout = config, settings, config.layout
+        self.thread, block = Int32(cute.arch.thread_idx()[0]), Int32(cute.arch.block_idx()[0])
+        self.rows, self.tokens, heads = Int32(like.shape[0]), Int32(like.shape[0] * like.shape[3]), Int32(like.shape[2])
+        self.lane, shift = self.thread & (self.layout.lanes - 1), self.layout.lanes.bit_length() - 1
+        if config.spanned_heads == 1:
+            row = (block * self.layout.threads + self.thread) >> shift
+            self.first_token, self.head = row // heads, row % heads
+            self.works = self.first_token < settings.token_stride
+        else:
+            self.first_token, self.head = block, cutlass.min(self.thread >> shift, heads - 1)
+            self.works = self.thread >> shift < heads
+        count = Int32(0 if settings.cu_seqlens is None else cute.size(settings.cu_seqlens) - 1)
+        self.first_owned, self.end_owned = Sequences(settings.cu_seqlens, count, self.rows).owned()
+        self.smem = cutlass.memory.SmemAllocator()
+        self.warp_sums = Int32(self.smem.allocate(8 * 32, byte_alignment=16).toint())
+        self.fragments = range(2 * self.layout.units)
+        self.norm = config.norm and RowNorm(
+            centred=config.norm.centred,
+            width=config.spanned_heads * config.head_dim,
+            fragments=len(self.fragments),
+            total=self.total,
+            eps=settings.eps,
+            weight=self.staged(settings.weight, settings.weight_offset),
+            bias=self.staged(settings.bias, Float32(0.0)),
+        )
+
+    def _unit_start(self, j: int) -> Int32:
+        """In pairs of channels."""
+        return (self.lane + j // 2 * self.layout.lanes) * self.layout.vector
+
+    def column(self, j: int) -> Int32:
+        start, rotating, half = self._unit_start(j), self.config.rope, self.config.head_dim // 2
+        if rotating is None or rotating.interleaved or rotating.half == half:
+            return start + j % 2 * half
+        return start + ptx.select(start < rotating.half, j % 2 * rotating.half, half if j % 2 else rotating.half, Int32)
+
+    def has(self, j: int) -> Boolean:
+        half = self.config.head_dim // 2
+        whole = (j // 2 + 1) * self.layout.lanes * self.layout.vector <= half
+        return self.works if whole else self.works & (self._unit_start(j) < half)
+
+    def staged(self, parameter: cute.Tensor | None, offset: Float32) -> Channels | None:
+        """Shared memory as an extension of each thread's registers: it reads back only what it wrote."""
+        if parameter is None:
+            return None
+        run = min(self.layout.vector, 4)
+        runs, stride = self.layout.vector // run, 4 * run * self.layout.threads
+        own = Int32(self.smem.allocate(stride * runs * len(self.fragments), byte_alignment=16).toint())
+        own += 4 * run * self.thread
+        first = self.head * self.config.head_dim % cute.size(parameter)
+        for j in self.fragments:
+            column = first + cutlass.min(self.column(j), self.config.head_dim - self.layout.vector)
+            for i in range(runs):
+                values = [Float32(parameter[column + i * run + k]) + offset for k in range(run)]
+                ptx.store("shared", own + (j * runs + i) * stride, values)
+        return lambda j: [
+            x for i in range(runs) for x in ptx.load("shared", own + (j * runs + i) * stride, Float32, run)
+        ]
+
+    def head_total(self, values: list[Float32]) -> list[Float32]:
+        return across_lanes(values, self.layout.lanes, operator.add)
+
+    def total(self, values: list[Float32]) -> list[Float32]:
+        if self.config.spanned_heads == 1 and self.layout.lanes <= 32:
+            return self.head_total(values)
+        values, warps = across_lanes(values, 32, operator.add), self.layout.threads // 32
+        if warps == 1:
+            return values
+        cute.arch.sync_threads()  # everyone has read the previous sums
+        ptx.store("shared", self.warp_sums + 8 * (self.thread >> 5), values, wanted=lane_index() == 0)
+        cute.arch.sync_threads()
+        sums = ptx.load("shared", self.warp_sums + 8 * cutlass.min(lane_index(), warps - 1), Float32, len(values))
+        return across_lanes([ptx.select(lane_index() < warps, x, 0.0) for x in sums], 32, operator.add)
+
+    @cute.jit
+    def for_each_token(self, action: cutlass.Constexpr[Callable[[Int32], None]]) -> None:
+        """All threads go round equally often, so an index may be past the last token."""
+        for first in cutlass.range(0, self.tokens, self.settings.token_stride, unroll=1):
+            action(first + self.first_token)
+
+    def token(self, index: Int32) -> Token:
+        batch = Int32(cutlass.Uint32(index) // cutlass.Uint32(self.rows)) if self.config.rank == 4 else Int32(0)
+        row, exists = index - batch * self.rows, index < self.tokens
+        owned = exists & (row >= self.first_owned) & (row < self.end_owned) if self.config.packed else exists
+        return Token(batch, row, exists, owned)
+
+    def _addresses(self, tensor: cute.Tensor, token: Token) -> list[Int64]:
+        start = GlobalRows.of(tensor, token.batch, self.head, token.row, Int32(1)).address
+        return [start + Int64(self.column(j) * (tensor.element_type.width // 8)) for j in self.fragments]
+
+    def load(self, tensor: cute.Tensor, token: Token) -> list[Vector]:
+        return [
+            Vector.load(address, tensor.element_type, self.layout.vector, token.owned & self.has(j))
+            for j, address in enumerate(self._addresses(tensor, token))
+        ]
+
+    def prefetch(self, tensor: cute.Tensor, token: Token) -> None:
+        for j, address in enumerate(self._addresses(tensor, token)):
+            ptx.prefetch_to_l2(address, token.owned & self.has(j))
+
+    def source(self, loaded: list[Vector]) -> Source:
+        if len(loaded) * self.layout.vector <= 16:
+            return [[vector.values()] for vector in loaded].__getitem__
+        # Unpacked anew for each walk, or a long row would spill.
+        return lambda j: [loaded[j]._replace(words=list(map(ptx.opaque, loaded[j].words))).values()]
+
+    def read(self, tensor: cute.Tensor, token: Token) -> Source:
+        return self.source(self.load(tensor, token))
+
+    def write(self, tensor: cute.Tensor, token: Token, fragments: Iterable[Fragment]) -> None:
+        for j, (address, (values,)) in enumerate(zip(self._addresses(tensor, token), fragments, strict=True)):
+            kept = [ptx.select(token.owned, x, 0.0) for x in values] if self.config.packed else values
+            vectors.store(address, kept, tensor.element_type, token.exists & self.has(j))
+
+    def statistics(self, x: Source, token: Token) -> RowStatistics:
+        def drop_padding(j: int, fragment: Fragment) -> Fragment:
+            return elementwise(lambda value: ptx.select(self.has(j), value, 0.0), fragment)
+
+        assert self.norm is not None
+        mean, (rstd,), _ = self.norm.statistics(x, drop_padding=drop_padding if self.layout.padded else None)
+        return RowStatistics(mean, [ptx.select(token.owned & self.works, rstd, 0.0)])
+
+    def save(self, moments: RowStatistics, token: Token) -> None:
+        if self.settings.statistics is not None:
+            statistics.save(self.settings.statistics, [token.row], moments, self.works & (self.lane == 0))
+
+    def rotation(self, token: Token) -> Callable[[Source, bool], Source]:
+        """Starts loading the token's angles. The result rotates a source, forwards or, given True, backwards."""
+        rotating, vector = self.config.rope, self.layout.vector
+        if rotating is None:
+            return lambda x, _: x
+        partial = 2 * rotating.half < self.config.head_dim
+
+        def fetch(j: int) -> tuple[list[Vector], Boolean]:
+            pair = self.column(j) >> 1 if rotating.interleaved else self._unit_start(j)
+            count, rotates = vector // 2 if rotating.interleaved else vector, pair < rotating.half
+            starts = rope.table_rows(self.settings.tables, token.batch, token.row, pair)
+            return [Vector.load(at, dtype, count, token.owned & rotates & self.has(j)) for at, dtype in starts], rotates
+
+        angles = {j: fetch(j) for j in self.fragments[:: 1 if rotating.interleaved else 2]}
+
+        def rotate(x: Source, backward: bool) -> Source:
+            fragments = []
+            for j, (tables, rotates) in angles.items():
+                cos_and_sin = [table.values() for table in tables]
+                before = [x(j)[0]] if rotating.interleaved else [x(j)[0], x(j + 1)[0]]
+                if rotating.interleaved:
+                    after = [rope.rotate_neighbours(before[0], cos_and_sin, backward)]
+                else:
+                    after = rope.rotate_halves(before[0], before[1], cos_and_sin, backward)
+                if partial:
+                    after = elementwise(lambda new, old, rotates=rotates: ptx.select(rotates, new, old), after, before)
+                fragments += [[values] for values in after]
+            return fragments.__getitem__
+
+        return rotate
+
+
+class ParameterSums(Invariant):
+    """A thread's columns of a weight's or a bias's gradient, over its tokens."""
+
+    def __init__(self, thread: RowThread) -> None:
+        self.thread, self.vector = thread, thread.layout.vector
+        self.sums = cute.make_rmem_tensor(self.vector * len(thread.fragments), Float32)
+        self.sums.fill(0.0)
+
+    def __call__(self, j: int, fragment: Fragment) -> None:
+        for i, value in enumerate(fragment[0]):
+            self.sums[self.vector * j + i] += value
+
+    def write(self, destination: cute.Tensor) -> None:
+        """`destination` is a contiguous [partial, head, channel]."""
+        thread = self.thread
+        first = (Int64(thread.first_token) * destination.shape[1] + thread.head) * thread.config.head_dim
+        for j in thread.fragments:
+            address = Int64(destination.iterator.toint()) + 4 * (first + thread.column(j))
+            values = [self.sums[self.vector * j + i] for i in range(self.vector)]
+            vectors.store(address, values, Float32, thread.has(j))
+
+
+class NormGradient(Invariant):
+    """Takes gradients back through the thread's norm, and keeps the sums for its parameters."""
+
+    def __init__(self, thread: RowThread) -> None:
+        self.thread = thread
+        self.sums = [
+            None if x is None else ParameterSums(thread) for x in (thread.settings.weight, thread.settings.bias)
+        ]
+
+    def __call__(self, x: Source, upstream: Source, token: Token) -> Iterable[Fragment]:
+        norm, saved = self.thread.norm, self.thread.settings.statistics
+        assert norm is not None
+        moments = (
+            self.thread.statistics(x, token) if saved is None else statistics.load(saved, [token.row], centred=False)
+        )
+        weight_sums, bias_sums = self.sums
+        return norm.backward(
+            x, upstream, moments, weight_sums=weight_sums, bias_sums=bias_sums, normalised=saved is not None
+        )
+
+    def write_sums(self, mSums: cute.Tensor) -> None:
+        """`mSums` is [parameter, partial, head, channel]."""
+        for index, sums in enumerate(sums for sums in self.sums if sums is not None):
+            sums.write(mSums[index, None, None, None])

@@ -1,0 +1,129 @@
+"""Plans the row-wise kernels' launches: for `norm_rope`, and as passes of the attention and linear operators."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+
+from flashnorm.device.config import Tables
+from flashnorm.rowwise.call import BackwardCall, Call, Gradients, Results
+from flashnorm.rowwise.kernels.config import MAX_ROWS, Config, Settings
+from flashnorm.runtime.plan import Route
+from flashnorm.runtime.program import Builder
+from flashnorm.runtime.schema import RopeFields
+from flashnorm.runtime.views import View
+
+FORWARD = "flashnorm.rowwise.kernels.norm:NormForward"
+BACKWARD = "flashnorm.rowwise.kernels.norm:NormBackward"
+REDUCE = "flashnorm.rowwise.kernels.reduce:SumParameterGradients"
+TOO_MANY_TOKENS = f"the kernels take up to {MAX_ROWS} tokens"
+
+# On one SM: whole waves at the usual occupancies, and just one if each thread has sums to write.
+_FORWARD_THREADS, _BACKWARD_THREADS, _SUMMING_THREADS = 3072, 1536, 512
+# The reduction has a CTA for every 32 results. With more terms for each than this, a first pass makes more results.
+_MOST_TERMS, _FIRST_RESULTS = 1536, 4096
+
+
+def count_tokens(x: View, token_dimensions: int = 2) -> int:
+    """An eager call with too many takes another route. One traced for any length finds out only here."""
+    tokens = math.prod(x.shape[:-token_dimensions])
+    if tokens > MAX_ROWS:
+        raise ValueError(f"{TOO_MANY_TOKENS}, got {tokens}")
+    return tokens
+
+
+def config_of(call: Call, residual: bool) -> Config:
+    x, heads = call.x, call.x.shape[-2]
+    norm, rope, packed = call.norm.config(heads), call.rope.config(), call.cu_seqlens is not None
+    return Config(x.dtype, call.norm.spanned(heads), x.shape[-1], x.dim(), packed, norm, rope, residual)
+
+
+def tables_of(build: Builder, rope: RopeFields) -> Tables:
+    return Tables(build.rows(rope.cos), build.rows(rope.sin))
+
+
+def settings_of(build: Builder, call: Call, threads: int | None = None, statistics: View | None = None) -> Settings:
+    """With `threads` on each SM, or by default the backward's."""
+    threads = threads or (_SUMMING_THREADS if call.norm.parameters else _BACKWARD_THREADS)
+    filling = threads * build.gpu.sms // (call.x.shape[-2] * config_of(call, False).layout.lanes)
+    return Settings(
+        build.vector(call.cu_seqlens),
+        build.vector(call.norm.weight),
+        build.vector(call.norm.bias),
+        tables_of(build, call.rope),
+        call.norm.eps,
+        call.norm.weight_offset,
+        token_stride=max(min(count_tokens(call.x), filling), 1),
+        statistics=statistics,
+    )
+
+
+def partials_of(build: Builder, call: Call, settings: Settings) -> View:
+    return build.scratch((len(call.norm.parameters), settings.token_stride, *call.x.shape[-2:]), torch.float32)
+
+
+def add_forward(build: Builder, call: Call, out: View, statistics: View | None = None) -> View:
+    """Returns `out`."""
+    if out.numel() > 0:
+        build.launch(
+            FORWARD,
+            config_of(call, call.residual is not None),
+            x=build.rows(call.x),
+            residual=build.rows(call.residual),
+            out=build.rows(out),
+            settings=settings_of(build, call, _FORWARD_THREADS, statistics),
+        )
+    return out
+
+
+def add_backward(
+    build: Builder,
+    call: Call,
+    upstream: View,
+    gradients: Gradients,
+    addend: View | None = None,
+    statistics: View | None = None,
+) -> None:
+    """`upstream` may be fp32. `addend` is another gradient of x. With `statistics`, x is the norm's result."""
+    if call.x.numel() == 0:
+        build.zero(gradients)
+        return
+    settings = settings_of(build, call, statistics=statistics)
+    partials = partials_of(build, call, settings)
+    build.launch(
+        BACKWARD,
+        config_of(call, addend is not None),
+        x=build.rows(call.x) if call.norm.present else None,
+        upstream=build.rows(upstream),
+        addend=build.rows(addend),
+        dx=build.rows(gradients.x),
+        partials=partials,
+        settings=settings,
+    )
+    add_reduction(build, partials, [gradients.norm_weight, gradients.norm_bias])
+
+
+def add_reduction(build: Builder, partials: View, gradients: Sequence[View | None]) -> None:
+    """`partials` is fp32 [parameter, partial, head, channel], with a parameter for each gradient that is not None."""
+
+    def launch(partials: View, results: list[View]) -> None:
+        dtypes, largest = tuple([x.dtype for x in results]), max([x.numel() for x in results])
+        build.launch(REDUCE, dtypes, parts=partials, gradients=[build.vector(x) for x in results], largest=largest)
+
+    if present := [gradient for gradient in gradients if gradient is not None]:
+        count, terms, heads, channels = partials.shape
+        if terms * heads * channels > _MOST_TERMS * min([gradient.numel() for gradient in present]):
+            fewer = build.scratch((count, -(-_FIRST_RESULTS // (heads * channels)), heads, channels), torch.float32)
+            launch(partials, fewer.unbind())
+            partials = fewer
+        launch(partials, present)
+
+
+def plan_forward(build: Builder, call: Call, results: Results) -> Route:
+    add_forward(build, call, results.out)
+    return Route("row-wise")
+
+
+def plan_backward(build: Builder, call: BackwardCall, gradients: Gradients) -> Route:
+    add_backward(build, call.forward, call.upstream, gradients)
+    return Route("row-wise")

@@ -1,0 +1,132 @@
+"""The backend switch, and what happens to a call that no kernel serves."""
+
+import contextlib
+import threading
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any, Literal, TypeVar
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+from flashnorm.runtime.plan import note_unfused
+
+BACKENDS = ("auto", "fused", "reference")
+HALF_DTYPES = (torch.bfloat16, torch.float16)
+
+Route = Literal["fused", "composed", "reference"]
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+
+class Switch:
+    """A setting that `with` blocks change. The open block that was entered last decides, in whatever order they end.
+
+    It has one value for the process, not the thread: autograd's threads must take the same route when they recompute.
+    """
+
+    def __init__(self, default: str) -> None:
+        self.value = default
+        self._open: dict[object, str] = {None: default}
+        self._lock = threading.Lock()
+
+    @contextlib.contextmanager
+    def set_to(self, value: str) -> Iterator[None]:
+        block = object()
+        with self._lock:
+            self.value = self._open[block] = value
+        try:
+            yield
+        finally:
+            with self._lock:
+                del self._open[block]
+                self.value = next(reversed(self._open.values()))
+
+
+_backend = Switch("auto")
+_warned: set[str] = set()
+
+
+class FallbackWarning(UserWarning):
+    """A half-precision GPU call ran without flashnorm's kernels."""
+
+
+def backend(name: str) -> contextlib.AbstractContextManager[None]:
+    """Selects the route for the calls inside the `with` block, in every thread.
+
+    "auto" takes the fastest route. "fused" takes the same kernels, but raises NotImplementedError where "auto"
+    would fall back. "reference" always takes plain PyTorch.
+    """
+    if name not in BACKENDS:
+        raise ValueError(f"backend must be one of {BACKENDS}, got {name!r}")
+    return _backend.set_to(name)
+
+
+def current_backend() -> str:
+    return _backend.value
+
+
+def runs_while_tracing(function: _Function) -> _Function:
+    """torch.compiler.assume_constant_result, without that function's import of the whole compiler."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+@runs_while_tracing
+def warn_once(message: str) -> bool:
+    if message not in _warned:
+        _warned.add(message)
+        warnings.warn(message, FallbackWarning, stacklevel=5)
+    return True
+
+
+def known(condition: Any) -> bool:
+    """False for a condition on a traced length that may go either way. Unlike `bool`, it puts no guard on the graph."""
+    if not torch.compiler.is_compiling() and isinstance(condition, bool):
+        return condition
+    from torch.fx.experimental.symbolic_shapes import statically_known_true  # noqa: PLC0415
+
+    return statically_known_true(condition)
+
+
+def under_transform() -> bool:
+    """The operators have only a first derivative in reverse mode, and would drop a tangent without a word."""
+    return forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active()
+
+
+def choose_route(x: Tensor, obstacle: Callable[[], str | None]) -> Route:
+    """`obstacle` says why no kernel serves this half-precision GPU call, or returns None if one does."""
+    name, eligible = _backend.value, x.is_cuda and x.dtype in HALF_DTYPES
+    route: Route = "reference"
+    if name == "reference":
+        reason = 'the backend is "reference"'
+    elif not eligible:
+        reason = f"the kernels take bf16 or fp16 on a GPU, not {x.dtype} on {x.device.type}"
+    elif under_transform():
+        reason = "the kernels do not run under torch.func or forward-mode derivatives"
+    elif (found := obstacle()) is not None:
+        route, reason = "composed", found
+    else:
+        return "fused"
+    if name == "fused":
+        raise NotImplementedError(f"no fused kernel serves this call: {reason}")
+    if eligible and name == "auto":
+        warn_once(f"flashnorm is running this call unfused: {reason}")
+    note_unfused(route, reason)
+    return route
+
+
+def autocast_dtype(x: Tensor) -> torch.dtype | None:
+    """The dtype that autocast asks for on `x`'s device, or None if it is off."""
+    device = "cuda" if x.is_cuda else x.device.type  # a device object takes the host longer to make
+    active = device != "meta" and torch.is_autocast_enabled(device)
+    return torch.get_autocast_dtype(device) if active else None
+
+
+def cast_for_autocast(x: Tensor, dtype: torch.dtype | None) -> Tensor:
+    """Like PyTorch's own matrix products, this leaves fp64 alone."""
+    return x.to(dtype) if dtype is not None and x.is_floating_point() and x.dtype != torch.float64 else x
+
+
+def without_autocast(x: Tensor) -> contextlib.AbstractContextManager[Any]:
+    return contextlib.nullcontext() if autocast_dtype(x) is None else torch.autocast(x.device.type, enabled=False)

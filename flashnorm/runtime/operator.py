@@ -1,0 +1,181 @@
+"""Operators in the `flashnorm` namespace. Each describes its call, looks up the plan, and runs it.
+
+Whatever depends on a length is decided in the plan, so a traced graph has no guard on it.
+"""
+
+import functools
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
+
+from flashnorm.runtime import gpu
+from flashnorm.runtime.autograd import Autograd, Derivative
+from flashnorm.runtime.plan import Plan, Route, recorders
+from flashnorm.runtime.program import Builder
+from flashnorm.runtime.schema import Schema, flatten
+from flashnorm.runtime.signature import Kernel
+from flashnorm.runtime.views import ALIGNMENT, LAZY, View
+
+PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+
+_LIBRARY = torch.library.Library("flashnorm", "FRAGMENT")
+_FLOP_FORMULAS: dict[object, Callable[..., int]] = {}
+_MOST_PLANS = 2048
+
+
+def _no_second_derivative(*_: object) -> None:
+    raise NotImplementedError('flashnorm\'s kernels have no second derivative; use backend("reference")')
+
+
+def wants_gradient(tensors: Sequence[Tensor | None]) -> bool:
+    return torch.is_grad_enabled() and any([x is not None and x.requires_grad for x in tensors])
+
+
+def _is_observed(tensors: list[Tensor]) -> bool:
+    """Whether a mode, a tracer, a transform or a tensor subclass needs to see the call."""
+    has_storage = torch._C._has_storage  # a batched gradient has none
+    return (
+        not all([type(x) in PLAIN_TYPES and x.is_cuda and has_storage(x) for x in tensors])
+        or torch._C._len_torch_dispatch_stack() > 0
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._get_tracing_state() is not None
+        or torch.overrides.has_torch_function(tensors)
+    )
+
+
+def _teach_flop_counters() -> None:
+    """Those that are active. Registering the formulas on import would load Triton."""
+    if "torch.utils.flop_counter" in sys.modules:
+        for mode in _get_current_dispatch_mode_stack():
+            counter = getattr(mode, "counter", None)
+            if isinstance(counter, sys.modules["torch.utils.flop_counter"].FlopCounterMode):
+                counter.flop_registry = _FLOP_FORMULAS | counter.flop_registry
+
+
+@functools.lru_cache(maxsize=_MOST_PLANS)
+def _plan(operator: "Operator", card: gpu.Gpu, device: torch.device, deterministic: bool, *fields: Any) -> Plan:
+    """Each tensor among `fields` is given by its dtype, shape, strides and misalignment."""
+    flat = list(fields)
+    for i in operator.arguments.tensors:
+        if flat[i] is not None:
+            dtype, shape, strides, misalignment = flat[i]
+            flat[i] = View(i, dtype, tuple(shape), strides, misalignment)
+    call, build = operator.arguments.unflatten(flat), Builder(card, device, len(flat), deterministic)
+    results = operator.results._make([shape and build.tensor(shape) for shape in operator.shapes(call)])
+    route = operator.planner(build, call, results)
+
+    def backward() -> Plan | None:
+        if operator.derivative is None:
+            return None
+        expected = operator.derivative.expected_call(call, results)
+        if expected is None:
+            return None
+        fields = [
+            (x.dtype, x.shape, x.strides, x.misalignment) if isinstance(x, View) else x for x in flatten(expected)
+        ]
+        return _plan(operator.derivative.operator, card, device, deterministic, *fields)
+
+    return Plan(route, build.finish(results), backward)
+
+
+forget_plans = _plan.cache_clear
+
+
+class Operator:
+    """A `torch.library` operator with its fake implementation and its derivative.
+
+    With as many arguments as ours have, the dispatcher and its autograd wrapper cost the host more than the rest of
+    a call. So a call that nothing observes skips them, and runs the same functions directly.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        call: Any,
+        results: Any,
+        *,
+        shapes: Callable[[Any], Any],
+        planner: Callable[[Builder, Any, Any], Route],
+        derivative: Derivative | None = None,
+        flops: Callable[[Any], int] | None = None,
+    ) -> None:
+        """`call` and `results` are named tuples, and the call's first field is a tensor. `shapes` gives a Shape or None
+        for each result. With a `derivative`, the call has a field `for_backward`, which is set here. Like PyTorch's own
+        formulas, `flops` counts matrix products only."""
+        self.arguments, self.results = Schema(call), results
+        self.shapes, self.planner, self.derivative = shapes, planner, derivative
+        # A result of None is an undefined tensor. PyTorch's fallback for batched gradients takes no other kind.
+        returned = ", ".join(["Tensor"] * len(results._fields))
+        _LIBRARY.define(f"{name}({self.arguments}) -> ({returned})", tags=(torch.Tag.pt2_compliant_tag,))
+        self.registered = getattr(torch.ops.flashnorm, name).default
+        if flops is not None:
+            _FLOP_FORMULAS[self.registered.overloadpacket] = lambda *flat, **_: flops(self.arguments.unflatten(flat))
+        _LIBRARY.impl(name, self._run, "CompositeExplicitAutograd")
+        torch.library.register_fake(self.registered, self._fake, lib=_LIBRARY)
+        self.for_backward = None if derivative is None else self.arguments.names.index("for_backward")
+        if derivative is None:
+            torch.library.register_autograd(self.registered, _no_second_derivative, lib=_LIBRARY)
+            self.with_autograd = self.registered
+        else:
+            autograd = Autograd(self, derivative)
+            torch.library.register_autograd(
+                self.registered, autograd.backward, setup_context=autograd.save, lib=_LIBRARY
+            )
+            self.with_autograd = autograd.function(name, self._run).apply
+        self.general = torch.library.get_kernel(self.registered, "AutogradCUDA")
+        _LIBRARY.impl(name, self._dispatched, "AutogradCUDA", with_keyset=True)
+
+    def _fake(self, *flat: Any) -> Any:
+        def allocate(shape: Any) -> Tensor:
+            if shape.hollow:
+                return flat[0].new_empty_strided(shape.sizes, shape.strides, dtype=shape.dtype)  # type: ignore[no-any-return]
+            return flat[0].new_empty(shape.sizes, dtype=shape.dtype)  # type: ignore[no-any-return]
+
+        results = [shape and allocate(shape) for shape in self.shapes(self.arguments.unflatten(flat))]
+        return tuple(results) if len(results) > 1 else results[0]
+
+    def _run(self, *flat: Any) -> Any:
+        fields = list(flat)
+        for i in self.arguments.tensors:
+            if (x := flat[i]) is not None:
+                address = x.data_ptr()
+                misalignment = address % ALIGNMENT if address and not x.is_neg() else LAZY
+                fields[i] = x.dtype, x.shape, x.stride(), misalignment
+        device = flat[0].device
+        plan = _plan(self, gpu.describe(device.index), device, torch._C._get_deterministic_algorithms(), *fields)
+        for plans in recorders:
+            plans.append(plan)
+        if plan.program.actions is None:
+            plan.program.load(lambda: self._kernels_ahead(plan, flat))
+        results = plan.program.run(flat)
+        return tuple(results) if len(results) > 1 else results[0]
+
+    def _kernels_ahead(self, plan: Plan, flat: Sequence[Any]) -> list[Kernel]:
+        backward = plan.backward() if self.for_backward is not None and flat[self.for_backward] else None
+        return [] if backward is None else list(backward.program.kernels)
+
+    def _dispatched(self, keys: Any, *flat: Any) -> Any:
+        """A compiled graph's call has entered the dispatcher, but can skip the rest of it."""
+        tensors = [flat[i] for i in self.arguments.tensors if flat[i] is not None]
+        if _is_observed(tensors) or wants_gradient(tensors):
+            return self.general.call_boxed(keys, *flat)
+        return self._run(*flat)
+
+    def __call__(self, call: Any) -> Any:
+        flat = flatten(call)
+        tensors = [flat[i] for i in self.arguments.tensors if flat[i] is not None]
+        differentiates = wants_gradient(tensors)
+        if differentiates and self.for_backward is not None:
+            flat[self.for_backward] = True
+        if torch.compiler.is_compiling():
+            results = self.registered(*flat)
+        elif _is_observed(tensors):
+            _teach_flop_counters()
+            results = self.registered(*flat)
+        else:
+            results = self.with_autograd(*flat) if differentiates else self._run(*flat)
+        return self.results(results) if isinstance(results, Tensor) else self.results(*results)

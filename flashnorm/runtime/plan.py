@@ -1,0 +1,45 @@
+"""A call's plan. Execution, `explain` and the tests all read the same one."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import torch
+
+
+class Route(NamedTuple):
+    """What a planner decides, besides the program that it writes."""
+
+    name: str  # "resident", "streaming", "gemm", "cublas" or "row-wise"; with no operator, "composed" or "reference"
+    unfused: Mapping[str, str] = {}  # the norms and sums that take a pass of their own, and why
+
+
+class Plan(NamedTuple):
+    route: Route
+    program: Any = None  # a program.Program, unless PyTorch runs the whole call
+    backward: Callable[[], "Plan | None"] = lambda: None  # for contiguous gradients of all results
+
+    @property
+    def kernels(self) -> list[str]:
+        return [] if self.program is None else [kernel.name for kernel in self.program.kernels]
+
+
+recorders: list[list[Plan]] = []
+
+
+@contextlib.contextmanager
+def recording() -> Iterator[list[Plan]]:
+    """Collects the plans of the eager calls inside the block, from every thread."""
+    plans: list[Plan] = []
+    recorders.append(plans)
+    try:
+        yield plans
+    finally:
+        recorders[:] = [other for other in recorders if other is not plans]
+
+
+def note_unfused(route: str, reason: str) -> None:
+    """For a call whose route is decided before any operator."""
+    if not torch.compiler.is_compiling():
+        for plans in recorders:
+            plans.append(Plan(Route(route, {"norm": reason})))

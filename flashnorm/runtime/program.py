@@ -1,0 +1,227 @@
+"""A program is all that one pass does, worked out once: its allocations, its launches, and any calls of PyTorch's.
+
+It works on numbered buffers. The first are the operator's arguments.
+"""
+
+import math
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from flashnorm.runtime import cache, gpu
+from flashnorm.runtime.signature import Kernel, TensorType, rebuilt
+from flashnorm.runtime.views import ALIGNMENT, Aligned, Shape, View, padded
+
+Buffers = list[Any]
+Action = Callable[[Buffers, int], None]  # takes the stream too
+
+# Smaller scratch tensors share one allocation. A larger one has its own, which lasts only while it is in use.
+LARGEST_SHARED_BYTES = 2**22
+_NULL = torch.empty(0, device="cpu")
+
+
+class Launch(NamedTuple):
+    kernel: Kernel
+    views: list[View]
+    constants: list[int | float]
+
+    def action(self) -> Action:
+        import tvm_ffi  # noqa: PLC0415
+
+        function, constants = cache.load(self.kernel), tvm_ffi.Array(self.constants)
+        starts = [(view.buffer, view.offset) for view in self.views]
+        return lambda buffers, stream: function([buffers[i].data_ptr() + at for i, at in starts], constants, stream)
+
+
+def _tensor(buffers: Buffers, view: View) -> Tensor:
+    whole: Tensor = buffers[view.buffer]
+    if whole.dtype != view.dtype:
+        whole = whole.view(view.dtype)
+    if view.offset == 0 and whole.shape == view.shape and whole.stride() == view.strides:
+        return whole
+    return whole.as_strided(view.shape, view.strides, whole.storage_offset() + view.offset // view.dtype.itemsize)
+
+
+class TorchCall(NamedTuple):
+    function: Callable[..., object]
+    views: list[View]
+
+    def action(self) -> Action:
+        def run(buffers: Buffers, _: int) -> None:
+            self.function(*[_tensor(buffers, view) for view in self.views])
+
+        return run
+
+
+class Allocation(NamedTuple):
+    buffer: int
+    shape: Shape
+    zeroed: bool
+    device: torch.device
+
+    def action(self) -> Action:
+        buffer, sizes, strides, dtype, device = (
+            self.buffer,
+            self.shape.sizes,
+            self.shape.strides,
+            self.shape.dtype,
+            self.device,
+        )
+
+        def zeros(buffers: Buffers, _: int) -> None:
+            buffers[buffer] = torch.zeros(sizes, dtype=dtype, device=device)
+
+        def empty(buffers: Buffers, _: int) -> None:
+            buffers[buffer] = torch.empty_strided(sizes, strides, dtype=dtype, device=device)
+
+        return zeros if self.zeroed else empty
+
+
+class Release(NamedTuple):
+    buffer: int
+
+    def action(self) -> Action:
+        return lambda buffers, _: buffers.__setitem__(self.buffer, None)
+
+
+Step = Launch | TorchCall | Allocation | Release
+
+
+class Program:
+    def __init__(self, steps: list[Step], blank: Buffers, results: list[int | None], device: int) -> None:
+        self.steps, self.blank, self.results, self.device = steps, blank, results, device
+        self.actions: list[Action] | None = None
+
+    @property
+    def kernels(self) -> list[Kernel]:
+        return [step.kernel for step in self.steps if isinstance(step, Launch)]
+
+    def load(self, ahead: Callable[[], list[Kernel]]) -> None:
+        """`ahead` lists kernels that will be needed soon."""
+        if not all(map(cache.is_loaded, self.kernels)):
+            cache.start_compiling([*self.kernels, *ahead()])
+        self.actions = [step.action() for step in self.steps]
+
+    def run(self, arguments: Sequence[Any]) -> list[Tensor | None]:
+        if not gpu.is_current(self.device):
+            with torch.cuda.device(self.device):
+                return self.run(arguments)
+        buffers, stream = [*arguments, *self.blank], gpu.current_stream(self.device)
+        for action in self.actions:  # type: ignore[union-attr]
+            action(buffers, stream)
+        return [None if i is None else buffers[i] for i in self.results]
+
+
+class Builder:
+    """Writes a program. An input that a kernel cannot read in place is copied first."""
+
+    def __init__(self, card: gpu.Gpu, device: torch.device, arguments: int, deterministic: bool) -> None:
+        self.gpu, self.device, self.deterministic = card, device, deterministic
+        self._null = arguments  # the buffer of tensors that do not exist
+        self._allocations: dict[int, Allocation] = {}
+        self._workspaces: dict[bool, int] = {}  # by whether it is zeroed
+        self._copies: dict[View, View] = {}
+        self._steps: list[Launch | TorchCall] = []
+
+    def tensor(self, shape: Shape, *, zeroed: bool = False) -> View:
+        """With an allocation of its own."""
+        buffer = self._null + 1 + len(self._allocations)
+        self._allocations[buffer] = Allocation(buffer, shape, zeroed, self.device)
+        return View(buffer, shape.dtype, shape.sizes, shape.strides)
+
+    def scratch(self, sizes: tuple[int, ...], dtype: torch.dtype, *, zeroed: bool = False) -> View:
+        shape = Shape(sizes, dtype)
+        if shape.nbytes == 0:
+            return View(self._null, dtype, sizes, shape.strides)
+        if shape.nbytes > LARGEST_SHARED_BYTES:
+            return self.tensor(shape, zeroed=zeroed)
+        if zeroed not in self._workspaces:
+            self._workspaces[zeroed] = self.tensor(Shape((0,), torch.uint8), zeroed=zeroed).buffer
+        workspace = self._allocations[self._workspaces[zeroed]]
+        used = workspace.shape.nbytes
+        grown = Shape((used + padded(shape.nbytes),), torch.uint8)
+        self._allocations[workspace.buffer] = workspace._replace(shape=grown)
+        return View(workspace.buffer, dtype, sizes, shape.strides, offset=used)
+
+    def allocate(self, shape: Shape) -> View:
+        return self.scratch(shape.sizes, shape.dtype)
+
+    def scratch_like(self, x: View) -> View:
+        return self.scratch(x.shape, x.dtype)
+
+    def call(self, function: Callable[..., object], *views: View) -> None:
+        """`function` gets the views as tensors."""
+        self._steps.append(TorchCall(function, [x if x.numel() else self.tensor(Shape.like(x)) for x in views]))
+
+    def zero(self, views: Iterable[View | None]) -> None:
+        for view in views:
+            if view is not None and view.numel() > 0:
+                self.call(Tensor.zero_, view)
+
+    def copy(self, x: View) -> View:
+        if x not in self._copies:
+            self._copies[x] = self.scratch_like(x)
+            self.call(Tensor.copy_, self._copies[x], x)
+        return self._copies[x]
+
+    def contiguous(self, x: View, unit: int = 0) -> View:
+        flat = x.is_contiguous() and x.view(x.numel()).has_aligned_rows(unit or x.dtype.itemsize)
+        return x.view(*x.shape) if flat else self.copy(x)
+
+    def flattened(self, x: View) -> View:
+        """As a matrix, of any strides."""
+        matrix = x.as_matrix() or self.copy(x).as_matrix()
+        assert matrix is not None
+        return matrix
+
+    def _aligned(self, x: View, unit: int, fixed_width: bool) -> Aligned:
+        return Aligned(x if x.has_aligned_rows(unit) else self.copy(x), unit, fixed_width)
+
+    def rows(self, x: View | None) -> Aligned | None:
+        """Of a width that the kernel is compiled for. They start on 16-byte boundaries, or where contiguous rows do."""
+        return x and self._aligned(x, math.gcd(x.shape[-1] * x.dtype.itemsize, ALIGNMENT), fixed_width=True)
+
+    def matrix(self, x: View | None) -> Aligned | None:
+        """Of any width, with its leading dimensions merged."""
+        return x and self._aligned(self.flattened(x), ALIGNMENT, fixed_width=False)
+
+    def vector(self, x: View | None) -> View | None:
+        return x and self.contiguous(x).view(x.numel())
+
+    def launch(self, path: str, config: object, **arguments: Any) -> None:
+        """`path` is "module:Class", with {} for the GPU's generation. The keywords are those of its `__call__`."""
+        views: list[View] = []
+        constants: list[int | float] = []
+
+        def parameter(x: Any) -> Any:
+            if isinstance(x, View):
+                x = self._aligned(x, x.dtype.itemsize, fixed_width=False)
+            if isinstance(x, Aligned):
+                view = x.view
+                views.append(view)
+                constants.extend((*view.shape, *view.strides[:-1]))
+                return TensorType(view.dtype, view.dim(), view.shape[-1] if x.fixed_width else None, x.unit)
+            if isinstance(x, (tuple, list)):
+                return rebuilt(x, [parameter(item) for item in x])
+            if x is not None:
+                constants.append(x)
+            return None if x is None else type(x)
+
+        parameters = tuple([(keyword, parameter(x)) for keyword, x in arguments.items()])
+        module, _, name = path.format(self.gpu.generation).partition(":")
+        self._steps.append(Launch(Kernel(module, name, config, parameters, self.gpu.architecture), views, constants))
+
+    def finish(self, results: Iterable[View | None]) -> Program:
+        returned = [None if view is None else view.buffer for view in results]
+        last_use = {view.buffer: step for step in self._steps for view in step.views}
+        waiting, steps = dict(self._allocations), list[Step]()
+        for step in self._steps:
+            own = [buffer for buffer in dict.fromkeys(view.buffer for view in step.views) if buffer > self._null]
+            steps += [waiting.pop(buffer) for buffer in own if buffer in waiting]
+            steps.append(step)
+            if step is not self._steps[-1]:
+                steps += [Release(buffer) for buffer in own if last_use[buffer] is step and buffer not in returned]
+        steps += [waiting[buffer] for buffer in returned if buffer in waiting]
+        return Program(steps, [_NULL, *[None] * len(self._allocations)], returned, self.gpu.number)
