@@ -6,9 +6,8 @@ import copy
 import importlib.metadata
 import importlib.util
 import json
-import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -29,7 +28,7 @@ Inputs = dict[str, Any]
 class Case(NamedTuple):
     model: nn.Module
     inputs: Inputs
-    tokens: int
+    autocast: bool = False  # with fp32 weights
 
 
 def _tokens(rows: int, length: int) -> Tensor:
@@ -41,11 +40,32 @@ def qwen3_config(layers: int = 28) -> Any:
     return hf.Qwen3Config(**sizes, head_dim=128, num_hidden_layers=layers, tie_word_embeddings=True)
 
 
+def _language_model(model: nn.Module, rows: int, length: int) -> Case:
+    ids = _tokens(rows, length)
+    return Case(model, {"input_ids": ids, "labels": ids, "use_cache": False})
+
+
 def qwen3(rows: int = 8, layers: int = 28) -> Case:
-    """A mask of None for the layers keeps the compiled stock model on its fastest attention."""
-    ids, no_mask = _tokens(rows, 2048), {"full_attention": None}
-    inputs = {"input_ids": ids, "labels": ids, "attention_mask": no_mask, "use_cache": False}
-    return Case(hf.Qwen3ForCausalLM(qwen3_config(layers)), inputs, ids.numel())
+    return _language_model(hf.Qwen3ForCausalLM(qwen3_config(layers)), rows, 2048)
+
+
+def qwen3_lora(layers: int = 28) -> Case:
+    import peft  # noqa: PLC0415
+
+    case = qwen3(layers=layers)
+    return case._replace(model=peft.get_peft_model(case.model, peft.LoraConfig(r=16, target_modules="all-linear")))
+
+
+def llama(layers: int = 16) -> Case:
+    sizes = {"hidden_size": 2048, "intermediate_size": 8192, "num_attention_heads": 32, "num_key_value_heads": 8}
+    config = hf.LlamaConfig(**sizes, num_hidden_layers=layers, vocab_size=128256, tie_word_embeddings=True)
+    return _language_model(hf.LlamaForCausalLM(config), 8, 2048)
+
+
+def qwen3_8b(layers: int = 4) -> Case:
+    sizes = {"hidden_size": 4096, "intermediate_size": 12288, "num_attention_heads": 32, "num_key_value_heads": 8}
+    config = hf.Qwen3Config(**sizes, head_dim=128, num_hidden_layers=layers, vocab_size=32000)
+    return Case(hf.Qwen3Model(config), {"input_ids": _tokens(4, 4096), "use_cache": False})
 
 
 def bert(rows: int = 128, layers: int = 12, *, padded: bool = False) -> Case:
@@ -53,14 +73,12 @@ def bert(rows: int = 128, layers: int = 12, *, padded: bool = False) -> Case:
     inputs = {"input_ids": _tokens(rows, 512), "labels": torch.randint(2, (rows,))}
     if padded:
         inputs["attention_mask"] = (torch.arange(512) < torch.randint(128, 513, (rows, 1))).long()
-    return Case(hf.BertForSequenceClassification(config), inputs, rows * 512)
+    return Case(hf.BertForSequenceClassification(config), inputs)
 
 
 def vit(rows: int = 256, layers: int = 12) -> Case:
     inputs = {"pixel_values": torch.randn(rows, 3, 224, 224).bfloat16(), "labels": torch.randint(1000, (rows,))}
-    return Case(
-        hf.ViTForImageClassification(hf.ViTConfig(num_hidden_layers=layers, num_labels=1000)), inputs, rows * 197
-    )
+    return Case(hf.ViTForImageClassification(hf.ViTConfig(num_hidden_layers=layers, num_labels=1000)), inputs)
 
 
 class PffnStack(nn.Module):
@@ -88,11 +106,16 @@ class PffnStack(nn.Module):
 
 def pffn(rows: int = 384, layers: int = 8) -> Case:
     inputs = {"events": torch.randn(rows, 1024, 4, 128), "context": 0.1 * torch.randn(rows, 128, 512)}
-    return Case(PffnStack(layers), {name: x.bfloat16() for name, x in inputs.items()}, rows * 1024)
+    return Case(PffnStack(layers), {name: x.bfloat16() for name, x in inputs.items()})
 
 
 CASES: dict[str, Callable[..., Case]] = {
     "qwen3": qwen3,
+    "qwen3-autocast": lambda **size: qwen3(**size)._replace(autocast=True),
+    "qwen3-lora": qwen3_lora,
+    "qwen3-small": partial(qwen3, rows=2),
+    "llama": llama,
+    "qwen3-8b": qwen3_8b,
     "bert": bert,
     "bert-padded": partial(bert, padded=True),
     "vit": vit,
@@ -127,53 +150,53 @@ def with_liger(model: nn.Module) -> Callable[..., Any]:
     return call
 
 
+def compile_blocks(model: nn.Module) -> nn.Module:
+    """Each block and the loss on its own, as torchtitan and diffusers advise."""
+    if isinstance(model, PffnStack):
+        return compiled(model)
+    for module in model.modules():
+        if isinstance(module, hf.modeling_layers.GradientCheckpointingLayer):
+            module.compile(dynamic=False, fullgraph=True)
+        elif isinstance(module, (hf.Qwen3ForCausalLM, hf.LlamaForCausalLM)):
+            module.loss_function = compiled(module.loss_function)
+    return model
+
+
+STOCK, OURS = "Stock, compiled", "flashnorm, compiled"
 CONTENDERS: dict[str, Callable[[nn.Module], Callable[..., Any]]] = {
     "Stock, eager": lambda model: model,
-    "Stock, compiled": compiled,
+    STOCK: compile_blocks,
     "Liger, eager": with_liger,
     "flashnorm, eager": fuse,
-    "flashnorm, compiled": lambda model: compiled(fuse(model)),
+    OURS: lambda model: compile_blocks(fuse(model)),
 }
 
 
-@contextlib.contextmanager
-def no_idle_masks() -> Iterator[None]:
-    """Compiled, BERT and ViT make a mask even if given none, which sends them to PyTorch's slowest attention."""
-    with contextlib.ExitStack() as stack:
-        for source in (hf.BertModel, hf.ViTModel):
-            make = (module := sys.modules[source.__module__]).create_bidirectional_mask
-
-            def if_needed(make: Callable[..., Any] = make, **inputs: Any) -> Any:
-                return None if inputs["attention_mask"] is None else make(**inputs)
-
-            stack.enter_context(mock.patch.object(module, "create_bidirectional_mask", if_needed))
-        yield
-
-
 def training_step(case: Case, contender: str) -> timing.Step:
-    model = copy.deepcopy(case.model).bfloat16()
-    call, optimiser = CONTENDERS[contender](model), torch.optim.AdamW(model.parameters(), lr=1e-5, fused=True)
+    model = copy.deepcopy(case.model).to(torch.float32 if case.autocast else torch.bfloat16)
+    call, parameters = CONTENDERS[contender](model), [x for x in model.parameters() if x.requires_grad]
 
     def step() -> None:
-        call(**case.inputs)[0].backward()
-        optimiser.step()
-        optimiser.zero_grad()
+        with torch.autocast("cuda", torch.bfloat16, enabled=case.autocast):
+            result = call(**case.inputs)[0]
+        torch.autograd.grad(result if result.dim() == 0 else result.mean(), parameters)
 
     return step
 
 
-def measure_training(name: str, runs: int = 10) -> dict[str, dict[str, float]]:
+def measure_training(name: str, contenders: list[str]) -> dict[str, dict[str, float]]:
+    """On the default backend."""
     torch.compiler.reset()
     with torch.device("cuda"):
         case = CASES[name]()
     has_liger = name == "qwen3" and importlib.util.find_spec("liger_kernel") is not None
-    steps = {x: training_step(case, x) for x in CONTENDERS if has_liger or not x.startswith("Liger")}
-    with flashnorm.backend("fused"), no_idle_masks():
-        times = timing.side_by_side(steps, runs)
-        peaks = {contender: timing.peak_bytes(step) for contender, step in steps.items()}
+    steps = {x: training_step(case, x) for x in contenders if has_liger or not x.startswith("Liger")}
     return {
-        "Thousand tokens a second": {contender: 1e3 * case.tokens / time for contender, time in times.items()},
-        "Peak MiB": {contender: peak / 2**20 for contender, peak in peaks.items()},
+        "Wall clock, ms": {contender: time / 1e3 for contender, time in timing.wall_microseconds(steps).items()},
+        "Sum of the kernels, ms": {
+            contender: timing.kernel_microseconds(step) / 1e3 for contender, step in steps.items()
+        },
+        "Peak MiB": {contender: timing.peak_bytes(step) / 2**20 for contender, step in steps.items()},
     }
 
 
@@ -218,6 +241,7 @@ def tables(results: dict[str, Any]) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.models", description=__doc__)
     parser.add_argument("--only", action="append", choices=[*CASES, "generate"], help="may be repeated")
+    parser.add_argument("--compiled", action="store_true", help="leave out the eager contenders")
     parser.add_argument("--out", type=Path, default=Path("build/benchmark"), help="default: %(default)s")
     arguments = parser.parse_args()
     require_gpu()
@@ -228,7 +252,11 @@ def main() -> None:
     results: dict[str, Any] = {"gpu": torch.cuda.get_device_name(), "versions": versions}
     for name in arguments.only or [*CASES, "generate"]:
         torch.manual_seed(0)
-        results[name] = generation() if name == "generate" else measure_training(name)
+        results[name] = (
+            generation()
+            if name == "generate"
+            else measure_training(name, [STOCK, OURS] if arguments.compiled else [*CONTENDERS])
+        )
         print(name, results[name], flush=True)
         (arguments.out / "models.json").write_text(json.dumps(results, indent=1) + "\n")
     (arguments.out / "models.md").write_text(tables(results), encoding="utf-8")

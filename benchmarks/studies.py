@@ -5,18 +5,33 @@ from functools import partial
 from unittest import mock
 
 import torch
+import torch.nn.functional as F
 
 import flashnorm
-from benchmarks import linear, timing
+from benchmarks import attention, linear, timing
 from benchmarks.attention import LLM, POOLING, VIT, Shape, plain_norm_rope, softmax, tables
+from benchmarks.holding import holding
 from benchmarks.report import MODES
-from benchmarks.workload import EPS, OURS, compiled
+from benchmarks.workload import EPS, OURS, Workload, compiled, random_leaf
 from flashnorm.attention import streaming_grid as plan
 from flashnorm.attention.kernels.streaming.config import HEAD_DIMS
 from flashnorm.runtime import gpu, trust
 from flashnorm.runtime.operator import forget_plans
 
 Table = dict[str, dict[str, float]]
+_SHARING = (
+    "pffn-h2",
+    "pffn-h4",
+    "pffn-h8",
+    "vit",
+    "llm-4k",
+    "dit",
+    "pre-1024x1024",
+    "post-1024x1024",
+    "regrouped-1024x1024",
+    "pre-affine-768x2304",
+    "post-affine-4096x4096",
+)
 _BARE = {"flashnorm": "own bare: flashnorm", "flash-attn": "bare: flash-attn"}
 
 
@@ -113,22 +128,43 @@ def quack() -> Table:
 
 
 def host() -> Table:
-    short, long = softmax(VIT._replace(batch=1), everywhere=True), softmax(Shape(1, 640, 640, 2, 2), everywhere=False)
+    causal, short = softmax(Shape(1, 512, 512, 4, 4, causal=True), False), softmax(VIT._replace(batch=1), True)
+    x, weight, gamma = random_leaf(16384, 256), random_leaf(256, 256), random_leaf(256)
+    norm = flashnorm.Norm("rms", gamma)
+    layers = {
+        "`F.rms_norm`, then `F.linear`": lambda: F.linear(F.rms_norm(x, (256,), gamma, EPS), weight),
+        "`norm_linear`": lambda: flashnorm.norm_linear(x, weight, norm=norm),
+        "`linear_norm`": lambda: flashnorm.linear_norm(x, weight, norm=norm),
+    }
+    linears = Workload("", [x, weight, gamma], layers, x.shape, [x])
     calls = {
-        "flash-attn, no norms": (short, _BARE["flash-attn"]),
-        "Short keys, no norms": (short, _BARE["flashnorm"]),
-        "Short keys, four weighted norms": (short, OURS),
-        "Long keys, no norms": (long, _BARE["flashnorm"]),
-        "Long keys, QK-norm and RoPE": (long, OURS),
-        "`norm_linear`, weighted": (linear.pre(16384, 256, 256, 1, affine=True), OURS),
-        "`linear_norm`, weighted": (linear.post(16384, 256, 256, 1, affine=True), OURS),
+        "512 keys, causal: flash-attn": (causal, _BARE["flash-attn"]),
+        "512 keys, causal: no norms": (causal, _BARE["flashnorm"]),
+        "512 keys, causal: QK-norm and RoPE": (causal, OURS),
+        "256 keys: four weighted norms": (short, OURS),
+        **{label: (linears, label) for label in layers},
     }
-    return {
-        label: {
-            title: timing.host_microseconds(partial(getattr(workload, mode), name)) for mode, title in MODES.items()
-        }
-        for label, (workload, name) in calls.items()
+    times = {
+        title: timing.host_microseconds({label: partial(getattr(x, mode), name) for label, (x, name) in calls.items()})
+        for mode, title in MODES.items()
     }
+    return {label: {title: times[title][label] for title in times} for label in calls}
+
+
+def sharing() -> Table:
+    table: Table = {}
+    workloads = attention.WORKLOADS | linear.WORKLOADS
+    for name in _SHARING:
+        workload = workloads[name](1)
+        peer = next(contender for contender in workload.contenders if contender.startswith("bare"))
+        steps = {"flashnorm": partial(workload.train, OURS), "Bare": partial(workload.train, peer)}
+        table[name] = {f"{label}, alone": time for label, time in timing.side_by_side(steps, runs=10).items()}
+        for sms in (16, 32):
+            with holding(sms):
+                table[name] |= {
+                    f"{label}, {sms} held": time for label, time in timing.side_by_side(steps, runs=10).items()
+                }
+    return table
 
 
 # name: (title, the first column's heading, measurement)
@@ -142,5 +178,6 @@ STUDIES: dict[str, tuple[str, str, Callable[[], Table]]] = {
     "norm-rope": ("`norm_rope` forward, on 16,384 tokens", "Norm", norm_rope),
     "linear-routes": ("Fused, or cuBLAS and a row-wise kernel: the forward", "M, K and N", linear_routes),
     "quack": ("Beside quack's epilogues: the forward with RMSNorm", "K and N", quack),
+    "sharing": ("A training step beside a kernel that holds SMs", "Workload", sharing),
     "host": ("Host time of a warm call", "Call", host),
 }

@@ -1,7 +1,9 @@
 """Measuring GPU time, host time and memory."""
 
+import gc
 import statistics
 import time
+import timeit
 from collections.abc import Callable
 
 import torch
@@ -9,6 +11,10 @@ import torch
 Step = Callable[[], object]
 
 _SPIN_CYCLES = 4_000_000  # about 2 ms: long enough for the host to queue a whole training step
+
+
+def _rotated(names: list[str], turn: int) -> list[str]:
+    return names[turn % len(names) :] + names[: turn % len(names)]
 
 
 def side_by_side(steps: dict[str, Step], runs: int = 30) -> dict[str, float]:
@@ -21,12 +27,12 @@ def side_by_side(steps: dict[str, Step], runs: int = 30) -> dict[str, float]:
     names = [*steps]
     events = {name: [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in range(runs)] for name in names}
     for run in range(runs):
-        for name in names[run % len(names) :] + names[: run % len(names)]:
+        for name in _rotated(names, run):
             torch.cuda._sleep(_SPIN_CYCLES)
             events[name][run][0].record()
             steps[name]()
             events[name][run][1].record()
-    torch.cuda.synchronize()
+    torch.cuda.current_stream().synchronize()
     return {name: 1e3 * statistics.median(start.elapsed_time(end) for start, end in events[name]) for name in names}
 
 
@@ -34,16 +40,42 @@ def gpu_microseconds(step: Step, runs: int = 30) -> float:
     return side_by_side({"": step}, runs)[""]
 
 
-def host_microseconds(step: Step, calls: int = 100, rounds: int = 9) -> float:
-    """What one warm call costs the host, on inputs small enough that it never waits for the GPU."""
-    times = []
-    for _ in range(rounds):
-        torch.cuda.synchronize()
+def _in_turns(steps: dict[str, Step], rounds: int, seconds: Callable[[Step], float]) -> dict[str, float]:
+    times: dict[str, list[float]] = {name: [] for name in steps}
+    for step in [*steps.values()] * 3:
+        step()
+    for number in range(rounds):
+        for name in _rotated([*steps], number):
+            torch.cuda.synchronize()
+            times[name].append(seconds(steps[name]))
+    return {name: 1e6 * statistics.median(values) for name, values in times.items()}
+
+
+def host_microseconds(steps: dict[str, Step], calls: int = 40, rounds: int = 25) -> dict[str, float]:
+    """What one warm call costs the host. The calls are too few to fill the launch queue and wait for the GPU."""
+    return _in_turns(
+        steps, rounds, lambda step: timeit.timeit(step, "gc.enable()", number=calls, globals={"gc": gc}) / calls
+    )
+
+
+def wall_microseconds(steps: dict[str, Step], rounds: int = 9) -> dict[str, float]:
+    """From an idle GPU until the GPU is idle again."""
+
+    def seconds(step: Step) -> float:
         start = time.perf_counter()
-        for _ in range(calls):
-            step()
-        times.append((time.perf_counter() - start) / calls)
-    return 1e6 * statistics.median(times)
+        step()
+        torch.cuda.synchronize()
+        return time.perf_counter() - start
+
+    return _in_turns(steps, rounds, seconds)
+
+
+def kernel_microseconds(step: Step) -> float:
+    """The sum over one step's kernels, which is what the step would take with an ideal host."""
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        step()
+        torch.cuda.synchronize()
+    return sum(event.self_device_time_total for event in profile.key_averages())
 
 
 def peak_bytes(step: Step) -> int:

@@ -22,6 +22,7 @@ def stand_in_gpu(card=H100, launch=lambda step: lambda buffers, stream: None):
         mock.patch.object(torch.Tensor, "is_cpu", property(lambda x: False)),
         mock.patch.object(gpu, "describe", lambda index: card),
         mock.patch.object(gpu, "concurrent_ctas", lambda card, size: max(card.sms // size, 1) * size),
+        mock.patch.object(gpu, "available_sms", lambda card: card.sms),
         mock.patch.object(gpu, "is_current", lambda index: True),
         mock.patch.object(gpu, "current_stream", lambda index: 0),
         mock.patch.object(program.cache, "is_loaded", lambda kernel: True),

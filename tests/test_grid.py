@@ -1,23 +1,34 @@
 import random
 
 from flashnorm.attention import resident_grid as grid
+from flashnorm.attention.kernels.resident.config import Shares
+
+
+def count(shares):
+    early = shares.total // 2
+    assert early * shares.first_weight + (shares.total - early) * shares.second_weight < 4096
+    return shares.total
 
 
 def test_plans_are_launchable_and_within_their_memory_allowance():
     draw = random.Random(0)
     for _ in range(500):
         columns, sequences, tiles, max_splits = (int(2 ** draw.uniform(0, bits)) for bits in (8, 17, 12, 8))
-        assert 1 <= grid.forward_shares(columns, 132, tiles) <= min(tiles, 4095)
+        assert 1 <= count(grid.forward_shares(columns, 132, tiles)) <= tiles
         shares, splits = grid.backward_shares_and_splits(columns, 132, sequences, tiles, 2 * tiles, max_splits - 1)
-        assert 1 <= shares <= min(sequences, 4095)
+        assert 1 <= count(shares) <= sequences
         assert 1 <= splits <= max(max_splits - 1, 1)
 
 
-def test_a_large_batch_fills_one_wave_without_splitting():
-    assert grid.forward_shares(4, 120, 7000) == 30
-    assert grid.backward_shares_and_splits(4, 120, 768, 4, 8, 4) == (30, 1)
+def test_a_large_batch_takes_a_long_wave_and_a_short_one_without_splitting():
+    assert grid.forward_shares(4, 120, 7000) == Shares(60, 2, 1)
+    assert grid.backward_shares_and_splits(4, 120, 768, 4, 8, 4) == (Shares(60, 17, 9), 1)
+
+
+def test_a_small_batch_takes_one_wave():
+    assert grid.forward_shares(4, 120, 300) == Shares(30)
 
 
 def test_one_long_sequence_is_split_over_the_gpu():
     shares, splits = grid.backward_shares_and_splits(4, 132, 1, 800, 800, 800)
-    assert (shares, splits) == (1, 33)
+    assert (shares, splits) == (Shares(1), 33)

@@ -5,6 +5,7 @@ import torch
 
 import flashnorm
 from flashnorm.gemm import fused, heuristics
+from flashnorm.runtime import gpu
 from flashnorm.verify.checks import LINEAR_CHECKS, RACES, kernels_of
 from flashnorm.verify.linear_problems import LinearProblem
 from tests.linear_problems import LAYER, RMS, each_linear, routed
@@ -84,3 +85,11 @@ def test_the_ctas_that_share_a_row_always_run_together(sms):
             grid = heuristics.post_norm_grid(heuristics.post_norm_tiling(512, width, sms), 10**6, width, sms - 2)
             assert grid.clusters > 0
             assert grid.clusters % grid.columns == 0
+
+
+def test_a_green_context_gets_teams_that_fit_or_else_cublas(monkeypatch):
+    with stand_in_gpu(), routed(fused=True), monkeypatch.context() as green:
+        green.setattr(gpu, "available_sms", lambda card: 16)
+        narrow, wide = (plans_of(LinearProblem("linear_norm", 16384, 1024, (n,), LAYER))[0] for n in (1024, 8192))
+    assert narrow.kernels == ["PostNorm"]
+    assert "too wide" in wide.route.unfused["norm"]

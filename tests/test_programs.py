@@ -38,15 +38,23 @@ def test_examples(arguments, last_words):
     assert last_words in child.stdout.splitlines()[-1]
 
 
-@pytest.mark.parametrize("parallel", ["ddp", "fsdp"])
-def test_distributed_training(parallel):
-    """On one GPU rank, compiled, or else on two CPU ranks."""
+def torchrun(*program):
+    """On one GPU rank, or else on two CPU ranks."""
     with socket.create_server(("127.0.0.1", 0)) as free:
         address = "--master-addr=127.0.0.1", f"--master-port={free.getsockname()[1]}"
     launcher = "-m", "torch.distributed.run", f"--nproc-per-node={1 if torch.cuda.is_available() else 2}", *address
-    program = "examples/train_distributed.py", f"--parallel={parallel}", *["--compile"] * ON_HOPPER
     child = python(*launcher, *program, env=os.environ | {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"})
     assert child.returncode == 0, child.stdout + child.stderr
+    return child
+
+
+def test_dtensors():
+    assert "All agree" in torchrun("-m", "tests.sharded_program").stdout
+
+
+@pytest.mark.parametrize("parallel", ["ddp", "fsdp"])
+def test_distributed_training(parallel):
+    child = torchrun("examples/train_distributed.py", f"--parallel={parallel}", *["--compile"] * ON_HOPPER)
     assert child.stdout.count("2 layers: fused") == 6, child.stdout
     assert "curves agree" in child.stdout
 

@@ -5,10 +5,11 @@ import operator
 from torch import Tensor
 
 from flashnorm import reference
-from flashnorm.attention import composed, limits, op
+from flashnorm.attention import composed, limits, op, sharded
 from flashnorm.attention.checks import check_attention
 from flashnorm.runtime.backend import autocast_dtype, cast_for_autocast, choose_route, without_autocast
 from flashnorm.runtime.checks import check_floating
+from flashnorm.runtime.sharding import mesh_of
 from flashnorm.spec import AttentionOptions, Norm, Packing, Rope
 
 
@@ -95,6 +96,13 @@ def attend(q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions, packing: 
         check_floating("v", v)
         q, k, v = cast_for_autocast(q, dtype), cast_for_autocast(k, dtype), cast_for_autocast(v, dtype)
     check_attention(q, k, v, options, packing)
+    steps = options.q_norm, options.k_norm, options.v_norm, options.out_norm, options.q_rope, options.k_rope
+    if (mesh := mesh_of((q, k, v), *steps)) is not None:
+        return sharded.attend(_attend, mesh, q, k, v, options, packing)
+    return _attend(q, k, v, options, packing)
+
+
+def _attend(q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions, packing: Packing | None) -> Tensor:
     route = choose_route(q, lambda: limits.obstacle(q, k, options))
     if route == "fused" and limits.is_trusted(q.get_device(), k.shape[-3], operator.index(q.shape[-1]), packing):
         return op.attend(q, k, v, options, packing)

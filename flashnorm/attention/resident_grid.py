@@ -6,6 +6,8 @@ The choice depends on shapes alone, so a repeated call adds its numbers up in th
 import functools
 import math
 
+from flashnorm.attention.kernels.resident.config import Shares
+
 _MAX_WAVES = 4
 _SPLITS = (1, 2, 3, 4, 6, 8, 11, 16, 22, 33, 44, 66, 132)
 # In the time of one tile:
@@ -13,6 +15,8 @@ _CTA_START = 1.0
 _SEQUENCE_START = 1.0
 _SUM_LAUNCH = 1.0
 _SUM_PER_PART = 0.4
+# The shortest single wave that can afford a second start for each SM
+_FORWARD_TILES_FOR_TWO, _BACKWARD_TILES_FOR_TWO = 150, 40
 
 
 def _share_counts(columns: int, capacity: int, most: int) -> set[int]:
@@ -20,20 +24,30 @@ def _share_counts(columns: int, capacity: int, most: int) -> set[int]:
     return {max(1, min(waves * capacity // columns, most)) for waves in range(1, _MAX_WAVES + 1)}
 
 
+def _in_two_waves(shares: int, units: int) -> Shares:
+    """If another kernel holds some SMs, a single wave's late CTAs double its time. With two thirds of the work in a
+    first wave and the rest in a second, the other SMs do the second meanwhile. `units` of work cannot be cut."""
+    each = math.ceil(units / shares)
+    first = round(2 * each / 3)
+    return Shares(2 * shares, first, each - first) if each >= 3 and shares * each < 4096 else Shares(2 * shares, 2, 1)
+
+
 @functools.lru_cache(maxsize=4096)
-def forward_shares(columns: int, capacity: int, tiles: int) -> int:
+def forward_shares(columns: int, capacity: int, tiles: int) -> Shares:
     """`tiles` estimates the work of one column, and `capacity` is how many CTAs run at once."""
 
     def duration(shares: int) -> float:
         return math.ceil(columns * shares / capacity) * (tiles / shares + 4 * _CTA_START)
 
-    return min(sorted(_share_counts(columns, capacity, tiles)), key=duration)
+    shares = min(sorted(_share_counts(columns, capacity, tiles)), key=duration)
+    is_long_wave = columns * shares <= capacity and tiles >= shares * _FORWARD_TILES_FOR_TWO
+    return _in_two_waves(shares, tiles) if is_long_wave else Shares(shares)
 
 
 @functools.lru_cache(maxsize=4096)
 def backward_shares_and_splits(
     columns: int, capacity: int, sequences: int, mean_tiles: int, max_tiles: int, max_splits: int
-) -> tuple[int, int]:
+) -> tuple[Shares, int]:
     """Shares hold whole sequences. With few or uneven sequences, each is also split, and its dK and dV summed after."""
 
     def duration(plan: tuple[int, int]) -> float:
@@ -49,4 +63,7 @@ def backward_shares_and_splits(
         if splits <= max(max_splits, 1)
         for shares in sorted(_share_counts(columns * splits, capacity, sequences))
     ]
-    return min(plans, key=duration)
+    shares, splits = min(plans, key=duration)
+    is_long_wave = columns * shares <= capacity and sequences * mean_tiles >= shares * _BACKWARD_TILES_FOR_TWO
+    divides = splits == 1 and sequences >= 3 * shares
+    return _in_two_waves(shares, sequences) if is_long_wave and divides else Shares(shares), splits

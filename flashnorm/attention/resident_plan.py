@@ -86,7 +86,7 @@ def add_backward(
     )
     dk, dv = (operands.key_partials(build, call, x, splits, columns) for x in (gradients.k, gradients.v))
     parameters = sum(x is not None for x in call.parameters)
-    partials = build.scratch((shares * splits * BACKWARD_WARPS, columns, parameters, q.shape[-1]), torch.float32)
+    partials = build.scratch((shares.total * splits * BACKWARD_WARPS, columns, parameters, q.shape[-1]), torch.float32)
     build.launch(
         BACKWARD,
         config,

@@ -59,10 +59,10 @@ class Sequences(Invariant):
         rows = Int64(index) * Int64(self.rows) if self.boundaries is None else Int64(self._boundary(index))
         return rows + Int64(index) * overhead
 
-    def share_start(self, share: Int32, shares: Int32, overhead: int) -> Int64:
-        """The cost at which one of `shares` (under 4096) equal shares of the work begins."""
+    def share_start(self, before: Int32, whole: Int32, overhead: int) -> Int64:
+        """The cost at the fraction `before / whole` of the work, with `whole` under 4096."""
         # In fixed point: a 64-bit division is a subroutine call, which spills registers.
-        fraction = (cutlass.Uint32(share) << 20) // cutlass.Uint32(shares)
+        fraction = (cutlass.Uint32(before) << 20) // cutlass.Uint32(whole)
         return (self.cost_before(self.count, overhead) * Int64(fraction)) >> 20
 
     @cute.jit
@@ -79,9 +79,9 @@ class Sequences(Invariant):
             candidates = Int32(cutlass.min(step, candidates - skipped))
         return cute.arch.make_warp_uniform(low)
 
-    def nearest_start(self, share: Int32, shares: Int32, overhead: int) -> Int32:
+    def nearest_start(self, before: Int32, whole: Int32, overhead: int) -> Int32:
         """The first sequence of a share, for work that cannot split a sequence."""
-        cost = self.share_start(share, shares, overhead)
+        cost = self.share_start(before, whole, overhead)
         index = self.locate(cost, overhead)
         following = Int32(cutlass.min(index + 1, self.count))
         past_middle = 2 * cost > self.cost_before(index, overhead) + self.cost_before(following, overhead)

@@ -222,7 +222,7 @@ def signal_counter(counter: Int64) -> None:
 
 
 def poll(address: Int64, count: int, tag: Int32) -> list[Int32]:
-    """For a whole warp. Reads two or four words of global memory, once the lowest bit of each is `tag`."""
+    """For a whole warp. Reads one, two or four words of global memory, once the lowest bit of each is `tag`."""
     width, values = _vector(count, 0)
     compare = "".join(f"xor.b32 own, ${i}, ${count + 1}; or.b32 any, any, own; " for i in range(count))
     text = f"""{{ .reg .pred early; .reg .b32 own, any;

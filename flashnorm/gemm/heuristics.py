@@ -8,6 +8,7 @@ MOST_PARTS = 32  # tiles of a row that swap moments
 _COLUMNS = (256, 192, 128, 64)
 _BAND, _WEIGHT_BYTES_IN_L2 = 8, 16 * 2**20
 _DEEPEST_PREFETCH = 1024
+_FEWEST_TEAMS = 4
 
 
 class _Clustering(NamedTuple):
@@ -44,6 +45,8 @@ def post_norm_tiling(k: int, width: int, sms: int) -> Tiling:
     parts = -(-width // columns)
     chosen = next(x for x in _CLUSTERINGS if parts <= x.most_parts and k <= x.most_k)
     idles_many = not chosen.spans_row and sms % (chosen.cluster * parts) >= max(parts, sms // 16)
+    # A team runs whole or not at all, so beside another kernel a large one leaves many SMs idle too.
+    idles_many |= not chosen.spans_row and chosen.cluster * parts > max(sms // _FEWEST_TEAMS, 2)
     return Tiling(columns, 1 if idles_many else chosen.cluster, chosen.spans_row, prefetches=k <= _DEEPEST_PREFETCH)
 
 
@@ -87,10 +90,10 @@ def _cells(tiling: Tiling, rows: int, tiles: int) -> tuple[int, int]:
 def pre_norm_grid(tiling: Tiling, rows: int, k: int, widths: tuple[int, ...], ctas: int) -> Grid:
     height, columns = _cells(tiling, rows, sum([column_tiles(width, tiling) for width in widths]))
     band = _BAND if 2 * k * sum(widths) > _WEIGHT_BYTES_IN_L2 else 1
-    return Grid(min(ctas // tiling.cluster, height * columns), height, columns, band)
+    return Grid(min(ctas // tiling.cluster, height * columns), height, columns, band, queue=None)
 
 
 def post_norm_grid(tiling: Tiling, rows: int, width: int, ctas: int) -> Grid:
     """With whole rows of clusters, so that the CTAs that share a row reach it together."""
     height, columns = _cells(tiling, rows, column_tiles(width, tiling))
-    return Grid(min(ctas // tiling.cluster // columns, height) * columns, height, columns, band=1)
+    return Grid(min(ctas // tiling.cluster // columns, height) * columns, height, columns, band=1, queue=None)

@@ -1,15 +1,18 @@
 """The public linear functions. `x` is [..., K] and a weight is [N, K], as in `torch.nn.functional.linear`."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from flashnorm import reference
-from flashnorm.gemm import fused
+from flashnorm.gemm import fused, sharded
 from flashnorm.gemm.call import Layer
 from flashnorm.runtime import checks
 from flashnorm.runtime.backend import autocast_dtype, cast_for_autocast, choose_route, without_autocast
+from flashnorm.runtime.sharding import mesh_of
 from flashnorm.spec import Norm, as_bool, require_type
 
 
@@ -77,12 +80,10 @@ def norm_linear(
         if len(biases) != len(weight):
             raise ValueError(f"bias must have an entry for each of the {len(weight)} weights, got {len(biases)}")
         layers = [_checked_layer(f"[{i}]", weight[i], biases[i], x.shape[-1], x, dtype) for i in range(len(weight))]
-    results: Tensor | Sequence[Tensor]
-    if choose_route(x, lambda: fused.obstacle(x, x.shape[-1])) == "fused":
-        results, _ = fused.norm_linear(x, layers, norm)
-    else:
-        with without_autocast(x):
-            results = reference.norm_linear(x, [y.weight for y in layers], [y.bias for y in layers], norm=norm)
+    mesh = _mesh_of(x, layers, None, norm)
+    results = (
+        _norm_linear(x, layers, norm) if mesh is None else sharded.norm_linear(_norm_linear, mesh, x, layers, norm)
+    )
     return results[0] if isinstance(weight, Tensor) else tuple(results)
 
 
@@ -110,15 +111,7 @@ def linear_norm(
     )
     if late and residual is None:
         raise ValueError("residual must be a tensor when residual_after_norm is True, got None")
-    if choose_route(x, lambda: fused.obstacle(x, weight.shape[0])) == "fused":
-        results = fused.linear_norm(
-            x, layer, residual, norm, "linear_norm", residual_after_norm=late, returns_prenorm=return_prenorm
-        )
-        return (results.normalised, results.prenorm) if return_prenorm else results.normalised
-    with without_autocast(x):
-        return reference.linear_norm(
-            x, *layer, norm=norm, residual=residual, residual_after_norm=late, return_prenorm=return_prenorm
-        )
+    return _on_any_tensors(x, [layer], residual, norm, late, return_prenorm)
 
 
 def linear_norm_linear(
@@ -138,12 +131,42 @@ def linear_norm_linear(
     second = _checked_layer("2", weight2, bias2, weight1.shape[0], x, dtype)
     _check_norm(norm, weight1.shape[0], x)
     residual = _checked_residual(residual, weight1.shape[0], x, dtype)
-    return_prenorm = as_bool("return_prenorm", return_prenorm)
-    if choose_route(x, lambda: fused.obstacle(x, weight1.shape[0])) == "fused":
-        results = fused.linear_norm(
-            x, first, residual, norm, "linear_norm_linear", second=second, returns_prenorm=return_prenorm
-        )
-        return (results.out, results.prenorm) if return_prenorm else results.out
+    return _on_any_tensors(x, [first, second], residual, norm, False, as_bool("return_prenorm", return_prenorm))
+
+
+def _mesh_of(x: Tensor, layers: Sequence[Layer], residual: Tensor | None, norm: Norm) -> Any:
+    return mesh_of([x, residual, *[tensor for layer in layers for tensor in layer]], norm)
+
+
+def _on_any_tensors(
+    x: Tensor, layers: Sequence[Layer], residual: Tensor | None, norm: Norm, late: bool, return_prenorm: bool
+) -> Tensor | tuple[Tensor, Tensor]:
+    arguments, mesh = (x, layers, residual, norm, late, return_prenorm), _mesh_of(x, layers, residual, norm)
+    out, h = _linear_norm(*arguments) if mesh is None else sharded.linear_norm(_linear_norm, mesh, *arguments)
+    return (out, h) if return_prenorm and h is not None else out
+
+
+def _norm_linear(x: Tensor, layers: Sequence[Layer], norm: Norm) -> Sequence[Tensor]:
+    if choose_route(x, lambda: fused.obstacle(x, x.shape[-1])) == "fused":
+        return fused.norm_linear(x, layers, norm)[0]
     with without_autocast(x):
-        layers = first.weight, second.weight, first.bias, second.bias
-        return reference.linear_norm_linear(x, *layers, norm=norm, residual=residual, return_prenorm=return_prenorm)
+        return tuple(reference.norm_linear(x, [y.weight for y in layers], [y.bias for y in layers], norm=norm))
+
+
+def _linear_norm(
+    x: Tensor, layers: Sequence[Layer], residual: Tensor | None, norm: Norm, late: bool, return_prenorm: bool
+) -> tuple[Tensor, Tensor | None]:
+    """With any second layer after the norm. `late` puts the residual after the norm."""
+    first, second = layers[0], layers[1] if len(layers) == 2 else Layer()
+    if choose_route(x, lambda: fused.obstacle(x, first.weight.shape[0])) == "fused":
+        kernels = "linear_norm" if second.weight is None else "linear_norm_linear"
+        results = fused.linear_norm(
+            x, first, residual, norm, kernels, second=second, residual_after_norm=late, returns_prenorm=return_prenorm
+        )
+        return results.normalised if results.out is None else results.out, results.prenorm if return_prenorm else None
+    with without_autocast(x):
+        found = reference.linear_norm(
+            x, *first, norm=norm, residual=residual, residual_after_norm=late, return_prenorm=return_prenorm
+        )
+        out, h = found if isinstance(found, tuple) else (found, None)
+        return out if second.weight is None else F.linear(out, second.weight, second.bias), h

@@ -32,6 +32,10 @@ def _or_no_statistics(build: Builder, statistics: View | None) -> View:
     return statistics or build.scratch((1, 0), torch.float32)
 
 
+def _with_queue(build: Builder, grid: kernels.Grid) -> kernels.Grid:
+    return grid._replace(queue=build.scratch((grid.clusters, kernels.QUEUE_WORDS), torch.int32, zeroed=True))
+
+
 def _fold(build: Builder, layer: Layer, norm: NormFields) -> tuple[View, kernels.Terms]:
     """The weight to multiply by, and what the epilogue needs for each of its columns."""
     weight, bias = layer.weight, build.vector(layer.bias)
@@ -79,7 +83,7 @@ def add_pre_norm(
         layers=list(map(kernels.PreNormLayer, weights, map(build.matrix, outs), terms)),
         statistics=_or_no_statistics(build, statistics),
         eps=norm.eps,
-        grid=heuristics.pre_norm_grid(tiling, count_tokens(x, 1), k, widths, ctas),
+        grid=_with_queue(build, heuristics.pre_norm_grid(tiling, count_tokens(x, 1), k, widths, ctas)),
     )
 
 
@@ -104,6 +108,8 @@ class _GemmWithEpilogue:
         settings: kernels.Settings | None = None,
     ) -> None:
         build, words = self.build, self.ctas * self.epilogue_warps * _EXCHANGE_WORDS
+        if kernels.exchanges_in_memory(config):
+            build.needs_whole_team = True
         build.launch(
             path,
             config,
@@ -115,7 +121,7 @@ class _GemmWithEpilogue:
             exchange_buffer=build.scratch((words,), torch.int32, zeroed=True)
             if kernels.exchanges_in_memory(config)
             else None,
-            grid=self.grid,
+            grid=_with_queue(build, self.grid),
         )
 
 
@@ -164,9 +170,7 @@ def add_gradient(build: Builder, call: GradientCall, gradients: Gradients) -> No
         residual_after_norm=call.upstream is not None,
         writes_normalised=call.rebuilds_normalised,
     )
-    count = (
-        gemm.grid.clusters * gemm.tiling.cluster // kernels.column_tiles(gemm.width, gemm.tiling) * gemm.epilogue_warps
-    )
+    count = gemm.grid.rows * (1 if gemm.tiling.spans_row else gemm.tiling.cluster) * gemm.epilogue_warps
     partials = build.scratch((len(norm.parameters), count, gemm.width), torch.float32)
     matrices = map(build.matrix, (call.x, residual, gradients.x, gradients.normalised))
     gemm.launch(

@@ -6,6 +6,7 @@ from flashnorm import reference
 from flashnorm.rowwise import limits, op
 from flashnorm.runtime import checks
 from flashnorm.runtime.backend import choose_route
+from flashnorm.runtime.sharding import Shards, mesh_of, own_dimensions, sharded_dimensions
 from flashnorm.spec import Norm, Rope
 
 
@@ -16,6 +17,18 @@ def norm_rope(x: Tensor, norm: Norm | None = None, rope: Rope | None = None) -> 
         raise ValueError(f"x must have shape [B, S, H, D] or [T, H, D] with H and D at least 1, got {list(x.shape)}")
     checks.check_head_norm("norm", norm, "x", x)
     checks.check_rope("rope", rope, "x", x)
+    if (mesh := mesh_of([x], norm, rope)) is None:
+        return _norm_rope(x, norm, rope)
+    heads, axes = x.dim() - 2, sharded_dimensions(x, mesh)
+    splits_heads = x.shape[-2] % Shards(mesh, axes).ranks_along(heads) == 0 and not (
+        norm is not None and norm.across_heads
+    )
+    shards = Shards(mesh, [axis if axis is not None and axis < heads + splits_heads else None for axis in axes])
+    out = _norm_rope(shards.local(x, own_dimensions(x)), shards.norm(norm, heads), shards.rope(rope, x.dim()))
+    return shards.whole(out, own_dimensions(x), x.shape)
+
+
+def _norm_rope(x: Tensor, norm: Norm | None, rope: Rope | None) -> Tensor:
     if choose_route(x, lambda: limits.common_obstacle(x) or limits.width_obstacle(x, norm, rope)) != "fused":
         return reference.norm_rope(x, norm, rope)
     return x if norm is None and rope is None else op.norm_rope(x, norm, rope)

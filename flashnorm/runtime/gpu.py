@@ -88,6 +88,16 @@ def _checked(function: Callable[..., Any], *arguments: Any) -> Any:
     return results[0] if results else None
 
 
+def available_sms(gpu: Gpu) -> int:
+    """Those of the current stream's context, which are fewer than the GPU's if it is a green one."""
+    driver = _driver()
+    failed, context = driver.cuStreamGetCtx(current_stream(gpu.number))
+    if failed:  # the default stream, in a thread that has no context yet and will get the primary one
+        return gpu.sms
+    kind = driver.CUdevResourceType.CU_DEV_RESOURCE_TYPE_SM
+    return int(_checked(driver.cuCtxGetDevResource, context, kind).sm.smCount)
+
+
 @functools.cache
 def concurrent_ctas(gpu: Gpu, cluster: int) -> int:
     """How many CTAs that each fill an SM run at once. A cluster cannot span two GPCs, so some SMs idle."""

@@ -145,8 +145,11 @@ class Operator:
                 address = x.data_ptr()
                 misalignment = address % ALIGNMENT if address and not x.is_neg() else LAZY
                 fields[i] = x.dtype, x.shape, x.stride(), misalignment
-        device = flat[0].device
-        plan = _plan(self, gpu.describe(device.index), device, torch._C._get_deterministic_algorithms(), *fields)
+        device, deterministic = flat[0].device, torch._C._get_deterministic_algorithms()
+        card = gpu.describe(device.index)
+        plan = _plan(self, card, device, deterministic, *fields)
+        if plan.program.needs_whole_team and (sms := gpu.available_sms(card)) < card.sms:
+            plan = _plan(self, card._replace(sms=sms), device, deterministic, *fields)
         for plans in recorders:
             plans.append(plan)
         if plan.program.actions is None:

@@ -46,6 +46,21 @@ def test_the_rule_holds_with_the_same_bits_in_any_order(problem):
     assert_identical(run_emulated(problem, on_few_sms(problem, 1))[0], results)
 
 
+@pytest.mark.parametrize("family", ["rms-shared", pytest.param("regrouped-affine", marks=pytest.mark.sweep), "post"])
+def test_the_same_bits_while_another_kernel_holds_most_sms(family):
+    """One team runs at a time, beside part of the next."""
+    problem = replace(LINEAR_FAMILIES[family], rows=650)
+    settings = on_few_sms(problem, 0)
+    held = settings._replace(held=settings.sms // 2 - 1)
+    assert_identical(run_emulated(problem, held)[0], run_emulated(problem, settings)[0])
+
+
+@pytest.mark.sweep
+def test_more_tiles_than_the_schedules_rings_hold():
+    problem = LinearProblem("norm_linear", 128 * 2 * 35, 64, (64,), RMS)
+    assert_passed(emulated_verdicts(problem, Settings(1, sms=4, held=2)))
+
+
 @pytest.mark.parametrize("trouble", TROUBLES)
 @pytest.mark.parametrize(
     "family", [name if name == "layer-pre" else pytest.param(name, marks=pytest.mark.sweep) for name in LINEAR_FAMILIES]

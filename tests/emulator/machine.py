@@ -30,6 +30,7 @@ class Settings(NamedTuple):
     seed: int = 0
     sms: int = 8  # so many CTAs run at once
     patience: int = 5_000_000  # instructions of one warp
+    held: int = 0  # SMs that another kernel holds throughout
 
 
 def _points(sizes):
@@ -105,7 +106,7 @@ class Gpu:
         self.parameters, self.memory = Parameters(launch.parameters), Global(extents)
         self.clusters = tuple(blocks // size for blocks, size in zip(launch.grid, launch.cluster, strict=True))
         self.unstarted = deque(_points(self.clusters))
-        self._room = max(settings.sms // math.prod(launch.cluster), 1)
+        self._room = max((settings.sms - settings.held) // math.prod(launch.cluster), 1)
         self._random = random.Random(settings.seed)
         # The chances, at each turn, that asynchronous work completes before it must, and that a warp changes place.
         self._eagerness, self._churn = (0.0, 0.02, 0.3)[settings.seed % 3], (0.02, 0.3)[settings.seed % 2]

@@ -9,10 +9,11 @@ import torch
 import flashnorm
 from flashnorm.runtime import backend as routes
 from flashnorm.runtime import trust
+from flashnorm.runtime.plan import recording
 from flashnorm.verify import accuracy, runner
 from flashnorm.verify.checks import CHECKS, RACES
 from flashnorm.verify.problems import Problem, RandomNorm, everywhere
-from tests.problems import OurOperators, assert_passed, each
+from tests.problems import assert_passed, each
 
 NORMS = everywhere(RandomNorm("rms", weight=True))
 
@@ -61,12 +62,9 @@ def test_the_composed_route_compiles_without_a_graph_break():
 )
 def test_the_route_of_an_unverified_blackwell(problem):
     tensors = problem.tensors("cuda")
-    with trust.withheld(), OurOperators() as recorded:
+    with trust.withheld(), recording() as plans:
         results = problem.run(flashnorm, tensors)
-    assert {operator.name() for operator, _ in recorded.calls} == {
-        "flashnorm::norm_rope",
-        "flashnorm::norm_rope_backward",
-    }
+    assert {plan.route.name for plan in plans} == {"row-wise"}
     assert_passed(accuracy.judge(problem, tensors, results))
 
 

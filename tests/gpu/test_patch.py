@@ -1,6 +1,7 @@
 """Every family, built from its config, against the stock model."""
 
 import copy
+import re
 
 import pytest
 import torch
@@ -53,11 +54,17 @@ def test_short_padded_rows_in_fp16(family):
 @each_family
 def test_our_kernels_are_in_the_profile_and_no_norm_of_pytorchs(family):
     patched, inputs = on_gpu(family)[1], batch(family, "both", TOKENS, "cuda")
-    assert own_code(patched, inputs) == {}
+    assert own_code(patched, inputs).keys() == ({"qk norm and rope"} if family == "OLMo 2" else set())
     step(patched, inputs)
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+    with torch.profiler.profile() as profile:
         step(patched, inputs)
-    names = " ".join(event.name for event in profile.events())
+    events = [event.name for event in profile.events()]
+    # An eager RMSNorm has one rsqrt. Only the norms outside the layers may be PyTorch's.
+    outside = sum(
+        "Norm" in type(module).__name__ and not re.search(r"\.\d+\.", name) for name, module in patched.named_modules()
+    )
+    assert events.count("aten::rsqrt") + events.count("aten::native_layer_norm") == outside
+    names = " ".join(events)
     attention = "resident" if family == "ViT" else "streaming"
     for kernel in (f"{attention}_forward", f"{attention}_backward", "post_norm"):
         assert kernel in names

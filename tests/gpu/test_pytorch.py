@@ -11,6 +11,7 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 import flashnorm
+from flashnorm.verify import accuracy
 from flashnorm.verify.problems import pffn
 from tests.problems import (
     FAMILIES,
@@ -148,14 +149,15 @@ def test_torch_compile_with_changing_lengths(family):
     problem = FAMILIES[family]
     torch.compiler.reset()
     compiled = torch.compile(problem.call, fullgraph=True)
-    for step, (queries, keys) in enumerate([(200, 100), (77, 60), (333, 128), (500, 31)]):
+    for step, (queries, keys) in enumerate([(200, 100), (77, 60), (333, 128), (500, 31), (400, 700)]):
         lengths = (queries, keys) if family.endswith("dense") else ((queries, 9), (keys, 20))
         shaped = replace(problem, queries=lengths[0], keys=lengths[1])
         tensors = shaped.tensors("cuda")
         leaves = leaves_of(tensors)
-        with torch.compiler.set_stance("fail_on_recompile" if step == 3 else "default"):
+        with torch.compiler.set_stance("fail_on_recompile" if step >= 3 else "default"):
             out = compiled(flashnorm, tensors | leaves, shaped.packing("cuda"))
-        assert_identical(results_of(out, leaves, tensors["upstream"]), shaped.run(flashnorm, tensors))
+        with accuracy.poisoned_allocations():  # for the order of dq's sum
+            assert_identical(results_of(out, leaves, tensors["upstream"]), shaped.run(flashnorm, tensors))
 
 
 @each_family
@@ -172,7 +174,8 @@ def test_opcheck(problem):
             else x
             for x, table in zip(arguments, constant, strict=True)
         ]
-        assert set(torch.library.opcheck(operator, tuple(fresh)).values()) == {"SUCCESS"}
+        with accuracy.poisoned_allocations():  # so that the padding in the saved bytes is equal too
+            assert set(torch.library.opcheck(operator, tuple(fresh)).values()) == {"SUCCESS"}
 
 
 @pytest.mark.parametrize("affine", [False, True])

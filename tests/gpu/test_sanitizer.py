@@ -11,7 +11,10 @@ import pytest
 import torch
 
 import flashnorm
-from tests.linear_problems import LINEAR_FAMILIES, routed
+from flashnorm.runtime import program
+from flashnorm.verify.linear_problems import BranchesProblem
+from flashnorm.verify.problems import Problem, everywhere, qk_norm
+from tests.linear_problems import LINEAR_FAMILIES, RMS, routed
 from tests.problems import FAMILIES
 
 
@@ -27,24 +30,38 @@ def on_cpu(product):
 def without_cublas():
     """Its kernels crash racecheck."""
     with (
-        mock.patch.object(torch.Tensor, "__matmul__", on_cpu(torch.mm)),
         mock.patch.object(torch, "mm", on_cpu(torch.mm)),
         mock.patch.object(torch, "addmm", on_cpu(torch.addmm)),
     ):
         yield
 
 
+CAUSAL, LONG = {"causal": True}, ((200, 1, 300), (300, 0, 280))
+PROBLEMS = (
+    FAMILIES
+    | LINEAR_FAMILIES
+    | {
+        "streaming-64-dense": qk_norm(2, 300, 300, head_dim=64, batch=1, group=2, options=CAUSAL),
+        "streaming-64-packed": Problem(2, 64, *LONG, norms=everywhere(RMS)),
+        "streaming-128-dense": qk_norm(2, 1000, 130, batch=1),
+        "streaming-128-packed": qk_norm(2, *LONG, group=2, options=CAUSAL),
+        "branches": BranchesProblem("linear_norm_linear", 300, 264, (264, 72), RMS, bias=True),
+    }
+)
+
+
 def run_kernels(family):
-    problem = (FAMILIES | LINEAR_FAMILIES)[family]
+    problem = PROBLEMS[family]
     # Autograd's thread could still be freeing tensors when the process exits, and abort it.
     one_thread = torch.autograd.set_multithreading_enabled(False)
-    with flashnorm.backend("fused"), routed(fused=True), without_cublas(), one_thread:
+    own_edges = mock.patch.object(program, "LARGEST_SHARED_BYTES", 0)
+    with flashnorm.backend("fused"), routed(fused=True), without_cublas(), one_thread, own_edges:
         problem.run(flashnorm, problem.tensors("cuda"))
     torch.cuda.synchronize()
 
 
 def run_with_nonsense_boundaries(family):
-    problem = FAMILIES[family]
+    problem = PROBLEMS[family]
     cu_seqlens = torch.tensor([9, -5, 2**31 - 1, 200, 10**6, 0], dtype=torch.int32, device="cuda")
     with flashnorm.backend("fused"):
         problem.run(flashnorm, problem.tensors("cuda"), (cu_seqlens, cu_seqlens, 300, 128))
@@ -55,7 +72,10 @@ GROUPS = {
     "resident": ["softmax-packed", "wide-packed", "rope-dense"],
     "cluster": ["pffn-packed", "pffn-dense"],
     "streaming": ["streaming-packed", "streaming-gdpa-dense"],
+    "streaming-64": ["streaming-64-dense", "streaming-64-packed"],
+    "streaming-128": ["streaming-128-dense", "streaming-128-packed"],
     "linear": list(LINEAR_FAMILIES),
+    "branches": ["branches"],
 }
 
 
@@ -70,9 +90,9 @@ def test_compute_sanitizer_is_clean(tool, group):
     calls = [f"run_kernels({family!r})" for family in families]
     if tool == "memcheck":
         calls += [f"run_with_nonsense_boundaries({family!r})" for family in families if "packed" in family]
-    program = "; ".join(["from tests.gpu.test_sanitizer import *", *calls])
+    script = "; ".join(["from tests.gpu.test_sanitizer import *", *calls])
     command = ["compute-sanitizer", "--tool", tool, "--report-api-errors", "no", "--error-exitcode", "1"]
-    command += ["--print-limit", "8", "--kernel-name", "kns=flashnorm", sys.executable, "-c", program]
+    command += ["--print-limit", "8", "--kernel-name", "kns=flashnorm", sys.executable, "-c", script]
     # Without PyTorch's pool, each tensor is an allocation whose edges the tool knows.
     environment = os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
     child = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)

@@ -8,6 +8,7 @@ from flashnorm.device.config import Array, Float, Int, NormConfig
 
 TILE_M, TILE_K = 128, 64
 STRIPS = MMA_WARPS = 8  # of 16 rows in a tile; on Hopper, each has a warp that multiplies
+QUEUE_WORDS = 32
 EPILOGUE_WARPS = {"sm90": 3, "sm100": 8}
 
 
@@ -97,6 +98,7 @@ class Grid(NamedTuple):
     rows: Int
     columns: Int
     band: Int
+    queue: Array  # zeroed int32 [cluster, QUEUE_WORDS]: see `schedule.py`
 
 
 class Settings(NamedTuple):

@@ -55,7 +55,7 @@ class Epilogue(Invariant):
             for j in self.columns.fragments:
                 self.held.write(j, source.read(j))
 
-    def finish(self, part: Int32) -> None:
+    def finish_tile(self, part: Int32) -> None:
         pass
 
 
@@ -236,6 +236,6 @@ class GradientEpilogue(EpilogueWithNorm):
             held.write(j, ahead.read(j))
         strip.release()
 
-    def finish(self, part: Int32) -> None:
+    def finish_tile(self, part: Int32) -> None:
         for index, sums in enumerate(sums for sums in self.sums if sums is not None):
-            sums.write(self.mSums[index, part, None])
+            sums.flush(self.mSums[index, part, None])

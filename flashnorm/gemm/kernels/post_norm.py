@@ -1,7 +1,8 @@
 """A product whose rows go through a norm, or through a norm's backward: what both architectures share.
 
 The tile is rounded into shared memory, and epilogue warps take it from there in strips, beside the next tile's MMAs. A
-CTA keeps its columns for life. The CTAs that share a row are a cluster, or else meet in global memory.
+CTA keeps its columns for life. The CTAs that share a row are a cluster, or else meet in global memory. Those are
+neighbours in the grid, and CTAs start in order. So they all get an SM once the teams before them are through.
 """
 
 from collections.abc import Iterable, Sequence
@@ -29,12 +30,12 @@ from flashnorm.gemm.kernels.config import (
     EpilogueTensors,
     Grid,
     Settings,
-    column_tiles,
+    exchanges_in_memory,
     sharers,
 )
 from flashnorm.gemm.kernels.epilogues import Strip
 from flashnorm.gemm.kernels.pipeline import MOST_STAGES, Operands
-from flashnorm.gemm.kernels.schedule import Schedule, launch_shape
+from flashnorm.gemm.kernels.schedule import ColumnSchedule, launch_shape
 
 
 class PostNormKernel:
@@ -59,9 +60,7 @@ class PostNormKernel:
         """The product is the sum over `a` and `b`, plus the bias. `exchange_buffer` is zeroed memory for the exchange."""
         operands = tuple(map(Operands.describe, [self.config.gemm] * len(a), a, b))
         self.post_norm(operands, bias, tensors, settings, exchange_buffer, grid).launch(
-            **launch_shape(grid, self.tiling, 12),
-            cooperative=exchange_buffer is not None,  # a CTA may wait for one of another cluster
-            stream=stream,
+            **launch_shape(grid, self.tiling, 12), stream=stream
         )
 
     @cute.kernel
@@ -94,17 +93,10 @@ class PostNormCta(Invariant):
         grid: Grid,
     ) -> None:
         self.config, self.tiling, self.operands = kernel.config, kernel.tiling, operands
-        self.mBias, self.tensors, self.exchange_buffer, self.schedule = (
-            mBias,
-            tensors,
-            exchange_buffer,
-            Schedule(grid, self.tiling),
-        )
-        self.parts, columns = sharers(self.config), self.tiling.columns
-        self.first_row, tile = self.schedule.coord(Int32(0))
-        self.row_step = grid.clusters * self.tiling.cluster // column_tiles(self.config.width, self.tiling) * TILE_M
-        self.columns = strips.Columns(self.config.width, columns, tile)
-
+        self.mBias, self.tensors, self.exchange_buffer = mBias, tensors, exchange_buffer
+        self.schedule = ColumnSchedule(grid, self.tiling, row_is_a_team=exchanges_in_memory(self.config))
+        self.parts = sharers(self.config)
+        self.columns = strips.Columns(self.config.width, self.tiling.columns, self.schedule.column_tile)
         self.settings, self.make_epilogue = settings, kernel.epilogue
         self.warp = cute.arch.make_warp_uniform(cute.arch.warp_idx())
         self.allocate(cutlass.memory.SmemAllocator(), most_stages(self.allocate, MOST_STAGES))
@@ -117,6 +109,7 @@ class PostNormCta(Invariant):
         self.bias = None if self.mBias is None else StagedChannels.allocate(smem, columns)
         self.epilogue = self.make_epilogue(self.config, self.settings, self.columns, smem)
         self.exchange = ClusterExchange(smem, self.epilogue_warps, self.parts) if in_cluster else None
+        self.schedule.allocate(smem)
 
     def make_mainloop(self, smem: cutlass.memory.SmemAllocator, stages: int) -> Any:
         raise NotImplementedError
@@ -127,12 +120,15 @@ class PostNormCta(Invariant):
     def release_strip(self, use: Int32) -> None:
         raise NotImplementedError
 
-    def exchange_barriers(self) -> list[Barriers]:
-        return [] if self.exchange is None else [self.exchange.arrived, self.exchange.consumed]
+    def shared_barriers(self) -> list[Barriers]:
+        exchange = [] if self.exchange is None else [self.exchange.arrived, self.exchange.consumed]
+        return [self.schedule.published, *exchange]
 
-    def stage_bias(self) -> None:
+    def start(self) -> None:
+        """Before the CTA's first barrier."""
         if (bias := self.bias) is not None:
             when(self.warp == 1, lambda: bias.stage_stretch(self.mBias, self.columns.first))
+        when(self.warp == 11, self.schedule.draw_second_cell)
 
     def stage_strip(self, strip: Int32, fragments: Iterable[Fragment]) -> None:
         rows = self.sOut.warp_rows(strip)
@@ -144,24 +140,14 @@ class PostNormCta(Invariant):
     def steps(self) -> Int32:
         return sum((operands.steps for operands in self.operands), Int32(0))
 
-    def row(self, number: Int32) -> Int32:
-        return self.first_row + number * self.row_step
-
-    def load(self, number: Int32) -> None:
-        use, row = number * self.steps(), self.row(number)
-        fetches = (self.columns.first == 0) & (number + 1 < self.schedule.count())  # for all that share the row
-        ahead = ptx.select(fetches, row + self.row_step, -1, Int32) if self.tiling.prefetches else None
+    def load(self, number: Int32, cell: Int32) -> None:
+        # Cells are drawn in order, so some team will take this one next. One CTA fetches for all that share its row.
+        use, following = number * self.steps(), cell + self.schedule.teams
+        fetches = (self.columns.first == 0) & (following < self.schedule.cells)
+        ahead = ptx.select(fetches, self.schedule.first_row(following), -1, Int32) if self.tiling.prefetches else None
         for operands in self.operands:
-            self.mainloop.load(operands, row, self.columns.first, use, ahead)
+            self.mainloop.load(operands, self.schedule.first_row(cell), self.columns.first, use, ahead)
             use += operands.steps
-
-    def strip_row(self, use: Int32) -> Int32:
-        number, strip = ptx.divide(use, STRIPS)
-        return self.row(number) + strip * WARP_ROWS
-
-    def partial(self) -> Int32:
-        """The warp's number among those with the same columns."""
-        return ptx.divide(self.first_row, TILE_M)[0] * self.epilogue_warps + self.epilogue_warp
 
     def peers(self, use: Int32) -> Peers:
         index = ptx.divide(use, self.epilogue_warps)[0]
@@ -169,22 +155,40 @@ class PostNormCta(Invariant):
             return Round(self.exchange, self.epilogue_warp, index)
         assert self.exchange_buffer is not None
         rank = ptx.divide(self.columns.first, self.columns.count)[0]
-        return MemoryRound(Int64(self.exchange_buffer.iterator.toint()), self.partial(), self.parts, rank, index)
+        group = (self.schedule.first_cell * self.tiling.cluster + self.schedule.rank) * self.epilogue_warps
+        return MemoryRound(
+            Int64(self.exchange_buffer.iterator.toint()), group + self.epilogue_warp, self.parts, rank, index
+        )
 
-    def strip(self, use: Int32) -> Strip:
+    def strip(self, use: Int32, row: Int32, next_tile_row: Int32) -> Strip:
+        """`row` is the tile's first."""
+        index = ptx.divide(use, STRIPS)[1]
+        following = index + self.epilogue_warps
         return Strip(
-            self.strip_row(use),
-            self.strip_row(use + self.epilogue_warps),
+            row + index * WARP_ROWS,
+            ptx.select(following < STRIPS, row, next_tile_row - TILE_M, Int32) + following * WARP_ROWS,
             peers=None if self.parts == 1 else strips.StripPeers(self.peers(use)),
             wait=lambda: self.wait_for_strip(use),
-            read=lambda j, zero: strips.read_staged(self.sOut, ptx.divide(use, STRIPS)[1], j, zero),
-            write=lambda j, words: strips.write_staged(self.sOut, ptx.divide(use, STRIPS)[1], j, words),
+            read=lambda j, zero: strips.read_staged(self.sOut, index, j, zero),
+            write=lambda j, words: strips.write_staged(self.sOut, index, j, words),
             release=lambda: self.release_strip(use),
         )
 
     @cute.jit
     def finish_strips(self) -> None:
-        self.epilogue.start(self.config, self.tensors, self.strip_row(self.epilogue_warp))
-        for use in cutlass.range(self.epilogue_warp, self.schedule.count() * STRIPS, self.epilogue_warps, unroll=1):
-            self.epilogue.run(self.strip(use))
-        self.epilogue.finish(self.partial())
+        warps = self.epilogue_warps
+        use, cell = Int32(self.epilogue_warp), Int32(self.schedule.first_cell)
+        self.epilogue.start(self.config, self.tensors, self.schedule.first_row(cell) + use * WARP_ROWS)
+        while cell < self.schedule.cells:
+            number = ptx.divide(use, STRIPS)[0]
+            following = self.schedule.wait_for_cell(number + 1)
+            while use < (number + 1) * STRIPS:
+                self.epilogue.run(self.strip(use, self.schedule.first_row(cell), self.schedule.first_row(following)))
+                use += warps
+            self.finish_tile(use - warps, cell)
+            cell = following
+
+    def finish_tile(self, last_use: Int32, cell: Int32) -> None:
+        """Which strips share a partial sum must not depend on which CTA drew the tile, or the bits would."""
+        residue = ptx.divide(ptx.divide(last_use, STRIPS)[1], self.epilogue_warps)[1]
+        self.epilogue.finish_tile(ptx.divide(self.schedule.first_row(cell), TILE_M)[0] * self.epilogue_warps + residue)

@@ -30,16 +30,15 @@ class Cta(PostNormCta):
 
     @cute.jit
     def run(self) -> None:
-        self.stage_bias()
-        self.mainloop.begin(self.exchange_barriers())
+        self.start()
+        self.mainloop.begin(self.shared_barriers())
         if self.warp < self.epilogue_warps:
             mma.set_registers(REGISTERS, 0)
             self.finish_strips()
         else:
             mma.set_registers(REGISTERS, 2)
             if self.warp == self.epilogue_warps:
-                self.schedule.for_each_tile(self.load)
-                self.mainloop.empty.wait_for_all_before(self.schedule.count() * self.steps())
+                self.mainloop.empty.wait_for_all_before(self.schedule.produce(self.load) * self.steps())
             elif self.warp == self.epilogue_warps + 1:
                 self.schedule.for_each_tile(self.multiply)
         self.mainloop.end()

@@ -38,10 +38,8 @@ class Cta(PostNormCta):
 
     @cute.jit
     def run(self) -> None:
-        initialise_barriers(
-            [self.mainloop.full, self.mainloop.empty, self.staged, self.taken, *self.exchange_barriers()]
-        )
-        self.stage_bias()
+        initialise_barriers([self.mainloop.full, self.mainloop.empty, self.staged, self.taken, *self.shared_barriers()])
+        self.start()
         sync_cluster(self.tiling.cluster)
         if self.warp < MMA_WARPS:
             cute.arch.setmaxregister_decrease(MMA_REGISTERS)
@@ -51,7 +49,7 @@ class Cta(PostNormCta):
             if self.epilogue_warp < self.epilogue_warps:
                 self.finish_strips()
             else:
-                self.schedule.for_each_tile(self.load)
+                self.schedule.produce(self.load)
         if const_expr(self.tiling.cluster > 1):
             sync_cluster(self.tiling.cluster)  # the peers signal this CTA's barriers until their last step
 

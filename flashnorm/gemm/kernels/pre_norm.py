@@ -24,7 +24,7 @@ from flashnorm.device.tiles import FRAGMENT_COLUMNS, WARP_ROWS, WIDEST_BLOCK, Ti
 from flashnorm.gemm.kernels.config import STRIPS, TILE_M, Grid, PreNormConfig, PreNormLayer, Terms
 from flashnorm.gemm.kernels.lazy_norm import LazyNorm, apply_lazily, sample_shift
 from flashnorm.gemm.kernels.pipeline import MOST_STAGES, Operands
-from flashnorm.gemm.kernels.schedule import Schedule, TileCoord, launch_shape
+from flashnorm.gemm.kernels.schedule import TableSchedule, TileCoord, launch_shape
 
 
 class Layer(NamedTuple):
@@ -84,7 +84,7 @@ class PreNormCta(Invariant):
     ) -> None:
         self.config, self.mX, self.layers, self.saved, self.eps = config, mX, layers, saved, eps
         self.tiling, self.steps = config.gemm.tiling, layers[0].operands.steps
-        self.schedule, self.blocks = Schedule(grid, self.tiling), self.tiling.columns // WIDEST_BLOCK
+        self.schedule, self.blocks = TableSchedule(grid, self.tiling), self.tiling.columns // WIDEST_BLOCK
         self.warp = cute.arch.make_warp_uniform(cute.arch.warp_idx())
 
         # A warp stores through two blocks, or through a whole row of them if that costs no stage.
@@ -100,6 +100,7 @@ class PreNormCta(Invariant):
         self.terms = [StagedChannels.allocate(smem, self.tiling.columns) if x else None for x in present]
         self.has_terms = any(present)
         self.shifts = Int32(smem.allocate(4 * TILE_M, byte_alignment=4).toint()) if config.centred else None
+        self.schedule.allocate(smem)
         self.terms_ready, self.shifts_ready = (Barriers(smem, 1, 1, every_lane=True) for _ in range(2))
         self.terms_empty, self.shifts_empty = (
             Barriers(smem, 1, n, every_lane=True) for n in (STRIPS, self.measuring_warps)
@@ -109,13 +110,12 @@ class PreNormCta(Invariant):
         raise NotImplementedError
 
     def handovers(self) -> list[Barriers]:
-        return [self.terms_ready, self.terms_empty, self.shifts_ready, self.shifts_empty]
+        return [self.terms_ready, self.terms_empty, self.shifts_ready, self.shifts_empty, self.schedule.published]
 
     @cute.jit
-    def produce(self, producer: Int32) -> None:
-        if producer == 0:
-            self.schedule.for_each_tile(self.load)
-        elif producer == 1:
+    def stage_ahead(self, producer: Int32) -> None:
+        """For the producer warps but the first, which loads."""
+        if producer == 1:
             if const_expr(self.has_terms):
                 self.schedule.for_each_tile(self.stage_terms)
         elif producer == 2:
@@ -134,8 +134,8 @@ class PreNormCta(Invariant):
 
     # The producer warps
 
-    def load(self, number: Int32) -> None:
-        row, tile = self.schedule.coord(number)
+    def load(self, number: Int32, cell: Int32) -> None:
+        row, tile = self.schedule.coord_of(cell)
         self.in_layer(tile, lambda layer, column: self.mainloop.load(layer.operands, row, column, number * self.steps))
 
     def stage_terms(self, number: Int32) -> None:

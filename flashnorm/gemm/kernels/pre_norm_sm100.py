@@ -39,6 +39,7 @@ class Cta(PreNormCta):
 
     @cute.jit
     def run(self) -> None:
+        when(self.warp == PRODUCING, self.schedule.draw_second_cell)
         self.mainloop.begin([*self.handovers(), self.measured, self.applied, self.visited])
         if self.warp < MEASURING:
             mma.set_registers(REGISTERS, 0)
@@ -49,11 +50,12 @@ class Cta(PreNormCta):
             self.schedule.for_each_tile(self.measure)
         else:
             mma.set_registers(REGISTERS, 3)
-            self.produce(self.warp - PRODUCING)
             if self.warp == PRODUCING:
-                self.mainloop.empty.wait_for_all_before(self.schedule.count() * self.steps)
+                self.mainloop.empty.wait_for_all_before(self.schedule.produce(self.load) * self.steps)
             elif self.warp == PRODUCING + 3:
                 self.schedule.for_each_tile(self.multiply)
+            else:
+                self.stage_ahead(self.warp - PRODUCING)
         self.mainloop.end()
 
     def multiply(self, number: Int32) -> None:

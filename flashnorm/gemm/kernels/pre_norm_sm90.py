@@ -6,6 +6,7 @@ from cutlass import Int32, const_expr, cute
 
 from flashnorm.device import ptx, tiles
 from flashnorm.device.barriers import initialise_barriers, sync_cluster
+from flashnorm.device.control import when
 from flashnorm.gemm.kernels.config import MMA_WARPS
 from flashnorm.gemm.kernels.mainloop_sm90 import Mainloop
 from flashnorm.gemm.kernels.pre_norm import PreNormCta, PreNormKernel
@@ -23,10 +24,14 @@ class Cta(PreNormCta):
     @cute.jit
     def run(self) -> None:
         initialise_barriers([self.mainloop.full, self.mainloop.empty, *self.handovers()])
+        when(self.warp == MMA_WARPS, self.schedule.draw_second_cell)
         sync_cluster(self.tiling.cluster)
         if self.warp >= MMA_WARPS:
             cute.arch.setmaxregister_decrease(PRODUCER_REGISTERS)
-            self.produce(self.warp - MMA_WARPS)
+            if self.warp == MMA_WARPS:
+                self.schedule.produce(self.load)
+            else:
+                self.stage_ahead(self.warp - MMA_WARPS)
         else:
             cute.arch.setmaxregister_increase(MMA_REGISTERS)
             self.schedule.for_each_tile(self.compute)

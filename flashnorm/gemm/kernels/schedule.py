@@ -1,14 +1,27 @@
-"""Which tiles a CTA computes. The grid is persistent, and its clusters take turns."""
+"""Which tiles a CTA computes.
+
+The grid is persistent. A team starts on the cell of its own number, and draws the rest from a counter. So if another
+kernel holds some SMs, the teams that run do the work of those that must wait.
+
+A team is one cluster, or all the clusters that swap a row's moments through L2. Its first CTA draws a cell ahead, and
+posts it in global memory. Each CTA's loading warp reads it there, and publishes it to the CTA's other warps. Neither
+ring needs a barrier to free an entry: the pipeline's stages and the exchange keep all readers within ten cells.
+"""
 
 from collections.abc import Callable
 from typing import NamedTuple
 
 import cutlass
-from cutlass import Int32, cute
+from cutlass import Int32, Int64, cute
 
 from flashnorm.device import ptx
+from flashnorm.device.barriers import Barriers
 from flashnorm.device.control import Invariant
-from flashnorm.gemm.kernels.config import TILE_M, Grid, Tiling
+from flashnorm.device.records import SharedInt
+from flashnorm.device.tiles import lane_index
+from flashnorm.gemm.kernels.config import QUEUE_WORDS, TILE_M, Grid, Tiling
+
+_RING = 16  # entries; in a cluster's row of the queue, a counter follows them
 
 
 def launch_shape(grid: Grid, tiling: Tiling, warps: int) -> dict[str, object]:
@@ -23,28 +36,114 @@ class TileCoord(NamedTuple):
 
 
 class Schedule(Invariant):
+    """`number` counts the CTA's tiles."""
+
+    first_cell: Int32
+    teams: Int32  # that draw from the same counter
+    cells: Int32
+    leader: Int32  # the team's first cluster
+    counter: Int32  # the cluster whose row of the queue holds it
+
     def __init__(self, grid: Grid, tiling: Tiling) -> None:
         self.grid, self.tiling = grid, tiling
+        self.cluster, self.rank = ptx.divide(cute.arch.block_idx()[0], tiling.cluster)
 
-    def first_cell(self) -> tuple[Int32, Int32]:
-        """And the CTA's rank in its cluster."""
-        return ptx.divide(cute.arch.block_idx()[0], self.tiling.cluster)
+    def allocate(self, smem: cutlass.memory.SmemAllocator) -> None:
+        self.published = Barriers(smem, _RING, 1, every_lane=True)
+        self.ring = Int32(smem.allocate(4 * _RING, byte_alignment=4).toint())
 
-    def count(self) -> Int32:
-        grid = self.grid
-        return ptx.divide(grid.rows * grid.columns - self.first_cell()[0] + grid.clusters - 1, grid.clusters)[0]
+    def first_row(self, row_cell: Int32) -> Int32:
+        return (row_cell if self.tiling.spans_row else row_cell * self.tiling.cluster + self.rank) * TILE_M
 
-    def coord(self, number: Int32) -> TileCoord:
-        grid, (first, rank) = self.grid, self.first_cell()
-        band, rest = ptx.divide(first + number * grid.clusters, grid.band * grid.columns)
-        height = Int32(cutlass.min(grid.band, grid.rows - band * grid.band))
-        column, row = ptx.divide(rest, Int32(cutlass.max(height, 1)))
-        row += band * grid.band
-        if self.tiling.spans_row:
-            return TileCoord(row * TILE_M, rank)
-        return TileCoord((row * self.tiling.cluster + rank) * TILE_M, column)
+    def _in_queue(self, cluster: Int32, word: Int32 | int) -> Int64:
+        return Int64(self.grid.queue.iterator.toint()) + Int64(4 * (cluster * QUEUE_WORDS + word))
+
+    @staticmethod
+    def _tag(number: Int32) -> Int32:
+        """An entry's lowest bit flips with each lap, and so tells that it has arrived."""
+        return (ptx.divide(number, _RING)[0] & 1) ^ 1
+
+    def _leads(self) -> cutlass.Boolean:
+        return (self.cluster == self.leader) & (self.rank == 0) & (lane_index() == 0)
+
+    def _draw(self) -> Int32:
+        return ptx.fetch_and_increment(self._in_queue(self.counter, _RING), self._leads())
+
+    def _post(self, number: Int32, drawn: Int32) -> None:
+        entry = self._in_queue(self.leader, number & (_RING - 1))
+        ptx.store("relaxed.gpu.global", entry, [(drawn + self.teams) << 1 | self._tag(number)], self._leads())
+
+    def draw_second_cell(self) -> None:
+        """For one warp, before the CTA's first barrier, which hides its latency."""
+        self._post(Int32(1), self._draw())
+
+    def _publish(self, number: Int32, cell: Int32) -> None:
+        SharedInt(self.ring + 4 * (number & (_RING - 1))).write(cell)
+        self.published.arrive(number)
+
+    def _advance(self, number: Int32) -> Int32:
+        """Both trips to L2 are under way at once, while the stages are full."""
+        drawn = self._draw()
+        (word,) = ptx.poll(self._in_queue(self.leader, number & (_RING - 1)), 1, self._tag(number))
+        cell: Int32 = cute.arch.make_warp_uniform(word >> 1)
+        self._publish(number, cell)
+        self._post(number + 1, drawn)
+        return cell
+
+    @cute.jit
+    def produce(self, load: cutlass.Constexpr[Callable[[Int32, Int32], None]]) -> Int32:
+        """For the loading warp. `load` takes the number and the cell. Returns how many there were."""
+        number, cell = Int32(0), Int32(self.first_cell)
+        self._publish(number, cell)
+        while cell < self.cells:
+            load(number, cell)
+            number += 1
+            cell = self._advance(number)
+        return number
+
+    def cell(self, number: Int32) -> Int32:
+        """One that this warp has waited for."""
+        return SharedInt(self.ring + 4 * (number & (_RING - 1))).read()
+
+    def wait_for_cell(self, number: Int32) -> Int32:
+        self.published.wait(number)
+        return self.cell(number)
 
     @cute.jit
     def for_each_tile(self, action: cutlass.Constexpr[Callable[[Int32], None]]) -> None:
-        for number in cutlass.range(self.count(), unroll=1):
+        number = Int32(0)
+        cell = self.wait_for_cell(number)
+        while cell < self.cells:
             action(number)
+            number += 1
+            cell = self.wait_for_cell(number)
+
+
+class TableSchedule(Schedule):
+    """Any cluster may take any cell."""
+
+    def __init__(self, grid: Grid, tiling: Tiling) -> None:
+        super().__init__(grid, tiling)
+        self.first_cell, self.teams, self.cells = self.cluster, grid.clusters, grid.rows * grid.columns
+        self.leader, self.counter = self.cluster, Int32(0)
+
+    def coord_of(self, cell: Int32) -> TileCoord:
+        grid = self.grid
+        band, rest = ptx.divide(cell, grid.band * grid.columns)
+        height = Int32(cutlass.min(grid.band, grid.rows - band * grid.band))
+        column, row = ptx.divide(rest, Int32(cutlass.max(height, 1)))
+        return TileCoord(self.first_row(row + band * grid.band), column)
+
+    def coord(self, number: Int32) -> TileCoord:
+        return self.coord_of(self.cell(number))
+
+
+class ColumnSchedule(Schedule):
+    """A cluster keeps its column, so a cell is given by its row."""
+
+    def __init__(self, grid: Grid, tiling: Tiling, *, row_is_a_team: bool) -> None:
+        super().__init__(grid, tiling)
+        self.first_cell, column = ptx.divide(self.cluster, grid.columns)
+        self.teams, self.cells = ptx.divide(grid.clusters, grid.columns)[0], grid.rows
+        self.leader, self.counter = (self.cluster - column, Int32(0)) if row_is_a_team else (self.cluster, column)
+        self.column_tile = self.rank if tiling.spans_row else column

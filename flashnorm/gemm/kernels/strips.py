@@ -179,8 +179,9 @@ class ParameterSums(Invariant):
         for i, value in enumerate(trade(trade(values, lane_bit=16), lane_bit=8), 2 * j):
             self.sums[i] += value
 
-    def write(self, row: cute.Tensor) -> None:
+    def flush(self, row: cute.Tensor) -> None:
         start = Int64(row.iterator.toint()) + Int64(4 * (self.columns.own() + (lane_index() >> 3) * 2))
         for j in self.columns.fragments:
             values = [self.sums[2 * j], self.sums[2 * j + 1]]
             ptx.store("global", start + 4 * SUBTILE_COLUMNS * j, values, self.columns.has(j))
+        self.sums.fill(0.0)

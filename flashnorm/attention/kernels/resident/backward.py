@@ -16,7 +16,7 @@ from flashnorm.attention.kernels.config import OUT, UPSTREAM, K, Q, Settings, V
 from flashnorm.attention.kernels.resident import common
 from flashnorm.attention.kernels.resident.backward_tile import Cores, TileStep
 from flashnorm.attention.kernels.resident.common import ClusterNorms, Progress
-from flashnorm.attention.kernels.resident.config import BACKWARD_ROWS, BACKWARD_WARPS, KEY_CHUNK, Config
+from flashnorm.attention.kernels.resident.config import BACKWARD_ROWS, BACKWARD_WARPS, KEY_CHUNK, Config, Shares
 from flashnorm.device import ptx, tiles, tma
 from flashnorm.device.affine import RunningColumnSums
 from flashnorm.device.barriers import Barriers
@@ -71,15 +71,15 @@ class BackwardKernel:
         statistics: cute.Tensor,
         parameter_sums: cute.Tensor,
         settings: Settings,
-        shares: Int32,
+        shares: Shares,
         splits: Int32,
         stream: CUstream,
     ) -> None:
         loads = tuple([tma.describe(rows_first(tensor), BACKWARD_ROWS) for tensor in (q, k, v, upstream)])
         mK, mV, mDq, mDk, mDv = map(rows_first, (k, v, dq, dk, dv))
         tensors = Tensors(mK, mV, mDq, mDk, mDv, statistics, parameter_sums)
-        self.resident_backward(loads, tensors, settings).launch(
-            grid=(tensors.dk.shape[2], shares, splits),
+        self.resident_backward(loads, tensors, settings, shares).launch(
+            grid=(tensors.dk.shape[2], shares.total, splits),
             block=(32 * (BACKWARD_WARPS + 4), 1, 1),
             cluster=(self.config.cluster, 1, 1) if const_expr(self.config.cluster > 1) else None,
             min_blocks_per_mp=1,
@@ -87,8 +87,10 @@ class BackwardKernel:
         )
 
     @cute.kernel
-    def resident_backward(self, loads: tuple[tma.Descriptor, ...], tensors: Tensors, settings: Settings) -> None:
-        BackwardCta(self.config, type(self).cores, loads, tensors, settings).run()
+    def resident_backward(
+        self, loads: tuple[tma.Descriptor, ...], tensors: Tensors, settings: Settings, shares: Shares
+    ) -> None:
+        BackwardCta(self.config, type(self).cores, loads, tensors, settings, shares).run()
 
 
 class BackwardCta(Invariant):
@@ -99,7 +101,9 @@ class BackwardCta(Invariant):
         loads: tuple[tma.Descriptor, ...],
         tensors: Tensors,
         settings: Settings,
+        shares: Shares,
     ) -> None:
+        self.weights = shares
         self.config, self.loads, self.tensors, self.settings = config, loads, tensors, settings
         self.dtype = DSL_DTYPES[config.dtype]
         self.warp = cute.arch.make_warp_uniform(cute.arch.warp_idx())
@@ -152,7 +156,8 @@ class BackwardCta(Invariant):
     # The schedule
 
     def find_own_sequences(self) -> None:
-        first, end = (self.queries.nearest_start(self.share + i, self.shares, SEQUENCE_OVERHEAD) for i in (0, 1))
+        fractions = (common.weight_before(self.weights, self.share + i) for i in (0, 1))
+        first, end = (self.queries.nearest_start(*fraction, SEQUENCE_OVERHEAD) for fraction in fractions)
         self.first_sequence.write(first)
         self.sequence_count.write(end - first)
 

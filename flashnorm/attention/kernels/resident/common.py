@@ -8,7 +8,7 @@ from cutlass import Float32, Int32
 
 from flashnorm.attention.kernels.common import Norms
 from flashnorm.attention.kernels.config import Settings
-from flashnorm.attention.kernels.resident.config import KEY_CHUNK, Config
+from flashnorm.attention.kernels.resident.config import KEY_CHUNK, Config, Shares
 from flashnorm.device import ptx, tma
 from flashnorm.device.affine import StagedChannels
 from flashnorm.device.barriers import Barriers
@@ -24,6 +24,16 @@ class Progress(NamedTuple):
 
     sequences: Int32
     tiles: Int32
+
+
+def weight_before(shares: Shares, share: Int32) -> tuple[Int32, Int32]:
+    """Of the shares before this one, and of all."""
+
+    def weight(count: Int32) -> Int32:
+        early = Int32(cutlass.min(count, shares.total >> 1))
+        return early * shares.first_weight + (count - early) * shares.second_weight
+
+    return weight(share), weight(shares.total)
 
 
 def key_chunks(config: Config, keys: Span) -> Int32 | int:

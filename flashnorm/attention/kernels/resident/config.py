@@ -1,9 +1,10 @@
 """What a resident kernel is compiled for, and its limits."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from flashnorm.attention.kernels.config import OUT, SOFTMAX_STATISTICS, AttentionConfig, Q
-from flashnorm.device.config import NormConfig
+from flashnorm.device.config import Int, NormConfig
 
 MAX_KEYS = {64: 256, 128: 128}  # by head size: K and V take 64 KiB of shared memory
 MAX_CLUSTER = 8
@@ -27,6 +28,14 @@ class Config(AttentionConfig):
     @property
     def statistics(self) -> list[str]:
         return statistic_names(self.norms[Q], self.norms[OUT], self.softmax)
+
+
+class Shares(NamedTuple):
+    """How the batch is divided between the CTAs of a column. The first half of the shares may be larger."""
+
+    total: Int
+    first_weight: Int = 1
+    second_weight: Int = 1  # the weights of all shares add up to under 4096
 
 
 def statistic_names(q_norm: NormConfig | None, out_norm: NormConfig | None, softmax: bool) -> list[str]:

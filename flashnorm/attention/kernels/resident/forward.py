@@ -1,6 +1,6 @@
 """The resident forward kernel's launch and schedule, on both architectures.
 
-A CTA keeps one head and walks over an equal share of the batch's query tiles.
+A CTA keeps one head and walks over a share of the batch's query tiles.
 """
 
 from collections.abc import Callable
@@ -14,7 +14,7 @@ from flashnorm.attention.kernels.common import SavedStatistics, sequences_of
 from flashnorm.attention.kernels.config import Settings
 from flashnorm.attention.kernels.resident import common
 from flashnorm.attention.kernels.resident.common import Progress
-from flashnorm.attention.kernels.resident.config import KEY_CHUNK, Config
+from flashnorm.attention.kernels.resident.config import KEY_CHUNK, Config, Shares
 from flashnorm.device import ptx, tiles, tma
 from flashnorm.device.control import Invariant
 from flashnorm.device.dtypes import DSL_DTYPES
@@ -47,7 +47,7 @@ class ForwardKernel:
         out: cute.Tensor,
         statistics: cute.Tensor,
         settings: Settings,
-        shares: Int32,
+        shares: Shares,
         stream: CUstream,
     ) -> None:
         loads = (
@@ -56,8 +56,8 @@ class ForwardKernel:
             tma.describe(rows_first(v), KEY_CHUNK),
         )
         mOut = rows_first(out)
-        self.resident_forward(loads, rows_first(q), mOut, statistics, settings).launch(
-            grid=(mOut.shape[2] // self.config.heads_per_cta, shares, 1),
+        self.resident_forward(loads, rows_first(q), mOut, statistics, settings, shares).launch(
+            grid=(mOut.shape[2] // self.config.heads_per_cta, shares.total, 1),
             block=(32 * self.cta.warps, 1, 1),
             cluster=(self.config.cluster, 1, 1) if const_expr(self.config.cluster > 1) else None,
             min_blocks_per_mp=1,
@@ -72,8 +72,9 @@ class ForwardKernel:
         mOut: cute.Tensor,
         mStatistics: cute.Tensor,
         settings: Settings,
+        shares: Shares,
     ) -> None:
-        self.cta(self.config, loads, mQ, mOut, mStatistics, settings).run()
+        self.cta(self.config, loads, mQ, mOut, mStatistics, settings, shares).run()
 
 
 class ForwardCta(Invariant):
@@ -88,6 +89,7 @@ class ForwardCta(Invariant):
         mOut: cute.Tensor,
         mStatistics: cute.Tensor,
         settings: Settings,
+        shares: Shares,
     ) -> None:
         self.config, self.loads, self.settings = config, loads, settings
         self.mQ, self.mOut, self.mStatistics = mQ, mOut, mStatistics
@@ -97,7 +99,7 @@ class ForwardCta(Invariant):
         self.shares = cute.arch.grid_dim()[1]
         self.first_head = column * config.heads_per_cta
         self.queries, self.keys = sequences_of(settings, mOut)
-        self.own_range = [self.share_start(self.share + i) for i in (0, 1)]
+        self.own_range = [self.share_start(shares, self.share + i) for i in (0, 1)]
 
     @cute.jit
     def for_each_sequence(self, role: cutlass.Constexpr[Callable[[Work, Progress], None]]) -> None:
@@ -115,9 +117,9 @@ class ForwardCta(Invariant):
                 sequences_done += 1
                 tiles_done += work.tiles
 
-    def share_start(self, share: Int32) -> tuple[Int32, Int32]:
+    def share_start(self, shares: Shares, share: Int32) -> tuple[Int32, Int32]:
         """A sequence, and a tile of it."""
-        cost = self.queries.share_start(share, self.shares, SEQUENCE_OVERHEAD)
+        cost = self.queries.share_start(*common.weight_before(shares, share), SEQUENCE_OVERHEAD)
         sequence = self.queries.locate(cost, SEQUENCE_OVERHEAD)
         rows = cutlass.max(cost - self.queries.cost_before(sequence, SEQUENCE_OVERHEAD), cutlass.Int64(0))
         return sequence, cute.arch.make_warp_uniform(Int32((rows + (self.rows - 1)) >> (self.rows.bit_length() - 1)))

@@ -1,0 +1,89 @@
+"""Views, hooks, changes in place and transforms, on every route."""
+
+import contextlib
+from dataclasses import replace
+
+import pytest
+import torch
+
+import flashnorm
+from flashnorm.runtime import trust
+from flashnorm.runtime.plan import recording
+from flashnorm.verify.problems import Problem, qk_norm
+from tests import machinery
+from tests.linear_problems import LINEAR_FAMILIES, each_linear, routed
+from tests.problems import FAMILIES, NORM_ROPE, each, leaves_of
+
+pytestmark = pytest.mark.filterwarnings("ignore::flashnorm.FallbackWarning", "ignore:There is a performance drop")
+
+ATTENTION = {
+    name: FAMILIES[name] for name in ("pffn-packed", "rope-dense", "wide-dense", "streaming-dense", "streaming-packed")
+}
+CALLS = ATTENTION | {"norm-rope": NORM_ROPE["qwen"]}
+PEERS = {"by PyTorch": Problem(2, 32, 70, 70), "by flash-attn": Problem(2, 32, 70, 70, options={"window_size": (9, 0)})}
+
+
+def each_check(checks):
+    return pytest.mark.parametrize("check", checks, ids=lambda check: check.__name__)
+
+
+@each_check(machinery.ON_THE_KERNELS)
+@each(CALLS)
+def test_attention(problem, check):
+    check(problem, problem.tensors("cuda"))
+
+
+@each_check(machinery.ON_THE_KERNELS)
+@each_linear
+@pytest.mark.parametrize("fused", [False, True])
+def test_linear_layers(problem, fused, check):
+    with routed(fused=fused):
+        check(problem, problem.tensors("cuda"))
+
+
+@each_check(machinery.ON_THE_KERNELS)
+@each(PEERS | {"unverified": qk_norm(2, 70, 70, head_dim=64)})
+def test_the_routes_through_a_peer(problem, check):
+    with flashnorm.backend("auto"), trust.withheld() if problem.head_dim == 64 else contextlib.nullcontext():
+        check(problem, problem.tensors("cuda"))
+
+
+@each_check(machinery.UNDER_AUTO)
+@each(CALLS | PEERS | {name: LINEAR_FAMILIES[name] for name in ("rms-shared", "post", "regrouped")})
+def test_transforms_are_right_by_default_and_refused_when_fused(problem, check):
+    tensors = problem.tensors("cuda")
+    with flashnorm.backend("auto"):
+        check(problem, tensors)
+    with pytest.raises(NotImplementedError, match=r"torch\.func"):
+        check(problem, tensors)
+
+
+@pytest.mark.parametrize(
+    "problem", [FAMILIES["streaming-dense"], LINEAR_FAMILIES["post-late"]], ids=["attention", "linear"]
+)
+def test_a_result_changed_in_place_inside_a_compiled_function(problem):
+    def changed(tensors):
+        return [out.mul_(2) for out in machinery.outputs_of(problem, flashnorm, tensors).values()]
+
+    torch.compiler.reset()
+    tensors = problem.tensors("cuda")
+    leaves, upstreams = leaves_of(tensors), [x / 2 for name, x in tensors.items() if name.endswith("upstream")]
+    with routed(fused=True):
+        outs = torch.compile(changed, fullgraph=True)(tensors | leaves)
+    machinery.assert_gradients(problem, tensors, torch.autograd.grad(outs, list(leaves.values()), upstreams))
+
+
+@pytest.mark.parametrize("name", ["post", "rms-shared", "regrouped"])
+def test_one_graph_takes_the_fused_and_the_unfused_route(name):
+    torch.compiler.reset()
+    problem = replace(LINEAR_FAMILIES[name], depth=512)
+    compiled, routes = torch.compile(problem.call, fullgraph=True, dynamic=True), set()
+    for step, rows in enumerate((301, 100_000, 7)):
+        shaped = replace(problem, rows=rows)
+        tensors = shaped.tensors("cuda")
+        leaves, upstreams = leaves_of(tensors), [x for name, x in tensors.items() if name.endswith("upstream")]
+        with torch.compiler.set_stance("fail_on_recompile" if step else "default"), recording() as plans:
+            outs = compiled(flashnorm, leaves)
+        machinery.assert_gradients(shaped, tensors, torch.autograd.grad(outs, list(leaves.values()), upstreams))
+        routes.add(plans[0].route.name)
+    assert routes == {"gemm", "cublas"}

@@ -1,0 +1,63 @@
+"""With part of the GPU: beside another stream's kernel, and in a green context."""
+
+import subprocess
+import sys
+from dataclasses import replace
+
+import pytest
+import torch
+
+import flashnorm
+from flashnorm.runtime.plan import recording
+from flashnorm.verify import accuracy
+from flashnorm.verify.checks import LINEAR_CHECKS
+from flashnorm.verify.linear_problems import LinearProblem
+from flashnorm.verify.problems import pffn
+from tests.linear_problems import LINEAR_FAMILIES, RMS, routed
+from tests.problems import FAMILIES, assert_identical, assert_passed, each
+
+PROBLEMS = {
+    **{name: replace(problem, rows=20_001) for name, problem in LINEAR_FAMILIES.items()},
+    "branches": LINEAR_CHECKS["branches"],
+    "8192-wide": LinearProblem("linear_norm", 4000, 64, (8192,), RMS),
+    "pffn": replace(FAMILIES["pffn-dense"], batch=900, queries=500),
+    "pffn-8-heads": pffn(8, 200, 100, batch=100, affine=True),
+    "streaming": replace(FAMILIES["streaming-dense"], batch=40),
+}
+
+
+@each(PROBLEMS)
+def test_no_kernel_waits_for_another_stream_and_the_bits_are_the_same(problem):
+    from benchmarks.holding import holding  # noqa: PLC0415
+
+    tensors = problem.tensors("cuda")
+    with routed(fused=True):
+        runs = [problem.run(flashnorm, tensors) for _ in range(2)]
+        assert_passed(accuracy.judge(problem, tensors, runs.pop()))
+        for sms in (1, 16, 32):
+            with holding(sms):
+                results = problem.run(flashnorm, tensors)
+            assert_identical(results, runs[0])
+
+
+def run_in_green_context(sms):
+    """In a process of its own, which a hang would take with it."""
+    tensors = {name: problem.tensors("cuda") for name, problem in PROBLEMS.items()}
+    torch.cuda.synchronize()
+    context = torch.cuda.green_contexts.GreenContext.create(num_sms=sms, device_id=0)
+    context.set_context()
+    with flashnorm.backend("fused"), routed(fused=True):
+        for name, problem in PROBLEMS.items():
+            with recording() as plans:
+                results = problem.run(flashnorm, tensors[name])
+            assert_passed(accuracy.judge(problem, tensors[name], results))
+            assert (plans[0].route.name == "cublas") == (name == "8192-wide" and sms < 64), name
+    torch.cuda.synchronize()
+    context.pop_context()
+
+
+@pytest.mark.parametrize("sms", [8, 64])
+def test_a_green_context(sms):
+    program = f"from tests.gpu.test_sharing import *; run_in_green_context({sms})"
+    child = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, timeout=400, check=False)
+    assert child.returncode == 0, child.stderr[-3000:]
