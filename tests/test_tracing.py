@@ -8,7 +8,6 @@ from torch._dynamo.testing import CompileCounterWithBackend
 
 import flashnorm
 from flashnorm.attention import op as attention
-from flashnorm.runtime.schema import flatten
 from flashnorm.verify.checks import CHECKS
 from flashnorm.verify.problems import pffn, qk_norm
 from tests.linear_problems import LINEAR_FAMILIES, each_linear
@@ -119,7 +118,7 @@ def test_too_many_tokens_for_a_graph_of_any_length_are_refused():
         flashnorm.flashnorm_attn_func(q, q, q)
     call = attention.forward.arguments.unflatten(recorded.calls[0][1])
     with pytest.raises(ValueError, match="tokens"):
-        attention.forward._run(*flatten(call._replace(q=q.new_empty(2, 2**30, 1, 64))))
+        attention.forward._run(*attention.forward.arguments.flatten(call._replace(q=q.new_empty(2, 2**30, 1, 64))))
 
 
 @each_family

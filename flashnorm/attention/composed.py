@@ -105,8 +105,8 @@ def _flash_attn_imports() -> bool:
         from flash_attn.cute import flash_attn_func, flash_attn_varlen_func  # noqa: F401, PLC0415
     except Exception as error:
         warn_once(
-            f"flashnorm is using PyTorch's attention, since flash_attn.cute does not import ({error!r}). If flash-attn 2 "
-            "has overwritten it, run `pip install --force-reinstall --no-deps --pre flash-attn-4`."
+            f"flashnorm is using PyTorch's attention, since flash_attn.cute does not import ({error!r}). "
+            "If flash-attn 2 has overwritten it, run `pip install --force-reinstall --no-deps --pre flash-attn-4`."
         )
         return False
     return True

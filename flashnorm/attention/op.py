@@ -25,7 +25,8 @@ def _product_flops(call: Call) -> int:
         pairs = int((call.cu_seqlens_q.diff().long() * call.cu_seqlens_k.diff()).sum())
     else:
         pairs = call.max_seqlen_q * call.k.shape[0]
-    return 2 * pairs * math.prod(call.q.shape[-2:])
+    flops: int = 2 * pairs * math.prod(call.q.shape[-2:])
+    return flops
 
 
 backward = Operator(

@@ -1,6 +1,6 @@
 """The unit in which a thread walks along its rows.
 
-A fragment holds a few fp32 values of each row that the thread works on: `fragment[row][i]`. Walking fragment by fragment keeps
+A fragment holds a few fp32 values of each row that the thread works on: `fragment[row][i]`. Walking one at a time keeps
 few registers live, and lets one formula serve any layout.
 """
 

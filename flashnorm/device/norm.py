@@ -166,7 +166,7 @@ class RowNorm:
         normalised: bool = False,
         read_ahead: int | None = None,
     ) -> Iterator[Fragment]:
-        """Sums over the row now, and returns the input's gradient, to be computed fragment by fragment on a second walk.
+        """Sums over the row now, and returns the input's gradient, whose fragments are computed on a second walk.
 
         If `x` is `normalised` already, `statistics` has no mean, and the norm no weight.
         """

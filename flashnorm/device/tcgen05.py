@@ -119,7 +119,7 @@ class TensorMemory(Invariant):
         return Region(self, first, columns)
 
     def zero(self) -> Int32:
-        """Its first address, read anew. ptxas cannot see through that, so it keeps nothing derived from it."""
+        """Its first address, read anew. ptxas cannot know that it is 0, so it keeps nothing derived from it."""
         word: Int32 = cute.arch.make_warp_uniform(ptx.load("shared", self.answer, Int32, 1)[0])
         return word
 

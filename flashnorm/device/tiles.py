@@ -71,6 +71,19 @@ def update_accumulator(accumulator: cute.Tensor, function: Callable[[int, Fragme
     write_accumulator(accumulator, (function(j, fragment) for j, fragment in enumerate(read_accumulator(accumulator))))
 
 
+class RowRange(NamedTuple):
+    """Rows of one head, in a tensor of (row, channel, head, batch)."""
+
+    batch: Int32
+    head: Int32
+    first: Int32
+    remaining: Int32  # in the sequence, from `first` on
+
+    @property
+    def start(self) -> tuple[Int32, Int32, Int32]:
+        return self.batch, self.head, self.first
+
+
 class GlobalRows(NamedTuple):
     """Rows of one head in global memory, of which only the first `count` may be touched."""
 

@@ -1,4 +1,4 @@
-"""Hopper's warpgroup MMA on 64 rows."""
+"""Hopper's WGMMA on 64 rows."""
 
 from cutlass import Boolean, cute
 from cutlass.cute.nvgpu import warpgroup

@@ -25,8 +25,9 @@ def _checked_input(x: Tensor) -> tuple[Tensor, torch.dtype | None]:
 
 
 def _checked(name: str, tensor: Tensor, x: Tensor, dtype: torch.dtype | None) -> Tensor:
-    checks.check_floating(name, tensor)
-    tensor = cast_for_autocast(tensor, dtype)
+    if dtype is not None:
+        checks.check_floating(name, tensor)
+        tensor = cast_for_autocast(tensor, dtype)
     checks.check_companion(name, tensor, "x", x)
     return tensor
 

@@ -36,36 +36,35 @@ def _with_queue(build: Builder, grid: kernels.Grid) -> kernels.Grid:
     return grid._replace(queue=build.scratch((grid.clusters, kernels.QUEUE_WORDS), torch.int32, zeroed=True))
 
 
-def _fold(build: Builder, layer: Layer, norm: NormFields) -> tuple[View, kernels.Terms]:
-    """The weight to multiply by, and what the epilogue needs for each of its columns."""
-    weight, bias = layer.weight, build.vector(layer.bias)
+def _fold(build: Builder, layers: Sequence[Layer], norm: NormFields) -> list[tuple[View, kernels.Terms]]:
+    """For each layer, the weight to multiply by, and what the epilogue needs for each of its columns."""
     if not (norm.centred or norm.parameters):
-        return weight, kernels.Terms(None, None, bias)
-    config = kernels.FoldConfig(weight.dtype, norm.config(), bias is not None and norm.bias is not None)
-    folded = None if norm.weight is None else build.scratch_like(weight)
-    terms = build.scratch((3, weight.shape[0]), torch.float32)
+        return [(layer.weight, kernels.Terms(None, None, build.vector(layer.bias))) for layer in layers]
+    config, arguments, results = kernels.FoldConfig(layers[0].weight.dtype, norm.config()), [], []
+    for layer in layers:
+        folded, bias = None if norm.weight is None else build.scratch_like(layer.weight), build.vector(layer.bias)
+        terms = build.scratch((3, layer.weight.shape[0]), torch.float32)
+        arguments.append(kernels.FoldLayer(build.matrix(layer.weight), norm.bias and bias, build.matrix(folded), terms))
+        scales, row_sums, biases = terms.unbind()
+        used = scales if config.scaled else None, row_sums if norm.centred else None, biases if norm.bias else bias
+        results.append((folded or layer.weight, kernels.Terms(*used)))
     build.launch(
         FOLD,
         config,
-        weight=build.matrix(weight),
+        layers=arguments,
         norm_weight=build.matrix(norm.weight),
         norm_bias=build.matrix(norm.bias),
-        folded=build.matrix(folded),
-        bias=bias if config.bias else None,
-        terms=terms,
         weight_offset=norm.weight_offset,
+        rows=sum([layer.weight.shape[0] for layer in layers]),
     )
-    scales, row_sums, biases = terms.unbind()
-    return folded or weight, kernels.Terms(
-        scales if config.scaled else None, row_sums if norm.centred else None, bias if norm.bias is None else biases
-    )
+    return results
 
 
 def add_pre_norm(
     build: Builder, x: View, norm: NormFields, layers: Sequence[Layer], outs: Sequence[View], statistics: View | None
 ) -> None:
     k, widths = x.shape[-1], tuple([out.shape[-1] for out in outs])
-    folded, terms = zip(*[_fold(build, layer, norm) for layer in layers], strict=True)
+    folded, terms = zip(*_fold(build, layers, norm), strict=True)
     weights, k_major = _as_stored(build, folded)
     tiling = heuristics.pre_norm_tiling(widths)
     config = kernels.PreNormConfig(
@@ -172,8 +171,11 @@ def add_gradient(build: Builder, call: GradientCall, gradients: Gradients) -> No
     )
     count = gemm.grid.rows * (1 if gemm.tiling.spans_row else gemm.tiling.cluster) * gemm.epilogue_warps
     partials = build.scratch((len(norm.parameters), count, gemm.width), torch.float32)
-    matrices = map(build.matrix, (call.x, residual, gradients.x, gradients.normalised))
+    x, addend, dx, normalised = map(build.matrix, (call.x, residual, gradients.x, gradients.normalised))
     gemm.launch(
-        GRADIENT, config, kernels.GradientTensors(*matrices, partials), settings=_settings(build, norm, call.statistics)
+        GRADIENT,
+        config,
+        kernels.GradientTensors(x, addend, dx, normalised, partials),
+        settings=_settings(build, norm, call.statistics),
     )
     add_reduction(build, partials.unsqueeze(2), [gradients.norm_weight, gradients.norm_bias])

@@ -1,7 +1,7 @@
 """The linear operators and their derivatives. A GEMM with no norm or sum beside it is PyTorch's."""
 
 import math
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Set
 from typing import Any
 
 import torch
@@ -20,12 +20,13 @@ from flashnorm.gemm.call import (
     with_width,
 )
 from flashnorm.rowwise import op as rowwise
+from flashnorm.rowwise.call import Call as RowwiseCall
 from flashnorm.runtime import autograd
 from flashnorm.runtime.backend import known
 from flashnorm.runtime.operator import Operator
 from flashnorm.runtime.views import Shape, shapes_like
 
-_NORM = ("norm_weight", "norm_bias")
+_NORM, _WEIGHTS = ("norm_weight", "norm_bias"), tuple(f"{name}_weight" for name in LAYERS)
 
 
 def _flops(x: Tensor, weights: Iterable[Tensor | None]) -> int:
@@ -82,32 +83,36 @@ def _pre_norm_shapes(call: PreNormCall) -> list[Shape | None]:
 def _pre_norm_backward_call(
     call: PreNormCall, statistics: Any, upstream: PreNormResults, rebuilds: bool
 ) -> GradientCall:
-    terms: dict[str, Any] = {name: Term(getattr(upstream, name), layer.weight) for name, layer in call.layers.items()}
-    rebuilds = rebuilds and call.norm.present
     return GradientCall(
-        call.x, call.norm, call.gate, statistics, residual=upstream.tap, rebuilds_normalised=rebuilds, **terms
+        call.x,
+        call.norm,
+        call.gate,
+        statistics,
+        residual=upstream.tap,
+        rebuilds_normalised=rebuilds and call.norm.present,
+        first=Term(upstream.first, call.first.weight),
+        second=Term(upstream.second, call.second.weight),
+        third=Term(upstream.third, call.third.weight),
     )
 
 
-def _pre_norm_gradients(
-    restore: autograd.Restore, upstream: PreNormResults, wanted: Collection[str]
-) -> autograd.Gradients:
+def _pre_norm_gradients(restore: autograd.Restore, upstream: PreNormResults, wanted: Set[str]) -> autograd.Gradients:
     call, results = restore()
-    used = {name: layer.weight for name, layer in call.layers.items() if getattr(upstream, name) is not None}
+    backward = _pre_norm_backward_call(call, results.statistics, upstream, not wanted.isdisjoint(_WEIGHTS))
     gradients, normalised = {"x": upstream.tap}, call.x
-    rebuilds = any([f"{name}_weight" in wanted for name in used])
-    if used and any([name in wanted for name in ("x", *_NORM)]):
-        found = input_gradient(_pre_norm_backward_call(call, results.statistics, upstream, rebuilds))
+    if backward.terms and not wanted.isdisjoint(("x", *_NORM)):
+        found = input_gradient(backward)
         gradients, normalised = found._asdict(), call.x if found.normalised is None else found.normalised
-    elif rebuilds and call.norm.present:
-        normalised = rowwise.forward(rowwise.Call(_matrix(call.x).unsqueeze(1), call.norm)).out
+    elif backward.rebuilds_normalised:
+        normalised = rowwise.forward(RowwiseCall(_matrix(call.x).unsqueeze(1), call.norm)).out
     normalised = _matrix(normalised)
-    for name, weight in used.items():
-        gradients |= _layer_gradients(name, _matrix(getattr(upstream, name)), normalised, weight, wanted)
+    for name, (dy, weight) in zip(LAYERS, (backward.first, backward.second, backward.third), strict=True):
+        if dy is not None:
+            gradients |= _layer_gradients(name, _matrix(dy), normalised, weight, wanted)
     return gradients
 
 
-_PRE_NORM_KEPT = autograd.Kept(("x", *_NORM, *[f"{name}_weight" for name in LAYERS]), ("statistics",))
+_PRE_NORM_KEPT = autograd.Kept(("x", *_NORM, *_WEIGHTS), ("statistics",))
 
 pre_norm = Operator(
     "norm_linear",

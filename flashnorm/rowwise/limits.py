@@ -25,7 +25,8 @@ def common_obstacle(x: Tensor, token_dimensions: int = 2) -> str | None:
         return reason
     if not trust.allows(index, trust.ROWWISE):
         return "the row-wise kernels failed `python -m flashnorm verify` on this GPU"
-    return TOO_MANY_TOKENS if known(math.prod(x.shape[:-token_dimensions]) > MAX_ROWS) else None
+    too_many = known(x.numel() > MAX_ROWS) and known(math.prod(x.shape[:-token_dimensions]) > MAX_ROWS)
+    return TOO_MANY_TOKENS if too_many else None
 
 
 def width_obstacle(x: Tensor, norm: Norm | None, rope: Rope | None) -> str | None:

@@ -11,7 +11,8 @@ FLOAT_DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 
 
 def check_floating(name: str, x: Tensor) -> None:
-    require_type(name, x, Tensor, "a tensor")
+    if not isinstance(x, Tensor):
+        raise TypeError(f"{name} must be a tensor, got {type(x).__name__}")
     if x.dtype not in FLOAT_DTYPES:
         raise TypeError(f"{name} must have one of the dtypes {FLOAT_DTYPES}, got {x.dtype}")
     if x.layout != torch.strided or x.is_nested:
@@ -25,6 +26,14 @@ def check_device(name: str, x: Tensor, like_name: str, like: Tensor) -> None:
 
 def check_companion(name: str, x: Tensor, like_name: str, like: Tensor, *, or_fp32: bool = False) -> None:
     """`x` must share `like`'s device and dtype."""
+    if (
+        isinstance(x, Tensor)
+        and x.dtype == like.dtype
+        and x.device == like.device
+        and x.layout == torch.strided
+        and not x.is_nested
+    ):
+        return  # the usual case, in one step; `like` has been checked
     check_floating(name, x)
     check_device(name, x, like_name, like)
     if x.dtype != like.dtype and not (or_fp32 and x.dtype == torch.float32):

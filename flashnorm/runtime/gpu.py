@@ -114,7 +114,8 @@ def concurrent_ctas(gpu: Gpu, cluster: int) -> int:
         attribute.value.clusterDim.x, attribute.value.clusterDim.y, attribute.value.clusterDim.z = cluster, 1, 1
         config.gridDimX, config.gridDimY, config.gridDimZ = cluster, 1, 1
         config.blockDimX, config.blockDimY, config.blockDimZ = 128, 1, 1
-        config.sharedMemBytes = torch.cuda.get_device_properties(gpu.number).shared_memory_per_block_optin
+        most = driver.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN
+        config.sharedMemBytes = call(driver.cuDeviceGetAttribute, most, device)
         config.attrs, config.numAttrs = [attribute], 1
         limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
         call(driver.cuFuncSetAttribute, kernel, limit, config.sharedMemBytes)

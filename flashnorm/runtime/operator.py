@@ -16,7 +16,7 @@ from flashnorm.runtime import gpu
 from flashnorm.runtime.autograd import Autograd, Derivative
 from flashnorm.runtime.plan import Plan, Route, recorders
 from flashnorm.runtime.program import Builder
-from flashnorm.runtime.schema import Schema, flatten
+from flashnorm.runtime.schema import Schema, traced_flatten
 from flashnorm.runtime.signature import Kernel
 from flashnorm.runtime.views import ALIGNMENT, LAZY, View
 
@@ -24,6 +24,7 @@ PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
 _LIBRARY = torch.library.Library("flashnorm", "FRAGMENT")
 _FLOP_FORMULAS: dict[object, Callable[..., int]] = {}
+_PLAIN_TYPES = frozenset(PLAIN_TYPES)
 _MOST_PLANS = 2048
 
 
@@ -37,13 +38,14 @@ def wants_gradient(tensors: Sequence[Tensor | None]) -> bool:
 
 def _is_observed(tensors: list[Tensor]) -> bool:
     """Whether a mode, a tracer, a transform or a tensor subclass needs to see the call."""
-    has_storage = torch._C._has_storage  # a batched gradient has none
     return (
-        not all([type(x) in PLAIN_TYPES and x.is_cuda and has_storage(x) for x in tensors])
+        not _PLAIN_TYPES.issuperset(map(type, tensors))
+        or not tensors[0].is_cuda
+        or not all(map(torch._C._has_storage, tensors))  # a batched gradient has none
         or torch._C._len_torch_dispatch_stack() > 0
+        or torch._C._is_torch_function_mode_enabled()
         or torch._C._are_functorch_transforms_active()
-        or torch._C._get_tracing_state() is not None
-        or torch.overrides.has_torch_function(tensors)
+        or torch._C._is_tracing()
     )
 
 
@@ -57,7 +59,9 @@ def _teach_flop_counters() -> None:
 
 
 @functools.lru_cache(maxsize=_MOST_PLANS)
-def _plan(operator: "Operator", card: gpu.Gpu, device: torch.device, deterministic: bool, *fields: Any) -> Plan:
+def _plan(
+    operator: "Operator", card: gpu.Gpu, device: torch.device, deterministic: bool, fields: tuple[Any, ...]
+) -> Plan:
     """Each tensor among `fields` is given by its dtype, shape, strides and misalignment."""
     flat = list(fields)
     for i in operator.arguments.tensors:
@@ -75,11 +79,18 @@ def _plan(operator: "Operator", card: gpu.Gpu, device: torch.device, determinist
         if expected is None:
             return None
         fields = [
-            (x.dtype, x.shape, x.strides, x.misalignment) if isinstance(x, View) else x for x in flatten(expected)
+            (x.dtype, x.shape, x.strides, x.misalignment) if isinstance(x, View) else x
+            for x in traced_flatten(expected)
         ]
-        return _plan(operator.derivative.operator, card, device, deterministic, *fields)
+        return _plan(operator.derivative.operator, card, device, deterministic, tuple(fields))
 
-    return Plan(route, build.finish(results), backward)
+    keeping = operator.autograd.keeping(flat, results, direct=True) if operator.autograd and call.for_backward else None
+    return Plan(route, build.finish(results), backward, keeping)
+
+
+def _backward_kernels(plan: Plan) -> list[Kernel]:
+    backward = plan.backward() if plan.keeping else None
+    return [] if backward is None else list(backward.program.kernels)
 
 
 forget_plans = _plan.cache_clear
@@ -117,15 +128,13 @@ class Operator:
         _LIBRARY.impl(name, self._run, "CompositeExplicitAutograd")
         torch.library.register_fake(self.registered, self._fake, lib=_LIBRARY)
         self.for_backward = None if derivative is None else self.arguments.names.index("for_backward")
-        if derivative is None:
-            torch.library.register_autograd(self.registered, _no_second_derivative, lib=_LIBRARY)
-            self.with_autograd = self.registered
-        else:
-            autograd = Autograd(self, derivative)
-            torch.library.register_autograd(
-                self.registered, autograd.backward, setup_context=autograd.save, lib=_LIBRARY
-            )
-            self.with_autograd = autograd.function(name, self._run).apply
+        self.autograd = None if derivative is None else Autograd(name, self, derivative)
+        torch.library.register_autograd(
+            self.registered,
+            _no_second_derivative if self.autograd is None else self.autograd.backward,
+            setup_context=None if self.autograd is None else self.autograd.setup_context,
+            lib=_LIBRARY,
+        )
         self.general = torch.library.get_kernel(self.registered, "AutogradCUDA")
         _LIBRARY.impl(name, self._dispatched, "AutogradCUDA", with_keyset=True)
 
@@ -138,7 +147,7 @@ class Operator:
         results = [shape and allocate(shape) for shape in self.shapes(self.arguments.unflatten(flat))]
         return tuple(results) if len(results) > 1 else results[0]
 
-    def _run(self, *flat: Any) -> Any:
+    def _loaded_plan(self, flat: Sequence[Any]) -> Plan:
         fields = list(flat)
         for i in self.arguments.tensors:
             if (x := flat[i]) is not None:
@@ -147,38 +156,42 @@ class Operator:
                 fields[i] = x.dtype, x.shape, x.stride(), misalignment
         device, deterministic = flat[0].device, torch._C._get_deterministic_algorithms()
         card = gpu.describe(device.index)
-        plan = _plan(self, card, device, deterministic, *fields)
+        plan = _plan(self, card, device, deterministic, tuple(fields))
         if plan.program.needs_whole_team and (sms := gpu.available_sms(card)) < card.sms:
-            plan = _plan(self, card._replace(sms=sms), device, deterministic, *fields)
+            plan = _plan(self, card._replace(sms=sms), device, deterministic, tuple(fields))
         for plans in recorders:
             plans.append(plan)
         if plan.program.actions is None:
-            plan.program.load(lambda: self._kernels_ahead(plan, flat))
-        results = plan.program.run(flat)
-        return tuple(results) if len(results) > 1 else results[0]
+            plan.program.load(lambda: _backward_kernels(plan))
+        return plan
 
-    def _kernels_ahead(self, plan: Plan, flat: Sequence[Any]) -> list[Kernel]:
-        backward = plan.backward() if self.for_backward is not None and flat[self.for_backward] else None
-        return [] if backward is None else list(backward.program.kernels)
+    def _run(self, *flat: Any) -> Any:
+        results = self._loaded_plan(flat).program.run(flat)
+        return results if len(results) > 1 else results[0]
 
     def _dispatched(self, keys: Any, *flat: Any) -> Any:
         """A compiled graph's call has entered the dispatcher, but can skip the rest of it."""
-        tensors = [flat[i] for i in self.arguments.tensors if flat[i] is not None]
+        tensors = self.arguments.tensors_in(flat)
         if _is_observed(tensors) or wants_gradient(tensors):
             return self.general.call_boxed(keys, *flat)
         return self._run(*flat)
 
-    def __call__(self, call: Any) -> Any:
-        flat = flatten(call)
-        tensors = [flat[i] for i in self.arguments.tensors if flat[i] is not None]
-        differentiates = wants_gradient(tensors)
-        if differentiates and self.for_backward is not None:
+    def _through_dispatcher(self, flat: list[Any]) -> Any:
+        if self.for_backward is not None and wants_gradient([flat[i] for i in self.arguments.tensors]):
             flat[self.for_backward] = True
-        if torch.compiler.is_compiling():
-            results = self.registered(*flat)
-        elif _is_observed(tensors):
-            _teach_flop_counters()
-            results = self.registered(*flat)
-        else:
-            results = self.with_autograd(*flat) if differentiates else self._run(*flat)
+        results = self.registered(*flat)
         return self.results(results) if isinstance(results, Tensor) else self.results(*results)
+
+    def __call__(self, call: Any) -> Any:
+        if torch.compiler.is_compiling():
+            return self._through_dispatcher(traced_flatten(call))
+        flat = list(self.arguments.flatten(call))
+        tensors = self.arguments.tensors_in(flat)
+        differentiates = torch.is_grad_enabled() and torch._C._any_requires_grad(*tensors)
+        if _is_observed(tensors) or (differentiates and self.autograd is None):
+            _teach_flop_counters()
+            return self._through_dispatcher(flat)
+        if not differentiates:
+            return tuple.__new__(self.results, self._loaded_plan(flat).program.run(flat))
+        flat[self.for_backward] = True  # type: ignore[index]
+        return tuple.__new__(self.results, self.autograd.apply(self._loaded_plan(flat), flat, *tensors))  # type: ignore[union-attr]

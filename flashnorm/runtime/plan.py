@@ -18,6 +18,7 @@ class Plan(NamedTuple):
     route: Route
     program: Any = None  # a program.Program, unless PyTorch runs the whole call
     backward: Callable[[], "Plan | None"] = lambda: None  # for contiguous gradients of all results
+    keeping: Any = None  # an autograd.Keeping, for a forward that has a backward
 
     @property
     def kernels(self) -> list[str]:

@@ -18,7 +18,7 @@ Buffers = list[Any]
 Action = Callable[[Buffers, int], None]  # takes the stream too
 
 # Smaller scratch tensors share one allocation. A larger one has its own, which lasts only while it is in use.
-LARGEST_SHARED_BYTES = 2**22
+LARGEST_SHARED_BYTES = 2**23
 _NULL = torch.empty(0, device="cpu")
 
 
@@ -60,21 +60,23 @@ class Allocation(NamedTuple):
     shape: Shape
     zeroed: bool
     device: torch.device
+    poisoned: bool  # with NaN, as PyTorch does in deterministic mode
 
     def action(self) -> Action:
-        buffer, sizes, strides, dtype, device = (
-            self.buffer,
-            self.shape.sizes,
-            self.shape.strides,
-            self.shape.dtype,
-            self.device,
-        )
+        buffer, sizes, strides, dtype = self.buffer, self.shape.sizes, self.shape.strides, self.shape.dtype
+
+        def by_dispatcher(sizes: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+            return torch.empty_strided(sizes, strides, dtype=dtype, device=self.device)
+
+        # Inductor's allocation, on the current GPU, takes the host a third of the time.
+        is_plain = self.device.type == "cuda" and not self.poisoned
+        allocate = torch._C._dynamo.guards._empty_strided_cuda if is_plain else by_dispatcher  # type: ignore[attr-defined]
 
         def zeros(buffers: Buffers, _: int) -> None:
-            buffers[buffer] = torch.zeros(sizes, dtype=dtype, device=device)
+            buffers[buffer] = allocate(sizes, strides, dtype).zero_()
 
         def empty(buffers: Buffers, _: int) -> None:
-            buffers[buffer] = torch.empty_strided(sizes, strides, dtype=dtype, device=device)
+            buffers[buffer] = allocate(sizes, strides, dtype)
 
         return zeros if self.zeroed else empty
 
@@ -107,14 +109,14 @@ class Program:
             cache.start_compiling([*self.kernels, *ahead()])
         self.actions = [step.action() for step in self.steps]
 
-    def run(self, arguments: Sequence[Any]) -> list[Tensor | None]:
+    def run(self, arguments: Sequence[Any]) -> tuple[Tensor | None, ...]:
         if not gpu.is_current(self.device):
             with torch.cuda.device(self.device):
                 return self.run(arguments)
         buffers, stream = [*arguments, *self.blank], gpu.current_stream(self.device)
         for action in self.actions:  # type: ignore[union-attr]
             action(buffers, stream)
-        return [None if i is None else buffers[i] for i in self.results]
+        return tuple([None if i is None else buffers[i] for i in self.results])
 
 
 class Builder:
@@ -132,7 +134,7 @@ class Builder:
     def tensor(self, shape: Shape, *, zeroed: bool = False) -> View:
         """With an allocation of its own."""
         buffer = self._null + 1 + len(self._allocations)
-        self._allocations[buffer] = Allocation(buffer, shape, zeroed, self.device)
+        self._allocations[buffer] = Allocation(buffer, shape, zeroed, self.device, self.deterministic)
         return View(buffer, shape.dtype, shape.sizes, shape.strides)
 
     def scratch(self, sizes: tuple[int, ...], dtype: torch.dtype, *, zeroed: bool = False) -> View:
@@ -185,11 +187,13 @@ class Builder:
 
     def rows(self, x: View | None) -> Aligned | None:
         """Of a width that the kernel is compiled for. They start on 16-byte boundaries, or where contiguous rows do."""
-        return x and self._aligned(x, math.gcd(x.shape[-1] * x.dtype.itemsize, ALIGNMENT), fixed_width=True)
+        if x is None:
+            return None
+        return self._aligned(x, math.gcd(x.shape[-1] * x.dtype.itemsize, ALIGNMENT), fixed_width=True)
 
     def matrix(self, x: View | None) -> Aligned | None:
         """Of any width, with its leading dimensions merged."""
-        return x and self._aligned(self.flattened(x), ALIGNMENT, fixed_width=False)
+        return None if x is None else self._aligned(self.flattened(x), ALIGNMENT, fixed_width=False)
 
     def vector(self, x: View | None) -> View | None:
         return x and self.contiguous(x).view(x.numel())

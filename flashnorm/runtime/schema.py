@@ -3,10 +3,10 @@
 A call's tensors are real ones where it is made, fake ones where it is traced, and views where it is planned.
 """
 
-import itertools
 import typing
-from collections.abc import Iterable, Iterator
-from typing import Annotated, Any, NamedTuple, Self
+from collections.abc import Callable, Sequence
+from operator import attrgetter, itemgetter
+from typing import Annotated, Any, NamedTuple
 
 from flashnorm.device.config import NormConfig, RopeConfig
 from flashnorm.spec import Norm, Rope
@@ -28,9 +28,9 @@ class NormFields(NamedTuple):
     weight_offset: float = 0.0
 
     @classmethod
-    def of(cls, norm: Norm | None) -> Self:
+    def of(cls, norm: Norm | None) -> "NormFields":
         if norm is None:
-            return cls()
+            return NO_NORM
         switches = _PRESENT + _CENTRED * (norm.kind == "layer") + _ACROSS_HEADS * norm.across_heads
         return cls(switches, norm.weight, norm.bias, float(norm.eps), float(norm.weight_offset))
 
@@ -49,7 +49,8 @@ class NormFields(NamedTuple):
     def spanned(self, heads: int) -> int:
         return heads if self.switches & _ACROSS_HEADS else 1
 
-    def config(self, heads: int = 1) -> NormConfig | None:
+    def config(self, heads: int = 1) -> Any:
+        """A NormConfig, or None."""
         dtypes = [None if x is None else x.dtype for x in (self.weight, self.bias)]
         return NormConfig(self.centred, bool(self.spanned(heads) > 1), *dtypes) if self.present else None
 
@@ -63,8 +64,8 @@ class RopeFields(NamedTuple):
     before_norm: bool = False
 
     @classmethod
-    def of(cls, rope: Rope | None, norm: Norm | None) -> Self:
-        return cls() if rope is None else cls(*rope.tables(), rope.interleaved, rope.before_norm and norm is not None)
+    def of(cls, rope: Rope | None, norm: Norm | None) -> "RopeFields":
+        return NO_ROPE if rope is None else cls(*rope.tables(), rope.interleaved, rope.before_norm and norm is not None)
 
     @property
     def present(self) -> bool:
@@ -74,41 +75,50 @@ class RopeFields(NamedTuple):
         return RopeConfig(self.cos.shape[-1], self.interleaved, self.before_norm) if self.present else None
 
 
-def flatten(call: tuple[Any, ...]) -> list[Any]:
-    flat: list[Any] = []
-    for field in call:
-        if isinstance(field, tuple):
-            flat += flatten(field)
-        else:
-            flat.append(field)
-    return flat
+NO_NORM, NO_ROPE = NormFields(), RopeFields()
+
+
+def traced_flatten(call: tuple[Any, ...]) -> list[Any]:
+    """`Schema.flatten`, in a form that torch.compile follows."""
+    return [x for field in call for x in (traced_flatten(field) if isinstance(field, tuple) else [field])]
 
 
 class Schema:
-    """Of a named tuple. The field `norm.weight` is the argument `norm_weight`."""
+    """Of a named tuple, whose fields may be named tuples too. The field `norm.weight` is the argument `norm_weight`."""
 
     def __init__(self, cls: Any) -> None:
         self.cls = cls
-        self.types: dict[str, str] = {}  # by argument
-        self._groups: list[Schema | None] = []
-        for field, hint in typing.get_type_hints(cls, include_extras=True).items():
-            group = Schema(hint) if hasattr(hint, "_fields") else None
-            self._groups.append(group)
-            if group is not None:
-                self.types |= {f"{field}_{name}": kind for name, kind in group.types.items()}
-            else:
-                self.types[field] = hint.__metadata__[0] if hasattr(hint, "__metadata__") else hint.__name__
-        self.names = list(self.types)
+        self.types: dict[str, str] = {}  # by the argument's path
+        self._fields: list[Callable[[Sequence[Any]], Any]] = []  # each takes its field from the flat arguments
+        self._add(cls, "", self._fields)
+        self.names = [path.replace(".", "_") for path in self.types]
         self.tensors = [i for i, kind in enumerate(self.types.values()) if kind.startswith("Tensor")]
-        self._is_flat = not any(self._groups)
+        self.flatten: Callable[[Any], tuple[Any, ...]] = attrgetter(*self.types)
+        self._tensors = itemgetter(*self.tensors)
+
+    def _add(self, cls: Any, prefix: str, takers: list[Callable[[Sequence[Any]], Any]]) -> None:
+        for field, hint in typing.get_type_hints(cls, include_extras=True).items():
+            first = len(self.types)
+            if hasattr(hint, "_fields"):
+                inner: list[Callable[[Sequence[Any]], Any]] = []
+                self._add(hint, f"{prefix}{field}.", inner)
+                takers.append(_taker(hint, inner, slice(first, len(self.types))))
+            else:
+                self.types[prefix + field] = hint.__metadata__[0] if hasattr(hint, "__metadata__") else hint.__name__
+                takers.append(itemgetter(first))
 
     def __str__(self) -> str:
-        return ", ".join(f"{kind} {name}" for name, kind in self.types.items())
+        return ", ".join(f"{kind} {name}" for name, kind in zip(self.names, self.types.values(), strict=True))
 
-    def unflatten(self, flat: Iterable[Any]) -> Any:
-        return self._take(iter(flat))
+    def unflatten(self, flat: Sequence[Any]) -> Any:
+        return tuple.__new__(self.cls, [take(flat) for take in self._fields])
 
-    def _take(self, flat: Iterator[Any]) -> Any:
-        if self._is_flat:
-            return self.cls._make(itertools.islice(flat, len(self.names)))
-        return self.cls._make([next(flat) if group is None else group._take(flat) for group in self._groups])
+    def tensors_in(self, flat: Sequence[Any]) -> list[Any]:
+        return [x for x in self._tensors(flat) if x is not None]
+
+
+def _taker(cls: Any, fields: list[Callable[[Sequence[Any]], Any]], span: slice) -> Callable[[Sequence[Any]], Any]:
+    """`tuple.__new__` makes a named tuple in a third of its own constructor's time."""
+    if len(fields) == span.stop - span.start:
+        return lambda flat: tuple.__new__(cls, flat[span])
+    return lambda flat: tuple.__new__(cls, [take(flat) for take in fields])

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from flashnorm.runtime.operator import PLAIN_TYPES
@@ -96,7 +97,7 @@ class Shards:
     def whole(self, local: Tensor, dimensions: Dimensions, shape: Sequence[int]) -> Tensor:
         from torch.distributed.tensor import DTensor  # noqa: PLC0415
 
-        sizes, placements = tuple(shape), self._placements(dimensions)
+        sizes, placements = torch.Size(shape), self._placements(dimensions)
         return DTensor.from_local(
             local.contiguous(), self.mesh, placements, run_check=False, shape=sizes, stride=contiguous_strides(sizes)
         )

@@ -85,7 +85,7 @@ class Job(NamedTuple):
 
 
 class Weighing(Invariant):
-    """Softmax's row_max moves so rarely that these warps also rescale the output, and need no others for it."""
+    """A row's maximum moves so rarely that these warps also rescale the output, and need no others for it."""
 
     def __init__(self, products: Products, settings: Settings, warp: Int32) -> None:
         self.products, self.config, self.window = products, products.config, settings.window

@@ -65,7 +65,7 @@ def hide(j: int, fragment: Fragment, bits: list[Int32], fill: float) -> Fragment
 
 
 class ScoreFunction:
-    """Softmax works in base 2, on `exp2((sign * argument - row_max) * rate)`. A positive rate keeps the row_max a maximum."""
+    """Softmax works in base 2, on `exp2((sign * argument - row_max) * rate)`. The rate is positive."""
 
     def __init__(self, config: AttentionConfig, scale: Float32, softcap: Float32) -> None:
         self.softmax = config.softmax
@@ -145,7 +145,7 @@ class OnlineSoftmax:
         self.row_max, self.sum = (cute.make_rmem_tensor(2, Float32) for _ in range(2))
 
     def _finite_peaks(self) -> list[Float32]:
-        """A row that has seen no key has no row_max."""
+        """A row that has seen no key has no maximum."""
         return [ptx.select(self.row_max[row] == -math.inf, 0.0, self.row_max[row]) for row in (0, 1)]
 
     @staticmethod
@@ -159,7 +159,7 @@ class OnlineSoftmax:
     def _move_peaks(
         self, scores: cute.Tensor, own: list[Float32]
     ) -> tuple[list[Float32], list[Float32], list[Boolean]]:
-        """The rows' finite row_maxima, what to add to `score * rate`, and whether the row_max was taken from the scores."""
+        """The rows' finite maxima, what to add to `score * rate`, and whether the maxima were taken from the scores."""
         for row, row_max in enumerate(across_lanes(own, 4, ptx.maximum)):
             self.row_max[row] = row_max
         row_maxima = self._finite_peaks()
@@ -193,15 +193,15 @@ class OnlineSoftmax:
         return weights
 
     def close(self) -> tuple[list[Float32], dict[str, list[Float32]]]:
-        """The factors for the output, and what the backward needs. Kept apart, a huge row_max cannot swallow the sum."""
+        """The factors for the output, and the LSE's two terms. Kept apart, a huge maximum cannot swallow the sum."""
         totals = [ptx.select(x == 0.0, 1.0, x) for x in quad_total([self.sum[row] for row in (0, 1)])]
         inverses = [ptx.reciprocal(total) for total in totals]
         return inverses, {"row_max": self._finite_peaks(), "log_sum": [ptx.log2(total) for total in totals]}
 
 
 class LazySoftmax(OnlineSoftmax):
-    """For many blocks of keys. A row_max moves only when a weight would pass 2 ** HEADROOM, which is rare after the first
-    block, so a step needs no shuffle and no rescaling."""
+    """For many blocks of keys. A maximum moves only when a weight would pass 2 ** HEADROOM, which is rare after the
+    first block, so a step needs no shuffle and no rescaling."""
 
     HEADROOM = 8.0
 
@@ -226,7 +226,7 @@ class LazySoftmax(OnlineSoftmax):
             row_maxima, shifts, huge = self._move_peaks(scores, own if first else wanted)
             for row in (0, 1):
                 self.shift[row] = shifts[row]
-                # A huge row_max has to be taken from every block's scores.
+                # A huge maximum has to be taken from every block's scores.
                 reach = self.row_max[row] + self.HEADROOM * ptx.reciprocal(self.rate)
                 self.limit[row] = ptx.select(huge[row], -math.inf, reach)
                 if not first:

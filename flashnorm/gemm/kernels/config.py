@@ -39,7 +39,6 @@ class PreNormConfig(NamedTuple):
 class FoldConfig(NamedTuple):
     dtype: torch.dtype
     norm: NormConfig
-    bias: bool
 
     @property
     def scaled(self) -> bool:
@@ -109,6 +108,13 @@ class Settings(NamedTuple):
     statistics: Array
     eps: Float
     weight_offset: Float
+
+
+class FoldLayer(NamedTuple):
+    weight: Array
+    bias: Array | None
+    folded: Array | None
+    terms: Array  # [3, N]: gets the inverse scales, the row sums and bias'
 
 
 class Terms(NamedTuple):

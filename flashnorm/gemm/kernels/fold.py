@@ -1,4 +1,4 @@
-"""Folds a norm's weight and bias into the layer that follows it. A warp takes a row of W.
+"""Folds a norm's weight and bias into the layers that follow it. A warp takes a row of W.
 
     W' = W * weight        row sums = W' @ 1, of the rounded W'        bias' = W @ bias + the layer's own
 
@@ -17,7 +17,7 @@ from flashnorm.device.control import Invariant
 from flashnorm.device.fragments import across_lanes
 from flashnorm.device.tiles import lane_index
 from flashnorm.device.vectors import Vector
-from flashnorm.gemm.kernels.config import FoldConfig
+from flashnorm.gemm.kernels.config import FoldConfig, FoldLayer
 
 WARPS = 4
 _IN_FLIGHT = 4  # vectors of one lane
@@ -32,31 +32,33 @@ class FoldWeight:
     @cute.jit
     def __call__(
         self,
-        weight: cute.Tensor,
+        layers: Sequence[FoldLayer],
         norm_weight: cute.Tensor | None,
         norm_bias: cute.Tensor | None,
-        folded: cute.Tensor | None,
-        bias: cute.Tensor | None,
-        terms: cute.Tensor,
         weight_offset: Float32,
+        rows: Int32,
         stream: CUstream,
     ) -> None:
-        """The norm's weight and bias are one row each. `terms` gets the inverse scales, the row sums and bias'."""
-        self.fold_weight((weight, norm_weight, norm_bias, folded), bias, terms, weight_offset).launch(
-            grid=(cute.ceil_div(terms.shape[1], WARPS), 1, 1), block=(32 * WARPS, 1, 1), stream=stream
+        """The norm's weight and bias are one row each. `rows` are those of all the weights together."""
+        self.fold_weight(layers, norm_weight, norm_bias, weight_offset).launch(
+            grid=(cute.ceil_div(rows, WARPS), 1, 1), block=(32 * WARPS, 1, 1), stream=stream
         )
 
     @cute.kernel
     def fold_weight(
         self,
-        matrices: Sequence[cute.Tensor | None],
+        layers: Sequence[FoldLayer],
+        mWeight: cute.Tensor | None,
         mBias: cute.Tensor | None,
-        mTerms: cute.Tensor,
         weight_offset: Float32,
     ) -> None:
         row = cute.arch.block_idx()[0] * WARPS + cute.arch.make_warp_uniform(cute.arch.warp_idx())
-        if row < mTerms.shape[1]:
-            RowFold(self.config, matrices, weight_offset, row).run(mBias, mTerms)
+        for index in cutlass.range_constexpr(len(layers)):
+            layer = layers[index]
+            if (row >= 0) & (row < layer.terms.shape[1]):
+                matrices = layer.weight, mWeight, mBias, layer.folded
+                RowFold(self.config, matrices, weight_offset, row).run(layer.bias, layer.terms)
+            row -= layer.terms.shape[1]
 
 
 class RowFold(Invariant):

@@ -1,4 +1,4 @@
-"""A product whose rows go through a norm, or through a norm's backward: what both architectures share.
+"""A GEMM whose rows go through a norm, or through a norm's backward: what both architectures share.
 
 The tile is rounded into shared memory, and epilogue warps take it from there in strips, beside the next tile's MMAs. A
 CTA keeps its columns for life. The CTAs that share a row are a cluster, or else meet in global memory. Those are
@@ -57,7 +57,7 @@ class PostNormKernel:
         grid: Grid,
         stream: CUstream,
     ) -> None:
-        """The product is the sum over `a` and `b`, plus the bias. `exchange_buffer` is zeroed memory for the exchange."""
+        """Computes the sum over `a` and `b`, plus the bias. `exchange_buffer` starts as zeros."""
         operands = tuple(map(Operands.describe, [self.config.gemm] * len(a), a, b))
         self.post_norm(operands, bias, tensors, settings, exchange_buffer, grid).launch(
             **launch_shape(grid, self.tiling, 12), stream=stream

@@ -1,4 +1,4 @@
-"""A norm after a product on Blackwell. Each of eight warps moves its own strip out of tensor memory and finishes it,
+"""A norm after a GEMM on Blackwell. Each of eight warps moves its own strip out of tensor memory and finishes it,
 while the next tile is multiplied."""
 
 from typing import Any

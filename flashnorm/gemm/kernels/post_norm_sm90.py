@@ -1,4 +1,4 @@
-"""A norm after a product on Hopper. Two warpgroups multiply and stage a strip each. Three more warps do the rest
+"""A norm after a GEMM on Hopper. Two warpgroups multiply and stage a strip each. Three more warps do the rest
 meanwhile, so neither their arithmetic nor their wait for the rest of the row holds up the tensor cores."""
 
 from typing import Any

@@ -1,7 +1,7 @@
 """`norm(x) @ W.T` for up to three weights: what both architectures share.
 
-Each of eight warps scales 16 rows of the product and stores them by TMA. Two producer warps work a tile ahead: one stages
-the columns' terms, and one samples the rows' shifts.
+Each of eight warps scales 16 rows of the product and stores them by TMA. Two producer warps work a tile ahead: one
+stages the columns' terms, and one samples the rows' shifts.
 """
 
 import functools

@@ -1,4 +1,4 @@
-"""A norm before a product on Blackwell. One warpgroup reads x from shared memory beside the MMA, for its moments.
+"""A norm before a GEMM on Blackwell. One warpgroup reads x from shared memory beside the MMA, for its moments.
 
 LayerNorm's rare shift has to reach the MMA, so there that warpgroup goes first, and writes shifted rows back.
 """

@@ -1,4 +1,4 @@
-"""A norm before a product on Hopper. x passes through registers on its way to the tensor cores, and leaves its
+"""A norm before a GEMM on Hopper. x passes through registers on its way to the tensor cores, and leaves its
 moments there."""
 
 import cutlass

@@ -1,7 +1,7 @@
 """How an epilogue warp sees a tile: in strips of 16 rows, where each lane has 16-byte vectors.
 
-Fragment j lies in subtile j, which is columns 64j to 64j + 63. Eight neighbouring lanes share four rows, so that each access moves whole lines:
-the main loop leaves little of the path to memory free.
+Fragment j lies in subtile j, which is columns 64j to 64j + 63. Eight neighbouring lanes share four rows, so that each
+access moves whole lines: the main loop leaves little of the path to memory free.
 """
 
 import operator
@@ -53,7 +53,7 @@ class StripPeers:
 
 
 def unpack(words: Packed, dtype: ptx.DType, zero: Int32) -> Fragment:
-    """ptxas would keep what one walk unpacked for the next, and spill. It cannot see through `zero`."""
+    """`zero` is opaque, so that ptxas unpacks again on each walk, and does not keep the values and spill."""
     if dtype is cutlass.BFloat16:
         low, high = zero + 65536, zero - 65536
         return [[ptx.float_of(x) for word in row for x in (word * low, word & high)] for row in words]

@@ -108,9 +108,8 @@ def layer_obstacle(layer: nn.Module, recipe: Recipe, inputs: dict[str, Any]) -> 
 
 def attention_dropout(layer: nn.Module, family: Family) -> float:
     rate = find(layer, family.attention_dropout)
-    return (
-        float(rate.p if isinstance(rate, nn.Module) else rate) if find(layer, family.attention_module).training else 0.0
-    )
+    probability: Any = rate.p if isinstance(rate, nn.Module) else rate
+    return float(probability) if find(layer, family.attention_module).training else 0.0
 
 
 def sequences_of(inputs: dict[str, Any]) -> masks.Sequences:

@@ -26,7 +26,7 @@ from flashnorm.device.fragments import Fragment, Source
 from flashnorm.device.jagged import Span, rows_first
 from flashnorm.device.norm import RowStatistics
 from flashnorm.device.records import RegisterInt, SharedInt
-from flashnorm.device.tiles import WARP_ROWS, GlobalRows, Tile, WarpRows
+from flashnorm.device.tiles import WARP_ROWS, GlobalRows, RowRange, Tile, WarpRows
 
 SEQUENCE_OVERHEAD = 192  # what a sequence's keys and its last, partial tile cost, in query rows
 
@@ -185,11 +185,10 @@ class BackwardCta(Invariant):
         end = Int32(cutlass.max(cutlass.min(first + each, count), first + 1))
         return Work(queries, self.keys.span(index), first, end)
 
-    def rows_of(self, work: Work, tile: Int32, row_in_tile: Int32 | int = 0) -> tuple[Int32, Int32, Int32, Int32]:
-        """(batch, head, first row, rows left in the sequence)."""
+    def rows_of(self, work: Work, tile: Int32, row_in_tile: Int32 | int = 0) -> RowRange:
         head, row = common.head_and_row(self.config, self.first_head, tile, BACKWARD_ROWS)
         row += row_in_tile
-        return work.queries.batch, head, work.queries.start + row, work.queries.length - row
+        return RowRange(work.queries.batch, head, work.queries.start + row, work.queries.length - row)
 
     # The producer warps
 
@@ -208,7 +207,7 @@ class BackwardCta(Invariant):
             )
         for tile in cutlass.range(work.first_tile, work.end_tile, unroll=1):
             use = done.tiles + tile - work.first_tile
-            source, zero = self.rows_of(work, tile)[:3], self.cores.zero()
+            source, zero = self.rows_of(work, tile).start, self.cores.zero()
             self.load_when_empty(Q, self.sQ.nth(zero), source, use)
             self.load_when_empty(UPSTREAM, self.sY.nth(zero), source, use)
             if const_expr(self.reloads_query or self.reloads_upstream):
@@ -238,8 +237,8 @@ class BackwardCta(Invariant):
                 for place in cutlass.range_constexpr(K, V + 1):
                     common.prefetch_keys(self.config, self.loads[place], self.sKV[place], work.keys, self.key_head)
             rows = self.rows_of(work, tile)
-            tma.prefetch(self.loads[Q], self.sQ, *rows[:3])
-            tma.prefetch(self.loads[UPSTREAM], self.sY, *rows[:3])
+            tma.prefetch(self.loads[Q], self.sQ, *rows.start)
+            tma.prefetch(self.loads[UPSTREAM], self.sY, *rows.start)
             SavedStatistics(self.config.statistics, self.tensors.statistics, *rows).prefetch()
 
     # The two warpgroups

@@ -85,10 +85,10 @@ class TileStep:
         self.cta, self.config, self.keys, self.dK, self.dV = cta, cta.config, work.keys, dK, dV
         self.use, self.sequences_done = done.tiles + tile - work.first_tile, done.sequences
         self.ends_sequence = tile + 1 == work.end_tile
-        self.place = cta.rows_of(work, tile, cta.strip * WARP_ROWS)
-        self.rows_left = self.place[3]
+        self.own = cta.rows_of(work, tile, cta.strip * WARP_ROWS)
+        self.rows_left = self.own.remaining
         self.end_position = (work.queries if cta.config.top_left else work.keys).length  # of the queries
-        self.saved = SavedStatistics(cta.config.statistics, cta.tensors.statistics, *self.place)
+        self.saved = SavedStatistics(cta.config.statistics, cta.tensors.statistics, *self.own)
         self.query_rows, self.upstream_rows = cta.sQ.warp_rows(cta.strip), cta.sY.warp_rows(cta.strip)
         self.stores_slopes = self.config.softcap or not self.config.softmax
 
@@ -103,7 +103,8 @@ class TileStep:
         common.for_each_chunk(self.config, self.keys, action)
 
     def query_transform(self, rows: WarpRows) -> Transform:
-        return self.cta.norms.transform(Q, rows, self.place[0], *self.place[2:])
+        transform: Transform = self.cta.norms.transform(Q, rows, self.own.batch, self.own.first, self.own.remaining)
+        return transform
 
     def normalise_query(self) -> None:
         cta, rows, transform = self.cta, self.query_rows, self.query_transform(self.query_rows)
@@ -150,7 +151,8 @@ class TileStep:
             cta.cores.wait()
 
         self.for_each_chunk(weigh)
-        return cta.cores.read(output)
+        result: list[Fragment] = cta.cores.read(output)
+        return result
 
     def output_gradient(self) -> list[Float32] | None:
         """Leaves dO in sY. For softmax, returns each row's delta: the sum of dO * (P @ v)."""
@@ -255,4 +257,4 @@ class TileStep:
             cta.empty[UPSTREAM].arrive(self.use)
         else:
             rows.write(fragments)
-        rows.copy_to(GlobalRows.of(cta.tensors.dq, *self.place))
+        rows.copy_to(GlobalRows.of(cta.tensors.dq, *self.own))

@@ -1,8 +1,8 @@
 """The resident forward kernel on Blackwell. `attention/forward_sm100.py` has the warps' roles; warp 19 loads Q.
 
-A pipeline of three stages holds a sequence's K, its V and the next K. q is normalised in place, and with a GDPA activation
-it seeds the output's accumulator. The output's norm reads that in subtiles, once for each walk. The raw q comes from L2
-again for the outer residual.
+A pipeline of three stages holds a sequence's K, its V and the next K. q is normalised in place, and with a GDPA
+activation it seeds the output's accumulator. The output's norm reads that in subtiles, once for each walk. The raw q
+comes from L2 again for the outer residual.
 """
 
 import functools
@@ -38,7 +38,7 @@ from flashnorm.device.fragments import Source, add
 from flashnorm.device.norm import RowStatistics
 from flashnorm.device.records import RegisterInt
 from flashnorm.device.smem import most_stages
-from flashnorm.device.tiles import WARP_ROWS, GlobalRows, Tile
+from flashnorm.device.tiles import WARP_ROWS, GlobalRows, RowRange, Tile
 
 REGISTERS = (120, 120, 112, 96, 32)
 KV_STAGES, MOST_QUERY_STAGES = 3, 6
@@ -125,11 +125,10 @@ class Cta(ForwardCta):
     def query_tile(self, use: Int32) -> Tile:
         return self.sQ.nth(self.query_empty.index(use))
 
-    def rows_of(self, work: Work, tile: Int32, strip: Int32 | int) -> tuple[Int32, Int32, Int32, Int32]:
-        """(batch, head, first row, rows left in the sequence)."""
+    def rows_of(self, work: Work, tile: Int32, strip: Int32 | int) -> RowRange:
         head, row = self.head_and_row(work, tile)
         row += strip * WARP_ROWS
-        return work.queries.batch, head, work.queries.start + row, work.queries.length - row
+        return RowRange(work.queries.batch, head, work.queries.start + row, work.queries.length - row)
 
     def saved(self, work: Work, tile: Int32, strip: Int32) -> SavedStatistics:
         return SavedStatistics(self.config.statistics, self.mStatistics, *self.rows_of(work, tile, strip))
@@ -155,7 +154,7 @@ class Cta(ForwardCta):
         use = done.tiles + tile
         self.query_empty.wait_for_previous(use)
         self.query_full.expect(use, self.sQ.size)
-        tma.load(self.loads[Q], self.query_tile(use), *self.rows_of(work, tile, 0)[:3], self.query_full.at(use))
+        tma.load(self.loads[Q], self.query_tile(use), *self.rows_of(work, tile, 0).start, self.query_full.at(use))
 
     def with_keys(
         self, place: int, work: Work, done: Progress, tile: Int32, start: Callable[[Int32, Tile, int], None]
@@ -236,14 +235,14 @@ class Cta(ForwardCta):
 
     def finish_strip(self, work: Work, tile: Int32, use: Int32, strip: Int32) -> None:
         """The results leave through their own rows of the query's buffer."""
-        config, norm, place = self.config, self.norms[OUT], self.rows_of(work, tile, strip)
+        config, norm, own = self.config, self.norms[OUT], self.rows_of(work, tile, strip)
         rows, x = self.query_tile(use).warp_rows(strip), self.products.attended(use, strip)
         fragments = range(rows.fragments)
         if config.inner_residual and not self.seeds:
             x = self.products.output(use, strip).hold(map(add, map(x, fragments), map(rows.fragment, fragments)))
         if config.outer_residual:
             cute.arch.sync_warp()
-            rows.start_copy_from(GlobalRows.of(self.mQ, *place))
+            rows.start_copy_from(GlobalRows.of(self.mQ, *own))
         statistics = self.measure(OUT, x, self.saved(work, tile, strip), use, strip)
         results = (x(j) if norm is None or statistics is None else norm.apply(j, x(j), statistics) for j in fragments)
         if config.outer_residual:
@@ -251,7 +250,7 @@ class Cta(ForwardCta):
             results = (add(fragment, rows.fragment(j)) for j, fragment in enumerate(results))
         rows.write(results, held_back=1)
         ptx.fence_for_async_proxy()  # before the stores, which it would wait for
-        rows.copy_to(GlobalRows.of(self.mOut, *place))
+        rows.copy_to(GlobalRows.of(self.mOut, *own))
 
 
 class ResidentForward(ForwardKernel):

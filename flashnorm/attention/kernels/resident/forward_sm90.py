@@ -24,7 +24,7 @@ from flashnorm.device import wgmma as mma
 from flashnorm.device.barriers import Barriers, initialise_barriers, sync_cluster
 from flashnorm.device.fragments import Fragment, Source, add, scale_rows
 from flashnorm.device.smem import most_stages
-from flashnorm.device.tiles import WARP_ROWS, GlobalRows, Tile, WarpRows, Words
+from flashnorm.device.tiles import WARP_ROWS, GlobalRows, RowRange, Tile, WarpRows, Words
 from flashnorm.device.transform import Transform, in_order
 
 WARPGROUPS = 3
@@ -138,19 +138,21 @@ class Cta(ForwardCta):
         own_tiles_done = Int32(cutlass.Uint32(use) // WARPGROUPS)
         head, row = self.head_and_row(work, tile)
         row += (self.warp & 3) * WARP_ROWS
-        place = (work.queries.batch, head, work.queries.start + row, work.queries.length - row)
-        saved = SavedStatistics(self.config.statistics, self.mStatistics, *place)
+        own = RowRange(work.queries.batch, head, work.queries.start + row, work.queries.length - row)
+        saved = SavedStatistics(self.config.statistics, self.mStatistics, *own)
         rows = self.query_tile(use).warp_rows(self.warp & 3)
 
         self.query_full.wait(use)
-        query, again = self.normalised_query(self.norms.transform(Q, rows, place[0], *place[2:]), saved, own_tiles_done)
+        query, again = self.normalised_query(
+            self.norms.transform(Q, rows, own.batch, own.first, own.remaining), saved, own_tiles_done
+        )
         output = self.weigh_values(work, done, query, again, standing(self.config, row, work.queries, work.keys), saved)
         if tile + WARPGROUPS >= work.tiles:
             self.keys_empty.arrive(done.sequences)
         # The raw query has waited in the tile for the outer residual, and the result now takes its place.
         self.stage_output(output, rows, saved, own_tiles_done)
         ptx.fence_for_async_proxy()
-        rows.copy_to(GlobalRows.of(self.mOut, *place))
+        rows.copy_to(GlobalRows.of(self.mOut, *own))
         self.query_empty.arrive(use)
 
     def normalised_query(

@@ -28,7 +28,7 @@ from flashnorm.device.jagged import clamp, rows_first
 from flashnorm.device.ptx import divide
 from flashnorm.device.records import Record
 from flashnorm.device.sums import SumTile
-from flashnorm.device.tiles import WARP_ROWS, GlobalRows, Tile, WarpRows
+from flashnorm.device.tiles import WARP_ROWS, GlobalRows, RowRange, Tile, WarpRows
 from flashnorm.device.transform import Transform
 
 
@@ -201,7 +201,7 @@ class BackwardCta(Invariant):
         return Tile(self.stage(use, Q).address, self.config.keys, self.config.head_dim, self.dtype)
 
     def step(self, use: Int32) -> tuple[Step, list[StagedChannels]]:
-        """With each query's row_max if that is huge, the rest of its exponent's offset, and its delta times the scale."""
+        """With each query's row maximum if that is huge, the rest of its exponent's offset, and its scaled delta."""
         index = self.full.index(use)
         return self.first_step.nth(index), [self.columns.nth(3 * index + i) for i in range(3)]
 
@@ -276,9 +276,11 @@ class BackwardCta(Invariant):
         careful = hides_keys | (work.keys < config.keys) | (queries < config.rows)
         columns = [tiles.lane_index() + done for done in range(0, config.rows, 32) if config.softmax]
         function = ScoreFunction(config, self.settings.scale, self.settings.softcap)
-        place = (work.batch, head, work.first_query + tile * config.rows, Int32(cutlass.min(queries, config.rows)))
-        saved = SavedStatistics(config.statistics, tensors.statistics, *place).read(columns)
-        saved |= SavedStatistics(["delta"], tensors.delta, *place).read(columns)
+        own = RowRange(
+            work.batch, head, work.first_query + tile * config.rows, Int32(cutlass.min(queries, config.rows))
+        )
+        saved = SavedStatistics(config.statistics, tensors.statistics, *own).read(columns)
+        saved |= SavedStatistics(["delta"], tensors.delta, *own).read(columns)
         staged = []
         shifted: list[tuple[Float32, ...]] = []
         for row_max, log_sum, delta in zip(*saved.values(), strict=False):
@@ -376,7 +378,8 @@ class BackwardCta(Invariant):
         gradient = tiles.read_accumulator(accumulator)
         transform, cache = self.transform(place, rows), rows.fragments <= 4
         rows.write(transform.backward_from_input(gradient, count, weight_sums, bias_sums, cache=cache), held_back=2)
-        rows.copy_to(GlobalRows.of(self.tensors[place - K], self.work.batch, self.work.part, first, count))
+        result = self.tensors.dk if place == K else self.tensors.dv
+        rows.copy_to(GlobalRows.of(result, self.work.batch, self.work.part, first, count))
 
     def write_parameter_sums(self) -> None:
         present = [index for index in range(2 * K, 2 * OUT) if self.norms.staged[index] is not None]

@@ -1,7 +1,7 @@
 """The streaming forward kernel's buffers, its schedule, and the warps that feed the others, on both architectures.
 
-A CTA takes one tile of queries after another. One warp loads K and V into a pipeline. Three or four normalise and rotate Q,
-and K and V if they are done on load. One draws the tiles, a step ahead, and loads Q.
+A CTA takes one tile of queries after another. One warp loads K and V into a pipeline. Three or four normalise and
+rotate Q, and K and V if they are done on load. One draws the tiles, a step ahead, and loads Q.
 """
 
 import functools
@@ -28,7 +28,7 @@ from flashnorm.device.jagged import rows_first
 from flashnorm.device.ptx import divide
 from flashnorm.device.records import Record
 from flashnorm.device.smem import most_stages
-from flashnorm.device.tiles import WARP_ROWS, GlobalRows, Tile
+from flashnorm.device.tiles import WARP_ROWS, GlobalRows, RowRange, Tile
 
 MAX_KV_STAGES = 8
 
@@ -182,10 +182,10 @@ class ForwardCta(Invariant):
         staged = [x and x.nth(copy if own else 0) for x, own in zip(self.staged, self.config.by_head, strict=True)]
         return Norms(self.config, self.settings, staged)
 
-    def query_rows(self, tile: Int32, block: Int32) -> tuple[Int32, Int32, Int32, Int32]:
-        """(batch, head, first row, rows left in the sequence) for 16 of a tile's rows."""
+    def query_rows(self, tile: Int32, block: Int32) -> RowRange:
+        """16 of a tile's rows."""
         work = self.work(tile)
-        return work.batch, work.head, work.first_query + block * WARP_ROWS, work.queries - block * WARP_ROWS
+        return RowRange(work.batch, work.head, work.first_query + block * WARP_ROWS, work.queries - block * WARP_ROWS)
 
     def transform(
         self, place: int, tile: Int32, rows: tiles.WarpRows, batch: Int32, first: Int32, count: Int32
@@ -197,14 +197,14 @@ class ForwardCta(Invariant):
         transform.apply_in_place(cache=cache, read_ahead=8 if roomy else 2, held_back=2 if roomy else 1)
 
     def transform_queries(self, tile: Int32, block: Int32) -> None:
-        rows, place = self.query_tile(tile).warp_rows(block), self.query_rows(tile, block)
-        self.transform(Q, tile, rows, place[0], *place[2:])
+        rows, own = self.query_tile(tile).warp_rows(block), self.query_rows(tile, block)
+        self.transform(Q, tile, rows, own.batch, own.first, own.remaining)
         ptx.fence_for_async_proxy()
-        self.save_rows(rows, self.tensors.normalised_q, place)
+        self.save_rows(rows, self.tensors.normalised_q, own)
 
     @staticmethod
-    def save_rows(rows: tiles.WarpRows, tensor: cute.Tensor, place: tuple[Int32, Int32, Int32, Int32]) -> None:
-        when(tensor.shape[0] > 0, lambda: rows.copy_to(GlobalRows.of(tensor, *place)))
+    def save_rows(rows: tiles.WarpRows, tensor: cute.Tensor, own: RowRange) -> None:
+        when(tensor.shape[0] > 0, lambda: rows.copy_to(GlobalRows.of(tensor, *own)))
 
     def finish_rows(
         self, tile: Int32, block: Int32, attended: Callable[[], Source], hold: Callable[[Iterable[Fragment]], Source]
@@ -212,14 +212,14 @@ class ForwardCta(Invariant):
         """`attended` reads `p @ v`, and `hold` keeps fragments for later walks. The results leave through their own
         rows of the query's buffer."""
         config = self.config
-        rows, place = self.query_tile(tile).warp_rows(block), self.query_rows(tile, block)
+        rows, own = self.query_tile(tile).warp_rows(block), self.query_rows(tile, block)
         keeps = keeps_attended(
             config.norms[OUT] is not None, config.softmax, config.inner_residual or config.outer_residual
         )
         fragments = range(rows.fragments)
         if config.softmax:
             kept = self.tensors.remainders
-            destination = functools.partial(GlobalRows.of, kept, *place)
+            destination = functools.partial(GlobalRows.of, kept, *own)
             when(kept.shape[0] > 0, lambda: remainders.store([*map(attended(), fragments)], self.dtype, destination()))
 
         def with_residual(j: int, fragment: Fragment) -> Fragment:
@@ -233,9 +233,9 @@ class ForwardCta(Invariant):
             x = hold(map(with_residual, fragments, map(x, fragments)))
         if keeps:
             cute.arch.sync_warp()
-            self.save_rows(rows, self.tensors.attended, place)
+            self.save_rows(rows, self.tensors.attended, own)
         if config.outer_residual:
-            rows.start_copy_from(GlobalRows.of(self.tensors.q, *place))
+            rows.start_copy_from(GlobalRows.of(self.tensors.q, *own))
         results: Iterable[Fragment] = map(x, fragments)
         if (norm := self.norms(tile)[OUT]) is not None:
             statistics = norm.statistics(x)
@@ -245,7 +245,7 @@ class ForwardCta(Invariant):
             results = (add(fragment, rows.fragment(j)) for j, fragment in enumerate(results))
         rows.write(results, held_back=2)
         ptx.fence_for_async_proxy()  # before the stores, which it would wait for
-        rows.copy_to(GlobalRows.of(self.tensors.out, *place))
+        rows.copy_to(GlobalRows.of(self.tensors.out, *own))
 
     # The warp that loads K and V
 
@@ -287,12 +287,13 @@ class ForwardCta(Invariant):
         if const_expr(self.config.packed):
             worker, workers, tensors = cute.arch.block_idx()[0], cute.arch.grid_dim()[0], self.tensors
             first, end = self.queries.owned()
+            results = tensors.out, tensors.normalised_q, tensors.attended, tensors.remainders
             for head in cutlass.range(
                 ptx.select(end - first < self.queries.rows, tensors.out.shape[2], 0, Int32), unroll=1
             ):
-                for index in cutlass.range_constexpr(1, 5):
-                    if tensors[index].shape[0] > 0:
-                        self.queries.zero_unowned_rows(tensors[index], Int32(0), head, worker, workers)
+                for index in cutlass.range_constexpr(len(results)):
+                    if results[index].shape[0] > 0:
+                        self.queries.zero_unowned_rows(results[index], Int32(0), head, worker, workers)
                 saved = SavedStatistics(
                     self.config.statistics, tensors.statistics, Int32(0), head, Int32(0), self.queries.rows
                 )

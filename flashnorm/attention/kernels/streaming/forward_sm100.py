@@ -95,8 +95,8 @@ class Cta(ForwardCta):
 
         def weigh(tile: Int32, first: Int32, blocks: Int32) -> None:
             def saved() -> SavedStatistics:
-                place = self.query_rows(tile, weighing.strip)
-                return SavedStatistics(self.config.statistics, self.tensors.statistics, *place)
+                own = self.query_rows(tile, weighing.strip)
+                return SavedStatistics(self.config.statistics, self.tensors.statistics, *own)
 
             weighing.run(Job(tile, first, blocks, self.work(tile).position, self.work(tile).keys, saved))
 

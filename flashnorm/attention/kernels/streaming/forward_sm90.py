@@ -122,8 +122,8 @@ class Consumer(Invariant):
         if self.softmax is None:
             return None
         factors, statistics = self.softmax.close()
-        place = self.cta.query_rows(tile, self.cta.warp)
-        SavedStatistics(self.config.statistics, self.cta.tensors.statistics, *place).write(statistics)
+        own = self.cta.query_rows(tile, self.cta.warp)
+        SavedStatistics(self.config.statistics, self.cta.tensors.statistics, *own).write(statistics)
         return factors
 
     def finish_tile(self, tile: Int32, factors: list[Float32] | None) -> None:
