@@ -16,7 +16,7 @@ _SEQUENCE_START = 1.0
 _SUM_LAUNCH = 1.0
 _SUM_PER_PART = 0.4
 # The shortest single wave that can afford a second start for each SM
-_FORWARD_TILES_FOR_TWO, _BACKWARD_TILES_FOR_TWO = 150, 40
+_FORWARD_TILES_FOR_TWO, _BACKWARD_TILES_FOR_TWO = 300, 40
 
 
 def _share_counts(columns: int, capacity: int, most: int) -> set[int]:

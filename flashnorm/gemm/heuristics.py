@@ -9,6 +9,7 @@ _COLUMNS = (256, 192, 128, 64)
 _BAND, _WEIGHT_BYTES_IN_L2 = 8, 16 * 2**20
 _DEEPEST_PREFETCH = 1024
 _FEWEST_TEAMS = 4
+_CELLS_TO_DRAW_FIRST = 3  # for each team; with fewer, the wait for the first draw would show
 
 
 class _Clustering(NamedTuple):
@@ -26,7 +27,7 @@ _CLUSTERINGS = (
     _Clustering(2**31, 2**31, 2, False),
 )
 
-# Costs in multiply-adds of the tensor cores: moving a 16-bit value to or from memory, and starting a fused kernel
+# Costs in multiply-adds of the tensor cores: moving a 16-bit value to or from memory, and one more launch
 _MOVE, _START = 185, 1_100_000_000
 _SLOWDOWN_PERCENT = 2  # of a fused main loop
 
@@ -72,12 +73,12 @@ def post_norm_wave(k: int, width: int, sms: int) -> Wave:
     return Wave(fits * sms // together * together, parts, tiling.columns, sms)
 
 
-def pays(wave: Wave, m: int, n: int, k: int, saved_moves: int) -> bool:
-    """Whether a fused GEMM beats cuBLAS's plus `saved_moves` values moved. Its finer tiles waste half a wave, but no
-    more than a quarter of the work."""
+def pays(wave: Wave, m: int, n: int, k: int, saved_moves: int, gemms: int) -> bool:
+    """Whether a fused GEMM beats `gemms` of cuBLAS's plus `saved_moves` values moved. cuBLAS's finer tiles waste half a
+    wave, but no more than a quarter of the work."""
     tile = TILE_M * wave.columns * k
     waves = ((m + TILE_M - 1) // TILE_M * wave.tiles_in_row + wave.ctas - 1) // wave.ctas
-    fused = waves * (wave.sms * tile * (100 + _SLOWDOWN_PERCENT) // 100) + _START
+    fused = waves * (wave.sms * tile * (100 + _SLOWDOWN_PERCENT) // 100) + _START * (2 - gemms)
     excess = fused - m * n * k - saved_moves * _MOVE
     return excess < wave.sms * tile // 2 and 4 * excess < m * n * k
 
@@ -87,13 +88,19 @@ def _cells(tiling: Tiling, rows: int, tiles: int) -> tuple[int, int]:
     return (row_tiles, 1) if tiling.spans_row else (-(-row_tiles // tiling.cluster), tiles)
 
 
+def draws_first_cell(grid: Grid) -> bool:
+    return bool(grid.rows * grid.columns >= _CELLS_TO_DRAW_FIRST * grid.clusters)
+
+
 def pre_norm_grid(tiling: Tiling, rows: int, k: int, widths: tuple[int, ...], ctas: int) -> Grid:
     height, columns = _cells(tiling, rows, sum([column_tiles(width, tiling) for width in widths]))
     band = _BAND if 2 * k * sum(widths) > _WEIGHT_BYTES_IN_L2 else 1
-    return Grid(min(ctas // tiling.cluster, height * columns), height, columns, band, queue=None)
+    return Grid(min(ctas // tiling.cluster, height * columns), height, columns, band, queue=None, draws_first=0)
 
 
 def post_norm_grid(tiling: Tiling, rows: int, width: int, ctas: int) -> Grid:
     """With whole rows of clusters, so that the CTAs that share a row reach it together."""
     height, columns = _cells(tiling, rows, column_tiles(width, tiling))
-    return Grid(min(ctas // tiling.cluster // columns, height) * columns, height, columns, band=1, queue=None)
+    return Grid(
+        min(ctas // tiling.cluster // columns, height) * columns, height, columns, band=1, queue=None, draws_first=0
+    )

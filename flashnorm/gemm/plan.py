@@ -38,7 +38,7 @@ def _obstacle(
         return "a size of the layer is 0, or no multiple of 8"
     if wave.ctas == 0:
         return "a row is too wide for the SMs that would share it"
-    if gate != trust.ALWAYS and not heuristics.pays(wave, m, sum(ns), sum(ks), saved):
+    if gate != trust.ALWAYS and not heuristics.pays(wave, m, sum(ns), sum(ks), saved, gemms=len(ns) * len(ks)):
         return "that is faster at this shape"
     return None if trust.is_open(build.gpu.number, gate) else trust.SWITCHED_OFF
 

@@ -88,11 +88,17 @@ def _checked(function: Callable[..., Any], *arguments: Any) -> Any:
     return results[0] if results else None
 
 
+@functools.cache
+def _primary_context(index: int) -> Any:
+    return _checked(_driver().cuDevicePrimaryCtxRetain, _checked(_driver().cuDeviceGet, index))
+
+
 def available_sms(gpu: Gpu) -> int:
     """Those of the current stream's context, which are fewer than the GPU's if it is a green one."""
     driver = _driver()
+    # This fails for the default stream in a thread that has no context yet, and will get the primary one.
     failed, context = driver.cuStreamGetCtx(current_stream(gpu.number))
-    if failed:  # the default stream, in a thread that has no context yet and will get the primary one
+    if failed or int(context) == int(_primary_context(gpu.number)):
         return gpu.sms
     kind = driver.CUdevResourceType.CU_DEV_RESOURCE_TYPE_SM
     return int(_checked(driver.cuCtxGetDevResource, context, kind).sm.smCount)
@@ -106,7 +112,7 @@ def concurrent_ctas(gpu: Gpu, cluster: int) -> int:
     # The driver answers only for a given kernel. The DSL's own query would compile one in every process.
     driver, call = _driver(), _checked
     device = call(driver.cuDeviceGet, gpu.number)
-    call(driver.cuCtxPushCurrent, call(driver.cuDevicePrimaryCtxRetain, device))
+    call(driver.cuCtxPushCurrent, _primary_context(gpu.number))
     try:
         kernel = call(driver.cuModuleGetFunction, call(driver.cuModuleLoadData, _EMPTY_KERNEL), b"empty")
         config, attribute = driver.CUlaunchConfig(), driver.CUlaunchAttribute()
@@ -123,4 +129,3 @@ def concurrent_ctas(gpu: Gpu, cluster: int) -> int:
         return cluster * max(min(clusters, gpu.sms // cluster), 1)
     finally:
         call(driver.cuCtxPopCurrent)
-        call(driver.cuDevicePrimaryCtxRelease, device)

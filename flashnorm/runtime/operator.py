@@ -177,7 +177,7 @@ class Operator:
         return self._run(*flat)
 
     def _through_dispatcher(self, flat: list[Any]) -> Any:
-        if self.for_backward is not None and wants_gradient([flat[i] for i in self.arguments.tensors]):
+        if self.for_backward is not None and wants_gradient([x for x in flat if isinstance(x, Tensor)]):
             flat[self.for_backward] = True
         results = self.registered(*flat)
         return self.results(results) if isinstance(results, Tensor) else self.results(*results)

@@ -22,7 +22,8 @@ class Plan(NamedTuple):
 
     @property
     def kernels(self) -> list[str]:
-        return [] if self.program is None else [kernel.name for kernel in self.program.kernels]
+        """By name, without the one that zeroes the workspace."""
+        return [] if self.program is None else [x.name for x in self.program.kernels if x.name != "Zero"]
 
 
 recorders: list[list[Plan]] = []

@@ -19,6 +19,7 @@ Action = Callable[[Buffers, int], None]  # takes the stream too
 
 # Smaller scratch tensors share one allocation. A larger one has its own, which lasts only while it is in use.
 LARGEST_SHARED_BYTES = 2**23
+ZERO = "flashnorm.device.zero:Zero"
 _NULL = torch.empty(0, device="cpu")
 
 
@@ -58,7 +59,6 @@ class TorchCall(NamedTuple):
 class Allocation(NamedTuple):
     buffer: int
     shape: Shape
-    zeroed: bool
     device: torch.device
     poisoned: bool  # with NaN, as PyTorch does in deterministic mode
 
@@ -72,13 +72,10 @@ class Allocation(NamedTuple):
         is_plain = self.device.type == "cuda" and not self.poisoned
         allocate = torch._C._dynamo.guards._empty_strided_cuda if is_plain else by_dispatcher  # type: ignore[attr-defined]
 
-        def zeros(buffers: Buffers, _: int) -> None:
-            buffers[buffer] = allocate(sizes, strides, dtype).zero_()
-
-        def empty(buffers: Buffers, _: int) -> None:
+        def run(buffers: Buffers, _: int) -> None:
             buffers[buffer] = allocate(sizes, strides, dtype)
 
-        return zeros if self.zeroed else empty
+        return run
 
 
 class Release(NamedTuple):
@@ -131,20 +128,20 @@ class Builder:
         self._copies: dict[View, View] = {}
         self._steps: list[Launch | TorchCall] = []
 
-    def tensor(self, shape: Shape, *, zeroed: bool = False) -> View:
+    def tensor(self, shape: Shape) -> View:
         """With an allocation of its own."""
         buffer = self._null + 1 + len(self._allocations)
-        self._allocations[buffer] = Allocation(buffer, shape, zeroed, self.device, self.deterministic)
+        self._allocations[buffer] = Allocation(buffer, shape, self.device, self.deterministic)
         return View(buffer, shape.dtype, shape.sizes, shape.strides)
 
     def scratch(self, sizes: tuple[int, ...], dtype: torch.dtype, *, zeroed: bool = False) -> View:
         shape = Shape(sizes, dtype)
         if shape.nbytes == 0:
             return View(self._null, dtype, sizes, shape.strides)
-        if shape.nbytes > LARGEST_SHARED_BYTES:
-            return self.tensor(shape, zeroed=zeroed)
+        if shape.nbytes > LARGEST_SHARED_BYTES and not zeroed:
+            return self.tensor(shape)
         if zeroed not in self._workspaces:
-            self._workspaces[zeroed] = self.tensor(Shape((0,), torch.uint8), zeroed=zeroed).buffer
+            self._workspaces[zeroed] = self.tensor(Shape((0,), torch.uint8)).buffer
         workspace = self._allocations[self._workspaces[zeroed]]
         used = workspace.shape.nbytes
         grown = Shape((used + padded(shape.nbytes),), torch.uint8)
@@ -221,7 +218,16 @@ class Builder:
         module, _, name = path.format(self.gpu.generation).partition(":")
         self._steps.append(Launch(Kernel(module, name, config, parameters, self.gpu.architecture), views, constants))
 
+    def _zero_workspace(self, buffer: int) -> None:
+        """Just before its first use."""
+        first = next(i for i, step in enumerate(self._steps) if any([view.buffer == buffer for view in step.views]))
+        count = self._allocations[buffer].shape.nbytes // ALIGNMENT
+        self.launch(ZERO, None, vectors=self.rows(View(buffer, torch.int32, (count, 4), (4, 1))))
+        self._steps.insert(first, self._steps.pop())
+
     def finish(self, results: Iterable[View | None]) -> Program:
+        if True in self._workspaces:
+            self._zero_workspace(self._workspaces[True])
         returned = [None if view is None else view.buffer for view in results]
         last_use = {view.buffer: step for step in self._steps for view in step.views}
         waiting, steps = dict(self._allocations), list[Step]()

@@ -55,10 +55,16 @@ def test_the_same_bits_while_another_kernel_holds_most_sms(family):
     assert_identical(run_emulated(problem, held)[0], run_emulated(problem, settings)[0])
 
 
-@pytest.mark.sweep
-def test_more_tiles_than_the_schedules_rings_hold():
-    problem = LinearProblem("norm_linear", 128 * 2 * 35, 64, (64,), RMS)
-    assert_passed(emulated_verdicts(problem, Settings(1, sms=4, held=2)))
+@pytest.mark.parametrize("draws_first", [False, pytest.param(True, marks=pytest.mark.sweep)])
+@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.sweep) for seed in range(1, 6))])
+def test_a_team_with_more_cells_than_its_rings_hold(draws_first, seed, monkeypatch):
+    """With one step in a tile, a CTA can be several cells ahead of its team's leader."""
+    monkeypatch.setattr(plan, "draws_first_cell", lambda grid: draws_first)
+    problem = LinearProblem("linear_norm", 128 * 2 * 35, 64, (64,), RMS)
+    tensors = problem.tensors("cpu")
+    with emulated_gpu(Settings(seed, sms=2)):
+        (out,) = problem.call(flashnorm, tensors)
+    assert_passed(accuracy.judge(problem, tensors, {"out0": out}))
 
 
 @pytest.mark.parametrize("trouble", TROUBLES)

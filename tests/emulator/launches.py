@@ -41,7 +41,7 @@ def emulated_gpu(settings=Settings(), edit=None):  # noqa: B008
 
     def action(launch):
         def run(buffers, stream):
-            launched.append(launch.kernel.name)
+            launched.extend({launch.kernel.name} - {"Zero"})
             addresses = [buffers[view.buffer].data_ptr() + view.offset for view in launch.views]
             extents = [
                 host.extent(address, view.shape, view.strides, view.dtype)
