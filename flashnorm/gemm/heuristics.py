@@ -9,7 +9,6 @@ _COLUMNS = (256, 192, 128, 64)
 _BAND, _WEIGHT_BYTES_IN_L2 = 8, 16 * 2**20
 _DEEPEST_PREFETCH = 1024
 _FEWEST_TEAMS = 4
-_CELLS_TO_DRAW_FIRST = 3  # for each team; with fewer, the wait for the first draw would show
 
 
 class _Clustering(NamedTuple):
@@ -88,19 +87,13 @@ def _cells(tiling: Tiling, rows: int, tiles: int) -> tuple[int, int]:
     return (row_tiles, 1) if tiling.spans_row else (-(-row_tiles // tiling.cluster), tiles)
 
 
-def draws_first_cell(grid: Grid) -> bool:
-    return bool(grid.rows * grid.columns >= _CELLS_TO_DRAW_FIRST * grid.clusters)
-
-
 def pre_norm_grid(tiling: Tiling, rows: int, k: int, widths: tuple[int, ...], ctas: int) -> Grid:
     height, columns = _cells(tiling, rows, sum([column_tiles(width, tiling) for width in widths]))
     band = _BAND if 2 * k * sum(widths) > _WEIGHT_BYTES_IN_L2 else 1
-    return Grid(min(ctas // tiling.cluster, height * columns), height, columns, band, queue=None, draws_first=0)
+    return Grid(min(ctas // tiling.cluster, height * columns), height, columns, band, queue=None)
 
 
 def post_norm_grid(tiling: Tiling, rows: int, width: int, ctas: int) -> Grid:
     """With whole rows of clusters, so that the CTAs that share a row reach it together."""
     height, columns = _cells(tiling, rows, column_tiles(width, tiling))
-    return Grid(
-        min(ctas // tiling.cluster // columns, height) * columns, height, columns, band=1, queue=None, draws_first=0
-    )
+    return Grid(min(ctas // tiling.cluster // columns, height) * columns, height, columns, band=1, queue=None)

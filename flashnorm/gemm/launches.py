@@ -34,7 +34,7 @@ def _or_no_statistics(build: Builder, statistics: View | None) -> View:
 
 def _with_queue(build: Builder, grid: kernels.Grid) -> kernels.Grid:
     queue = build.scratch((grid.clusters, kernels.QUEUE_WORDS), torch.int32, zeroed=True)
-    return grid._replace(queue=queue, draws_first=int(heuristics.draws_first_cell(grid)))
+    return grid._replace(queue=queue)
 
 
 def _fold(build: Builder, layers: Sequence[Layer], norm: NormFields) -> list[tuple[View, kernels.Terms]]:

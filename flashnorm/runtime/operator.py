@@ -9,7 +9,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, is_grad_enabled
+from torch.compiler import is_compiling
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
 from flashnorm.runtime import gpu
@@ -33,7 +34,12 @@ def _no_second_derivative(*_: object) -> None:
 
 
 def wants_gradient(tensors: Sequence[Tensor | None]) -> bool:
-    return torch.is_grad_enabled() and any([x is not None and x.requires_grad for x in tensors])
+    return is_grad_enabled() and any([x is not None and x.requires_grad for x in tensors])
+
+
+def _differentiates(tensors: list[Tensor]) -> bool:
+    """`wants_gradient`, in a form that is quicker but that torch.compile cannot follow."""
+    return is_grad_enabled() and torch._C._any_requires_grad(*tensors)
 
 
 def _is_observed(tensors: list[Tensor]) -> bool:
@@ -100,7 +106,7 @@ class Operator:
     """A `torch.library` operator with its fake implementation and its derivative.
 
     With as many arguments as ours have, the dispatcher and its autograd wrapper cost the host more than the rest of
-    a call. So a call that nothing observes skips them, and runs the same functions directly.
+    a call. So a call that nothing observes, eager or from a compiled graph, skips them and runs the same functions.
     """
 
     def __init__(
@@ -135,8 +141,8 @@ class Operator:
             setup_context=None if self.autograd is None else self.autograd.setup_context,
             lib=_LIBRARY,
         )
-        self.general = torch.library.get_kernel(self.registered, "AutogradCUDA")
-        _LIBRARY.impl(name, self._dispatched, "AutogradCUDA", with_keyset=True)
+        # A compiled graph calls `registered`, which hands its arguments to `_op`.
+        self._dispatch, self.registered._op = self.registered._op, self._from_graph
 
     def _fake(self, *flat: Any) -> Any:
         def allocate(shape: Any) -> Tensor:
@@ -169,12 +175,12 @@ class Operator:
         results = self._loaded_plan(flat).program.run(flat)
         return results if len(results) > 1 else results[0]
 
-    def _dispatched(self, keys: Any, *flat: Any) -> Any:
-        """A compiled graph's call has entered the dispatcher, but can skip the rest of it."""
-        tensors = self.arguments.tensors_in(flat)
-        if _is_observed(tensors) or wants_gradient(tensors):
-            return self.general.call_boxed(keys, *flat)
-        return self._run(*flat)
+    def _from_graph(self, *flat: Any, **keywords: Any) -> Any:
+        if not keywords and len(flat) == len(self.arguments.names):
+            tensors = self.arguments.tensors_in(flat)
+            if not (_is_observed(tensors) or _differentiates(tensors)):
+                return self._run(*flat)
+        return self._dispatch(*flat, **keywords)
 
     def _through_dispatcher(self, flat: list[Any]) -> Any:
         if self.for_backward is not None and wants_gradient([x for x in flat if isinstance(x, Tensor)]):
@@ -183,11 +189,11 @@ class Operator:
         return self.results(results) if isinstance(results, Tensor) else self.results(*results)
 
     def __call__(self, call: Any) -> Any:
-        if torch.compiler.is_compiling():
+        if is_compiling():
             return self._through_dispatcher(traced_flatten(call))
         flat = list(self.arguments.flatten(call))
         tensors = self.arguments.tensors_in(flat)
-        differentiates = torch.is_grad_enabled() and torch._C._any_requires_grad(*tensors)
+        differentiates = _differentiates(tensors)
         if _is_observed(tensors) or (differentiates and self.autograd is None):
             _teach_flop_counters()
             return self._through_dispatcher(flat)

@@ -55,11 +55,9 @@ def test_the_same_bits_while_another_kernel_holds_most_sms(family):
     assert_identical(run_emulated(problem, held)[0], run_emulated(problem, settings)[0])
 
 
-@pytest.mark.parametrize("draws_first", [False, pytest.param(True, marks=pytest.mark.sweep)])
 @pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.sweep) for seed in range(1, 6))])
-def test_a_team_with_more_cells_than_its_rings_hold(draws_first, seed, monkeypatch):
+def test_a_team_with_more_cells_than_its_rings_hold(seed):
     """With one step in a tile, a CTA can be several cells ahead of its team's leader."""
-    monkeypatch.setattr(plan, "draws_first_cell", lambda grid: draws_first)
     problem = LinearProblem("linear_norm", 128 * 2 * 35, 64, (64,), RMS)
     tensors = problem.tensors("cpu")
     with emulated_gpu(Settings(seed, sms=2)):

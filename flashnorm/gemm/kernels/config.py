@@ -98,7 +98,6 @@ class Grid(NamedTuple):
     columns: Int
     band: Int
     queue: Array  # zeroed int32 [cluster, QUEUE_WORDS]: see `schedule.py`
-    draws_first: Int  # 1 if a team draws its first cell too, and 0 if that is the cell of its own number
 
 
 class Settings(NamedTuple):

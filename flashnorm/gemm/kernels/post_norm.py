@@ -128,7 +128,7 @@ class PostNormCta(Invariant):
         """Before the CTA's first barrier."""
         if (bias := self.bias) is not None:
             when(self.warp == 1, lambda: bias.stage_stretch(self.mBias, self.columns.first))
-        when(self.warp == 11, self.schedule.start_drawing)
+        when(self.warp == 11, self.schedule.draw_second_cell)
 
     def stage_strip(self, strip: Int32, fragments: Iterable[Fragment]) -> None:
         rows = self.sOut.warp_rows(strip)
@@ -155,7 +155,7 @@ class PostNormCta(Invariant):
             return Round(self.exchange, self.epilogue_warp, index)
         assert self.exchange_buffer is not None
         rank = ptx.divide(self.columns.first, self.columns.count)[0]
-        group = (self.schedule.team * self.tiling.cluster + self.schedule.rank) * self.epilogue_warps
+        group = (self.schedule.first_cell * self.tiling.cluster + self.schedule.rank) * self.epilogue_warps
         return MemoryRound(
             Int64(self.exchange_buffer.iterator.toint()), group + self.epilogue_warp, self.parts, rank, index
         )
@@ -177,7 +177,7 @@ class PostNormCta(Invariant):
     @cute.jit
     def finish_strips(self) -> None:
         warps = self.epilogue_warps
-        use, cell = Int32(self.epilogue_warp), self.schedule.wait_for_cell(Int32(0))
+        use, cell = Int32(self.epilogue_warp), Int32(self.schedule.first_cell)
         self.epilogue.start(self.config, self.tensors, self.schedule.first_row(cell) + use * WARP_ROWS)
         while cell < self.schedule.cells:
             number = ptx.divide(use, STRIPS)[0]

@@ -39,7 +39,7 @@ class Cta(PreNormCta):
 
     @cute.jit
     def run(self) -> None:
-        when(self.warp == PRODUCING, self.schedule.start_drawing)
+        when(self.warp == PRODUCING, self.schedule.draw_second_cell)
         self.mainloop.begin([*self.handovers(), self.measured, self.applied, self.visited])
         if self.warp < MEASURING:
             mma.set_registers(REGISTERS, 0)

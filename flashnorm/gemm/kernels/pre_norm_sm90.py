@@ -24,7 +24,7 @@ class Cta(PreNormCta):
     @cute.jit
     def run(self) -> None:
         initialise_barriers([self.mainloop.full, self.mainloop.empty, *self.handovers()])
-        when(self.warp == MMA_WARPS, self.schedule.start_drawing)
+        when(self.warp == MMA_WARPS, self.schedule.draw_second_cell)
         sync_cluster(self.tiling.cluster)
         if self.warp >= MMA_WARPS:
             cute.arch.setmaxregister_decrease(PRODUCER_REGISTERS)

@@ -1,7 +1,7 @@
 """Which tiles a CTA computes.
 
-The grid is persistent. Teams draw cells from a counter. So if another kernel holds some SMs, the teams that run do the
-work of those that must wait. In a small call, a team's first cell is that of its own number, which saves a wait.
+The grid is persistent. A team starts on the cell of its own number, and draws the rest from a counter. So if another
+kernel holds some SMs, the teams that run do the work of those that must wait.
 
 A team is one cluster, or all the clusters that swap a row's moments through L2. Its first CTA draws a cell ahead, and
 posts it in global memory. Each CTA's loading warp reads it there, and publishes it to the CTA's other warps. Neither
@@ -12,7 +12,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import cutlass
-from cutlass import Boolean, Int32, Int64, cute
+from cutlass import Int32, Int64, cute
 
 from flashnorm.device import ptx
 from flashnorm.device.barriers import Barriers
@@ -38,7 +38,7 @@ class TileCoord(NamedTuple):
 class Schedule(Invariant):
     """`number` counts the CTA's tiles."""
 
-    team: Int32
+    first_cell: Int32
     teams: Int32  # that draw from the same counter
     cells: Int32
     leader: Int32  # the team's first cluster
@@ -60,33 +60,23 @@ class Schedule(Invariant):
 
     @staticmethod
     def _tag(number: Int32) -> Int32:
-        """An entry's lowest bit flips with each lap, and so tells that it has arrived."""
-        return (ptx.divide(number, _RING)[0] & 1) ^ 1
+        """An entry's lowest bit flips with each lap, and so tells that it has arrived. Laps start at number 1,
+        since the first cell is not posted."""
+        return (ptx.divide(number - 1, _RING)[0] & 1) ^ 1
 
-    def _leads(self) -> Boolean:
+    def _leads(self) -> cutlass.Boolean:
         return (self.cluster == self.leader) & (self.rank == 0) & (lane_index() == 0)
 
-    def _draw(self, wanted: Boolean | bool = True) -> Int32:
-        drawn = ptx.fetch_and_increment(self._in_queue(self.counter, _RING), self._leads() & wanted)
-        return drawn + self.teams * (1 - self.grid.draws_first)
+    def _draw(self) -> Int32:
+        return ptx.fetch_and_increment(self._in_queue(self.counter, _RING), self._leads())
 
-    def _post(self, number: Int32, cell: Int32) -> None:
+    def _post(self, number: Int32, drawn: Int32) -> None:
         entry = self._in_queue(self.leader, number & (_RING - 1))
-        ptx.store("relaxed.gpu.global", entry, [cell << 1 | self._tag(number)], self._leads())
+        ptx.store("relaxed.gpu.global", entry, [(drawn + self.teams) << 1 | self._tag(number)], self._leads())
 
-    def _read_posted(self, number: Int32) -> Int32:
-        (word,) = ptx.poll(self._in_queue(self.leader, number & (_RING - 1)), 1, self._tag(number))
-        cell: Int32 = cute.arch.make_warp_uniform(word >> 1)
-        return cell
-
-    def start_drawing(self) -> None:
-        """For one warp, before the CTA's first barrier, which hides its latency.
-
-        Entry 0 is posted even if no one reads it, or its zeros would pass for the second lap's.
-        """
-        first, second = self._draw(self.grid.draws_first != 0), self._draw()
-        self._post(Int32(0), first)
-        self._post(Int32(1), second)
+    def draw_second_cell(self) -> None:
+        """For one warp, before the CTA's first barrier, which hides its latency."""
+        self._post(Int32(1), self._draw())
 
     def _publish(self, number: Int32, cell: Int32) -> None:
         SharedInt(self.ring + 4 * (number & (_RING - 1))).write(cell)
@@ -94,7 +84,9 @@ class Schedule(Invariant):
 
     def _advance(self, number: Int32) -> Int32:
         """Both trips to L2 are under way at once, while the stages are full."""
-        drawn, cell = self._draw(), self._read_posted(number)
+        drawn = self._draw()
+        (word,) = ptx.poll(self._in_queue(self.leader, number & (_RING - 1)), 1, self._tag(number))
+        cell: Int32 = cute.arch.make_warp_uniform(word >> 1)
         self._publish(number, cell)
         self._post(number + 1, drawn)
         return cell
@@ -102,9 +94,7 @@ class Schedule(Invariant):
     @cute.jit
     def produce(self, load: cutlass.Constexpr[Callable[[Int32, Int32], None]]) -> Int32:
         """For the loading warp. `load` takes the number and the cell. Returns how many there were."""
-        number, cell = Int32(0), Int32(self.team)
-        if self.grid.draws_first != 0:
-            cell = self._read_posted(number)
+        number, cell = Int32(0), Int32(self.first_cell)
         self._publish(number, cell)
         while cell < self.cells:
             load(number, cell)
@@ -135,7 +125,7 @@ class TableSchedule(Schedule):
 
     def __init__(self, grid: Grid, tiling: Tiling) -> None:
         super().__init__(grid, tiling)
-        self.team, self.teams, self.cells = self.cluster, grid.clusters, grid.rows * grid.columns
+        self.first_cell, self.teams, self.cells = self.cluster, grid.clusters, grid.rows * grid.columns
         self.leader, self.counter = self.cluster, Int32(0)
 
     def coord_of(self, cell: Int32) -> TileCoord:
@@ -154,7 +144,7 @@ class ColumnSchedule(Schedule):
 
     def __init__(self, grid: Grid, tiling: Tiling, *, row_is_a_team: bool) -> None:
         super().__init__(grid, tiling)
-        self.team, column = ptx.divide(self.cluster, grid.columns)
+        self.first_cell, column = ptx.divide(self.cluster, grid.columns)
         self.teams, self.cells = ptx.divide(grid.clusters, grid.columns)[0], grid.rows
         self.leader, self.counter = (self.cluster - column, Int32(0)) if row_is_a_team else (self.cluster, column)
         self.column_tile = self.rank if tiling.spans_row else column

@@ -45,7 +45,9 @@ def _stranger(module: object, path: str) -> str:
 
 def _leaf_obstacle(module: Any, path: str, dtypes: tuple[torch.dtype, ...]) -> str | None:
     registered = module._parameters  # quicker than getattr
-    for parameter in registered.values() if "weight" in registered else (module.weight, getattr(module, "bias", None)):
+    if "weight" not in registered:
+        registered = {"weight": module.weight, "bias": getattr(module, "bias", None)}
+    for parameter in (registered["weight"], registered.get("bias")):
         if parameter is not None and type(parameter) not in PLAIN_TYPES:
             return f"{path} holds a {type(parameter).__name__}"
         if parameter is not None and parameter.dtype not in dtypes:
