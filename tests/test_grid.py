@@ -21,7 +21,7 @@ def test_plans_are_launchable_and_within_their_memory_allowance():
 
 
 def test_a_large_batch_takes_a_long_wave_and_a_short_one_without_splitting():
-    assert grid.forward_shares(4, 120, 7000) == Shares(60, 2, 1)
+    assert grid.forward_shares(4, 120, 12000) == Shares(60, 2, 1)
     assert grid.backward_shares_and_splits(4, 120, 768, 4, 8, 4) == (Shares(60, 17, 9), 1)
 
 

@@ -7,12 +7,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from flashnorm import reference
+from flashnorm.attention.peers import call_peer
 from flashnorm.rowwise.op import norm_rope
 from flashnorm.runtime import gpu, trust
 from flashnorm.runtime.backend import warn_once
-from flashnorm.runtime.operator import PLAIN_TYPES
 from flashnorm.runtime.plan import note_unfused
-from flashnorm.runtime.views import ALIGNMENT, View
 from flashnorm.spec import AttentionOptions, Norm, Packing, Rope
 
 _FLASH_ATTN_HEAD_DIMS = (32, 64, 96, 128)
@@ -36,18 +35,11 @@ def in_passes(q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions, packin
 
 def fastest_core(q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions, packing: Packing | None) -> Tensor:
     """The attention between the norms."""
-    out = _by_a_peer(_readable(q), _readable(k), _readable(v), options, packing)
+    peer, plain = (functools.partial(x, options=options, packing=packing) for x in (_by_a_peer, reference.plain_core))
+    out = call_peer(peer, plain, q, k, v)
     # The peers' backwards read their output. If it is the call's result too, the user may change it in place.
     is_result = packing is None and options.out_norm is None and not (options.inner_residual or options.outer_residual)
     return out.clone(memory_format=torch.contiguous_format) if is_result and out.requires_grad else out
-
-
-def _readable(x: Tensor) -> Tensor:
-    """The peers read a tensor's memory as it is, in rows that start on 16-byte boundaries."""
-    if torch.compiler.is_compiling() or type(x) not in PLAIN_TYPES:
-        return x
-    view = View(0, x.dtype, x.shape, x.stride(), x.data_ptr() % ALIGNMENT)
-    return x if view.has_aligned_rows(ALIGNMENT) and not x.is_neg() else x.clone(memory_format=torch.contiguous_format)
 
 
 def _by_a_peer(q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions, packing: Packing | None) -> Tensor:

@@ -6,7 +6,7 @@ It is a row of blocks of 32 columns, each row-major under the 128-byte swizzle.
 from collections.abc import Sequence
 
 import cutlass
-from cutlass import Boolean, Float32, Int32, cute
+from cutlass import AddressSpace, Boolean, Float32, Int32, cute
 from cutlass.cute.nvgpu import cpasync
 
 from flashnorm.device import ptx, tma
@@ -44,7 +44,7 @@ class SumTile(Invariant):
         return atom, coordinates
 
     def tensor(self) -> cute.Tensor:
-        start = cute.make_ptr(Float32, self.address, cute.AddressSpace.smem, assumed_align=1024)
+        start = cute.make_ptr(Float32, self.address, AddressSpace.smem, assumed_align=1024)
         swizzled = cute.recast_ptr(start, cute.make_swizzle(3, 4, 3), Float32)
         return cute.make_tensor(swizzled, _layout(self.rows, self.columns))
 

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import cutlass
-from cutlass import Boolean, Float32, Int32, Int64, cute
+from cutlass import AddressSpace, Boolean, Float32, Int32, Int64, cute
 
 from flashnorm.device import ptx
 from flashnorm.device.control import Invariant
@@ -126,7 +126,7 @@ class Tile:
         return cute.make_layout((rows, (block, columns // block)), stride=(block, (1, self.rows * block)))
 
     def _view(self, offset: Int32 | int, rows: int, columns: int) -> cute.Tensor:
-        start = cute.make_ptr(self.dtype, self.address + offset, cute.AddressSpace.smem, assumed_align=1024)
+        start = cute.make_ptr(self.dtype, self.address + offset, AddressSpace.smem, assumed_align=1024)
         return cute.make_tensor(cute.recast_ptr(start, self.swizzle(), self.dtype), self.layout(rows, columns))
 
     def tensor(self) -> cute.Tensor:

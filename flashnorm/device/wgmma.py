@@ -1,6 +1,6 @@
 """Hopper's WGMMA on 64 rows."""
 
-from cutlass import Boolean, cute
+from cutlass import AddressSpace, Boolean, cute
 from cutlass.cute.nvgpu import warpgroup
 from quack import sm90_utils
 
@@ -19,7 +19,7 @@ def start(
     transpose_b: bool = False,
 ) -> None:
     """Starts `result (+)= a @ b` as one group. `b` is in shared memory, and `a` there or in registers."""
-    in_registers = a.memspace == cute.AddressSpace.rmem
+    in_registers = a.memspace == AddressSpace.rmem
     mma = sm90_utils.make_tiled_mma(
         b.element_type,
         "MN" if transpose_a else "K",

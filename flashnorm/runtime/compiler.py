@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from cuda.bindings.driver import CUstream
-from cutlass import Float32, Int32, Int64, cute
+from cutlass import AddressSpace, Float32, Int32, Int64, cute
 
 from flashnorm.device.dtypes import DSL_DTYPES
 from flashnorm.runtime import entries
@@ -41,7 +41,7 @@ def _argument(parameter: Any, addresses: Iterator[Int64], constants: Iterator[An
         dtype, rank, width, unit = parameter
         *outer, last = (next(constants) for _ in range(rank))
         strides = [cute.assume(next(constants), divby=unit // dtype.itemsize) for _ in outer]
-        start = cute.make_ptr(DSL_DTYPES[dtype], next(addresses), cute.AddressSpace.gmem, assumed_align=unit)
+        start = cute.make_ptr(DSL_DTYPES[dtype], next(addresses), AddressSpace.gmem, assumed_align=unit)
         return cute.make_tensor(start, cute.make_layout((*outer, width or last), stride=(*strides, 1)))
     if isinstance(parameter, tuple):
         return rebuilt(parameter, [_argument(item, addresses, constants) for item in parameter])

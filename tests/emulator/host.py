@@ -78,7 +78,8 @@ def build(compile_with_options, folder):
         inputs = [f"{scratch}/host.o", ENTRY_POINTS]
         inputs += [runtime / "libcuda_dialect_runtime_static.a", find_libtvm_ffi()]
         # -Bsymbolic, or the real entry points win if some other module has loaded them.
-        options = ["-shared", "-fPIC", "-Wl,-Bsymbolic,--no-undefined"]
+        # The runtime of DSL 4.9 defines one of them too. Ours comes first, and so is taken.
+        options = ["-shared", "-fPIC", "-Wl,-Bsymbolic,--no-undefined,--allow-multiple-definition"]
         subprocess.run(["cc", *options, *inputs, "-o", folder / "host.so"], check=True)
         (folder / "kernels.ptx").write_text(compiled.__ptx__)
 

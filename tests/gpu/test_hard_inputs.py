@@ -235,13 +235,13 @@ def test_new_lengths_and_scalars_compile_nothing(problem):
     dense = isinstance(problem.queries, int)
     for queries in (9, 3000):  # K and V on load, and in a pass of their own
         assert_rule(replace(problem, queries=queries if dense else (queries,) * len(problem.keys)))
-    compiled = cache.get_kernel.cache_info().misses
+    compiled = set(cache._loaded)
     for queries, keys, batch in ((5000, 128, 1), (17, 9, 300)):
         lengths = (queries, keys) if dense else ((queries,) * batch, (keys,) * batch)
         norms = {place: norm._replace(eps=1e-3, weight_offset=1.0) for place, norm in problem.norms.items()}
         changed = replace(problem, batch=batch, queries=lengths[0], keys=lengths[1], norms=norms)
         assert_rule(with_options(changed, softmax_scale=0.11, window_size=(90, 4)))
-    assert cache.get_kernel.cache_info().misses == compiled
+    assert set(cache._loaded) == compiled
 
 
 @each_packed

@@ -187,9 +187,9 @@ def test_two_streams_that_both_need_the_whole_gpu(fused):
 def test_new_rows_and_scalars_compile_nothing(problem, fused):
     problem.run(flashnorm, problem.tensors("cuda"))
     other = replace(problem, rows=9000, norm=problem.norm._replace(eps=0.3, weight_offset=0.5 * problem.norm.weight))
-    known = cache.get_kernel.cache_info().misses
+    known = set(cache._loaded)
     assert_rule(other)
-    assert cache.get_kernel.cache_info().misses == known
+    assert set(cache._loaded) == known
 
 
 def test_a_weight_that_changes_behind_autograds_back(fused):

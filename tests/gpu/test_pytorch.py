@@ -154,9 +154,9 @@ def test_torch_compile_with_changing_lengths(family):
         shaped = replace(problem, queries=lengths[0], keys=lengths[1])
         tensors = shaped.tensors("cuda")
         leaves = leaves_of(tensors)
-        with torch.compiler.set_stance("fail_on_recompile" if step >= 3 else "default"):
-            out = compiled(flashnorm, tensors | leaves, shaped.packing("cuda"))
         with accuracy.poisoned_allocations():  # for the order of dq's sum
+            with torch.compiler.set_stance("fail_on_recompile" if step >= 3 else "default"):
+                out = compiled(flashnorm, tensors | leaves, shaped.packing("cuda"))
             assert_identical(results_of(out, leaves, tensors["upstream"]), shaped.run(flashnorm, tensors))
 
 

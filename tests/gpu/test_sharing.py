@@ -1,5 +1,6 @@
 """With part of the GPU: beside another stream's kernel, and in a green context."""
 
+import contextlib
 import subprocess
 import sys
 from dataclasses import replace
@@ -40,24 +41,35 @@ def test_no_kernel_waits_for_another_stream_and_the_bits_are_the_same(problem):
             assert_identical(results, runs[0])
 
 
-def run_in_green_context(sms):
-    """In a process of its own, which a hang would take with it."""
-    tensors = {name: problem.tensors("cuda") for name, problem in PROBLEMS.items()}
-    torch.cuda.synchronize()
-    context = torch.cuda.green_contexts.GreenContext.create(num_sms=sms, device_id=0)
+@contextlib.contextmanager
+def as_the_current_context(context):
+    """It is this thread's alone. Autograd's thread would run beside it on another stream, and race."""
     context.set_context()
-    with flashnorm.backend("fused"), routed(fused=True):
-        for name, problem in PROBLEMS.items():
-            with recording() as plans:
-                results = problem.run(flashnorm, tensors[name])
-            assert_passed(accuracy.judge(problem, tensors[name], results))
-            assert (plans[0].route.name == "cublas") == (name == "8192-wide" and sms < 64), name
+    with torch.autograd.set_multithreading_enabled(False):
+        yield
     torch.cuda.synchronize()
     context.pop_context()
 
 
+def run_in_green_context(sms, by_stream):
+    """In a process of its own, which a hang would take with it."""
+    tensors = {name: problem.tensors("cuda") for name, problem in PROBLEMS.items()}
+    torch.cuda.synchronize()
+    context = torch.cuda.green_contexts.GreenContext.create(num_sms=sms, device_id=0)
+    inside = torch.cuda.stream(context.Stream()) if by_stream else as_the_current_context(context)
+    with inside, flashnorm.backend("fused"), routed(fused=True):
+        for name, problem in PROBLEMS.items():
+            with recording() as plans:
+                results = problem.run(flashnorm, tensors[name])
+            assert_passed(accuracy.judge(problem, tensors[name], results))
+            forwards = [plan.route for plan in plans if plan.keeping]
+            is_unfused = any(route.name == "cublas" and route.unfused for route in forwards)
+            assert is_unfused == (name == "8192-wide" and sms < 64), name
+
+
+@pytest.mark.parametrize("by_stream", [False, True])
 @pytest.mark.parametrize("sms", [8, 64])
-def test_a_green_context(sms):
-    program = f"from tests.gpu.test_sharing import *; run_in_green_context({sms})"
+def test_a_green_context(sms, by_stream):
+    program = f"from tests.gpu.test_sharing import *; run_in_green_context({sms}, {by_stream})"
     child = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, timeout=400, check=False)
     assert child.returncode == 0, child.stderr[-3000:]

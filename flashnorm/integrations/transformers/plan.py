@@ -19,7 +19,7 @@ from flashnorm.runtime.backend import HALF_DTYPES, autocast_dtype, current_backe
 from flashnorm.runtime.operator import PLAIN_TYPES
 
 # A layer's work, as tokens times width squared. With less, the host's time for our calls outweighs what the GPU saves.
-LEAST_WORK = 2**34
+LEAST_WORK, LEAST_WORK_WITH_RMS_NORM = 2**34, 2**32
 NOTHING_TO_FUSE = "it has no norm, RoPE or padding, and PyTorch's kernel is as fast in less memory"
 
 
@@ -66,12 +66,19 @@ def compute_dtype(x: Tensor) -> torch.dtype:
     return x.dtype if x.dtype == torch.float64 else autocast_dtype(x) or x.dtype
 
 
+def _least_work(family: Family, x: Tensor) -> int:
+    if family.rms_norm is None:
+        return LEAST_WORK
+    if not torch.compiler.is_compiling():
+        return 0  # eager RMSNorm is many small launches, which cost the host more than ours
+    return LEAST_WORK_WITH_RMS_NORM if x.dtype in HALF_DTYPES else LEAST_WORK
+
+
 def gains_nothing(family: Family, x: Tensor) -> str | None:
     """On a CPU the reference runs, so that a patched model can be checked anywhere."""
     if not x.is_cuda or current_backend() != "auto":
         return None
-    # Eager RMSNorm is many small launches, which cost the host more than ours.
-    if known(x.numel() * x.shape[-1] < LEAST_WORK) and (family.rms_norm is None or torch.compiler.is_compiling()):
+    if known(x.numel() * x.shape[-1] < _least_work(family, x)):
         return "the batch is too small to gain"
     if compute_dtype(x) not in HALF_DTYPES:
         return f"the kernels take bf16 or fp16, not {x.dtype}"
