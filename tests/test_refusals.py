@@ -1,5 +1,6 @@
 """Bad input gets an error that names the argument, what came and what was expected."""
 
+import numpy as np
 import pytest
 import torch
 
@@ -117,3 +118,26 @@ X, W, RMS = ones(3, 4), ones(5, 4), Norm("rms")
 def test_everything_else(call, error, message):
     with pytest.raises(error, match=message):
         call()
+
+
+@pytest.mark.parametrize("flag", [False, True])
+def test_numpys_bools_and_integers_are_bools_and_integers(flag):
+    torch.manual_seed(0)
+    q, k, v = (torch.randn(10, 2, 8) for _ in range(3))
+    x, weight, cu, table = torch.randn(5, 8), torch.randn(8, 8), boundaries(0, 4, 10), torch.randn(10, 4)
+
+    def results(as_bool, as_int):
+        on = as_bool(flag)
+        norm, rope = Norm("rms", across_heads=on), Rope(table, table, interleaved=on, before_norm=on)
+        attention = flashnorm.flashnorm_attn_varlen_func(
+            q, k, v, cu_seqlens_q=cu, cu_seqlens_k=cu, max_seqlen_q=as_int(6), max_seqlen_k=as_int(6),
+            causal=on, window_size=(as_int(2), as_int(0)), deterministic=on,
+            q_norm=norm, q_rope=rope, inner_residual=on, outer_residual=on,
+        )  # fmt: skip
+        linear = flashnorm.linear_norm(
+            x, weight, norm=Norm("rms"), residual=x, residual_after_norm=on, return_prenorm=on
+        )
+        module = flashnorm.nn.NormLinear(as_int(8), (as_int(16), as_int(8)), norm="rms", bias=on)
+        return attention, linear, [torch.tensor(parameter.shape) for parameter in module.parameters()]
+
+    torch.testing.assert_close(results(np.bool_, np.int64), results(bool, int), rtol=0, atol=0)
