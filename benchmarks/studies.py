@@ -25,11 +25,14 @@ _SHARING = (
     "pffn-h8",
     "vit",
     "llm-4k",
-    "dit",
+    "llm-1k",
+    "pooling",
+    "pre-256x256",
     "pre-1024x1024",
     "post-1024x1024",
     "regrouped-1024x1024",
     "pre-affine-768x2304",
+    "post-affine-3072x768",
     "post-affine-4096x4096",
 )
 _BARE = {"flashnorm": "own bare: flashnorm", "flash-attn": "bare: flash-attn"}

@@ -55,8 +55,9 @@ def through_the_stand_in(monkeypatch):
 
 
 @pytest.mark.parametrize("check", machinery.ON_THE_KERNELS, ids=lambda check: check.__name__)
-def test_pytorchs_machinery(check):
-    check(PROBLEM, PROBLEM.tensors("cpu"))
+@pytest.mark.parametrize("problem", [PROBLEM, Problem(2, 32, (30, 9), (20, 40))], ids=["dense", "packed"])
+def test_pytorchs_machinery(problem, check):
+    check(problem, problem.tensors("cpu"))
 
 
 def test_a_checkpoints_hooks_stay_in_force():

@@ -67,4 +67,4 @@ def call_peer(peer: Attention, reference: Attention, q: Tensor, k: Tensor, v: Te
     inputs = [_with_aligned_rows(x) for x in (q, k, v)]
     with _realigning_saved_tensors():
         out = peer(*inputs)
-    return _ReadableGradient.apply(reference, out, *inputs) if out.requires_grad else out  # type: ignore[no-any-return]
+    return _ReadableGradient.apply(reference, out, *inputs) if out.requires_grad else out  # type: ignore[no-untyped-call]
