@@ -8,20 +8,15 @@ import torch
 from torch import Tensor
 
 from flashnorm.runtime.operator import PLAIN_TYPES
-from flashnorm.runtime.views import ALIGNMENT, View
+from flashnorm.runtime.views import ALIGNMENT, View, misalignment_of
 
 Attention = Callable[[Tensor, Tensor, Tensor], Tensor]
-
-
-def _is_lazy_or_misaligned(x: Tensor) -> bool:
-    """A lazy zero has no address."""
-    return x.is_neg() or x.data_ptr() == 0 or x.data_ptr() % ALIGNMENT != 0
 
 
 def _with_aligned_rows(x: Tensor) -> Tensor:
     if type(x) not in PLAIN_TYPES:
         return x
-    readable = not _is_lazy_or_misaligned(x) and View(0, x.dtype, x.shape, x.stride()).has_aligned_rows(ALIGNMENT)
+    readable = View(0, x.dtype, x.shape, x.stride(), misalignment_of(x)).has_aligned_rows(ALIGNMENT)
     return x if readable else x.clone(memory_format=torch.contiguous_format)
 
 
@@ -33,7 +28,7 @@ def _realigning_saved_tensors() -> contextlib.AbstractContextManager[None]:
 
     def unpack(packed: Any) -> Tensor:
         x: Tensor = hooks[1](packed)
-        return x.clone() if type(x) in PLAIN_TYPES and _is_lazy_or_misaligned(x) else x
+        return x.clone() if type(x) in PLAIN_TYPES and misalignment_of(x) != 0 else x
 
     return torch.autograd.graph.saved_tensors_hooks(hooks[0], unpack)
 

@@ -19,7 +19,7 @@ from flashnorm.runtime.plan import Plan, Route, recorders
 from flashnorm.runtime.program import Builder
 from flashnorm.runtime.schema import Schema, traced_flatten
 from flashnorm.runtime.signature import Kernel
-from flashnorm.runtime.views import ALIGNMENT, LAZY, View
+from flashnorm.runtime.views import View, misalignment_of
 
 PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
@@ -157,9 +157,7 @@ class Operator:
         fields = list(flat)
         for i in self.arguments.tensors:
             if (x := flat[i]) is not None:
-                address = x.data_ptr()
-                misalignment = address % ALIGNMENT if address and not x.is_neg() else LAZY
-                fields[i] = x.dtype, x.shape, x.stride(), misalignment
+                fields[i] = x.dtype, x.shape, x.stride(), misalignment_of(x)
         device, deterministic = flat[0].device, torch._C._get_deterministic_algorithms()
         card = gpu.describe(device.index)
         plan = _plan(self, card, device, deterministic, tuple(fields))

@@ -12,6 +12,12 @@ PADDING = 256  # bytes, on whose multiples the tensors that share a buffer start
 LAZY = -1  # the misalignment of a tensor whose memory does not hold its values, such as a lazily negated view
 
 
+def misalignment_of(x: torch.Tensor) -> int:
+    """A lazy zero has no address."""
+    address = x.data_ptr()
+    return address % ALIGNMENT if address and not x.is_neg() else LAZY
+
+
 class Shape(NamedTuple):
     """A tensor to be allocated. While a graph is traced, its sizes may be symbolic."""
 
