@@ -14,7 +14,7 @@ RMS, LAYER = RandomNorm("rms", weight=True), RandomNorm("layer")
 FP16 = torch.float16
 
 LINEAR_FAMILIES = {
-    "rms-shared": LinearProblem("norm_linear", 300, 512, (264, 72, 128), RMS),
+    "rms-shared": LinearProblem("norm_linear", 300, 512, (264, 72, 128, 48), RMS),
     "layer-pre": LinearProblem("norm_linear", 300, 200, (136,), AFFINE_LAYER, FP16, bias=True),
     "post": LinearProblem("linear_norm", 300, 72, (600,), AFFINE_LAYER, bias=True, residual=True),
     "post-late": LinearProblem(

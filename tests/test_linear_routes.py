@@ -22,7 +22,7 @@ UNFUSED = ["cublas", "cublas"]
         (("norm_linear", 16384, 4096, (6144,), RMS), BOTH_FUSED),
         (("norm_linear", 2048, 768, (768,), RMS), UNFUSED),
         (("norm_linear", 8192, 8192, (8192,), RMS), BACKWARD_FUSED),
-        (("norm_linear", 65536, 512, (512,) * 4, RMS), ["cublas", "row-wise", "row-wise"]),
+        (("norm_linear", 65536, 512, (512,) * 5, RMS), ["cublas", "row-wise", "row-wise"]),
         (("norm_linear", 65536, 512, (500,), RMS), UNFUSED),
         (("norm_linear", 65536, 16384, (1024,), RMS), FORWARD_FUSED),
         (("linear_norm", 1024, 1024, (3072,), LAYER), UNFUSED),

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from flashnorm.runtime.schema import MaybeOperand, NormFields, Operand
 
-LAYERS = ("first", "second", "third")  # that can share an input
+LAYERS = ("first", "second", "third", "fourth")  # that can share an input
 
 
 class Layer(NamedTuple):
@@ -16,7 +16,7 @@ class Layer(NamedTuple):
 
 
 class PreNormCall(NamedTuple):
-    """Up to three layers on `norm(x)`, or on x if there is no norm."""
+    """Up to four layers on `norm(x)`, or on x if there is no norm."""
 
     x: Operand
     norm: NormFields
@@ -25,11 +25,12 @@ class PreNormCall(NamedTuple):
     first: Layer
     second: Layer = Layer()
     third: Layer = Layer()
+    fourth: Layer = Layer()
     for_backward: bool = False
 
     @property
     def layers(self) -> dict[str, Layer]:
-        named = zip(LAYERS, (self.first, self.second, self.third), strict=True)
+        named = zip(LAYERS, (self.first, self.second, self.third, self.fourth), strict=True)
         return {name: layer for name, layer in named if layer.weight is not None}
 
 
@@ -37,6 +38,7 @@ class PreNormResults(NamedTuple):
     first: Operand
     second: MaybeOperand
     third: MaybeOperand
+    fourth: MaybeOperand
     statistics: MaybeOperand
     tap: MaybeOperand  # takes no memory and holds nothing. Its gradient is added to x's: see `fused._Carried`.
 
@@ -93,10 +95,11 @@ class GradientCall(NamedTuple):
     first: Term = Term()
     second: Term = Term()
     third: Term = Term()
+    fourth: Term = Term()
 
     @property
     def terms(self) -> list[Term]:
-        return [term for term in (self.first, self.second, self.third) if term.upstream is not None]
+        return [term for term in (self.first, self.second, self.third, self.fourth) if term.upstream is not None]
 
 
 class Gradients(NamedTuple):

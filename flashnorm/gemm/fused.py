@@ -16,8 +16,6 @@ from flashnorm.runtime.plan import note_unfused
 from flashnorm.runtime.schema import NormFields
 from flashnorm.spec import Norm
 
-_NO_LAYER = Layer()
-
 
 def obstacle(x: Tensor, width: int) -> str | None:
     """Why no kernel of ours can take a norm that is `width` wide, or None."""
@@ -48,10 +46,8 @@ def norm_linear(
         return [F.linear(inner, layer.weight, layer.bias) for layer in layers], x
     taps = carries and x.requires_grad and torch.is_grad_enabled()
     gate = trust.gate(x.get_device(), "branches" if norm is None else "norm_linear")
-    first, second, third, *_ = *layers, _NO_LAYER, _NO_LAYER
-    results = op.pre_norm(PreNormCall(x, NormFields.of(norm), gate, taps, first, second, third))
-    outs = [out for out in (results.first, results.second, results.third) if out is not None]
-    return outs, _Carried.apply(x.detach(), results.tap) if taps else x  # type: ignore[no-untyped-call]
+    results = op.pre_norm(PreNormCall(x, NormFields.of(norm), gate, taps, *layers))  # type: ignore[arg-type]
+    return results[: len(layers)], _Carried.apply(x.detach(), results.tap) if taps else x  # type: ignore[no-untyped-call]
 
 
 def linear_norm(

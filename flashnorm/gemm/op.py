@@ -75,7 +75,7 @@ input_gradient = Operator(
 
 
 def _pre_norm_shapes(call: PreNormCall) -> list[Shape | None]:
-    outs = [_result(call.x, layer.weight) for layer in (call.first, call.second, call.third)]
+    outs = [_result(call.x, layer.weight) for layer in (call.first, call.second, call.third, call.fourth)]
     tap = Shape.like(call.x)._replace(hollow=True) if call.taps else None
     return [*outs, _statistics(call, call.for_backward and call.norm.present), tap]
 
@@ -93,6 +93,7 @@ def _pre_norm_backward_call(
         first=Term(upstream.first, call.first.weight),
         second=Term(upstream.second, call.second.weight),
         third=Term(upstream.third, call.third.weight),
+        fourth=Term(upstream.fourth, call.fourth.weight),
     )
 
 
@@ -106,7 +107,8 @@ def _pre_norm_gradients(restore: autograd.Restore, upstream: PreNormResults, wan
     elif backward.rebuilds_normalised:
         normalised = rowwise.forward(RowwiseCall(_matrix(call.x).unsqueeze(1), call.norm)).out
     normalised = _matrix(normalised)
-    for name, (dy, weight) in zip(LAYERS, (backward.first, backward.second, backward.third), strict=True):
+    for name in LAYERS:
+        dy, weight = getattr(backward, name)
         if dy is not None:
             gradients |= _layer_gradients(name, _matrix(dy), normalised, weight, wanted)
     return gradients

@@ -1,4 +1,4 @@
-"""`norm(x) @ W.T` for up to three weights: what both architectures share.
+"""`norm(x) @ W.T` for several weights: what both architectures share.
 
 Each of eight warps scales 16 rows of the product and stores them by TMA. Two producer warps work a tile ahead: one
 stages the columns' terms, and one samples the rows' shifts.
