@@ -2,11 +2,13 @@
 
 from dataclasses import dataclass
 from numbers import Integral, Real
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
+
+from flashnorm.probing import norm_form
 
 NORM_KINDS = ("rms", "layer")
 
@@ -70,10 +72,15 @@ class Norm:
             raise ValueError(f"weight_offset must be 0 when there is no weight, got {self.weight_offset}")
 
     @classmethod
-    def from_module(cls, module: torch.nn.Module, across_heads: bool = False) -> "Norm":
-        """The norm that a `torch.nn.RMSNorm` or `torch.nn.LayerNorm` computes. It shares the module's parameters."""
-        if not isinstance(module, (torch.nn.RMSNorm, torch.nn.LayerNorm)):
-            raise TypeError(f"module must be a torch.nn.RMSNorm or torch.nn.LayerNorm, got {type(module).__name__}")
+    def from_module(cls, module: Any, across_heads: bool = False) -> "Norm":
+        """The norm that a module computes. It shares the module's parameters.
+
+        A class with a forward of its own is tried on a few inputs, and refused unless it is an RMSNorm or a LayerNorm.
+        """
+        require_type("module", module, torch.nn.Module, "a torch.nn.Module")
+        pytorchs = type(module).forward in (torch.nn.RMSNorm.forward, torch.nn.LayerNorm.forward)
+        if not pytorchs or type(module).__call__ is not torch.nn.Module.__call__:
+            return cls._from_probe(module, across_heads)
         shape = tuple(module.normalized_shape)
         if len(shape) > (2 if across_heads else 1):
             raise ValueError(f"module must normalise over [D], or over [H, D] with across_heads=True, got {shape}")
@@ -85,6 +92,18 @@ class Norm:
             double = module.weight is not None and module.weight.dtype == torch.float64
             eps = torch.finfo(torch.float64 if double else torch.float32).eps
         return cls("rms", module.weight, None, eps, across_heads=across_heads)
+
+    @classmethod
+    def _from_probe(cls, module: torch.nn.Module, across_heads: bool) -> "Norm":
+        if (form := norm_form(module)) is None:
+            name = type(module).__name__
+            raise TypeError(f"module must compute an RMSNorm or a LayerNorm of the last dimension, got {name}")
+        attributes = getattr(module, "weight", None), getattr(module, "bias", None)
+        weight, bias = [x if isinstance(x, Tensor) else None for x in attributes]
+        if (form.dimensions == 2 or (weight is not None and weight.dim() == 2)) and across_heads != form.dimensions - 1:
+            spans = "[H, D]" if form.dimensions == 2 else "each head"
+            raise ValueError(f"module normalises {spans}, and so needs across_heads={not across_heads}")
+        return cls(form.kind, weight, bias, form.eps, form.weight_offset, across_heads)
 
 
 @dataclass(frozen=True, eq=False)
