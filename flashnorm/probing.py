@@ -62,7 +62,8 @@ def dependencies(function: Any, owner: type | None = None) -> list[Dependency]:
         for dependency in (*methods, *_global_functions(caller)):
             if found.setdefault(dependency[:2], dependency) is dependency:
                 nearby = getattr(dependency.function, "__globals__", None) is caller.__globals__
-                pending += [dependency.function] * (nearby or dependency in methods)
+                is_loader = "import" in dependency.name  # what it loads changes with the first call
+                pending += [dependency.function] * ((nearby or dependency in methods) and not is_loader)
     return list(found.values())
 
 

@@ -2,6 +2,7 @@
 
 import copy
 
+import peft
 import pytest
 import torch
 import transformers as hf
@@ -54,6 +55,22 @@ def pair(family, **settings):
     return stock, flashnorm.patch(copy.deepcopy(stock))
 
 
+def with_lora(model, **settings):
+    torch.manual_seed(4)
+    config = peft.LoraConfig(r=4, lora_alpha=6, target_modules="all-linear", init_lora_weights=False, **settings)
+    return peft.get_peft_model(model, config)
+
+
+def compile_blocks(model, wrapped=False, backend="eager", **options):
+    """In place, or as `torch.compile(block)` in the model's list."""
+    for blocks in [x for x in model.modules() if isinstance(x, torch.nn.ModuleList)]:
+        for index, block in enumerate(blocks):
+            if wrapped:
+                blocks[index] = torch.compile(block, backend=backend, **options)
+            else:
+                block.compile(backend=backend, **options)
+
+
 def batch(family, kind="plain", tokens=19, device="cpu"):
     generator = torch.Generator().manual_seed(1)
     if family == "ViT":
@@ -91,7 +108,7 @@ def step(model, inputs, call=None):
 def assert_same(results, expected, tolerance=2e-5):
     """In fp32, relative to the largest of the outputs, or of the gradients."""
     assert results.keys() == expected.keys()
-    largest = max((float(x.abs().max()) for name, x in expected.items() if name != "out"), default=0)
+    largest = max((float(x.abs().max()) for name, x in expected.items() if name != "out" and x.numel()), default=0)
     for name, x in expected.items():
         scale = float(x.abs().max()) if name == "out" else largest
         torch.testing.assert_close(results[name], x, rtol=0, atol=tolerance * scale, msg=lambda m, n=name: f"{n}: {m}")

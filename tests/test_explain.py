@@ -5,7 +5,7 @@ import torch
 import transformers as hf
 
 import flashnorm
-from flashnorm.integrations.transformers import plan
+from flashnorm.integrations.transformers import layer
 from tests.stand_in import stand_in_gpu
 
 pytestmark = pytest.mark.filterwarnings("ignore::flashnorm.FallbackWarning")
@@ -34,10 +34,10 @@ def test_a_norm_in_a_gemm_is_told_from_a_pass_beside_cublas():
     ("compiled", "dtype", "least"),
     [(False, torch.bfloat16, 0), (True, torch.bfloat16, 4096), (True, torch.float32, 16384)],
 )
-def test_the_least_batch_that_is_fused(compiled, dtype, least, monkeypatch):
-    family = llama(1024).layers[0].flashnorm_recipe.family
-    monkeypatch.setattr(torch.compiler, "is_compiling", lambda: compiled)
+def test_the_least_batch_that_is_fused(compiled, dtype, least):
+    model = llama(1024)
     for tokens in (1, 4095, 4096, 16383, 16384):
         with stand_in_gpu():
-            reason = plan.gains_nothing(family, torch.empty(1, tokens, 1024, dtype=dtype, device="meta"))
+            x = torch.empty(1, tokens, 1024, dtype=dtype, device="meta")
+            reason = layer._obstacle(model.layers[0].flashnorm_recipe.name, x, compiled)
         assert (reason == "the batch is too small to gain") == (tokens < least)

@@ -62,9 +62,7 @@ def plain(module, x):
 
 
 NEAR_MISSES = {
-    "eps outside the root": lambda m, x: (
-        (x - x.mean(-1, True)) / (x.std(-1, False, True) + m.eps) * m.weight + m.bias
-    ),
+    "eps outside the root": lambda m, x: (x - x.mean(-1, True)) / (x.std(-1, False, True) + m.eps) * m.weight + m.bias,
     "an unbiased variance": lambda m, x: (
         (x - x.mean(-1, True)) * (x.var(-1, True, True) + m.eps).rsqrt() * m.weight + m.bias
     ),

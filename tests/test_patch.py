@@ -3,9 +3,9 @@
 import copy
 import io
 import json
+import sys
 from itertools import product
 
-import peft
 import pytest
 import torch
 import transformers as hf
@@ -42,8 +42,12 @@ def test_a_fused_layer_calls_none_of_its_norms_or_linears(family):
     patched, called = pair(family)[1], []
     layers = [module for module in patched.modules() if hasattr(module, "flashnorm_recipe")]
     inside = {module for layer in layers for module in layer.modules() if hasattr(module, "weight")}
-    with torch.nn.modules.module.register_module_forward_hook(lambda module, *_: called.append(module)):
+    patched(**batch(family))
+    sys.setprofile(lambda frame, *_: frame.f_code.co_name == "forward" and called.append(frame.f_locals.get("self")))
+    try:
         patched(**batch(family))
+    finally:
+        sys.setprofile(None)
     assert len(layers) == 2
     assert set(layers) <= set(called)
     assert not inside & set(called)
@@ -101,102 +105,6 @@ def test_active_dropout_draws_the_same_numbers(family, settings, kept):
         results.append(step(model, inputs))
     assert_same(*results)
     assert own_code(patched.eval(), inputs) == {}
-
-
-@pytest.mark.parametrize("patch_first", [False, True])
-def test_lora_linears_keep_their_code(patch_first):
-    def with_lora(model):
-        torch.manual_seed(4)
-        config = peft.LoraConfig(target_modules=["q_proj", "down_proj"], init_lora_weights=False)
-        return peft.get_peft_model(model, config)
-
-    stock, inputs = with_lora(build("Qwen3")), batch("Qwen3", "left padding")
-    patched = with_lora(flashnorm.patch(build("Qwen3"))) if patch_first else flashnorm.patch(with_lora(build("Qwen3")))
-    kept = own_code(patched, inputs)
-    assert set(kept) == {"attention input", "mlp output"}
-    assert "self_attn.q_proj is a peft." in kept["attention input"]
-    assert_same(step(patched, inputs), step(stock, inputs))
-
-
-class Quantised(torch.nn.Linear):
-    def forward(self, x):
-        return torch.nn.functional.linear(x, (8 * self.weight).round() / 8, self.bias)
-
-
-class Marked(torch.Tensor):
-    pass
-
-
-def _doubled_by_hook(module):
-    module.register_forward_hook(lambda _, inputs, out: 2 * out if torch.is_tensor(out) else (2 * out[0], out[1]))
-
-
-def _doubled_in_forward(module):
-    forward = module.forward
-    module.forward = lambda x: 2 * forward(x)
-
-
-def _with_subclass_weight(module):
-    module.weight = torch.nn.Parameter(module.weight.detach().as_subclass(Marked))
-
-
-@pytest.mark.parametrize("family", ["Qwen3", "OLMo 2"])
-@pytest.mark.parametrize(
-    ("path", "change", "part"),
-    [
-        ("self_attn.k_norm", _doubled_by_hook, "qk norm and rope"),
-        ("self_attn", _doubled_by_hook, "whole layer"),
-        ("mlp", _doubled_in_forward, "whole layer"),
-        ("mlp.up_proj", _doubled_in_forward, "mlp input"),
-        ("self_attn.o_proj", lambda linear: setattr(linear, "__class__", Quantised), "attention output"),
-        ("self_attn.v_proj", torch.nn.utils.parametrizations.weight_norm, "attention input"),
-        ("mlp.down_proj", _with_subclass_weight, "mlp output"),
-    ],
-)
-def test_a_module_changed_after_patching_keeps_its_code(family, path, change, part):
-    (stock, patched), inputs = pair(family), batch(family)
-    for model in (stock, patched):
-        change(model.model.layers[1].get_submodule(path))
-    kept = [finding for finding in flashnorm.explain(patched, **inputs) if finding.reason]
-    assert [(finding.layer, finding.part) for finding in kept] == [("model.layers.1", part)]
-    assert path in kept[0].reason
-    torch.testing.assert_close(patched(**inputs).logits, stock(**inputs).logits, rtol=0, atol=1e-4)
-
-
-@pytest.mark.parametrize("replaced", ["layer", "attention", "norm", "registry", "sdpa"])
-def test_what_another_library_replaces_for_all_models_still_runs(replaced, monkeypatch):
-    (stock, patched), inputs = pair("Llama"), batch("Llama")
-    layer, before = stock.model.layers[0], stock(**inputs).logits
-    owner, name = {
-        "layer": (type(layer), "forward"),
-        "attention": (type(layer.self_attn), "forward"),
-        "norm": (type(layer.input_layernorm), "forward"),
-        "registry": (hf.AttentionInterface._global_mapping, "sdpa"),
-        "sdpa": (torch.nn.functional, "scaled_dot_product_attention"),
-    }[replaced]
-    original = owner[name] if replaced == "registry" else getattr(owner, name)
-
-    def shifted(*args, **kwargs):
-        out = original(*args, **kwargs)
-        return out + 1 if torch.is_tensor(out) else (out[0] + 1, out[1])
-
-    (monkeypatch.setitem if replaced == "registry" else monkeypatch.setattr)(owner, name, shifted)
-    assert not torch.allclose(stock(**inputs).logits, before)
-    assert any("replaced" in reason for reason in own_code(patched, inputs).values())
-    assert_same(step(patched, inputs), step(stock, inputs))
-
-
-def test_a_subclass_with_its_own_forward_is_left_alone():
-    model = build("Llama")
-
-    class Skipped(type(model.model.layers[0])):
-        def forward(self, hidden_states, *args, **kwargs):
-            return hidden_states
-
-    model.model.layers[0].__class__ = Skipped
-    expected = step(model, batch("Llama"))
-    assert own_code(flashnorm.patch(model), batch("Llama")) == {"whole layer": "its forward has been replaced"}
-    assert_same(step(model, batch("Llama")), expected)
 
 
 @each_family
@@ -273,10 +181,9 @@ def test_patching_twice_is_harmless_and_touches_no_other_model():
     assert own_code(stock, batch("Llama")) == {"whole layer": "it is not patched"}
 
 
-def test_an_unknown_architecture_is_refused_with_the_known_ones():
-    config = hf.MistralConfig(hidden_size=32, intermediate_size=8, num_hidden_layers=1, vocab_size=8)
-    with pytest.raises(ValueError, match="Qwen3, Gemma 3, OLMo 2, Llama, BERT, ViT, GPT-2, got MistralModel"):
-        flashnorm.patch(hf.MistralModel(config))
+def test_a_model_without_such_layers_is_refused():
+    with pytest.raises(ValueError, match="layers of transformers with a norm and a linear layer.*got ResNetModel"):
+        flashnorm.patch(hf.ResNetModel(hf.ResNetConfig(hidden_sizes=[8], depths=[1])))
     with pytest.raises(TypeError, match=r"model must be a torch\.nn\.Module, got str"):
         flashnorm.patch("gpt2")
     with pytest.raises(ValueError, match="needs the model's inputs"):
@@ -289,38 +196,3 @@ def test_the_report_prints_a_line_for_each_finding():
         "attention input   2 layers: plain linear layers, with no norm to fuse",
         "attention         2 layers: own code, since attention dropout is active",
     ]
-
-
-def compiled(model):
-    torch.compiler.reset()
-    return torch.compile(model, fullgraph=True, backend="aot_eager")
-
-
-@each_family
-def test_compiles_whole_with_padding(family):
-    (stock, patched), inputs = pair(family, layers=1), batch(family, "both")
-    flashnorm.patch(patched, padding_at_ends=True)
-    assert_same(step(patched, inputs, compiled(patched)), step(stock, inputs))
-
-
-def test_a_compiled_model_never_guesses_at_a_mask(monkeypatch):
-    monkeypatch.setattr("flashnorm.runtime.backend._warned", set())
-    (stock, patched), inputs = pair("Qwen3", layers=1), batch("Qwen3", "holes")
-    with pytest.warns(flashnorm.FallbackWarning, match="padding_at_ends=True"):
-        assert_same(step(patched, inputs, compiled(patched)), step(stock, inputs))
-    with pytest.raises(RuntimeError, match="a row has padding between real tokens"):
-        compiled(flashnorm.patch(patched, padding_at_ends=True))(**inputs)
-
-
-def test_compiles_with_packed_sequences_and_checkpointing():
-    stock, patched = pair("Llama", layers=1)
-    patched.gradient_checkpointing_enable({"use_reentrant": False})
-    inputs = {
-        "input_ids": batch("Llama")["input_ids"][:1],
-        "position_ids": torch.arange(19)[None] % 7,
-        "use_cache": False,
-    }
-    call = compiled(patched)
-    assert_same(step(patched, inputs | {"cu_seq_lens_q": torch.tensor([0, 7, 14, 19])}, call), step(stock, inputs))
-    with pytest.raises(RuntimeError, match="does not agree with position_ids"):
-        call(**inputs, cu_seq_lens_q=torch.tensor([0, 7, 15, 19]))

@@ -30,6 +30,8 @@ def python(*arguments, **options):
         (["examples/gradient_check.py"], "within twice the plain error"),
         (["examples/linear_layers.py"], "gradients agree"),
         (["examples/train_pffn.py", "--steps", "200" if ON_HOPPER else "30"], "curves agree"),
+        (["examples/finetune_with_trainer.py"], "curves agree"),
+        (["examples/finetune_with_trainer.py", "--lora"], "curves agree"),
     ],
 )
 def test_examples(arguments, last_words):

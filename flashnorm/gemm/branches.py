@@ -1,4 +1,4 @@
-"""The two ends of a residual branch, for `flashnorm.patch`. The shapes are a model's own, and are not checked."""
+"""The two ends of a residual branch, for `flashnorm.patch`. What no kernel takes goes to PyTorch, which checks it."""
 
 from collections.abc import Sequence
 
@@ -6,71 +6,126 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from flashnorm import reference
 from flashnorm.gemm import fused, interface
 from flashnorm.gemm.call import Layer
+from flashnorm.rowwise.op import norm_rope
 from flashnorm.runtime.backend import autocast_dtype, choose_route
 from flashnorm.runtime.operator import wants_gradient
 from flashnorm.runtime.plan import note_unfused
 from flashnorm.spec import Norm
 
+_WIDER = "the residual stream is wider than the products, and rounding it first could overflow or lose its variance"
 
-def _is_fused(x: Tensor, width: int, layers: Sequence[Layer]) -> bool:
+
+def _fits(x: Tensor, layers: Sequence[Layer], width: int) -> bool:
     """Autocast leaves the residual stream in fp32, and the kernels would round it."""
-    alike = autocast_dtype(x) in (None, x.dtype) and all([layer.weight.dtype == x.dtype for layer in layers])
-    return alike and choose_route(x, lambda: fused.obstacle(x, width)) == "fused"
+    dtype, device = x.dtype, x.device
+    for weight, bias in layers:
+        if weight.dtype != dtype or weight.device != device or weight.dim() != 2 or weight.shape[1] != width:
+            return False
+        if bias is not None and (bias.dtype != dtype or bias.device != device or bias.shape != weight.shape[:1]):
+            return False
+    return autocast_dtype(x) in (None, dtype)
+
+
+def _norm_fits(x: Tensor, norm: Norm | None, width: int) -> bool:
+    parameters = () if norm is None else (norm.weight, norm.bias)
+    return all([y is None or (y.shape == (width,) and y.device == x.device) for y in parameters])
+
+
+def _is_fused(x: Tensor, norm: Norm | None, width: int) -> bool:
+    return _norm_fits(x, norm, width) and choose_route(x, lambda: fused.obstacle(x, width)) == "fused"
 
 
 def _is_decoding(x: Tensor) -> bool:
     """Then the host's time is all that counts, and PyTorch's own calls take the least."""
-    return x.shape[-2] == 1 and not torch.is_grad_enabled()
+    return not torch.is_grad_enabled() and x.dim() == 3 and x.shape[1] == 1
 
 
 def _pytorch_has(norm: Norm, x: Tensor) -> bool:
-    plain = norm.kind == "rms" and norm.bias is None and norm.weight_offset == 0
-    return plain and norm.weight is not None and norm.weight.dtype == x.dtype
+    alike = all([y is None or (y.dtype == x.dtype and y.shape == x.shape[-1:]) for y in (norm.weight, norm.bias)])
+    return alike and norm.weight_offset == 0 and (norm.kind == "layer" or norm.bias is None)
 
 
-def open_branch(x: Tensor, layers: Sequence[Layer], norm: Norm | None) -> tuple[Sequence[Tensor], Tensor]:
-    """The projections of `norm(x)`, and `x` as the residual."""
-    inner = x
+def _by_pytorch(x: Tensor, norm: Norm, reason: str) -> Tensor:
+    note_unfused("pytorch", reason)
+    if not _pytorch_has(norm, x):
+        return reference.normalise(x, norm)
+    if norm.kind == "layer":
+        return F.layer_norm(x, x.shape[-1:], norm.weight, norm.bias, norm.eps)
+    return F.rms_norm(x, x.shape[-1:], norm.weight, norm.eps)
+
+
+def normalise(x: Tensor, norm: Norm) -> Tensor:
+    if not _is_fused(x, norm, x.shape[-1]):
+        return reference.normalise(x, norm)
+    return norm_rope(x.reshape(-1, 1, x.shape[-1]), norm, None).view(x.shape)
+
+
+def open_branch(
+    x: Tensor, layers: Sequence[Layer], norm: Norm | None, carries: bool = True
+) -> tuple[Sequence[Tensor], Tensor]:
+    """The projections of `norm(x)`, and `x`. With `carries`, that is for use as the residual."""
+    inner, rounded = x, autocast_dtype(x)
     if norm is not None and _is_decoding(x) and _pytorch_has(norm, x):
-        note_unfused("pytorch", "a single token takes the host least time that way")
-        inner, norm = F.rms_norm(x, x.shape[-1:], norm.weight, norm.eps), None
-    elif (norm is not None or wants_gradient([x])) and _is_fused(x, x.shape[-1], layers):
-        return fused.norm_linear(x, layers, norm, carries=True)
+        inner, norm = _by_pytorch(x, norm, "a single token takes the host least time that way"), None
+    elif norm is not None and rounded not in (None, x.dtype) and (rounded == torch.float16 or norm.kind == "layer"):
+        inner, norm = _by_pytorch(x, norm, _WIDER), None
+    elif (norm or wants_gradient([x])) and _fits(x, layers, x.shape[-1]) and _is_fused(x, norm, x.shape[-1]):
+        return fused.norm_linear(x, layers, norm, carries)
     if norm is None:
         return [F.linear(inner, layer.weight, layer.bias) for layer in layers], x
     return tuple(interface.norm_linear(x, [y.weight for y in layers], [y.bias for y in layers], norm=norm)), x
 
 
+def _closes_fused(x: Tensor, layer: Layer, residual: Tensor, norm: Norm | None) -> bool:
+    width = layer.weight.shape[0]
+    alike = residual.dtype == x.dtype and residual.device == x.device and residual.shape == (*x.shape[:-1], width)
+    return alike and _fits(x, [layer], x.shape[-1]) and _is_fused(x, norm, width)
+
+
+def _sum(x: Tensor, layer: Layer, residual: Tensor) -> Tensor:
+    if x.is_cuda and residual.dtype != (autocast_dtype(x) or x.dtype):
+        note_unfused("pytorch", "the residual stream is wider than the products")
+    return F.linear(x, layer.weight, layer.bias) + residual
+
+
 def close_branch(x: Tensor, layer: Layer, residual: Tensor, norm: Norm | None, *, norm_first: bool) -> Tensor:
     """`norm(linear(x) + residual)`, or with `norm_first`, `norm(linear(x)) + residual`."""
-    plain = norm is None and _is_decoding(x)
     result: Tensor | tuple[Tensor, Tensor]
-    if not plain and residual.dtype == x.dtype and _is_fused(x, layer.weight.shape[0], [layer]):
-        if norm is None:
-            result = fused.linear_norm(x, layer, residual, None, "branches", returns_prenorm=True).prenorm
-        else:
-            result = fused.linear_norm(
-                x, layer, residual, norm, "linear_norm", residual_after_norm=norm_first
-            ).normalised
-    elif norm is None:
-        result = F.linear(x, layer.weight, layer.bias) + residual
-    else:
-        result = interface.linear_norm(
-            x, layer.weight, layer.bias, norm=norm, residual=None if norm_first else residual
+    if not (norm is None and _is_decoding(x)) and _closes_fused(x, layer, residual, norm):
+        kernels = "branches" if norm is None else "linear_norm"
+        results = fused.linear_norm(
+            x, layer, residual, norm, kernels, residual_after_norm=norm_first, returns_prenorm=norm is None
         )
-        assert isinstance(result, Tensor)
-        result = result + residual if norm_first else result
+        result = results.prenorm if norm is None else results.normalised
+    elif norm is None:
+        result = _sum(x, layer, residual)
+    elif not norm_first:
+        result = reference.normalise(_sum(x, layer, residual), norm)
+    elif autocast_dtype(x) == torch.float16 and residual.dtype == torch.float32:
+        result = _by_pytorch(F.linear(x, layer.weight, layer.bias).float(), norm, _WIDER) + residual
+    else:
+        result = interface.linear_norm(x, layer.weight, layer.bias, norm=norm)
+        result = result + residual
     assert isinstance(result, Tensor)
     return result
 
 
-def join_branches(
-    x: Tensor, closing: Layer, residual: Tensor, norm: Norm, opening: Sequence[Layer]
-) -> tuple[Sequence[Tensor], Tensor]:
-    """Closes a branch with the residual and the norm, and opens the next on the result."""
-    if len(opening) == 1 and residual.dtype == x.dtype and _is_fused(x, closing.weight.shape[0], [closing, *opening]):
-        results = fused.linear_norm(x, closing, residual, norm, "branches", second=opening[0], returns_normalised=True)
-        return [results.out], results.normalised
-    return open_branch(close_branch(x, closing, residual, norm, norm_first=False), opening, None)
+def close_and_normalise(x: Tensor, layer: Layer, residual: Tensor, norm: Norm) -> tuple[Tensor, Tensor]:
+    """The norm of `linear(x) + residual`, and that sum."""
+    if _closes_fused(x, layer, residual, norm):
+        results = fused.linear_norm(x, layer, residual, norm, "linear_norm", returns_prenorm=True)
+        return results.normalised, results.prenorm
+    total = _sum(x, layer, residual)
+    return reference.normalise(total, norm), total
+
+
+def join_branches(x: Tensor, closing: Layer, residual: Tensor, norm: Norm, opening: Layer) -> tuple[Tensor, Tensor]:
+    """`opening` on the norm of `closing(x) + residual`, and that norm."""
+    if _fits(x, [opening], closing.weight.shape[0]) and _closes_fused(x, closing, residual, norm):
+        results = fused.linear_norm(x, closing, residual, norm, "branches", second=opening, returns_normalised=True)
+        return results.out, results.normalised
+    normalised = close_branch(x, closing, residual, norm, norm_first=False)
+    return F.linear(normalised, opening.weight, opening.bias), normalised

@@ -1,19 +1,14 @@
-"""`explain`, which runs a patched model and reports the plans that its calls took."""
+"""`explain`, which reports what each part of a patched model did in a call."""
 
-import contextlib
-import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from flashnorm.integrations.patching import known_layers, overrides_forward
-from flashnorm.integrations.transformers import plan as layers
-from flashnorm.integrations.transformers.families import Branch
-from flashnorm.integrations.transformers.layer import LayerCall
-from flashnorm.runtime.plan import Plan, recording
-from flashnorm.spec import Norm, require_type
+from flashnorm.runtime.plan import Plan
+from flashnorm.spec import require_type
 
 FUSED, ROWWISE, OWN_CODE, PYTORCH = "fused", "row-wise", "own code", "pytorch"
 REFERENCE, NOTHING = "reference", "nothing to fuse"
@@ -33,13 +28,9 @@ class Finding(_Fields):
 
 
 def _finding(layer: str, part: str, route: str, text: str, reason: str | None = None) -> Finding:
-    finding = Finding(layer, part.replace("_", " "), reason)
+    finding = Finding(layer, part, reason)
     finding.route, finding.text = route, text if reason is None else f"{text}, since {reason}"
     return finding
-
-
-def _own_code(layer: str, part: str, reason: str) -> Finding:
-    return _finding(layer, part, OWN_CODE, OWN_CODE, reason)
 
 
 class Report(tuple[Finding, ...]):
@@ -70,10 +61,9 @@ def _without_kernels(plan: Plan, on_gpu: bool) -> _Outcome | None:
     return _Outcome(PYTORCH, "PyTorch's operators", reason) if name in ("reference", "composed", "pytorch") else None
 
 
-def _of_linears(plans: list[Plan], on_gpu: bool) -> _Outcome:
-    if not plans or (plans[0].route.name == "cublas" and not plans[0].route.unfused):
+def _of_linears(plan: Plan | None, on_gpu: bool) -> _Outcome:
+    if plan is None or (plan.route.name == "cublas" and not plan.route.unfused):
         return _Outcome(NOTHING, "plain linear layers, with no norm to fuse")
-    plan = plans[0]
     if (outcome := _without_kernels(plan, on_gpu)) is not None:
         return outcome
     if "residual" in plan.route.unfused:
@@ -85,99 +75,80 @@ def _of_linears(plans: list[Plan], on_gpu: bool) -> _Outcome:
     return _Outcome(FUSED, "fused into the GEMM" + ("; its backward is a row-wise pass" if late else ""))
 
 
-def _of_attention(plans: list[Plan], on_gpu: bool) -> _Outcome:
-    return _without_kernels(plans[-1], on_gpu) or _Outcome(FUSED, f"fused, in the {plans[-1].route.name} kernels")
-
-
-def _of_qk(plans: list[Plan], on_gpu: bool, own_attention: bool) -> _Outcome:
-    if (outcome := _without_kernels(plans[-1], on_gpu)) is not None:
+def _of_qk(passes: Plan | None, attention: Plan | None, on_gpu: bool) -> _Outcome:
+    """`passes` is the plan of a norm or rotation that ran before attention."""
+    if (plan := attention or passes) is None:
+        return _Outcome(NOTHING, "no norm or rotation that the kernels take")
+    if (outcome := _without_kernels(plan, on_gpu)) is not None:
         return outcome
-    unfused = {"q_norm": "attention keeps its code"} if own_attention else dict(plans[-1].route.unfused)
-    if len(plans) > 1:
-        unfused.setdefault("k_norm", "the cache stores its result")
+    unfused = dict(attention.route.unfused) if attention else {"q_norm": "attention keeps its code"}
+    if passes is not None:
+        unfused.setdefault("k_norm", "the cache or a later layer takes its result")
     if "q_norm" in unfused:
         return _Outcome(ROWWISE, "row-wise passes beside attention", unfused["q_norm"])
     keys = f"; k takes a row-wise pass, since {unfused['k_norm']}" if "k_norm" in unfused else ""
     return _Outcome(FUSED, f"fused into attention{keys}")
 
 
-class _WatchedCall(LayerCall):
-    """Leaves the layer's findings in `findings`."""
+def _outcomes(handle: Any) -> Iterator[tuple[str, _Outcome]]:
+    from flashnorm.integrations.transformers import notes  # noqa: PLC0415
 
-    def __init__(self, name: str, findings: list[Finding], *arguments: Any) -> None:
-        super().__init__(*arguments)
-        self.name, self.findings = name, findings
-        self.plans: dict[str, list[Plan]] = {}
-
-    @contextlib.contextmanager
-    def part(self, name: str) -> Iterator[None]:
-        with recording() as self.plans[name]:
-            yield
-
-    def open(self, branch: Branch, x: Tensor, obstacle: str | None) -> tuple[Sequence[Tensor], Tensor]:
-        with self.part("attention_input" if branch is self.family.attention else "mlp_input"):
-            return super().open(branch, x, obstacle)
-
-    def attend(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        with self.part("attention"):
-            return super().attend(q, k, v)
-
-    def join_at_norm(self, x: Tensor, residual: Tensor, norm: Norm) -> tuple[Sequence[Tensor], Tensor]:
-        with self.part("attention_output"):
-            return super().join_at_norm(x, residual, norm)
-
-    def close(self, branch: Branch, x: Tensor, residual: Tensor, obstacle: str | None) -> Tensor:
-        with self.part("attention_output" if branch is self.family.attention else "mlp_output"):
-            return super().close(branch, x, residual, obstacle)
-
-    def outcome(self, part: str, on_gpu: bool) -> _Outcome:
-        if part == "attention":
-            return _of_attention(self.plans[part], on_gpu)
-        if part == "qk_norm_and_rope":
-            return _of_qk(self.plans["attention"], on_gpu, own_attention=self.plan.attention is not None)
-        return _of_linears(self.plans.get(part, []), on_gpu)
-
-    def run(self) -> Tensor:
-        out, obstacles = super().run(), self.plan._asdict()
-        if self.family.rms_norm is None:
-            del obstacles["qk_norm_and_rope"]
-        self.findings[:] = [
-            _own_code(self.name, part, reason)
-            if reason
-            else _finding(self.name, part, *self.outcome(part, out.is_cuda))
-            for part, reason in obstacles.items()
-        ]
-        return out
+    taken = notes.resolve(handle)
+    found = {site: outcome() if callable(outcome) else outcome for site, outcome in taken.outcomes.items()}
+    by_part: dict[str, list[tuple[str | None, Plan | None]]] = {}
+    for number, site in enumerate(taken.sites):
+        outcome = found.get(number)
+        entry = (outcome, None) if isinstance(outcome, str) else (None, outcome)
+        by_part.setdefault(site.part, []).append((site.obstacle or entry[0], entry[1]))
+    attention = by_part.get(notes.ATTENTION, [(None, None)])[0][1]
+    for part in [part for part in (notes.WHOLE_LAYER, *notes.PARTS) if part in by_part]:
+        entries = by_part[part]
+        if part == notes.QK:
+            entries = [(next((reason for reason, _ in entries if reason), None), entries[0][1])]
+        for reason, plan in entries:
+            if reason is not None and part != notes.QK and plan is not None and plan.route.name == "row-wise":
+                yield part, _Outcome(ROWWISE, "a row-wise pass beside the model's linear layers", reason)
+            elif reason is not None:
+                yield part, _Outcome(OWN_CODE, OWN_CODE, reason)
+            elif part == notes.QK:
+                yield part, _of_qk(plan, attention, taken.on_gpu)
+            elif part == notes.ATTENTION and plan is not None:
+                fused = _Outcome(FUSED, f"fused, in the {plan.route.name} kernels")
+                yield part, _without_kernels(plan, taken.on_gpu) or fused
+            else:
+                yield part, _of_linears(plan, taken.on_gpu)
 
 
-def _watch(name: str, findings: list[Finding], layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    recipe = layer.flashnorm_recipe
-    inputs = layers.by_name(recipe.names, args, kwargs)
-    if reason := layers.gains_nothing(recipe.family, inputs["hidden_states"]) or layers.layer_obstacle(
-        layer, recipe, inputs
-    ):
-        findings[:] = [_own_code(name, "whole layer", reason)]
-    return args, kwargs | {"flashnorm_call": functools.partial(_WatchedCall, name, findings)}
+def _findings(name: str, layer: Any) -> list[Finding]:
+    if not hasattr(layer, "flashnorm_recipe"):
+        reason = "its forward has been replaced" if overrides_forward(layer) else "it is not patched"
+    elif layer.flashnorm_state.last is None:
+        reason = "its forward has been replaced" if "forward" in layer.__dict__ else "it did not run"
+    else:
+        return [_finding(name, part, *outcome) for part, outcome in _outcomes(layer.flashnorm_state.last)]
+    return [_finding(name, "whole layer", OWN_CODE, OWN_CODE, reason)]
 
 
 def explain(model: nn.Module, *args: Any, **kwargs: Any) -> Report:
-    """Runs `model(*args, **kwargs)` without gradients, and tells for each part of each layer whether it was fused,
-    or why not. Mode, autocast and backend are the caller's."""
+    """Tells for each part of each layer whether it was fused, or why not.
+
+    With no inputs, it reports on the model's last real call, compiled or not. With inputs, it runs
+    `model(*args, **kwargs)` eagerly and without gradients; mode, autocast and backend are the caller's.
+    """
     require_type("model", model, nn.Module, "a torch.nn.Module")
-    if not args and not kwargs:
-        raise ValueError("explain needs the model's inputs too, as in explain(model, **batch), got none")
-    found: list[list[Finding]] = []
-    with contextlib.ExitStack() as hooks, torch.no_grad(), torch.compiler.set_stance("force_eager"):
-        for name, layer, family in known_layers(model):
-            findings, reason, patched = list[Finding](), "it did not run", hasattr(layer, "flashnorm_recipe")
-            if "forward" in layer.__dict__ or (not patched and overrides_forward(layer, family.layer)):
-                reason = "its forward has been replaced"
-            elif not patched:
-                reason = "it is not patched"
-            else:
-                watch = functools.partial(_watch, name, findings)
-                hooks.enter_context(layer.register_forward_pre_hook(watch, with_kwargs=True))
-            findings.append(_own_code(name, "whole layer", reason))
-            found.append(findings)
-        model(*args, **kwargs)
-    return Report(finding for findings in found for finding in findings)
+    layers = known_layers(model)
+    states = {
+        layer.flashnorm_state: layer.flashnorm_state.last for _, layer in layers if hasattr(layer, "flashnorm_state")
+    }
+    if not args and not kwargs and not any(states.values()):
+        raise ValueError("explain needs the model's inputs too, as in explain(model, **batch), until it has run")
+    try:
+        if args or kwargs:
+            for state in states:
+                state.last = None
+            with torch.no_grad(), torch.compiler.set_stance("force_eager"):
+                model(*args, **kwargs)
+        return Report(finding for name, layer in layers for finding in _findings(name, layer))
+    finally:
+        for state, last in states.items():
+            state.last = last

@@ -1,118 +1,140 @@
-"""`patch`, which gives a model's layers a subclass with our forward. Pickles name this module."""
+"""`patch`, which gives a model's layers a subclass with our forward. Pickles name this module's public functions.
+
+What it imports late loads torch.compile's tracer, which `import flashnorm` must not.
+"""
 
 import functools
-import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any, TypeVar
 
 import torch
 from torch import nn
 
-from flashnorm.integrations.transformers import masks, plan
-from flashnorm.integrations.transformers.families import FAMILIES, Family
-from flashnorm.integrations.transformers.layer import LayerCall
-from flashnorm.integrations.transformers.modules import find
 from flashnorm.spec import require_type
 
 _Model = TypeVar("_Model", bound=nn.Module)
 
 
-def _ancestor(cls: type, name: str) -> type | None:
-    """The class of transformers' own."""
-    known = (x for x in cls.__mro__ if x.__name__ == name and x.__module__.startswith("transformers.models."))
-    return next(known, None)
+def _is_transformers_layer(module: nn.Module, is_listed: bool) -> bool:
+    from flashnorm.integrations.transformers.modules import looks_like_norm, looks_linear  # noqa: PLC0415
+
+    classes = type(module).__mro__
+    if not any(cls.__module__.startswith("transformers.models.") for cls in classes):
+        return False
+    repeats = is_listed or any(cls.__name__ == "GradientCheckpointingLayer" for cls in classes)
+    return repeats and all(any(map(test, module.modules())) for test in (looks_linear, looks_like_norm))
 
 
-def _layers(model: nn.Module) -> Iterator[tuple[str, Any, Family]]:
-    for name, module in model.named_modules():
-        yield from ((name, module, family) for family in FAMILIES.values() if _ancestor(type(module), family.layer))
+def _layers_in(module: nn.Module, name: str, own: tuple[type, ...], is_listed: bool) -> Iterator[tuple[str, Any]]:
+    """The innermost ones."""
+    if isinstance(module, own) or hasattr(type(module), "flashnorm_recipe"):
+        yield name, module
+        return
+    lists = isinstance(module, nn.ModuleList) or (is_listed and len(module._modules) == 1)  # a wrapper has one child
+    children = module.named_children()
+    inner = [x for key, child in children for x in _layers_in(child, f"{name}.{key}".lstrip("."), own, lists)]
+    yield from inner or [(name, module)] * _is_transformers_layer(module, is_listed)
 
 
-def overrides_forward(module: nn.Module, stock_name: str) -> bool:
-    """transformers wraps the forward of every subclass, such as FSDP's."""
-    stock: Any = _ancestor(type(module), stock_name)
-    return inspect.unwrap(type(module).forward) is not inspect.unwrap(stock.forward)
+def known_layers(model: nn.Module, own: tuple[type, ...] = ()) -> list[tuple[str, Any]]:
+    if not (layers := list(_layers_in(model, "", own, False))):
+        raise ValueError(
+            "model must hold layers of transformers with a norm and a linear layer, or layers that are named in "
+            f"patch(model, layers=...), got {type(model).__name__}"
+        )
+    return layers
+
+
+def overrides_forward(layer: nn.Module) -> bool:
+    """Whether a subclass of transformers' layer has a forward of its own."""
+    from flashnorm.integrations.reading.source import without_checkpointing  # noqa: PLC0415
+
+    stock: Any = next(cls for cls in type(layer).__mro__ if cls.__module__.startswith("transformers.models."))
+    return without_checkpointing(type(layer).forward) is not without_checkpointing(stock.forward)
 
 
 @functools.cache
-def _patched_class(base: Any, family: Family) -> Any:
-    stock: Any = _ancestor(base, family.layer)
-    recipe = plan.Recipe(family, stock)
+def _patched_class(base: type) -> Any:
+    from flashnorm.integrations.transformers.layer import patched_class  # noqa: PLC0415
 
-    def forward(
-        self: nn.Module, *args: Any, flashnorm_call: Callable[..., LayerCall] = LayerCall, **kwargs: Any
-    ) -> Any:
-        """`explain` passes a `flashnorm_call` that takes notes."""
-        if plan.gains_nothing(family, args[0] if args else kwargs["hidden_states"]) is None:
-            inputs = plan.by_name(recipe.names, args, kwargs)
-            if plan.layer_obstacle(self, recipe, inputs) is None:
-                return flashnorm_call(self, recipe, inputs).run()
-        kwargs.pop(masks.KEYWORD, None)
-        return stock.forward(self, *args, **kwargs)
-
-    def reduce(self: nn.Module, protocol: int) -> tuple[object, ...]:
-        return new_layer, (base,), self.__getstate__()
-
-    # The name stays: wrapping policies and device maps go by it.
-    members = {"forward": forward, "__reduce_ex__": reduce, "flashnorm_recipe": recipe, "__module__": __name__}
-    return type(base.__name__, (base,), members)
+    return patched_class(base, new_layer)
 
 
 def new_layer(base: type) -> nn.Module:
-    """Pickles of a whole patched model name this function and `pass_sequences`, so both must stay."""
-    family = next(family for family in FAMILIES.values() if _ancestor(base, family.layer))
-    layer: nn.Module = object.__new__(_patched_class(base, family))
+    """An empty patched layer, which a copy or a pickle then fills."""
+    from flashnorm.integrations.transformers.layer import adopt, new_options  # noqa: PLC0415
+
+    layer: nn.Module = object.__new__(_patched_class(base))
+    layer.__dict__["flashnorm_options"] = new_options(padding_at_ends=False, layers=1)  # format 1 has none
+    adopt(layer)
     return layer
 
 
-def pass_sequences(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
-    """Runs before the model that makes the masks, which hands its keyword arguments on to the layers."""
-    names, causal, trusted = model.flashnorm_masking
-    inputs = plan.by_name(names, args, kwargs)
-    cache, embedded = inputs.get("cache"), inputs.get(names[0]) is None
-    tokens = inputs.get("inputs_embeds" if embedded else names[0])
-    if not plan.is_empty(cache):
-        sequences = masks.Sequences(obstacle="the cache holds earlier tokens")
-    elif not isinstance(tokens, torch.Tensor) or (names[0] == "input_ids" and tokens.dim() != 2 + embedded):
-        sequences = masks.Sequences(obstacle="the input is not [batch, tokens]")
-    else:
-        sequences = masks.describe(inputs, tokens, causal=causal, trusted=trusted, cached=cache is not None)
-    wanted = bool(inputs.get("output_attentions") or getattr(model.config, "output_attentions", False))
-    return args, {**kwargs, masks.KEYWORD: sequences._replace(weights_wanted=wanted)}
+def before_layers(owner: nn.Module, args: object) -> None:
+    if not torch.compiler.is_compiling():
+        _eager_hooks()[0](owner)
 
 
-def patch(model: _Model, *, padding_at_ends: bool = False) -> _Model:
+def after_layers(owner: nn.Module, args: object, output: object) -> None:
+    if not torch.compiler.is_compiling():
+        _eager_hooks()[1]()
+
+
+@functools.cache
+def _eager_hooks() -> tuple[Any, Any]:
+    from flashnorm.integrations.transformers import compiled_blocks, contents  # noqa: PLC0415
+
+    return compiled_blocks.before_layers, contents.end_forward
+
+
+def pass_sequences(model: Any, args: object, kwargs: object) -> None:
+    """The hook of a model that was pickled in format 1, which has its options in `flashnorm_masking`."""
+    if torch.compiler.is_compiling():
+        for module in model.modules() if model.flashnorm_masking[2] else ():
+            if hasattr(module, "flashnorm_options"):
+                module.flashnorm_options["padding_at_ends"] = True
+    elif not any(before_layers in module._forward_pre_hooks.values() for module in (model, *model.children())):
+        patch(model, padding_at_ends=model.flashnorm_masking[2])
+
+
+def patch(
+    model: _Model, *, padding_at_ends: bool = False, layers: Mapping[type[nn.Module], Collection[str]] | None = None
+) -> _Model:
     """Fuses the norms of a transformers model, in place, and returns it. Its parameters stay as they are.
 
-    A compiled or captured model cannot read its `attention_mask`, and so keeps its own attention when given one.
-    `padding_at_ends` promises that no row has padding between two real tokens, and lifts that limit.
+    A model that is compiled whole, or captured, cannot read its `attention_mask`, and so keeps its own attention when
+    given one. `padding_at_ends` promises that no row has padding between two real tokens, and lifts that limit.
+
+    `layers` adds classes of your own, each with the paths of the norms that you expect to be fused. If its forward says
+    otherwise, this raises ValueError and changes nothing.
     """
+    from flashnorm.integrations.transformers.layer import adopt, new_options  # noqa: PLC0415
+    from flashnorm.integrations.transformers.own_layers import check_descriptions  # noqa: PLC0415
+
     require_type("model", model, nn.Module, "a torch.nn.Module")
     require_type("padding_at_ends", padding_at_ends, bool, "a bool")
-    for _, layer, family in known_layers(model):
-        if not hasattr(layer, "flashnorm_recipe") and not overrides_forward(layer, family.layer):
-            layer.__class__ = _patched_class(layer.__class__, family)
-    for module in model.modules():
-        for family in FAMILIES.values():
-            stock: Any = _ancestor(type(module), family.model)
-            if stock is not None and not overrides_forward(module, family.model):
-                _watch_inputs(module, stock, family, padding_at_ends)
+    own = check_descriptions(model, {} if layers is None else layers)
+    found = known_layers(model, own)
+    promised = any(getattr(layer, "flashnorm_options", {}).get("padding_at_ends") for _, layer in found)
+    options = new_options(padding_at_ends or promised, len(found))
+    for name, layer in found:
+        if not hasattr(layer, "flashnorm_recipe"):
+            if not isinstance(layer, own) and overrides_forward(layer):
+                continue
+            layer.__class__ = _patched_class(type(layer))
+            adopt(layer)
+        layer.flashnorm_options = options
+        _watch_owner(model, name)
     return model
 
 
-def _watch_inputs(model: Any, stock: Any, family: Family, trusted: bool) -> None:
-    layers = [layer for _, layer, _ in _layers(model)]
-    if hasattr(model, "flashnorm_masking"):
-        trusted |= model.flashnorm_masking[2]
-    elif layers:
-        model.register_forward_pre_hook(pass_sequences, with_kwargs=True)
-    if layers:
-        causal = getattr(find(layers[0], family.attention_module), "is_causal", None)
-        model.flashnorm_masking = plan.positional_names(stock.forward), bool(causal), trusted
-
-
-def known_layers(model: nn.Module) -> list[tuple[str, Any, Family]]:
-    layers = list(_layers(model))
-    if not layers:
-        raise ValueError(f"model must be one of transformers' {', '.join(FAMILIES)}, got {type(model).__name__}")
-    return layers
+def _watch_owner(model: nn.Module, name: str) -> None:
+    """The owner holds the list that the layer is in."""
+    path = name.split(".")
+    ancestors = [model.get_submodule(".".join(path[:depth])) for depth in range(len(path))]
+    for owner, child in reversed(list(zip(ancestors, ancestors[1:], strict=False))):
+        if isinstance(child, (nn.ModuleList, nn.ModuleDict)):
+            if before_layers not in owner._forward_pre_hooks.values():
+                owner.register_forward_pre_hook(before_layers)
+                owner.register_forward_hook(after_layers, always_call=True)
+            return

@@ -15,7 +15,7 @@ from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
 from flashnorm.runtime import gpu
 from flashnorm.runtime.autograd import Autograd, Derivative
-from flashnorm.runtime.plan import Plan, Route, recorders
+from flashnorm.runtime.plan import Plan, Route, latest, note
 from flashnorm.runtime.program import Builder
 from flashnorm.runtime.schema import Schema, traced_flatten
 from flashnorm.runtime.signature import Kernel
@@ -94,6 +94,10 @@ def _plan(
     return Plan(route, build.finish(results), backward, keeping)
 
 
+def _traced(sizes: Sequence[Any]) -> tuple[Any, ...]:
+    return tuple([size.node.hint if isinstance(size, torch.SymInt) else size for size in sizes])
+
+
 def _backward_kernels(plan: Plan) -> list[Kernel]:
     backward = plan.backward() if plan.keeping else None
     return [] if backward is None else list(backward.program.kernels)
@@ -163,11 +167,19 @@ class Operator:
         plan = _plan(self, card, device, deterministic, tuple(fields))
         if plan.program.needs_whole_team and (sms := gpu.available_sms(card)) < card.sms:
             plan = _plan(self, card._replace(sms=sms), device, deterministic, tuple(fields))
-        for plans in recorders:
-            plans.append(plan)
+        note(plan)
         if plan.program.actions is None:
             plan.program.load(lambda: _backward_kernels(plan))
         return plan
+
+    def _plan_later(self, flat: Sequence[Any]) -> Callable[[], Plan]:
+        """For a tracer's tensors, at the sizes that they are traced with."""
+        fields = [
+            (x.dtype, _traced(x.shape), _traced(x.stride()), 0) if isinstance(x, Tensor) else _traced([x])[0]
+            for x in flat
+        ]
+        device, deterministic = flat[0].device, torch._C._get_deterministic_algorithms()
+        return lambda: _plan(self, gpu.describe(device.index), device, deterministic, tuple(fields))
 
     def _run(self, *flat: Any) -> Any:
         results = self._loaded_plan(flat).program.run(flat)
@@ -183,6 +195,8 @@ class Operator:
     def _through_dispatcher(self, flat: list[Any]) -> Any:
         if self.for_backward is not None and wants_gradient([x for x in flat if isinstance(x, Tensor)]):
             flat[self.for_backward] = True
+        if not torch.compiler.is_dynamo_compiling():
+            latest.plan = self._plan_later(flat)
         results = self.registered(*flat)
         return self.results(results) if isinstance(results, Tensor) else self.results(*results)
 

@@ -1,6 +1,7 @@
 """A call's plan. Execution, `explain` and the tests all read the same one."""
 
 import contextlib
+import threading
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -40,8 +41,26 @@ def recording() -> Iterator[list[Plan]]:
         recorders[:] = [other for other in recorders if other is not plans]
 
 
+class _Latest(threading.local):
+    plan: Plan | Callable[[], Plan] | None = None  # a call on a tracer's tensors is planned only if someone asks
+
+
+latest = _Latest()
+
+
+def take_latest() -> Plan | Callable[[], Plan] | None:
+    """The plan of this thread's last call, if it has not been taken."""
+    plan, latest.plan = latest.plan, None
+    return plan
+
+
+def note(plan: Plan) -> None:
+    latest.plan = plan
+    for plans in recorders:
+        plans.append(plan)
+
+
 def note_unfused(route: str, reason: str) -> None:
     """For a call whose route is decided before any operator."""
-    if not torch.compiler.is_compiling():
-        for plans in recorders:
-            plans.append(Plan(Route(route, {"norm": reason})))
+    if not torch.compiler.is_dynamo_compiling():
+        note(Plan(Route(route, {"norm": reason})))

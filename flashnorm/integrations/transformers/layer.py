@@ -1,153 +1,225 @@
-"""One forward for the layers of every family. A part that is not fused calls the layer's own modules."""
+"""The forward of a patched layer: it finds the program for the call, and runs that or the layer's own forward."""
 
-from collections.abc import Sequence
+import warnings
+import weakref
+from collections import Counter
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.compiler import is_compiling
 
-from flashnorm.attention.interface import attend
-from flashnorm.gemm.branches import close_branch, join_branches, open_branch
-from flashnorm.gemm.call import Layer
-from flashnorm.integrations.transformers import masks, plan
-from flashnorm.integrations.transformers.families import Branch
-from flashnorm.integrations.transformers.modules import find, layer_of, norm_of
-from flashnorm.rowwise.interface import norm_rope
-from flashnorm.spec import AttentionOptions, Norm, Rope
-
-_CONSUMED = (
-    "hidden_states",
-    "attention_mask",
-    "position_embeddings",
-    "cache",
-    "encoder_hidden_states",
-    "encoder_attention_mask",
-    masks.KEYWORD,
+from flashnorm.integrations.reading import hooks
+from flashnorm.integrations.reading.source import without_checkpointing
+from flashnorm.integrations.transformers import contents, notes
+from flashnorm.integrations.transformers.modules import looks_like_norm
+from flashnorm.integrations.transformers.notes import LayerState, Notes, Site
+from flashnorm.integrations.transformers.programs import Program, Signature, make_program
+from flashnorm.runtime import gpu
+from flashnorm.runtime.backend import (
+    HALF_DTYPES,
+    FallbackWarning,
+    autocast_dtype,
+    current_backend,
+    known,
+    runs_while_tracing,
 )
+from flashnorm.runtime.operator import PLAIN_TYPES
+
+KEYWORD, PROGRAM = "flashnorm_readings", "the program"  # see `compiled_blocks`
+# A layer's work, as tokens times width squared. With less, the host's time for our calls outweighs what the GPU saves.
+LEAST_WORK, LEAST_WORK_WITH_RMS_NORM = 2**34, 2**32
+_TOO_SMALL = "the batch is too small to gain"
+_MOST_PROGRAMS = 256  # for a signature. Layers may differ, as in their scale.
+
+_recipes: dict[str, "Recipe"] = {}
+# The programs that graphs may take, by name. torch.compile cannot take a function that it is handed as a constant.
+_programs: dict[str, Program] = {}
+_holds: dict[str, Callable[[Any], bool | None]] = {}
+_runs: dict[str, Callable[..., Any]] = {}
 
 
-class LayerCall:
-    def __init__(self, layer: nn.Module, recipe: plan.Recipe, inputs: dict[str, Any]) -> None:
-        self.layer, self.family, self.source, self.inputs = layer, recipe.family, recipe.source, inputs
-        self.plan = plan.make_plan(layer, recipe, inputs)
-        self.attention = find(layer, self.family.attention_module)
+class Recipe:
+    """What the patched layers of one class share."""
 
-    def run(self) -> Tensor:
-        family = self.family
-        projections, residual = self.open(family.attention, self.inputs["hidden_states"], self.plan.attention_input)
-        attended = self.attend(*(projections if len(projections) == 3 else projections[0].chunk(3, -1)))
-        del projections
-        projections, residual = self.join(attended.flatten(2), residual)
-        del attended
-        hidden = find(self.layer, family.activation)(projections[0])
-        if len(projections) == 2:
-            hidden = hidden * projections[1]
-        del projections
-        return self.close(family.mlp, hidden, residual, self.plan.mlp_output)
+    def __init__(self, base: type[nn.Module]) -> None:
+        self.base, self.name = base, f"{base.__name__} {len(_recipes)}"
+        self.layers: weakref.WeakSet[Any] = weakref.WeakSet()
+        self.programs: dict[object, list[Program]] = {}
+        self.has_rms_norm: bool | None = None
+        _recipes[self.name] = self
 
-    def through(self, path: str | None, x: Tensor) -> Tensor:
-        result: Tensor = x if path is None else find(self.layer, path)(x)
-        return result
+    @torch.compiler.disable
+    def program(self, layer: nn.Module, signature: tuple[Any, ...]) -> Program:
+        programs = self.programs.setdefault(signature, [])
+        found = next((program for program in reversed(programs) if program.functions.holds(layer)), None)
+        if found is None:
+            programs.append(found := make_program(layer, self.base, Signature(*signature)))
+            del programs[:-_MOST_PROGRAMS]
+            if found.signature.compiled:
+                _programs[found.name] = found
+                _holds[found.name], _runs[found.name] = found.functions.holds, found.functions.run_unchecked
+        return found
 
-    def norm(self, path: str | None, across_heads: bool = False) -> Norm | None:
-        return None if path is None else norm_of(find(self.layer, path), self.family, across_heads)
 
-    def open(self, branch: Branch, x: Tensor, obstacle: str | None) -> tuple[Sequence[Tensor], Tensor]:
-        if obstacle is not None:
-            normalised = self.through(branch.norm_before, x)
-            return [self.through(path, normalised) for path in branch.projections], x
-        return open_branch(x, self.linears(branch.projections), self.norm(branch.norm_before))
+def adopt(layer: Any) -> None:
+    layer.__dict__["flashnorm_state"] = LayerState()
+    layer.flashnorm_recipe.layers.add(layer)
 
-    def linears(self, paths: Sequence[str]) -> list[Layer]:
-        return [layer_of(find(self.layer, path)) for path in paths]
 
-    def join(self, x: Tensor, residual: Tensor) -> tuple[Sequence[Tensor], Tensor]:
-        """From the attention's result to the MLP's projections."""
-        first, second, obstacles = (
-            self.family.attention,
-            self.family.mlp,
-            (self.plan.attention_output, self.plan.mlp_input),
-        )
-        between = None if self.family.norm_before_residual or second.norm_before else first.norm_after
-        if obstacles == (None, None) and (norm := self.norm(between)) is not None:
-            return self.join_at_norm(x, residual, norm)
-        return self.open(second, self.close(first, x, residual, obstacles[0]), obstacles[1])
+def new_options(padding_at_ends: bool, layers: int) -> dict[str, Any]:
+    """A model's layers share them. They are saved in its pickle, so they are a plain dict."""
+    return {"padding_at_ends": padding_at_ends, "calls_before_warning": layers}
 
-    def join_at_norm(self, x: Tensor, residual: Tensor, norm: Norm) -> tuple[Sequence[Tensor], Tensor]:
-        closing = layer_of(find(self.layer, self.family.attention.output))
-        return join_branches(x, closing, residual, norm, self.linears(self.family.mlp.projections))
 
-    def close(self, branch: Branch, x: Tensor, residual: Tensor, obstacle: str | None) -> Tensor:
-        norm_first = self.family.norm_before_residual
-        if obstacle is None:
-            linear = layer_of(find(self.layer, branch.output))
-            return close_branch(x, linear, residual, self.norm(branch.norm_after), norm_first=norm_first)
-        x = self.through(branch.dropout, self.through(branch.output, x))
-        if norm_first:
-            return residual + self.through(branch.norm_after, x)
-        return self.through(branch.norm_after, x + residual)
+@runs_while_tracing
+def least_work(recipe_name: str, compiled: bool, dtype: torch.dtype) -> int:
+    recipe = _recipes[recipe_name]
+    if recipe.has_rms_norm is None:
+        modules = next(iter(recipe.layers)).modules()
+        recipe.has_rms_norm = any(looks_like_norm(x) and not isinstance(x, nn.LayerNorm) for x in modules)
+    if not recipe.has_rms_norm:
+        return LEAST_WORK
+    if not compiled:
+        return 0  # eager RMSNorm is many small launches, which cost the host more than ours
+    return LEAST_WORK_WITH_RMS_NORM if dtype in HALF_DTYPES else LEAST_WORK
 
-    def rope(self, like: Tensor) -> Rope | None:
-        """transformers repeats each angle in both halves of a table, and may have one table for the whole batch."""
-        if (tables := self.inputs.get("position_embeddings")) is None:
+
+def _obstacle(recipe_name: str, x: Any, compiled: bool) -> str | None:
+    """Why no program is looked for. On a CPU the reference runs, so that a patched model can be checked anywhere."""
+    if type(x) not in PLAIN_TYPES:
+        return f"its input is a {type(x).__name__}"
+    if current_backend() == "auto" and x.is_cuda and x.dim() > 1:
+        if known(x.numel() * x.shape[-1] < least_work(recipe_name, compiled, x.dtype)):
+            return _TOO_SMALL
+        if x.dtype not in HALF_DTYPES and (x.dtype == torch.float64 or autocast_dtype(x) not in HALF_DTYPES):
+            return f"the kernels take bf16 or fp16, not {x.dtype}"
+        if (reason := gpu.unsupported(x.get_device())) is not None:
+            return reason
+    if x.dim() < 2 or x.numel() == 0 or not x.is_floating_point() or x.is_nested:
+        return "its input is not [..., tokens, width], or is empty"
+    return None
+
+
+def _signature(x: Tensor, args: tuple[Any, ...], kwargs: dict[str, Any], compiled: bool) -> tuple[Any, ...]:
+    positional = tuple([value if type(value) is bool else type(value) for value in args])
+    named = tuple([value if type(value) is bool else type(value) for value in kwargs.values()])
+    return positional, tuple(kwargs), named, x.dtype, autocast_dtype(x), compiled
+
+
+def _count_idle_call(options: dict[str, Any], sites: tuple[Site, ...], calls: int = 1) -> None:
+    """Warns once the model has made as many calls as it has layers, and fused nothing. A fused call ends the count."""
+    if options["calls_before_warning"] > 0:
+        options["calls_before_warning"] -= calls
+        if options["calls_before_warning"] <= 0:
+            message = f"flashnorm has fused nothing in this patched model, since {sites[0].obstacle}"
+            warnings.warn(f"{message}. flashnorm.explain(model) says more.", FallbackWarning, stacklevel=2)
+
+
+def _run_eagerly(recipe: Recipe, layer: Any, x: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """None if the layer is to run its own forward."""
+    state, options = layer.flashnorm_state, layer.flashnorm_options
+    if (obstacle := _obstacle(recipe.name, x, False)) is not None:
+        state.last = Notes((Site(notes.WHOLE_LAYER, obstacle),), on_gpu=False)
+        _count_idle_call(options, state.last.sites)
+        return None
+    if (layer._forward_pre_hooks or layer._forward_hooks) and hooks.has_foreign_hooks(layer):
+        contents.forget()
+    signature = _signature(x, args, kwargs, False)
+    program, result = state.programs.get(signature), None
+    if program is not None and program.fused:
+        state.last = Notes(program.sites, x.is_cuda)
+        result = program.functions.run(layer, args, kwargs, state.last, {})
+    if result is None:
+        if program is None or not program.functions.holds(layer):
+            program = state.programs[signature] = recipe.program(layer, signature)
+        state.last = Notes(program.sites, x.is_cuda)
+        if not program.fused:
+            _count_idle_call(options, program.sites)
             return None
-        halves = [table[..., : table.shape[-1] // 2] for table in tables]
-        if halves[0].dtype not in (like.dtype, torch.float32):
-            halves = [half.float() for half in halves]
-        cos, sin = [half[0] if half.shape[0] == 1 else half for half in halves]
-        return Rope(cos, sin)
+        result = program.functions.run(layer, args, kwargs, state.last, {})
+    options["calls_before_warning"] = 0
+    return result
 
-    def attend(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        """From [B, S, H·D] to [B, S, H, D]."""
-        family, heads = self.family, (-1, find(self.layer, self.family.head_dim))
-        q, k, v = q.unflatten(-1, heads), k.unflatten(-1, heads), v.unflatten(-1, heads)
-        q_norm = k_norm = None
-        if family.qk_norms and self.plan.qk_norm_and_rope is None:
-            q_norm, k_norm = [self.norm(path, family.qk_across_heads) for path in family.qk_norms]
-        elif family.qk_norms:
-            q, k = [
-                self.through(path, x.flatten(2) if family.qk_across_heads else x).view(x.shape).to(x.dtype)
-                for path, x in zip(family.qk_norms, (q, k), strict=True)
-            ]
-        q_rope = k_rope = self.rope(q)
-        cache, own = self.inputs.get("cache"), self.plan.attention is not None
-        if k_rope is not None and (own or cache is not None):
-            k, k_norm, k_rope = norm_rope(k, k_norm, k_rope), None, None
-        keys, values = k.transpose(1, 2), v.transpose(1, 2)
-        if cache is not None:
-            keys, values = cache.update(keys, values, self.attention.layer_idx)
-        if own:
-            return self.own_attention(q if q_rope is None else norm_rope(q, q_norm, q_rope), keys, values)
-        options = AttentionOptions(self.attention.scaling, q_norm=q_norm, k_norm=k_norm, q_rope=q_rope, k_rope=k_rope)
-        return self.fused_attention(q, k, v, options)
 
-    def own_attention(self, q: Tensor, keys: Tensor, values: Tensor) -> Tensor:
-        attention, source = self.attention, self.source
-        function = source.ALL_ATTENTION_FUNCTIONS.get_interface(
-            attention.config._attn_implementation, source.eager_attention_forward
-        )
-        rest = {name: value for name, value in self.inputs.items() if name not in _CONSUMED}
-        if hasattr(attention, "sliding_window"):
-            rest["sliding_window"] = attention.sliding_window
-        # A compiled model makes a mask even where it would hide nothing, and that is slow.
-        mask = None if self.plan.attention == plan.NOTHING_TO_FUSE else self.inputs.get("attention_mask")
-        arguments = attention, q.transpose(1, 2), keys, values, mask
-        dropout = plan.attention_dropout(self.layer, self.family)
-        attended: Tensor = function(*arguments, dropout=dropout, scaling=attention.scaling, **rest)[0]
-        return attended
+def choose_before_graph(layer: Any, x: Tensor, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str:
+    """The name of the program. Checking its assumptions here takes the host less time than a graph's guards would."""
+    signature, programs = _signature(x, args, kwargs, True), layer.flashnorm_state.programs
+    if (program := programs.get(signature)) is None or not program.functions.holds(layer):
+        program = programs[signature] = layer.flashnorm_recipe.program(layer, signature)
+    name: str = program.name
+    return name
 
-    def fused_attention(self, q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions) -> Tensor:
-        attention, sequences = self.attention, plan.sequences_of(self.inputs)
-        if self.inputs.get("attention_mask") is None:
-            # With no mask, "sdpa" is causal where the module is, "eager" never, and neither has a window.
-            causal, window = attention.is_causal and attention.config._attn_implementation == "sdpa", None
-        else:
-            causal, window = attention.is_causal, getattr(attention, "sliding_window", None)
-        options = options._replace(causal=causal, window_size=(None if window is None else window - 1, None))
-        if sequences.packing is None:
-            return attend(q, k, v, options, None)
-        if (rope := options.q_rope) is not None:
-            cos, sin = [table.expand(q.shape[0], -1, -1).flatten(0, 1) for table in (rope.cos, rope.sin)]
-            options = options._replace(q_rope=Rope(cos, sin), k_rope=None if options.k_rope is None else Rope(cos, sin))
-        options = options._replace(top_left=causal and sequences.padded)
-        return attend(q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1), options, sequences.packing).view(q.shape)
+
+@runs_while_tracing
+def _serves(name: str, signature: tuple[Any, ...]) -> bool:
+    """transformers' checkpointing may have changed the call since the program was chosen."""
+    return _programs[name].signature == signature
+
+
+@runs_while_tracing
+def _candidates(recipe_name: str, signature: tuple[Any, ...]) -> tuple[str, ...]:
+    """The programs of all layers of this class. A graph may not depend on which of them it is traced for."""
+    recipe = _recipes[recipe_name]
+    counts = Counter(sorted(recipe.program(layer, signature).name for layer in [*recipe.layers]))
+    return tuple([name for name, _ in counts.most_common()])
+
+
+def _choose_in_graph(recipe_name: str, layer: Any, signature: tuple[Any, ...], chosen: str | None) -> str | None:
+    if chosen is not None and _serves(chosen, signature):
+        return chosen
+    for name in _candidates(recipe_name, signature):
+        if _holds[name](layer):
+            return name
+    return None
+
+
+@runs_while_tracing
+def _start_notes(recipe_name: str, name: str | None, obstacle: str | None, on_gpu: bool) -> tuple[str, bool]:
+    """Their key, and whether anything is fused."""
+    program = None if name is None else _programs[name]
+    sites = program.sites if program else (Site(notes.WHOLE_LAYER, obstacle or "it changes while it is traced"),)
+    for layer in [*_recipes[recipe_name].layers]:
+        if program is None or program.functions.holds(layer):
+            if program and program.fused:
+                layer.flashnorm_options["calls_before_warning"] = 0
+            _count_idle_call(layer.flashnorm_options, sites)
+    return notes.store(Notes(sites, on_gpu)), bool(program and program.fused)
+
+
+def _run_in_graph(recipe_name: str, layer: Any, x: Any, args: Any, kwargs: dict[str, Any], readings: Any) -> Any:
+    name, obstacle = None, _obstacle(recipe_name, x, True)
+    if obstacle is None:
+        name = _choose_in_graph(recipe_name, layer, _signature(x, args, kwargs, True), readings.get(PROGRAM))
+    key, fuses = _start_notes(recipe_name, name, obstacle, obstacle is None and x.is_cuda)
+    notes.mark_as_last(layer.flashnorm_state, key)
+    return _runs[name](layer, args, kwargs, key, readings) if name is not None and fuses else None
+
+
+def patched_class(base: Any, rebuild: Callable[[type], nn.Module]) -> Any:
+    """`rebuild` makes an empty layer of this class from `base`, for a copy or a pickle."""
+    recipe = Recipe(base)
+    name = recipe.name  # a graph would make a number symbolic
+
+    def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        readings = kwargs.pop(KEYWORD, None)
+        x = args[0] if args else kwargs.get("hidden_states")
+        if is_compiling():
+            result = _run_in_graph(name, self, x, args, kwargs, readings or {})
+            return base.forward(self, *args, **kwargs) if result is None else result
+        result = _run_eagerly(recipe, self, x, args, kwargs)
+        return without_checkpointing(base.forward)(self, *args, **kwargs) if result is None else result
+
+    def reduce(self: nn.Module, protocol: int) -> tuple[object, ...]:
+        state = {key: value for key, value in self.__getstate__().items() if key != "flashnorm_state"}
+        return rebuild, (base,), state
+
+    # The name stays: wrapping policies and device maps go by it.
+    members = {
+        "forward": forward,
+        "__reduce_ex__": reduce,
+        "flashnorm_recipe": recipe,
+        "__module__": rebuild.__module__,
+    }
+    return type(base.__name__, (base,), members)

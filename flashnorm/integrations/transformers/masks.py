@@ -1,104 +1,199 @@
-"""From a model's padding mask or position ids to the sequences that the kernels take, with no copy of the tokens.
+"""From the mask that attention is given to the sequences that the kernels take, with no copy of the tokens.
 
-A layer sees only a mask of [batch, 1, query, key]. So the model's inputs are read once, and passed down to it.
+A layout counts only if it shows each query exactly the keys that the mask does, whoever made or changed that mask.
 """
 
-from typing import Any, NamedTuple
+from collections.abc import Iterator
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from flashnorm.runtime.backend import warn_once
-from flashnorm.spec import Packing
+Window = tuple[int | None, int | None]
+Spans = tuple[Tensor, Tensor]  # for each query of [B, S], its first key and the one after its last; (0, 0) for none
 
-KEYWORD = "flashnorm_sequences"
+HOLES = "attention_mask has padding between real tokens"
+INEXPRESSIBLE = "the mask is not [batch, tokens] padding or packed sequences, causal or not, with or without a window"
+_ELEMENTS_AT_ONCE = 2**27
 
 
-class Sequences(NamedTuple):
-    """Of the batch, flattened to [tokens]. With neither a packing nor an obstacle, each row is one sequence."""
+class Layout(NamedTuple):
+    """Of the batch, flattened to [tokens]. Without `queries`, each row is one sequence. Query i stands at key i."""
 
-    packing: Packing | None = None
     obstacle: str | None = None
-    padded: bool = False
-    from_positions: bool = False  # transformers goes by the position ids only if there is no cache
-    width: int | None = None  # of the padding mask
-    weights_wanted: bool = False  # `output_attentions`, which not every model hands on
+    window: Window = (None, None)  # how far a query sees to the left and to the right
+    queries: Tensor | None = None  # as cu_seqlens
+    keys: Tensor | None = None
+    longest: int = 0
+    # Tokens that also see ahead, as an image's do in Gemma 3: their rows and their keys' rows, and cu_seqlens for both
+    blocks: tuple[Tensor, ...] | None = None
 
 
-def _can_read(x: Tensor) -> bool:
-    if torch.compiler.is_compiling() or torch._C._get_tracing_state() or type(x) is not Tensor or x.is_meta:
-        return False
-    return not (x.device.type == "cuda" and torch.cuda.is_current_stream_capturing())
+def _cumulative(ends: list[Tensor], width: int) -> Tensor:
+    starts = width * torch.arange(len(ends[0]), device=ends[0].device)[:, None]
+    return F.pad((torch.stack(ends, 1) + starts).flatten(), (1, 0)).int()
 
 
-def _unreadable(what: str, remedy: str) -> str:
-    reason = f"a compiled or captured model cannot read its {what}; {remedy}"
-    warn_once(f"flashnorm is leaving attention to the model: {reason}")
-    return reason
+def _real_span(real: Tensor) -> tuple[Tensor, Tensor]:
+    left = (real.cumsum(1) == 0).sum(1)
+    return left, left + real.sum(1)
 
 
-def from_padding(mask: Tensor, *, causal: bool, trusted: bool) -> Sequences:
-    """Each row becomes four sequences, so that padding gets the outputs that it has in transformers:
+def padded(real: Tensor, window: Window) -> Layout:
+    """Each row becomes four sequences, so that padding gets the outputs that sdpa gives it:
 
     queries   none          left padding   the rest   none
     keys      left padding  none           the real   right padding
 
-    Without `causal`, left padding too sees the real keys.
+    With no limit to the right, left padding too sees the real keys.
     """
-    readable = _can_read(mask)
-    if not (readable or trusted):
-        remedy = "call patch(model, padding_at_ends=True) if no row has padding between two real tokens"
-        return Sequences(obstacle=_unreadable("attention_mask", remedy))
-    real, (rows, width) = mask != 0, mask.shape
-    counts, left = real.sum(1), (real.cumsum(1) == 0).sum(1)
-    columns = torch.arange(width, device=mask.device)
-    unbroken = ~(real & (columns >= (left + counts)[:, None])).any()
-    if not readable:
-        torch._assert_async(unbroken, "flashnorm: padding_at_ends=True, but a row has padding between real tokens")
-    else:
-        is_unbroken, is_full = torch.stack([unbroken, real.all()]).tolist()
-        if is_full or not is_unbroken:
-            return Sequences(obstacle=None if is_full else "attention_mask has padding between real tokens")
-    zero, starts = torch.zeros_like(left), width * torch.arange(rows, device=mask.device)[:, None]
-    queries, keys = (
-        F.pad((torch.stack(ends, 1) + starts).flatten(), (1, 0)).int()
-        for ends in (
-            (zero, left if causal else zero, zero + width, zero + width),
-            (left, left, left + counts, zero + width),
-        )
+    (start, end), width = _real_span(real), real.shape[1]
+    zero = torch.zeros_like(start)
+    queries = [zero, zero if window[1] is None else start, zero + width, zero + width]
+    return Layout(
+        None, window, _cumulative(queries, width), _cumulative([start, start, end, zero + width], width), width
     )
-    return Sequences(Packing(queries, keys, width, width), padded=True)
 
 
-def from_positions(positions: Tensor, boundaries: Tensor | None) -> Sequences:
-    """A sequence starts wherever the position does not rise by 1. `boundaries` are the caller's `cu_seq_lens_q`."""
-    width = positions.shape[1]
-    starts = F.pad(F.pad(positions.diff() != 1, (1, 0), value=True).flatten(), (0, 1), value=True)
-    if _can_read(positions):
-        found = starts.nonzero()[:, 0].int()
-        if len(found) == len(positions) + 1:
-            return Sequences()
-        longest = int(found.diff().max())
-        return Sequences(Packing(found, found, longest, longest), from_positions=True)
-    if boundaries is None:
-        remedy = "pass cu_seq_lens_q with packed sequences, and no position_ids otherwise"
-        return Sequences(obstacle=_unreadable("position_ids", remedy), from_positions=True)
-    stated = torch.zeros_like(starts).index_fill(0, boundaries.long(), True)
-    agree = (stated == starts).all() & (boundaries.diff() >= 0).all()
-    torch._assert_async(agree, "flashnorm: cu_seq_lens_q does not agree with position_ids")
-    return Sequences(Packing(boundaries.int(), boundaries.int(), width, width), from_positions=True)
+def unpadded(real: Tensor) -> Layout:
+    """As flash-attn takes a padded batch: padding sees nothing, and nothing sees it."""
+    (start, end), width = _real_span(real), real.shape[1]
+    zero = torch.zeros_like(start)
+    queries, keys = [start, start, end, zero + width, zero + width], [zero, start, end, end, zero + width]
+    return Layout(None, (None, None), _cumulative(queries, width), _cumulative(keys, width), width)
 
 
-def describe(inputs: dict[str, Any], tokens: Tensor, *, causal: bool, trusted: bool, cached: bool) -> Sequences:
-    """`inputs` are the model's, by name. `tokens` is the first of them that is given."""
-    mask, positions = inputs.get("attention_mask"), inputs.get("position_ids")
-    if mask is not None:
-        if not isinstance(mask, Tensor) or mask.dim() != 2 or mask.shape[0] != tokens.shape[0]:
-            return Sequences(obstacle="attention_mask is not [batch, tokens]")
-        return from_padding(mask.to(tokens.device), causal=causal, trusted=trusted)._replace(width=mask.shape[1])
-    if positions is None or cached:
-        return Sequences()
-    if not causal or positions.dim() != 2:
-        return Sequences(obstacle="position_ids may pack sequences, which is fused for causal models only")
-    return from_positions(positions.expand(tokens.shape[0], -1), inputs.get("cu_seq_lens_q"))
+def has_holes(real: Tensor) -> Tensor:
+    return (real & (torch.arange(real.shape[1], device=real.device) >= _real_span(real)[1][:, None])).any()
+
+
+def _packed(starts: Tensor, window: Window) -> Layout:
+    boundaries = F.pad(starts.flatten(), (0, 1), value=True).nonzero()[:, 0].int()
+    return Layout(None, window, boundaries, boundaries, int(boundaries.diff().max()))
+
+
+def spans_of(layout: Layout, rows: int, width: int, device: torch.device) -> Spans:
+    tokens = torch.arange(rows * width, device=device)
+    row_start = tokens - tokens % width
+    first, end, position = row_start, row_start + width, tokens
+    if layout.queries is not None and layout.keys is not None:
+        queries, keys = layout.queries.long(), layout.keys.long()
+        sequence = torch.searchsorted(queries[1:].contiguous(), tokens, right=True).clamp(max=len(queries) - 2)
+        first, end = keys[sequence], keys[sequence + 1]
+        position = tokens - queries[sequence] + first
+    left, right = layout.window
+    first = first if left is None else torch.maximum(first, position - left)
+    end = end if right is None else torch.minimum(end, position + right + 1)
+    first, end = (torch.where(first < end, x - row_start, 0).view(rows, width) for x in (first, end))
+    return first, end
+
+
+def visible_in(mask: Tensor) -> Tensor:
+    return mask[:, 0] if mask.dtype == torch.bool else mask[:, 0] == 0
+
+
+def shows(mask: Tensor, spans: Spans) -> Tensor:
+    """Whether the mask hides all other keys, and does nothing more. The queries may be some of a row's."""
+    columns = torch.arange(mask.shape[-1], device=mask.device)
+    within = (columns >= spans[0][..., None]) & (columns < spans[1][..., None])
+    if mask.dtype == torch.bool:
+        return (within == mask[:, 0]).all()
+    # Adding the lowest number to every score of a query leaves it seeing all keys alike.
+    hidden = (mask[:, 0] <= torch.finfo(mask.dtype).min) & (spans[1] > 0)[..., None]
+    return torch.where(within, mask[:, 0] == 0, hidden).all()
+
+
+def _read_spans(mask: Tensor) -> tuple[Spans, bool]:
+    """On the CPU, and whether they are all that the mask says."""
+    pieces = []
+    for piece in mask.split(max(_ELEMENTS_AT_ONCE // mask[:, :, 0].numel(), 1), 2):
+        visible = visible_in(piece).view(torch.uint8)
+        any_key, first = visible.max(-1)
+        end = (mask.shape[-1] - visible.flip(-1).argmax(-1)) * any_key
+        pieces.append(torch.stack([first * any_key, end, shows(piece, (first, end)).expand_as(end)]))
+    first, end, exact = torch.cat(pieces, 2).cpu()
+    return (first, end), bool(exact.all())
+
+
+def _candidates(spans: Spans, hint: int | None) -> Iterator[Layout]:
+    """The cheapest first. A batch shorter than the `hint` of a window cannot show it, but a later one may."""
+    (first, end), tokens = spans, torch.arange(spans[0].shape[1], device="cpu")
+    left, right = [int(torch.where(end > 0, reach, 0).max()) for reach in (tokens - first, end - 1 - tokens)]
+    windows: list[Window] = [(None, 0), (left, 0)] if right <= 0 else [(None, None), (left, right)]
+    if hint is not None:
+        windows.insert(0, (hint - 1, 0 if right <= 0 else hint - 1))
+    real = (first <= tokens) & (tokens < end)
+    for window in windows:
+        yield from (Layout(None, window), _packed(first == tokens, window)) if real.all() else (padded(real, window),)
+
+
+def _blocks(spans: Spans, ahead: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """A run of queries that see as far as its last one is a sequence, aligned to the bottom right."""
+    (first, end), width = spans, ahead.shape[1]
+    rows, starts = (ahead & ~F.pad(ahead[:, :-1] & (end.diff() == 0), (1, 0))).nonzero().T
+    ranges = [(rows * width + low, rows * width + end[rows, starts]) for low in (starts, first[rows, starts])]
+    tokens = [torch.cat(list(map(torch.arange, low.tolist(), high.tolist()))) for low, high in ranges]
+    queries, keys = [F.pad((high - low).cumsum(0), (1, 0)).int() for low, high in ranges]
+    return tokens[0], tokens[1], queries, keys
+
+
+def _layout_of(spans: Spans, hint: int | None) -> Layout:
+    (first, end), (rows, width) = spans, spans[0].shape
+    tokens = torch.arange(width)
+    ahead = end > tokens + 1
+    causal = first, torch.minimum(end, tokens + 1)
+    # Each block must end at a token that sees the same last key, so that the block's queries are all of its tokens.
+    in_blocks = bool(ahead.any() and (end[:, :-1] == end[:, 1:])[ahead[:, :-1]].all() and (first <= tokens).all())
+    for wanted in (spans, causal)[: 1 + in_blocks]:
+        for layout in _candidates(wanted, hint):
+            if not all(map(torch.equal, spans_of(layout, rows, width, first.device), wanted)):
+                continue
+            if wanted is spans:
+                return layout
+            if _keeps_its_first_keys(first, end, ahead, layout.window[0]):
+                return layout._replace(blocks=_blocks(spans, ahead))
+    real = (first <= tokens) & (tokens < end)
+    return Layout(HOLES if has_holes(real) else INEXPRESSIBLE)
+
+
+def _keeps_its_first_keys(first: Tensor, end: Tensor, ahead: Tensor, left: int | None) -> bool:
+    """Whether, within each block, the first key moves only as the window makes it."""
+    following = first[:, :-1] if left is None else first[:, :-1].maximum(torch.arange(1, first.shape[1]) - left)
+    return bool((first[:, 1:] == following)[ahead[:, :-1]].all())
+
+
+def _on(device: torch.device, layout: Layout) -> Layout:
+    if layout.queries is not None and layout.keys is not None:
+        queries = layout.queries.to(device)
+        layout = layout._replace(
+            queries=queries, keys=queries if layout.keys is layout.queries else layout.keys.to(device)
+        )
+    return layout._replace(blocks=layout.blocks and tuple([x.to(device) for x in layout.blocks]))
+
+
+def read_mask(mask: Tensor, hint: int | None = None) -> Layout:
+    """Of [B, 1, S, S], bool or added to the scores. If B is 1, the layout is that of one row."""
+    spans, exact = _read_spans(mask)
+    if not exact:
+        if has_holes(visible_in(mask).diagonal(dim1=1, dim2=2)):
+            return Layout(HOLES)
+        unseeing = mask.dtype != torch.bool and bool((spans[1] == 0).any())
+        return Layout(
+            "an added mask gives padding that sees no key the mean of all values" if unseeing else INEXPRESSIBLE
+        )
+    with torch.device("cpu"):
+        layout = _layout_of(spans, hint)
+    return _on(mask.device, layout)
+
+
+def read_padding(mask: Tensor) -> Layout:
+    """Of flash-attn's [B, S]."""
+    return Layout(HOLES) if has_holes(mask != 0) else unpadded(mask != 0)
+
+
+def read_positions(positions: Tensor) -> Layout:
+    """transformers has flash-attn start a sequence wherever the position is the lowest."""
+    lowest = positions == positions.min()
+    rises, starts = torch.stack([(positions.diff() == 1).all(), lowest[0, 0]]).tolist()
+    return Layout() if rises else _packed(lowest, (None, None)) if starts else Layout(INEXPRESSIBLE)

@@ -1,91 +1,182 @@
-"""Whether a module of a layer still is what its family says, so that a kernel may stand in for it.
+"""Which modules are linear layers or norms that a kernel may stand in for. Each finding becomes an assumption."""
 
-Users swap, wrap and hook modules at any time, so these checks run in every call. Each returns the reason, or None.
-"""
-
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
-from flashnorm.gemm.call import Layer
-from flashnorm.integrations.transformers.families import Family
+from flashnorm import probing
+from flashnorm.integrations.reading import hooks
+from flashnorm.integrations.reading.graph import Graph, Known, Step, Unreadable
+from flashnorm.integrations.reading.reader import Reader
+from flashnorm.integrations.reading.source import REPLACED, is_from, require_own
 from flashnorm.runtime.operator import PLAIN_TYPES
-from flashnorm.spec import Norm
 
-_CONV1D = ("transformers.pytorch_utils", "Conv1D")
+_CONV1D, _LORA = "transformers.pytorch_utils.Conv1D", "peft.tuners.lora.layer.Linear"
 
 
-def find(layer: nn.Module, path: str) -> Any:
-    found: Any = layer
-    for name in path.split("."):
-        found = found._modules[name] if name in found._modules else getattr(found, name)  # getattr is slow
+class Dtypes(NamedTuple):
+    stream: torch.dtype  # of the layer's input
+    autocast: torch.dtype | None
+
+    @property
+    def compute(self) -> torch.dtype:
+        return self.stream if self.stream == torch.float64 else self.autocast or self.stream
+
+
+class Adapter(NamedTuple):
+    down: Known
+    up: Known
+    scale: float
+    dropout: Known | None  # if it is active
+
+
+class Linear(NamedTuple):
+    weight: Known
+    bias: Known | None
+    transposed: bool
+    adapters: tuple[Adapter, ...] = ()
+
+
+class NormModule(NamedTuple):
+    argument: tuple[Any, ...]  # the first fields of a `Norm`
+    weight_rank: int
+    keeps_dtype: bool  # whether it gives the dtype that a kernel would, which counts unless a product rounds it anyway
+
+
+def _full_name(module: nn.Module) -> str:
+    return f"{type(module).__module__}.{type(module).__name__}"
+
+
+def looks_linear(module: nn.Module) -> bool:
+    name = type(module).__name__
+    return isinstance(module, nn.Linear) or "Conv1D" in name or ("Linear" in name and "Attention" not in name)
+
+
+def looks_like_norm(module: nn.Module) -> bool:
+    return "Norm" in type(module).__name__
+
+
+def _unary_call_of(step: Any) -> Known | None:
+    is_unary = isinstance(step, Step) and not step.kwargs and len(step.args or ()) == 1
+    return step.callee if is_unary and step.callee and step.callee.path and isinstance(step.args[0], Step) else None
+
+
+def is_linear_call(step: Any) -> bool:
+    return (module := _unary_call_of(step)) is not None and looks_linear(module.value)
+
+
+def is_norm_call(step: Any) -> bool:
+    return (module := _unary_call_of(step)) is not None and looks_like_norm(module.value)
+
+
+def assume_dependencies(graph: Graph, function: Any, owner: type | None = None) -> list[probing.Dependency]:
+    found = probing.dependencies(function, owner)
+    for holder, name, _ in found:
+        graph.assume_same(f"{graph.constant(holder).source}.{name}")
     return found
 
 
-def _is(module: object, where: str, name: str | None) -> bool:
-    return type(module).__name__ == name and type(module).__module__ == where
+class Modules:
+    """`linear` and `norm` take a step that calls such a module. They give its parts, or why it keeps its code."""
 
+    def __init__(self, reader: Reader, dtypes: Dtypes) -> None:
+        self.reader, self.graph, self.dtypes = reader, reader.graph, dtypes
 
-def _tampered(module: nn.Module, path: str) -> str | None:
-    if "forward" in module.__dict__ or type(module).forward.__module__ != type(module).__module__:
-        return f"the forward of {path} has been replaced"
-    # transformers leaves hooks of its own, which are idle unless attention weights are asked for.
-    watched = module._forward_hooks and any(
-        [getattr(hook, "__name__", "") != "output_capturing_hook" for hook in module._forward_hooks.values()]
-    )
-    if watched or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks:
-        return f"{path} has hooks"
-    return None
+    def linear(self, step: Step) -> Linear | str:
+        module = step.operands[0]
+        try:
+            return self._adapted(module) if _full_name(module.value) == _LORA else self._plain(module)
+        except Unreadable as error:
+            return f"{module.path} {error}"
 
+    def norm(self, step: Step) -> NormModule | str:
+        module = step.operands[0]
+        try:
+            return self._norm(module)
+        except Unreadable as error:
+            return f"{module.path} {error}"
 
-def _stranger(module: object, path: str) -> str:
-    return f"{path} is a {type(module).__module__}.{type(module).__name__}"
+    def _forward(self, module: Known) -> Any:
+        if (obstacle := hooks.call_obstacle(self.graph, module)) is not None:
+            raise Unreadable(obstacle)
+        forward = self.graph.assume_same(f"{self.graph.constant(type(module.value)).source}.forward")
+        try:
+            require_own(forward, type(module.value))
+        except Unreadable as error:
+            if str(error) == REPLACED:
+                raise
+        return forward
 
+    def _parameter(self, module: Known, name: str, dtypes: tuple[torch.dtype, ...]) -> Known | None:
+        graph, fields = self.graph, self.graph.fields(module)
+        # FSDP's first version turns a parameter into a plain attribute, and `functional_call` into a plain tensor.
+        holder = fields if name in vars(module.value) else f"{fields}['_parameters']"
+        found = graph.hoisted(f"{holder}.get({name!r})")
+        if found.value is not getattr(module.value, name, None):
+            raise Unreadable(f"has a {name} that is no parameter")
+        if found.value is None:
+            graph.assume(f"{found.source} is None")
+            return None
+        if not graph.assume(f"type({found.source}) in {graph.constant(PLAIN_TYPES).source}"):
+            raise Unreadable(f"holds a {type(found.value).__name__}")
+        if self.graph.assume_same(f"{found.source}.dtype") not in dtypes:
+            raise Unreadable(f"holds {found.value.dtype}")
+        return found
 
-def _leaf_obstacle(module: Any, path: str, dtypes: tuple[torch.dtype, ...]) -> str | None:
-    registered = module._parameters  # quicker than getattr
-    if "weight" not in registered:
-        registered = {"weight": module.weight, "bias": getattr(module, "bias", None)}
-    for parameter in (registered["weight"], registered.get("bias")):
-        if parameter is not None and type(parameter) not in PLAIN_TYPES:
-            return f"{path} holds a {type(parameter).__name__}"
-        if parameter is not None and parameter.dtype not in dtypes:
-            return f"{path} holds {parameter.dtype}"
-    return _tampered(module, path)
+    def _plain(self, module: Known, or_fp32: bool = False) -> Linear:
+        if type(module.value) is not nn.Linear and _full_name(module.value) != _CONV1D:
+            raise Unreadable(f"is a {_full_name(module.value)}")
+        self._forward(module)
+        if self.graph.assume_same(f"{self.graph.constant(nn.functional).source}.linear") is not torch._C._nn.linear:
+            raise Unreadable("calls a torch.nn.functional.linear that has been replaced")
+        widens = or_fp32 or self.dtypes.autocast is not None
+        dtypes = (self.dtypes.compute, *[torch.float32] * widens)
+        weight, bias = self._parameter(module, "weight", dtypes), self._parameter(module, "bias", dtypes)
+        if weight is None:
+            raise Unreadable("has no weight")
+        return Linear(weight, bias, transposed=type(module.value) is not nn.Linear)
 
+    def _adapted(self, module: Known) -> Linear:
+        graph, source, fields, child = self.graph, module.source, self.graph.fields(module), self.reader.child
+        self._forward(module)
+        base = self._plain(child(module, "base_layer"))
+        disabled, merged = graph.assume(f"{source}.disable_adapters"), graph.assume(f"{source}.merged")
+        if disabled and merged:
+            raise Unreadable("is about to unmerge its adapters")
+        adapters = []
+        for name in () if disabled or merged else graph.assume_same(f"{source}.active_adapters"):
+            if not graph.assume(f"{name!r} in {graph.fields(child(module, 'lora_A'))}['_modules']"):
+                continue
+            if graph.assume(f"{name!r} in {fields}['lora_variant']"):
+                raise Unreadable("has a variant of LoRA, such as DoRA")
+            # PEFT keeps adapters in fp32. They have the range of bf16, but their products would underflow in fp16.
+            or_fp32 = self.dtypes.compute == torch.bfloat16
+            down, up = (self._plain(child(child(module, side), name), or_fp32) for side in ("lora_A", "lora_B"))
+            if down.bias or up.bias:
+                raise Unreadable("has an adapter with a bias")
+            scale, dropout = (
+                graph.assume_same(f"{fields}['scaling'][{name!r}]"),
+                child(child(module, "lora_dropout"), name),
+            )
+            if type(scale) not in (int, float):
+                raise Unreadable("has an adapter whose scale is no number")
+            adapters.append(Adapter(down.weight, up.weight, scale, None if self.reader.is_idle(dropout) else dropout))
+        return base._replace(adapters=tuple(adapters))
 
-def container_obstacle(layer: nn.Module, path: str, source: str) -> str | None:
-    """`source` is the name of the Python module that defines the family."""
-    module = find(layer, path)
-    return _tampered(module, path) if type(module).__module__ == source else _stranger(module, path)
-
-
-def linear_obstacle(layer: nn.Module, path: str, dtypes: tuple[torch.dtype, ...]) -> str | None:
-    module = find(layer, path)
-    known = type(module) is nn.Linear or _is(module, *_CONV1D)
-    return _leaf_obstacle(module, path, dtypes) if known else _stranger(module, path)
-
-
-def norm_obstacle(layer: nn.Module, path: str, family: Family, source: str, dtype: torch.dtype) -> str | None:
-    module = find(layer, path)
-    known = type(module) is nn.LayerNorm or _is(module, source, family.rms_norm)
-    return _leaf_obstacle(module, path, (dtype, torch.float32)) if known else _stranger(module, path)
-
-
-def dropout_obstacle(layer: nn.Module, path: str) -> str | None:
-    module = find(layer, path)
-    if type(module) is not nn.Dropout:
-        return _stranger(module, path)
-    return f"{path} is active" if module.training and module.p > 0 else _tampered(module, path)
-
-
-def layer_of(linear: Any) -> Layer:
-    """With its weight as [N, K]."""
-    return Layer(linear.weight if type(linear) is nn.Linear else linear.weight.T, linear.bias)
-
-
-def norm_of(module: Any, family: Family, across_heads: bool = False) -> Norm:
-    if type(module) is nn.LayerNorm:
-        return Norm("layer", module.weight, module.bias, module.eps, across_heads=across_heads)
-    return Norm("rms", module.weight, None, getattr(module, family.rms_eps), family.weight_offset, across_heads)
+    def _norm(self, module: Known) -> NormModule:
+        graph, cls, dtypes = self.graph, type(module.value), self.dtypes
+        forward = self._forward(module)
+        called = assume_dependencies(graph, forward, cls)
+        weight, bias = [self._parameter(module, x, (dtypes.compute, torch.float32)) for x in ("weight", "bias")]
+        for name, _ in probing.settings_of(module.value):
+            graph.assume_same(f"{graph.fields(module)}.get({name!r})")
+        is_pytorchs = [x.function for x in called if x.name in ("layer_norm", "rms_norm")]
+        if (form := probing.norm_form(module.value)) is None or form.dimensions != 1:
+            raise Unreadable(f"is a {cls.__name__}, which is no RMSNorm or LayerNorm of the last dimension")
+        if not all(is_from(x, nn.functional.__name__) for x in is_pytorchs):
+            raise Unreadable("calls a function of PyTorch's that has been replaced")
+        alike = all(x.value.dtype == dtypes.stream for x in (weight, bias) if x) and dtypes.stream == dtypes.compute
+        keeps_dtype = form.keeps_dtype and alike and not (is_pytorchs and dtypes.autocast)
+        rank = 1 if weight is None else weight.value.dim()
+        return NormModule((form.kind, weight, bias, form.eps, form.weight_offset), rank, keeps_dtype)

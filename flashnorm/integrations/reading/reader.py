@@ -1,0 +1,383 @@
+"""Follows a forward's syntax tree for one kind of call, and writes down its steps. It runs none of the model's code.
+
+A branch on a setting becomes an assumption. A statement that cannot be followed becomes one step that runs it as it
+is, and a submodule whose forward cannot be followed stays a call.
+"""
+
+import ast
+import builtins
+import inspect
+import operator
+import sys
+from collections.abc import Callable, Collection
+from types import FunctionType, MethodType
+from typing import Any
+
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from flashnorm.integrations.reading import hooks, source
+from flashnorm.integrations.reading.graph import CALL, ITEM, STORE, Graph, Known, Star, Step, Unreadable, is_static
+
+_PURE_BUILTINS = ("abs", "bool", "float", "hasattr", "int", "isinstance", "len", "list", "max", "min", "tuple", "type")
+_PURE_FUNCTIONS = ("get_interface", "is_flash_attention_requested")
+_IN_PLACE = {ast.Add: operator.iadd, ast.Sub: operator.isub, ast.Mult: operator.imul, ast.Div: operator.itruediv}
+_NOT_ALONE = (ast.Return, ast.Yield, ast.YieldFrom, ast.Delete, ast.Global, ast.Lambda, ast.FunctionDef, ast.Import)
+_HOLE = ast.Name("{}")
+
+
+class _Returned(Exception):
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+
+def _is_plain(value: Any) -> bool:
+    """A tuple or the `**kwargs`, whose items are all in sight."""
+    return isinstance(value, (tuple, dict)) and not any(isinstance(x, Star) for x in value)
+
+
+class Reader:
+    def __init__(self, graph: Graph, enters: Callable[[Known], bool]) -> None:
+        """`enters` says which submodules' forwards to follow."""
+        self.graph, self.enters = graph, enters
+        self.kept: dict[str, str] = {}  # the modules that could not be followed, and why
+        self.entered: set[str] = set()  # those that were, and gave steps
+        self.called: set[str] = set()  # these may have changed their attributes
+
+    def step(self, owner: str, *fields: Any) -> Step:
+        """Its value at once, if it has none but static operands."""
+        self.graph.steps.append(step := Step(*fields, owner=owner))
+        return step
+
+    def child(self, module: Known, name: str) -> Known:
+        found = self.graph.hoisted(
+            f"{self.graph.fields(module)}['_modules'].get({name!r})", f"{module.path}.{name}".lstrip(".")
+        )
+        self.graph.assume_same(f"type({found.source})")
+        return found if found.value is not None else Known(found.source, None)
+
+    def is_idle(self, module: Known) -> bool:
+        """Whether it returns its input."""
+        cls, name = type(module.value), module.source
+        if cls not in (nn.Identity, nn.Dropout) or hooks.call_obstacle(self.graph, module):
+            return False
+        if not source.is_from(self.graph.assume_same(f"{self.graph.constant(cls).source}.forward"), cls.__module__):
+            return False
+        return cls is nn.Identity or not self.graph.assume(f"{name}.p > 0 and {name}.training")
+
+    def call_module(self, owner: str, module: Known, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        assert module.path is not None
+        if len(args) == 1 and not kwargs and not isinstance(args[0], Star) and self.is_idle(module):
+            return args[0]
+        if self.enters(module):
+            count = len(self.graph.steps)
+            try:
+                result = self._enter(module, args, kwargs)
+            except Unreadable as error:
+                self.kept[module.path] = f"{module.path} {error}"
+                del self.graph.steps[count:]
+            else:
+                self.entered |= {module.path} if len(self.graph.steps) > count else set()
+                return result
+        self.called.add(module.path)
+        return self.step(owner, CALL, (module,), args, kwargs)
+
+    def _enter(self, module: Known, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if (obstacle := hooks.call_obstacle(self.graph, module)) is not None:
+            raise Unreadable(obstacle)
+        cls = type(module.value)
+        forward = self.graph.assume_same(f"{self.graph.constant(cls).source}.forward")
+        if not source.is_from(forward, nn.Sequential.__module__) or cls is not nn.Sequential or kwargs:
+            return self.call_method(module, forward, args, kwargs)
+        for name in self.graph.assume_same(f"list({module.source}._modules)"):
+            args = (self.call_module(module.path or "", self.child(module, name), args, {}),)
+        return args[0]
+
+    def call_method(self, module: Known, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        function = source.unwrapped(self.graph, module, function, kwargs)
+        source.require_own(function, type(module.value))
+        definition = source.definition(function)
+        try:
+            bound = inspect.signature(function, follow_wrapped=False).bind(module, *args, **kwargs)
+        except TypeError as error:
+            raise Unreadable("does not take these arguments") from error
+        if not _is_plain(args):
+            raise Unreadable("is given an unknown number of arguments")
+        bound.apply_defaults()
+        try:
+            _Frame(self, module, function, dict(bound.arguments)).block(definition.body)
+        except _Returned as returned:
+            return returned.value
+        return None
+
+
+class _Frame:
+    """One call of a method."""
+
+    def __init__(self, reader: Reader, module: Known, function: FunctionType, variables: dict[str, Any]) -> None:
+        self.reader, self.graph, self.function, self.variables = reader, reader.graph, function, variables
+        self.owner = module.path or ""
+
+    def block(self, statements: list[ast.stmt]) -> None:
+        for statement in statements:
+            count, variables = len(self.graph.steps), dict(self.variables)
+            try:
+                self.statement(statement)
+            except Unreadable:
+                del self.graph.steps[count:]
+                self.variables = variables
+                if not self.run_as_it_is(statement):
+                    raise
+
+    def statement(self, node: ast.stmt) -> None:
+        match node:
+            case ast.Pass() | ast.Expr(ast.Constant()) | ast.AnnAssign(value=None):
+                pass
+            case ast.Expr(value):
+                self.evaluate(value)
+            case ast.Return(value):
+                raise _Returned(value and self.evaluate(value))
+            case ast.Assign(targets, value):
+                result = self.evaluate(value)
+                for target in targets:
+                    self.assign(target, result)
+            case ast.AnnAssign(target, value=ast.expr() as value):
+                self.assign(target, self.evaluate(value))
+            case ast.AugAssign(ast.Name(name), operation, value) if type(operation) in _IN_PLACE:
+                pair = self.variable(name), self.evaluate(value)
+                if isinstance(operation, ast.Add) and all(isinstance(x, tuple) for x in pair):
+                    self.variables[name] = pair[0] + pair[1]
+                else:
+                    self.variables[name] = self.step(CALL, (self.graph.constant(_IN_PLACE[type(operation)]),), pair)
+            case ast.If(test, body, otherwise):
+                self.block(body if self.truth(self.evaluate(test)) else otherwise)
+            case ast.Assert(test) if self.truth(self.evaluate(test)):
+                pass
+            case _:
+                raise self.unreadable(node)
+
+    def unreadable(self, node: ast.stmt | ast.expr) -> Unreadable:
+        return Unreadable(f"has code that flashnorm does not follow: `{ast.unparse(node).splitlines()[0][:60]}`")
+
+    def run_as_it_is(self, statement: ast.stmt) -> bool:
+        """As a function of its own, if all that it can change is its variables and the values in them."""
+        nodes = list(ast.walk(statement))
+        names = sorted({x.id for x in nodes if isinstance(x, ast.Name)} & {*self.function.__code__.co_varnames})
+        given = [name for name in names if name in self.variables]
+        stored = {x.id for x in nodes if isinstance(x, ast.Name) and isinstance(x.ctx, ast.Store)}
+        loaded = {x.id for x in nodes if isinstance(x, ast.Name) and isinstance(x.ctx, ast.Load)}
+        values = [self.variables[name] for name in given]
+        escapes = any(isinstance(x, (dict, Unreadable)) or getattr(x, "path", None) is not None for x in values)
+        if escapes or any(isinstance(x, _NOT_ALONE) for x in nodes) or loaded & {*names} - {*given} - stored:
+            return False
+        # A name that only some of its paths assign must not be read later.
+        certain = [name for name in names if name in stored and (name in given or isinstance(statement, ast.Assign))]
+        template: Any = ast.parse(f"def statement({', '.join(given)}): return [{', '.join(certain)}]")
+        template.body[0].body.insert(0, statement)
+        namespace: dict[str, Any] = {}
+        exec(compile(template, self.function.__code__.co_filename, "exec"), self.function.__globals__, namespace)
+        results = self.step(CALL, (self.graph.constant(namespace["statement"]),), tuple(values))
+        self.variables |= {name: self.unreadable(statement) for name in stored & {*names}}
+        self.variables |= {name: self.step(ITEM, (results, index)) for index, name in enumerate(certain)}
+        return True
+
+    def assign(self, target: ast.expr, value: Any) -> None:
+        match target:
+            case ast.Name(name) if name in self.function.__code__.co_varnames + self.function.__code__.co_cellvars:
+                self.variables[name] = value
+            case ast.Tuple(targets) if not any(isinstance(x, ast.Starred) for x in targets):
+                if not (isinstance(value, Step) or (_is_plain(value) and len(value) == len(targets))):
+                    raise self.unreadable(target)
+                for index, inner in enumerate(targets):
+                    self.assign(inner, self.item(value, index))
+            case ast.Subscript(base, index) if isinstance(container := self.evaluate(base), Step):
+                self.step(STORE, (container, self.evaluate(index), value))
+            case _:
+                raise self.unreadable(target)
+
+    def step(self, *fields: Any) -> Step:
+        """The `**kwargs` stay out of other code's reach, which could change them unseen."""
+        _, operands, args, kwargs = (*fields, (), {})[:4] if len(fields) == 2 else (*fields, {})[:4]
+        only_stores = fields[0] == "{}.update" and getattr(operands[0], "kind", None) is not None
+        if any(isinstance(x, dict) for x in (*operands, *args, *kwargs.values())):
+            if not (only_stores and operands[0].kind.__name__ == "DynamicCache"):
+                raise Unreadable("hands its keywords to code that may change them")
+        return self.reader.step(self.owner, *fields)
+
+    def apply(self, template: str, *operands: Any) -> Any:
+        if is_static(operands) and not any(isinstance(x, dict) for x in operands):
+            return self.graph.known(f"({self.graph.expression(Step(template, operands))})")
+        return self.step(template, operands)
+
+    def truth(self, value: Any) -> bool:
+        if isinstance(value, Known) and is_static(value):
+            return self.graph.assume(value.source)
+        if isinstance(value, (Known, Step)) or (isinstance(value, tuple) and not _is_plain(value)):
+            raise Unreadable("branches on a value that it computes")
+        return bool(value)
+
+    def variable(self, name: str) -> Any:
+        code = self.function.__code__
+        if name in code.co_varnames + code.co_cellvars or name in self.variables:
+            value = self.variables.get(name, Unreadable(f"reads {name} before it has a value"))
+            if isinstance(value, Unreadable):
+                raise value
+            return value
+        if name in self.function.__globals__:
+            home = sys.modules[self.function.__globals__["__name__"]]
+            return self.graph.known(f"{self.graph.constant(home).source}.{name}")
+        if name not in (*_PURE_BUILTINS, "getattr"):
+            raise Unreadable(f"calls {name}")
+        return Known(name, getattr(builtins, name))
+
+    def evaluate(self, node: ast.expr) -> Any:  # noqa: C901
+        match node:
+            case ast.Constant(value):
+                return value
+            case ast.Name(name):
+                return self.variable(name)
+            case ast.Attribute(base, name) if not name.startswith("__"):
+                return self.attribute(self.evaluate(base), name)
+            case ast.Tuple(items):
+                return self.sequence(items)
+            case ast.List(items):
+                return self.step(CALL, (Known("list", list),), (self.sequence(items),))
+            case ast.Subscript(base, index):
+                return self.item(self.evaluate(base), self.evaluate(index))
+            case ast.Slice(lower, upper, stride):
+                return slice(*[x and self.evaluate(x) for x in (lower, upper, stride)])
+            case ast.UnaryOp(ast.USub(), ast.Constant(int() | float() as value)):
+                return -value
+            case ast.UnaryOp(ast.Not(), operand):
+                return not self.truth(self.evaluate(operand))
+            case ast.UnaryOp(operation, operand):
+                return self.apply(ast.unparse(ast.UnaryOp(operation, _HOLE)), self.evaluate(operand))
+            case ast.BinOp(left, operation, right):
+                pair = self.evaluate(left), self.evaluate(right)
+                if isinstance(operation, ast.Add) and all(isinstance(x, tuple) for x in pair):
+                    return pair[0] + pair[1]
+                return self.apply(ast.unparse(ast.BinOp(_HOLE, operation, _HOLE)), *pair)
+            case ast.BoolOp(operation, [*leading, last]):
+                for operand in leading:
+                    if self.truth(value := self.evaluate(operand)) == isinstance(operation, ast.Or):
+                        return value
+                return self.evaluate(last)
+            case ast.IfExp(test, body, otherwise):
+                return self.evaluate(body if self.truth(self.evaluate(test)) else otherwise)
+            case ast.Compare(left, [operation], [right]):
+                return self.compare(self.evaluate(left), operation, self.evaluate(right))
+            case ast.Call():
+                return self.call(node)
+        raise self.unreadable(node)
+
+    def sequence(self, nodes: Collection[ast.expr]) -> tuple[Any, ...]:
+        items: list[Any] = []
+        for node in nodes:
+            value = self.evaluate(node.value if isinstance(node, ast.Starred) else node)
+            items += (
+                [value] if not isinstance(node, ast.Starred) else value if isinstance(value, tuple) else [Star(value)]
+            )
+        return tuple(items)
+
+    def attribute(self, base: Any, name: str) -> Any:
+        if not isinstance(base, Known):
+            return self.step(f"{{}}.{name}", (base,))
+        if base.path is not None and name in base.value._modules:
+            return self.reader.child(base, name)
+        if base.path in self.reader.called or (isinstance(base.value, Tensor) and name not in ("dtype", "shape")):
+            return self.step(f"{{}}.{name}", (base,))
+        return self.graph.known(f"{base.source}.{name}")
+
+    def item(self, base: Any, index: Any) -> Any:
+        literal = all(type(x) in (int, str, type(None)) for x in _parts(index))
+        if _is_plain(base) and literal:
+            try:
+                return base[index]
+            except (LookupError, TypeError) as error:
+                raise Unreadable(f"raises {type(error).__name__}") from error
+        if isinstance(getattr(base, "value", None), nn.ModuleList) and base.path and type(index) is int and index >= 0:
+            return self.reader.child(base, str(index))
+        return self.apply(ITEM, base, index)
+
+    def compare(self, left: Any, operation: ast.cmpop, right: Any) -> Any:
+        template = ast.unparse(ast.Compare(_HOLE, [operation], [_HOLE]))
+        if isinstance(operation, (ast.Is, ast.IsNot)) and right is None:
+            if isinstance(left, Known):
+                return self.graph.known(f"({template.format(left.source, None)})")
+            if not isinstance(left, Step) or left.kind:
+                return (left is None) == isinstance(operation, ast.Is)
+        if isinstance(operation, (ast.In, ast.NotIn)) and isinstance(right, dict) and isinstance(left, str):
+            return (left in right) == isinstance(operation, ast.In)
+        return self.apply(template, left, right)
+
+    def call(self, node: ast.Call) -> Any:
+        base = self.evaluate(node.func.value) if isinstance(node.func, ast.Attribute) else None
+        name = node.func.attr if isinstance(node.func, ast.Attribute) else None
+        is_method = name is not None and (not isinstance(base, Known) or isinstance(base.value, Tensor))
+        callee = None if is_method else self.attribute(base, name) if name else self.evaluate(node.func)
+        args, kwargs = self.sequence(node.args), self.keywords(node)
+        if isinstance(base, dict) and name in ("get", "pop") and args and isinstance(args[0], str):
+            if args[0] in base or len(args) == 2 or name == "get":
+                return getattr(base, name)(*args)
+        if is_method:
+            return self.step(f"{{}}.{name}", (base,), args, kwargs)
+        if isinstance(callee, Known):
+            return self.call_known(callee, args, kwargs, base if isinstance(base, Known) else None)
+        return self.step(CALL, (callee,), args, kwargs)
+
+    def keywords(self, node: ast.Call) -> dict[str, Any]:
+        kwargs: dict[str, Any] = {}
+        for keyword in node.keywords:
+            value = self.evaluate(keyword.value)
+            added = {keyword.arg: value} if keyword.arg else value
+            if not isinstance(added, dict) or added.keys() & kwargs.keys() or not all(map(str.isidentifier, added)):
+                raise self.unreadable(node)
+            kwargs |= added
+        return kwargs
+
+    def call_known(self, callee: Known, args: tuple[Any, ...], kwargs: dict[str, Any], base: Known | None) -> Any:
+        graph, function = self.graph, callee.value
+        if callee.path is not None:
+            if any(isinstance(x, dict) for x in (*args, *kwargs.values())):
+                raise Unreadable("hands its keywords to code that may change them")
+            return self.reader.call_module(self.owner, callee, args, kwargs)
+        if isinstance(function, MethodType) and isinstance(function.__self__, nn.Module):
+            return self.call_own_method(callee, args, kwargs)
+        if function is getattr and isinstance(args[0], Known) and isinstance(args[1], str) and args[1].isidentifier():
+            present = len(args) == 2 or graph.assume(f"hasattr({args[0].source}, {args[1]!r})")
+            return self.attribute(args[0], args[1]) if present else args[2]
+        if function is isinstance and isinstance(args[0], Step) and args[0].kind and is_static(args[1]):
+            return graph.known(f"issubclass({graph.constant(args[0].kind).source}, {graph.render(args[1])})")
+        if function is isinstance and isinstance(args[0], tuple) and getattr(args[1], "value", None) is tuple:
+            return True
+        is_transformers = str(getattr(function, "__module__", "")).startswith("transformers.")
+        pure = callee.source in _PURE_BUILTINS or (
+            is_transformers and getattr(function, "__name__", "") in _PURE_FUNCTIONS
+        )
+        if pure and callee.source != "list" and is_static((args, kwargs)):
+            return graph.known(graph.expression(Step(CALL, (callee,), args, kwargs)))
+        if function is F.dropout and source.is_from(function, F.__name__) and self.drops_nothing(args, kwargs):
+            graph.assume_same(callee.source)
+            return args[0]
+        if source.is_from(function, "transformers.pytorch_utils", "apply_chunking_to_forward") and not kwargs:
+            if isinstance(args[0], Known) and not self.truth(self.apply("{} > {}", args[1], 0)):
+                graph.assume_same(callee.source)
+                return self.call_known(args[0], args[3:], {}, None)
+        return self.step(CALL, (callee,), args, kwargs)
+
+    def drops_nothing(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+        given = dict(zip(("input", "p", "training"), args, strict=False)) | kwargs
+        rate, training = given.get("p", 0.5), given.get("training", True)
+        return bool(args) and is_static((rate, training)) and not (self.truth(rate) and self.truth(training))
+
+    def call_own_method(self, callee: Known, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        module = next(iter(self.variables.values()))
+        name = callee.source.removeprefix(f"{getattr(module, 'source', '')}.")
+        if not name.isidentifier() or self.graph.assume(f"{name!r} in {module.source}.__dict__"):
+            raise Unreadable("calls a method that is not its class's")
+        function = self.graph.assume_same(f"{self.graph.constant(type(module.value)).source}.{name}")
+        return self.reader.call_method(module, function, args, kwargs)
+
+
+def _parts(index: Any) -> tuple[Any, ...]:
+    return (index.start, index.stop, index.step) if isinstance(index, slice) else (index,)

@@ -1,0 +1,224 @@
+"""Finds a layer's attention with the norms and RoPE before it, and puts the calls of `attending` in their place."""
+
+from dataclasses import dataclass, field
+from types import FunctionType
+from typing import Any
+
+from flashnorm.integrations.reading.graph import ITEM, Known, Step, Unreadable, is_static
+from flashnorm.integrations.reading.source import is_from, plain_function
+from flashnorm.integrations.transformers import attending, notes, rotations
+from flashnorm.integrations.transformers.attention_functions import Settings, first_tensor, settings_of
+from flashnorm.integrations.transformers.modules import NormModule, assume_dependencies, is_norm_call
+from flashnorm.integrations.transformers.rewrite import NOTES, READINGS, Rewrite
+
+
+@dataclass
+class _Chain:
+    """The steps from `start` to `end`, one of q, k and v. Nothing else reads what lies between."""
+
+    end: Step
+    start: Step
+    heads_first: bool = True  # of `start`; `end` is [B, H, S, D]
+    steps: list[Step] = field(default_factory=list)
+    rope: Step | None = None
+    place: int = 0  # among the rotation's tensors
+    rope_heads_first: bool = True
+    norm: NormModule | None = None
+    view: Step | None = None  # after the norm
+
+
+def _swaps_heads(step: Step) -> bool:
+    return step.calls_method("transpose") and step.args in ((1, 2), (2, 1)) and not step.kwargs
+
+
+def _source_of_item(step: Step) -> tuple[Step, int] | None:
+    is_item = step.template == ITEM and isinstance(step.operands[0], Step) and type(step.operands[1]) is int
+    return (step.operands[0], step.operands[1]) if is_item else None
+
+
+def _rotated_count(step: Step) -> int:
+    """How many tensors stand before cos and sin, if the step looks like RoPE."""
+    name = "" if step.callee is None or step.callee.path is not None else step.callee.source.rsplit(".", 1)[-1].lower()
+    args = step.args or ()
+    count = next((i for i, x in enumerate(args) if not isinstance(x, Step)), len(args)) - 2
+    return count if ("rotary" in name or "rope" in name) and count in (1, 2) else 0
+
+
+def _reading(value: Any) -> Any:
+    """What was read of one of the layer's own arguments before its graph began."""
+    name = value.name if isinstance(value, Step) else None
+    return None if name is None else Known(f"{READINGS.source}.get({name!r})", None)
+
+
+class Attention:
+    def __init__(self, rewrite: Rewrite, step: Step) -> None:
+        self.rewrite, self.graph, self.step = rewrite, rewrite.graph, step
+        self.obstacles: list[str] = []  # of the norms and RoPE
+
+    def is_private(self, chain: _Chain, value: Step) -> bool:
+        return value is chain.end or self.rewrite.only_user(value) is not None
+
+    def skip_layout(self, chain: _Chain) -> None:
+        while self.is_private(chain, step := chain.start) and (_swaps_heads(step) or step.calls_method("contiguous")):
+            chain.steps.append(step)
+            chain.start, chain.heads_first = step.operands[0], chain.heads_first != _swaps_heads(step)
+
+    def take_rope(self, chain: _Chain) -> None:
+        call, place = _source_of_item(chain.start) or (chain.start, 0)
+        count = _rotated_count(call)
+        if not self.is_private(chain, chain.start) or count != (1 if call is chain.start else 2) or not 0 <= place < 2:
+            return
+        if count == 2 and sorted(x.operands[-1] for x in self.graph.users(call) if _source_of_item(x)) != [0, 1]:
+            return
+        assert call.args is not None
+        if len(self.graph.users(call)) > 2 and count == 2:
+            return
+        chain.steps += [chain.start, call]
+        chain.rope, chain.place, chain.rope_heads_first, chain.start = call, place, chain.heads_first, call.args[place]
+
+    def take_norm(self, chain: _Chain) -> None:
+        step, view = chain.start, None
+        if step.calls_method("view", "reshape") and not chain.heads_first and self.is_private(chain, step):
+            step, view = step.operands[0], step
+        if not is_norm_call(step) or not self.is_private(chain, step):
+            return
+        norm = self.rewrite.modules.norm(step)
+        if isinstance(norm, str):
+            self.obstacles.append(norm)
+        elif norm.weight_rank == 1 or not (view or chain.heads_first):
+            assert step.args is not None
+            chain.steps += [step, *[view] * (view is not None)]  # type: ignore[list-item]
+            chain.norm, chain.view, chain.start = norm, view, step.args[0]
+
+    def chain(self, end: Step, rotates: bool) -> _Chain:
+        chain = _Chain(end, end)
+        self.skip_layout(chain)
+        if rotates:
+            self.take_rope(chain)
+            self.skip_layout(chain)
+        self.take_norm(chain)
+        return chain
+
+    def chains(self, q: Step, k: Step, v: Step) -> tuple[list[_Chain], bool]:
+        """Of k and v as they go into the cache, if there is one."""
+        stored = [_source_of_item(x) for x in (k, v)]
+        update = stored[0][0] if stored[0] and stored[1] and stored[0][0] is stored[1][0] else None
+        cached = update is not None and update.calls_method("update")
+        if update is not None and cached and all(isinstance(x, Step) for x in (update.args or (None,))[:2]):
+            k, v = (update.args or ())[:2]
+        ends = [q, k, v]
+        chains = [self.chain(x, rotates=x is not v) for x in ends]
+        pairs = [chain.rope for chain in chains if chain.rope and _rotated_count(chain.rope) == 2]
+        orientations = {chain.rope_heads_first for chain in chains if chain.rope}
+        if pairs and not (len(pairs) == 2 and pairs[0] is pairs[1] and len(orientations) == 1):
+            chains = [self.chain(x, rotates=False) for x in ends]
+        if len(set(ends)) < 3:
+            chains = [_Chain(x, x) for x in ends]
+        return chains, cached
+
+    def transposed(self, before: Step, value: Step) -> Step:
+        return self.graph.insert(before, Step("{}.transpose", (value,), (1, 2)))
+
+    def heads(self, before: Step, chain: _Chain) -> tuple[Any, ...]:
+        x, width = chain.start, None
+        if chain.view is not None:
+            width = self.graph.insert(before, Step("{}.shape[-1]", (x,)))
+            x = self.graph.insert(before, Step("{}.reshape", (x,), chain.view.args, chain.view.kwargs))
+        return self.transposed(before, x) if chain.heads_first else x, chain.norm and chain.norm.argument, width, None
+
+    def rotated(self, call: Step, group: list[_Chain], sites: tuple[int, int]) -> list[Any]:
+        assert call.callee is not None and call.args is not None
+        graph, count, heads_first = self.graph, len(group), group[0].rope_heads_first
+        function, (cos, sin, *args) = plain_function(graph.assume_same(call.callee.source)), call.args[count:]
+        name = call.callee.source.rsplit(".", 1)[-1]
+        is_own = isinstance(function, FunctionType) and is_from(function, function.__module__, name)
+        number = None
+        if not is_own or function.__closure__:
+            self.obstacles.append(f"{name} has been replaced")
+        elif not is_static((tuple(args), call.kwargs)):
+            self.obstacles.append(f"{name} takes more than cos and sin")
+        else:
+            assume_dependencies(graph, function)
+            plain = [
+                graph.assume_same(graph.render(x)) if isinstance(x, Known) else x
+                for x in (*args, *call.kwargs.values())
+            ]
+            rest, keywords = plain[: len(args)], dict(zip(call.kwargs, plain[len(args) :], strict=True))
+            number = rotations.register(lambda *tensors: function(*tensors, *rest, **keywords), count, heads_first)
+        tables = [_source_of_item(x) for x in (cos, sin)]
+        is_pair = tables[0] and tables[1] and tables[0][0] is tables[1][0] and (tables[0][1], tables[1][1]) == (0, 1)
+        reading = _reading(tables[0][0]) if is_pair and tables[0] else None
+        own_code = graph.constant(call.callee.value), tuple(args), call.kwargs, heads_first
+        inputs = tuple([self.heads(call, chain) for chain in group])
+        found = self.rewrite.call(call, attending.rotate, NOTES, sites, own_code, number, inputs, cos, sin, reading)
+        return [self.rewrite.item(call, found, index) for index in range(count)]
+
+    def settings(self) -> Settings | str:
+        try:
+            settings = settings_of(self.graph, self.step)
+        except Unreadable as error:
+            return str(error)
+        uses = [(_source_of_item(x), x) for x in self.graph.users(self.step)]
+        reads_weights = any(item is None or (item[1] != 0 and self.graph.users(x)) for item, x in uses)
+        return "attention weights are returned" if settings.kind == attending.EAGER and reads_weights else settings
+
+    def run(self) -> Step:
+        """Returns the step that computes attention now."""
+        rewrite, step, start = self.rewrite, self.step, first_tensor(self.step)
+        assert step.args is not None and start is not None
+        (chains, cached), settings = self.chains(*step.args[start : start + 3]), self.settings()
+        prepared = [chain for chain in chains if chain.rope or chain.norm]
+        qk, own_rope = (rewrite.site(notes.QK), rewrite.site(notes.QK)) if prepared else (-1, -1)
+        pending: dict[Step, Any] = {}
+        for call in dict.fromkeys(chain.rope for chain in prepared if chain.rope):
+            group = sorted([chain for chain in prepared if chain.rope is call], key=lambda chain: chain.place)
+            pending |= dict(zip([x.end for x in group], self.rotated(call, group, (qk, own_rope)), strict=True))
+        pending |= {chain.end: self.heads(chain.end, chain) for chain in prepared if not chain.rope}
+        for obstacle in dict.fromkeys(self.obstacles):
+            rewrite.site(notes.QK, obstacle)
+        site = rewrite.site(notes.ATTENTION, settings if isinstance(settings, str) else None)
+        for chain in prepared:
+            if isinstance(settings, str) or rewrite.only_user(chain.end) is not step:
+                finished = rewrite.call(chain.end, attending.finish, NOTES, qk, pending.pop(chain.end))
+                rewrite.replace({chain.end: self.transposed(chain.end, finished)})
+        if not isinstance(settings, str):
+            step = self.fused(settings, chains, pending, (qk, site), cached)
+        rewrite.replace({}, *[x for chain in prepared for x in chain.steps])
+        return step
+
+    def fused(
+        self, settings: Settings, chains: list[_Chain], pending: dict[Step, Any], sites: tuple[int, int], cached: bool
+    ) -> Step:
+        rewrite, step, start = self.rewrite, self.step, first_tensor(self.step)
+        assert step.args is not None and start is not None
+        group = []
+        for x in step.args[start : start + 3]:
+            if x not in pending and _swaps_heads(x) and rewrite.only_user(x):
+                self.graph.remove(x)
+                group.append((x.operands[0], None, None, None))
+            else:
+                group.append(pending[x] if x in pending else (self.transposed(step, x), None, None, None))
+        after, kwargs = step.args[start + 3 :], dict(step.kwargs)
+        if settings.kind == attending.SDPA and not after:
+            after = (kwargs.pop("attention_mask"),)
+        (positions, *boundaries), is_flash_attn = settings.sequences, settings.kind == attending.FLASH_ATTN
+        call = rewrite.call(
+            step,
+            attending.attend,
+            NOTES,
+            sites,
+            (self.graph.constant(step.operands[0].value), step.args[:start], after, kwargs),
+            tuple(group),
+            settings.mask,
+            _reading(settings.mask),
+            settings.kind,
+            settings.causal,
+            settings.window,
+            (settings.scale, settings.softcap, settings.deterministic, is_flash_attn),
+            cached,
+            rewrite.modules.dtypes.autocast is not None,
+            Known("layer.flashnorm_options['padding_at_ends']", None),
+            (positions, _reading(positions), *boundaries) if is_flash_attn else (None, None, boundaries[0]),
+        )
+        rewrite.replace({step: call})
+        return call

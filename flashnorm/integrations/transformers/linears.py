@@ -1,0 +1,161 @@
+"""Finds the norms and residual sums beside a layer's linear layers, and puts the calls of `parts` in their place."""
+
+from typing import Any
+
+from torch import nn
+
+from flashnorm.integrations.reading.graph import Step
+from flashnorm.integrations.transformers import notes, parts
+from flashnorm.integrations.transformers.modules import Linear, NormModule, is_linear_call, is_norm_call
+from flashnorm.integrations.transformers.rewrite import NOTES, Rewrite
+
+_SUM = "{} + {}"
+_WIDENS = "autocast or its weight's dtype keeps this norm in fp32"
+
+
+def is_attention_path(path: str) -> bool:
+    return any(word in path.split(".")[0].lower() for word in ("attn", "attention", "mixer"))
+
+
+def _input(step: Step) -> Step:
+    assert step.args is not None
+    found: Step = step.args[0]
+    return found
+
+
+def _reads_sizes(step: Step) -> bool:
+    return step.template in ("{}.shape", "{}.device", "{}.ndim") or step.calls_method("size", "dim")
+
+
+def _first_obstacle(*found: object) -> str | None:
+    return next((x for x in found if isinstance(x, str)), None)
+
+
+def _argument(linear: Linear) -> tuple[Any, ...]:
+    return *linear[:3], tuple([adapter[:3] for adapter in linear.adapters])
+
+
+class Linears:
+    def __init__(self, rewrite: Rewrite, attention: list[Step], compiled: bool) -> None:
+        """`attention` has the steps that compute it."""
+        self.rewrite, self.graph, self.modules, self.compiled = rewrite, rewrite.graph, rewrite.modules, compiled
+        self.residuals: set[Step] = set()  # the steps that take a residual, and so never change it
+        self.normalised: set[Step] = set()  # results of pre-norms that were fused into the GEMM before them
+        calls = [step for step in self.graph.steps if is_linear_call(step) or step in attention]
+        self.of_attention = {step for step in calls if step.callee and is_attention_path(step.callee.path or "")}
+        if attention:
+            self.of_attention |= {*calls[: calls.index(attention[0]) + 2]}
+
+    def run(self) -> None:
+        for find in (self.close, self.open):
+            for step in filter(is_linear_call, [*self.graph.steps]):
+                if step in self.graph.steps:
+                    find(step)
+
+    def uses(self, value: Step) -> list[Step]:
+        return [step for step in self.graph.users(value) if not _reads_sizes(step)]
+
+    def feeds_only_linears(self, value: Step) -> bool:
+        return all(map(is_linear_call, self.uses(value)))
+
+    def norm(self, step: Step | None) -> NormModule | str | None:
+        found = None if step is None else self.modules.norm(step)
+        return (
+            "its norm has a weight for each head" if isinstance(found, NormModule) and found.weight_rank > 1 else found
+        )
+
+    def opened(self, steps: list[Step]) -> list[Linear] | str:
+        linears = [self.modules.linear(step) for step in steps]
+        if (obstacle := _first_obstacle(*linears)) is not None:
+            return obstacle
+        found = [x for x in linears if isinstance(x, Linear)]
+        dropouts = [adapter.dropout for linear in found for adapter in linear.adapters if adapter.dropout]
+        return f"{dropouts[0].path} is active" if dropouts else found
+
+    def close(self, step: Step) -> None:
+        """`step`, perhaps a norm, the sum with the residual, and perhaps a norm."""
+        rewrite, part = self.rewrite, notes.ATTENTION_OUTPUT if step in self.of_attention else notes.MLP_OUTPUT
+        user = rewrite.only_user(step)
+        if user and user.callee and isinstance(user.callee.value, nn.Dropout):
+            rewrite.site(part, f"{user.callee.path} is active")
+        early = user if is_norm_call(user) else None
+        total = rewrite.only_user(early) if early else user
+        if total is None or total.template != _SUM or not all(isinstance(x, Step) for x in total.operands):
+            return
+        residual = next(x for x in total.operands if x is not (early or step))
+        following = None if early else next(iter(self.graph.users(total)), None)
+        late = following if is_norm_call(following) else None
+        keeps_sum = late is not None and rewrite.only_user(total) is None
+        linear, norm = self.modules.linear(step), self.norm(early or late)
+        if late and keeps_sum:
+            # A pre-norm. It costs less in the GEMMs after it, and the sum is worth fusing without it.
+            opens = self.feeds_only_linears(late) and not isinstance(self.opened(self.uses(late)), str)
+            if opens or not (isinstance(norm, NormModule) and norm.keeps_dtype):
+                late = norm = None
+        widens = isinstance(norm, NormModule) and not norm.keeps_dtype and (late or not self.sum_is_fp32())
+        if (obstacle := _first_obstacle(linear, norm, _WIDENS if widens else None)) is not None:
+            rewrite.site(part, obstacle)
+        else:
+            assert isinstance(linear, Linear) and not isinstance(norm, str)
+            self.fuse_close(rewrite.site(part), step, linear, norm, (early, total, late), residual)
+
+    def sum_is_fp32(self) -> bool:
+        return self.modules.dtypes.stream != self.modules.dtypes.compute
+
+    def fuse_close(
+        self, site: int, step: Step, linear: Linear, norm: NormModule | None, after: tuple[Any, ...], residual: Step
+    ) -> None:
+        rewrite, x, (early, total, late) = self.rewrite, _input(step), after
+        dropped = tuple([x if a.dropout is None else rewrite.call(step, a.dropout, x) for a in linear.adapters])
+        given = NOTES, site, x, _argument(linear), dropped, residual, norm and norm.argument
+        keeps_sum = late is not None and rewrite.only_user(total) is None
+        opening = [user for user in self.uses(late) if is_linear_call(user)] if late and not keeps_sum else []
+        second = self.opened(opening) if len(opening) == 1 and not linear.adapters else ""
+        if not isinstance(second, str) and not second[0].adapters:
+            rewrite.site(notes.MLP_INPUT)
+            call = rewrite.call(total, parts.join, *given[:4], *given[5:], _argument(second[0]))
+            results = {opening[0]: rewrite.item(total, call, 0), late: rewrite.item(total, call, 1)}
+        elif keeps_sum:
+            call = rewrite.call(total, parts.close_and_normalise, *given)
+            results = {late: rewrite.item(total, call, 0), total: rewrite.item(total, call, 1)}
+            self.normalised.add(results[late])
+        else:
+            call = rewrite.call(total, parts.close, *given, early is not None)
+            results = {late or total: call}
+        self.residuals.add(call)
+        rewrite.replace(results, step, early, total)
+
+    def open(self, step: Step) -> None:
+        """Perhaps a norm, and all the linear layers that read its result."""
+        rewrite, source = self.rewrite, _input(step)
+        part = notes.ATTENTION_INPUT if step in self.of_attention else notes.MLP_INPUT
+        steps = [user for user in self.uses(source) if is_linear_call(user)]
+        first = source if is_norm_call(source) and self.feeds_only_linears(source) else None
+        x = _input(first) if first else source
+        others = [user for user in self.uses(x) if user is not first and user not in steps]
+        carries = len(others) == 1 and (others[0] in self.residuals or others[0].template == _SUM)
+        carries = carries and self.graph.steps.index(others[0]) > self.graph.steps.index(first or step)
+        if step is not steps[0]:
+            return
+        linears, norm = self.opened(steps), self.norm(first)
+        obstacle = _first_obstacle(norm, linears)
+        if first is None and not carries:
+            if source in self.normalised:
+                rewrite.site(part, obstacle and f"{obstacle}; its norm is fused into the GEMM before")
+            elif source.kind or any(user in self.residuals or user.template == _SUM for user in others):
+                rewrite.site(part, obstacle)
+        elif obstacle is None:
+            assert not isinstance(linears, str) and not isinstance(norm, str)
+            given = rewrite.site(part), x, tuple(map(_argument, linears)), norm and norm.argument, carries
+            if len({user in self.of_attention for user in steps}) == 2:  # attention and the MLP side by side
+                rewrite.site(notes.MLP_INPUT if step in self.of_attention else notes.ATTENTION_INPUT)
+            call = rewrite.call(place := first or step, parts.project, NOTES, *given)
+            results = {user: rewrite.item(place, call, index) for index, user in enumerate(steps)}
+            if carries:
+                self.graph.redirect(x, rewrite.item(place, call, len(steps)), within=others)
+            rewrite.replace(results | ({first: x} if first else {}))
+        elif first and isinstance(norm, NormModule) and norm.keeps_dtype and not self.compiled:
+            site = rewrite.site(part, obstacle)
+            rewrite.replace({first: rewrite.call(first, parts.normalise, NOTES, site, x, norm.argument)})
+        else:
+            rewrite.site(part, obstacle)

@@ -1,0 +1,40 @@
+"""What the rewriting of a layer's linear layers and of its attention share."""
+
+from typing import Any
+
+from flashnorm.integrations.reading.graph import CALL, ITEM, Known, Step
+from flashnorm.integrations.transformers.modules import Modules
+from flashnorm.integrations.transformers.notes import Site
+
+PARAMETERS = "args, kwargs, notes, readings"
+NOTES, READINGS = Known("notes", None), Known("readings", None)
+
+
+class Rewrite:
+    def __init__(self, modules: Modules) -> None:
+        self.modules, self.graph = modules, modules.graph
+        self.sites: list[Site] = []
+        self.fused: set[str] = set()  # the paths of the modules that had a step replaced, and of those that it called
+
+    def site(self, part: str, obstacle: str | None = None) -> int:
+        self.sites.append(Site(part, obstacle))
+        return len(self.sites) - 1
+
+    def call(self, before: Step, function: Any, *args: Any, **kwargs: Any) -> Step:
+        callee = function if isinstance(function, Known) else self.graph.constant(function)
+        return self.graph.insert(before, Step(CALL, (callee,), args, kwargs))
+
+    def item(self, before: Step, value: Step, index: int) -> Step:
+        return self.graph.insert(before, Step(ITEM, (value, index)))
+
+    def replace(self, results: dict[Step, Any], *others: Step | None) -> None:
+        """Each of `results` by its value. The `others` served only them."""
+        steps = [step for step in (*results, *others) if step is not None]
+        self.graph.remove(*steps)
+        for old, new in results.items():
+            self.graph.redirect(old, new)
+        self.fused |= {step.owner for step in steps} | {x.callee.path for x in steps if x.callee and x.callee.path}
+
+    def only_user(self, value: Step) -> Step | None:
+        users = self.graph.users(value)
+        return users[0] if len(users) == 1 else None
