@@ -150,7 +150,7 @@ def _setting_names(cls: type[nn.Module]) -> tuple[str, ...]:
     return tuple(sorted(mentions(cls.forward, cls) | {"normalized_shape"}))
 
 
-def _form_of_class(cls: type[nn.Module], settings: Any, shapes: Any) -> tuple[Any, ...] | None:
+def _form_of_class(cls: Any, settings: Any, shapes: Any) -> tuple[Any, ...] | None:
     if cls.__call__ is not nn.Module.__call__:
         return None
     form = _norm_form(cls, settings, shapes, (cls.forward, *dependencies(cls.forward, cls)))

@@ -75,12 +75,12 @@ def small_fields(config, head_dim):
     for name in ("layer_types", "mlp_layer_types", "layers_block_type"):
         if name in parameters and len(kinds := list(dict.fromkeys(defaults.get(name) or ()))) > 1:
             fields[name] = [kinds[0], kinds[-1]] if kinds[0] != "full_attention" else [kinds[-1], kinds[0]]
-    if "mrope_section" in (rope := defaults.get("rope_parameters") or {}) or re.search(
-        "vl|qwen3_5|omni", config.model_type
-    ):
-        if "rope_type" in rope:
-            half = int(head_dim * rope.get("partial_rotary_factor", 1)) // 2
-            fields["rope_parameters"] = rope | {"mrope_section": [half - 2 * (half // 3), half // 3, half // 3]}
+    if (
+        "mrope_section" in (rope := defaults.get("rope_parameters") or {})
+        or re.search("vl|qwen3_5|omni", config.model_type)
+    ) and "rope_type" in rope:
+        half = int(head_dim * rope.get("partial_rotary_factor", 1)) // 2
+        fields["rope_parameters"] = rope | {"mrope_section": [half - 2 * (half // 3), half // 3, half // 3]}
     return fields
 
 

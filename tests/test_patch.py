@@ -182,7 +182,7 @@ def test_patching_twice_is_harmless_and_touches_no_other_model():
 
 
 def test_a_model_without_such_layers_is_refused():
-    with pytest.raises(ValueError, match="layers of transformers with a norm and a linear layer.*got ResNetModel"):
+    with pytest.raises(ValueError, match=r"layers of transformers with a norm and a linear layer.*got ResNetModel"):
         flashnorm.patch(hf.ResNetModel(hf.ResNetConfig(hidden_sizes=[8], depths=[1])))
     with pytest.raises(TypeError, match=r"model must be a torch\.nn\.Module, got str"):
         flashnorm.patch("gpt2")

@@ -19,10 +19,10 @@ def random_mask(choose):
     for row in mask:
         start, end = sorted(choose.randint(0, width) for _ in range(2))
         if kind == 1:
-            row &= (key >= start) & (key < end)
+            row.logical_and_((key >= start) & (key < end))
         elif kind == 2:
             sequence = (key >= start).int() + (key >= end)
-            row &= sequence[:, None] == sequence
+            row.logical_and_(sequence[:, None] == sequence)
         elif kind == 3:
             row[:, start:end, start:end] = True
     return mask, kind in (0, 2) or (kind == 1 and (causal or window == 99)) or (causal and window == 99)

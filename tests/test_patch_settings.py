@@ -9,7 +9,6 @@ from unittest import mock
 import peft
 import pytest
 import torch
-import transformers as hf
 from transformers import modeling_flash_attention_utils as flash_utils
 
 import flashnorm
@@ -102,9 +101,8 @@ def flash_attn_on_the_cpu():
         return reference.attention(q, k, v, options(softmax_scale, causal, window_size, softcap), packing)
 
     functions = dense, packed, dense, flash_utils._pad_input, flash_utils._unpad_input
-    with mock.patch.object(flash_utils, "_lazy_imports", lambda *_, **__: functions):
-        with mock.patch.object(flash_utils, "_loaded_implementation", None):
-            yield
+    with mock.patch.multiple(flash_utils, _lazy_imports=lambda *_, **__: functions, _loaded_implementation=None):
+        yield
 
 
 def flattened(family, stated):
@@ -158,10 +156,12 @@ def test_a_model_that_fuses_nothing_warns_once(compiled):
     if compiled:
         torch.compiler.reset()
         compile_blocks(patched)
-    with torch.nn.modules.module.register_module_forward_hook(lambda *_: None):
-        with pytest.warns(flashnorm.FallbackWarning, match="fused nothing.*registered for all modules") as caught:
-            for _ in range(3):
-                patched(**inputs)
+    with (
+        torch.nn.modules.module.register_module_forward_hook(lambda *_: None),
+        pytest.warns(flashnorm.FallbackWarning, match="fused nothing.*registered for all modules") as caught,
+    ):
+        for _ in range(3):
+            patched(**inputs)
     assert sum(warning.category is flashnorm.FallbackWarning for warning in caught) == 1
 
 

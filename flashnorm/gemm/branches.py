@@ -1,6 +1,7 @@
 """The two ends of a residual branch, for `flashnorm.patch`. What no kernel takes goes to PyTorch, which checks it."""
 
 from collections.abc import Sequence
+from typing import cast
 
 import torch
 import torch.nn.functional as F
@@ -93,7 +94,7 @@ def _sum(x: Tensor, layer: Layer, residual: Tensor) -> Tensor:
 
 def close_branch(x: Tensor, layer: Layer, residual: Tensor, norm: Norm | None, *, norm_first: bool) -> Tensor:
     """`norm(linear(x) + residual)`, or with `norm_first`, `norm(linear(x)) + residual`."""
-    result: Tensor | tuple[Tensor, Tensor]
+    result: Tensor
     if not (norm is None and _is_decoding(x)) and _closes_fused(x, layer, residual, norm):
         kernels = "branches" if norm is None else "linear_norm"
         results = fused.linear_norm(
@@ -107,9 +108,7 @@ def close_branch(x: Tensor, layer: Layer, residual: Tensor, norm: Norm | None, *
     elif autocast_dtype(x) == torch.float16 and residual.dtype == torch.float32:
         result = _by_pytorch(F.linear(x, layer.weight, layer.bias).float(), norm, _WIDER) + residual
     else:
-        result = interface.linear_norm(x, layer.weight, layer.bias, norm=norm)
-        result = result + residual
-    assert isinstance(result, Tensor)
+        result = cast(Tensor, interface.linear_norm(x, layer.weight, layer.bias, norm=norm)) + residual
     return result
 
 

@@ -4,6 +4,7 @@ What it imports late loads torch.compile's tracer, which `import flashnorm` must
 """
 
 import functools
+import itertools
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any, TypeVar
 
@@ -121,7 +122,7 @@ def patch(
         if not hasattr(layer, "flashnorm_recipe"):
             if not isinstance(layer, own) and overrides_forward(layer):
                 continue
-            layer.__class__ = _patched_class(type(layer))
+            layer.__class__ = _patched_class(layer.__class__)
             adopt(layer)
         layer.flashnorm_options = options
         _watch_owner(model, name)
@@ -132,7 +133,7 @@ def _watch_owner(model: nn.Module, name: str) -> None:
     """The owner holds the list that the layer is in."""
     path = name.split(".")
     ancestors = [model.get_submodule(".".join(path[:depth])) for depth in range(len(path))]
-    for owner, child in reversed(list(zip(ancestors, ancestors[1:], strict=False))):
+    for owner, child in reversed(list(itertools.pairwise(ancestors))):
         if isinstance(child, (nn.ModuleList, nn.ModuleDict)):
             if before_layers not in owner._forward_pre_hooks.values():
                 owner.register_forward_pre_hook(before_layers)

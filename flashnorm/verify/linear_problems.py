@@ -96,7 +96,7 @@ class BranchesProblem(LinearProblem):
             return (F.linear(F.linear(first, weights[1], biases[1]), weights[1].T) + first,)
         (opened,), residual = branches.open_branch(x, [Layer(weights[0])], None)
         closing, opening = map(Layer, weights, biases)
-        (hidden,), residual = branches.join_branches(opened, closing, residual, norm, [opening])
+        hidden, residual = branches.join_branches(opened, closing, residual, norm, opening)
         return (branches.close_branch(hidden, Layer(weights[1].T), residual, None, norm_first=False),)
 
     def tensors(self, device: str, seed: int = 0) -> Tensors:

@@ -102,21 +102,24 @@ def test_cuda_graphs_follow_new_padding(family):
 
 @pytest.mark.parametrize("family", ["Qwen3", "ViT"])
 def test_capture_by_hand(family):
-    patched, inputs = on_gpu(family)[1], batch(family, "plain", TOKENS, "cuda")
+    (stock, patched, exact), inputs = on_gpu(family), batch(family, "plain", TOKENS, "cuda")
     flashnorm.patch(patched, padding_at_ends=True)
 
-    def run():
-        out = patched(**inputs)[0]
-        return out.detach(), torch.autograd.grad(out.float().square().sum(), list(patched.parameters())[-9])[0]
+    def run(model):
+        out, (names, parameters) = model(**inputs)[0], zip(*model.named_parameters(), strict=True)
+        gradients = torch.autograd.grad(out, parameters, upstream.to(out))
+        return {"out": out.detach()} | dict(zip(names, gradients, strict=True))
 
-    run()
+    upstream = torch.randn_like(stock(**inputs)[0])
+    run(patched)
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-        results = run()
+        results = run(patched)
     for x in inputs.values():
         if torch.is_tensor(x):
             x.copy_(x.flip(1))
     graph.replay()
-    torch.testing.assert_close(results, run(), rtol=0, atol=0)
+    with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
+        assert_accurate(results, run(stock), run(exact))
 
 
 @each_decoder

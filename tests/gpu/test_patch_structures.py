@@ -64,7 +64,11 @@ def test_a_structure_meets_the_rule_on_our_kernels(model_type):
         inputs = batch("Llama", "right padding", TOKENS)
     if model_type == "gemma2":
         del inputs["attention_mask"]  # eager attention has another result for padding outside the window
-    kept = check(stock.bfloat16(), inputs, GEMMS + ATTENTION)
+    if model_type == "gemma4_text":  # its scores have no scale, so a trained model has that in its norms' weights
+        for layer in stock.layers:
+            layer.self_attn.k_norm.weight.data /= 8
+    # Five layers share Cohere's norm, and one GEMM takes four.
+    kept = check(stock.bfloat16(), inputs, GEMMS[model_type == "cohere" :] + ATTENTION)
     assert not kept & {"attention input", "qk norm and rope", "attention"}
 
 

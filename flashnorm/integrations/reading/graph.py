@@ -164,6 +164,10 @@ class Graph:
         if within is None:
             self.result = swap(self.result)
 
+    def append(self, step: Step) -> Step:
+        self.steps.append(step)
+        return step
+
     def insert(self, before: Step, step: Step) -> Step:
         step.owner = before.owner
         self.steps.insert(self.steps.index(before), step)

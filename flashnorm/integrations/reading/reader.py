@@ -11,13 +11,24 @@ import operator
 import sys
 from collections.abc import Callable, Collection
 from types import FunctionType, MethodType
-from typing import Any
+from typing import Any, cast
 
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from flashnorm.integrations.reading import hooks, source
-from flashnorm.integrations.reading.graph import CALL, ITEM, STORE, Graph, Known, Star, Step, Unreadable, is_static
+from flashnorm.integrations.reading.graph import (
+    CALL,
+    ITEM,
+    STORE,
+    Graph,
+    Known,
+    Star,
+    Step,
+    Unreadable,
+    is_static,
+    leaves,
+)
 
 _PURE_BUILTINS = ("abs", "bool", "float", "hasattr", "int", "isinstance", "len", "list", "max", "min", "tuple", "type")
 _PURE_FUNCTIONS = ("get_interface", "is_flash_attention_requested")
@@ -36,6 +47,12 @@ def _is_plain(value: Any) -> bool:
     return isinstance(value, (tuple, dict)) and not any(isinstance(x, Star) for x in value)
 
 
+def _require_no_keywords(*values: Any) -> None:
+    """The `**kwargs` stay out of other code's reach, which could change them unseen."""
+    if any(isinstance(x, dict) for x in values):
+        raise Unreadable("hands its keywords to code that may change them")
+
+
 class Reader:
     def __init__(self, graph: Graph, enters: Callable[[Known], bool]) -> None:
         """`enters` says which submodules' forwards to follow."""
@@ -43,11 +60,6 @@ class Reader:
         self.kept: dict[str, str] = {}  # the modules that could not be followed, and why
         self.entered: set[str] = set()  # those that were, and gave steps
         self.called: set[str] = set()  # these may have changed their attributes
-
-    def step(self, owner: str, *fields: Any) -> Step:
-        """Its value at once, if it has none but static operands."""
-        self.graph.steps.append(step := Step(*fields, owner=owner))
-        return step
 
     def child(self, module: Known, name: str) -> Known:
         found = self.graph.hoisted(
@@ -80,7 +92,7 @@ class Reader:
                 self.entered |= {module.path} if len(self.graph.steps) > count else set()
                 return result
         self.called.add(module.path)
-        return self.step(owner, CALL, (module,), args, kwargs)
+        return self.graph.append(Step(CALL, (module,), args, kwargs, owner))
 
     def _enter(self, module: Known, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if (obstacle := hooks.call_obstacle(self.graph, module)) is not None:
@@ -195,14 +207,18 @@ class _Frame:
             case _:
                 raise self.unreadable(target)
 
-    def step(self, *fields: Any) -> Step:
-        """The `**kwargs` stay out of other code's reach, which could change them unseen."""
-        _, operands, args, kwargs = (*fields, (), {})[:4] if len(fields) == 2 else (*fields, {})[:4]
-        only_stores = fields[0] == "{}.update" and getattr(operands[0], "kind", None) is not None
-        if any(isinstance(x, dict) for x in (*operands, *args, *kwargs.values())):
-            if not (only_stores and operands[0].kind.__name__ == "DynamicCache"):
-                raise Unreadable("hands its keywords to code that may change them")
-        return self.reader.step(self.owner, *fields)
+    def step(
+        self,
+        template: str,
+        operands: tuple[Any, ...],
+        args: tuple[Any, ...] | None = None,
+        kwargs: dict[str, Any] | None = None,
+    ) -> Step:
+        step = Step(template, operands, args, kwargs or {}, self.owner)
+        cache = getattr(operands[0], "kind", None) if step.calls_method("update") else None
+        if cache is None or cache.__name__ != "DynamicCache":  # that one only stores what it is given
+            _require_no_keywords(*operands, *(args or ()), *step.kwargs.values())
+        return self.graph.append(step)
 
     def apply(self, template: str, *operands: Any) -> Any:
         if is_static(operands) and not any(isinstance(x, dict) for x in operands):
@@ -230,7 +246,7 @@ class _Frame:
             raise Unreadable(f"calls {name}")
         return Known(name, getattr(builtins, name))
 
-    def evaluate(self, node: ast.expr) -> Any:  # noqa: C901
+    def evaluate(self, node: ast.expr) -> Any:
         match node:
             case ast.Constant(value):
                 return value
@@ -289,7 +305,7 @@ class _Frame:
         return self.graph.known(f"{base.source}.{name}")
 
     def item(self, base: Any, index: Any) -> Any:
-        literal = all(type(x) in (int, str, type(None)) for x in _parts(index))
+        literal = not isinstance(index, tuple) and all(type(x) in (int, str, type(None)) for x in leaves(index))
         if _is_plain(base) and literal:
             try:
                 return base[index]
@@ -316,13 +332,13 @@ class _Frame:
         is_method = name is not None and (not isinstance(base, Known) or isinstance(base.value, Tensor))
         callee = None if is_method else self.attribute(base, name) if name else self.evaluate(node.func)
         args, kwargs = self.sequence(node.args), self.keywords(node)
-        if isinstance(base, dict) and name in ("get", "pop") and args and isinstance(args[0], str):
-            if args[0] in base or len(args) == 2 or name == "get":
-                return getattr(base, name)(*args)
+        looks_up = isinstance(base, dict) and name in ("get", "pop") and args and isinstance(args[0], str)
+        if looks_up and (name == "get" or len(args) == 2 or args[0] in cast(Any, base)):
+            return getattr(base, str(name))(*args)
         if is_method:
             return self.step(f"{{}}.{name}", (base,), args, kwargs)
         if isinstance(callee, Known):
-            return self.call_known(callee, args, kwargs, base if isinstance(base, Known) else None)
+            return self.call_known(callee, args, kwargs)
         return self.step(CALL, (callee,), args, kwargs)
 
     def keywords(self, node: ast.Call) -> dict[str, Any]:
@@ -335,11 +351,10 @@ class _Frame:
             kwargs |= added
         return kwargs
 
-    def call_known(self, callee: Known, args: tuple[Any, ...], kwargs: dict[str, Any], base: Known | None) -> Any:
+    def call_known(self, callee: Known, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         graph, function = self.graph, callee.value
         if callee.path is not None:
-            if any(isinstance(x, dict) for x in (*args, *kwargs.values())):
-                raise Unreadable("hands its keywords to code that may change them")
+            _require_no_keywords(*args, *kwargs.values())
             return self.reader.call_module(self.owner, callee, args, kwargs)
         if isinstance(function, MethodType) and isinstance(function.__self__, nn.Module):
             return self.call_own_method(callee, args, kwargs)
@@ -359,10 +374,10 @@ class _Frame:
         if function is F.dropout and source.is_from(function, F.__name__) and self.drops_nothing(args, kwargs):
             graph.assume_same(callee.source)
             return args[0]
-        if source.is_from(function, "transformers.pytorch_utils", "apply_chunking_to_forward") and not kwargs:
-            if isinstance(args[0], Known) and not self.truth(self.apply("{} > {}", args[1], 0)):
-                graph.assume_same(callee.source)
-                return self.call_known(args[0], args[3:], {}, None)
+        chunks = source.is_from(function, "transformers.pytorch_utils", "apply_chunking_to_forward") and not kwargs
+        if chunks and isinstance(args[0], Known) and not self.truth(self.apply("{} > {}", args[1], 0)):
+            graph.assume_same(callee.source)
+            return self.call_known(args[0], args[3:], {})
         return self.step(CALL, (callee,), args, kwargs)
 
     def drops_nothing(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
@@ -377,7 +392,3 @@ class _Frame:
             raise Unreadable("calls a method that is not its class's")
         function = self.graph.assume_same(f"{self.graph.constant(type(module.value)).source}.{name}")
         return self.reader.call_method(module, function, args, kwargs)
-
-
-def _parts(index: Any) -> tuple[Any, ...]:
-    return (index.start, index.stop, index.step) if isinstance(index, slice) else (index,)

@@ -83,8 +83,10 @@ def _definition(code: CodeType, file: str) -> ast.FunctionDef | None:
     except SyntaxError:
         return None
     for node in ast.walk(tree) if code in codes else ():
-        if isinstance(node, ast.FunctionDef) and [*node.decorator_list, node][0].lineno == code.co_firstlineno:
-            return node
+        if isinstance(node, ast.FunctionDef):
+            first_line = min([node.lineno, *[decorator.lineno for decorator in node.decorator_list]])
+            if first_line == code.co_firstlineno:
+                return node
     return None
 
 

@@ -41,7 +41,8 @@ def _unpacked(heads: Heads) -> tuple[Tensor, Norm | None, Rope | None]:
     if fields is not None:
         per_head = width is None or width == x.shape[-1]
         spans_token = not per_head and x.dim() == 4 and width == x.shape[-2] * x.shape[-1]
-        norm = Norm(*fields, across_heads=bool(spans_token))
+        kind, weight, bias, eps, weight_offset = fields
+        norm = Norm(kind, weight, bias, eps, weight_offset, across_heads=bool(spans_token))
         if x.dim() != 4 or not (per_head or spans_token) or autocast_dtype(x) not in (None, x.dtype):
             rows = x if per_head else x.reshape(-1, width)
             x, norm = reference.normalise(rows, Norm(*fields)).reshape(x.shape), None
@@ -95,7 +96,8 @@ def rotate(
 def _flat(rope: Rope | None, rows: int) -> Rope | None:
     if rope is None:
         return None
-    return Rope(*[table.expand(rows, -1, -1).flatten(0, 1) for table in (rope.cos, rope.sin)], rope.interleaved)
+    cos, sin = [table.expand(rows, -1, -1).flatten(0, 1) for table in (rope.cos, rope.sin)]
+    return Rope(cos, sin, rope.interleaved)
 
 
 def _over_blocks(out: Tensor, inputs: list[Tensor], options: AttentionOptions, blocks: Any, width: int) -> Tensor:
@@ -120,9 +122,8 @@ def _fused(notes: Handle, site: int, group: tuple[Heads, ...], layout: tuple[Any
         q_rope, k_rope = _flat(q_rope, len(q)), _flat(k_rope, len(q))
     top_left = queries is not None and queries is not keys and not bottom_right and (left, right) != (None, None)
     window = left, None if right == 0 else right
-    options = AttentionOptions(
-        scale, right == 0, window, softcap, deterministic, q_norm, k_norm, v_norm, None, q_rope, k_rope, top_left=top_left
-    )  # fmt: skip
+    options = AttentionOptions(scale, right == 0, window, softcap, deterministic, q_norm, k_norm, v_norm)
+    options = options._replace(q_rope=q_rope, k_rope=k_rope, top_left=top_left)
     take_latest()
     if queries is None:
         out = attend_with(q, k, v, options, None)

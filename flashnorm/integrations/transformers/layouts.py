@@ -85,7 +85,7 @@ def of_mask(
 
 
 def of_flash_attn(mask: Any, q: Tensor, reading: Layout | None, promised: bool, sequences: tuple[Any, ...]) -> Layout:
-    """With no window yet. `sequences` has position_ids, what they were read as, both cu_seq_lens and both max_length."""
+    """With no window yet. `sequences` has position_ids, their reading, both cu_seq_lens and both max_length."""
     (rows, width), (positions, of_positions, queries, keys, *longest) = q.shape[:2], sequences
     if mask is not None:
         if not isinstance(mask, Tensor) or mask.dim() != 2 or mask.shape[0] != rows or mask.shape[1] != width:
@@ -107,7 +107,7 @@ def of_flash_attn(mask: Any, q: Tensor, reading: Layout | None, promised: bool, 
     if positions.dim() != 2 or positions.numel() != width:
         return Layout("position_ids is not [1, tokens]")
     if of_positions is not None or contents.can_read(positions):
-        return contents.read(masks.read_positions, positions) if of_positions is None else of_positions  # type: ignore[no-any-return]
+        return contents.read(masks.read_positions, positions) if of_positions is None else of_positions
     return Layout(_unreadable("position_ids", "pass cu_seq_lens_q, cu_seq_lens_k, max_length_q and max_length_k"))
 
 

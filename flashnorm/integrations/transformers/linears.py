@@ -14,7 +14,7 @@ _WIDENS = "autocast or its weight's dtype keeps this norm in fp32"
 
 
 def is_attention_path(path: str) -> bool:
-    return any(word in path.split(".")[0].lower() for word in ("attn", "attention", "mixer"))
+    return any(word in path.split(".", maxsplit=1)[0].lower() for word in ("attn", "attention", "mixer"))
 
 
 def _input(step: Step) -> Step:

@@ -79,7 +79,8 @@ def spans_of(layout: Layout, rows: int, width: int, device: torch.device) -> Spa
     first, end, position = row_start, row_start + width, tokens
     if layout.queries is not None and layout.keys is not None:
         queries, keys = layout.queries.long(), layout.keys.long()
-        sequence = torch.searchsorted(queries[1:].contiguous(), tokens, right=True).clamp(max=len(queries) - 2)
+        # Inductor cannot search a slice, so this counts the leading 0 too.
+        sequence = (torch.searchsorted(queries, tokens, right=True) - 1).clamp(0, len(queries) - 2)
         first, end = keys[sequence], keys[sequence + 1]
         position = tokens - queries[sequence] + first
     left, right = layout.window

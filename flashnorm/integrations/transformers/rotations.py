@@ -30,13 +30,9 @@ def register(function: Callable[..., Any], count: int, heads_first: bool) -> int
 
 
 def _copies(table: Tensor, storage: str) -> tuple[Tensor, ...]:
-    return (
-        (table,)
-        if storage == ONCE
-        else table.chunk(2, -1)
-        if storage == IN_HALVES
-        else (table[..., ::2], table[..., 1::2])
-    )
+    if storage == IN_PAIRS:
+        return table[..., ::2], table[..., 1::2]
+    return table.chunk(2, -1) if storage == IN_HALVES else (table,)
 
 
 def rope_for(x: Tensor, cos: Tensor, sin: Tensor, form: Form) -> Rope:
@@ -49,7 +45,7 @@ def rope_for(x: Tensor, cos: Tensor, sin: Tensor, form: Form) -> Rope:
     if cos.shape[-2] != x.shape[1]:
         rows = (0, 0, x.shape[1] - cos.shape[-2], 0)
         tables = [F.pad(table, rows, value=fill) for table, fill in zip(tables, (1, 0), strict=True)]
-    return Rope(*tables, interleaved=form[1])
+    return Rope(tables[0], tables[1], interleaved=form[1])
 
 
 def _try_form(number: int, head_dim: int, shape: tuple[int, ...], prefix: int, form: Form) -> bool:
@@ -69,7 +65,7 @@ def _try_form(number: int, head_dim: int, shape: tuple[int, ...], prefix: int, f
     found = function(*[x.transpose(1, 2) if heads_first else x for x in xs], cos, sin)
     results = [x.transpose(1, 2) if heads_first else x for x in (found if count > 1 else [found])]
     expected = [reference.rotate(x, rope_for(x, cos, sin, form)) for x in xs]
-    return all(probing.agree(*pair, [x]) for *pair, x in zip(results, expected, xs, strict=True))
+    return all(probing.agree(result, exact, [x]) for result, exact, x in zip(results, expected, xs, strict=True))
 
 
 @functools.cache
