@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 
-.PHONY: demo test sweep lint bench install
+.PHONY: demo test sweep families lint bench install
 
 demo: $(INSTALLED)
 	$(BIN)/python examples/demo.py
@@ -12,7 +12,10 @@ test: $(INSTALLED)
 	$(BIN)/python -m pytest -n logical --maxprocesses 8 --dist worksteal
 
 sweep: $(INSTALLED)
-	$(BIN)/python -m pytest -n logical --dist worksteal --sweep -m emulated
+	$(BIN)/python -m pytest -n logical --dist worksteal --sweep -m "emulated or sweep"
+
+families: $(INSTALLED)
+	$(BIN)/python -m tests.families_table docs/families.md
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

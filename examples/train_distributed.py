@@ -51,11 +51,8 @@ def train(arguments: argparse.Namespace, device: torch.device, *, patched: bool)
         optimiser.step()
         optimiser.zero_grad()
         losses.append(loss.detach())
-    if patched:
-        with torch.autocast(device.type, torch.bfloat16, enabled=on_gpu):
-            report = flashnorm.explain(model, **batch, use_cache=False)
-        if dist.get_rank() == 0:
-            print(report)
+    if patched and dist.get_rank() == 0:
+        print(flashnorm.explain(model))  # of the last step
     mean = torch.stack(losses) / dist.get_world_size()
     dist.all_reduce(mean)
     return mean.cpu()

@@ -1,12 +1,10 @@
-"""Builds any architecture of the installed transformers small, and compares it patched with the stock model.
-
-python -m tests.architectures > docs/families.md
-"""
+"""Builds any architecture of the installed transformers small, and compares it patched with the stock model."""
 
 import copy
 import inspect
 import re
 import warnings
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -17,7 +15,7 @@ import flashnorm
 from tests.models import assert_same
 
 MODEL_TYPES = sorted(MODEL_MAPPING_NAMES)
-HEADS, TOKENS, VOCABULARY, IMAGE = 4, 19, 128, 32
+HEADS, TOKENS, VOCABULARY, IMAGE, FRAMES = 4, 19, 128, 32, 4
 MOST_PARAMETERS = 30_000_000
 
 # By the names of a config's fields. The windows and multipliers must make a difference at these sizes.
@@ -37,6 +35,11 @@ SMALL = {
     r"patch_size": 8,
     r"mm_tokens_per_image": 4,
     r"max_source_positions": 20,
+    r"num_frames|frames_per_clip": FRAMES,
+    r"mamba_(n|num)_heads": 8,
+    r"mamba_(d_head|head_dim)": 16,
+    r"(mamba_)?n_groups|n_shared_experts": 1,
+    r"(mamba_)?chunk_size": 8,
     r"sliding_window|attention_chunk_size|local_attention": 6,
     r"query_pre_attn_scalar": 40,
     r"(residual|attention)_multiplier|layerscale_value": 0.3,
@@ -44,7 +47,22 @@ SMALL = {
     r"(pad|bos|eos|sep|cls|decoder_start)_token_id": 1,
     r".*_token_(id|index)": 2,
 }
-ALSO_IF_NONE = ("sliding_window", "clip_qkv", "num_experts", "top_k_experts", "moe_intermediate_size")
+ALSO_IF_NONE = (
+    r"sliding_window|clip_qkv|.*experts.*|moe_intermediate_size|head_dim|num_key_value_heads|vocab_size|mask_token_id"
+)
+HAS_ROPE_SECTIONS = r"vl|qwen3_5|omni|glm4v|glm_(ocr|image)"
+# Two layers of a hybrid model must have one with attention.
+HYBRIDS = {
+    "bamba": {"attn_layer_indices": [1]},
+    "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
+    "recurrent_gemma": {"block_types": ["recurrent", "attention"]},
+    "granitemoehybrid": {"layer_types": ["linear_attention", "full_attention"]},
+    "lfm2_moe": {"layer_types": ["conv", "full_attention"]},
+}
+
+
+def _is_size(name, default):
+    return type(default) in (int, float) or (default is None and re.fullmatch(ALSO_IF_NONE, name))
 
 
 def small_fields(config, head_dim):
@@ -58,11 +76,7 @@ def small_fields(config, head_dim):
         matches = [value for pattern, value in (widths | SMALL).items() if re.fullmatch(pattern, name)]
         if isinstance(inner := vars(config).get(name), hf.PreTrainedConfig):
             fields[name] = {"model_type": inner.model_type} | small_fields(inner, head_dim)
-        elif (
-            matches
-            and name in parameters
-            and (type(default) in (int, float) or (default, name in ALSO_IF_NONE) == (None, True))
-        ):
+        elif matches and name in parameters and _is_size(name, default):
             fields[name] = matches[-1]
     if "kv_lora_rank" in fields or defaults.get("num_key_value_heads", 0) == defaults.get("num_attention_heads"):
         fields |= {name: HEADS for name in fields if name.endswith("key_value_heads")}
@@ -74,14 +88,13 @@ def small_fields(config, head_dim):
         fields["no_rope_layers"] = [1, 0]
     for name in ("layer_types", "mlp_layer_types", "layers_block_type"):
         if name in parameters and len(kinds := list(dict.fromkeys(defaults.get(name) or ()))) > 1:
-            fields[name] = [kinds[0], kinds[-1]] if kinds[0] != "full_attention" else [kinds[-1], kinds[0]]
-    if (
-        "mrope_section" in (rope := defaults.get("rope_parameters") or {})
-        or re.search("vl|qwen3_5|omni", config.model_type)
-    ) and "rope_type" in rope:
+            kinds.sort(key=lambda kind: kind == "full_attention")
+            fields[name] = [kinds[0], kinds[-1]]
+    rope = defaults.get("rope_parameters") or {}
+    if "rope_type" in rope and ("mrope_section" in rope or re.search(HAS_ROPE_SECTIONS, config.model_type)):
         half = int(head_dim * rope.get("partial_rotary_factor", 1)) // 2
         fields["rope_parameters"] = rope | {"mrope_section": [half - 2 * (half // 3), half // 3, half // 3]}
-    return fields
+    return fields | HYBRIDS.get(config.model_type, {})
 
 
 def build(model_type, head_dim=16, **settings):
@@ -98,19 +111,45 @@ def build(model_type, head_dim=16, **settings):
             if parameter.dim() == 1 and parameter.is_floating_point():
                 parameter.add_(0.2 * torch.randn_like(parameter))
             elif parameter.dim() in (2, 3) and parameter.is_floating_point():
-                parameter.normal_(0, parameter.shape[-1] ** -0.5)
+                is_convolution = parameter.dim() == 3 and parameter.shape[-1] < 16
+                parameter.normal_(0, (parameter[0].numel() if is_convolution else parameter.shape[-1]) ** -0.5)
     return model
+
+
+def _usual_inputs(config):
+    generator = torch.Generator().manual_seed(1)
+    ids, noise = (
+        torch.randint(3, VOCABULARY, (3, TOKENS), generator=generator),
+        partial(torch.randn, generator=generator),
+    )
+    text, decoder, image = (
+        {"input_ids": ids},
+        {"decoder_input_ids": ids[:, :7]},
+        {"pixel_values": noise(3, 3, IMAGE, IMAGE)},
+    )
+    yield from (text | decoder, text, image, text | image, text | image | decoder)
+    bins = getattr(getattr(config, "encoder_config", config), "num_mel_bins", 160)
+    for sound in (
+        {"input_features": noise(3, bins, 40)},
+        {"input_features": noise(3, 40, bins)},
+        {"input_values": noise(3, 4000)},
+    ):
+        yield from (sound | decoder, sound)
+    yield from ({name: noise(3, FRAMES, 3, IMAGE, IMAGE)} for name in ("pixel_values", "pixel_values_videos"))
+    yield {"pixel_values": noise(1, 3, 224, 224)}
+    if isinstance(size := getattr(config, "patch_size", None), int):  # images of any size, as a list of patches
+        patches = noise(4 * 6 + 2 * 4, 3 * getattr(config, "temporal_patch_size", 1) * size**2)
+        grid = {"grid_thw": torch.tensor([[1, 4, 6], [1, 2, 4]])}
+        yield from ({name: patches} | grid for name in ("hidden_states", "pixel_values"))
+        shapes, real = torch.tensor([[4, 4], [2, 5]]), torch.arange(16) < torch.tensor([[16], [10]])
+        for name in ("attention_mask", "pixel_attention_mask"):
+            yield {"pixel_values": patches.view(2, 16, -1), "spatial_shapes": shapes, name: real}
 
 
 def batches(model):
     """Those of plain, padded and packed that the stock model takes, with its results."""
-    generator, columns = torch.Generator().manual_seed(1), torch.arange(TOKENS)
-    ids = torch.randint(3, VOCABULARY, (3, TOKENS), generator=generator)
-    names = inspect.signature(model.forward).parameters
-    text, image = {"input_ids": ids}, {"pixel_values": torch.randn(3, 3, IMAGE, IMAGE, generator=generator)}
-    sound = {"input_features": torch.randn(3, getattr(model.config, "num_mel_bins", 1), 40, generator=generator)}
-    wave, decoder = {"input_values": torch.randn(3, 4000, generator=generator)}, {"decoder_input_ids": ids[:, :7]}
-    for plain in (text | decoder, text, image, text | image, sound | decoder, sound, wave):
+    names, columns = inspect.signature(model.forward).parameters, torch.arange(TOKENS)
+    for plain in _usual_inputs(model.config):
         if plain.keys() <= names.keys() and (expected := _stock_step(model, plain)):
             break
     else:

@@ -24,7 +24,7 @@ def fresh_plans():
 
 
 def pytest_addoption(parser):
-    parser.addoption("--sweep", action="store_true", help="also run the longer emulated tests")
+    parser.addoption("--sweep", action="store_true", help="also run the longer tests")
 
 
 def pytest_collection_modifyitems(config, items):

@@ -12,7 +12,7 @@ from typing import Any
 from flashnorm.integrations.reading.graph import Graph, Known, Unreadable
 from flashnorm.probing import nested_codes
 
-REPLACED = "has had its forward replaced"
+REPLACED = "has a forward that is wrapped or replaced"
 
 
 def is_from(function: Any, module: str, name: str | None = None) -> bool:
