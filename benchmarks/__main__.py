@@ -3,39 +3,37 @@
 import argparse
 import importlib.metadata
 import json
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 
 import flashnorm
-from benchmarks import attention, linear, report, timing
+from benchmarks import attention, linear, report
 from benchmarks.studies import STUDIES
-from benchmarks.workload import OURS, Workload, require_gpu
+from benchmarks.workload import require_gpu
+from flashnorm.verify import chart, timing
+from flashnorm.verify.comparing import compare_invocation, measure
+from flashnorm.verify.contenders import OURS
 
 WORKLOADS = attention.WORKLOADS | linear.WORKLOADS
-
-
-def measure(workload: Workload, names: list[str], runs: int = 30) -> dict[str, dict[str, float]]:
-    steps = {mode: {name: partial(getattr(workload, mode), name) for name in names} for mode in report.MODES}
-    times = {mode: timing.side_by_side(steps[mode], runs) for mode in steps}
-    return times | {"peak_bytes": {name: timing.peak_bytes(step) for name, step in steps["train"].items()}}
 
 
 def measure_workload(name: str) -> dict[str, Any]:
     torch.compiler.reset()
     workload = WORKLOADS[name](1)
-    figures = measure(workload, [*workload.contenders])
-    for contender in workload.contenders:
-        forward, train = (figures[mode][contender] for mode in report.MODES)
-        print(f"  {contender:<26}forward {forward:6.0f} µs, training step {train:6.0f} µs", flush=True)
-    return {"family": workload.family, "floor_bytes": workload.floor_bytes, **figures}
+    print(found := compare_invocation(workload.invocation, with_own_attention=True), end="\n\n", flush=True)
+    if not found:
+        raise SystemExit(f"The peers' values for {name} differ from ours.")
+    sizes = {"family": workload.family, "floor_bytes": workload.floor_bytes}
+    return sizes | found.microseconds | {"peak_bytes": found.peak_bytes}
 
 
 def measure_tenfold(name: str) -> dict[str, float]:
     torch.cuda.empty_cache()
-    return {key: figures[OURS] for key, figures in measure(WORKLOADS[name](10), [OURS], runs=7).items()}
+    (workload := WORKLOADS[name](10)).train(OURS)
+    times, peaks = measure(workload, [OURS], runs=7)
+    return {mode: figures[OURS] for mode, figures in times.items()} | {"peak_bytes": peaks[OURS]}
 
 
 def main() -> None:
@@ -76,8 +74,8 @@ def main() -> None:
 
     tables = report.tables(results)
     (arguments.out / "results.md").write_text(tables, encoding="utf-8")
-    if report.of_family(results, "Attention"):
-        report.draw_chart(results, arguments.out / "chart.png")
+    if drawn := report.of_family(results, "Attention"):
+        chart.draw(drawn, f"{results['gpu']}, bf16", arguments.out / "chart.png")
     print(f"\n{tables}\nWritten to {arguments.out}")
 
 

@@ -1,14 +1,14 @@
-"""The linear workloads, each with flashnorm, cuBLAS alone, and cuBLAS with a compiled norm."""
+"""The linear workloads."""
 
 from collections.abc import Callable
 from functools import partial
 
-import torch.nn.functional as F
 from torch import Tensor
 
 import flashnorm
-from benchmarks.workload import EPS, OURS, Contender, Workload, compiled, random_leaf
+from benchmarks.workload import Workload, random_leaf
 from flashnorm import Norm
+from flashnorm.verify.invocation import Invocation
 
 ROWS = 262_144
 SIZES = ((256, 256), (512, 512), (1024, 512), (1024, 1024), (2048, 2048))
@@ -18,53 +18,27 @@ def _weight(outputs: int, inputs: int) -> Tensor:
     return random_leaf(outputs, inputs, deviation=inputs**-0.5)
 
 
-def _workload(
-    inputs: list[Tensor | None], width: int, ours: Contender, bare: Contender, unfused: Contender
-) -> Workload:
-    """`inputs` start with x and the residual."""
-    present, activations = ([x for x in some if x is not None] for some in (inputs, inputs[:2]))
-    contenders = {OURS: ours, "bare: cuBLAS": bare, "unfused: cuBLAS": unfused}
-    return Workload("Linear layers", present, contenders, (len(present[0]), width), activations)
+def _workload(activations: list[Tensor], width: int, invocation: Invocation) -> Workload:
+    return Workload("Linear layers", activations, invocation, len(activations[0]) * width * activations[0].itemsize)
 
 
 def pre(rows: int, depth: int, width: int, times: int, *, affine: bool = False) -> Workload:
-    x, weight = random_leaf(rows * times, depth), _weight(width, depth)
-    gamma = random_leaf(depth, mean=1.0, deviation=0.1) if affine else None
-    normalise = compiled(lambda x: F.rms_norm(x, (depth,), gamma, EPS))
-    return _workload(
-        [x, None, weight, gamma],
-        width,
-        partial(flashnorm.norm_linear, x, weight, norm=Norm("rms", gamma)),
-        partial(F.linear, x, weight),
-        lambda: F.linear(normalise(x), weight),
-    )
+    x, gamma = random_leaf(rows * times, depth), random_leaf(depth, mean=1.0, deviation=0.1) if affine else None
+    return _workload([x], width, Invocation(flashnorm.norm_linear, x, _weight(width, depth), norm=Norm("rms", gamma)))
 
 
 def post(rows: int, depth: int, width: int, times: int, *, affine: bool = False) -> Workload:
     """If `affine`, with a residual too."""
-    x, weight = random_leaf(rows * times, depth), _weight(width, depth)
-    residual = random_leaf(rows * times, width) if affine else None
+    x, residual = random_leaf(rows * times, depth), random_leaf(rows * times, width) if affine else None
     gamma, beta = (random_leaf(width, mean=mean, deviation=0.1) if affine else None for mean in (1.0, 0.0))
-    normalise = compiled(lambda h: F.layer_norm(h if residual is None else h + residual, (width,), gamma, beta, EPS))
-    return _workload(
-        [x, residual, weight, gamma, beta],
-        width,
-        partial(flashnorm.linear_norm, x, weight, norm=Norm("layer", gamma, beta), residual=residual),
-        partial(F.linear, x, weight),
-        lambda: normalise(F.linear(x, weight)),
-    )
+    options = {"norm": Norm("layer", gamma, beta), "residual": residual}
+    invocation = Invocation(flashnorm.linear_norm, x, _weight(width, depth), **options)
+    return _workload([x] if residual is None else [x, residual], width, invocation)
 
 
 def regrouped(rows: int, depth: int, width: int, times: int) -> Workload:
-    x, first, second = random_leaf(rows * times, depth), _weight(width, depth), _weight(depth, width)
-    normalise = compiled(lambda h: F.layer_norm(h, (width,), eps=EPS))
-    return _workload(
-        [x, None, first, second],
-        depth,
-        partial(flashnorm.linear_norm_linear, x, first, second, norm=Norm("layer")),
-        lambda: F.linear(F.linear(x, first), second),
-        lambda: F.linear(normalise(F.linear(x, first)), second),
-    )
+    x, weights = random_leaf(rows * times, depth), (_weight(width, depth), _weight(depth, width))
+    return _workload([x], depth, Invocation(flashnorm.linear_norm_linear, x, *weights, norm=Norm("layer")))
 
 
 # Each takes a multiplier for the number of rows.

@@ -18,9 +18,10 @@ import transformers as hf
 from torch import Tensor, nn
 
 import flashnorm
-from benchmarks import report, timing
+from benchmarks import report
 from benchmarks.workload import compiled, require_gpu
 from flashnorm import Norm, reference
+from flashnorm.verify import timing
 
 Inputs = dict[str, Any]
 

@@ -1,14 +1,10 @@
-"""The benchmark's tables and chart, from its raw results."""
+"""The benchmark's tables, from its raw results."""
 
-from pathlib import Path
 from typing import Any
 
+from flashnorm.verify.chart import MODES, best
+
 Results = dict[str, Any]
-MODES = {"forward": "Forward", "train": "Training step"}
-
-
-def best(figures: dict[str, float], role: str) -> float:
-    return min(value for name, value in figures.items() if name.startswith(f"{role}:"))
 
 
 def table(header: list[str], rows: list[list[str]]) -> str:
@@ -58,27 +54,3 @@ def tables(results: Results) -> str:
         rows = [[label, *(f"{value:.0f}" for value in row.values())] for label, row in study["rows"].items()]
         text += f"\n## {study['title']}, µs\n\n{table(header, rows)}"
     return text
-
-
-def draw_chart(results: Results, path: Path) -> None:
-    from matplotlib.figure import Figure  # noqa: PLC0415
-
-    series = {
-        "unfused": ("best peer + compiled norms", "#8c8c8c"),
-        "bare": ("best peer, no norms at all", "#cfcfcf"),
-        "fused": ("flashnorm, norms included", "#d9480f"),
-    }
-    workloads = of_family(results, "Attention")
-    figure = Figure(figsize=(10, 1.3 + 0.5 * len(workloads)), layout="constrained")
-    for axes, (mode, title) in zip(figure.subplots(1, 2, sharey=True), MODES.items(), strict=True):
-        for slot, (role, (label, colour)) in enumerate(series.items()):
-            positions = [row + 0.28 * (slot - 1) for row in range(len(workloads))]
-            times = [best(workload[mode], role) for workload in workloads.values()]
-            axes.bar_label(axes.barh(positions, times, 0.27, label=label, color=colour), fmt=" %.0f", fontsize=8)
-        axes.set(title=title, xlabel="µs (lower is better)", ylim=(len(workloads) - 0.5, -0.5))
-        axes.set_yticks(range(len(workloads)), list(workloads))
-        axes.margins(x=0.12)
-        axes.spines[["top", "right"]].set_visible(False)
-    figure.legend(*axes.get_legend_handles_labels(), loc="outside lower center", ncols=3, frameon=False)
-    figure.suptitle(f"{results['gpu']}, bf16")
-    figure.savefig(path, dpi=110)

@@ -8,15 +8,17 @@ import torch
 import torch.nn.functional as F
 
 import flashnorm
-from benchmarks import attention, linear, timing
-from benchmarks.attention import LLM, POOLING, VIT, Shape, plain_norm_rope, softmax, tables
+from benchmarks import attention, linear
+from benchmarks.attention import LLM, POOLING, VIT, Shape, softmax, tables
 from benchmarks.holding import holding
-from benchmarks.report import MODES
-from benchmarks.workload import EPS, OURS, Workload, compiled, random_leaf
+from benchmarks.workload import EPS, compiled, random_leaf
+from flashnorm import reference
 from flashnorm.attention import streaming_grid as plan
-from flashnorm.attention.kernels.streaming.config import HEAD_DIMS
-from flashnorm.runtime import gpu, trust
+from flashnorm.runtime import trust
 from flashnorm.runtime.operator import forget_plans
+from flashnorm.verify import timing
+from flashnorm.verify.chart import MODES
+from flashnorm.verify.contenders import OURS
 
 Table = dict[str, dict[str, float]]
 _SHARING = (
@@ -38,14 +40,52 @@ _SHARING = (
 _BARE = {"flashnorm": "own bare: flashnorm", "flash-attn": "bare: flash-attn"}
 
 
+HEAD_SIZES = ((32, 32), (64, 64), (72, 72), (80, 80), (96, 96), (128, 128), (192, 128), (192, 192), (256, 256))
+
+
 def head_sizes() -> Table:
     table = {}
-    for head_dim in HEAD_DIMS[gpu.generation(0)]:
-        workload = softmax(LLM._replace(head_dim=head_dim), everywhere=False)
-        row = table[str(head_dim)] = {}
+    for head_dim, value_dim in HEAD_SIZES:
+        workload = softmax(LLM._replace(head_dim=head_dim, value_dim=value_dim), everywhere=False)
+        row = table[f"{head_dim}" if head_dim == value_dim else f"{head_dim}, values of {value_dim}"] = {}
         for mode in MODES:
             steps = {f"{label}, {mode}": partial(getattr(workload, mode), name) for label, name in _BARE.items()}
-            row |= timing.side_by_side(steps)
+            row |= timing.side_by_side(steps, runs=15)
+    return table
+
+
+def few_queries() -> Table:
+    table, names = {}, _BARE | {"cuDNN": "bare: cuDNN"}
+    for batch, queries, key_heads in ((1, 1, 8), (1, 1, 32), (8, 1, 8), (1, 16, 8)):
+        workload = softmax(Shape(batch, queries, 32768, 32, key_heads), everywhere=False)
+        steps = {label: partial(workload.forward, name) for label, name in names.items()}
+        table[f"{batch}, {queries}, {key_heads}"] = timing.side_by_side(steps)
+    return table
+
+
+def skewed() -> Table:
+    batches = {"1024 of 128": [128] * 1024, "1 of 65,600, 1023 of 64": [65600] + [64] * 1023}
+    workloads = {label: attention.packed_pffn(4, torch.tensor(lengths), 64) for label, lengths in batches.items()}
+    times = {
+        title: timing.side_by_side({label: partial(getattr(x, mode), OURS) for label, x in workloads.items()})
+        for mode, title in MODES.items()
+    }
+    return {label: {title: times[title][label] for title in times} for label in batches}
+
+
+def composed() -> Table:
+    def in_passes(step: timing.Step) -> None:
+        with flashnorm.backend("auto"), trust.withheld():
+            step()
+
+    table: Table = {}
+    for name in ("llm-4k", "llm-1k", "vit", "pffn-h4"):
+        workload, row = attention.WORKLOADS[name](1), table.setdefault(name, {})
+        peer = "unfused: flash-attn" if name.startswith("pffn") else "unfused: cuDNN"
+        for mode in MODES:
+            run = getattr(workload, mode)
+            steps = {f"Composed, {mode}": partial(in_passes, partial(run, OURS)), f"Peer, {mode}": partial(run, peer)}
+            row |= timing.side_by_side(steps, runs=10)
     return table
 
 
@@ -75,7 +115,7 @@ def norm_rope() -> Table:
         norm = flashnorm.Norm("rms", weight, across_heads=across_heads)
         steps = {
             "flashnorm": partial(flashnorm.norm_rope, x, norm, rope),
-            "torch.compile": partial(torch.compile(plain_norm_rope, dynamic=False), x, weight, rope),
+            "torch.compile": partial(compiled(reference.norm_rope), x, norm, rope),
             "Copy": partial(torch.empty_like(x).copy_, x),
         }
         table[label] = timing.side_by_side(steps)
@@ -110,7 +150,7 @@ def linear_routes() -> Table:
 def _beside_quack(depth: int, width: int) -> dict[str, float]:
     from quack.gemm_interface import gemm_norm_act, gemm_rms  # noqa: PLC0415
 
-    x, first, second = (tensor.detach() for tensor in linear.regrouped(linear.ROWS, depth, width, 1).inputs)
+    x, first, second = (tensor.detach() for tensor in linear.regrouped(linear.ROWS, depth, width, 1).invocation.args)
     norm, rstd_of = flashnorm.Norm("rms"), compiled(lambda x: (x.float().square().mean(-1) + EPS).rsqrt())
 
     def between() -> object:
@@ -130,27 +170,37 @@ def quack() -> Table:
     return {f"{depth} by {width}": _beside_quack(depth, width) for depth, width in linear.SIZES}
 
 
+def _steps_of(call: Callable[[], torch.Tensor], leaves: list[torch.Tensor]) -> dict[str, timing.Step]:
+    """With nothing around the call, which would count as its time."""
+    upstream = torch.randn_like(call())
+    forward = torch.no_grad()(call)
+    return {"forward": forward, "train": lambda: torch.autograd.grad(call(), leaves, upstream, allow_unused=True)}
+
+
 def host() -> Table:
-    causal, short = softmax(Shape(1, 512, 512, 4, 4, causal=True), False), softmax(VIT._replace(batch=1), True)
-    x, weight, gamma = random_leaf(16384, 256), random_leaf(256, 256), random_leaf(256)
+    from flash_attn.cute import flash_attn_func  # noqa: PLC0415
+
+    long, short = ([random_leaf(1, *shape) for _ in range(3)] for shape in ((512, 4, 128), (256, 16, VIT.head_dim)))
+    weights, narrow = [random_leaf(128) for _ in range(2)], [random_leaf(VIT.head_dim) for _ in range(4)]
+    norms = {f"{place}_norm": flashnorm.Norm("rms", w) for place, w in zip("qk", weights, strict=True)}
+    four = {f"{place}_norm": flashnorm.Norm("rms", w) for place, w in zip([*"qkv", "out"], narrow, strict=True)}
+    ours, rope = flashnorm.flashnorm_attn_func, tables(512, 128)
+    x, weight, gamma = layer = [random_leaf(16384, 256), random_leaf(256, 256), random_leaf(256)]
     norm = flashnorm.Norm("rms", gamma)
-    layers = {
-        "`F.rms_norm`, then `F.linear`": lambda: F.linear(F.rms_norm(x, (256,), gamma, EPS), weight),
-        "`norm_linear`": lambda: flashnorm.norm_linear(x, weight, norm=norm),
-        "`linear_norm`": lambda: flashnorm.linear_norm(x, weight, norm=norm),
-    }
-    linears = Workload("", [x, weight, gamma], layers, x.shape, [x])
     calls = {
-        "512 keys, causal: flash-attn": (causal, _BARE["flash-attn"]),
-        "512 keys, causal: no norms": (causal, _BARE["flashnorm"]),
-        "512 keys, causal: QK-norm and RoPE": (causal, OURS),
-        "256 keys: four weighted norms": (short, OURS),
-        **{label: (linears, label) for label in layers},
+        "512 keys, causal: flash-attn": (lambda: flash_attn_func(*long, causal=True)[0], long),
+        "512 keys, causal: no norms": (lambda: ours(*long, causal=True), long),
+        "512 keys, causal: QK-norm and RoPE": (
+            lambda: ours(*long, causal=True, q_rope=rope, k_rope=rope, **norms),
+            long + weights,
+        ),
+        "256 keys: four weighted norms": (lambda: ours(*short, **four), short + narrow),
+        "`F.rms_norm`, then `F.linear`": (lambda: F.linear(F.rms_norm(x, (256,), gamma, EPS), weight), layer),
+        "`norm_linear`": (lambda: flashnorm.norm_linear(x, weight, norm=norm), layer),
+        "`linear_norm`": (lambda: flashnorm.linear_norm(x, weight, norm=norm), layer),
     }
-    times = {
-        title: timing.host_microseconds({label: partial(getattr(x, mode), name) for label, (x, name) in calls.items()})
-        for mode, title in MODES.items()
-    }
+    steps = {label: _steps_of(*call) for label, call in calls.items()}
+    times = {title: timing.host_microseconds({x: steps[x][mode] for x in steps}) for mode, title in MODES.items()}
     return {label: {title: times[title][label] for title in times} for label in calls}
 
 
@@ -159,7 +209,7 @@ def sharing() -> Table:
     workloads = attention.WORKLOADS | linear.WORKLOADS
     for name in _SHARING:
         workload = workloads[name](1)
-        peer = next(contender for contender in workload.contenders if contender.startswith("bare"))
+        peer = "bare: flash-attn" if name in attention.WORKLOADS else "bare: cuBLAS"
         steps = {"flashnorm": partial(workload.train, OURS), "Bare": partial(workload.train, peer)}
         table[name] = {f"{label}, alone": time for label, time in timing.side_by_side(steps, runs=10).items()}
         for sms in (16, 32):
@@ -173,6 +223,9 @@ def sharing() -> Table:
 # name: (title, the first column's heading, measurement)
 STUDIES: dict[str, tuple[str, str, Callable[[], Table]]] = {
     "head-sizes": ("No norms, at the shape of llm-4k", "Head size", head_sizes),
+    "few-queries": ("A few queries over 32,768 keys: the forward", "Batch, queries, key heads", few_queries),
+    "skewed": ("PFFN on even and skewed batches", "Queries in a sequence", skewed),
+    "composed": ("The composed route", "Workload", composed),
     "key-routes": (
         "Where to normalise K and V: the forward over 4096 keys",
         "Norms, and tiles that read a key",

@@ -1,7 +1,5 @@
 """What a workload is."""
 
-import dataclasses
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -9,37 +7,17 @@ import torch
 from torch import Tensor
 
 from flashnorm.runtime import gpu
+from flashnorm.verify.contenders import Contenders
+from flashnorm.verify.invocation import Invocation
 
-Contender = Callable[[], Tensor]
 EPS = 1e-5
-OURS = "fused: flashnorm"
 
 
-@dataclasses.dataclass
-class Workload:
-    """Contenders are named "role: implementation". The fastest of a role stands for it."""
-
-    family: str
-    inputs: list[Tensor]
-    contenders: dict[str, Contender]
-    output_shape: tuple[int, ...]
-    activations: list[Tensor]  # among the inputs
-
-    @functools.cached_property
-    def upstream(self) -> Tensor:
-        return torch.randn(self.output_shape, device="cuda", dtype=torch.bfloat16)
-
-    @property
-    def floor_bytes(self) -> int:
-        """Reading the activations and writing the output, once."""
-        return sum(x.nbytes for x in self.activations) + self.upstream.nbytes
-
-    def forward(self, name: str) -> Tensor:
-        with torch.no_grad():
-            return self.contenders[name]()
-
-    def train(self, name: str) -> object:
-        return torch.autograd.grad(self.contenders[name](), self.inputs, self.upstream, allow_unused=True)
+class Workload(Contenders):
+    def __init__(self, family: str, moved: list[Tensor], invocation: Invocation, output_bytes: int) -> None:
+        """`moved` are the activations among the inputs."""
+        super().__init__(invocation)
+        self.family, self.floor_bytes = family, sum(x.nbytes for x in moved) + output_bytes
 
 
 def require_gpu() -> None:

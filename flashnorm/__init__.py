@@ -8,12 +8,16 @@ from flashnorm.integrations.patching import patch
 from flashnorm.rowwise.interface import norm_rope
 from flashnorm.runtime.backend import FallbackWarning, backend
 from flashnorm.spec import Norm, Rope
+from flashnorm.verify.checking import check
+from flashnorm.verify.comparing import compare
 
 __all__ = [
     "FallbackWarning",
     "Norm",
     "Rope",
     "backend",
+    "check",
+    "compare",
     "explain",
     "flashnorm_attn_func",
     "flashnorm_attn_varlen_func",

@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from flashnorm.spec import AttentionOptions, Norm, Packing, Rope
+from flashnorm.spec import AttentionOptions, Norm, Packing, Rope, Side, sides_of
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "identity": lambda s: s,
@@ -24,8 +24,10 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "hardswish": F.hardswish,
 }
 
-# (q, k, v, options, packing) -> activation(q @ k.T) @ v, on tensors that are already normalised and rotated
-Core = Callable[[Tensor, Tensor, Tensor, AttentionOptions, Packing | None], Tensor]
+Attended = tuple[Tensor, Tensor | None]  # activation(q @ k.T) @ v, and the LSE if it is asked for
+# Takes tensors that are normalised and rotated, and 0 outside the sequences. Its output is 0 there too, but
+# its gradients there may hold anything.
+Core = Callable[[Tensor, Tensor, Tensor, AttentionOptions, Packing | None], Attended]
 
 
 def _widened(x: Tensor) -> Tensor:
@@ -54,6 +56,7 @@ def normalise(x: Tensor, norm: Norm | None) -> Tensor:
 def rotate(x: Tensor, rope: Rope | None) -> Tensor:
     if rope is None:
         return x
+    rope = rope.for_tokens(x.shape[-3])
     y, half = _widened(x), rope.cos.shape[-1]
     cos, sin = (table.detach().to(y.dtype).unsqueeze(-2) for table in (rope.cos, rope.sin))
     turning, rest = y[..., : 2 * half], y[..., 2 * half :]
@@ -68,22 +71,46 @@ def norm_rope(x: Tensor, norm: Norm | None = None, rope: Rope | None = None) -> 
     return rotate(normalise(x, norm), rope)
 
 
-def owned_rows(x: Tensor, cu_seqlens: Tensor | None) -> Tensor:
+def lengths_of(cu_seqlens: Tensor, seqused: Tensor | None) -> Tensor:
+    return cu_seqlens.diff() if seqused is None else cu_seqlens.diff().minimum(seqused.clamp(min=0))
+
+
+def _sequences_of(rows: Tensor, cu_seqlens: Tensor) -> Tensor:
+    """A row after the last sequence gets their number. Inductor cannot search a slice, hence the - 1."""
+    return (torch.searchsorted(cu_seqlens.contiguous(), rows, right=True) - 1).clamp(min=0)
+
+
+def is_owned(count: int, cu_seqlens: Tensor, seqused: Tensor | None) -> Tensor:
+    """For each of `count` packed rows, whether it belongs to a sequence."""
+    rows = torch.arange(count, device=cu_seqlens.device, dtype=cu_seqlens.dtype)
+    if seqused is None:
+        return (rows >= cu_seqlens[0]) & (rows < cu_seqlens[-1])
+    ends = cu_seqlens + F.pad(lengths_of(cu_seqlens, seqused), (0, 1))
+    return (rows >= cu_seqlens[0]) & (rows < ends[_sequences_of(rows, cu_seqlens)])
+
+
+def owned_rows(x: Tensor, cu_seqlens: Tensor | None, seqused: Tensor | None = None) -> Tensor:
     """`x` with 0 in the packed rows that belong to no sequence. Their gradient is 0 too, even beside a NaN."""
     if cu_seqlens is None:
         return x
-    rows = torch.arange(x.shape[0], device=x.device).view([-1] + [1] * (x.dim() - 1))
-    return torch.where((rows >= cu_seqlens[0]) & (rows < cu_seqlens[-1]), x, 0)
+    return torch.where(is_owned(x.shape[0], cu_seqlens, seqused).view([-1] + [1] * (x.dim() - 1)), x, 0)
 
 
 def visible_keys(
-    queries: int, keys: int, lengths: tuple[Tensor, Tensor] | None, options: AttentionOptions, device: torch.device
+    queries: int,
+    keys: int,
+    lengths: tuple[Tensor, Tensor] | None,
+    options: AttentionOptions,
+    device: torch.device,
+    first_query: Tensor | None = None,
 ) -> Tensor | None:
-    """A mask that broadcasts to [B, H, Sq, Sk], or None if nothing is hidden. `lengths` are for a padded batch."""
+    """A mask that broadcasts to [B, H, Sq, Sk], or None if nothing is hidden. `lengths` are for a padded batch, whose
+    entries may start at a `first_query` of their sequences."""
     left, right = options.window()
     if lengths is None and left is None and right is None:
         return None
     row, key = torch.arange(queries, device=device)[:, None], torch.arange(keys, device=device)
+    row = row if first_query is None else row + first_query.view(-1, 1, 1, 1)
     own_queries, own_keys = (queries, keys) if lengths is None else (n.view(-1, 1, 1, 1) for n in lengths)
     visible = (row < own_queries) & (key < own_keys)
     distance = key - (row if options.top_left else row + own_keys - own_queries)
@@ -94,80 +121,104 @@ def visible_keys(
     return visible
 
 
-def weigh_values(q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions, visible: Tensor | None) -> Tensor:
-    """On dense [B, S, H, D] tensors."""
-    group = q.shape[2] // k.shape[2]
-    k, v = k.repeat_interleave(group, dim=2), v.repeat_interleave(group, dim=2)
-    scores = (q.transpose(1, 2) @ k.permute(0, 2, 3, 1)) * options.scale(q.shape[-1])
-    if options.softcap > 0:
-        scores = options.softcap * torch.tanh(scores / options.softcap)
-    if options.activation != "softmax":
-        weights = ACTIVATIONS[options.activation](scores if visible is None else scores.masked_fill(~visible, 0))
-    elif visible is None:
-        weights = scores.softmax(-1)
+def _softmax(scores: Tensor, visible: Tensor | None, options: AttentionOptions) -> Attended:
+    """The weights, and the LSE."""
+    # The lowest finite value, not -inf, so that a row which sees nothing has a finite gradient.
+    logits = scores if visible is None else scores.masked_fill(~visible, torch.finfo(scores.dtype).min)
+    if options.learnable_sink is None:
+        weights, sinks = logits.softmax(-1), scores.new_full((), -torch.inf)
     else:
-        # The lowest finite value, not -inf, so that a row which sees nothing has a finite gradient.
-        weights = scores.masked_fill(~visible, torch.finfo(scores.dtype).min).softmax(-1).masked_fill(~visible, 0)
-    return (weights @ v.transpose(1, 2)).transpose(1, 2)
+        sinks = options.learnable_sink.to(_widened(scores[..., :0]).dtype).view(-1, 1)
+        finite = sinks.clamp(min=torch.finfo(sinks.dtype).min)
+        logits = torch.cat((_widened(logits), finite[..., None].expand(*scores.shape[:-1], 1)), -1)
+        weights = logits.softmax(-1)[..., :-1].to(scores.dtype)
+    lse = _widened(logits).logsumexp(-1) if options.return_lse else None
+    if visible is None:
+        return weights, lse
+    return weights.masked_fill(~visible, 0), None if lse is None else torch.where(visible.any(-1), lse, sinks)
 
 
-def _padded(x: Tensor, cu_seqlens: Tensor, width: int) -> Tensor:
-    """[T, H, D] as [B, width, H, D], with zeros after each sequence."""
-    rows = cu_seqlens[:-1, None].long() + torch.arange(width, device=x.device)
-    rows = torch.where((rows < cu_seqlens[1:, None]) & (rows >= 0), rows, x.shape[0]).clamp(max=x.shape[0])
-    return F.pad(x, (0, 0, 0, 0, 0, 1))[rows]
-
-
-def on_padded_batch(
-    dense: Callable[[Tensor, Tensor, Tensor, AttentionOptions, Tensor | None], Tensor],
+def weigh_values(
     q: Tensor,
     k: Tensor,
     v: Tensor,
     options: AttentionOptions,
-    packing: Packing | None,
-) -> Tensor:
-    """Serves a packed batch with a function for dense ones, without reading a length on the host."""
+    visible: Tensor | None,
+    generator: torch.Generator | None = None,
+) -> Attended:
+    """On dense [B, S, H, D] tensors. `generator` is dropout's."""
+    group, lse = q.shape[2] // k.shape[2], None
+    k, v = k.repeat_interleave(group, dim=2), v.repeat_interleave(group, dim=2)
+    scores = (q.transpose(1, 2) @ k.permute(0, 2, 3, 1)) * options.scale(q.shape[-1])
+    if options.softcap > 0:
+        scores = options.softcap * torch.tanh(scores / options.softcap)
+    if options.activation == "softmax":
+        weights, lse = _softmax(scores, visible, options)
+    else:
+        weights = ACTIVATIONS[options.activation](scores if visible is None else scores.masked_fill(~visible, 0))
+    if options.dropout_p > 0 and generator is None:
+        weights = F.dropout(weights, options.dropout_p)
+    elif options.dropout_p > 0:
+        dropped = torch.rand(weights.shape, generator=generator, device=q.device) < options.dropout_p
+        weights = weights.masked_fill(dropped, 0) / (1 - options.dropout_p)
+    return (weights @ v.transpose(1, 2)).transpose(1, 2), lse
+
+
+def _padded(x: Tensor, cu_seqlens: Tensor, lengths: Tensor, width: int) -> Tensor:
+    """[T, H, D] as [B, width, H, D], with zeros after each sequence."""
+    columns = torch.arange(width, device=x.device)
+    rows = cu_seqlens[:-1, None].long() + columns
+    rows = torch.where((columns < lengths[:, None]) & (rows >= 0), rows, x.shape[0]).clamp(max=x.shape[0])
+    return F.pad(x, (0, 0, 0, 0, 0, 1))[rows]
+
+
+def plain_core(q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions, packing: Packing | None) -> Attended:
+    """It holds all scores, and pads a packed batch, without reading a length on the host."""
     if packing is None:
-        return dense(q, k, v, options, visible_keys(q.shape[1], k.shape[1], None, options, q.device))
+        return weigh_values(q, k, v, options, visible_keys(q.shape[1], k.shape[1], None, options, q.device))
     cu_q, cu_k = packing.cu_seqlens_q, packing.cu_seqlens_k
     queries, keys = min(packing.max_seqlen_q, q.shape[0]), min(packing.max_seqlen_k, k.shape[0])
-    lengths = cu_q.diff(), cu_k.diff()
-    visible = visible_keys(queries, keys, lengths, options, q.device)
-    padded = dense(_padded(q, cu_q, queries), _padded(k, cu_k, keys), _padded(v, cu_k, keys), options, visible)
+    lengths = lengths_of(cu_q, packing.seqused_q), lengths_of(cu_k, packing.seqused_k)
+    padded_q, visible = _padded(q, cu_q, lengths[0], queries), visible_keys(queries, keys, lengths, options, q.device)
+    padded_k, padded_v = _padded(k, cu_k, lengths[1], keys), _padded(v, cu_k, lengths[1], keys)
+    out, lse = weigh_values(padded_q, padded_k, padded_v, options, visible)
     # A sequence longer than its stated maximum was cut short. Make that loud.
     cut_short = ((lengths[0] > queries) | (lengths[1] > keys)).view(-1, 1, 1, 1)
-    padded = F.pad(padded, (0, 0, 0, 0, 0, 1)).masked_fill(cut_short, torch.nan)
     rows = torch.arange(q.shape[0], device=q.device, dtype=cu_q.dtype)
-    sequence = torch.searchsorted(cu_q[1:].contiguous(), rows, right=True)
+    sequence, owned = _sequences_of(rows, cu_q), is_owned(q.shape[0], cu_q, packing.seqused_q)
     position = (rows - cu_q[sequence]).clamp(0, queries).long()
-    return F.pad(padded, (0, 0, 0, 0, 0, 0, 0, 1))[sequence, position]
+
+    def packed(padded: Tensor, outside: float) -> Tensor:
+        padded = F.pad(padded, (0, 0, 0, 0, 0, 1)).masked_fill(cut_short, torch.nan)
+        return torch.where(owned[:, None, None], F.pad(padded, (0, 0, 0, 0, 0, 0, 0, 1))[sequence, position], outside)
+
+    return packed(out, 0), None if lse is None else packed(lse.transpose(1, 2)[..., None], -torch.inf)[..., 0].T
 
 
-def plain_core(q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions, packing: Packing | None) -> Tensor:
-    return on_padded_batch(weigh_values, q, k, v, options, packing)
+def before_attention(x: Tensor, norm: Norm | None, rope: Rope | None, side: Side) -> Tensor:
+    """For an `x` that is 0 outside the sequences."""
+    if rope is not None and side[0] is not None:
+        rope = rope.for_tokens(x.shape[0])
+        rope = Rope(owned_rows(rope.cos, *side), owned_rows(rope.sin, *side), rope.interleaved, rope.before_norm)
+    return x if norm is None and rope is None else owned_rows(norm_rope(x, _for_owned_rows(norm, side[0]), rope), *side)
+
+
+def after_attention(out: Tensor, q1: Tensor, q: Tensor, options: AttentionOptions, side: Side) -> Tensor:
+    out = normalise(out + q1 if options.inner_residual else out, _for_owned_rows(options.out_norm, side[0]))
+    return owned_rows(out + q if options.outer_residual else out, *side).contiguous()
 
 
 def attention(
     q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions, packing: Packing | None, core: Core = plain_core
-) -> Tensor:
-    cu_q, cu_k = (None, None) if packing is None else (packing.cu_seqlens_q, packing.cu_seqlens_k)
-    q, k, v = owned_rows(q, cu_q), owned_rows(k, cu_k), owned_rows(v, cu_k)
-    q_rope, k_rope = _owned_tables(options.q_rope, cu_q), _owned_tables(options.k_rope, cu_k)
-    q1 = norm_rope(q, _for_owned_rows(options.q_norm, cu_q), q_rope)
-    k1 = norm_rope(k, _for_owned_rows(options.k_norm, cu_k), k_rope)
-    out = core(q1, k1, normalise(v, _for_owned_rows(options.v_norm, cu_k)), options, packing)
-    if options.inner_residual:
-        out = out + q1
-    out = normalise(out, _for_owned_rows(options.out_norm, cu_q))
-    if options.outer_residual:
-        out = out + q
-    return owned_rows(out, cu_q).contiguous()
-
-
-def _owned_tables(rope: Rope | None, cu_seqlens: Tensor | None) -> Rope | None:
-    if rope is None or cu_seqlens is None:
-        return rope
-    return Rope(owned_rows(rope.cos, cu_seqlens), owned_rows(rope.sin, cu_seqlens), rope.interleaved, rope.before_norm)
+) -> Any:
+    """The output, or with `return_lse` that and the LSE."""
+    queries, keys = sides_of(packing)
+    q, k, v = owned_rows(q, *queries), owned_rows(k, *keys), owned_rows(v, *keys)
+    q1 = before_attention(q, options.q_norm, options.q_rope, queries)
+    k1, v1 = before_attention(k, options.k_norm, options.k_rope, keys), before_attention(v, options.v_norm, None, keys)
+    out, lse = core(q1, k1, v1, options, packing)
+    out = after_attention(out, q1, q, options, queries)
+    return out if lse is None else (out, lse.contiguous())
 
 
 def _for_owned_rows(norm: Norm | None, cu_seqlens: Tensor | None) -> Norm | None:
@@ -177,7 +228,7 @@ def _for_owned_rows(norm: Norm | None, cu_seqlens: Tensor | None) -> Norm | None
     return Norm(norm.kind, norm.weight, norm.bias, 1e-25, norm.weight_offset, norm.across_heads)
 
 
-def flashnorm_attn_func(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
+def flashnorm_attn_func(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Any:
     return attention(q, k, v, AttentionOptions(**options), None)
 
 
@@ -189,9 +240,12 @@ def flashnorm_attn_varlen_func(
     cu_seqlens_k: Tensor,
     max_seqlen_q: int,
     max_seqlen_k: int,
+    *,
+    seqused_q: Tensor | None = None,
+    seqused_k: Tensor | None = None,
     **options: Any,
-) -> Tensor:
-    packing = Packing(cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k)
+) -> Any:
+    packing = Packing(cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, seqused_q, seqused_k)
     return attention(q, k, v, AttentionOptions(**options), packing)
 
 

@@ -108,12 +108,16 @@ class Norm:
 
 @dataclass(frozen=True, eq=False)
 class Rope:
-    """Rotary embedding of the first `2 * cos.shape[-1]` channels, after the norm unless `before_norm`."""
+    """Rotary embedding of the first `2 * cos.shape[-1]` channels, after the norm unless `before_norm`.
+
+    The tables have a row for each token, unless `positions` picks rows: an int for the first token's, or a tensor.
+    """
 
     cos: Tensor
     sin: Tensor
     interleaved: bool = False
     before_norm: bool = False
+    positions: int | Tensor | None = None
 
     def __post_init__(self) -> None:
         require_type("cos", self.cos, Tensor, "a tensor")
@@ -122,6 +126,26 @@ class Rope:
         _make_bool(self, "before_norm", self.before_norm)
         if self.cos.shape != self.sin.shape:
             raise ValueError(f"sin must have the shape of cos, {list(self.cos.shape)}, got {list(self.sin.shape)}")
+        if isinstance(self.positions, Tensor):
+            if self.positions.dtype not in (torch.int32, torch.int64):
+                raise TypeError(f"positions must have dtype torch.int32 or torch.int64, got {self.positions.dtype}")
+        elif self.positions is not None:
+            require_integer("positions", self.positions, 0, "an int, a tensor or None")
+
+    def for_tokens(self, count: int) -> "Rope":
+        """With a row for each of a sequence's `count` tokens. A position outside the table gets NaN."""
+        is_shared = self.cos.dim() == 3 and self.cos.shape[0] == 1
+        if self.positions is None and not is_shared:
+            return self
+        tables, positions = [x[0] if is_shared else x for x in self.tables()], self.positions
+        if isinstance(positions, Tensor):
+            positions = positions[0] if positions.dim() == 2 and positions.shape[0] == 1 else positions
+            rows = positions.clamp(0, max(tables[0].shape[0] - 1, 0))
+            outside = (rows != positions).unsqueeze(-1)
+            tables = [torch.embedding(x, rows).masked_fill(outside, torch.nan) for x in tables]
+        elif positions is not None:
+            tables = [x.narrow(-2, positions, count) for x in tables]
+        return Rope(tables[0], tables[1], self.interleaved, self.before_norm)
 
     def tables(self) -> tuple[Tensor, Tensor]:
         """They get no gradient."""
@@ -147,6 +171,9 @@ class AttentionOptions(NamedTuple):
     inner_residual: bool = False
     outer_residual: bool = False
     top_left: bool = False  # query i stands at key i; not public, since only padded batches need it
+    learnable_sink: Tensor | None = None
+    return_lse: bool = False
+    dropout_p: float = 0.0
 
     def scale(self, head_dim: int) -> float:
         return float(head_dim**-0.5 if self.softmax_scale is None else self.softmax_scale)
@@ -164,3 +191,14 @@ class Packing(NamedTuple):
     cu_seqlens_k: Tensor
     max_seqlen_q: int
     max_seqlen_k: int
+    seqused_q: Tensor | None = None
+    seqused_k: Tensor | None = None
+
+
+Side = tuple[Tensor | None, Tensor | None]  # cu_seqlens and seqused, of the queries or of the keys
+
+
+def sides_of(packing: Packing | None) -> tuple[Side, Side]:
+    if packing is None:
+        return (None, None), (None, None)
+    return (packing.cu_seqlens_q, packing.seqused_q), (packing.cu_seqlens_k, packing.seqused_k)

@@ -1,8 +1,10 @@
 """Builds any architecture of the installed transformers small, and compares it patched with the stock model."""
 
+import contextlib
 import copy
 import inspect
 import re
+import resource
 import warnings
 from functools import partial
 from typing import NamedTuple
@@ -16,7 +18,7 @@ from tests.models import assert_same
 
 MODEL_TYPES = sorted(MODEL_MAPPING_NAMES)
 HEADS, TOKENS, VOCABULARY, IMAGE, FRAMES = 4, 19, 128, 32, 4
-MOST_PARAMETERS = 30_000_000
+MOST_PARAMETERS, MOST_BYTES = 30_000_000, 2**33
 
 # By the names of a config's fields. The windows and multipliers must make a difference at these sizes.
 SMALL = {
@@ -188,13 +190,25 @@ class Outcome(NamedTuple):
     reasons: tuple = ()  # for the other parts, by part
 
 
+@contextlib.contextmanager
+def _limited_memory():
+    """A few models ask for tens of gigabytes on an input of the wrong kind."""
+    before = resource.getrlimit(resource.RLIMIT_DATA)
+    resource.setrlimit(resource.RLIMIT_DATA, (MOST_BYTES, before[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_DATA, before)
+
+
 def compare(model_type, **settings):
     """Raises if the patched model differs from the stock one."""
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         try:
             stock = build(model_type, **settings)
-            cases = list(batches(stock))
+            with _limited_memory():
+                cases = list(batches(stock))
         except Exception as error:
             return Outcome(not_built=f"{type(error).__name__}: {error}")
         try:
@@ -203,7 +217,10 @@ def compare(model_type, **settings):
             return Outcome(refusal=str(error))
         fused, reasons = [], {}
         for inputs, expected in cases:
-            assert_same(step(patched, inputs), expected, tolerance=1e-4)
+            try:
+                assert_same(step(patched, inputs), expected, tolerance=1e-4)
+            except AssertionError as error:
+                raise AssertionError(f"{model_type} with {', '.join(inputs)}: {error}") from None
             findings = [x for x in flashnorm.explain(patched) if x.reason != "it did not run"]
             fused.append({x.part for x in findings if x.reason is None})
             reasons |= {x.part: x.reason for x in reversed(findings) if x.reason and x.part not in fused[-1]}

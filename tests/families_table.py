@@ -1,10 +1,10 @@
 """Writes the docs' table of families from the sweep over all architectures: make families"""
 
-import multiprocessing
 import re
 import sys
 import textwrap
 from collections import defaultdict
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import torch
@@ -65,6 +65,6 @@ def page(outcomes):
 
 
 if __name__ == "__main__":
-    with multiprocessing.Pool(initializer=torch.set_num_threads, initargs=(1,)) as pool:
+    with ProcessPoolExecutor(initializer=torch.set_num_threads, initargs=(1,)) as pool:
         found = dict(zip(MODEL_TYPES, pool.map(compare, MODEL_TYPES, chunksize=4), strict=True))
     Path(sys.argv[1]).write_text(page(found), encoding="utf-8")

@@ -46,6 +46,32 @@ _PACKED = {name: replace(problem, queries=QUERIES, keys=KEYS, tail=7) for name, 
 FAMILIES = {f"{name}-dense": p for name, p in _DENSE.items()} | {f"{name}-packed": p for name, p in _PACKED.items()}
 
 _WEIGHTED = RandomNorm("rms", weight=True)
+_BY_HEAD, LSE, CAUSAL = AFFINE_LAYER._replace(shape_with_heads=True), {"return_lse": True}, {"causal": True}
+# What only the streaming kernels have, small enough to emulate
+OPTIONS = {
+    "sinks-lse-seqused": qk_norm(
+        2, (150, 0, 40), (140, 30, 0), head_dim=64, group=2, tail=3, sinks=True, unused=(7, 9), options=CAUSAL | LSE
+    ),
+    "72": Problem(2, 72, (100, 20), (140, 30), tail=2, norms=everywhere(_BY_HEAD), options=RESIDUALS),
+    "24-gdpa": Problem(2, 24, 100, 140, batch=1, norms=everywhere(AFFINE_LAYER), options={"activation": "silu"}),
+    "192-128": Problem(1, 192, (100, 9), (140, 30), value_dim=128, norms=everywhere(AFFINE_LAYER), options=CAUSAL),
+    "152": Problem(1, 152, (100, 9), (140, 30), options=CAUSAL),
+    "40-104": Problem(1, 40, 100, 140, batch=1, value_dim=104, ropes=dict.fromkeys("qk", RandomRope(32, picked=True))),
+    "48-8": Problem(1, 48, 100, 140, batch=1, value_dim=8),
+}
+SPLIT_KEYS = {
+    "one-query": qk_norm(4, 1, 2100, batch=1, head_dim=64, group=4, sinks=True, options=LSE),
+    "packed": Problem(
+        1,
+        72,
+        (3, 0, 9),
+        (2100, 30, 0),
+        tail=2,
+        unused=(1, 5),
+        norms=everywhere(_WEIGHTED),
+        options={"outer_residual": True, "softcap": 3.0, **LSE},
+    ),
+}
 NORM_ROPE = {
     name: NormRopeProblem(*shape, 0, dtype=dtype, norms={"q": norm} if norm else {}, ropes={"q": rope} if rope else {})
     for name, shape, dtype, norm, rope in [
@@ -116,6 +142,28 @@ def random_problem(seed, streaming=False):
         # A row with one key can be all but 0. With a small eps, it alone would decide both sides of the rule.
         norms["out"] = norms["out"]._replace(eps=0.1)
     return replace(problem, norms=norms, ropes={place: rope() for place in "qk" if coin(0.6 if streaming else 0.3)})
+
+
+def random_problem_of_any_size(seed, largest=256):
+    """With any head sizes, and the options that only the streaming kernels have. It has no lengths yet."""
+    problem, draw = random_problem(seed, streaming=True), random.Random(f"sizes {seed}")
+    head_dim, options = draw.randrange(16, largest + 1, 8), problem.options
+    has_residual, is_softmax = (
+        options["inner_residual"] or options["outer_residual"],
+        options["activation"] == "softmax",
+    )
+    ropes = {
+        place: rope._replace(channels=min(rope.channels or head_dim, head_dim), picked=draw.random() < 0.5)
+        for place, rope in problem.ropes.items()
+    }
+    return replace(
+        with_options(problem, return_lse=is_softmax and draw.random() < 0.5),
+        head_dim=head_dim,
+        value_dim=None if has_residual else draw.randrange(16, largest + 1, 8),
+        ropes=ropes,
+        sinks=is_softmax and draw.random() < 0.5,
+        unused=tuple(draw.choice([None, 0, 11]) for _ in "qk") if problem.queries == () else (None, None),
+    )
 
 
 def leaves_of(tensors):

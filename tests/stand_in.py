@@ -15,7 +15,7 @@ B200 = gpu.Gpu(0, "A stand-in B200", "sm_100a", 148)
 @contextlib.contextmanager
 def stand_in_gpu(card=H100, launch=lambda step: lambda buffers, stream: None):
     """`launch` turns a program's launch into its action, which by default does nothing."""
-    trust._recorded.cache_clear()
+    trust.recorded.cache_clear()
     operator.forget_plans()
     with (
         mock.patch.object(torch.Tensor, "is_cuda", property(lambda x: True)),
@@ -31,7 +31,7 @@ def stand_in_gpu(card=H100, launch=lambda step: lambda buffers, stream: None):
         try:
             yield
         finally:
-            trust._recorded.cache_clear()
+            trust.recorded.cache_clear()
             operator.forget_plans()
 
 

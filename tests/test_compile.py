@@ -1,4 +1,4 @@
-"""Every kernel family compiles for Hopper and Blackwell with no spills, no serialised MMA and no barrier warning."""
+"""Every kernel family compiles for its GPUs with no spills, no serialised MMA and no barrier warning."""
 
 import os
 import re
@@ -40,6 +40,14 @@ PROBLEMS = {
     "long-64": (qk_norm(1, 900, 600, head_dim=64), "Streaming"),
     "long-96": (Problem(1, 96, 9, 9, dtype=FP16), "Streaming"),
     "long-256": (qk_norm(1, 600, 600, head_dim=256, options=CAUSAL), "Streaming"),
+    "long-32": (Problem(1, 32, (9,), (600,), options={"activation": "silu"}), "Streaming"),
+    "long-72": (qk_norm(1, 600, 600, head_dim=72), "Streaming"),
+    "long-192-128": (Problem(1, 192, 600, 600, value_dim=128, options=CAUSAL), "Streaming"),
+    "sinks": (
+        qk_norm(1, (600,), (600,), sinks=True, unused=(1, 1), options={"return_lse": True}),
+        "Streaming|Preprocess",
+    ),
+    "split-keys": (Problem(4, 128, 1, 9000, group=4, sinks=True), "StreamingForward|Combine"),
     "rms-linear": (LinearProblem("norm_linear", 9, 1024, (512, 64), RMS), "Fold|PreNorm|Gradient$"),
     "layernorm-linear": (LinearProblem("norm_linear", 9, 264, (256,), AFFINE_LAYER, FP16, bias=True), "Fold|PreNorm"),
     "linear-norm": (LinearProblem("linear_norm", 9, 2048, (4096,), AFFINE_LAYER, bias=True, residual=True), "Norm"),
@@ -60,8 +68,9 @@ CASES = [
     pytest.param(name, architecture, marks=() if name in usual else [pytest.mark.sweep, pytest.mark.emulated])
     for architecture, usual in EVERY_RUN.items()
     for name, (problem, _) in PROBLEMS.items()
-    if architecture == "sm_90a" or getattr(problem, "head_dim", 64) in (64, 128)
+    if architecture == "sm_90a" or getattr(problem, "head_dim", 64) <= 128
 ]
+CASES += [("40-heads", architecture) for architecture in ("sm_80", "sm_89", "sm_120")]
 # setmaxnreg waits for ever for registers that a kernel was not launched with. By its name, on Blackwell:
 LAUNCH_REGISTERS = {
     "resident_forward": 96,
@@ -99,7 +108,7 @@ def test_compiles_cleanly(name, architecture, tmp_path):
     assert sum(spilled) <= SPILLED_BYTES.get((name, architecture), 0), report
     assert "Performance Loss" not in report
     assert "warning[" not in report
-    if architecture != "sm_90a":
+    if architecture.startswith("sm_10"):
         used = re.findall(r"function 'kernel_cutlass_([a-z_]+?)_flash.*?Used (\d+) registers", report)
         assert len(used) == len(spilled), report
         assert all(int(count) == LAUNCH_REGISTERS.get(kernel, int(count)) for kernel, count in used), used

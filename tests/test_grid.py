@@ -15,14 +15,15 @@ def test_plans_are_launchable_and_within_their_memory_allowance():
     for _ in range(500):
         columns, sequences, tiles, max_splits = (int(2 ** draw.uniform(0, bits)) for bits in (8, 17, 12, 8))
         assert 1 <= count(grid.forward_shares(columns, 132, tiles)) <= tiles
-        shares, splits = grid.backward_shares_and_splits(columns, 132, sequences, tiles, 2 * tiles, max_splits - 1)
+        assert 1 <= count(grid.packed_backward_shares(columns, 132, tiles, draw.choice([1, 4, 64]))) <= tiles
+        shares, splits = grid.backward_shares_and_splits(columns, 132, sequences, tiles, max_splits - 1)
         assert 1 <= count(shares) <= sequences
         assert 1 <= splits <= max(max_splits - 1, 1)
 
 
 def test_a_large_batch_takes_a_long_wave_and_a_short_one_without_splitting():
     assert grid.forward_shares(4, 120, 12000) == Shares(60, 2, 1)
-    assert grid.backward_shares_and_splits(4, 120, 768, 4, 8, 4) == (Shares(60, 17, 9), 1)
+    assert grid.backward_shares_and_splits(4, 120, 768, 4, 4) == (Shares(60, 17, 9), 1)
 
 
 def test_a_small_batch_takes_one_wave():
@@ -30,5 +31,5 @@ def test_a_small_batch_takes_one_wave():
 
 
 def test_one_long_sequence_is_split_over_the_gpu():
-    shares, splits = grid.backward_shares_and_splits(4, 132, 1, 800, 800, 800)
+    shares, splits = grid.backward_shares_and_splits(4, 132, 1, 800, 800)
     assert (shares, splits) == (Shares(1), 33)

@@ -14,7 +14,7 @@ from tests.problems import assert_passed
 from tests.stand_in import stand_in_gpu
 
 pytestmark = pytest.mark.filterwarnings("ignore::flashnorm.FallbackWarning")
-PROBLEM = Problem(2, 32, 70, 70, options={"window_size": (9, 0)})
+PROBLEM = Problem(2, 20, 70, 70, options={"window_size": (9, 0)})
 
 
 def read(x):
@@ -30,7 +30,7 @@ class Peer(torch.autograd.Function):
     @staticmethod
     def forward(ctx, q, k, v, options, packing):
         Peer.calls += 1
-        ctx.attention = lambda *inputs: reference.plain_core(*inputs, options, packing)
+        ctx.attention = lambda *inputs: reference.plain_core(*inputs, options, packing)[0]
         out = ctx.attention(*map(read, (q, k, v)))
         ctx.save_for_backward(q, k, v, out)
         return out
@@ -45,7 +45,7 @@ class Peer(torch.autograd.Function):
 @pytest.fixture(autouse=True)
 def through_the_stand_in(monkeypatch):
     def by_a_peer(*inputs, options, packing):
-        return Peer.apply(*inputs, options, packing)
+        return Peer.apply(*inputs, options, packing), None
 
     monkeypatch.setattr(composed, "_by_a_peer", by_a_peer)
     monkeypatch.setattr(Peer, "calls", 0)
@@ -55,7 +55,7 @@ def through_the_stand_in(monkeypatch):
 
 
 @pytest.mark.parametrize("check", machinery.ON_THE_KERNELS, ids=lambda check: check.__name__)
-@pytest.mark.parametrize("problem", [PROBLEM, Problem(2, 32, (30, 9), (20, 40))], ids=["dense", "packed"])
+@pytest.mark.parametrize("problem", [PROBLEM, Problem(2, 20, (30, 9), (20, 40))], ids=["dense", "packed"])
 def test_pytorchs_machinery(problem, check):
     check(problem, problem.tensors("cpu"))
 

@@ -27,7 +27,8 @@ def python(*arguments, **options):
     ("arguments", "last_words"),
     [
         (["examples/demo.py"], "All within"),
-        (["examples/gradient_check.py"], "within twice the plain error"),
+        (["examples/gradient_check.py"], "Passed"),
+        (["examples/compare_flash_attn.py"], "flashnorm"),
         (["examples/linear_layers.py"], "gradients agree"),
         (["examples/train_pffn.py", "--steps", "200" if ON_HOPPER else "30"], "curves agree"),
         (["examples/finetune_with_trainer.py"], "curves agree"),
@@ -62,10 +63,8 @@ def test_distributed_training(parallel):
     assert "curves agree" in child.stdout
 
 
-@pytest.mark.skipif(not ON_HOPPER, reason="needs a Hopper GPU")
-def test_the_comparison_with_flash_attn():
-    child = python("examples/compare_flash_attn.py")
-    assert child.returncode == 0, child.stdout + child.stderr
+def test_ring_attention():
+    assert "agree with attention over the whole sequence" in torchrun("examples/ring_attention.py").stdout
 
 
 @pytest.mark.skipif(not HAS_KERNELS, reason="needs a Hopper or Blackwell GPU")
@@ -76,9 +75,7 @@ def test_verify_and_its_time_limit(limit, status, words, tmp_path):
     assert (child.returncode, words in child.stdout) == (status, True), child.stdout + child.stderr
 
 
-@pytest.mark.parametrize(
-    "program", [["-m", "flashnorm", "verify"], ["-m", "benchmarks"], ["examples/compare_flash_attn.py"]]
-)
+@pytest.mark.parametrize("program", [["-m", "flashnorm", "verify"], ["-m", "benchmarks"]])
 def test_what_needs_a_gpu_says_so(program):
     child = python(*program, env=os.environ | {"CUDA_VISIBLE_DEVICES": ""})
     assert child.returncode != 0

@@ -3,8 +3,10 @@
 from typing import Any, NamedTuple
 
 from flashnorm.attention.kernels.config import NO_LIMIT, OUT, AttentionConfig, K, Q, V
+from flashnorm.attention.kernels.streaming.config import tile_widths
 from flashnorm.rowwise import call as rowwise
 from flashnorm.runtime.schema import Length, MaybeOperand, NormFields, Operand, RopeFields
+from flashnorm.runtime.views import Shape
 
 PLACES = {Q: "q", K: "k", V: "v", OUT: "out"}
 
@@ -21,6 +23,9 @@ class Call(NamedTuple):
     k_rope: RopeFields
     cu_seqlens_q: MaybeOperand
     cu_seqlens_k: MaybeOperand
+    seqused_q: MaybeOperand
+    seqused_k: MaybeOperand
+    sinks: MaybeOperand
     max_seqlen_q: Length
     max_seqlen_k: Length
     activation: str
@@ -32,6 +37,7 @@ class Call(NamedTuple):
     outer_residual: bool
     top_left: bool
     deterministic: bool
+    return_lse: bool
     for_backward: bool = False
 
     @property
@@ -61,9 +67,21 @@ class Call(NamedTuple):
         """Each place's weight, then its bias."""
         return [x for norm in self.norms for x in (norm.weight, norm.bias)]
 
+    @property
+    def only_streams(self) -> bool:
+        """Whether it has an option that the resident kernels lack."""
+        tensors = self.sinks is not None or self.seqused_q is not None or self.seqused_k is not None
+        return bool(tensors or self.return_lse or self.q.shape[-1] != self.v.shape[-1])
+
     def input(self, place: int) -> Any:
-        """For OUT, q: the output has its shape."""
-        return (self.q, self.k, self.v, self.q)[place]
+        return (self.q, self.k, self.v)[place]
+
+    def shape(self, place: int) -> Shape:
+        return (
+            Shape((*self.q.shape[:-1], self.v.shape[-1]), self.q.dtype)
+            if place == OUT
+            else Shape.like(self.input(place))
+        )
 
     def rope(self, place: int) -> RopeFields:
         return self.q_rope if place == Q else self.k_rope if place == K else RopeFields()
@@ -73,8 +91,11 @@ class Call(NamedTuple):
 
     def as_pass(self, place: int, x: Any = None) -> rowwise.Call:
         """The norm and rotation at one place, on its input or on `x`."""
-        cu_seqlens = self.cu_seqlens_q if place in (Q, OUT) else self.cu_seqlens_k
-        return rowwise.Call(self.input(place) if x is None else x, self.norms[place], self.rope(place), cu_seqlens)
+        cu_seqlens, seqused = (
+            (self.cu_seqlens_q, self.seqused_q) if place in (Q, OUT) else (self.cu_seqlens_k, self.seqused_k)
+        )
+        x = self.input(place) if x is None else x
+        return rowwise.Call(x, self.norms[place], self.rope(place), cu_seqlens, seqused=seqused)
 
     def without(self, *places: int) -> "Call":
         """With no norm and no rotation at these places."""
@@ -86,12 +107,14 @@ class Call(NamedTuple):
         """Where these, by place, have been normalised and rotated already."""
         return self.without(*inputs)._replace(**{PLACES[place]: x for place, x in inputs.items()})
 
-    def config(self) -> AttentionConfig:
+    def config(self, generation: str) -> AttentionConfig:
+        channels = self.q.shape[-1], self.v.shape[-1]
         return AttentionConfig(
             self.q.dtype,
-            self.q.shape[-1],
+            *tile_widths(*channels, generation),
+            channels,
             self.packed,
-            tuple([norm.config(self.input(place).shape[-2]) for place, norm in enumerate(self.norms)]),
+            tuple([norm.config(self.shape(place).sizes[-2]) for place, norm in enumerate(self.norms)]),
             (self.q_rope.config(), self.k_rope.config()),
             self.activation,
             self.softcap > 0,
@@ -100,17 +123,21 @@ class Call(NamedTuple):
             self.top_left,
         )
 
-    def differs_by_head(self, parameter: Any) -> bool:
-        return parameter is not None and parameter.numel() > self.q.shape[-1]
+    def differs_by_head(self) -> tuple[bool, ...]:
+        """For each of the parameters."""
+        sizes = [self.shape(index // 2).sizes[-1] for index in range(len(self.parameters))]
+        return tuple([x is not None and x.numel() > size for x, size in zip(self.parameters, sizes, strict=True)])
 
 
 class Results(NamedTuple):
     out: Operand
     saved: MaybeOperand  # bytes: all else that the backward needs, laid out by the plan
+    lse: MaybeOperand
 
 
 class BackwardCall(NamedTuple):
     upstream: Operand
+    dlse: MaybeOperand
     out: MaybeOperand
     saved: Operand
     forward: Call
@@ -128,6 +155,7 @@ class Gradients(NamedTuple):
     v_norm_bias: MaybeOperand
     out_norm_weight: MaybeOperand
     out_norm_bias: MaybeOperand
+    sinks: MaybeOperand
 
     def of_norms(self, *places: int) -> list[Any]:
         return [getattr(self, f"{PLACES[place]}_norm_{part}") for place in places for part in ("weight", "bias")]

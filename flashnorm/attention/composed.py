@@ -1,82 +1,90 @@
-"""Attention by a peer's kernel, for GPU calls that no attention kernel of ours serves."""
+"""Attention that no attention kernel of ours serves: by a peer's kernel, or by the reference, in linear memory."""
 
 import functools
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from flashnorm import reference
+from flashnorm.attention import chunks, limits, linear_memory, pytorch_packed
 from flashnorm.attention.peers import call_peer
+from flashnorm.reference import Attended
 from flashnorm.rowwise.op import norm_rope
-from flashnorm.runtime import gpu, trust
-from flashnorm.runtime.backend import warn_once
-from flashnorm.runtime.plan import note_unfused
-from flashnorm.spec import AttentionOptions, Norm, Packing, Rope
+from flashnorm.runtime import gpu
+from flashnorm.runtime.backend import known, under_transform, warn_once
+from flashnorm.runtime.operator import PLAIN_TYPES
+from flashnorm.spec import AttentionOptions, Norm, Packing, Rope, Side, sides_of
 
 _FLASH_ATTN_HEAD_DIMS = (32, 64, 96, 128)
 
 
-def in_passes(q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions, packing: Packing | None) -> Tensor:
-    """With our row-wise kernels around it, as on a Blackwell that has not been verified."""
-    note_unfused("row-wise", trust.SWITCHED_OFF)
-    cu_q, cu_k = (None, None) if packing is None else (packing.cu_seqlens_q, packing.cu_seqlens_k)
+def attention(q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions, packing: Packing | None) -> Any:
+    """For bf16 or fp16 on a GPU. The norms are our row-wise kernels, where those can run."""
+    if not limits.takes_passes(q, k, v, options):
+        return reference.attention(q, k, v, options, packing, fastest_core)
+    queries, keys = sides_of(packing)
 
-    def step(x: Tensor, norm: Norm | None, rope: Rope | None, cu: Tensor | None, plus: Tensor | None = None) -> Tensor:
+    def step(x: Tensor, norm: Norm | None, rope: Rope | None, side: Side, plus: Tensor | None = None) -> Tensor:
         if norm is None and rope is None:
-            return reference.owned_rows(x if plus is None else x + plus, cu)
-        return norm_rope(x, norm, rope, cu, plus)
+            return reference.owned_rows(x if plus is None else x + plus, *side)
+        return norm_rope(x, norm, rope, *side, plus)
 
-    q1, k1 = step(q, options.q_norm, options.q_rope, cu_q), step(k, options.k_norm, options.k_rope, cu_k)
-    out = fastest_core(q1, k1, step(v, options.v_norm, None, cu_k), options, packing)
+    q1, k1 = step(q, options.q_norm, options.q_rope, queries), step(k, options.k_norm, options.k_rope, keys)
+    out, lse = fastest_core(q1, k1, step(v, options.v_norm, None, keys), options, packing)
     out = out + q1 if options.inner_residual else out
-    return step(out, options.out_norm, None, cu_q, q if options.outer_residual else None).contiguous()
+    if options.out_norm is not None or options.outer_residual:
+        out = step(out, options.out_norm, None, queries, q if options.outer_residual else None)
+    return out.contiguous() if lse is None else (out.contiguous(), lse.contiguous())
 
 
-def fastest_core(q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions, packing: Packing | None) -> Tensor:
+def reference_core(q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions, packing: Packing | None) -> Attended:
+    """It holds all scores if they are few, or if whatever watches the call needs plain operators."""
+    if packing is None:
+        scores = q.shape[0] * q.shape[1] * q.shape[2] * k.shape[1]
+    else:
+        scores = packing.cu_seqlens_q.shape[0] * q.shape[1] * packing.max_seqlen_q * packing.max_seqlen_k
+    is_watched = not torch.compiler.is_compiling() and (type(q) not in PLAIN_TYPES or torch._C._is_tracing())
+    if known(scores <= chunks.FEWEST_SCORES) or is_watched or under_transform() or torch.compiler.is_exporting():
+        return reference.plain_core(q, k, v, options, packing)
+    return linear_memory.core(q, k, v, options, packing)
+
+
+def fastest_core(q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions, packing: Packing | None) -> Attended:
     """The attention between the norms."""
+    if torch.are_deterministic_algorithms_enabled():
+        options = options._replace(deterministic=True)
     peer, plain = (functools.partial(x, options=options, packing=packing) for x in (_by_a_peer, reference.plain_core))
-    out = call_peer(peer, plain, q, k, v)
+    out, lse = call_peer(peer, None if options.dropout_p > 0 or options.learnable_sink is not None else plain, q, k, v)
     # The peers' backwards read their output. If it is the call's result too, the user may change it in place.
     is_result = packing is None and options.out_norm is None and not (options.inner_residual or options.outer_residual)
-    return out.clone(memory_format=torch.contiguous_format) if is_result and out.requires_grad else out
+    return out.clone(memory_format=torch.contiguous_format) if is_result and out.requires_grad else out, lse
 
 
-def _by_a_peer(q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions, packing: Packing | None) -> Tensor:
-    deterministic = options.deterministic or torch.are_deterministic_algorithms_enabled()
-    # The peers know only softmax and positive scales, and add up dq in no fixed order.
-    if options.activation != "softmax" or options.scale(q.shape[-1]) <= 0 or q.numel() == 0 or k.numel() == 0:
-        return reference.plain_core(q, k, v, options, packing)
+def _by_a_peer(q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions, packing: Packing | None) -> Attended:
+    # The peers know only softmax and positive scales.
+    is_usual = options.activation == "softmax" and options.scale(q.shape[-1]) > 0 and q.numel() > 0 and k.numel() > 0
+    is_usual = is_usual and options.learnable_sink is None and not (options.return_lse or options.top_left)
+    is_usual = is_usual and q.shape[-1] == v.shape[-1] and q.shape[-1] <= 256
     left, right = options.window()
     maskless = packing is None and left is None and (right is None or (right == 0 and q.shape[1] == k.shape[1]))
-    if maskless and options.softcap == 0 and not deterministic:
-        return _pytorch_attention(q, k, v, options, None, causal=right is not None)
-    if _flash_attn_serves(q) and not options.top_left:
-        return _flash_attention(q, k, v, options, packing, deterministic)
-    if options.softcap == 0 and not deterministic:
-        return reference.on_padded_batch(_pytorch_attention, q, k, v, options, packing)
-    return reference.plain_core(q, k, v, options, packing)
-
-
-def _pytorch_attention(
-    q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions, visible: Tensor | None, causal: bool = False
-) -> Tensor:
-    group = q.shape[2] // k.shape[2]
-    if visible is not None and group > 1:
-        # With a mask, only the slowest of PyTorch's kernels takes grouped heads.
-        k, v = k.repeat_interleave(group, dim=2), v.repeat_interleave(group, dim=2)
-    # PyTorch's kernels disagree on a row that sees no key, so show it every key and drop the result.
-    blind = None if visible is None else ~visible.any(-1, keepdim=True)
-    out = F.scaled_dot_product_attention(
-        q.transpose(1, 2),
-        k.transpose(1, 2),
-        v.transpose(1, 2),
-        attn_mask=None if visible is None or blind is None else visible | blind,
-        is_causal=causal,
-        scale=options.scale(q.shape[-1]),
-        enable_gqa=bool(q.shape[2] != k.shape[2]),
-    )
-    return (out if blind is None else out.masked_fill(blind, 0)).transpose(1, 2)
+    # Where its flash kernels do not serve, sdpa may hold all scores.
+    if is_usual and maskless and pytorch_packed.serves(q, k, v, options):
+        out = F.scaled_dot_product_attention(
+            q.transpose(1, 2),
+            k.transpose(1, 2),
+            v.transpose(1, 2),
+            dropout_p=options.dropout_p,
+            is_causal=right is not None,
+            scale=options.scale(q.shape[-1]),
+            enable_gqa=bool(q.shape[2] != k.shape[2]),
+        )
+        return out.transpose(1, 2), None
+    has_seqused = packing is not None and (packing.seqused_q is not None or packing.seqused_k is not None)
+    if is_usual and options.dropout_p == 0 and not has_seqused and _flash_attn_serves(q):
+        return _flash_attention(q, k, v, options, packing), None
+    return linear_memory.core(q, k, v, options, packing, may_use_flash=True)
 
 
 def _flash_attn_serves(q: Tensor) -> bool:
@@ -86,6 +94,7 @@ def _flash_attn_serves(q: Tensor) -> bool:
         and not torch.compiler.is_compiling()
         and q.shape[-1] in _FLASH_ATTN_HEAD_DIMS
         and gpu.unsupported(q.get_device()) is None
+        and gpu.fuses(q.get_device())
         and _flash_attn_imports()
     )
 
@@ -104,34 +113,29 @@ def _flash_attn_imports() -> bool:
     return True
 
 
-def _flash_attention(
-    q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions, packing: Packing | None, deterministic: bool
-) -> Tensor:
+def _flash_attention(q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions, packing: Packing | None) -> Tensor:
     from flash_attn.cute import flash_attn_func, flash_attn_varlen_func  # noqa: PLC0415
 
     shared = {
         "softmax_scale": options.scale(q.shape[-1]),
         "window_size": options.window(),
         "softcap": float(options.softcap),
-        "deterministic": deterministic,
+        "deterministic": bool(options.deterministic),
     }
     out: Tensor
     if packing is None:
         out, _ = flash_attn_func(q, k, v, **shared)
         return out
-    # flash-attn trusts the boundaries and the maxima. Give it safe ones, and turn an understated maximum into NaN.
-    cu_q = packing.cu_seqlens_q.clamp(0, q.shape[0]).cummax(0).values
-    cu_k = packing.cu_seqlens_k.clamp(0, k.shape[0]).cummax(0).values
-    understated = (cu_q.diff() > packing.max_seqlen_q).any() | (cu_k.diff() > packing.max_seqlen_k).any()
-    cu_q, cu_k = cu_q * ~understated, cu_k * ~understated
+    packing, understated = linear_memory.made_safe(q, k, packing)
     out, _ = flash_attn_varlen_func(
-        reference.owned_rows(q, cu_q),
-        reference.owned_rows(k, cu_k),
-        reference.owned_rows(v, cu_k),
-        cu_seqlens_q=cu_q,
-        cu_seqlens_k=cu_k,
+        q,
+        k,
+        v,
+        cu_seqlens_q=packing.cu_seqlens_q,
+        cu_seqlens_k=packing.cu_seqlens_k,
         max_seqlen_q=max(min(packing.max_seqlen_q, q.shape[0]), 1),
         max_seqlen_k=max(min(packing.max_seqlen_k, k.shape[0]), 1),
         **shared,
     )
-    return reference.owned_rows(out, cu_q).masked_fill(understated, torch.nan)
+    outside = torch.where(understated, torch.nan, 0).to(out.dtype)
+    return torch.where(reference.is_owned(len(q), packing.cu_seqlens_q, None)[:, None, None], out, outside)

@@ -1,14 +1,16 @@
 """The public attention functions."""
 
-import operator
+from typing import Any
 
 from torch import Tensor
 
 from flashnorm import reference
 from flashnorm.attention import composed, limits, op, sharded
-from flashnorm.attention.checks import check_attention
-from flashnorm.runtime.backend import autocast_dtype, cast_for_autocast, choose_route, without_autocast
+from flashnorm.attention.checks import checked_options
+from flashnorm.runtime import trust
+from flashnorm.runtime.backend import autocast_dtype, cast_for_autocast, choose_route, substitute, without_autocast
 from flashnorm.runtime.checks import check_floating
+from flashnorm.runtime.plan import note_unfused
 from flashnorm.runtime.sharding import mesh_of
 from flashnorm.spec import AttentionOptions, Norm, Packing, Rope
 
@@ -32,7 +34,10 @@ def flashnorm_attn_func(
     activation: str = "softmax",
     inner_residual: bool = False,
     outer_residual: bool = False,
-) -> Tensor:
+    learnable_sink: Tensor | None = None,
+    return_lse: bool = False,
+    dropout_p: float = 0.0,
+) -> Any:
     """Attention with its norms. `q` and the result are [B, Sq, H, D]; `k` and `v` are [B, Sk, Hkv, D].
 
         q1 = q_rope(q_norm(q));  k1 = k_rope(k_norm(k));  v1 = v_norm(v)
@@ -41,12 +46,15 @@ def flashnorm_attn_func(
         o  = activation(s) @ v1                 # over the visible keys
         o  = out_norm(o + q1) + q               # q1 with inner_residual, q with outer_residual
 
-    Masks align to the bottom right, and `window_size` is (left, right) with both ends visible.
+    Masks align to the bottom right, and `window_size` is (left, right) with both ends visible. `v` and the result
+    may have another head size. `learnable_sink` is one more score for each head, whose key has no value. With
+    `return_lse`, the result is the output and the fp32 LSE of [B, H, Sq].
     """
     options = AttentionOptions(
         softmax_scale, causal, window_size, softcap, deterministic,
         q_norm, k_norm, v_norm, out_norm, q_rope, k_rope,
         activation, inner_residual, outer_residual,
+        False, learnable_sink, return_lse, dropout_p,
     )  # fmt: skip
     return attend(q, k, v, options, None)
 
@@ -74,40 +82,51 @@ def flashnorm_attn_varlen_func(
     activation: str = "softmax",
     inner_residual: bool = False,
     outer_residual: bool = False,
-) -> Tensor:
+    learnable_sink: Tensor | None = None,
+    return_lse: bool = False,
+    dropout_p: float = 0.0,
+    seqused_q: Tensor | None = None,
+    seqused_k: Tensor | None = None,
+) -> Any:
     """`flashnorm_attn_func` on a packed batch. `q` and the result are [Tq, H, D]; `k` and `v` are [Tk, Hkv, D].
 
-    Sequence b owns rows `cu_seqlens[b]` up to `cu_seqlens[b + 1]`, given in int32 on the same device. Rows past the
-    last sequence reach nothing, and their output and gradients are 0.
+    Sequence b owns rows `cu_seqlens[b]` up to `cu_seqlens[b + 1]`, given in int32 on the same device, or the
+    first `seqused[b]` of them. Other rows reach nothing, and their output and gradients are 0. The LSE is [H, Tq].
     """
     options = AttentionOptions(
         softmax_scale, causal, window_size, softcap, deterministic,
         q_norm, k_norm, v_norm, out_norm, q_rope, k_rope,
         activation, inner_residual, outer_residual,
+        False, learnable_sink, return_lse, dropout_p,
     )  # fmt: skip
-    return attend(q, k, v, options, Packing(cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k))
+    return attend(
+        q, k, v, options, Packing(cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, seqused_q, seqused_k)
+    )
 
 
-def attend(q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions, packing: Packing | None) -> Tensor:
+def attend(q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions, packing: Packing | None) -> Any:
     check_floating("q", q)
     dtype = autocast_dtype(q)
     if dtype is not None:
         check_floating("k", k)
         check_floating("v", v)
         q, k, v = cast_for_autocast(q, dtype), cast_for_autocast(k, dtype), cast_for_autocast(v, dtype)
-    check_attention(q, k, v, options, packing)
+    options = checked_options(q, k, v, options, packing)
     steps = options.q_norm, options.k_norm, options.v_norm, options.out_norm, options.q_rope, options.k_rope
-    if (mesh := mesh_of((q, k, v), *steps)) is not None:
+    if (mesh := mesh_of((q, k, v, options.learnable_sink), *steps)) is not None:
         return sharded.attend(_attend, mesh, q, k, v, options, packing)
     return _attend(q, k, v, options, packing)
 
 
-def _attend(q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions, packing: Packing | None) -> Tensor:
-    route = choose_route(q, lambda: limits.obstacle(q, k, options))
-    if route == "fused" and limits.is_trusted(q.get_device(), k.shape[-3], operator.index(q.shape[-1]), packing):
+def _attend(q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions, packing: Packing | None) -> Any:
+    route = choose_route(q, lambda: limits.obstacle(q, k, v, options))
+    if route == "fused" and limits.is_trusted(q, k, v, options, packing):
         return op.attend(q, k, v, options, packing)
     with without_autocast(q):
         if route == "fused":
-            return composed.in_passes(q, k, v, options, packing)
-        core = composed.fastest_core if route == "composed" else reference.plain_core
-        return reference.attention(q, k, v, options, packing, core)
+            note_unfused("row-wise", trust.SWITCHED_OFF)
+        if route != "reference":
+            return composed.attention(q, k, v, options, packing)
+        if substitute.value is not None:
+            return substitute.value.attention(q, k, v, options, packing)
+        return reference.attention(q, k, v, options, packing, composed.reference_core)

@@ -3,13 +3,15 @@
 import math
 import operator
 from collections.abc import Collection
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from flashnorm.attention import plan
 from flashnorm.attention.call import BackwardCall, Call, Gradients, Results
-from flashnorm.attention.kernels.config import NO_LIMIT
+from flashnorm.attention.kernels.config import NO_LIMIT, OUT
+from flashnorm.reference import lengths_of
 from flashnorm.runtime import autograd
 from flashnorm.runtime.operator import Operator
 from flashnorm.runtime.schema import NormFields, RopeFields
@@ -17,15 +19,18 @@ from flashnorm.runtime.views import Shape, shapes_like
 from flashnorm.spec import AttentionOptions, Packing
 
 
-def _product_flops(call: Call) -> int:
-    """Of `q @ k.T`. As in PyTorch's count, masks save nothing, and sequences of unknown length are the longest."""
+def _flops(call: Call, with_keys: int, with_values: int) -> int:
+    """Of so many products of each head size. As in PyTorch's count, masks save nothing, and sequences of unknown
+    length are the longest."""
     if not call.packed:
         pairs = math.prod(call.q.shape[:2]) * call.k.shape[1]
     elif type(call.cu_seqlens_q) is Tensor:
-        pairs = int((call.cu_seqlens_q.diff().long() * call.cu_seqlens_k.diff()).sum())
+        pairs = int(
+            (lengths_of(call.cu_seqlens_q, call.seqused_q).long() * lengths_of(call.cu_seqlens_k, call.seqused_k)).sum()
+        )
     else:
         pairs = call.max_seqlen_q * call.k.shape[0]
-    flops: int = 2 * pairs * math.prod(call.q.shape[-2:])
+    flops: int = 2 * pairs * call.q.shape[-2] * (with_keys * call.q.shape[-1] + with_values * call.v.shape[-1])
     return flops
 
 
@@ -33,9 +38,11 @@ backward = Operator(
     "attention_backward",
     BackwardCall,
     Gradients,
-    shapes=lambda call: shapes_like(call.forward.q, call.forward.k, call.forward.v, *call.forward.parameters),
+    shapes=lambda call: shapes_like(
+        call.forward.q, call.forward.k, call.forward.v, *call.forward.parameters, call.forward.sinks
+    ),
     planner=plan.plan_backward,
-    flops=lambda call: 5 * _product_flops(call.forward),
+    flops=lambda call: _flops(call.forward, 3, 2),
 )
 
 
@@ -45,22 +52,30 @@ def _kept(call: Call) -> autograd.Kept:
 
 def _gradients(restore: autograd.Restore, upstream: Results, wanted: Collection[str]) -> autograd.Gradients:
     call, results = restore()
-    gradients: dict[str, Tensor] = backward(BackwardCall(upstream.out, results.out, results.saved, call))._asdict()
+    dout = call.q.new_zeros(call.shape(OUT).sizes) if upstream.out is None else upstream.out
+    gradients: dict[str, Tensor] = backward(
+        BackwardCall(dout, upstream.lse, results.out, results.saved, call)
+    )._asdict()
     return gradients
 
 
 def _expected_call(call: Call, results: Results) -> BackwardCall | None:
-    return BackwardCall(results.out, results.out, results.saved, call) if call.for_backward else None
+    return BackwardCall(results.out, results.lse, results.out, results.saved, call) if call.for_backward else None
+
+
+def _result_shapes(call: Call) -> tuple[Shape | None, ...]:
+    lse = Shape((*call.q.shape[:-3], call.q.shape[-2], call.q.shape[-3]), torch.float32) if call.return_lse else None
+    return call.shape(OUT), plan.saved_shape(call) if call.for_backward else None, lse
 
 
 forward = Operator(
     "attention",
     Call,
     Results,
-    shapes=lambda call: (Shape.like(call.q), plan.saved_shape(call) if call.for_backward else None),
+    shapes=_result_shapes,
     planner=plan.plan_forward,
     derivative=autograd.Derivative(_kept, _gradients, backward, _expected_call),
-    flops=lambda call: 2 * _product_flops(call),
+    flops=lambda call: _flops(call, 1, 1),
 )
 
 
@@ -69,7 +84,7 @@ def _as_int(length: int) -> int:
     return length if isinstance(length, (int, torch.SymInt)) else int(length)
 
 
-def attend(q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions, packing: Packing | None) -> Tensor:
+def attend(q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions, packing: Packing | None) -> Any:
     left, right = options.window()
     call = Call(
         q,
@@ -83,6 +98,9 @@ def attend(q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions, packing: 
         k_rope=RopeFields.of(options.k_rope, options.k_norm),
         cu_seqlens_q=None if packing is None else packing.cu_seqlens_q,
         cu_seqlens_k=None if packing is None else packing.cu_seqlens_k,
+        seqused_q=None if packing is None else packing.seqused_q,
+        seqused_k=None if packing is None else packing.seqused_k,
+        sinks=options.learnable_sink,
         max_seqlen_q=q.shape[1] if packing is None else _as_int(packing.max_seqlen_q),
         max_seqlen_k=k.shape[1] if packing is None else _as_int(packing.max_seqlen_k),
         activation=options.activation,
@@ -94,6 +112,7 @@ def attend(q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions, packing: 
         outer_residual=bool(options.outer_residual),
         top_left=options.top_left,
         deterministic=bool(options.deterministic),
+        return_lse=bool(options.return_lse),
     )
-    out: Tensor = forward(call).out
-    return out
+    results = forward(call)
+    return (results.out, results.lse) if call.return_lse else results.out

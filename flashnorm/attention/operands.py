@@ -15,6 +15,16 @@ def statistics_shape(call: Call, count: int) -> Shape:
     return Shape((count, 1 if call.packed else q.shape[0], q.shape[-2], q.shape[-3]), torch.float32)
 
 
+def as_statistic(build: Builder, call: Call, lse: View | None) -> View | None:
+    """The LSE or its gradient."""
+    return lse and build.contiguous(lse).view(*statistics_shape(call, 1).sizes)
+
+
+def add_blank_lse(build: Builder, lse: View | None) -> None:
+    if lse is not None and lse.numel() > 0:
+        build.call(lambda x: x.fill_(-torch.inf), lse)
+
+
 def key_rows(call: Call) -> int:
     """TMA cannot describe an empty tensor, so the kernels get a row of zeros in place of none."""
     rows: int = max(call.k.shape[-3], 1)
@@ -24,7 +34,7 @@ def key_rows(call: Call) -> int:
 def inputs_of(build: Builder, call: Call) -> dict[str, Aligned | None]:
     k, v = call.k, call.v
     if k.shape[-3] == 0:
-        k = v = build.scratch((*k.shape[:-3], key_rows(call), *k.shape[-2:]), k.dtype, zeroed=True)
+        k, v = (build.scratch((*x.shape[:-3], key_rows(call), *x.shape[-2:]), x.dtype, zeroed=True) for x in (k, v))
     return {"q": build.rows(call.q), "k": build.rows(k), "v": build.rows(v)}
 
 
@@ -32,6 +42,8 @@ def settings_of(build: Builder, call: Call) -> Settings:
     return Settings(
         build.vector(call.cu_seqlens_q),
         build.vector(call.cu_seqlens_k),
+        build.vector(call.seqused_q),
+        build.vector(call.seqused_k),
         [build.vector(x) for x in call.parameters],
         (tables_of(build, call.q_rope), tables_of(build, call.k_rope)),
         [norm.eps for norm in call.norms],
@@ -45,7 +57,7 @@ def settings_of(build: Builder, call: Call) -> Settings:
 
 def key_partials(build: Builder, call: Call, gradient: View, splits: int, heads: int) -> View:
     """Where a kernel writes dK or dV: [split and batch, row, head, channel], with `heads` a multiple of k's."""
-    sizes = (splits * (1 if call.packed else call.k.shape[0]), key_rows(call), heads, call.k.shape[-1])
+    sizes = (splits * (1 if call.packed else call.k.shape[0]), key_rows(call), heads, gradient.shape[-1])
     whole = Shape(sizes, gradient.dtype).nbytes == Shape.like(gradient).nbytes
     return gradient.view(*sizes) if whole else build.scratch(sizes, gradient.dtype)
 

@@ -7,10 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from flashnorm.reference import Attended
 from flashnorm.runtime.operator import PLAIN_TYPES
 from flashnorm.runtime.views import ALIGNMENT, View, misalignment_of
 
-Attention = Callable[[Tensor, Tensor, Tensor], Tensor]
+Attention = Callable[[Tensor, Tensor, Tensor], Attended]
 
 
 def _with_aligned_rows(x: Tensor) -> Tensor:
@@ -37,7 +38,7 @@ class _ReadableGradient(torch.autograd.Function):
     """A batched gradient has no memory to read, so the reference takes it, and the peer gets zeros."""
 
     @staticmethod
-    def forward(ctx: Any, reference: Attention, out: Tensor, *inputs: Tensor) -> Tensor:
+    def forward(ctx: Any, reference: Attention | None, out: Tensor, *inputs: Tensor) -> Tensor:
         ctx.reference = reference
         ctx.save_for_backward(*inputs)
         return out.view_as(out)
@@ -46,20 +47,22 @@ class _ReadableGradient(torch.autograd.Function):
     def backward(ctx: Any, dout: Tensor) -> tuple[Tensor | None, ...]:
         if torch._C._has_storage(dout):
             return None, _with_aligned_rows(dout), None, None, None
+        if ctx.reference is None:
+            raise NotImplementedError('with sinks or dropout, batched gradients need backend("reference")')
         saved, wanted = ctx.saved_tensors, ctx.needs_input_grad[2:]
         with torch.enable_grad():
             inputs = [x.view_as(x) for x in saved]  # apart, even if q is k
-            out = ctx.reference(*inputs)
+            out = ctx.reference(*inputs)[0]
         leaves = [x for x, wants in zip(inputs, wanted, strict=True) if wants]
         gradients = iter(torch.autograd.grad(out, leaves, dout, create_graph=torch.is_grad_enabled()))
         return None, torch.zeros_like(out), *[next(gradients) if wants else None for wants in wanted]
 
 
-def call_peer(peer: Attention, reference: Attention, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-    """`reference` computes the same."""
+def call_peer(peer: Attention, reference: Attention | None, q: Tensor, k: Tensor, v: Tensor) -> Attended:
+    """`reference` computes the same from q, k and v alone, if anything can."""
     if torch.compiler.is_compiling():
         return peer(q, k, v)
     inputs = [_with_aligned_rows(x) for x in (q, k, v)]
     with _realigning_saved_tensors():
-        out = peer(*inputs)
-    return _ReadableGradient.apply(reference, out, *inputs) if out.requires_grad else out  # type: ignore[no-untyped-call]
+        out, lse = peer(*inputs)
+    return _ReadableGradient.apply(reference, out, *inputs) if out.requires_grad else out, lse  # type: ignore[no-untyped-call]

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from flashnorm.attention import resident_plan, streaming_plan
+from flashnorm.attention import operands, resident_plan, streaming_plan
 from flashnorm.attention.call import PLACES, BackwardCall, Call, Gradients, Results
 from flashnorm.attention.kernels.config import OUT, Q
 from flashnorm.attention.kernels.resident.config import MAX_KEYS
@@ -29,8 +29,12 @@ def _longest_keys(call: Call) -> Any:
     return torch.sym_min(call.k.shape[-3], call.max_seqlen_k) if call.packed else call.k.shape[-3]
 
 
+def _is_resident(call: Call) -> Any:
+    return not call.only_streams and is_resident(_longest_keys(call), int(call.q.shape[-1]))
+
+
 def _family(call: Call) -> ModuleType:
-    return resident_plan if is_resident(_longest_keys(call), call.q.shape[-1]) else streaming_plan
+    return resident_plan if _is_resident(call) else streaming_plan
 
 
 def pass_reason(spanned_heads: int, half: int, interleaved: bool, heads_on_chip: int) -> str | None:
@@ -48,7 +52,7 @@ class _Split:
         for place, norm in enumerate(call.norms):
             rope, on_chip = call.rope(place), family.HEADS_ON_CHIP if place in (Q, OUT) else 1
             half = rope.cos.shape[-1] if rope.present else 0
-            if reason := pass_reason(norm.spanned(call.input(place).shape[-2]), half, rope.interleaved, on_chip):
+            if reason := pass_reason(norm.spanned(call.shape(place).sizes[-2]), half, rope.interleaved, on_chip):
                 self.passes[place] = reason
         self.before = [place for place in self.passes if place != OUT]
         # The outer residual is the raw q, and comes after the output's norm.
@@ -60,7 +64,7 @@ class _Split:
         """Beside the family's own, the core's inputs and output, under the names of their places."""
         places = self.before + [OUT] * (OUT in self.passes or (self.after and self.family.reads_output(self.core)))
         shapes: dict[str, Shape] = self.family.saved_shapes(self.core)
-        return shapes | {PLACES[place]: Shape.like(self.call.input(place)) for place in places}
+        return shapes | {PLACES[place]: self.call.shape(place) for place in places}
 
     def saved(self, buffer: View | None) -> dict[str, View]:
         if buffer is None:
@@ -79,7 +83,7 @@ def saved_shape(call: Call) -> Shape:
         return packed_offsets(_Split(call, family).saved_shapes())[1] + PADDING  # PyTorch guards on sizes of 0 and 1
 
     keys, head_dim = _longest_keys(call), int(call.q.shape[-1])
-    if head_dim not in MAX_KEYS or known(keys > MAX_KEYS[head_dim]):
+    if call.only_streams or head_dim not in MAX_KEYS or known(keys > MAX_KEYS[head_dim]):
         return Shape((size(streaming_plan),), torch.uint8)
     if known(keys <= MAX_KEYS[head_dim]):
         return Shape((size(resident_plan),), torch.uint8)
@@ -91,25 +95,26 @@ def saved_shape(call: Call) -> Shape:
 
 def may_read_output(call: Call) -> bool:
     """Whether the backward may need the output itself."""
-    return streaming_plan.reads_output(call) and not known(is_resident(_longest_keys(call), int(call.q.shape[-1])))
+    return streaming_plan.reads_output(call) and not known(_is_resident(call))
 
 
 def plan_forward(build: Builder, call: Call, results: Results) -> Route:
     split = _Split(call, _family(call))
     if rowwise.count_tokens(call.q) == 0 or call.sequences == 0:
-        build.zero(results)
+        build.zero([results.out, results.saved])
+        operands.add_blank_lse(build, results.lse)
         return Route(split.family.NAME)
     rowwise.count_tokens(call.k)
     saved = split.saved(results.saved)
 
     def intermediate(place: int) -> View:
-        return saved.get(PLACES[place]) or build.scratch_like(call.input(place))
+        return saved.get(PLACES[place]) or build.allocate(call.shape(place))
 
     core = split.core.with_inputs(
         {p: rowwise.add_forward(build, call.as_pass(p), intermediate(p)) for p in split.before}
     )
     core_out = intermediate(OUT) if split.after else results.out
-    unfused = split.family.add_forward(build, core, core_out, saved)
+    unfused = split.family.add_forward(build, core, core_out, results.lse, saved)
     if split.after:
         residual = call.q if split.late_residual else None
         rowwise.add_forward(build, split.last_pass(core_out)._replace(residual=residual), results.out)
@@ -131,7 +136,8 @@ def plan_backward(build: Builder, backward: BackwardCall, gradients: Gradients) 
     later = dict.fromkeys(split.before + [Q] * split.late_residual)  # the inputs whose gradients take another pass
     inner = {PLACES[place]: build.scratch_like(call.input(place)) for place in later}
     core_gradients = gradients.without(*split.passes)._replace(**inner)
-    split.family.add_backward(build, core, core_upstream, saved.get("out", backward.out), saved, core_gradients)
+    of_core = backward._replace(upstream=core_upstream, out=saved.get("out", backward.out), forward=core)
+    split.family.add_backward(build, of_core, saved, core_gradients)
     for place in later:
         own = place in split.passes
         rowwise.add_backward(

@@ -16,7 +16,7 @@ _SEQUENCE_START = 1.0
 _SUM_LAUNCH = 1.0
 _SUM_PER_PART = 0.4
 # The shortest single wave that can afford a second start for each SM
-_FORWARD_TILES_FOR_TWO, _BACKWARD_TILES_FOR_TWO = 300, 40
+_FORWARD_TILES_FOR_TWO, _BACKWARD_TILES_FOR_TWO, _PACKED_BACKWARD_TILES_FOR_TWO = 300, 40, 50
 
 
 def _share_counts(columns: int, capacity: int, most: int) -> set[int]:
@@ -32,28 +32,37 @@ def _in_two_waves(shares: int, units: int) -> Shares:
     return Shares(2 * shares, first, each - first) if each >= 3 and shares * each < 4096 else Shares(2 * shares, 2, 1)
 
 
-@functools.lru_cache(maxsize=4096)
-def forward_shares(columns: int, capacity: int, tiles: int) -> Shares:
-    """`tiles` estimates the work of one column, and `capacity` is how many CTAs run at once."""
-
+def _shares_of_tiles(columns: int, capacity: int, tiles: int, start: float, tiles_for_two: float) -> Shares:
     def duration(shares: int) -> float:
-        return math.ceil(columns * shares / capacity) * (tiles / shares + 4 * _CTA_START)
+        return math.ceil(columns * shares / capacity) * (tiles / shares + start)
 
     shares = min(sorted(_share_counts(columns, capacity, tiles)), key=duration)
-    is_long_wave = columns * shares <= capacity and tiles >= shares * _FORWARD_TILES_FOR_TWO
+    is_long_wave = columns * shares <= capacity and tiles >= shares * tiles_for_two
     return _in_two_waves(shares, tiles) if is_long_wave else Shares(shares)
 
 
 @functools.lru_cache(maxsize=4096)
+def forward_shares(columns: int, capacity: int, tiles: int) -> Shares:
+    """`tiles` estimates the work of one column, and `capacity` is how many CTAs run at once."""
+    return _shares_of_tiles(columns, capacity, tiles, 4 * _CTA_START, _FORWARD_TILES_FOR_TWO)
+
+
+@functools.lru_cache(maxsize=4096)
+def packed_backward_shares(columns: int, capacity: int, tiles: int, heads: int) -> Shares:
+    """Each of the `tiles` is done for so many `heads`. A share may start inside a sequence, so any lengths balance."""
+    start = (_CTA_START + _SEQUENCE_START) / heads
+    return _shares_of_tiles(columns, capacity, tiles, start, max(_PACKED_BACKWARD_TILES_FOR_TWO / heads, 3))
+
+
+@functools.lru_cache(maxsize=4096)
 def backward_shares_and_splits(
-    columns: int, capacity: int, sequences: int, mean_tiles: int, max_tiles: int, max_splits: int
+    columns: int, capacity: int, sequences: int, tiles: int, max_splits: int
 ) -> tuple[Shares, int]:
-    """Shares hold whole sequences. With few or uneven sequences, each is also split, and its dK and dV summed after."""
+    """For a dense batch, whose shares hold whole sequences. With few, each is split, and its dK and dV summed after."""
 
     def duration(plan: tuple[int, int]) -> float:
         shares, splits = plan
-        typical = math.ceil(sequences / shares) * (math.ceil(mean_tiles / splits) + _SEQUENCE_START)
-        slowest = max(typical, math.ceil(max_tiles / splits) + _SEQUENCE_START) + _CTA_START
+        slowest = math.ceil(sequences / shares) * (math.ceil(tiles / splits) + _SEQUENCE_START) + _CTA_START
         summing = _SUM_LAUNCH + _SUM_PER_PART * splits * sequences * columns / capacity if splits > 1 else 0
         return math.ceil(columns * shares * splits / capacity) * slowest + summing
 
@@ -64,6 +73,6 @@ def backward_shares_and_splits(
         for shares in sorted(_share_counts(columns * splits, capacity, sequences))
     ]
     shares, splits = min(plans, key=duration)
-    is_long_wave = columns * shares <= capacity and sequences * mean_tiles >= shares * _BACKWARD_TILES_FOR_TWO
+    is_long_wave = columns * shares <= capacity and sequences * tiles >= shares * _BACKWARD_TILES_FOR_TWO
     divides = splits == 1 and sequences >= 3 * shares
     return _in_two_waves(shares, sequences) if is_long_wave and divides else Shares(shares), splits

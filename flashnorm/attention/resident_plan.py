@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import torch
 
 from flashnorm.attention import operands, resident_grid
-from flashnorm.attention.call import PLACES, Call, Gradients
+from flashnorm.attention.call import PLACES, BackwardCall, Call, Gradients
 from flashnorm.attention.kernels.config import K, V
 from flashnorm.attention.kernels.resident.config import (
     BACKWARD_ROWS,
@@ -13,6 +13,8 @@ from flashnorm.attention.kernels.resident.config import (
     FORWARD_ROWS,
     MAX_CLUSTER,
     Config,
+    Continuations,
+    Shares,
     statistic_names,
 )
 from flashnorm.rowwise.plan import add_reduction, count_tokens
@@ -24,16 +26,18 @@ NAME = "resident"
 HEADS_ON_CHIP = MAX_CLUSTER  # of q and the output
 FORWARD = "flashnorm.attention.kernels.resident.forward_{}:ResidentForward"
 BACKWARD = "flashnorm.attention.kernels.resident.backward_{}:ResidentBackward"
+ADD_CONTINUATIONS = "flashnorm.attention.kernels.resident.continuations:AddContinuations"
 
 
-def _config(call: Call) -> Config:
-    shared, heads = call.config(), call.q.shape[-2]
+def _config(build: Builder, call: Call) -> Config:
+    shared, heads = call.config(build.gpu.generation), call.q.shape[-2]
     spanning = {place for place, norm in enumerate(shared.norms) if norm is not None and norm.across_heads}
     cluster = heads if spanning else 1
     assert cluster <= MAX_CLUSTER and spanning.isdisjoint((K, V))
     # A CTA that takes a whole group loads K and V once and sums dK and dV in registers. It stages only one head's
     # parameters, though, and a cluster needs all heads at the same time.
-    heads_alike = cluster == 1 and not any(map(call.differs_by_head, call.q_norm.parameters + call.out_norm.parameters))
+    by_head = [differs for index, differs in enumerate(call.differs_by_head()) if index // 2 not in (K, V)]
+    heads_alike = cluster == 1 and not any(by_head)
     group = heads // call.k.shape[-2]
     return Config(**vars(shared), group=group, heads_per_cta=group if heads_alike else 1, cluster=cluster)
 
@@ -53,9 +57,9 @@ def _coarse(count: int) -> int:
     return -(-count >> shift) << shift
 
 
-def add_forward(build: Builder, call: Call, out: View, saved: Mapping[str, View]) -> dict[str, str]:
+def add_forward(build: Builder, call: Call, out: View, lse: None, saved: Mapping[str, View]) -> dict[str, str]:
     """Returns the norms that it gives a pass of their own: none."""
-    config = _config(call)
+    config = _config(build, call)
     columns = out.shape[-2] // config.heads_per_cta
     tiles = _coarse(count_tokens(out) // FORWARD_ROWS + call.sequences) * config.heads_per_cta
     build.launch(
@@ -70,20 +74,34 @@ def add_forward(build: Builder, call: Call, out: View, saved: Mapping[str, View]
     return {}
 
 
-def add_backward(
-    build: Builder, call: Call, upstream: View, out: View | None, saved: Mapping[str, View], gradients: Gradients
-) -> None:
-    config, q, tokens = _config(call), call.q, count_tokens(call.q)
-    columns = q.shape[-2] // config.heads_per_cta
-    shares, splits = resident_grid.backward_shares_and_splits(
+def _shares_and_splits(build: Builder, call: Call, config: Config, columns: int) -> tuple[Shares, int]:
+    capacity, tokens = gpu.concurrent_ctas(build.gpu, config.cluster), count_tokens(call.q)
+    if config.packed:
+        tiles = _coarse(tokens // BACKWARD_ROWS + call.sequences)
+        return resident_grid.packed_backward_shares(columns, capacity, tiles, config.heads_per_cta), 1
+    return resident_grid.backward_shares_and_splits(
         columns,
-        gpu.concurrent_ctas(build.gpu, config.cluster),
-        _coarse(call.sequences) if config.packed else call.sequences,
-        _coarse(-(-tokens // (call.sequences * BACKWARD_ROWS))) * config.heads_per_cta,
-        _coarse(-(-min(call.max_seqlen_q, q.shape[-3]) // BACKWARD_ROWS)) * config.heads_per_cta,
+        capacity,
+        call.sequences,
+        _coarse(-(-call.q.shape[-3] // BACKWARD_ROWS)) * config.heads_per_cta,
         # The partials of dK and dV stay within twice q's size, which is what flash attention needs for dQ.
         _coarse(tokens * config.heads_per_cta // max(count_tokens(call.k), 1)),
     )
+
+
+def _continuations(build: Builder, config: Config, shares: int, columns: int) -> Continuations:
+    dk, dv = (
+        build.rows(build.scratch((shares, config.max_keys, columns, config.head_dim), config.dtype)) for _ in "kv"
+    )
+    return Continuations(build.scratch((shares,), torch.int32), dk, dv)
+
+
+def add_backward(build: Builder, backward: BackwardCall, saved: Mapping[str, View], gradients: Gradients) -> None:
+    call, q = backward.forward, backward.forward.q
+    config = _config(build, call)
+    columns = q.shape[-2] // config.heads_per_cta
+    shares, splits = _shares_and_splits(build, call, config, columns)
+    continuations = _continuations(build, config, shares.total, columns) if config.packed else None
     dk, dv = (operands.key_partials(build, call, x, splits, columns) for x in (gradients.k, gradients.v))
     parameters = sum(x is not None for x in call.parameters)
     partials = build.scratch((shares.total * splits * BACKWARD_WARPS, columns, parameters, q.shape[-1]), torch.float32)
@@ -91,16 +109,27 @@ def add_backward(
         BACKWARD,
         config,
         **operands.inputs_of(build, call),
-        upstream=build.rows(upstream),
+        upstream=build.rows(backward.upstream),
         dq=build.rows(gradients.q),
         dk=build.rows(dk),
         dv=build.rows(dv),
         statistics=saved["statistics"],
         parameter_sums=partials,
+        continuations=continuations,
         settings=operands.settings_of(build, call),
         shares=shares,
         splits=splits,
     )
+    if continuations is not None:
+        build.launch(
+            ADD_CONTINUATIONS,
+            config.dtype,
+            continuations=continuations,
+            dk=build.rows(dk),
+            dv=build.rows(dv),
+            cu_seqlens_k=build.vector(call.cu_seqlens_k),
+            key_rows=call.k.shape[-3],
+        )
     operands.add_key_sum(build, dk, splits, gradients.k)
     operands.add_key_sum(build, dv, splits, gradients.v)
     add_reduction(build, partials.permute(2, 0, 1, 3), gradients.of_norms(*PLACES))

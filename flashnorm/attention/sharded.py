@@ -5,19 +5,19 @@ from typing import Any
 
 from torch import Tensor
 
-from flashnorm.runtime.sharding import Shards, own_dimensions, sharded_dimensions
+from flashnorm.runtime.sharding import Dimensions, Shards, own_dimensions, sharded_dimensions
 from flashnorm.spec import AttentionOptions, Packing
 
 
 def attend(
-    local: Callable[..., Tensor],
+    local: Callable[..., Any],
     mesh: Any,
     q: Tensor,
     k: Tensor,
     v: Tensor,
     options: AttentionOptions,
     packing: Packing | None,
-) -> Tensor:
+) -> Any:
     heads, key_heads = q.dim() - 2, k.shape[-2]
     independent = (heads,) if packing is not None else (0, heads)
     shards = Shards(mesh, [axis if axis in independent else None for axis in sharded_dimensions(q, mesh)])
@@ -34,10 +34,14 @@ def attend(
         out_norm=shards.norm(options.out_norm, heads),
         q_rope=shards.rope(options.q_rope, q.dim()),
         k_rope=shards.rope(options.k_rope, q.dim()),
+        learnable_sink=shards.local(options.learnable_sink, {heads: 0}),
     )
     if packing is not None:
-        packing = packing._replace(
-            cu_seqlens_q=shards.local(packing.cu_seqlens_q, {}), cu_seqlens_k=shards.local(packing.cu_seqlens_k, {})
-        )
+        packing = Packing(*[shards.local(x, {}) if isinstance(x, Tensor) else x for x in packing])  # type: ignore[arg-type]
     inputs = shards.local(q, own_dimensions(q)), shards.local(k, key_dimensions), shards.local(v, key_dimensions)
-    return shards.whole(local(*inputs, options, packing), own_dimensions(q), q.shape)
+    found = local(*inputs, options, packing)
+    out = shards.whole(found[0] if options.return_lse else found, own_dimensions(q), (*q.shape[:-1], v.shape[-1]))
+    if not options.return_lse:
+        return out
+    dimensions: Dimensions = {heads: 0} if packing is not None else {0: 0, heads: 1}
+    return out, shards.whole(found[1], dimensions, (*q.shape[:-3], q.shape[-2], q.shape[-3]))

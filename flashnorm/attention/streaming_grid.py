@@ -1,18 +1,30 @@
-"""The streaming kernels' heuristics: the order of the work, how to share out a group's heads, and where to normalise
-K and V."""
+"""The streaming kernels' heuristics: the order of the work, how to share out a group's heads or a query's keys,
+and where to normalise K and V."""
 
-from flashnorm.attention.kernels.streaming.config import Order, Splitting
+from flashnorm.attention.kernels.streaming.config import MOST_SPLITS, Order, Splitting
 
 # Normalising on load repeats the work for each tile of queries that reads a key; a pass of its own does it once, but
 # moves K and V through memory twice more.
 MOST_READS_ON_LOAD = 3
 _LAST_WAVES, _BANDS = 3, 8
 _FEWEST_TILES, _MOST_SPLITS = 6, 6  # beyond these, adding up the splits costs more than they save
+FEWEST_BLOCKS_TO_SPLIT = 16
+_TILE_START, _COMBINING = 2, 4  # in the time of a block of keys
 
 
 def normalises_on_load(reads: int, rotates: bool) -> bool:
     """With a rotation, the producer warps wait for its angles so long that the pass always wins."""
     return reads <= MOST_READS_ON_LOAD and not rotates
+
+
+def key_splits(tiles: int, blocks: int, sms: int) -> int:
+    """In the forward: over how many CTAs to split the `blocks` of keys that each of the `tiles` of queries sees."""
+
+    def duration(splits: int) -> int:
+        return -(-tiles * splits // sms) * (-(-blocks // splits) + _TILE_START) + _COMBINING * (splits > 1)
+
+    best = min(range(1, min(blocks, MOST_SPLITS) + 1), key=duration, default=1)
+    return best if blocks >= FEWEST_BLOCKS_TO_SPLIT and duration(best) < 0.85 * duration(1) else 1
 
 
 def order(columns: int, slots: int, section: int, sms: int) -> Order:

@@ -1,14 +1,20 @@
 """Plans the streaming kernels' launches."""
 
+import functools
+import math
 from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
 
 import torch
+from torch import Tensor
 
 from flashnorm.attention import operands, streaming_grid
-from flashnorm.attention.call import PLACES, Call, Gradients
-from flashnorm.attention.kernels.config import OUT, SOFTMAX_STATISTICS, K, Q, V
+from flashnorm.attention.call import PLACES, BackwardCall, Call, Gradients
+from flashnorm.attention.kernels.config import NO_LIMIT, OUT, SOFTMAX_STATISTICS, K, Q, V
 from flashnorm.attention.kernels.streaming.config import (
     BackwardConfig,
+    CombineConfig,
     ForwardConfig,
     PreprocessConfig,
     keeps_attended,
@@ -21,9 +27,11 @@ NAME = "streaming"
 HEADS_ON_CHIP = 1
 FORWARD = "flashnorm.attention.kernels.streaming.forward_{}:StreamingForward"
 PREPROCESS = "flashnorm.attention.kernels.streaming.preprocess:BackwardPreprocess"
+COMBINE = "flashnorm.attention.kernels.streaming.combine:CombineSplits"
 BACKWARD = "flashnorm.attention.kernels.streaming.backward_{}:StreamingBackward"
 
 _ONE_PASS_IS_FASTER = "one pass over the keys is faster than the same work for each tile of queries"
+_KEYS_ARE_SPLIT = "the queries are few, so their keys are split over the GPU"
 
 
 def _keeps_attended(call: Call) -> bool:
@@ -35,14 +43,17 @@ def reads_output(call: Call) -> bool:
     return call.softmax and not _keeps_attended(call)
 
 
+def _remainders_shape(sizes: tuple[int, ...]) -> Shape:
+    return Shape((*sizes[:-1], -(-sizes[-1] // 32) * 32), torch.int8)
+
+
 def saved_shapes(call: Call) -> dict[str, Shape]:
     """`attended` is `p @ v`, and `remainders` are those of its rounding."""
-    like_q = Shape.like(call.q)
     shapes = {
         "statistics": (call.softmax, operands.statistics_shape(call, len(SOFTMAX_STATISTICS))),
-        "normalised_q": (call.transforms(Q), like_q),
-        "attended": (_keeps_attended(call), like_q),
-        "remainders": (call.softmax, like_q._replace(dtype=torch.int8)),
+        "normalised_q": (call.transforms(Q), call.shape(Q)),
+        "attended": (_keeps_attended(call), call.shape(OUT)),
+        "remainders": (call.softmax, _remainders_shape(call.shape(OUT).sizes)),
     }
     return {name: shape for name, (needed, shape) in shapes.items() if needed}
 
@@ -57,45 +68,159 @@ def _table(x: View, sequences: int, heads: int, rows: int) -> tuple[int, int]:
 
 
 def _forward_config(build: Builder, call: Call) -> ForwardConfig:
-    by_head = tuple(map(call.differs_by_head, call.parameters))
-    return ForwardConfig.of(call.config(), by_head, build.gpu.generation == "sm100")
+    generation = build.gpu.generation
+    return ForwardConfig.of(call.config(generation), call.differs_by_head(), generation == "sm100")
 
 
-def add_forward(build: Builder, call: Call, out: View, saved: Mapping[str, View]) -> dict[str, str]:
-    """Returns the norms that it gives a pass of their own, and why."""
-    config, heads, sms = _forward_config(build, call), out.shape[-2], build.gpu.sms
-    group, tiles = heads // call.k.shape[-2], -(-min(call.max_seqlen_q, out.shape[-3]) // config.rows)
-    places = [place for place in (K, V) if call.transforms(place)]
-    if streaming_grid.normalises_on_load(group * tiles, call.k_rope.present):
-        places = []
-    call = call.with_inputs(
-        {p: rowwise.add_forward(build, call.as_pass(p), build.scratch_like(call.k)) for p in places}
+def _query_tiles(call: Call, config: ForwardConfig) -> int:
+    """Of one head of the longest sequence."""
+    tiles: int = -(-min(call.max_seqlen_q, call.q.shape[-3]) // config.rows)
+    return tiles
+
+
+def _key_blocks(call: Call, config: ForwardConfig) -> int:
+    """That a tile of queries sees, at most."""
+    keys: int = min(call.max_seqlen_k, call.k.shape[-3], call.window_left + config.rows + call.window_right)
+    return -(-keys // config.keys)
+
+
+def _with_group_as_rows(build: Builder, call: Call) -> Call:
+    """A lone query sees all keys. So a group's heads can be the rows of one tile, and read their keys once."""
+    q, group = call.q, call.q.shape[-2] // call.k.shape[-2]
+    sees_all = not call.top_left and call.window_left >= call.k.shape[-3]
+    is_long = _key_blocks(call, _forward_config(build, call)) >= streaming_grid.FEWEST_BLOCKS_TO_SPLIT
+    if call.packed or q.shape[1] > 1 or group == 1 or not (sees_all and is_long):
+        return call
+    return call._replace(q=_group_as_rows(q, group), max_seqlen_q=group, window_left=NO_LIMIT, window_right=NO_LIMIT)
+
+
+def _group_as_rows(x: View, group: int) -> View:
+    (batch, _, heads, channels), (batch_stride, _, head_stride, last) = x.shape, x.strides
+    return x.as_strided(
+        (batch, group, heads // group, channels), (batch_stride, head_stride, group * head_stride, last)
     )
-    config = _forward_config(build, call)
-    columns, slots = _table(out, call.sequences, heads, config.rows)
+
+
+def _splits(build: Builder, call: Call) -> int:
+    """Of the keys, or 0 if the kernel finishes its tiles itself."""
+    if not call.softmax or call.inner_residual:
+        return 0
+    core = _with_group_as_rows(build, bare := call.without(Q, OUT))
+    config = _forward_config(build, core)
+    tiles = min(
+        _query_tiles(core, config) * core.sequences, rowwise.count_tokens(core.q) // config.rows + core.sequences
+    )
+    splits = streaming_grid.key_splits(tiles * core.q.shape[-2], _key_blocks(core, config), build.gpu.sms)
+    return splits if splits > 1 or core is not bare else 0
+
+
+def _with_keys_prepared(build: Builder, call: Call, unfused: dict[str, str]) -> Call:
+    """After the passes that are faster than normalising K and V on load, which it adds to `unfused`."""
+    reads = call.q.shape[-2] // call.k.shape[-2] * _query_tiles(call, _forward_config(build, call))
+    if streaming_grid.normalises_on_load(reads, call.k_rope.present):
+        return call
+    places = [place for place in (K, V) if call.transforms(place)]
+    unfused |= {f"{PLACES[place]}_norm": _ONE_PASS_IS_FASTER for place in places}
+    return call.with_inputs(
+        {p: rowwise.add_forward(build, call.as_pass(p), build.allocate(call.shape(p))) for p in places}
+    )
+
+
+def _launch_forward(
+    build: Builder, call: Call, out: View, lse: View | None, saved: Mapping[str, View], splits: int = 0
+) -> None:
+    config, heads, sms = replace(_forward_config(build, call), splits_keys=splits > 0), out.shape[-2], build.gpu.sms
+    columns, slots = _table(call.q, call.sequences, heads * max(splits, 1), config.rows)
     no_rows = (*out.shape[:-3], 0, *out.shape[-2:])
-    dtypes = {"normalised_q": out.dtype, "attended": out.dtype, "remainders": torch.int8}
+    absent = {
+        "normalised_q": Shape((*no_rows[:-1], call.q.shape[-1]), out.dtype),
+        "attended": Shape(no_rows, out.dtype),
+        "remainders": _remainders_shape(no_rows),
+    }
     build.launch(
         FORWARD,
         config,
         **operands.inputs_of(build, call),
         out=build.rows(out),
-        **{name: build.rows(saved.get(name) or build.scratch(no_rows, dtype)) for name, dtype in dtypes.items()},
+        **{name: build.rows(saved.get(name) or build.allocate(shape)) for name, shape in absent.items()},
         statistics=_statistics(build, call, saved),
+        lse=lse,
+        sinks=build.vector(call.sinks),
         tile_counter=build.scratch((1,), torch.int32, zeroed=True),
         settings=operands.settings_of(build, call),
-        order=streaming_grid.order(columns, slots, group, sms),
+        order=streaming_grid.order(columns, slots, heads // call.k.shape[-2], sms),
         ctas=min(columns * slots, sms),
     )
-    return {f"{PLACES[place]}_norm": _ONE_PASS_IS_FASTER for place in places}
 
 
-def add_backward(
-    build: Builder, call: Call, upstream: View, out: View | None, saved: Mapping[str, View], gradients: Gradients
-) -> None:
+def _add_partials(build: Builder, call: Call, splits: int, unfused: dict[str, str]) -> tuple[Any, ...]:
+    """Returns `p @ v`, its remainders, the statistics and the LSE, with the whole batch once for each split."""
+    core = _with_keys_prepared(build, _with_group_as_rows(build, call), unfused)
+    sizes = (splits * (1 if call.packed else call.sequences), *call.shape(OUT).sizes[-3:])
+    batch, rows, heads, _ = sizes
+    rowed = [build.scratch(sizes, call.q.dtype), build.allocate(_remainders_shape(sizes))]
+    scalars = [build.scratch((count, batch, heads, rows), torch.float32) for count in (len(SOFTMAX_STATISTICS), 1)]
+    group = heads // core.q.shape[-2]
+    out, remainders = (_group_as_rows(x, group) if group > 1 else x for x in rowed)
+    statistics, lse = (x.view(*x.shape[:2], heads // group, rows * group) for x in scalars)
+    _launch_forward(build, core, out, lse, {"remainders": remainders, "statistics": statistics}, splits)
+    return *map(build.rows, rowed), *scalars
+
+
+def _add_split_forward(
+    build: Builder, call: Call, out: View, lse: View | None, saved: Mapping[str, View], splits: int
+) -> dict[str, str]:
+    """The queries are few, so passes of their own cost little."""
+    unfused = {f"{PLACES[place]}_norm": _KEYS_ARE_SPLIT for place in (Q, OUT) if call.transforms(place)}
+    queries = call.q
+    if call.transforms(Q):
+        queries = rowwise.add_forward(build, call.as_pass(Q), saved.get("normalised_q") or build.scratch_like(call.q))
+    core = call.without(OUT).with_inputs({Q: queries})._replace(outer_residual=False, sinks=None)
+    attended = (saved.get("attended") or build.scratch_like(out)) if _keeps_attended(call) else out
+    build.launch(
+        COMBINE,
+        CombineConfig(out.dtype, out.shape[-1], call.softcap > 0),
+        partials=_add_partials(build, core, splits, unfused),
+        results=(build.rows(attended), build.rows(saved.get("remainders")), _statistics(build, call, saved), lse),
+        sinks=build.vector(call.sinks),
+        settings=operands.settings_of(build, core.without(K, V)),
+    )
+    if attended is not out:
+        last = call.as_pass(OUT, attended)._replace(residual=call.q if call.outer_residual else None)
+        rowwise.add_forward(build, last, out)
+    return unfused
+
+
+def add_forward(build: Builder, call: Call, out: View, lse: View | None, saved: Mapping[str, View]) -> dict[str, str]:
+    """Returns the norms that it gives a pass of their own, and why."""
+    lse, unfused = operands.as_statistic(build, call, lse), dict[str, str]()
+    if splits := _splits(build, call):
+        return _add_split_forward(build, call, out, lse, saved, splits)
+    if call.seqused_q is not None:  # the kernel writes only the rows before and after all sequences
+        build.zero([out, saved.get("statistics")])
+        operands.add_blank_lse(build, lse)
+    _launch_forward(build, _with_keys_prepared(build, call, unfused), out, lse, saved)
+    return unfused
+
+
+def _sink_gradient(rate: float, statistics: Tensor, delta: Tensor, sinks: Tensor, result: Tensor) -> None:
+    """A sink is a key whose dP is 0. Its weight is at most 1, also in rows outside every sequence."""
+    row_max, log_sum = statistics
+    exponent = (sinks.float()[:, None] * math.log2(math.e) - row_max * rate - log_sum).clamp_(max=0)
+    result.copy_(exponent.exp2_().mul_(delta[0]).sum((0, 2)).neg_())
+
+
+def add_backward(build: Builder, backward: BackwardCall, saved: Mapping[str, View], gradients: Gradients) -> None:
+    call, upstream = backward.forward, backward.upstream
     queries, dq_accum = saved.get("normalised_q", call.q), build.scratch(call.q.shape, torch.float32)
     dout = build.scratch_like(upstream) if call.out_norm.present else None
-    delta = build.allocate(operands.statistics_shape(call, int(call.softmax)))
+    delta, statistics = (
+        build.allocate(operands.statistics_shape(call, int(call.softmax))),
+        _statistics(build, call, saved),
+    )
+    alike = upstream.shape == call.q.shape
+    if not alike:
+        build.zero([dq_accum])
 
     rows = call.as_pass(OUT, upstream)
     settings = rowwise.settings_of(build, rows)
@@ -104,22 +229,26 @@ def add_backward(
         PREPROCESS,
         PreprocessConfig(rowwise.config_of(rows, call.inner_residual), call.softmax),
         upstream=build.rows(upstream),
-        attended=build.rows(out if reads_output(call) else saved.get("attended")),
+        attended=build.rows(backward.out if reads_output(call) else saved.get("attended")),
         remainders=build.rows(saved.get("remainders")),
         normalised_q=build.rows(queries) if call.out_norm.present and call.inner_residual else None,
         dout=build.rows(dout),
-        dq_accum=build.rows(dq_accum),
+        dq_accum=build.rows(dq_accum) if alike else None,
+        dlse=operands.as_statistic(build, call, backward.dlse),
         delta=delta,
         sums=partials,
         settings=settings,
     )
     rowwise.add_reduction(build, partials, gradients.of_norms(OUT))
+    if call.sinks is not None:
+        rate = abs(call.softcap or call.scale) * math.log2(math.e)
+        build.call(functools.partial(_sink_gradient, rate), statistics, delta, call.sinks, gradients.sinks)
 
     if call.k.numel() == 0:
         build.zero(gradients.of_norms(K, V))
     else:
         keys_only = call.without(OUT).with_inputs({Q: queries})
-        _add_main(build, keys_only, dout or upstream, dq_accum, _statistics(build, call, saved), delta, gradients)
+        _add_main(build, keys_only, dout or upstream, dq_accum, statistics, delta, gradients)
     rowwise.add_backward(
         build, call.as_pass(Q), dq_accum, gradients.of_pass(Q), upstream if call.outer_residual else None
     )
@@ -130,12 +259,14 @@ def _add_main(
 ) -> None:
     """Adds to `dq_accum`, and writes the gradients of k, v and their norms' parameters."""
     q, k, sms = call.q, call.k, build.gpu.sms
-    config = BackwardConfig.of(call.config(), call.masked, build.gpu.generation == "sm100")
-    (heads, head_dim), key_heads = q.shape[-2:], k.shape[-2]
+    config = BackwardConfig.of(call.config(build.gpu.generation), call.masked, build.gpu.generation == "sm100")
+    heads, key_heads, head_dim = q.shape[-2], k.shape[-2], config.head_dim
     columns, slots = _table(k, call.sequences, key_heads, config.keys)
     parts = heads // streaming_grid.heads_per_cta(heads // key_heads, columns * slots, sms)
     columns = columns // key_heads * parts
     dk, dv = (operands.key_partials(build, call, x, 1, parts) for x in (gradients.k, gradients.v))
+    if call.seqused_k is not None:
+        build.zero([dk, dv])
     parameters = len(call.k_norm.parameters + call.v_norm.parameters)
     # A packed batch has empty slots, whose CTAs write nothing.
     partials = build.scratch((parameters, columns // parts * slots, parts, head_dim), torch.float32, zeroed=call.packed)
@@ -169,7 +300,12 @@ def _add_main(
     )
     operands.add_key_sum(build, dk, 1, gradients.k)
     operands.add_key_sum(build, dv, 1, gradients.v)
-    rowwise.add_reduction(build, partials, gradients.of_norms(K, V))
+    done = 0
+    for places in [(K, V)] if k.shape == call.v.shape else [(K,), (V,)]:
+        count = sum(len(call.norms[place].parameters) for place in places)
+        own = (count, *partials.shape[1:3], call.shape(places[0]).sizes[-1])
+        rowwise.add_reduction(build, partials.as_strided(own, partials.strides, done), gradients.of_norms(*places))
+        done += count * partials.strides[0]
 
 
 def _rising(build: Builder, boundaries: View) -> View:

@@ -13,36 +13,43 @@ class StagedChannels(Invariant):
     """An fp32 value for each column of a tile in shared memory, ordered so that a lane's share of a fragment is one
     load. It holds a head's weight or bias, or a statistic of each query of a transposed tile."""
 
-    def __init__(self, address: Int32, width: int) -> None:
-        self.address, self.width = address, width
+    def __init__(self, address: Int32, width: int, channels: int) -> None:
+        """A head has `channels`, and the columns beyond get 0."""
+        self.address, self.width, self.channels = address, width, channels
 
     @classmethod
-    def allocate(cls, smem: cutlass.memory.SmemAllocator, width: int, count: int = 1) -> "StagedChannels":
+    def allocate(
+        cls, smem: cutlass.memory.SmemAllocator, width: int, count: int = 1, channels: int | None = None
+    ) -> "StagedChannels":
         """The first of `count` in a row."""
-        return cls(Int32(smem.allocate(4 * width * count, byte_alignment=16).toint()), width)
+        return cls(Int32(smem.allocate(4 * width * count, byte_alignment=16).toint()), width, channels or width)
 
     def nth(self, index: Int32 | int) -> "StagedChannels":
-        return StagedChannels(self.address + index * (4 * self.width), self.width)
+        return StagedChannels(self.address + index * (4 * self.width), self.width, self.channels)
 
     def put(self, column: Int32, value: Float32, wanted: Boolean | bool = True) -> None:
         position = (column & ~14) | ((column & 6) << 1) | ((column & 8) >> 2)
         ptx.store("shared", self.address + 4 * position, [value], wanted)
 
-    def _parameter(self, source: cute.Tensor, head: Int32, column: Int32) -> Float32:
+    def _parameter(self, source: cute.Tensor, head: Int32, column: Int32, offset: Float32) -> Float32:
         """`source` is flat, and holds either one head's channels or every head's."""
-        return Float32(source[head * self.width % cute.size(source) + column])
+        first = head * self.channels % cute.size(source)
+        if self.channels == self.width and self.width % 32 == 0:
+            return Float32(source[first + column]) + offset
+        value = Float32(source[first + cutlass.min(column, self.channels - 1)]) + offset
+        return ptx.select(column < self.channels, value, 0.0)
 
     @cute.jit
     def stage(self, source: cute.Tensor, head: Int32, offset: Float32) -> None:
         """For a whole CTA."""
         column = Int32(cute.arch.thread_idx()[0])
         if column < self.width:
-            self.put(column, self._parameter(source, head, column) + offset)
+            self.put(column, self._parameter(source, head, column, offset))
 
     def stage_by_warp(self, source: cute.Tensor, head: Int32, offset: Float32) -> None:
         columns = [lane_index() + first for first in range(0, self.width, 32)]
-        for column, value in zip(columns, [self._parameter(source, head, x) for x in columns], strict=True):
-            self.put(column, value + offset)
+        for column, value in zip(columns, [self._parameter(source, head, x, offset) for x in columns], strict=True):
+            self.put(column, value, self.width % 32 == 0 or column < self.width)
 
     def stage_stretch(self, source: cute.Tensor | None, first: Int32) -> None:
         """For a warp: a vector's values from `first` on, and 0 where there are none."""
@@ -59,7 +66,8 @@ class StagedChannels(Invariant):
 
 
 class WarpColumnSums:
-    """Adds up a warp's rows, two fragments at a time. Each lane delivers one column's sum."""
+    """Adds up a warp's rows, two fragments at a time. Each lane delivers one column's sum, so the destination has room
+    for a multiple of 32."""
 
     def __init__(self, width: int) -> None:
         self.width = width
@@ -77,7 +85,9 @@ class WarpColumnSums:
         # Eight lanes hold the same columns. Each trade halves their number, until a lane has one of two fragments'.
         values = [top + bottom for top, bottom in zip(*fragment, strict=True)]
         self._sums += trade(trade(values, lane_bit=8), lane_bit=4)
-        if j % 2 == 1:
+        if j % 2 == 0 and FRAGMENT_COLUMNS * (j + 1) == self.width:
+            self._sums.append(Float32(0.0))
+        if len(self._sums) == 2:
             self.deliver(j // 2, trade(self._sums, lane_bit=16)[0])
             self._sums = []
 

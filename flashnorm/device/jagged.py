@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import cutlass
-from cutlass import Int32, Int64, cute
+from cutlass import Boolean, Int32, Int64, cute
 
 from flashnorm.device import ptx
 from flashnorm.device.control import Invariant
@@ -31,11 +31,14 @@ def clamp(x: Int32, low: Int32 | int, high: Int32 | int) -> Int32:
 class Sequences(Invariant):
     """`count` sequences of `rows` rows each, or, with `boundaries`, packed into `rows` rows in all.
 
-    Boundaries are clamped as they are read, so that no value of them can lead outside the tensor.
+    With `used`, a packed sequence has only that many of its rows. Boundaries and lengths are clamped as they are read,
+    so that no value of them can lead outside the tensor.
     """
 
-    def __init__(self, boundaries: cute.Tensor | None, count: Int32, rows: Int32) -> None:
-        self.boundaries, self.count, self.rows = boundaries, count, rows
+    def __init__(
+        self, boundaries: cute.Tensor | None, count: Int32, rows: Int32, used: cute.Tensor | None = None
+    ) -> None:
+        self.boundaries, self.count, self.rows, self.used = boundaries, count, rows, used
 
     def _boundary(self, index: Int32) -> Int32:
         assert self.boundaries is not None
@@ -52,7 +55,20 @@ class Sequences(Invariant):
         if self.boundaries is None:
             return Span(index, Int32(0), self.rows)
         start, end = (cute.arch.make_warp_uniform(self._boundary(index + i)) for i in (0, 1))
-        return Span(Int32(0), start, Int32(cutlass.max(end - start, 0)))
+        length = end - start
+        if self.used is not None:
+            length = cutlass.min(length, cute.arch.make_warp_uniform(self.used[index]))
+        return Span(Int32(0), start, Int32(cutlass.max(length, 0)))
+
+    @cute.jit
+    def uses(self, row: Int32) -> Boolean:
+        """Whether a row that is within `owned` is also within its sequence's `used`. For a single thread."""
+        low, high = Int32(0), self.count
+        while high - low > 1:
+            middle = (low + high) >> 1
+            is_before = self._boundary(middle) <= row
+            low, high = ptx.select(is_before, middle, low, Int32), ptx.select(is_before, high, middle, Int32)
+        return row - self._boundary(low) < self.used[low]  # type: ignore[index]
 
     def cost_before(self, index: Int32, overhead: int) -> Int64:
         """The work ahead of a sequence, in rows, if each sequence costs `overhead` rows beyond its own."""

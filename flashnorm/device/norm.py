@@ -1,7 +1,7 @@
 """RMSNorm and LayerNorm, forward and backward, for any layout of a row over threads."""
 
 from collections.abc import Callable, Iterator
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from cutlass import Float32
 
@@ -203,3 +203,16 @@ class RowNorm:
             return [[ptx.fma(g, r, t) for g, t in zip(direct, rest, strict=True)] for direct, rest, r in rows]
 
         return map(gradient, range(self.fragments))
+
+
+class PaddedNorm(RowNorm):
+    """In the MMA's layout, for a row that ends at a multiple of 8 within its fragments. The rest is 0, and stays so."""
+
+    def _drop_padding(self, j: int, fragment: Fragment) -> Fragment:
+        return [[x if 16 * j + 8 * (i // 2) < self.width else Float32(0.0) for i, x in enumerate(r)] for r in fragment]
+
+    def statistics(self, x: Source, peers: Peers | None = None, **options: Any) -> RowStatistics:
+        return super().statistics(x, peers, drop_padding=self._drop_padding, **options)
+
+    def apply(self, j: int, fragment: Fragment, statistics: RowStatistics) -> Fragment:
+        return self._drop_padding(j, super().apply(j, fragment, statistics))

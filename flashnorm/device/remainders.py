@@ -1,7 +1,8 @@
 """The eight bits that follow a 16-bit value's last, kept as a signed byte.
 
 Softmax's backward subtracts `dO · O` from every dP. For a query with few keys the difference is small, and O's rounding
-would swamp it. A row's bytes lie in chunks of 32 channels, in the order that a quad of the MMA's layout stores them.
+would swamp it. A row's bytes lie in whole chunks of 32 channels, in the order that a quad of the MMA's layout stores
+them.
 """
 
 from collections.abc import Sequence
@@ -11,7 +12,7 @@ from cutlass import Boolean, Float32, Int32, Int64
 
 from flashnorm.device import ptx
 from flashnorm.device.fragments import Fragment
-from flashnorm.device.tiles import GlobalRows, lane_index, thread_rows
+from flashnorm.device.tiles import FRAGMENT_COLUMNS, GlobalRows, lane_index, thread_rows
 
 
 def _first_bit(dtype: ptx.DType) -> int:
@@ -19,23 +20,37 @@ def _first_bit(dtype: ptx.DType) -> int:
     return 8 if dtype is cutlass.BFloat16 else 5
 
 
-def store(fragments: Sequence[Fragment], dtype: ptx.DType, rows: GlobalRows) -> None:
-    def word(values: list[Float32]) -> Int32:
-        a, b, c, d = (ptx.bits_of(x) << (8 - _first_bit(dtype)) for x in values)
-        return ptx.pick_bytes(ptx.pick_bytes(a, b, 0x51), ptx.pick_bytes(c, d, 0x51), 0x5410)
+def _word(values: Sequence[Float32], dtype: ptx.DType) -> Int32:
+    a, b, c, d = (ptx.bits_of(x) << (8 - _first_bit(dtype)) for x in values)
+    return ptx.pick_bytes(ptx.pick_bytes(a, b, 0x51), ptx.pick_bytes(c, d, 0x51), 0x5410)
 
+
+def store(fragments: Sequence[Fragment], dtype: ptx.DType, rows: GlobalRows) -> None:
     for index, row in enumerate(thread_rows()):
         start = rows.address + Int64(row) * rows.stride + Int64((lane_index() & 3) * 8)
-        for j in range(0, len(fragments), 2):
-            ptx.store(
-                "global", start + 16 * j, [word(fragment[index]) for fragment in fragments[j : j + 2]], row < rows.count
-            )
+        for j in range(0, rows.columns // FRAGMENT_COLUMNS, 2):
+            words = [_word(fragment[index], dtype) for fragment in fragments[j : j + 2]]
+            ptx.store("global", start + 16 * j, [*words, Int32(0)][:2], row < rows.count)
 
 
-def restore(values: list[Float32], dtype: ptx.DType, row: Int64, column: Int32, wanted: Boolean) -> list[Float32]:
-    """For the eight rounded values from `column` on, of the row whose bytes start at `row`."""
-    start = row + Int64((column & ~31) + ((column & 24) >> 2))
-    pairs = [ptx.load_half_or_zero(start + 8 * lane, wanted) for lane in range(4)]
+def _pair_addresses(row: Int64, column: Int32, count: int) -> list[Int64]:
+    """Of the four or eight values from `column` on, in the row whose bytes start at `row`."""
+    start = row + Int64((column & ~31) + ((column & 24) >> 2) + (4 * (column & 4) if count == 4 else 0))
+    return [start + 8 * lane for lane in range(count // 2)]
+
+
+def store_run(values: list[Float32], dtype: ptx.DType, row: Int64, column: Int32, wanted: Boolean) -> None:
+    words = [_word(values[first : first + 4], dtype) for first in range(0, len(values), 4)]
+    for i, address in enumerate(_pair_addresses(row, column, len(values))):
+        ptx.store_half(address, words[i // 2] >> (i % 2 * 16), wanted)
+
+
+def load_run(row: Int64, column: Int32, count: int, wanted: Boolean) -> list[Int32]:
+    return [ptx.load_half_or_zero(address, wanted) for address in _pair_addresses(row, column, count)]
+
+
+def restore(values: list[Float32], pairs: list[Int32], dtype: ptx.DType) -> list[Float32]:
+    """From rounded values, and what `load_run` gave for them."""
     restored = []
     for i, x in enumerate(values):
         byte = (pairs[i // 2] << (24 - i % 2 * 8)) >> 24

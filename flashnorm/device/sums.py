@@ -38,6 +38,7 @@ class SumTile(Invariant):
     def describe(tensor: cute.Tensor, rows: int) -> tma.Descriptor:
         """On the host, for a (row, channel, head, batch) tensor. Rows past its end are dropped."""
         columns = _BLOCK_COLUMNS
+        tensor = tma.with_run_time_width(tensor) if tensor.shape[1] % columns else tensor
         layout = cute.make_composed_layout(cute.make_swizzle(3, 4, 3), 0, _layout(rows, columns))
         operation = cpasync.CopyReduceBulkTensorTileS2GOp()
         atom, coordinates = cpasync.make_tiled_tma_atom(operation, tensor, layout, (rows, columns))

@@ -90,13 +90,14 @@ class GlobalRows(NamedTuple):
     address: Int64
     stride: Int64  # bytes
     count: Int32
+    columns: Int32 | int  # if it is known at compile time, a tile may be wider
 
     @classmethod
     def of(cls, tensor: cute.Tensor, batch: Int32, head: Int32, first: Int32, count: Int32) -> "GlobalRows":
         """`tensor` is (row, channel, head, batch)."""
         row_stride, _, head_stride, batch_stride = (Int64(x) * (tensor.element_type.width // 8) for x in tensor.stride)
         offset = Int64(batch) * batch_stride + Int64(head) * head_stride + Int64(first) * row_stride
-        return cls(Int64(tensor.iterator.toint()) + offset, row_stride, Int32(count))
+        return cls(Int64(tensor.iterator.toint()) + offset, row_stride, Int32(count), tensor.shape[1])
 
 
 class Tile:
@@ -231,11 +232,12 @@ class WarpRows(Invariant):
                 )
 
     def _global_vectors(self, rows: GlobalRows) -> Iterator[tuple[Int32, Int64, Boolean]]:
-        """(shared address, global address, whether the row exists)."""
+        """(shared address, global address, whether the vector exists)."""
+        padded = isinstance(rows.columns, int) and rows.columns < self.columns
         address, stride = rows.address, rows.stride * (256 // (self.columns & -self.columns))
         for step, row, offset, shared in self._vectors():
             address = rows.address + Int64(row) * rows.stride + Int64(offset) if step == 0 else address + stride
-            yield shared, address, row < rows.count
+            yield shared, address, (row < rows.count) & (offset < 2 * rows.columns) if padded else row < rows.count
 
     def fill_from(self, first_row: Int32, word: Int32) -> None:
         for _, row, _, address in self._vectors():

@@ -18,12 +18,20 @@ class Box(Protocol):
     def tensor(self) -> cute.Tensor: ...
 
 
+def with_run_time_width(tensor: cute.Tensor) -> cute.Tensor:
+    """CuTe would cut a box down to a width that it knows at compile time."""
+    shape = (tensor.shape[0], Int32(tensor.shape[1]), *tensor.shape[2:])
+    return cute.make_tensor(tensor.iterator, cute.make_layout(shape, stride=tensor.stride))
+
+
 def describe(
     tensor: cute.Tensor, rows: int, columns: int | None = None, operation: cute.atom.CopyOp | None = None
 ) -> Descriptor:
     """On the host, for a matrix or a (row, channel, head, batch) tensor; by default, for loads of whole rows. What
     lies past its edge arrives as zeros, or is not stored."""
     columns = columns or tensor.shape[1]
+    if isinstance(tensor.shape[1], int) and tensor.shape[1] < columns:
+        tensor = with_run_time_width(tensor)
     like = Tile(0, rows, columns, tensor.element_type)
     layout = cute.make_composed_layout(like.swizzle(), 0, like.layout(rows, columns))
     operation = operation or cpasync.CopyBulkTensorTileG2SOp()

@@ -11,7 +11,7 @@ from flashnorm import reference
 from flashnorm.gemm import fused, interface
 from flashnorm.gemm.call import Layer
 from flashnorm.rowwise.op import norm_rope
-from flashnorm.runtime.backend import autocast_dtype, choose_route
+from flashnorm.runtime.backend import autocast_dtype, choose_route, substitute
 from flashnorm.runtime.operator import wants_gradient
 from flashnorm.runtime.plan import note_unfused
 from flashnorm.spec import Norm
@@ -49,10 +49,15 @@ def _pytorch_has(norm: Norm, x: Tensor) -> bool:
     return alike and norm.weight_offset == 0 and (norm.kind == "layer" or norm.bias is None)
 
 
+def _unfused(x: Tensor, norm: Norm) -> Tensor:
+    normalised: Tensor = (substitute.value or reference).normalise(x, norm)
+    return normalised
+
+
 def _by_pytorch(x: Tensor, norm: Norm, reason: str) -> Tensor:
     note_unfused("pytorch", reason)
     if not _pytorch_has(norm, x):
-        return reference.normalise(x, norm)
+        return _unfused(x, norm)
     if norm.kind == "layer":
         return F.layer_norm(x, x.shape[-1:], norm.weight, norm.bias, norm.eps)
     return F.rms_norm(x, x.shape[-1:], norm.weight, norm.eps)
@@ -60,7 +65,7 @@ def _by_pytorch(x: Tensor, norm: Norm, reason: str) -> Tensor:
 
 def normalise(x: Tensor, norm: Norm) -> Tensor:
     if not _is_fused(x, norm, x.shape[-1]):
-        return reference.normalise(x, norm)
+        return _unfused(x, norm)
     return norm_rope(x.reshape(-1, 1, x.shape[-1]), norm, None).view(x.shape)
 
 
@@ -104,7 +109,7 @@ def close_branch(x: Tensor, layer: Layer, residual: Tensor, norm: Norm | None, *
     elif norm is None:
         result = _sum(x, layer, residual)
     elif not norm_first:
-        result = reference.normalise(_sum(x, layer, residual), norm)
+        result = _unfused(_sum(x, layer, residual), norm)
     elif autocast_dtype(x) == torch.float16 and residual.dtype == torch.float32:
         result = _by_pytorch(F.linear(x, layer.weight, layer.bias).float(), norm, _WIDER) + residual
     else:
@@ -118,7 +123,7 @@ def close_and_normalise(x: Tensor, layer: Layer, residual: Tensor, norm: Norm) -
         results = fused.linear_norm(x, layer, residual, norm, "linear_norm", returns_prenorm=True)
         return results.normalised, results.prenorm
     total = _sum(x, layer, residual)
-    return reference.normalise(total, norm), total
+    return _unfused(total, norm), total
 
 
 def join_branches(x: Tensor, closing: Layer, residual: Tensor, norm: Norm, opening: Layer) -> tuple[Tensor, Tensor]:

@@ -9,9 +9,9 @@ from torch import Tensor
 from flashnorm.gemm import op
 from flashnorm.gemm.call import LAYERS, Layer, PostNormCall, PostNormResults, PreNormCall
 from flashnorm.rowwise.kernels.config import MAX_WIDTH
-from flashnorm.rowwise.limits import common_obstacle
+from flashnorm.rowwise.limits import TOO_WIDE_FOR_GPU, WIDEST_ON_OTHER_GPUS, common_obstacle
 from flashnorm.rowwise.op import norm_rope
-from flashnorm.runtime import trust
+from flashnorm.runtime import gpu, trust
 from flashnorm.runtime.plan import note_unfused
 from flashnorm.runtime.schema import NormFields
 from flashnorm.spec import Norm
@@ -21,7 +21,8 @@ def obstacle(x: Tensor, width: int) -> str | None:
     """Why no kernel of ours can take a norm that is `width` wide, or None."""
     if width % 8 != 0 or not 0 < width <= MAX_WIDTH:
         return f"the kernels take norms over a multiple of 8 channels, from 8 to {MAX_WIDTH}"
-    return common_obstacle(x, token_dimensions=1)
+    too_wide = width > WIDEST_ON_OTHER_GPUS and not gpu.fuses(x.get_device())
+    return common_obstacle(x, token_dimensions=1) or (TOO_WIDE_FOR_GPU if too_wide else None)
 
 
 class _Carried(torch.autograd.Function):

@@ -11,7 +11,7 @@ from flashnorm import reference
 from flashnorm.gemm import fused, sharded
 from flashnorm.gemm.call import Layer
 from flashnorm.runtime import checks
-from flashnorm.runtime.backend import autocast_dtype, cast_for_autocast, choose_route, without_autocast
+from flashnorm.runtime.backend import autocast_dtype, cast_for_autocast, choose_route, substitute, without_autocast
 from flashnorm.runtime.sharding import mesh_of
 from flashnorm.spec import Norm, as_bool, require_type
 
@@ -151,7 +151,8 @@ def _norm_linear(x: Tensor, layers: Sequence[Layer], norm: Norm) -> Sequence[Ten
     if choose_route(x, lambda: fused.obstacle(x, x.shape[-1])) == "fused":
         return fused.norm_linear(x, layers, norm)[0]
     with without_autocast(x):
-        return tuple(reference.norm_linear(x, [y.weight for y in layers], [y.bias for y in layers], norm=norm))
+        weights, biases = [y.weight for y in layers], [y.bias for y in layers]
+        return tuple((substitute.value or reference).norm_linear(x, weights, biases, norm=norm))
 
 
 def _linear_norm(
@@ -166,7 +167,7 @@ def _linear_norm(
         )
         return results.normalised if results.out is None else results.out, results.prenorm if return_prenorm else None
     with without_autocast(x):
-        found = reference.linear_norm(
+        found = (substitute.value or reference).linear_norm(
             x, *first, norm=norm, residual=residual, residual_after_norm=late, return_prenorm=return_prenorm
         )
         out, h = found if isinstance(found, tuple) else (found, None)

@@ -21,7 +21,7 @@ from flashnorm.gemm.call import (
 from flashnorm.gemm.heuristics import Wave
 from flashnorm.rowwise import call as rowwise_call
 from flashnorm.rowwise import plan as rowwise
-from flashnorm.runtime import trust
+from flashnorm.runtime import gpu, trust
 from flashnorm.runtime.plan import Route
 from flashnorm.runtime.program import Builder
 from flashnorm.runtime.schema import NormFields
@@ -34,6 +34,8 @@ def _obstacle(
     build: Builder, gate: str, m: int, ns: Sequence[int], ks: Sequence[int], wave: Wave, saved: int
 ) -> str | None:
     """Why the GEMM is not fused, if that would save moving `saved` values. The gate comes last: it may warn."""
+    if not build.gpu.fuses:
+        return gpu.ROWWISE_ONLY
     if m == 0 or any([size == 0 or size % 8 != 0 for size in (*ns, *ks)]):
         return "a size of the layer is 0, or no multiple of 8"
     if wave.ctas == 0:

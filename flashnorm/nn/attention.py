@@ -112,9 +112,13 @@ class FlashNormAttention(torch.nn.Module):
         *,
         q_rope: Rope | None = None,
         k_rope: Rope | None = None,
-    ) -> Tensor:
+        learnable_sink: Tensor | None = None,
+        return_lse: bool = False,
+        seqused_q: Tensor | None = None,
+        seqused_k: Tensor | None = None,
+    ) -> Any:
         """Takes [B, S, H, D] tensors, or packed [T, H, D] ones with all four arguments that describe the packing."""
-        for name, x, heads in (("q", q, self.num_heads), ("k", k, self.num_kv_heads)):
+        for name, x, heads in (("q", q, self.num_heads), ("k", k, self.num_kv_heads), ("v", v, self.num_kv_heads)):
             check_floating(name, x)
             check_shape(name, x, [(*x.shape[:-2], heads, self.head_dim)])
         packing = None
@@ -124,13 +128,16 @@ class FlashNormAttention(torch.nn.Module):
             and max_seqlen_q is not None
             and max_seqlen_k is not None
         ):
-            packing = Packing(cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k)
+            packing = Packing(cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, seqused_q, seqused_k)
         elif any(argument is not None for argument in (cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k)):
             raise ValueError(
                 "cu_seqlens_q, cu_seqlens_k, max_seqlen_q and max_seqlen_k must come together, got only some"
             )
+        elif seqused_q is not None or seqused_k is not None:
+            raise ValueError("seqused_q and seqused_k need a packed batch, got no cu_seqlens_q")
         norms = [None if norm is None else norm() for norm in (self.q_norm, self.k_norm, self.v_norm, self.out_norm)]
-        return attend(q, k, v, self._options(norms, q_rope, k_rope), packing)
+        options = self._options(norms, q_rope, k_rope)._replace(learnable_sink=learnable_sink, return_lse=return_lse)
+        return attend(q, k, v, options, packing)
 
     def extra_repr(self) -> str:
         return f"{self.num_heads}, {self.head_dim}, num_kv_heads={self.num_kv_heads}, activation={self.activation!r}"

@@ -13,6 +13,7 @@ class Call(NamedTuple):
     rope: RopeFields = RopeFields()
     cu_seqlens: MaybeOperand = None
     residual: MaybeOperand = None
+    seqused: MaybeOperand = None
     for_backward: bool = False
 
 

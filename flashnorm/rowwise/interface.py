@@ -5,7 +5,7 @@ from torch import Tensor
 from flashnorm import reference
 from flashnorm.rowwise import limits, op
 from flashnorm.runtime import checks
-from flashnorm.runtime.backend import choose_route
+from flashnorm.runtime.backend import choose_route, substitute
 from flashnorm.runtime.sharding import Shards, mesh_of, own_dimensions, sharded_dimensions
 from flashnorm.spec import Norm, Rope
 
@@ -16,7 +16,7 @@ def norm_rope(x: Tensor, norm: Norm | None = None, rope: Rope | None = None) -> 
     if x.dim() not in (3, 4) or x.shape[-1] == 0 or x.shape[-2] == 0:
         raise ValueError(f"x must have shape [B, S, H, D] or [T, H, D] with H and D at least 1, got {list(x.shape)}")
     checks.check_head_norm("norm", norm, "x", x)
-    checks.check_rope("rope", rope, "x", x)
+    rope = checks.checked_rope("rope", rope, "x", x)
     if (mesh := mesh_of([x], norm, rope)) is None:
         return _norm_rope(x, norm, rope)
     heads, axes = x.dim() - 2, sharded_dimensions(x, mesh)
@@ -29,6 +29,7 @@ def norm_rope(x: Tensor, norm: Norm | None = None, rope: Rope | None = None) -> 
 
 
 def _norm_rope(x: Tensor, norm: Norm | None, rope: Rope | None) -> Tensor:
-    if choose_route(x, lambda: limits.common_obstacle(x) or limits.width_obstacle(x, norm, rope)) != "fused":
-        return reference.norm_rope(x, norm, rope)
+    if choose_route(x, lambda: limits.obstacle(x, norm, rope)) != "fused":
+        unfused: Tensor = (substitute.value or reference).norm_rope(x, norm, rope)
+        return unfused
     return x if norm is None and rope is None else op.norm_rope(x, norm, rope)

@@ -12,10 +12,17 @@ from flashnorm.runtime import gpu, trust
 from flashnorm.runtime.backend import known, runs_while_tracing
 from flashnorm.spec import Norm, Rope
 
+# A CTA keeps a weight and a bias for each of its threads' values, and some GPUs have only 99 KiB of shared memory.
+_MOST_VALUES_ON_OTHER_GPUS, WIDEST_ON_OTHER_GPUS = 12288, 8192
+TOO_WIDE_FOR_GPU = f"on this GPU, a norm takes up to {WIDEST_ON_OTHER_GPUS} channels"
+
 
 @runs_while_tracing
-def _fits(spanned_heads: int, head_dim: int, half: int, interleaved: bool) -> bool:
-    return Layout.of(spanned_heads, head_dim, half, interleaved) is not None
+def _layout_obstacle(index: int, spanned_heads: int, head_dim: int, half: int, interleaved: bool) -> str | None:
+    if (layout := Layout.of(spanned_heads, head_dim, half, interleaved)) is None:
+        return "a norm or rotation takes up to 16384 channels, and across heads up to 1024 in each"
+    values = layout.threads * layout.units * 2 * layout.vector
+    return TOO_WIDE_FOR_GPU if values > _MOST_VALUES_ON_OTHER_GPUS and not gpu.describe(index).fuses else None
 
 
 def common_obstacle(x: Tensor, token_dimensions: int = 2) -> str | None:
@@ -29,12 +36,14 @@ def common_obstacle(x: Tensor, token_dimensions: int = 2) -> str | None:
     return TOO_MANY_TOKENS if too_many else None
 
 
-def width_obstacle(x: Tensor, norm: Norm | None, rope: Rope | None) -> str | None:
+def width_obstacle(index: int, heads: int, head_dim: int, norm: Norm | None, rope: Rope | None) -> str | None:
     """For a row-wise pass."""
-    if x.shape[-1] % 8 != 0:
+    if head_dim % 8 != 0:
         return "the norm kernels take head sizes that are multiples of 8"
-    spanned = operator.index(x.shape[-2]) if norm is not None and norm.across_heads else 1
+    spanned = operator.index(heads) if norm is not None and norm.across_heads else 1
     half = 0 if rope is None else operator.index(rope.cos.shape[-1])
-    if not _fits(spanned, operator.index(x.shape[-1]), half, rope is not None and rope.interleaved):
-        return "a norm or rotation takes up to 16384 channels, and across heads up to 1024 in each"
-    return None
+    return _layout_obstacle(index, spanned, operator.index(head_dim), half, rope is not None and rope.interleaved)
+
+
+def obstacle(x: Tensor, norm: Norm | None, rope: Rope | None) -> str | None:
+    return common_obstacle(x) or width_obstacle(x.get_device(), x.shape[-2], x.shape[-1], norm, rope)

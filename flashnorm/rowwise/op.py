@@ -26,11 +26,11 @@ def _gradients(restore: autograd.Restore, upstream: Results, wanted: Collection[
     call, _ = restore()
     gradients: dict[str, Tensor] = backward(BackwardCall(upstream.out, call))._asdict()
     if "residual" in wanted:
-        gradients["residual"] = reference.owned_rows(upstream.out, call.cu_seqlens)
+        gradients["residual"] = reference.owned_rows(upstream.out, call.cu_seqlens, call.seqused)
     return gradients
 
 
-_KEPT = autograd.Kept(("x", "norm_weight", "norm_bias", "rope_cos", "rope_sin", "cu_seqlens"))
+_KEPT = autograd.Kept(("x", "norm_weight", "norm_bias", "rope_cos", "rope_sin", "cu_seqlens", "seqused"))
 
 forward = Operator(
     "norm_rope",
@@ -45,7 +45,12 @@ forward = Operator(
 
 
 def norm_rope(
-    x: Tensor, norm: Norm | None, rope: Rope | None, cu_seqlens: Tensor | None = None, residual: Tensor | None = None
+    x: Tensor,
+    norm: Norm | None,
+    rope: Rope | None,
+    cu_seqlens: Tensor | None = None,
+    seqused: Tensor | None = None,
+    residual: Tensor | None = None,
 ) -> Tensor:
-    out: Tensor = forward(Call(x, NormFields.of(norm), RopeFields.of(rope, norm), cu_seqlens, residual)).out
+    out: Tensor = forward(Call(x, NormFields.of(norm), RopeFields.of(rope, norm), cu_seqlens, residual, seqused)).out
     return out

@@ -48,6 +48,7 @@ def settings_of(build: Builder, call: Call, threads: int | None = None, statisti
     filling = threads * build.gpu.sms // (call.x.shape[-2] * config_of(call, False).layout.lanes)
     return Settings(
         build.vector(call.cu_seqlens),
+        build.vector(call.seqused) if call.seqused and call.seqused.numel() else None,
         build.vector(call.norm.weight),
         build.vector(call.norm.bias),
         tables_of(build, call.rope),

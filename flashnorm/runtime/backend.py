@@ -25,13 +25,13 @@ class Switch:
     It has one value for the process, not the thread: autograd's threads must take the same route when they recompute.
     """
 
-    def __init__(self, default: str) -> None:
+    def __init__(self, default: Any) -> None:
         self.value = default
-        self._open: dict[object, str] = {None: default}
+        self._open: dict[object, Any] = {None: default}
         self._lock = threading.Lock()
 
     @contextlib.contextmanager
-    def set_to(self, value: str) -> Iterator[None]:
+    def set_to(self, value: Any) -> Iterator[None]:
         block = object()
         with self._lock:
             self.value = self._open[block] = value
@@ -44,6 +44,8 @@ class Switch:
 
 
 _backend = Switch("auto")
+# `compare` puts a peer here, under backend("reference"). It has the reference's functions, and runs in their place.
+substitute = Switch(None)
 _warned: set[str] = set()
 
 
@@ -63,7 +65,8 @@ def backend(name: str) -> contextlib.AbstractContextManager[None]:
 
 
 def current_backend() -> str:
-    return _backend.value
+    name: str = _backend.value
+    return name
 
 
 def runs_while_tracing(function: _Function) -> _Function:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from flashnorm.runtime.sharding import with_whole_tensors
 from flashnorm.spec import Norm, Rope, require_type
 
 FLOAT_DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
@@ -73,10 +74,33 @@ def check_has_no_heads(norm: Norm) -> None:
         raise ValueError("norm.across_heads must be False in a linear layer, which has no heads, got True")
 
 
-def check_rope(name: str, rope: Rope | None, x_name: str, x: Tensor) -> None:
-    """For `x` of shape [B, S, H, D] or [T, H, D]."""
-    if rope is None:
+def _check_positions(name: str, rope: Rope, x_name: str, x: Tensor) -> None:
+    positions, tokens, cos = rope.positions, x.shape[-3], rope.cos
+    batches = [1, x.shape[0]] if x.dim() == 4 and not isinstance(positions, Tensor) else [1]
+    rows = cos.shape[-2] if cos.dim() > 1 else 0
+    check_shape(f"{name}.cos", cos, [(rows, cos.shape[-1]), *[(batch, rows, cos.shape[-1]) for batch in batches]])
+    if not isinstance(positions, Tensor):
+        if positions is not None and positions + tokens > rows:
+            room = f"leave {x_name}'s {tokens} tokens within the table's {rows} rows"
+            raise ValueError(f"{name}.positions must {room}, got {positions}")
         return
+    check_device(f"{name}.positions", positions, x_name, x)
+    check_shape(f"{name}.positions", positions, [(tokens,), (1, tokens), *[(x.shape[0], tokens)] * (x.dim() == 4)])
+    if (rows == 0 and positions.numel() > 0) or (
+        is_readable(positions) and ((positions < 0) | (positions >= rows)).any()
+    ):
+        raise ValueError(f"{name}.positions must be at least 0 and under the table's {rows} rows")
+
+
+def is_readable(x: Tensor) -> bool:
+    """On a GPU, reading the values would cost a sync; a traced tensor has none."""
+    return x.is_cpu and not torch.compiler.is_compiling() and type(x) is Tensor and torch._C._has_storage(x)
+
+
+def checked_rope(name: str, rope: Rope | None, x_name: str, x: Tensor) -> Rope | None:
+    """For `x` of shape [B, S, H, D] or [T, H, D]. The result has a row for each token."""
+    if rope is None:
+        return None
     require_type(name, rope, Rope, "a flashnorm.Rope or None")
     check_companion(f"{name}.cos", rope.cos, x_name, x, or_fp32=True)
     check_companion(f"{name}.sin", rope.sin, x_name, x, or_fp32=True)
@@ -84,5 +108,10 @@ def check_rope(name: str, rope: Rope | None, x_name: str, x: Tensor) -> None:
     if not 0 < 2 * half <= x.shape[-1]:
         expected = f"1 to {x.shape[-1] // 2} columns, one for each pair of {x_name}'s channels that turns"
         raise ValueError(f"{name}.cos must have {expected}, got shape {list(rope.cos.shape)}")
-    shapes = [(x.shape[-3], half)] + ([(x.shape[0], x.shape[1], half)] if x.dim() == 4 else [])
-    check_shape(f"{name}.cos", rope.cos, shapes)
+    if rope.positions is None:
+        own = (x.shape[-3], half)
+        check_shape(f"{name}.cos", rope.cos, [own, (1, *own), *[(x.shape[0], *own)] * (x.dim() == 4)])
+    else:
+        _check_positions(name, rope, x_name, x)
+        rope = with_whole_tensors(rope)
+    return rope.for_tokens(x.shape[-3])

@@ -10,6 +10,13 @@ import torch
 from flashnorm.runtime.backend import runs_while_tracing
 
 ARCHITECTURES = {(9, 0): "sm_90a", (10, 0): "sm_100a", (10, 3): "sm_103a"}
+ARCHITECTURES |= {
+    (8, 0): "sm_80",
+    (8, 6): "sm_86",
+    (8, 9): "sm_89",
+    (12, 0): "sm_120",
+}  # for the row-wise kernels alone
+ROWWISE_ONLY = "the attention and GEMM kernels need a Hopper GPU, or a B200 or B300"
 _EMPTY_KERNEL = b".version 8.0\n.target sm_90\n.address_size 64\n.visible .entry empty() { ret; }\n\0"
 
 
@@ -22,8 +29,14 @@ class Gpu(NamedTuple):
 
     @property
     def generation(self) -> str:
-        """The ending of its kernels' files."""
-        return "sm100" if self.architecture.startswith("sm_10") else "sm90"
+        """The ending of its attention and GEMM kernels' files, or "other"."""
+        return (
+            "sm100" if self.architecture.startswith("sm_10") else "sm90" if self.architecture == "sm_90a" else "other"
+        )
+
+    @property
+    def fuses(self) -> bool:
+        return self.generation != "other"
 
     @property
     def model(self) -> str:
@@ -45,9 +58,8 @@ def describe(index: int) -> Gpu:
     card = torch.cuda.get_device_properties(index)
     architecture, obstacle = ARCHITECTURES.get((card.major, card.minor), ""), _installation_obstacle()
     if not architecture and torch.version.hip is None:
-        obstacle = (
-            f"the kernels need compute capability 9.0, 10.0 or 10.3, and {card.name} is {card.major}.{card.minor}"
-        )
+        known = ", ".join(f"{major}.{minor}" for major, minor in sorted(ARCHITECTURES))
+        obstacle = f"the kernels need compute capability {known}, and {card.name} is {card.major}.{card.minor}"
     return Gpu(index, card.name, architecture, card.multi_processor_count, obstacle)
 
 
@@ -61,9 +73,16 @@ def unsupported(index: int) -> str | None:
     return describe(index).obstacle
 
 
-def missing() -> str | None:
-    """Why the first GPU, which may not exist, cannot run the kernels."""
-    return unsupported(0) if torch.cuda.is_available() else "PyTorch sees no CUDA GPU"
+@runs_while_tracing
+def fuses(index: int) -> bool:
+    return describe(index).fuses
+
+
+def missing(*, fused: bool = True) -> str | None:
+    """Why the first GPU, which may not exist, cannot run all kernels, or without `fused` the row-wise ones."""
+    if not torch.cuda.is_available():
+        return "PyTorch sees no CUDA GPU"
+    return unsupported(0) or (ROWWISE_ONLY if fused and not fuses(0) else None)
 
 
 def current_stream(index: int) -> int:

@@ -30,6 +30,13 @@ def mesh_of(tensors: Iterable[Tensor | None], *steps: Norm | Rope | None) -> Any
     return None
 
 
+def with_whole_tensors(rope: Rope) -> Rope:
+    """A position may pick any row of the tables."""
+    fields: list[Any] = [rope.cos, rope.sin, rope.positions]
+    cos, sin, positions = [x.full_tensor() if hasattr(x, "device_mesh") else x for x in fields]
+    return Rope(cos, sin, rope.interleaved, rope.before_norm, positions)
+
+
 def distributed(x: Any, mesh: Any) -> Any:
     from torch.distributed.tensor import DTensor, Replicate  # noqa: PLC0415
 

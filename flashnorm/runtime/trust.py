@@ -41,7 +41,7 @@ def _read(path: Path) -> dict[str, str]:
 
 
 @functools.cache
-def _recorded(index: int) -> dict[str, str]:
+def recorded(index: int) -> dict[str, str]:
     return _read(record_path(index))
 
 
@@ -53,13 +53,13 @@ def record(index: int, outcomes: Mapping[str, str]) -> Path:
         draft = Path(scratch) / path.name
         draft.write_text(json.dumps({**_read(path), **outcomes}, indent=1) + "\n")
         draft.replace(path)
-    _recorded.cache_clear()
+    recorded.cache_clear()
     return path
 
 
 @runs_while_tracing
 def _is_verified(index: int, kernels: str) -> bool:
-    outcome = _recorded(index).get(kernels)
+    outcome = recorded(index).get(kernels)
     if kernels == ROWWISE:
         return outcome != FAILED
     if outcome is None:
@@ -94,6 +94,10 @@ def gate(index: int, kernels: str) -> str:
 
 def is_open(index: int, gate: str) -> bool:
     return gate in (OPEN, ALWAYS) or (gate != NEVER and _is_verified(index, gate))
+
+
+def allows_all(index: int) -> bool:
+    return gate(index, "any") in (OPEN, ALWAYS)
 
 
 def allows(index: int, kernels: str) -> bool:

@@ -1,1 +1,1 @@
-"""The accuracy rule, and the self-check that applies it to every kernel on the GPU at hand."""
+"""The accuracy rule, and the tools built on it: `check`, `compare`, and the commands."""

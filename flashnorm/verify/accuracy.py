@@ -20,6 +20,9 @@ class Error(NamedTuple):
     def of(cls, result: Tensor, exact: Tensor) -> "Error":
         if exact.numel() == 0:
             return cls(0.0, 0.0)
+        # An LSE is -inf where there is no key.
+        agree = exact.isinf() & (result == exact)
+        result, exact = (torch.atleast_1d(x.masked_fill(agree, 0)) for x in (result, exact))
         misses, lengths = (result.double() - exact).norm(dim=-1), exact.norm(dim=-1)
         # A result that is exactly 0 leaves nothing to be relative to, so its error counts as it is.
         typical = float(lengths.square().mean().sqrt()) or 1.0
@@ -56,7 +59,7 @@ def poisoned_allocations() -> Iterator[None]:
 
 def judge(problem: Runnable, tensors: Tensors, *runs: Tensors) -> list[Verdict]:
     plain = problem.run(reference, tensors)
-    exact = problem.run(reference, {name: x.double() for name, x in tensors.items()})
+    exact = problem.run(reference, {name: x.double() if x.is_floating_point() else x for name, x in tensors.items()})
     verdicts = []
     for name, result in (item for results in runs for item in results.items()):
         if (result.shape, result.dtype) != (plain[name].shape, plain[name].dtype):

@@ -2,7 +2,7 @@
 
 import torch
 
-from flashnorm.attention.kernels.streaming.config import HEAD_DIMS
+from flashnorm.attention.kernels.streaming.config import LARGEST_HEAD, tile_widths
 from flashnorm.attention.plan import is_resident
 from flashnorm.runtime import trust
 from flashnorm.verify.linear_problems import BranchesProblem, LinearProblem
@@ -64,6 +64,22 @@ CHECKS = {
     "long-d256": qk_norm(4, 600, 600, head_dim=256, group=2, options={"causal": True}),
     "long-pffn": pffn(4, _QUERIES, _LONG_KEYS, affine=True),
     "pooling": Problem(4, 128, 100, 3000, norms=everywhere(_WEIGHTED_RMS)),
+    "sinks-lse-seqused": qk_norm(
+        4,
+        _QUERIES,
+        _LONG_KEYS,
+        head_dim=64,
+        group=2,
+        sinks=True,
+        unused=(7, 30),
+        options={"causal": True, "return_lse": True},
+    ),
+    "d72-layernorm": Problem(
+        3, 72, 300, 280, norms=everywhere(_AFFINE_LAYER), ropes={"q": RandomRope(32, picked=True)}
+    ),
+    "d32-gdpa": Problem(4, 32, _QUERIES, _LONG_KEYS, norms=everywhere(_WEIGHTED_RMS), options={"activation": "silu"}),
+    "d192-values-128": qk_norm(4, 500, 500, head_dim=192, value_dim=128, options={"causal": True}),
+    "split-keys": qk_norm(8, 1, 9000, group=4, sinks=True, options={"causal": True, "return_lse": True}),
     "norm-rope": NormRopeProblem(8, 128, 1000, 0, norms={"q": _WEIGHTED_RMS}, ropes={"q": RandomRope()}),
 }
 # With enough rows that a whole Hopper GPU takes the fused kernels
@@ -101,9 +117,13 @@ def kernels_of(problem: Runnable) -> str:
     if isinstance(problem, NormRopeProblem):
         return trust.ROWWISE
     keys = problem.keys if isinstance(problem.keys, int) else max(problem.keys)
-    return trust.attention_kernels(is_resident(keys, problem.head_dim), problem.head_dim)
+    is_short = is_resident(keys, problem.head_dim) and not problem.only_streams
+    return trust.attention_kernels(is_short, tile_widths(*problem.head_sizes, "sm100")[0])
 
 
 def checks_for(generation: str) -> list[str]:
-    sizes = HEAD_DIMS[generation]
-    return [name for name, problem in ALL_CHECKS.items() if getattr(problem, "head_dim", sizes[0]) in sizes]
+    def has_kernel(problem: Runnable) -> bool:
+        is_attention = isinstance(problem, Problem) and not isinstance(problem, NormRopeProblem)
+        return not is_attention or max(problem.head_sizes) <= LARGEST_HEAD.get(generation, 0)  # type: ignore[attr-defined]
+
+    return [name for name, problem in ALL_CHECKS.items() if has_kernel(problem)]

@@ -13,6 +13,8 @@ from flashnorm.spec import Norm, Rope
 
 Tensors = dict[str, Tensor]
 
+_TABLE_ROWS = 1000
+
 
 class Runnable(Protocol):
     def tensors(self, device: str, seed: int = 0) -> Tensors: ...
@@ -37,10 +39,11 @@ class RandomRope(NamedTuple):
     before_norm: bool = False
     batched: bool = False  # [B, S, R/2] tables, for a dense batch
     fp32: bool = True
+    picked: bool = False  # by positions, from a longer table
 
 
 def is_differentiable(name: str) -> bool:
-    return not name.endswith(("upstream", "_cos", "_sin"))
+    return not name.endswith(("upstream", "_cos", "_sin", "_positions"))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,10 +61,21 @@ class Problem:
     norms: Mapping[str, RandomNorm] = dataclasses.field(default_factory=dict)  # "q", "k", "v" or "out"
     ropes: Mapping[str, RandomRope] = dataclasses.field(default_factory=dict)  # "q" or "k"
     options: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    value_dim: int | None = None  # if it is not `head_dim`
+    sinks: bool = False
+    unused: tuple[int | None, int | None] = (None, None)  # rows at the end of each packed sequence, on either side
 
-    def _shape(self, lengths: int | tuple[int, ...], heads: int) -> tuple[int, ...]:
-        rows = (self.batch, lengths) if isinstance(lengths, int) else (sum(lengths) + self.tail,)
-        return (*rows, heads, self.head_dim)
+    @property
+    def head_sizes(self) -> tuple[int, int]:
+        return self.head_dim, self.value_dim or self.head_dim
+
+    @property
+    def only_streams(self) -> bool:
+        has_options = self.sinks or self.options.get("return_lse") or self.unused != (None, None)
+        return bool(has_options or self.value_dim not in (None, self.head_dim))
+
+    def _rows(self, lengths: int | tuple[int, ...]) -> tuple[int, ...]:
+        return (self.batch, lengths) if isinstance(lengths, int) else (sum(lengths) + self.tail,)
 
     def tensors(self, device: str, seed: int = 0) -> Tensors:
         """q, k, v, the norms' parameters, the rotations' tables, and the upstream gradient."""
@@ -71,18 +85,20 @@ class Problem:
             return (mean + deviation * torch.randn(shape, generator=generator, device=device)).to(dtype)
 
         key_heads = self.heads // self.group
-        query_shape, key_shape = self._shape(self.queries, self.heads), self._shape(self.keys, key_heads)
+        queries, keys, value_dim = self._rows(self.queries), self._rows(self.keys), self.head_sizes[1]
         # Scores of order 1 keep softmax soft, and the activations off their straight stretches.
         key_size = min(1.0, 1 / (abs(self.options.get("softmax_scale") or 1e-9) * self.head_dim**0.5))
         tensors = {
-            "q": normal(query_shape, 0.25, 1.5),
-            "k": normal(key_shape, 0.1 * key_size, key_size),
-            "v": normal(key_shape, -0.1, 0.7),
-            "upstream": normal(query_shape, 0.0, 1.0),
+            "q": normal((*queries, self.heads, self.head_dim), 0.25, 1.5),
+            "k": normal((*keys, key_heads, self.head_dim), 0.1 * key_size, key_size),
+            "v": normal((*keys, key_heads, value_dim), -0.1, 0.7),
+            "upstream": normal((*queries, self.heads, value_dim), 0.0, 1.0),
         }
         for place, norm in self.norms.items():
             heads = key_heads if place in ("k", "v") else self.heads
-            shape = parameter_shapes(heads, self.head_dim, norm.across_heads)[norm.shape_with_heads]
+            shape = parameter_shapes(heads, self.head_sizes[place in ("v", "out")], norm.across_heads)[
+                norm.shape_with_heads
+            ]
             dtype = torch.float32 if norm.fp32 else self.dtype
             if norm.weight:
                 tensors[f"{place}_weight"] = normal(shape, 1 - norm.weight_offset, 0.3, dtype)
@@ -90,9 +106,16 @@ class Problem:
                 tensors[f"{place}_bias"] = normal(shape, 0.0, 0.3, dtype)
         for place, rope in self.ropes.items():
             rows = tensors[place].shape[0 if rope.batched else -3 : -2]
+            if rope.picked:
+                tensors[f"{place}_positions"] = torch.randint(_TABLE_ROWS, rows, generator=generator, device=device)
+                rows = torch.Size([_TABLE_ROWS])
             angles = normal((*rows, (rope.channels or self.head_dim) // 2), 0.0, 2.0, torch.float32)
             for name, table in (("cos", angles.cos()), ("sin", angles.sin())):
                 tensors[f"{place}_{name}"] = table.to(torch.float32 if rope.fp32 else self.dtype)
+        if self.sinks:
+            tensors["sinks"] = normal((self.heads,), 2.0, 2.0, torch.float32)
+        if self.options.get("return_lse"):
+            tensors["lse_upstream"] = normal((*queries[:-1], self.heads, queries[-1]), 0.0, 1.0, torch.float32)
         return tensors
 
     def packing(self, device: torch.device | str) -> tuple[Any, ...]:
@@ -113,24 +136,36 @@ class Problem:
             steps[f"{place}_norm"] = Norm(norm.kind, *parameters, norm.eps, norm.weight_offset, norm.across_heads)
         for place, rope in self.ropes.items():
             tables = tensors[f"{place}_cos"], tensors[f"{place}_sin"]
-            steps[f"{place}_rope"] = Rope(*tables, rope.interleaved, rope.before_norm)
+            steps[f"{place}_rope"] = Rope(
+                *tables, rope.interleaved, rope.before_norm, tensors.get(f"{place}_positions")
+            )
         return steps
 
-    def call(self, library: Any, tensors: Tensors, packing: tuple[Any, ...] | None = None) -> Tensor:
+    def keywords(self, tensors: Tensors) -> dict[str, Any]:
+        keywords = (
+            self.steps(tensors) | dict(self.options) | ({"learnable_sink": tensors["sinks"]} if self.sinks else {})
+        )
+        for side, lengths, unused in zip("qk", (self.queries, self.keys), self.unused, strict=True):
+            if unused is not None and isinstance(lengths, tuple):
+                used = [max(length - unused, 0) for length in lengths]
+                keywords[f"seqused_{side}"] = torch.tensor(used, dtype=torch.int32, device=tensors["q"].device)
+        return keywords
+
+    def call(self, library: Any, tensors: Tensors, packing: tuple[Any, ...] | None = None) -> Any:
         """`library` is flashnorm or its reference."""
         packing = self.packing(tensors["q"].device) if packing is None else packing
         function = library.flashnorm_attn_varlen_func if packing else library.flashnorm_attn_func
-        out: Tensor = function(
-            tensors["q"], tensors["k"], tensors["v"], *packing, **self.steps(tensors), **self.options
-        )
-        return out
+        return function(tensors["q"], tensors["k"], tensors["v"], *packing, **self.keywords(tensors))
 
     def run(self, library: Any, tensors: Tensors, packing: tuple[Any, ...] | None = None) -> Tensors:
         """The output and every gradient."""
         leaves = {name: x.detach().requires_grad_() for name, x in tensors.items() if is_differentiable(name)}
-        out = self.call(library, tensors | leaves, packing)
-        gradients = torch.autograd.grad(out, list(leaves.values()), tensors["upstream"])
-        return {"out": out.detach()} | {f"d{name}": gradient for name, gradient in zip(leaves, gradients, strict=True)}
+        found = self.call(library, tensors | leaves, packing)
+        results = dict(zip(("out", "lse"), found, strict=True)) if isinstance(found, tuple) else {"out": found}
+        upstreams = [tensors[name] for name in ("upstream", "lse_upstream")[: len(results)]]
+        gradients = torch.autograd.grad(list(results.values()), list(leaves.values()), upstreams)
+        detached = {name: x.detach() for name, x in results.items()}
+        return detached | {f"d{name}": gradient for name, gradient in zip(leaves, gradients, strict=True)}
 
 
 class NormRopeProblem(Problem):

@@ -96,7 +96,7 @@ def _judge_kernels(passed: dict[str, bool], every_check: list[str], time_limit: 
 
 def verify(names: list[str] | None, time_limit: float, verbose: bool) -> int:
     """The exit status: 0 if all went well, 1 if something failed, 2 if there is nothing to check on this machine."""
-    if (obstacle := gpu.missing()) is not None:
+    if (obstacle := gpu.missing(fused=False)) is not None:
         print(f"Nothing to verify: {obstacle}. Calls still work here, without the kernels.", file=sys.stderr)
         return 2
     every_check = checks_for(gpu.generation(0))

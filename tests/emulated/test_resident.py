@@ -28,10 +28,15 @@ ROPE = replace(
 @each({"pffn": PFFN, "softmax": with_options(SOFTMAX, window_size=(90, 10)), "rope": ROPE})
 def test_the_rule_holds_with_the_same_bits_in_any_order(problem):
     results, launched = run_emulated(problem, Settings(0, sms=2))
-    assert set(launched) == RESIDENT
+    assert set(launched) == RESIDENT | ({"AddContinuations"} if problem is PFFN else set())
     assert_passed(accuracy.judge(problem, problem.tensors("cpu"), results))
     for seed in (1, 2):
         assert_identical(run_emulated(problem, Settings(seed, sms=2))[0], results)
+
+
+def test_a_long_sequence_is_cut_between_shares():
+    problem = Problem(2, 64, (3, 700, 0, 140), (9, 200, 20, 128), group=2, tail=3, options={"window_size": (600, 9)})
+    assert_passed(emulated_verdicts(problem, Settings(1, sms=5)))
 
 
 def test_nan_in_one_sequence_and_in_the_tail_reaches_no_other():

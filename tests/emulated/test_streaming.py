@@ -13,7 +13,18 @@ from flashnorm.verify.problems import Problem, RandomNorm, everywhere, qk_norm
 from tests.emulated.common import emulated_verdicts, run_emulated
 from tests.emulator.launches import emulated_gpu
 from tests.emulator.machine import Settings
-from tests.problems import AFFINE_LAYER, RESIDUALS, assert_identical, assert_passed, each, random_problem, with_options
+from tests.problems import (
+    AFFINE_LAYER,
+    OPTIONS,
+    RESIDUALS,
+    SPLIT_KEYS,
+    assert_identical,
+    assert_passed,
+    each,
+    random_problem,
+    random_problem_of_any_size,
+    with_options,
+)
 
 pytestmark = [pytest.mark.emulated, pytest.mark.usefixtures("architecture")]
 
@@ -43,6 +54,20 @@ def test_the_rule_holds_and_the_deterministic_mode_gives_the_same_bits_in_any_or
     with emulated_gpu(Settings(2, sms=3)):
         unordered = problem.run(flashnorm, tensors)
     assert_passed(accuracy.judge(problem, tensors, results, unordered))
+
+
+IN_EVERY_RUN = {"sm_90a": ("sinks-lse-seqused", "72", "192-128", "packed"), "sm_100a": ("sinks-lse-seqused", "48-8")}
+
+
+@pytest.mark.parametrize("name", [*OPTIONS, *SPLIT_KEYS])
+def test_head_sizes_and_options(name, architecture, request):
+    if name not in IN_EVERY_RUN[architecture] and not request.config.getoption("--sweep"):
+        pytest.skip("runs in the sweep")
+    problem = (OPTIONS | SPLIT_KEYS)[name]
+    tensors = problem.tensors("cpu")
+    results, launched = run_emulated(problem, Settings(1, sms=12 if name in SPLIT_KEYS else 2), tensors)
+    assert ("CombineSplits" in launched) == (name in SPLIT_KEYS)
+    assert_passed(accuracy.judge(problem, tensors, results))
 
 
 def test_the_last_wave_splits_its_queries(monkeypatch, architecture):
@@ -103,3 +128,14 @@ def test_random_options_and_shapes(seed, architecture):
         problem = with_options(problem, activation="silu")
     window = (draw.choice([None, None, 60]), draw.choice([None, None, 0, 20]))
     assert_passed(emulated_verdicts(with_options(problem, window_size=window), Settings(seed, sms=3)))
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("seed", range(12))
+def test_random_head_sizes(seed, architecture):
+    problem = random_problem_of_any_size(seed, 256 if architecture == "sm_90a" else 128)
+    queries, keys = ((150, 30), (270, 25)) if problem.queries == () else (150, 270)
+    if problem.options["activation"] in ("relu", "leaky_relu", "hardswish"):
+        problem = with_options(problem, activation="silu")
+    problem = replace(problem, heads=min(problem.heads, max(problem.group, 2)), batch=1, queries=queries, keys=keys)
+    assert_passed(emulated_verdicts(problem, Settings(seed, sms=3)))

@@ -15,7 +15,7 @@ from flashnorm.runtime import program
 from flashnorm.verify.linear_problems import BranchesProblem
 from flashnorm.verify.problems import Problem, everywhere, qk_norm
 from tests.linear_problems import LINEAR_FAMILIES, RMS, routed
-from tests.problems import FAMILIES
+from tests.problems import FAMILIES, OPTIONS, SPLIT_KEYS
 
 
 def on_cpu(product):
@@ -40,6 +40,8 @@ CAUSAL, LONG = {"causal": True}, ((200, 1, 300), (300, 0, 280))
 PROBLEMS = (
     FAMILIES
     | LINEAR_FAMILIES
+    | OPTIONS
+    | {f"split-{name}": problem for name, problem in SPLIT_KEYS.items()}
     | {
         "streaming-64-dense": qk_norm(2, 300, 300, head_dim=64, batch=1, group=2, options=CAUSAL),
         "streaming-64-packed": Problem(2, 64, *LONG, norms=everywhere(RMS)),
@@ -63,8 +65,9 @@ def run_kernels(family):
 def run_with_nonsense_boundaries(family):
     problem = PROBLEMS[family]
     cu_seqlens = torch.tensor([9, -5, 2**31 - 1, 200, 10**6, 0], dtype=torch.int32, device="cuda")
+    cu_seqlens, keys = cu_seqlens[: len(problem.queries) + 1], 3000 if "split" in family else 128
     with flashnorm.backend("fused"):
-        problem.run(flashnorm, problem.tensors("cuda"), (cu_seqlens, cu_seqlens, 300, 128))
+        problem.run(flashnorm, problem.tensors("cuda"), (cu_seqlens, cu_seqlens, 300, keys))
     torch.cuda.synchronize()
 
 
@@ -74,6 +77,8 @@ GROUPS = {
     "streaming": ["streaming-packed", "streaming-gdpa-dense"],
     "streaming-64": ["streaming-64-dense", "streaming-64-packed"],
     "streaming-128": ["streaming-128-dense", "streaming-128-packed"],
+    "options": ["sinks-lse-seqused", "split-one-query", "split-packed"],
+    "head-sizes": ["72", "24-gdpa", "192-128", "40-104"],
     "linear": list(LINEAR_FAMILIES),
     "branches": ["branches"],
 }

@@ -10,7 +10,6 @@ import torch
 import flashnorm
 from flashnorm.attention import streaming_grid as plan
 from flashnorm.attention.kernels.resident.config import MAX_KEYS
-from flashnorm.attention.kernels.streaming.config import HEAD_DIMS
 from flashnorm.runtime.plan import recording
 from flashnorm.verify import accuracy
 from flashnorm.verify.problems import Problem, RandomNorm, RandomRope, everywhere, qk_norm
@@ -26,7 +25,7 @@ def assert_as_close_as_the_plain_chain(problem, tensors, results, others):
         assert accuracy.Error.of(result, others[name].double()).whole <= 2 * plain[name] + 1e-4, name
 
 
-@pytest.mark.parametrize("head_dim", HEAD_DIMS["sm90"])
+@pytest.mark.parametrize("head_dim", [64, 96, 128, 256])
 @pytest.mark.parametrize("lengths", [(1000, 1100), (QUERIES, KEYS)], ids=["dense", "packed"])
 def test_every_head_size_and_mask(head_dim, lengths):
     problem = qk_norm(4, *lengths, head_dim=head_dim, group=2, tail=3)
@@ -34,7 +33,7 @@ def test_every_head_size_and_mask(head_dim, lengths):
         assert_rule(with_options(problem, **mask))
 
 
-@pytest.mark.parametrize("head_dim", HEAD_DIMS["sm90"])
+@pytest.mark.parametrize("head_dim", [64, 96, 128, 256])
 @pytest.mark.parametrize("on_load", [False, True])
 def test_keys_on_load_and_in_a_pass_of_their_own(head_dim, on_load, monkeypatch):
     monkeypatch.setattr(plan, "normalises_on_load", lambda *_: on_load)
@@ -48,7 +47,7 @@ def test_every_way_to_share_out_a_group(batch, heads, group):
     assert_rule(qk_norm(heads, 640, 640, batch=batch, group=group, options={"causal": True}))
 
 
-@pytest.mark.parametrize("head_dim", HEAD_DIMS["sm90"])
+@pytest.mark.parametrize("head_dim", [64, 96, 128, 256])
 @pytest.mark.parametrize("heads", [2, 36])
 def test_a_last_wave_whose_queries_are_split(head_dim, heads):
     assert_rule(qk_norm(heads, 3000, 500, batch=1, head_dim=head_dim))

@@ -2,7 +2,8 @@
 
 import math
 
-from cutlass import Float32, Int32, Int64, cute
+import cutlass
+from cutlass import Boolean, Float32, Int32, Int64, cute
 
 from flashnorm.attention.kernels.config import OUT, AttentionConfig, Q, Settings
 from flashnorm.device import ptx
@@ -10,7 +11,7 @@ from flashnorm.device.affine import StagedChannels
 from flashnorm.device.control import Invariant
 from flashnorm.device.fragments import quad_total
 from flashnorm.device.jagged import Sequences
-from flashnorm.device.norm import RowNorm
+from flashnorm.device.norm import PaddedNorm, RowNorm
 from flashnorm.device.rope import TileRotation
 from flashnorm.device.tiles import FRAGMENT_COLUMNS, WarpRows, lane_index
 from flashnorm.device.transform import Transform
@@ -20,9 +21,18 @@ def sequences_of(settings: Settings, queries: cute.Tensor) -> tuple[Sequences, S
     """The query side and the key side. `queries` is (row, channel, head, batch)."""
     count = Int32(queries.shape[3] if settings.cu_seqlens_q is None else cute.size(settings.cu_seqlens_q) - 1)
     return (
-        Sequences(settings.cu_seqlens_q, count, Int32(queries.shape[0])),
-        Sequences(settings.cu_seqlens_k, count, settings.key_rows),
+        Sequences(settings.cu_seqlens_q, count, Int32(queries.shape[0]), settings.seqused_q),
+        Sequences(settings.cu_seqlens_k, count, settings.key_rows, settings.seqused_k),
     )
+
+
+def allocate_parameter(
+    config: AttentionConfig, smem: cutlass.memory.SmemAllocator, index: int, count: int = 1
+) -> StagedChannels | None:
+    """`index` counts each place's weight, then its bias."""
+    if config.parameter_dtypes[index] is None:
+        return None
+    return StagedChannels.allocate(smem, config.tile_width(index // 2), count, config.channels_at(index // 2))
 
 
 class Norms(Invariant):
@@ -47,10 +57,11 @@ class Norms(Invariant):
         norm = self.config.norms[place]
         if norm is None:
             return None
-        return RowNorm(
+        channels, width = self.config.channels_at(place), self.config.tile_width(place)
+        return (RowNorm if channels == width else PaddedNorm)(
             centred=norm.centred,
-            width=self.config.head_dim,
-            fragments=self.config.head_dim // FRAGMENT_COLUMNS,
+            width=channels,
+            fragments=width // FRAGMENT_COLUMNS,
             total=quad_total,
             eps=self.settings.eps[place],
             weight=self.staged[2 * place],
@@ -85,9 +96,14 @@ class SavedStatistics:
         for name, (top, bottom) in values.items():
             ptx.store("global", self._address(name, row), [ptx.select(in_quad == 0, top, bottom)], wanted)
 
+    def put(self, row: Int32, values: dict[str, Float32], wanted: Boolean | bool = True) -> None:
+        """For a single thread."""
+        for name, value in values.items():
+            ptx.store("global", self._address(name, row), [value], (self.tensor.shape[0] > 0) & wanted)
+
     def zero(self, row: Int32) -> None:
-        for name in self.names:
-            ptx.store("global", self._address(name, row), [Float32(0.0)], self.tensor.shape[0] > 0)
+        """For a row outside every sequence."""
+        self.put(row, {name: Float32(-math.inf if name == "lse" else 0.0) for name in self.names})
 
     def read(self, rows: list[Int32], prefixes: str | tuple[str, ...] = "") -> dict[str, list[Float32]]:
         """Rows that do not exist get values that make all their gradients 0."""

@@ -18,7 +18,9 @@ SOFTMAX_STATISTICS = ["row_max", "log_sum"]  # the two terms of the LSE
 @dataclass(frozen=True)
 class AttentionConfig:
     dtype: torch.dtype
-    head_dim: int
+    head_dim: int  # of a tile of q or k, which is padded with zeros
+    value_dim: int  # of a tile of v or the output
+    channels: tuple[int, int]  # the same two without padding
     packed: bool
     norms: tuple[NormConfig | None, ...]  # by place
     ropes: tuple[RopeConfig | None, ...]  # of q and k
@@ -42,6 +44,12 @@ class AttentionConfig:
         """What the forward saves for each query and head, in order."""
         return SOFTMAX_STATISTICS if self.softmax else []
 
+    def tile_width(self, place: int) -> int:
+        return self.head_dim if place in (Q, K) else self.value_dim
+
+    def channels_at(self, place: int) -> int:
+        return self.channels[place not in (Q, K)]
+
     def rope(self, place: int) -> RopeConfig | None:
         return self.ropes[place] if place in (Q, K) else None
 
@@ -54,6 +62,8 @@ class Settings(NamedTuple):
 
     cu_seqlens_q: Array | None
     cu_seqlens_k: Array | None
+    seqused_q: Array | None
+    seqused_k: Array | None
     parameters: Sequence[Array | None]  # each place's weight, then its bias
     tables: tuple[Tables, Tables]
     eps: Sequence[Float]

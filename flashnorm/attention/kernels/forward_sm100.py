@@ -14,7 +14,6 @@ from typing import NamedTuple
 import cutlass
 from cutlass import Boolean, Float32, Int32, cute
 
-from flashnorm.attention.kernels.common import SavedStatistics
 from flashnorm.attention.kernels.config import AttentionConfig, Settings
 from flashnorm.attention.kernels.scores import LazySoftmax, ScoreFunction, Visibility
 from flashnorm.device import ptx, tiles
@@ -80,7 +79,7 @@ class Job(NamedTuple):
     blocks: Int32 | int
     position: Int32  # the key at which the tile's first query stands
     keys: Int32
-    saved: Callable[[], SavedStatistics]
+    close: Callable[[LazySoftmax], list[Float32]]  # saves the statistics, and gives the factors for the output
     seed: WarpRows | None = None  # what the output starts from
 
 
@@ -132,8 +131,5 @@ class Weighing(Invariant):
 
     def close(self, job: Job) -> None:
         if self.softmax is not None:
-            factors: list[Float32]
-            factors, statistics = self.softmax.close()
-            self.products.factors.nth(job.tile & 1).write(self.strip, factors)
-            job.saved().write(statistics)
+            self.products.factors.nth(job.tile & 1).write(self.strip, job.close(self.softmax))
         self.products.weighed.arrive(job.tile)

@@ -7,6 +7,7 @@ from collections.abc import Callable
 import cutlass
 from cutlass import Boolean, Float32, Int32, cute
 
+from flashnorm.attention.kernels.common import SavedStatistics
 from flashnorm.attention.kernels.config import AttentionConfig
 from flashnorm.device import activations, ptx
 from flashnorm.device.control import when
@@ -64,6 +65,10 @@ def hide(j: int, fragment: Fragment, bits: list[Int32], fill: float) -> Fragment
     ]
 
 
+def softmax_rate(scale: Float32) -> Float32:
+    return ptx.maximum(ptx.absolute(scale) * activations.LOG2_E, 1e-30)
+
+
 class ScoreFunction:
     """Softmax works in base 2, on `exp2((sign * argument - row_max) * rate)`. The rate is positive."""
 
@@ -73,7 +78,7 @@ class ScoreFunction:
         scale = softcap if config.softcap else scale
         if self.softmax:
             self.sign = ptx.select(scale > 0.0, 1.0, ptx.select(scale < 0.0, -1.0, 0.0))
-            self.rate = ptx.maximum(ptx.absolute(scale) * activations.LOG2_E, 1e-30)
+            self.rate = softmax_rate(scale)
         else:
             self.activation = activations.ACTIVATIONS[config.activation](scale)
 
@@ -134,6 +139,21 @@ class ScoreFunction:
         return [[weight for weight, _ in row] for row in pairs], [[slope for _, slope in row] for row in pairs]
 
 
+def close_row(row_max: Float32, total: Float32, rate: Float32, sink: Float32 | None) -> tuple[Float32, ...]:
+    """The factor for a row's output, the backward's log_sum, and the LSE. `total` is 0 if the row saw no key."""
+    if sink is None:
+        log_sum, factor = ptx.log2(total), ptx.reciprocal(total)
+    else:
+        # As logarithms, since a sink may lie far above every score.
+        terms = ptx.log2(total), ptx.fma(-row_max, rate, sink * activations.LOG2_E)
+        larger = ptx.maximum(*terms)
+        larger = ptx.select(larger == -math.inf, 0.0, larger)
+        log_sum = larger + ptx.log2(ptx.exp2(terms[0] - larger) + ptx.exp2(terms[1] - larger))
+        factor = ptx.exp2(-log_sum)
+    lse = ptx.fma(row_max, rate, log_sum) * math.log(2)
+    return ptx.select(total == 0.0, 1.0, factor), ptx.select(log_sum == -math.inf, 0.0, log_sum), lse
+
+
 class OnlineSoftmax:
     """Softmax over chunks of keys. The state is in register tensors, so that it can leave a run-time branch."""
 
@@ -192,11 +212,16 @@ class OnlineSoftmax:
         self.sum[0], self.sum[1] = totals
         return weights
 
-    def close(self) -> tuple[list[Float32], dict[str, list[Float32]]]:
+    def close(
+        self, sink: Float32 | None = None, lse: SavedStatistics | None = None
+    ) -> tuple[list[Float32], dict[str, list[Float32]]]:
         """The factors for the output, and the LSE's two terms. Kept apart, a huge maximum cannot swallow the sum."""
-        totals = [ptx.select(x == 0.0, 1.0, x) for x in quad_total([self.sum[row] for row in (0, 1)])]
-        inverses = [ptx.reciprocal(total) for total in totals]
-        return inverses, {"row_max": self._finite_peaks(), "log_sum": [ptx.log2(total) for total in totals]}
+        totals, row_maxima = quad_total([self.sum[row] for row in (0, 1)]), self._finite_peaks()
+        rows = [close_row(row_maxima[row], totals[row], self.rate, sink) for row in (0, 1)]
+        factors, log_sums, whole = map(list, zip(*rows, strict=True))
+        if lse is not None:
+            lse.write({"lse": whole})
+        return factors, {"row_max": row_maxima, "log_sum": log_sums}
 
 
 class LazySoftmax(OnlineSoftmax):

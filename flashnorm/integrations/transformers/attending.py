@@ -14,8 +14,7 @@ from torch.compiler import allow_in_graph
 
 from flashnorm import reference
 from flashnorm.attention.interface import attend as attend_with
-from flashnorm.attention.kernels.streaming.config import HEAD_DIMS
-from flashnorm.attention.limits import is_trusted
+from flashnorm.attention.limits import head_size_obstacle, is_trusted
 from flashnorm.attention.plan import is_resident
 from flashnorm.integrations.transformers import layouts, rotations
 from flashnorm.integrations.transformers.masks import Layout
@@ -114,7 +113,7 @@ def _fused(notes: Handle, site: int, group: tuple[Heads, ...], layout: tuple[Any
     (q, q_norm, q_rope), (k, k_norm, k_rope), (v, v_norm, _) = map(_unpacked, group)
     window, queries, keys, longest, blocks = layout
     left, right = [None if side is None else int(side) for side in window]  # a graph may have made them symbolic
-    scale, softcap, deterministic, bottom_right = settings
+    scale, softcap, deterministic, bottom_right, sinks = settings
     if blocks is not None:
         q, k, v = norm_rope(q, q_norm, q_rope), norm_rope(k, k_norm, k_rope), norm_rope(v, v_norm)
         q_norm = k_norm = v_norm = q_rope = k_rope = None
@@ -123,20 +122,16 @@ def _fused(notes: Handle, site: int, group: tuple[Heads, ...], layout: tuple[Any
     top_left = queries is not None and queries is not keys and not bottom_right and (left, right) != (None, None)
     window = left, None if right == 0 else right
     options = AttentionOptions(scale, right == 0, window, softcap, deterministic, q_norm, k_norm, v_norm)
-    options = options._replace(q_rope=q_rope, k_rope=k_rope, top_left=top_left)
+    options = options._replace(q_rope=q_rope, k_rope=k_rope, top_left=top_left, learnable_sink=sinks)
     take_latest()
+    out: Tensor
     if queries is None:
         out = attend_with(q, k, v, options, None)
     else:
         packing = Packing(queries, keys, longest, longest)
-        out = attend_with(q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1), options, packing).view(q.shape)
+        out = attend_with(q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1), options, packing).unflatten(0, q.shape[:2])
     note(notes, site, take_latest())
     return out if blocks is None else _over_blocks(out, [q, k, v], options, blocks, q.shape[1])
-
-
-@runs_while_tracing
-def _gpu_obstacle(index: int, head_dim: int) -> str | None:
-    return None if head_dim in HEAD_DIMS[gpu.generation(index)] else f"there is no kernel for head size {head_dim}"
 
 
 @runs_while_tracing
@@ -144,17 +139,32 @@ def _is_hopper(index: int) -> bool:
     return gpu.generation(index) == "sm90"
 
 
-def _shape_obstacle(q: Tensor, k: Tensor, v: Tensor, autocast: bool) -> str | None:
-    if q.dim() != 4 or k.shape != v.shape or k.dim() != 4 or k.shape[0] != q.shape[0] or k.shape[3] != q.shape[3]:
+def _shape_obstacle(q: Tensor, k: Tensor, v: Tensor, sinks: Any, autocast: bool) -> str | None:
+    if (
+        q.dim() != 4
+        or k.dim() != 4
+        or k.shape[:3] != v.shape[:-1]
+        or k.shape[0] != q.shape[0]
+        or k.shape[3] != q.shape[3]
+    ):
         return "q, k and v differ in their head size or batch"
     if not autocast and (q.dtype != k.dtype or q.dtype != v.dtype):
         return "q, k and v differ in their dtype"
+    if sinks is not None and not _are_sinks(sinks, q):
+        return "its sinks are not one number for each head, in fp32 or q's dtype"
     if not q.is_cuda:
         return None
-    index, size = q.get_device(), operator.index(q.shape[3])
-    if (obstacle := _gpu_obstacle(index, size)) is not None or _is_hopper(index):
+    index = q.get_device()
+    if (obstacle := head_size_obstacle(index, operator.index(q.shape[3]), operator.index(v.shape[3]))) or _is_hopper(
+        index
+    ):
         return obstacle
-    return None if is_trusted(index, k.shape[1], size) else trust.SWITCHED_OFF
+    return None if is_trusted(q, k, v, AttentionOptions(learnable_sink=sinks), None) else trust.SWITCHED_OFF
+
+
+def _are_sinks(sinks: Any, q: Tensor) -> bool:
+    is_alike = isinstance(sinks, Tensor) and sinks.device == q.device and sinks.shape == q.shape[2:3]
+    return is_alike and sinks.dtype in (torch.float32, autocast_dtype(q) or q.dtype)
 
 
 def attend(
@@ -175,7 +185,7 @@ def attend(
 ) -> Any:
     """`own_code` is the model's function, its arguments before and after q, k and v, and its keywords."""
     q, k, v = group[0][0], group[1][0], group[2][0]
-    obstacle, layout = _shape_obstacle(q, k, v, autocast), Layout()
+    obstacle, layout = _shape_obstacle(q, k, v, settings[-1], autocast), Layout()
     if obstacle is None and k.shape[1] != q.shape[1]:
         if kind == SDPA and mask is None and causal and 1 < q.shape[1] < k.shape[1] and group[1][3] is None:
             # As sdpa does. It happens when a checkpoint recomputes a layer whose cache has kept the first run's keys.

@@ -214,7 +214,7 @@ class Attention:
             settings.kind,
             settings.causal,
             settings.window,
-            (settings.scale, settings.softcap, settings.deterministic, is_flash_attn),
+            (settings.scale, settings.softcap, settings.deterministic, is_flash_attn, settings.sinks),
             cached,
             rewrite.modules.dtypes.autocast is not None,
             Known("layer.flashnorm_options['padding_at_ends']", None),

@@ -33,6 +33,7 @@ class Settings(NamedTuple):
     softcap: float
     deterministic: bool
     sequences: tuple[Any, ...]  # the values of `_SEQUENCES`
+    sinks: Any
 
 
 def first_tensor(step: Step) -> int | None:
@@ -60,6 +61,10 @@ def _is_stock(graph: Graph, function: Any, module: str, name: str) -> bool:
     return True
 
 
+def _implementation(graph: Graph, module: Known) -> Any:
+    return graph.assume_same(f"getattr({graph.fields(module)}.get('config'), '_attn_implementation', None)")
+
+
 def _kind(graph: Graph, step: Step) -> tuple[str, set[str]]:
     """And the names that the function could look for among its keywords."""
     assert step.callee is not None and step.args is not None
@@ -71,7 +76,7 @@ def _kind(graph: Graph, step: Step) -> tuple[str, set[str]]:
     module = step.args[0]
     if not isinstance(module, Known) or module.path is None:
         raise Unreadable("attention is not given its own module")
-    name = graph.assume_same(f"getattr({graph.fields(module)}.get('config'), '_attn_implementation', None)")
+    name = _implementation(graph, module)
     if name == "sdpa" and _is_stock(graph, function, f"{_INTEGRATIONS}.sdpa_attention", "sdpa_attention_forward"):
         return SDPA, probing.mentions(function)
     if name in ("flash_attention_2", "flash_attention_3", "flash_attention_4"):
@@ -89,13 +94,16 @@ def _kind(graph: Graph, step: Step) -> tuple[str, set[str]]:
 
 
 class _Attributes:
-    """Stands in for a module, and notes which of its plain attributes are read."""
+    """Stands in for a module, and notes which of its plain attributes are read. Its sinks are made up."""
 
     def __init__(self, module: Any) -> None:
         self._module, self._read = module, set[str]()
+        self._sinks: torch.Tensor | None = None
 
     def __getattr__(self, name: str) -> Any:
         self._read.add(name)
+        if name == "sinks" and self._sinks is not None:
+            return self._sinks
         if type(value := getattr(self._module, name)) not in probing.PLAIN_VALUES:
             raise LookupError(name)
         return value
@@ -108,11 +116,15 @@ def _eager_is_softmax(function: Any, module: _Attributes, keywords: dict[str, An
     q, k, v = [
         (scales * probing.noise(4, 5, 2 * x, size, seed=i)).requires_grad_() for i, x in enumerate((groups, 1, 1))
     ]
+    has_sinks = isinstance(getattr(module._module, "sinks", None), torch.Tensor)
+    module._sinks = probing.noise(2 * groups, seed=3).requires_grad_() if has_sinks else None
     visible = torch.ones(5, 5, dtype=torch.bool).tril().expand(4, 1, 5, 5)
     for mask in (None, torch.where(visible, 0, torch.finfo(torch.float32).min).double()):
         result = function(module, *[x.transpose(1, 2) for x in (q, k, v)], mask, **keywords)[0]
-        expected = reference.weigh_values(q, k, v, options, None if mask is None else visible)
-        if not probing.agree(result, expected, [v]) or not probing.agree(result[:2], expected[:2], [q, k], 1e-3):
+        sinks = module._sinks if "sinks" in module._read else None
+        options, scored = options._replace(learnable_sink=sinks), [x for x in (q, k, sinks) if x is not None]
+        expected = reference.weigh_values(q, k, v, options, None if mask is None else visible)[0]
+        if not probing.agree(result, expected, [v]) or not probing.agree(result[:2], expected[:2], scored, 1e-3):
             return False
     return True
 
@@ -125,6 +137,9 @@ def settings_of(graph: Graph, step: Step) -> Settings:
     names = [mask_name, "dropout_p", "is_causal"] if kind == PYTORCH else [*inspect.signature(function).parameters][4:]
     keywords = dict(zip(names, step.args[3 + (kind != PYTORCH) :], strict=False)) | step.kwargs
     mask = keywords.pop(mask_name, None)
+    # Only flash-attn-4 is sure to use them. Eager attention takes them from its module.
+    takes_sinks = kind == FLASH_ATTN and "s_aux" in mentioned and _implementation(graph, step.args[0]).endswith("4")
+    sinks = keywords.pop("s_aux", None) if takes_sinks else None
     values = {
         name: graph.assume_same(x.source)
         if isinstance(x, Known) and is_static(x) and (name in mentioned or name == "sliding_window")
@@ -134,8 +149,6 @@ def settings_of(graph: Graph, step: Step) -> Settings:
     for name, value in values.items():
         is_idle = name not in mentioned or value is None or (name == "output_attentions" and value is False)
         is_plain = type(value) in (bool, int, float) or name in _SEQUENCES
-        if name == "s_aux" and value is not None and kind != SDPA:
-            raise Unreadable("attention has sinks")
         if not is_idle and not (name in _UNDERSTOOD[kind] and is_plain):
             raise Unreadable(f"attention is given {name}")
     used = {name: value for name, value in values.items() if name in mentioned and name in _UNDERSTOOD[kind]}
@@ -154,6 +167,8 @@ def settings_of(graph: Graph, step: Step) -> Settings:
                 graph.assume_same(f"getattr({step.args[0].source}, {name!r}, None)")
         if not is_softmax:
             raise Unreadable("the model's eager attention is not plain softmax attention")
+        if "sinks" in module._read:
+            sinks = Known(f"{step.args[0].source}.sinks", None)
     window = values.get("sliding_window")
     by_default = kind == FLASH_ATTN and os.environ.get("FLASH_ATTENTION_DETERMINISTIC") == "1"
     return Settings(
@@ -165,4 +180,5 @@ def settings_of(graph: Graph, step: Step) -> Settings:
         used.get("softcap") or 0.0,
         by_default if used.get("deterministic") is None else used["deterministic"],
         tuple([keywords.get(name) for name in _SEQUENCES]),
+        sinks,
     )

@@ -64,6 +64,7 @@ class Settings(NamedTuple):
     """The run-time arguments besides the activations."""
 
     cu_seqlens: Array | None
+    seqused: Array | None
     weight: Array | None
     bias: Array | None
     tables: Tables

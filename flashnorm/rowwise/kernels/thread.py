@@ -51,7 +51,8 @@ class RowThread(Invariant):
             self.first_token, self.head = block, cutlass.min(self.thread >> shift, heads - 1)
             self.works = self.thread >> shift < heads
         count = Int32(0 if settings.cu_seqlens is None else cute.size(settings.cu_seqlens) - 1)
-        self.first_owned, self.end_owned = Sequences(settings.cu_seqlens, count, self.rows).owned()
+        self.sequences = Sequences(settings.cu_seqlens, count, self.rows, settings.seqused)
+        self.first_owned, self.end_owned = self.sequences.owned()
         self.smem = cutlass.memory.SmemAllocator()
         self.warp_sums = Int32(self.smem.allocate(8 * 32, byte_alignment=16).toint())
         self.fragments = range(2 * self.layout.units)
@@ -123,7 +124,7 @@ class RowThread(Invariant):
         batch = Int32(cutlass.Uint32(index) // cutlass.Uint32(self.rows)) if self.config.rank == 4 else Int32(0)
         row, exists = index - batch * self.rows, index < self.tokens
         owned = exists & (row >= self.first_owned) & (row < self.end_owned) if self.config.packed else exists
-        return Token(batch, row, exists, owned)
+        return Token(batch, row, exists, owned if self.settings.seqused is None else owned & self.sequences.uses(row))
 
     def _addresses(self, tensor: cute.Tensor, token: Token) -> list[Int64]:
         start = GlobalRows.of(tensor, token.batch, self.head, token.row, Int32(1)).address

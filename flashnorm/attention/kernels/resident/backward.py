@@ -1,7 +1,10 @@
 """The resident backward kernel, for both architectures.
 
-A CTA keeps one head and walks over whole sequences, 128 queries at a time. One warp loads and one prefetches. Two
-warpgroups compute, and keep dK and dV on chip until the sequence ends, so no gradient needs atomics.
+A CTA keeps one head and walks over its share of the sequences, 128 queries at a time. One warp loads and one
+prefetches. Two warpgroups compute, and keep dK and dV on chip until the sequence ends, so no gradient needs atomics.
+
+A dense batch may split all its sequences alike. A packed one is cut wherever a share ends, also inside a sequence. The
+share that continues a sequence leaves its dK and dV apart, and `continuations.py` adds them.
 """
 
 from collections.abc import Callable, Iterator
@@ -16,7 +19,14 @@ from flashnorm.attention.kernels.config import OUT, UPSTREAM, K, Q, Settings, V
 from flashnorm.attention.kernels.resident import common
 from flashnorm.attention.kernels.resident.backward_tile import Cores, TileStep
 from flashnorm.attention.kernels.resident.common import ClusterNorms, Progress
-from flashnorm.attention.kernels.resident.config import BACKWARD_ROWS, BACKWARD_WARPS, KEY_CHUNK, Config, Shares
+from flashnorm.attention.kernels.resident.config import (
+    BACKWARD_ROWS,
+    BACKWARD_WARPS,
+    KEY_CHUNK,
+    Config,
+    Continuations,
+    Shares,
+)
 from flashnorm.device import ptx, tiles, tma
 from flashnorm.device.affine import RunningColumnSums
 from flashnorm.device.barriers import Barriers
@@ -41,7 +51,7 @@ class Work(NamedTuple):
 
 
 class Tensors(NamedTuple):
-    """All but the last two are (row, channel, head, batch)."""
+    """The first five are (row, channel, head, batch)."""
 
     k: cute.Tensor
     v: cute.Tensor
@@ -50,6 +60,7 @@ class Tensors(NamedTuple):
     dv: cute.Tensor
     statistics: cute.Tensor
     parameter_sums: cute.Tensor  # [warp of any share and split, column of CTAs, parameter, channel]
+    continuations: Continuations | None  # if packed
 
 
 class BackwardKernel:
@@ -70,6 +81,7 @@ class BackwardKernel:
         dv: cute.Tensor,
         statistics: cute.Tensor,
         parameter_sums: cute.Tensor,
+        continuations: Continuations | None,
         settings: Settings,
         shares: Shares,
         splits: Int32,
@@ -77,7 +89,7 @@ class BackwardKernel:
     ) -> None:
         loads = tuple([tma.describe(rows_first(tensor), BACKWARD_ROWS) for tensor in (q, k, v, upstream)])
         mK, mV, mDq, mDk, mDv = map(rows_first, (k, v, dq, dk, dv))
-        tensors = Tensors(mK, mV, mDq, mDk, mDv, statistics, parameter_sums)
+        tensors = Tensors(mK, mV, mDq, mDk, mDv, statistics, parameter_sums, continuations)
         self.resident_backward(loads, tensors, settings, shares).launch(
             grid=(tensors.dk.shape[2], shares.total, splits),
             block=(32 * (BACKWARD_WARPS + 4), 1, 1),
@@ -128,11 +140,13 @@ class BackwardCta(Invariant):
         # K's stands for V too, and the prefetching warp joins in on Q's.
         self.empty = {place: Barriers(smem, 1, BACKWARD_WARPS + (place == Q)) for place in (Q, K, UPSTREAM)}
         self.free_to_reload = Barriers(smem, 1, BACKWARD_WARPS)
-        # The first sequence, their number, and perhaps how many each working warp has done.
+        # The first sequence, their number, the tiles of the cuts, and perhaps how many each working warp has done.
         self.schedule = Int32(
-            smem.allocate(4 * (2 + (BACKWARD_WARPS + 2) * self.cores.counts_in_memory), byte_alignment=4).toint()
+            smem.allocate(4 * (4 + (BACKWARD_WARPS + 2) * self.cores.counts_in_memory), byte_alignment=4).toint()
         )
-        self.first_sequence, self.sequence_count = SharedInt(self.schedule), SharedInt(self.schedule + 4)
+        self.first_sequence, self.sequence_count, self.first_cut, self.last_cut = (
+            SharedInt(self.schedule + 4 * index) for index in range(4)
+        )
 
     @cute.jit
     def run(self) -> None:
@@ -155,9 +169,32 @@ class BackwardCta(Invariant):
 
     # The schedule
 
+    def tiles_of(self, queries: Span) -> Int32:
+        return ((queries.length + (BACKWARD_ROWS - 1)) >> 7) * self.config.heads_per_cta
+
+    def cut(self, share: Int32) -> tuple[Int32, Int32]:
+        """The sequence at which a share starts, and the tile: 0, or one that the sequence has."""
+        queries = self.queries
+        cost = queries.share_start(*common.weight_before(self.weights, share), SEQUENCE_OVERHEAD)
+        sequence = queries.locate(cost, SEQUENCE_OVERHEAD)
+        rows = Int32(cost - queries.cost_before(sequence, SEQUENCE_OVERHEAD)) - SEQUENCE_OVERHEAD // 2
+        tile = Int32(cutlass.max((rows + BACKWARD_ROWS // 2) >> 7, 0)) * self.config.heads_per_cta
+        is_last = sequence == queries.count
+        is_past = (tile > 0) & (tile >= self.tiles_of(queries.span(cutlass.min(sequence, queries.count - 1))))
+        return sequence + Int32(is_past & ~is_last), ptx.select(is_past | is_last, 0, tile, Int32)
+
     def find_own_sequences(self) -> None:
-        fractions = (common.weight_before(self.weights, self.share + i) for i in (0, 1))
-        first, end = (self.queries.nearest_start(*fraction, SEQUENCE_OVERHEAD) for fraction in fractions)
+        if (continuations := self.tensors.continuations) is None:
+            fractions = (common.weight_before(self.weights, self.share + i) for i in (0, 1))
+            first, end = (self.queries.nearest_start(*fraction, SEQUENCE_OVERHEAD) for fraction in fractions)
+        else:
+            (first, first_cut), (last, last_cut) = (self.cut(self.share + i) for i in (0, 1))
+            end = ptx.select((first == last) & (first_cut >= last_cut), first, last + Int32(last_cut > 0), Int32)
+            self.first_cut.write(first_cut)
+            self.last_cut.write(last_cut)
+            continued = ptx.select((first_cut > 0) & (end > first), first, -1, Int32)
+            address = Int64(continuations.sequences.iterator.toint()) + 4 * self.share
+            ptx.store("global", address, [continued], (self.column == 0) & (tiles.lane_index() == 0))
         self.first_sequence.write(first)
         self.sequence_count.write(end - first)
 
@@ -166,24 +203,29 @@ class BackwardCta(Invariant):
         sequences_done, tiles_done = self.counter(), Int32(0)
         sequences_done.write(Int32(0))
         while sequences_done.read() < self.sequence_count.read():
-            work = self.work(self.first_sequence.read() + sequences_done.read())
+            work = self.work(sequences_done.read())
             role(work, Progress(sequences_done.read(), tiles_done))
             sequences_done.write(sequences_done.read() + 1)
             tiles_done += work.end_tile - work.first_tile
 
     def counter(self) -> SharedInt | RegisterInt:
         return (
-            SharedInt(self.schedule + 8 + 4 * ptx.opaque(self.warp)) if self.cores.counts_in_memory else RegisterInt()
+            SharedInt(self.schedule + 16 + 4 * ptx.opaque(self.warp)) if self.cores.counts_in_memory else RegisterInt()
         )
 
-    def work(self, index: Int32) -> Work:
-        """A split with nothing to do gets a tile past the end, which yields the zeros that it owes dK and dV."""
+    def work(self, done: Int32) -> Work:
+        """With nothing to do, it has a tile past the end, which yields the zeros that it owes dK and dV."""
+        index = self.first_sequence.read() + done
         queries = self.queries.span(index)
-        count = ((queries.length + (BACKWARD_ROWS - 1)) >> 7) * self.config.heads_per_cta
-        each = Int32(cutlass.Uint32(count + self.splits - 1) // cutlass.Uint32(self.splits))
-        first = Int32(cutlass.min(self.split * each, count))
-        end = Int32(cutlass.max(cutlass.min(first + each, count), first + 1))
-        return Work(queries, self.keys.span(index), first, end)
+        count = self.tiles_of(queries)
+        if self.config.packed:
+            first, last_cut = ptx.select(done == 0, self.first_cut.read(), 0, Int32), self.last_cut.read()
+            end = ptx.select((done + 1 == self.sequence_count.read()) & (last_cut > 0), last_cut, count, Int32)
+        else:
+            each = Int32(cutlass.Uint32(count + self.splits - 1) // cutlass.Uint32(self.splits))
+            first = Int32(cutlass.min(self.split * each, count))
+            end = cutlass.min(first + each, count)
+        return Work(queries, self.keys.span(index), first, Int32(cutlass.max(end, first + 1)))
 
     def rows_of(self, work: Work, tile: Int32, row_in_tile: Int32 | int = 0) -> RowRange:
         head, row = common.head_and_row(self.config, self.first_head, tile, BACKWARD_ROWS)
@@ -289,7 +331,7 @@ class BackwardCta(Invariant):
         dK, dV = self.zero_sums(0), self.zero_sums(self.chunks)
         for tile in cutlass.range(work.first_tile, work.end_tile, unroll=1):
             TileStep(self, work, done, tile, dK, dV).run()
-        self.finish_keys(work, dK, dV)
+        self.finish_keys(work, done, dK, dV)
 
     def zero_sums(self, first: int) -> list[Any]:
         return [self.cores.zero_sums(first + chunk) for chunk in range(self.chunks)]
@@ -307,7 +349,7 @@ class BackwardCta(Invariant):
             common.for_each_chunk(self.config, work.keys, prepare)
         self.cores.sync_both()
 
-    def finish_keys(self, work: Work, dK: list[Any], dV: list[Any]) -> None:
+    def finish_keys(self, work: Work, done: Progress, dK: list[Any], dV: list[Any]) -> None:
         """Takes dK and dV back through their norms and stores them. A warp uses its own rows of sS and sP."""
         sides = ((K, self.tensors.k, self.tensors.dk, dK, self.sS), (V, self.tensors.v, self.tensors.dv, dV, self.sP))
 
@@ -332,7 +374,15 @@ class BackwardCta(Invariant):
                 transform = self.norms.transform(place, rows, work.keys.batch, first, count)
                 sums = self.parameter_sums(2 * place), self.parameter_sums(2 * place + 1)
                 rows.write(transform.backward_from_input(gradient, count, *sums, cache=self.config.head_dim == 64))
-                rows.copy_to(GlobalRows.of(result, batch, self.column, first, count))
+                destination = GlobalRows.of(result, batch, self.column, first, count)
+                if (continuations := self.tensors.continuations) is not None:
+                    apart = rows_first(continuations.dk if place == K else continuations.dv)
+                    address = GlobalRows.of(apart, self.share, self.column, first - work.keys.start, count).address
+                    continues = (done.sequences == 0) & (self.first_cut.read() > 0)
+                    destination = destination._replace(
+                        address=ptx.select(continues, address, destination.address, Int64)
+                    )
+                rows.copy_to(destination)
 
         self.cores.sync_both()  # the other warpgroup's last MMA read these rows of sS
         common.for_each_chunk(self.config, work.keys, fetch)

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from flashnorm.attention.kernels.config import OUT, SOFTMAX_STATISTICS, AttentionConfig, Q
-from flashnorm.device.config import Int, NormConfig
+from flashnorm.device.config import Array, Int, NormConfig
 
 MAX_KEYS = {64: 256, 128: 128}  # by head size: K and V take 64 KiB of shared memory
 MAX_CLUSTER = 8
@@ -36,6 +36,14 @@ class Shares(NamedTuple):
     total: Int
     first_weight: Int = 1
     second_weight: Int = 1  # the weights of all shares add up to under 4096
+
+
+class Continuations(NamedTuple):
+    """What the shares of a packed backward leave, if they start inside a sequence."""
+
+    sequences: Array  # for each share, that sequence or -1
+    dk: Array  # [share, key, column, channel], with the rows as far apart as in the whole dK
+    dv: Array
 
 
 def statistic_names(q_norm: NormConfig | None, out_norm: NormConfig | None, softmax: bool) -> list[str]:

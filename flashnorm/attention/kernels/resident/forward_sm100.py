@@ -10,7 +10,7 @@ from collections.abc import Callable
 from typing import Any
 
 import cutlass
-from cutlass import Int32, cute
+from cutlass import Float32, Int32, cute
 
 from flashnorm.attention.kernels.common import SavedStatistics
 from flashnorm.attention.kernels.config import OUT, K, Q, V
@@ -29,7 +29,7 @@ from flashnorm.attention.kernels.resident import common
 from flashnorm.attention.kernels.resident.common import ClusterNorms, Progress
 from flashnorm.attention.kernels.resident.config import KEY_CHUNK
 from flashnorm.attention.kernels.resident.forward import ForwardCta, ForwardKernel, Work
-from flashnorm.attention.kernels.scores import standing
+from flashnorm.attention.kernels.scores import LazySoftmax, standing
 from flashnorm.device import ptx, tiles, tma
 from flashnorm.device import tcgen05 as mma
 from flashnorm.device.barriers import Barriers
@@ -220,8 +220,13 @@ class Cta(ForwardCta):
             position = standing(self.config, self.head_and_row(work, tile)[1], work.queries, work.keys)
             self.query_ready.wait(use)
             seed = self.query_tile(use).warp_rows(weighing.strip) if self.seeds else None
-            saved = functools.partial(self.saved, work, tile, weighing.strip)
-            weighing.run(Job(use, self.steps.add(blocks), blocks, position, work.keys.length, saved, seed))
+
+            def close(softmax: LazySoftmax) -> list[Float32]:
+                factors, statistics = softmax.close()
+                self.saved(work, tile, weighing.strip).write(statistics)
+                return factors
+
+            weighing.run(Job(use, self.steps.add(blocks), blocks, position, work.keys.length, close, seed))
 
         self.for_each_tile(weigh)
 

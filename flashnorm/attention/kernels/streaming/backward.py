@@ -13,7 +13,7 @@ import cutlass
 from cuda.bindings.driver import CUstream
 from cutlass import Boolean, Float32, Int32, Int64, const_expr, cute
 
-from flashnorm.attention.kernels.common import Norms, SavedStatistics, sequences_of
+from flashnorm.attention.kernels.common import Norms, SavedStatistics, allocate_parameter, sequences_of
 from flashnorm.attention.kernels.config import OUT, UPSTREAM, K, Q, Settings, V
 from flashnorm.attention.kernels.scores import OnlineSoftmax, ScoreFunction, standing
 from flashnorm.attention.kernels.streaming.backward_tile import WARPS, sync_both
@@ -107,7 +107,7 @@ class BackwardKernel:
     ) -> None:
         mQ, mK, mV, mDo, mDq, mDk, mDv = map(rows_first, (q, k, v, dout, dq_accum, dk, dv))
         sizes = (self.config.rows, self.config.keys, self.config.keys, self.config.rows)
-        loads = tuple(map(tma.describe, (mQ, mK, mV, mDo), sizes))
+        loads = tuple(map(tma.describe, (mQ, mK, mV, mDo), sizes, map(self.config.tile_width, (Q, K, V, UPSTREAM))))
         shares = Shares(mQ.shape[2] // mDk.shape[2], mDk.shape[2] // mK.shape[2], splitting.whole, splitting.splits)
         additions = SumTile.describe(mDq, self.config.share[0])
         tensors = Tensors(mDk, mDv, statistics, delta, parameter_sums, handed_over, semaphores, handovers)
@@ -155,14 +155,14 @@ class BackwardCta(Invariant):
         self.queries, self.keys = sequences_of(settings, mQ)
         self.key_warps = config.keys // WARP_ROWS  # if fewer than all, one warpgroup has dV and the other dK
 
-        smem, size = cutlass.memory.SmemAllocator(), config.head_dim
-        self.sKV = {place: Tile.allocate(smem, config.keys, size, self.dtype) for place in (K, V)}
-        self.sQ = Tile.allocate(smem, config.rows, size, self.dtype, 2 * config.stages)
+        smem = cutlass.memory.SmemAllocator()
+        self.sKV = {place: Tile.allocate(smem, config.keys, config.tile_width(place), self.dtype) for place in (K, V)}
+        self.sQ = Tile.allocate(smem, config.rows, config.head_dim, self.dtype, 2 * config.stages)
         self.sS = Tile.allocate(smem, config.keys, config.rows, self.dtype, config.ds_buffers)
         self.sDq = SumTile.allocate(smem, *config.share, 2)
         self.allocate_tiles(smem)
         self.columns = StagedChannels.allocate(smem, config.rows, 3 * config.stages)
-        staged = [None if dtype is None else StagedChannels.allocate(smem, size) for dtype in config.parameter_dtypes]
+        staged = [allocate_parameter(config, smem, index) for index in range(len(config.parameter_dtypes))]
         self.norms = Norms(config, settings, staged)
         self.work, self.first_step = Work.allocate(smem), Step.allocate(smem, config.stages)
         self.keys_full = {place: Barriers(smem, 1, 1) for place in (K, V)}
@@ -193,12 +193,12 @@ class BackwardCta(Invariant):
             self.for_each_step(self.add_query_gradient)
 
     def stage(self, use: Int32, place: int) -> Tile:
-        return self.sQ.nth(2 * self.full.index(use) + (place == UPSTREAM))
+        return self.sQ.nth(2 * self.full.index(use) + (place == UPSTREAM)).narrowed(self.config.tile_width(place))
 
-    def raw(self, use: Int32) -> Tile:
+    def raw(self, use: Int32, place: int) -> Tile:
         """A stage, as a block of keys."""
         assert self.config.keys <= 2 * self.config.rows
-        return Tile(self.stage(use, Q).address, self.config.keys, self.config.head_dim, self.dtype)
+        return Tile(self.stage(use, Q).address, self.config.keys, self.config.tile_width(place), self.dtype)
 
     def step(self, use: Int32) -> tuple[Step, list[StagedChannels]]:
         """With each query's row maximum if that is huge, the rest of its exponent's offset, and its scaled delta."""
@@ -251,7 +251,7 @@ class BackwardCta(Invariant):
         def load_queries(use: Int32, head: Int32, tile: Int32) -> None:
             source = (self.work.batch, head, self.work.first_query + tile * self.config.rows)
             self.empty.wait_for_previous(use)
-            self.full.expect(use, 2 * self.sQ.size)
+            self.full.expect(use, self.sQ.size + self.sQ.narrowed(self.config.value_dim).size)
             for place in (Q, UPSTREAM):
                 tma.load(self.loads[place], self.stage(use, place), *source, self.full.at(use))
 
@@ -261,7 +261,7 @@ class BackwardCta(Invariant):
                     use = self.work.steps + (place - K)
                     self.empty.wait_for_previous(use)
                     self.full.arrive(use)  # in place of the statistics
-                    load_keys(place, self.raw(use), self.full, use)
+                    load_keys(place, self.raw(use, place), self.full, use)
 
         for place in (K, V):
             load_keys(place, self.sKV[place], self.keys_full[place], Int32(0))
@@ -323,7 +323,7 @@ class BackwardCta(Invariant):
         for warpgroup in (0, 1):
             down, across = (warpgroup * rows, 0) if rows < self.config.rows else (0, warpgroup * channels)
             self.dq_staged.wait(2 * use + warpgroup)
-            width = min(channels, self.config.head_dim - across)
+            width = min(channels, self.config.channels_at(Q) - across)
             self.sDq.nth(warpgroup).start_adding(self.additions, batch, head, row + down, across, width)
             cute.arch.cp_async_bulk_wait_group(0, read=True)
             self.dq_empty.arrive(2 * use + warpgroup)
@@ -361,14 +361,14 @@ class BackwardCta(Invariant):
 
     def warp_sums(self, index: int, warp: Int32 | int) -> Int32:
         """A parameter's sums over one warp's keys take the place of dQ."""
-        return self.sDq.address + ((index - 2 * K) * self.key_warps + warp) * (4 * self.config.head_dim)
+        return self.sDq.address + ((index - 2 * K) * self.key_warps + warp) * (128 * -(-self.config.head_dim // 32))
 
     def finish_keys(self, place: int, accumulator: cute.Tensor) -> None:
         """Takes dK or dV back through its rotation and norm, and stores it."""
         rows, (first, count) = self.sKV[place].warp_rows(self.key_warp), self.own_keys()
         if self.config.norms[place] is not None:
             use = self.work.steps + (place - K)
-            rows = self.raw(use).warp_rows(self.key_warp)
+            rows = self.raw(use, place).warp_rows(self.key_warp)
             self.full.wait(use)
             tiles.clear_rows_from(rows, count)
         weight_sums, bias_sums = (
@@ -386,9 +386,10 @@ class BackwardCta(Invariant):
         if present:
             self.finished.arrive(Int32(1))
             self.finished.wait(Int32(1))
-        sums, channel = self.tensors.parameter_sums, Int32(cute.arch.thread_idx()[0])
-        wanted, channel = channel < self.config.head_dim, cutlass.min(channel, self.config.head_dim - 1)
+        sums, thread = self.tensors.parameter_sums, Int32(cute.arch.thread_idx()[0])
         for rank, index in enumerate(present):
+            channels = self.config.channels_at(index // 2)
+            wanted, channel = thread < channels, cutlass.min(thread, channels - 1)
             terms = [
                 ptx.load("shared", self.warp_sums(index, w) + 4 * channel, Float32, 1)[0] for w in range(self.key_warps)
             ]

@@ -1,12 +1,13 @@
 """The streaming backward kernel on Hopper.
 
 P and dS are MMA operands straight from registers, where dK and dV stay too. Each of the two warpgroups has 64 of the
-keys. At head size 256, dK and dV together would not fit in its registers, so both
+keys. Beyond head size 128, dK and dV together would not fit in its registers, so both
 have the same keys: one computes P and dV, and hands the slopes to the other, which computes dS and dK. Either way they
 meet over dS in shared memory, and each computes half of dQ. That comes a step late, so that neither waits for the
 other.
 """
 
+import functools
 from collections.abc import Iterator
 from typing import Any
 
@@ -17,6 +18,7 @@ from flashnorm.attention.kernels.config import K, V
 from flashnorm.attention.kernels.streaming import shifts_sm90 as shifts
 from flashnorm.attention.kernels.streaming.backward import BackwardCta, BackwardKernel
 from flashnorm.attention.kernels.streaming.backward_tile import WARPS, ScoreStep
+from flashnorm.attention.kernels.streaming.config import BackwardConfig
 from flashnorm.device import ptx, tiles
 from flashnorm.device import wgmma as mma
 from flashnorm.device.barriers import Barriers, initialise_barriers
@@ -29,8 +31,8 @@ _SLOPES_WRITTEN = 2  # a named barrier
 class KeySums(Invariant):
     """The accumulators that a warpgroup has, of dK and dV."""
 
-    def __init__(self, places: tuple[int, ...], columns: int) -> None:
-        self.of = {place: tiles.accumulator(columns) for place in places}
+    def __init__(self, places: tuple[int, ...], config: BackwardConfig) -> None:
+        self.of = {place: tiles.accumulator(config.tile_width(place)) for place in places}
         for accumulator in self.of.values():
             accumulator.fill(0.0)
 
@@ -129,20 +131,23 @@ class QueryGradient:
     """A warpgroup's share of the transposed dQ, for the step before `use`.
 
     The first step computes one too, and drops it: a branch around an MMA would serialise them all.
+
+    An MMA gives 64 channels. The second warpgroup's end with the tile's, and it drops those that the first has too. A
+    tile with under 64 channels is read on into V, and the channels beyond are never added to dQ.
     """
 
     def __init__(self, cta: "Cta", use: Int32) -> None:
         self.cta, self.config, self.use = cta, cta.config, use
         self.accumulators = [tiles.accumulator(cta.config.share[0]) for _ in range(cta.config.share[1] // 64)]
+        self.second_start = max(cta.config.head_dim - cta.config.share[1], 0)
 
     def start(self) -> None:
         cta, size = self.cta, self.config.head_dim
         keys, sS = cta.sKV[K], cta.sS.nth((self.use + 1) & 1)
         cta.ds_written.wait_for_previous(self.use + 1)
         for index, result in enumerate(self.accumulators):
-            # At 96, the two overlap by 32 channels.
-            block = (cta.warpgroup * min(size // 2, size - 64) + 64 * index) >> (keys.block_columns.bit_length() - 1)
-            dS = sS.columns_from(cta.warpgroup) if size == 64 else sS.tensor()
+            block = (cta.warpgroup * self.second_start + 64 * index) >> (keys.block_columns.bit_length() - 1)
+            dS = sS.columns_from(cta.warpgroup) if size <= 64 else sS.tensor()
             mma.start(result, keys.columns_from(block), dS, accumulate=False, transpose_a=True)
 
     def finish(self, still_running: int) -> None:
@@ -151,17 +156,21 @@ class QueryGradient:
         when(self.use > 0, self.stage)
 
     def stage(self) -> None:
-        cta, size, number = self.cta, self.config.head_dim, 2 * (self.use - 1) + self.cta.warpgroup
-        tile, first = cta.sDq.nth(cta.warpgroup), (cta.warp & 3) * WARP_ROWS - (32 * cta.warpgroup if size == 96 else 0)
-        channels, own = [first + 64 * index for index in range(len(self.accumulators))], size != 96 or first >= 0
+        cta, number = self.cta, 2 * (self.use - 1) + self.cta.warpgroup
+        overlap = self.second_start and self.config.share[1] - self.second_start
+        tile, first = cta.sDq.nth(cta.warpgroup), (cta.warp & 3) * WARP_ROWS - (overlap and overlap * cta.warpgroup)
+        channels = [first + 64 * index for index in range(len(self.accumulators))]
+        own = [64 * index >= overlap or channel >= 0 for index, channel in enumerate(channels)]
         cta.dq_empty.wait_for_previous(number)
-        for channel, accumulator in zip(channels, self.accumulators, strict=True):
-            tile.put_transposed(channel, tiles.read_accumulator(accumulator), own)
+        for channel, accumulator, wanted in zip(channels, self.accumulators, own, strict=True):
+            tile.put_transposed(channel, tiles.read_accumulator(accumulator), wanted)
         if self.config.packed:
             # The rows beyond go to the next sequence, and are 0 only if no key is NaN. The first steps have that tile.
             queries = cta.work.queries - (cta.work.end_tile - 1) * self.config.rows
             queries -= cta.warpgroup * (self.config.rows - tile.rows)
-            when((self.use <= cta.heads) & (queries < tile.rows) & own, lambda: tile.clear_rows_from(queries, channels))
+            is_partial = (self.use <= cta.heads) & (queries < tile.rows)
+            for channel, wanted in zip(channels, own, strict=True):
+                when(is_partial & wanted, functools.partial(tile.clear_rows_from, queries, [channel]))
         ptx.fence_for_async_proxy()
         cta.dq_staged.arrive(number)
 
@@ -222,7 +231,7 @@ class Cta(BackwardCta):
 
     @cute.jit
     def differentiate(self, places: cutlass.Constexpr[tuple[int, ...]]) -> None:
-        sums = KeySums(places, self.config.head_dim)
+        sums = KeySums(places, self.config)
         for use in cutlass.range(self.work.steps, unroll=1):
             TileStep(self, use, sums).run()
         if self.work.steps > 0:

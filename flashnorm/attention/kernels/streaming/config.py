@@ -1,13 +1,28 @@
 """What the streaming kernels are compiled for, and their tile sizes."""
 
+import math
 from dataclasses import dataclass, replace
 from typing import NamedTuple
+
+import torch
 
 from flashnorm.attention.kernels.config import OUT, AttentionConfig, K, Q, V
 from flashnorm.device.config import Int
 from flashnorm.rowwise.kernels.config import Config as RowConfig
 
-HEAD_DIMS = {"sm90": (64, 96, 128, 256), "sm100": (64, 128)}
+LARGEST_HEAD = {"sm90": 256, "sm100": 128}
+MOST_SPLITS = 32  # of the keys in the forward: one for each lane of the warp that combines them
+
+
+def tile_widths(head_dim: int, value_dim: int, generation: str) -> tuple[int, int]:
+    """For q and k, and for v. The output leaves through q's tile, so both must be made of the same blocks."""
+
+    def padded(size: int) -> int:
+        step = 64 if generation == "sm100" else 16 if 32 < size <= 128 else 32
+        return -(-size // step) * step
+
+    wide, narrow = padded(max(head_dim, value_dim)), padded(value_dim)
+    return wide, narrow if generation == "sm90" and math.gcd(narrow, 64) == math.gcd(wide, 64) else wide
 
 
 @dataclass(frozen=True)
@@ -17,6 +32,7 @@ class ForwardConfig(AttentionConfig):
     keys: int  # in a block
     query_stages: int
     producers_take_queries: bool  # to normalise and rotate, one tile ahead; otherwise each warpgroup does its own
+    splits_keys: bool = False  # over several CTAs, whose results have a batch entry each
 
     @classmethod
     def of(cls, features: AttentionConfig, by_head: tuple[bool, ...], blackwell: bool) -> "ForwardConfig":
@@ -32,12 +48,14 @@ class ForwardConfig(AttentionConfig):
             )
         on_load = features.transforms(K) or features.transforms(V)
         # A third warpgroup hides more of a short head's softmax, but leaves the producers no registers.
-        warpgroups = 3 if features.head_dim == 64 and not on_load else 2
-        producers = features.transforms(Q) and warpgroups == 2 and features.head_dim < 256
-        # The producers need longer for a tile than a short one lasts, so with a third buffer they can work ahead.
-        keys, stages = (
-            (64 if on_load else 80, 1) if features.head_dim == 256 else (128, 3 if producers and not on_load else 2)
-        )
+        warpgroups = 3 if features.head_dim <= 64 and not on_load else 2
+        producers = features.transforms(Q) and warpgroups == 2 and features.head_dim <= 128
+        if features.head_dim <= 128:
+            # The producers need longer for a tile than a short one lasts, so with a third buffer they can work ahead.
+            keys, stages = 128, 3 if producers and not on_load else 2
+        else:
+            roomy = 128 if features.head_dim + features.value_dim <= 320 else 112
+            keys, stages = 64 if on_load else roomy if features.head_dim <= 192 else 80, 1
         return cls(
             **vars(features),
             by_head=by_head,
@@ -60,7 +78,7 @@ class ForwardConfig(AttentionConfig):
         """For a thread of a consumer warpgroup, and of the producers'."""
         if self.warpgroups == 3:
             return 160, 32
-        if self.head_dim == 256:
+        if self.head_dim > 128:
             return (224, 56) if self.keys_on_load else (232, 40)
         return (208, 88) if self.keys_on_load or self.producers_take_queries else (232, 40)
 
@@ -78,7 +96,9 @@ class BackwardConfig(AttentionConfig):
         plain = features.softmax and not features.softcap
         parameters = sum(dtype is not None for dtype in features.parameter_dtypes[2 * K : 2 * OUT])
         wide = plain and not masked and not features.packed and parameters <= 1
-        rows = {64: 128, 96: 96 if plain else 64, 128: 80 if wide else 64, 256: 48}[features.head_dim]
+        by_size = {64: 128, 96: 96 if plain else 64, 128: 80 if wide else 64}
+        by_size[256] = 64 if features.head_dim + features.value_dim <= 320 else 48
+        rows = next(rows for size, rows in by_size.items() if features.head_dim <= size)
         # The passes before and after take the query side.
         norms = tuple(None if place in (Q, OUT) else norm for place, norm in enumerate(features.norms))
         used = replace(
@@ -88,7 +108,7 @@ class BackwardConfig(AttentionConfig):
 
     @property
     def keys(self) -> int:
-        return 64 if self.head_dim == 256 else 128
+        return 64 if self.head_dim > 128 else 128
 
     @property
     def registers(self) -> tuple[int, int]:
@@ -98,7 +118,7 @@ class BackwardConfig(AttentionConfig):
     @property
     def shifts_by_mma(self) -> bool:
         """Whether the tensor cores add softmax's offset and delta, where registers and shared memory allow."""
-        fits = self.rows == 128 or (self.rows == 64 and not self.packed)
+        fits = self.rows == 128 or (self.rows == 64 and self.keys == 128 and not self.packed)
         return self.softmax and not self.softcap and fits and not self.blackwell
 
     @property
@@ -107,13 +127,19 @@ class BackwardConfig(AttentionConfig):
 
     @property
     def share(self) -> tuple[int, int]:
-        """The rows and the channels of dQ in each of its two shares."""
-        return (self.rows // 2, 64) if self.head_dim == 64 else (self.rows, max(self.head_dim // 2, 64))
+        """The rows and the channels of dQ in each of its two shares. They may have room for more than there is."""
+        return (self.rows // 2, 64) if self.head_dim <= 64 else (self.rows, 64 if self.head_dim <= 128 else 128)
 
 
 class PreprocessConfig(NamedTuple):
     rows: RowConfig  # with the output's norm, and the inner residual
     softmax: bool
+
+
+class CombineConfig(NamedTuple):
+    dtype: torch.dtype
+    channels: int
+    softcap: bool
 
 
 class Order(NamedTuple):

@@ -11,15 +11,14 @@ from typing import Any, NamedTuple
 
 import cutlass
 from cuda.bindings.driver import CUstream
-from cutlass import Boolean, Int32, Int64, const_expr, cute
+from cutlass import Boolean, Float32, Int32, Int64, const_expr, cute
 
-from flashnorm.attention.kernels.common import Norms, SavedStatistics, sequences_of
+from flashnorm.attention.kernels.common import Norms, SavedStatistics, allocate_parameter, sequences_of
 from flashnorm.attention.kernels.config import OUT, K, Q, Settings, V
-from flashnorm.attention.kernels.scores import standing
+from flashnorm.attention.kernels.scores import LazySoftmax, standing
 from flashnorm.attention.kernels.streaming.config import ForwardConfig, Order, keeps_attended
 from flashnorm.attention.kernels.streaming.schedule import locate_tile
 from flashnorm.device import ptx, remainders, tiles, tma
-from flashnorm.device.affine import StagedChannels
 from flashnorm.device.barriers import Barriers
 from flashnorm.device.control import Invariant, when
 from flashnorm.device.dtypes import DSL_DTYPES
@@ -34,7 +33,7 @@ MAX_KV_STAGES = 8
 
 
 class Tensors(NamedTuple):
-    """All but the last two are (row, channel, head, batch). Those for the backward are empty if there is none."""
+    """The first five are (row, channel, head, batch). Those for the backward are empty if there is none."""
 
     q: cute.Tensor
     out: cute.Tensor
@@ -42,6 +41,8 @@ class Tensors(NamedTuple):
     attended: cute.Tensor
     remainders: cute.Tensor
     statistics: cute.Tensor
+    lse: cute.Tensor | None  # laid out as one statistic
+    sinks: cute.Tensor | None
     tile_counter: cute.Tensor  # one counter, at 0
 
 
@@ -57,6 +58,7 @@ class Work(Record):
     first_key: Int32
     keys: Int32
     position: Int32  # the key at which the first query stands, counted from `first_key`
+    result_batch: Int32  # if the keys are split
 
 
 class Roles(NamedTuple):
@@ -85,6 +87,8 @@ class ForwardKernel:
         attended: cute.Tensor,
         remainders: cute.Tensor,
         statistics: cute.Tensor,
+        lse: cute.Tensor | None,
+        sinks: cute.Tensor | None,
         tile_counter: cute.Tensor,
         settings: Settings,
         order: Order,
@@ -94,8 +98,8 @@ class ForwardKernel:
         rows = q, k, v, out, normalised_q, attended, remainders
         mQ, mK, mV, mOut, mNormalised, mAttended, mRemainders = map(rows_first, rows)
         sizes = (self.config.rows, self.config.keys, self.config.keys)
-        loads = tuple(map(tma.describe, (mQ, mK, mV), sizes))
-        tensors = Tensors(mQ, mOut, mNormalised, mAttended, mRemainders, statistics, tile_counter)
+        loads = tuple(map(tma.describe, (mQ, mK, mV), sizes, map(self.config.tile_width, (Q, K, V))))
+        tensors = Tensors(mQ, mOut, mNormalised, mAttended, mRemainders, statistics, lse, sinks, tile_counter)
         self.streaming_forward(loads, tensors, settings, order, mQ.shape[2] // mK.shape[2]).launch(
             grid=(ctas, 1, 1),
             block=(32 * self.cta.roles_of(self.config).warps, 1, 1),
@@ -131,7 +135,7 @@ class ForwardCta(Invariant):
         self.warp = cute.arch.make_warp_uniform(cute.arch.warp_idx())
         self.roles = roles = self.roles_of(config)
         self.producer = self.warp - roles.first_preparing  # among those that normalise
-        self.queries, self.keys = sequences_of(settings, tensors.out)
+        self.queries, self.keys = sequences_of(settings, tensors.q)
 
         # A record is written once the tile before has a buffer, so its last user is through by then.
         self.records = config.query_stages + 1
@@ -139,13 +143,19 @@ class ForwardCta(Invariant):
 
     def allocate(self, smem: cutlass.memory.SmemAllocator, kv_stages: int) -> None:
         config, roles, self.kv_stages = self.config, self.roles, kv_stages
-        copies = [
-            0 if dtype is None else self.records if by_head else 1
-            for dtype, by_head in zip(config.parameter_dtypes, config.by_head, strict=True)
-        ]
         self.sQ = Tile.allocate(smem, config.rows, config.head_dim, self.dtype, config.query_stages)
-        self.sKV = Tile.allocate(smem, config.keys, config.head_dim, self.dtype, self.kv_stages)
-        self.staged = [StagedChannels.allocate(smem, config.head_dim, count) if count else None for count in copies]
+        if config.value_dim == config.head_dim:
+            self.sKV = Tile.allocate(smem, config.keys, config.head_dim, self.dtype, kv_stages)
+        else:  # the even stages are K's, and the odd ones V's
+            self.kv_stages = kv_stages // 2 * 2
+            self.sKV, self.sV = (
+                Tile.allocate(smem, config.keys, config.tile_width(place), self.dtype, kv_stages // 2)
+                for place in (K, V)
+            )
+        self.staged = [
+            allocate_parameter(config, smem, index, self.records if by_head else 1)
+            for index, by_head in enumerate(config.by_head)
+        ]
         self.first_record = Work.allocate(smem, self.records)
         self.published = Barriers(smem, self.records, 1, every_lane=True)
         # A barrier must always serve the same warp: one that skipped a phase could mistake it for its own.
@@ -174,8 +184,11 @@ class ForwardCta(Invariant):
     def query_tile(self, tile: Int32) -> Tile:
         return self.sQ.nth(divide(tile, self.config.query_stages)[1])
 
-    def kv_stage(self, item: Int32) -> Tile:
-        return self.sKV.nth(divide(item, self.kv_stages)[1])
+    def kv_stage(self, place: int, item: Int32) -> Tile:
+        stage = divide(item, self.kv_stages)[1]
+        if self.config.value_dim == self.config.head_dim:
+            return self.sKV.nth(stage)
+        return (self.sKV if place == K else self.sV).nth(stage >> 1)
 
     def norms(self, tile: Int32) -> Norms:
         copy = divide(tile, self.records)[1]
@@ -183,9 +196,10 @@ class ForwardCta(Invariant):
         return Norms(self.config, self.settings, staged)
 
     def query_rows(self, tile: Int32, block: Int32) -> RowRange:
-        """16 of a tile's rows."""
+        """16 of a tile's rows, in the results. If the keys are split, nothing else is done with them."""
         work = self.work(tile)
-        return RowRange(work.batch, work.head, work.first_query + block * WARP_ROWS, work.queries - block * WARP_ROWS)
+        batch = work.result_batch if self.config.splits_keys else work.batch
+        return RowRange(batch, work.head, work.first_query + block * WARP_ROWS, work.queries - block * WARP_ROWS)
 
     def transform(
         self, place: int, tile: Int32, rows: tiles.WarpRows, batch: Int32, first: Int32, count: Int32
@@ -206,13 +220,23 @@ class ForwardCta(Invariant):
     def save_rows(rows: tiles.WarpRows, tensor: cute.Tensor, own: RowRange) -> None:
         when(tensor.shape[0] > 0, lambda: rows.copy_to(GlobalRows.of(tensor, *own)))
 
+    def close_softmax(self, tile: Int32, block: Int32, softmax: LazySoftmax) -> list[Float32]:
+        """Saves the statistics of 16 rows, and returns the factors for their output."""
+        tensors, own = self.tensors, self.query_rows(tile, block)
+        factors, statistics = softmax.close(
+            None if tensors.sinks is None else Float32(tensors.sinks[own.head]),
+            None if tensors.lse is None else SavedStatistics(["lse"], tensors.lse, *own),
+        )
+        SavedStatistics(self.config.statistics, tensors.statistics, *own).write(statistics)
+        return factors
+
     def finish_rows(
         self, tile: Int32, block: Int32, attended: Callable[[], Source], hold: Callable[[Iterable[Fragment]], Source]
     ) -> None:
         """`attended` reads `p @ v`, and `hold` keeps fragments for later walks. The results leave through their own
         rows of the query's buffer."""
         config = self.config
-        rows, own = self.query_tile(tile).warp_rows(block), self.query_rows(tile, block)
+        rows, own = self.query_tile(tile).narrowed(config.value_dim).warp_rows(block), self.query_rows(tile, block)
         keeps = keeps_attended(
             config.norms[OUT] is not None, config.softmax, config.inner_residual or config.outer_residual
         )
@@ -265,7 +289,7 @@ class ForwardCta(Invariant):
                     self.load_item(V, item + 1, (batch, head, first + row), self.unsealed, sealed)
                     self.unsealed.wait(sealed)
                     for part in cutlass.range(self.config.keys // WARP_ROWS, unroll=1):
-                        tiles.clear_rows_from(self.kv_stage(item + 1).warp_rows(part), keys - row - part * WARP_ROWS)
+                        tiles.clear_rows_from(self.kv_stage(V, item + 1).warp_rows(part), keys - row - part * WARP_ROWS)
                     self.full.arrive(item + 1)
                     sealed += 1
                 else:
@@ -279,12 +303,13 @@ class ForwardCta(Invariant):
         self, place: int, item: Int32, source: tuple[Int32, Int32, Int32], landed: Barriers, use: Int32
     ) -> None:
         self.empty.wait_for_previous(item)
-        landed.expect(use, self.sKV.size)
-        tma.load(self.loads[place], self.kv_stage(item), *source, landed.at(use))
+        stage = self.kv_stage(place, item)
+        landed.expect(use, stage.size)
+        tma.load(self.loads[place], stage, *source, landed.at(use))
 
     @cute.jit
     def zero_unowned_rows(self) -> None:
-        if const_expr(self.config.packed):
+        if const_expr(self.config.packed and not self.config.splits_keys):
             worker, workers, tensors = cute.arch.block_idx()[0], cute.arch.grid_dim()[0], self.tensors
             first, end = self.queries.owned()
             results = tensors.out, tensors.normalised_q, tensors.attended, tensors.remainders
@@ -294,10 +319,13 @@ class ForwardCta(Invariant):
                 for index in cutlass.range_constexpr(len(results)):
                     if results[index].shape[0] > 0:
                         self.queries.zero_unowned_rows(results[index], Int32(0), head, worker, workers)
-                saved = SavedStatistics(
-                    self.config.statistics, tensors.statistics, Int32(0), head, Int32(0), self.queries.rows
-                )
-                self.queries.for_each_unowned_row(32 * worker + tiles.lane_index(), 32 * workers, saved.zero)
+                self.zero_unowned_statistics(head, 32 * worker + tiles.lane_index(), 32 * workers)
+
+    def zero_unowned_statistics(self, head: Int32, worker: Int32, workers: Int32) -> None:
+        for names, tensor in ((self.config.statistics, self.tensors.statistics), (["lse"], self.tensors.lse)):
+            if tensor is not None:
+                saved = SavedStatistics(names, tensor, Int32(0), head, Int32(0), self.queries.rows)
+                self.queries.for_each_unowned_row(worker, workers, saved.zero)
 
     # The warps that prepare
 
@@ -336,9 +364,8 @@ class ForwardCta(Invariant):
         work, found = self.work(tile), Boolean(False)
         work.write(blocks=0)
         while ~found & (number < self.order.columns * self.order.slots):
-            coord = locate_tile(
-                self.order, number, self.queries, self.tensors.out.shape[2], self.config.rows, backwards=True
-            )
+            heads = self.tensors.q.shape[2] * self.splits()
+            coord = locate_tile(self.order, number, self.queries, heads, self.config.rows, backwards=True)
             found = coord.exists
             if found:
                 self.describe(tile, coord.sequence, coord.head, coord.tile * self.config.rows)
@@ -346,17 +373,28 @@ class ForwardCta(Invariant):
                 number = self.draw()
         self.published.arrive(tile)
 
+    def splits(self) -> Int32 | int:
+        return self.tensors.out.shape[3] // self.tensors.q.shape[3] if self.config.splits_keys else 1
+
     def describe(self, tile: Int32, sequence: Int32, head: Int32, row: Int32) -> None:
+        """If the keys are split, `head` counts through all heads for each split."""
+        split, head = divide(head, self.tensors.q.shape[2]) if self.config.splits_keys else (0, head)
         queries, keys, (left, right) = self.queries.span(sequence), self.keys.span(sequence), self.settings.window
         position, key_head = standing(self.config, row, queries, keys), divide(head, self.group)[0]
         first = Int32(cutlass.max(position, left)) - left
         end = cutlass.min(position + cutlass.min(queries.length - row, self.config.rows) + right, keys.length)
         blocks = divide(Int32(cutlass.max(end, first + 1)) - first + (self.config.keys - 1), self.config.keys)[0]
+        length = keys.length
+        if self.config.splits_keys:
+            before, after = (divide(blocks * (split + i), self.splits())[0] for i in (0, 1))
+            first, blocks = first + before * self.config.keys, cutlass.max(after - before, 1)
+            length = ptx.select(after > before, length, first, Int32)  # a split with no blocks gets one with no keys
+            self.work(tile).write(result_batch=split * self.tensors.q.shape[3] + queries.batch)
         self.work(tile).write(
             blocks=blocks, batch=queries.batch, head=head, key_head=key_head, position=position - first
         )
         self.work(tile).write(first_query=queries.start + row, queries=queries.length - row)
-        self.work(tile).write(first_key=keys.start + first, keys=keys.length - first)
+        self.work(tile).write(first_key=keys.start + first, keys=length - first)
         tma.prefetch(self.loads[Q], self.sQ, queries.batch, head, queries.start + row)
         norms = self.norms(tile)
         for index, staged in enumerate(norms.staged):
@@ -386,7 +424,7 @@ class ForwardCta(Invariant):
         for part in cutlass.range(
             divide(self.producer + 2 * item, warps)[1], self.config.keys // WARP_ROWS, warps, unroll=1
         ):
-            rows, left = self.kv_stage(item).warp_rows(part), keys - part * WARP_ROWS
+            rows, left = self.kv_stage(place, item).warp_rows(part), keys - part * WARP_ROWS
             if left > 0:
                 self.transform(place, tile, rows, batch, first + part * WARP_ROWS, left)
             if const_expr(place == V):

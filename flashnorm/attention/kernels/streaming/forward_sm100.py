@@ -7,7 +7,7 @@ from collections.abc import Callable
 import cutlass
 from cutlass import Int32, const_expr, cute
 
-from flashnorm.attention.kernels.common import SavedStatistics
+from flashnorm.attention.kernels.config import K, V
 from flashnorm.attention.kernels.forward_sm100 import (
     FINISHING,
     LOADING,
@@ -79,14 +79,14 @@ class Cta(ForwardCta):
         self.query_ready.wait(tile)
         for step in cutlass.range(first, first + blocks, unroll=1):
             self.ready.wait(2 * step)
-            self.products.start_scores(step, self.query_tile(tile), self.kv_stage(2 * step))
+            self.products.start_scores(step, self.query_tile(tile), self.kv_stage(K, 2 * step))
             mma.commit(self.empty, 2 * step)
 
     @cute.jit
     def start_values(self, tile: Int32, first: Int32, blocks: Int32) -> None:
         for step in cutlass.range(first, first + blocks, unroll=1):
             self.ready.wait(2 * step + 1)
-            self.products.start_values(step, tile, self.kv_stage(2 * step + 1), step > first)
+            self.products.start_values(step, tile, self.kv_stage(V, 2 * step + 1), step > first)
             mma.commit(self.empty, 2 * step + 1)
         mma.commit(self.products.output_ready, tile)
 
@@ -94,11 +94,8 @@ class Cta(ForwardCta):
         weighing = Weighing(self.products, self.settings, self.warp)
 
         def weigh(tile: Int32, first: Int32, blocks: Int32) -> None:
-            def saved() -> SavedStatistics:
-                own = self.query_rows(tile, weighing.strip)
-                return SavedStatistics(self.config.statistics, self.tensors.statistics, *own)
-
-            weighing.run(Job(tile, first, blocks, self.work(tile).position, self.work(tile).keys, saved))
+            close = functools.partial(self.close_softmax, tile, weighing.strip)
+            weighing.run(Job(tile, first, blocks, self.work(tile).position, self.work(tile).keys, close))
 
         self.for_each_tile(weigh)
 

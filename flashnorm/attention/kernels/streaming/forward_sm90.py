@@ -10,8 +10,7 @@ from enum import IntEnum
 import cutlass
 from cutlass import Float32, Int32, cute
 
-from flashnorm.attention.kernels.common import SavedStatistics
-from flashnorm.attention.kernels.config import Q
+from flashnorm.attention.kernels.config import K, Q, V
 from flashnorm.attention.kernels.scores import LazySoftmax, ScoreFunction, Visibility
 from flashnorm.attention.kernels.streaming.config import ForwardConfig
 from flashnorm.attention.kernels.streaming.forward import ForwardCta, ForwardKernel, Roles
@@ -37,7 +36,7 @@ class Consumer(Invariant):
         self.cta, self.config, self.warpgroup = cta, cta.config, cta.warp >> 2
         self.function = ScoreFunction(cta.config, cta.settings.scale, cta.settings.softcap)
         self.softmax = LazySoftmax(self.function.rate) if cta.config.softmax else None
-        self.output = tiles.accumulator(cta.config.head_dim)
+        self.output = tiles.accumulator(cta.config.value_dim)
         self.weights = tiles.operand_registers([[Int32(0)] * 4] * (cta.config.keys // FRAGMENT_COLUMNS), cta.dtype)
 
     @cute.jit
@@ -89,11 +88,11 @@ class Consumer(Invariant):
 
     def start_values(self, item: Int32) -> None:
         self.cta.ready.wait(item)
-        mma.start(self.output, self.weights, self.cta.kv_stage(item).tensor(), accumulate=True)
+        mma.start(self.output, self.weights, self.cta.kv_stage(V, item).tensor(), accumulate=True)
 
     def step(self, tile: Int32, item: Int32, visibility: Visibility, *, starts_tile: bool, has_values: bool) -> None:
         cta, scores = self.cta, tiles.accumulator(self.config.keys)
-        queries, keys = cta.query_tile(tile).row_block(self.warpgroup), cta.kv_stage(item).tensor()
+        queries, keys = cta.query_tile(tile).row_block(self.warpgroup), cta.kv_stage(K, item).tensor()
         cta.ready.wait(item)
         cute.arch.barrier(barrier_id=self.warpgroup + int(NamedBarrier.TURN), number_of_threads=256)
         mma.start(scores, queries, keys, accumulate=False, transpose_b=True)
@@ -118,13 +117,7 @@ class Consumer(Invariant):
             self.softmax.catch_up(self.output)
 
     def close_softmax(self, tile: Int32) -> list[Float32] | None:
-        """Saves the tile's statistics, and returns the factors for its output."""
-        if self.softmax is None:
-            return None
-        factors, statistics = self.softmax.close()
-        own = self.cta.query_rows(tile, self.cta.warp)
-        SavedStatistics(self.config.statistics, self.cta.tensors.statistics, *own).write(statistics)
-        return factors
+        return None if self.softmax is None else self.cta.close_softmax(tile, self.cta.warp, self.softmax)
 
     def finish_tile(self, tile: Int32, factors: list[Float32] | None) -> None:
         attended = [x if factors is None else scale_rows(x, factors) for x in tiles.read_accumulator(self.output)]

@@ -1,11 +1,12 @@
 """The backward's first pass: takes the upstream gradient back through the output norm, computes softmax's delta, and
-starts the fp32 sums for dQ with the inner residual's gradient, or with 0."""
+starts the fp32 sums for dQ with the inner residual's gradient, or with 0. The LSE's gradient is part of delta."""
 
 from typing import NamedTuple
 
 from cuda.bindings.driver import CUstream
-from cutlass import Float32, Int32, Int64, cute
+from cutlass import Float32, Int32, cute
 
+from flashnorm.attention.kernels.common import SavedStatistics
 from flashnorm.attention.kernels.streaming.config import PreprocessConfig
 from flashnorm.device import ptx, remainders
 from flashnorm.device.dtypes import DSL_DTYPES
@@ -21,7 +22,7 @@ class Rows(NamedTuple):
     remainders: cute.Tensor | None  # of its rounding
     normalised_q: cute.Tensor | None
     dout: cute.Tensor | None  # the gradient of p @ v, if there is an output norm
-    dq_accum: cute.Tensor
+    dq_accum: cute.Tensor | None  # unless it has another head size than the output
 
 
 class BackwardPreprocess:
@@ -36,7 +37,8 @@ class BackwardPreprocess:
         remainders: cute.Tensor | None,
         normalised_q: cute.Tensor | None,
         dout: cute.Tensor | None,
-        dq_accum: cute.Tensor,
+        dq_accum: cute.Tensor | None,
+        dlse: cute.Tensor | None,
         delta: cute.Tensor,
         sums: cute.Tensor,
         settings: Settings,
@@ -44,17 +46,20 @@ class BackwardPreprocess:
     ) -> None:
         rows = Rows(*all_rows_first(upstream, attended, remainders, normalised_q, dout, dq_accum))
         shape = launch_shape(self.config.rows, settings, rows.upstream)
-        self.backward_preprocess(rows, delta, sums, settings).launch(**shape, stream=stream)
+        self.backward_preprocess(rows, dlse, delta, sums, settings).launch(**shape, stream=stream)
 
     @cute.kernel
-    def backward_preprocess(self, rows: Rows, mDelta: cute.Tensor, mSums: cute.Tensor, settings: Settings) -> None:
-        _preprocess(self.config, RowThread(self.config.rows, settings, rows.upstream), rows, mDelta, mSums)
+    def backward_preprocess(
+        self, rows: Rows, mDlse: cute.Tensor | None, mDelta: cute.Tensor, mSums: cute.Tensor, settings: Settings
+    ) -> None:
+        _preprocess(self.config, RowThread(self.config.rows, settings, rows.upstream), rows, mDlse, mDelta, mSums)
 
 
 def _preprocess(
     config: PreprocessConfig,
     thread: RowThread,
     rows: Rows,
+    mDlse: cute.Tensor | None,
     mDelta: cute.Tensor,
     mSums: cute.Tensor,
 ) -> None:
@@ -72,10 +77,11 @@ def _preprocess(
         attended = upstream if mAttended is None else thread.read(mAttended, token)
         if mRemainders is not None:
             row = GlobalRows.of(mRemainders, token.batch, thread.head, token.row, Int32(1)).address
-            attended = [
-                [remainders.restore(attended(j)[0], dtype, row, thread.column(j), token.owned & thread.has(j))]
+            pairs = [
+                remainders.load_run(row, thread.column(j), thread.layout.vector, token.owned & thread.has(j))
                 for j in thread.fragments
-            ].__getitem__
+            ]
+            attended = [[remainders.restore(attended(j)[0], pairs[j], dtype)] for j in thread.fragments].__getitem__
         gradient = [upstream(j) for j in thread.fragments]
         if mGradient is not None:
             queries = None if mQueries is None else thread.read(mQueries, token)
@@ -83,17 +89,19 @@ def _preprocess(
             gradient = list(through_norm(x, upstream, token))
             thread.write(mGradient, token, gradient)
         zeros = [elementwise(lambda _: Float32(0.0), fragment) for fragment in gradient]
-        thread.write(mDq, token, gradient if config.rows.residual else zeros)
+        if mDq is not None:
+            thread.write(mDq, token, gradient if config.rows.residual else zeros)
         if config.softmax:
             products = RowSums()
             for j, fragment in enumerate(gradient):
                 # dP comes from the rounded dO, and delta has to cancel against it.
                 products.add(fragment if mGradient is None else rounded(fragment), times=attended(j))
-            offset = Int64(token.batch) * mDelta.stride[1] + Int64(thread.head) * mDelta.stride[2] + Int64(token.row)
+            (delta,), own = thread.head_total(products.result()), (token.batch, thread.head, token.row)
+            if mDlse is not None:
+                exists = Int32(token.owned & thread.works)
+                delta -= SavedStatistics(["dlse"], mDlse, *own, exists).read([Int32(0)])["dlse"][0]
             wanted = token.exists & thread.works & (thread.lane == 0)
-            ptx.store(
-                "global", Int64(mDelta.iterator.toint()) + 4 * offset, thread.head_total(products.result()), wanted
-            )
+            SavedStatistics(["delta"], mDelta, *own, Int32(1)).put(Int32(0), {"delta": delta}, wanted)
 
     thread.for_each_token(step)
     through_norm.write_sums(mSums)

@@ -1,4 +1,4 @@
-"""Measuring GPU time, host time and memory."""
+"""Measuring GPU time, host time and memory, for `compare` and the benchmarks."""
 
 import gc
 import statistics
@@ -68,6 +68,11 @@ def wall_microseconds(steps: dict[str, Step], rounds: int = 9) -> dict[str, floa
         return time.perf_counter() - start
 
     return _in_turns(steps, rounds, seconds)
+
+
+def cpu_microseconds(steps: dict[str, Step]) -> dict[str, float]:
+    """The best of three, for a call that takes no GPU."""
+    return {name: 1e6 * min(timeit.repeat(step, number=1, repeat=3)) for name, step in steps.items()}
 
 
 def kernel_microseconds(step: Step) -> float:

@@ -1,0 +1,126 @@
+"""`check`, which applies the accuracy rule to a user's own call."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+from torch.utils import _pytree as pytree
+
+from flashnorm.runtime.backend import backend
+from flashnorm.runtime.plan import recording
+from flashnorm.verify.accuracy import Error, Verdict
+from flashnorm.verify.invocation import Invocation
+from flashnorm.verify.problems import Tensors
+from flashnorm.verify.tables import aligned
+
+_CASTS = (Tensor.float, Tensor.half, Tensor.bfloat16)
+
+
+class InFloat64(TorchFunctionMode):
+    """Every operation sees fp64 copies of the tensors that exist already, wherever a function keeps them."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._copies: dict[int, tuple[Tensor, Tensor]] = {}  # with the original, which keeps its id taken
+
+    def widened(self, x: Any) -> Any:
+        if isinstance(x, torch.dtype):
+            return torch.float64 if x.is_floating_point else x
+        with torch._C.DisableTorchFunction():
+            if not isinstance(x, Tensor) or not x.is_floating_point() or x.dtype == torch.float64:
+                return x
+            if id(x) not in self._copies:
+                self._copies[id(x)] = x, x.detach().double().requires_grad_(x.requires_grad)
+        return self._copies[id(x)][1]
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        args, kwargs = pytree.tree_map(self.widened, (args, kwargs or {}))
+        result = (Tensor.double if func in _CASTS else func)(*args, **kwargs)
+        return result.double() if isinstance(result, Tensor) and result.is_floating_point() else result
+
+
+class FirstRun(NamedTuple):
+    results: Tensors
+    routes: tuple[str, ...]
+    is_random: bool
+    device: str
+
+
+def _random_state() -> list[Tensor]:
+    return [torch.get_rng_state(), *(torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else [])]
+
+
+def first_run(invocation: Invocation) -> FirstRun:
+    """A training step on the caller's backend."""
+    before = _random_state()
+    with recording() as plans, torch.compiler.set_stance("force_eager"):
+        results = invocation.train()
+    if not plans:
+        raise ValueError("function must call at least one of flashnorm's functions")
+    forwards = [plan for plan in plans if plan.keeping or plan.program is None] or plans
+    routes = [
+        plan.route.name + "".join(f" ({reason})" for reason in list(plan.route.unfused.values())[:1])
+        if plan.program is None or plan.route.name == "cublas"
+        else f"{plan.route.name} kernels"
+        for plan in forwards
+    ]
+    is_random = not all(map(torch.equal, before, _random_state()))
+    device = torch.cuda.get_device_name(invocation.device) if invocation.device.type == "cuda" else "the CPU"
+    return FirstRun(results, tuple(dict.fromkeys(routes)), is_random, device)
+
+
+def heading(call: str, device: str, routes: tuple[str, ...]) -> str:
+    return f"{call}\non {device}; route: {'; '.join(routes)}"
+
+
+def saw_only_the_reference(routes: tuple[str, ...]) -> bool:
+    return all(route.startswith("reference") for route in routes)
+
+
+@dataclass(frozen=True, repr=False)
+class Check:
+    """True if the accuracy rule holds for every output and gradient."""
+
+    call: str
+    device: str
+    routes: tuple[str, ...]
+    verdicts: dict[str, Verdict]
+
+    def __bool__(self) -> bool:
+        return all(verdict.passed for verdict in self.verdicts.values())
+
+    def __repr__(self) -> str:
+        rows = [["", "error", "plain", "worst row", "plain", ""]]
+        for name, verdict in self.verdicts.items():
+            figures = verdict.ours.whole, verdict.plain.whole, verdict.ours.worst_row, verdict.plain.worst_row
+            rows.append([name, *(f"{x:.1e}" for x in figures), "ok" if verdict.passed else "FAILS"])
+        failed = ", ".join(name for name, verdict in self.verdicts.items() if not verdict.passed)
+        rule = "within twice the error of plain PyTorch, against fp64"
+        ending = f"Passed: every output and gradient is {rule}." if self else f"FAILED: not {rule}: {failed}."
+        note = "This saw the reference, and no kernel ran.\n" if saw_only_the_reference(self.routes) else ""
+        return f"{heading(self.call, self.device, self.routes)}\n\n{aligned(rows)}\n\n{note}{ending}"
+
+
+def check(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Check:
+    """Runs `function(*args, **kwargs)` and its backward three ways: as it is, in plain PyTorch, and in fp64.
+
+    `function` is one of flashnorm's, or any function or module that calls them. The result prints as a table, and is
+    true if each output and gradient is within twice the plain error, plus 1e-4.
+    """
+    invocation, wide = Invocation(function, *args, **kwargs), InFloat64()
+    results, routes, is_random, device = first_run(invocation)
+    if is_random:
+        raise ValueError("function must draw no random numbers, which differ between routes: turn dropout off")
+    with backend("reference"), torch.compiler.set_stance("force_eager"):
+        plain = invocation.train()
+        with wide:
+            exact = invocation.train(wide.widened)
+    verdicts = {}
+    for name in dict.fromkeys([*results, *exact]):
+        like = results[name] if name in results else exact[name]
+        ours, theirs, truth = (run[name] if name in run else torch.zeros_like(like) for run in (results, plain, exact))
+        verdicts[name] = Verdict(name, Error.of(ours, truth.double()), Error.of(theirs, truth.double()))
+    return Check(str(invocation), device, routes, verdicts)

@@ -1,0 +1,212 @@
+"""What `compare` runs in place of our functions: a peer's attention or cuBLAS, bare or with compiled norms."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from flashnorm import reference
+from flashnorm.attention import composed, linear_memory, op
+from flashnorm.reference import Attended
+from flashnorm.runtime.backend import HALF_DTYPES, backend, substitute
+from flashnorm.spec import AttentionOptions, Norm, Packing, Rope, sides_of
+from flashnorm.verify.invocation import Invocation
+from flashnorm.verify.problems import Tensors
+
+OURS = "fused: flashnorm"
+_MOST_GRAPHS = 256  # beyond its limit torch.compile runs a function eagerly, which would make a weak peer
+
+
+def _flash_attn(q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions, packing: Packing | None) -> Attended:
+    """For GDPA, which it lacks, softmax over the same shapes."""
+    from flash_attn.cute import flash_attn_func, flash_attn_varlen_func  # noqa: PLC0415
+
+    if options.dropout_p > 0 or options.top_left:
+        raise NotImplementedError("it has no dropout, and aligns masks only to the bottom right")
+    (left, right), sinks = options.window(), options.learnable_sink
+    keywords = {
+        "softmax_scale": options.softmax_scale if options.activation == "softmax" else None,
+        "causal": right == 0,
+        "window_size": (left, None if right == 0 else right),
+        "softcap": float(options.softcap),
+        "learnable_sink": None if sinks is None else sinks.to(q.dtype),
+        "deterministic": bool(options.deterministic),
+        "return_lse": bool(options.return_lse),
+        "num_splits": 0,  # as many as it thinks best
+    }
+    if packing is None:
+        out, lse = flash_attn_func(q, k, v, **keywords)
+    else:
+        out, lse = flash_attn_varlen_func(q, k, v, **packing._asdict(), **keywords)
+    return out, lse if options.return_lse else None
+
+
+def _cudnn(q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions, packing: Packing | None) -> Attended:
+    left, right = options.window()
+    causal = right == 0 and q.shape[1] == k.shape[1]
+    is_masked = left is not None or not (right is None or causal or q.shape[1] == 1)
+    has_more = options.softcap > 0 or options.learnable_sink is not None or options.return_lse or options.deterministic
+    if packing is not None or is_masked or has_more or options.activation != "softmax":
+        raise NotImplementedError("through PyTorch it takes only dense softmax attention, causal or not")
+    with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
+        out = F.scaled_dot_product_attention(
+            q.transpose(1, 2),
+            k.transpose(1, 2),
+            v.transpose(1, 2),
+            dropout_p=options.dropout_p,
+            is_causal=causal,
+            scale=options.softmax_scale,
+            enable_gqa=q.shape[2] != k.shape[2],
+        )
+    return out.transpose(1, 2), None
+
+
+def _pytorch(q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions, packing: Packing | None) -> Attended:
+    if q.is_cuda and q.dtype in HALF_DTYPES:
+        return linear_memory.core(q, k, v, options, packing, may_use_flash=True)
+    return composed.reference_core(q, k, v, options, packing)
+
+
+def _own(q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions, packing: Packing | None) -> Attended:
+    steps = dict.fromkeys(("q_norm", "k_norm", "v_norm", "out_norm", "q_rope", "k_rope"))
+    found = op.attend(q, k, v, options._replace(**steps, inner_residual=False, outer_residual=False), packing)  # type: ignore[arg-type]
+    return found if options.return_lse else (found, None)
+
+
+def _nothing(q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions, packing: Packing | None) -> Attended:
+    out = q.new_zeros(*q.shape[:-1], v.shape[-1])
+    return out, out[..., 0].transpose(-1, -2).float() if options.return_lse else None
+
+
+# cuBLAS is for a call with no attention.
+CORES = {
+    "flash-attn": _flash_attn,
+    "cuDNN": _cudnn,
+    "PyTorch": _pytorch,
+    "cuBLAS": _pytorch,
+    "flashnorm": _own,
+    "nothing": _nothing,
+}
+
+
+def _prepared(steps: list[tuple[Tensor, Norm | None, Rope | None]]) -> list[Tensor]:
+    return [reference.norm_rope(*step) for step in steps]
+
+
+def _finished(x: Tensor, before: Tensor | None, norm: Norm | None, after: Tensor | None) -> tuple[Tensor, Tensor]:
+    """The result, and the norm's input."""
+    x = x if before is None else x + before
+    normalised = reference.normalise(x, norm)
+    return normalised if after is None else normalised + after, x
+
+
+def _result_alone(x: Tensor, before: Tensor | None, norm: Norm | None, after: Tensor | None) -> Tensor:
+    return _finished(x, before, norm, after)[0]
+
+
+@functools.cache
+def _compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    limits = torch._dynamo.config.patch(recompile_limit=_MOST_GRAPHS, accumulated_recompile_limit=_MOST_GRAPHS)
+    return limits(torch.compile(function, dynamic=False, fullgraph=True))  # type: ignore[no-any-return]
+
+
+def _passes(function: Callable[..., Any], like: Tensor) -> Callable[..., Any]:
+    return _compiled(function) if like.is_cuda else function
+
+
+class Peer:
+    """It has the reference's functions. If it is `bare`, they leave out all norms, rotations and residuals."""
+
+    def __init__(self, core: reference.Core, bare: bool) -> None:
+        self.core, self.bare = core, bare
+        self.activations: set[str] = set()  # of the attention calls so far
+        self.masks_unowned_rows = False  # which peers leave unwritten. That is for comparing values, and is not timed.
+
+    def attention(self, q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions, packing: Packing | None) -> Any:
+        self.activations.add(options.activation)
+        queries, keys = sides_of(packing if self.masks_unowned_rows else None)
+        inputs = [q := reference.owned_rows(q, *queries), *(reference.owned_rows(x, *keys) for x in (k, v))]
+        norms, ropes = (options.q_norm, options.k_norm, options.v_norm), (options.q_rope, options.k_rope, None)
+        if places := [i for i in range(3) if not self.bare and (norms[i] or ropes[i])]:
+            steps = [(inputs[i], norms[i], ropes[i]) for i in places]
+            for place, x in zip(places, _passes(_prepared, q)(steps), strict=True):
+                inputs[place] = x
+        out, lse = self.core(inputs[0], inputs[1], inputs[2], options, packing)
+        out = reference.owned_rows(out, *queries)
+        if not self.bare and (options.out_norm or options.inner_residual or options.outer_residual):
+            before, after = inputs[0] if options.inner_residual else None, q if options.outer_residual else None
+            out = reference.owned_rows(_passes(_result_alone, q)(out, before, options.out_norm, after), *queries)
+        if lse is not None and queries[0] is not None:
+            lse = lse.masked_fill(~reference.is_owned(len(q), queries[0], queries[1]), -torch.inf)
+        return out if lse is None else (out, lse)
+
+    def norm_rope(self, x: Tensor, norm: Norm | None, rope: Rope | None = None) -> Tensor:
+        return x if self.bare else _passes(_prepared, x)([(x, norm, rope)])[0]
+
+    normalise = norm_rope
+
+    def norm_linear(self, x: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor | None], norm: Norm) -> Any:
+        normalised = self.normalise(x, norm)
+        return [F.linear(normalised, weight, bias) for weight, bias in zip(weights, biases, strict=True)]
+
+    def linear_norm(
+        self,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        norm: Norm,
+        residual: Tensor | None,
+        residual_after_norm: bool,
+        return_prenorm: bool,
+    ) -> Any:
+        h = F.linear(x, weight, bias)
+        if self.bare:
+            return (h, h) if return_prenorm else h
+        before, after = (None, residual) if residual_after_norm else (residual, None)
+        return _passes(_finished if return_prenorm else _result_alone, x)(h, before, norm, after)
+
+
+class Contenders:
+    """Runs a call in any of them. They are named "role: implementation", as in "unfused: cuDNN" or "bare: cuDNN"."""
+
+    def __init__(self, invocation: Invocation) -> None:
+        self.invocation, self._peers = invocation, dict[str, Peer]()
+
+    def peer(self, name: str) -> Peer:
+        role, implementation = name.split(": ")
+        if name not in self._peers:
+            self._peers[name] = Peer(CORES[implementation], bare=role.endswith("bare"))
+        return self._peers[name]
+
+    @contextlib.contextmanager
+    def _running(self, name: str) -> Iterator[None]:
+        if name == OURS:
+            yield
+        else:
+            with backend("reference"), substitute.set_to(self.peer(name)):
+                yield
+
+    def forward(self, name: str) -> Tensors:
+        with self._running(name):
+            return self.invocation.forward()
+
+    def train(self, name: str) -> Tensors:
+        with self._running(name):
+            return self.invocation.train()
+
+    def has_attention(self) -> bool:
+        self.forward(name := "bare: nothing")
+        return bool(self.peer(name).activations)
+
+    def values(self, name: str) -> Tensors:
+        """Of a peer's training step."""
+        self.peer(name).masks_unowned_rows = True
+        try:
+            return self.train(name)
+        finally:
+            self.peer(name).masks_unowned_rows = False

@@ -1,0 +1,170 @@
+"""The flags of the `check` and `compare` commands, and the call with random inputs that they describe."""
+
+import argparse
+import random
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+import flashnorm
+from flashnorm.attention.checks import ACTIVATIONS
+from flashnorm.spec import NORM_KINDS
+from flashnorm.verify.linear_problems import LinearProblem
+from flashnorm.verify.problems import NormRopeProblem, Problem, RandomNorm, RandomRope
+
+_LINEAR_FUNCTIONS = ("norm_linear", "linear_norm", "linear_norm_linear")
+_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
+_PLACES = ("q", "k", "v", "out")
+
+
+def _at_least(lowest: int) -> Callable[[str], int]:
+    def integer(text: str) -> int:
+        if int(text) < lowest:
+            raise argparse.ArgumentTypeError(f"must be at least {lowest}, got {text}")
+        return int(text)
+
+    return integer
+
+
+def add_flags(parser: argparse.ArgumentParser) -> None:
+    """The parser must leave out of its result the flags that are not given."""
+    size: dict[str, Any] = {"type": _at_least(1), "metavar": "N"}
+    count: dict[str, Any] = {"type": _at_least(0), "metavar": "N"}
+    switch: dict[str, Any] = {"action": "store_true"}
+    parser.add_argument("--function", choices=["attention", "norm_rope", *_LINEAR_FUNCTIONS], help="default: attention")
+    parser.add_argument("--dtype", choices=_DTYPES, help="default: bf16")
+    parser.add_argument("--seed", **count)
+
+    add = parser.add_argument_group("the shape of attention, or of norm_rope's q").add_argument
+    add("--batch", **size, help="default: 2")
+    add("--seqlen", **size, help="default: 1024")
+    add("--kv-seqlen", **size, help="default: --seqlen")
+    add("--heads", **size, help="default: 8")
+    add("--kv-heads", **size, help="default: --heads")
+    add("--head-dim", **size, help="default: 128")
+    add("--value-dim", **size, help="default: --head-dim")
+    add("--packed", **switch, help="a packed batch, with random numbers of queries up to --seqlen")
+    add("--lengths", **count, nargs="+", help="a packed batch with these numbers of queries")
+    add("--kv-lengths", **count, nargs="+", help="and of keys; default: --kv-seqlen, or as many as queries")
+    add("--unused-q", **count, help="pass seqused_q, with so many rows of each sequence left out")
+    add("--unused-k", **count, help="the same for seqused_k")
+
+    add = parser.add_argument_group("attention's options").add_argument
+    for name in ("causal", "deterministic", "sinks", "return-lse", "inner-residual", "outer-residual"):
+        add(f"--{name}", **switch)
+    add("--window", type=_at_least(-1), nargs=2, metavar=("LEFT", "RIGHT"), help="-1 is no limit")
+    for name in ("scale", "softcap", "dropout"):
+        add(f"--{name}", type=float, metavar="X")
+    add("--activation", choices=ACTIVATIONS)
+
+    add = parser.add_argument_group("norms").add_argument
+    for place in _PLACES:
+        add(f"--{place}-norm", choices=NORM_KINDS)
+    add("--norm", choices=NORM_KINDS, help="of a linear function; default: rms")
+    add("--across-heads", choices=_PLACES, nargs="+", help="the norms that span all heads")
+    add("--no-weight", **switch)
+    add("--norm-bias", **switch)
+    add("--fp32-parameters", **switch)
+    add("--eps", type=float, metavar="X")
+    add("--weight-offset", type=float, metavar="X")
+
+    add = parser.add_argument_group("RoPE, on q and k").add_argument
+    add("--rope", **switch)
+    add("--rope-channels", **size, help="that rotate; default: all")
+    for name in ("interleaved", "rope-before-norm"):
+        add(f"--{name}", **switch)
+    add("--positions", **switch, help="pick the tables' rows by random positions")
+
+    add = parser.add_argument_group("the linear functions").add_argument
+    add("--rows", **size, help="default: 16384")
+    add("--in-features", **size, help="default: 1024")
+    add("--out-features", **size, nargs="+", help="one for each weight; default: 1024")
+    for name in ("bias", "residual", "residual-after-norm", "return-prenorm"):
+        add(f"--{name}", **switch)
+
+
+class _Flags:
+    """Notes which flags are read, so that none is accepted and ignored."""
+
+    def __init__(self, given: dict[str, Any]) -> None:
+        self.given, self.unread = given, dict.fromkeys(given)
+
+    def __call__(self, name: str, default: Any = False) -> Any:
+        self.unread.pop(name, None)
+        return self.given.get(name, default)
+
+    def norm(self, kind: str, across_heads: bool = False) -> RandomNorm:
+        weight, bias, offset = not self("no_weight"), self("norm_bias"), self("weight_offset", 0.0)
+        return RandomNorm(kind, across_heads, weight, bias, False, self("fp32_parameters"), self("eps", 1e-5), offset)
+
+
+def _steps(flag: _Flags, places: tuple[str, ...], head_dim: int) -> dict[str, Any]:
+    kinds, spanning = {place: flag(f"{place}_norm") for place in places}, flag("across_heads", [])
+    if missing := [place for place in spanning if not kinds.get(place)]:
+        raise ValueError(f"--across-heads {missing[0]} needs --{missing[0]}-norm")
+    norms, ropes = {place: flag.norm(kind, place in spanning) for place, kind in kinds.items() if kind}, {}
+    if flag("rope"):
+        if (channels := flag("rope_channels", head_dim)) % 2:
+            raise ValueError(f"RoPE needs an even number of channels, got {channels}")
+        rope = RandomRope(channels, flag("interleaved"), flag("rope_before_norm"), picked=flag("positions"))
+        ropes = dict.fromkeys(places[:2], rope)
+    return {"norms": norms, "ropes": ropes}
+
+
+def _query_lengths(flag: _Flags) -> int | tuple[int, ...]:
+    if lengths := flag("lengths"):
+        return tuple(lengths)
+    draw, longest = random.Random(flag("seed", 0)), int(flag("seqlen", 1024))
+    return tuple(draw.randint(1, longest) for _ in range(flag("batch", 2))) if flag("packed") else longest
+
+
+def _attention(flag: _Flags, function: str, dtype: torch.dtype) -> Problem:
+    heads, head_dim, queries = flag("heads", 8), flag("head_dim", 128), _query_lengths(flag)
+    shared: dict[str, Any] = {"dtype": dtype}
+    shared |= {"batch": flag("batch", 2)} if isinstance(queries, int) else {}
+    if function == "norm_rope":
+        return NormRopeProblem(heads, head_dim, queries, 0, **shared, **_steps(flag, ("q",), head_dim))
+    if heads % (key_heads := flag("kv_heads", heads)):
+        raise ValueError(f"--kv-heads must divide --heads, {heads}, got {key_heads}")
+    if isinstance(queries, int):
+        keys = flag("kv_seqlen", queries)
+    else:
+        keys = tuple(flag("kv_lengths") or [flag("kv_seqlen", length) for length in queries])
+        shared["unused"] = flag("unused_q", None), flag("unused_k", None)
+        if len(keys) != len(queries):
+            raise ValueError(f"--kv-lengths must have {len(queries)} numbers, got {len(keys)}")
+    names = {name: name for name in ("causal", "deterministic", "softcap", "activation", "return_lse")}
+    names |= {name: name for name in ("inner_residual", "outer_residual")}
+    names |= {"scale": "softmax_scale", "dropout": "dropout_p", "window": "window_size"}
+    options = {keyword: flag(name) for name, keyword in names.items() if name in flag.given}
+    options = {keyword: tuple(x) if isinstance(x, list) else x for keyword, x in options.items()}
+    shared |= {"group": heads // key_heads, "value_dim": flag("value_dim", None), "sinks": flag("sinks")}
+    return Problem(heads, head_dim, queries, keys, options=options, **shared, **_steps(flag, _PLACES, head_dim))
+
+
+def _linear(flag: _Flags, function: str, dtype: torch.dtype) -> LinearProblem:
+    weights = {"linear_norm": 1, "linear_norm_linear": 2}.get(function)
+    widths = tuple(flag("out_features", [1024] * (weights or 1)))
+    if weights not in (None, len(widths)):
+        raise ValueError(f"--out-features must have {weights} for {function}, got {len(widths)} numbers")
+    names = ["bias"] + ["residual", "return_prenorm"] * bool(weights) + ["residual_after_norm"] * (weights == 1)
+    sizes, norm = (flag("rows", 16384), flag("in_features", 1024), widths), flag.norm(flag("norm", "rms"))
+    return LinearProblem(function, *sizes, norm, dtype, **{name: flag(name) for name in names})
+
+
+def run_with_flags(tool: Callable[..., Any], given: dict[str, Any]) -> Any:
+    """`tool` is `check` or `compare`."""
+    flag = _Flags(given)
+    function, dtype, seed = flag("function", "attention"), _DTYPES[flag("dtype", "bf16")], flag("seed", 0)
+    problem = _linear(flag, function, dtype) if function in _LINEAR_FUNCTIONS else _attention(flag, function, dtype)
+    if flag.unread:
+        unread = ", ".join(f"--{name.replace('_', '-')}" for name in flag.unread)
+        raise ValueError(f"{unread} would have no effect on {function} with these flags")
+
+    class Library:
+        def __getattr__(self, name: str) -> Callable[..., Any]:
+            return lambda *args, **kwargs: tool(getattr(flashnorm, name), *args, **kwargs)
+
+    found = problem.call(Library(), problem.tensors("cuda" if torch.cuda.is_available() else "cpu", seed))
+    return found[0] if isinstance(found, tuple) else found
