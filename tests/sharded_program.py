@@ -15,7 +15,7 @@ from flashnorm.verify import accuracy
 from flashnorm.verify.linear_problems import LinearProblem
 from flashnorm.verify.problems import NormRopeProblem, Problem, RandomNorm, RandomRope, everywhere, pffn, qk_norm
 from tests.linear_problems import routed
-from tests.problems import AFFINE_LAYER, assert_passed, leaves_of
+from tests.problems import AFFINE_LAYER, LSE, assert_passed, leaves_of
 
 RMS, BY_HEAD = RandomNorm("rms", weight=True), AFFINE_LAYER._replace(shape_with_heads=True)
 DENSE = qk_norm(4, 150, 140, batch=3, group=2, options={"causal": True})
@@ -39,6 +39,7 @@ CASES = {
     "heads, with parameters for each": (BATCHED, qkv(2) | {"q_weight": 0}, 2, 0),
     "heads over one key head": (Problem(4, 64, 20, 30, group=4, norms=everywhere(BY_HEAD)), {"q": 2}, 2, 0),
     "packed heads": (qk_norm(4, (30, 0, 7), (20, 5, 9), group=2), qkv(1), 1, 0),
+    "heads, with sinks and the LSE": (replace(DENSE, sinks=True, options=LSE), qkv(2), 2, 0),
     "a norm across sharded heads": (pffn(4, 20, 30, affine=True), qkv(2), None, 3),
     "tokens": (DENSE, qkv(1), None, 3),
     "norm_rope over tokens": (ROWWISE, {"q": 1}, 1, 0),
@@ -73,7 +74,8 @@ def check(mesh, problem, sharded, result_dimension, collectives, wrap=lambda cal
         problem.call(flashnorm, tensors | leaves)
     with recording() as plans:
         outs = wrap(problem.call)(flashnorm, tensors | leaves)
-    outs = {"out": outs} if isinstance(outs, DTensor) else {f"out{i}": out for i, out in enumerate(outs)}
+    names = ("out", "lse") if isinstance(problem, Problem) else ("out0", "out1")
+    outs = {"out": outs} if isinstance(outs, DTensor) else dict(zip(names, outs, strict=True))
     if mesh.size() > 1:
         assert list(next(iter(outs.values())).placements) == placed(result_dimension)
         assert communication.get_total_counts() == collectives, communication.get_comm_counts()

@@ -57,6 +57,20 @@ def test_check_fails_on_a_planted_wrong_gradient():
     assert str(report).splitlines()[-1].startswith("FAILED")
 
 
+def test_check_fails_on_a_planted_wrong_gradient_of_what_a_function_holds():
+    q, k, v = inputs()
+    k.requires_grad_()
+    report = flashnorm.check(lambda: flashnorm_attn_func(q, Skewed.apply(k), v + k))
+    assert [name for name, verdict in report.verdicts.items() if not verdict.passed] == ["d captured 0 [2, 30, 2, 16]"]
+    assert all(verdict.plain.whole < 2e-2 for verdict in report.verdicts.values())
+
+
+def test_check_says_where_a_gradient_is_all_rounding():
+    """Softmax ignores a bias on the keys."""
+    report = flashnorm.check(flashnorm_attn_func, *inputs(), k_norm=Norm("layer", bias=torch.zeros(16)))
+    assert "the rule says little: d k_norm.bias." in str(report)
+
+
 def test_check_fails_on_a_gradient_that_is_missing():
     def attend(q, k, v):
         return flashnorm_attn_func(q, k, v) + (q if current_backend() == "reference" else q.detach())

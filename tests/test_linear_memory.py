@@ -78,9 +78,9 @@ def test_one_graph_serves_all_lengths():
     for queries, keys in ((31, 45), (77, 19)):
         problem = Problem(4, 8, queries, keys, batch=3, group=2, sinks=True, options=CAUSAL | LSE)
         tensors = in_fp64(problem)
-        torch.testing.assert_close(problem.run(library, tensors), problem.run(reference, tensors))
-    assert counter.frame_count == 1
-    assert "linear_memory" in counter.graphs[0].code
+        with torch.compiler.set_stance("fail_on_recompile" if counter.graphs else "default"):
+            torch.testing.assert_close(problem.run(library, tensors), problem.run(reference, tensors))
+    assert "linear_memory" in counter.graphs[-1].code
 
 
 def test_second_derivatives_and_batched_gradients():

@@ -17,6 +17,7 @@ from flashnorm.verify.problems import Tensors
 from flashnorm.verify.tables import aligned
 
 _CASTS = (Tensor.float, Tensor.half, Tensor.bfloat16)
+_ALL_ROUNDING = 0.25  # a plain error that leaves the rule nothing to judge by
 
 
 class InFloat64(TorchFunctionMode):
@@ -101,6 +102,8 @@ class Check:
         rule = "within twice the error of plain PyTorch, against fp64"
         ending = f"Passed: every output and gradient is {rule}." if self else f"FAILED: not {rule}: {failed}."
         note = "This saw the reference, and no kernel ran.\n" if saw_only_the_reference(self.routes) else ""
+        if noise := [name for name, verdict in self.verdicts.items() if verdict.plain.whole > _ALL_ROUNDING]:
+            note += f"Plain PyTorch is itself far from fp64 in these, so the rule says little: {', '.join(noise)}.\n"
         return f"{heading(self.call, self.device, self.routes)}\n\n{aligned(rows)}\n\n{note}{ending}"
 
 

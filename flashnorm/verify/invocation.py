@@ -84,8 +84,10 @@ class Invocation:
         ]
         return f"{name}({', '.join(described + options)})"
 
-    def outputs(self) -> Tensors:
-        found = pytree.tree_leaves(self.function(*self.args, **self.kwargs))
+    def outputs(self, own: Callable[[Tensor], Tensor] | None = None) -> Tensors:
+        given = self.args, self.kwargs
+        args, kwargs = given if own is None else _mapped(given, "", lambda _, x: own(x))
+        found = pytree.tree_leaves(self.function(*args, **kwargs))
         tensors = [x for x in found if isinstance(x, Tensor) and x.is_floating_point()]
         if not tensors:
             raise ValueError("function must return at least one floating-point tensor")
@@ -107,10 +109,10 @@ class Invocation:
             generator = torch.Generator(x.device).manual_seed(seed)
             self.upstreams[name] = torch.randn(x.shape, generator=generator, device=x.device, dtype=x.dtype)
 
-    def train(self, own: Callable[[Tensor], Tensor] = lambda x: x) -> Tensors:
+    def train(self, own: Callable[[Tensor], Tensor] | None = None) -> Tensors:
         """The outputs and the gradients. `own` gives the tensor that stands for a leaf or an upstream gradient."""
         with torch.enable_grad():
-            outputs = self.outputs()
+            outputs = self.outputs(own)
         if not self.upstreams:
             self._learn(outputs)
         reached = {name: x for name, x in outputs.items() if x.requires_grad}
@@ -118,13 +120,21 @@ class Invocation:
         if not reached:
             return results
         # With edges in place of tensors, a torch function mode stays on while a checkpoint recomputes.
+        # An autograd.Function passes the mode by, and so may reach a leaf itself as well as what stands for it.
+        with torch._C.DisableTorchFunction():
+            edges = [(name, get_gradient_edge(x)) for name, x in self.leaves.items()]
+            if own is not None:
+                edges += [(name, get_gradient_edge(own(x))) for name, x in self.leaves.items() if own(x) is not x]
         gradients = torch.autograd.grad(
             [get_gradient_edge(x) for x in reached.values()],
-            [get_gradient_edge(own(x)) for x in self.leaves.values()],
-            [own(self.upstreams[name]) for name in reached],
+            [edge for _, edge in edges],
+            [self.upstreams[name] if own is None else own(self.upstreams[name]) for name in reached],
             allow_unused=True,
         )
-        return results | {f"d {name}": x for name, x in zip(self.leaves, gradients, strict=True) if x is not None}
+        for (name, _), x in zip(edges, gradients, strict=True):
+            if x is not None:
+                results[f"d {name}"] = results[f"d {name}"] + x if f"d {name}" in results else x
+        return results
 
     @property
     def device(self) -> torch.device:

@@ -2,20 +2,22 @@
 
 import warnings
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 import flashnorm
 from flashnorm.runtime import backend as routes
-from flashnorm.runtime import trust
+from flashnorm.runtime import gpu, trust
 from flashnorm.runtime.plan import recording
-from flashnorm.verify import accuracy, runner
+from flashnorm.verify import accuracy, runner, timing
 from flashnorm.verify.checks import CHECKS, RACES
 from flashnorm.verify.problems import Problem, RandomNorm, everywhere
-from tests.problems import assert_passed, each
+from tests.problems import CAUSAL, LSE, assert_passed, each
 
 NORMS = everywhere(RandomNorm("rms", weight=True))
+JAGGED = (300, 0, 70, 9), (129, 50, 0, 400)
 
 
 @pytest.fixture(autouse=True)
@@ -25,10 +27,10 @@ def nothing_warned_yet(monkeypatch):
 
 @each(
     {
-        "by PyTorch": Problem(4, 32, 300, 300, group=2, norms=NORMS, options={"causal": True}),
-        "by flash-attn": Problem(4, 32, (300, 0, 70, 9), (129, 50, 0, 400), tail=5, norms=NORMS),
-        "GDPA": Problem(2, 32, 100, 257, norms=NORMS, options={"activation": "silu"}),
-        "head size 40": Problem(4, 40, (90, 30), (20, 70), group=2, norms=NORMS, options={"causal": True}),
+        "by PyTorch": Problem(4, 20, 300, 300, group=2, norms=NORMS, options=CAUSAL),
+        "packed": Problem(4, 20, *JAGGED, tail=5, group=2, norms=NORMS, options=CAUSAL),
+        "GDPA": Problem(2, 20, 100, 257, norms=NORMS, options={"activation": "silu"}),
+        "head size 264": Problem(4, 264, (90, 30), (20, 70), group=2, norms=NORMS, options=CAUSAL),
     }
 )
 def test_auto_composes_what_fused_refuses(problem):
@@ -49,12 +51,60 @@ def test_fp32_is_refused():
         problem.call(flashnorm, replace(problem, dtype=torch.float32).tensors("cuda"))
 
 
-def test_the_composed_route_compiles_without_a_graph_break():
-    problem = Problem(2, 32, 200, 200, norms=NORMS)
+@pytest.mark.filterwarnings("ignore::flashnorm.FallbackWarning")
+@pytest.mark.parametrize("compiled", [False, True])
+@each(
+    {
+        "dense": Problem(2, 20, 200, 200, norms=NORMS),
+        "window": Problem(2, 20, 200, 90, options={"window_size": (150, 120)}),
+        "one query": Problem(4, 20, (1, 0, 1), (50, 9, 300), group=4, options=CAUSAL),
+        "every option": Problem(
+            4, 20, *JAGGED, tail=5, group=2, value_dim=44, sinks=True, unused=(7, 9), options=CAUSAL | LSE
+        ),
+        "softcap": Problem(2, 20, *JAGGED, options={"softcap": 3.0}),
+    }
+)
+def test_options_on_the_composed_route(problem, compiled):
+    torch.compiler.reset()
+    tensors, names = problem.tensors("cuda"), ("flashnorm_attn_func", "flashnorm_attn_varlen_func")
+    library = SimpleNamespace(**{x: torch.compile(getattr(flashnorm, x), fullgraph=True) for x in names})
+    with flashnorm.backend("auto"):
+        results = problem.run(library if compiled else flashnorm, tensors)
+    assert_passed(accuracy.judge(problem, tensors, results))
+
+
+@pytest.mark.filterwarnings("ignore::flashnorm.FallbackWarning")
+@pytest.mark.parametrize("lengths", [(64, 64), ((64, 64), (64, 64))], ids=["dense", "packed"])
+def test_dropout_is_composed_and_the_backward_drops_the_same_weights(lengths):
+    problem = Problem(1, 64, *lengths, options={"dropout_p": 0.25})
     tensors = problem.tensors("cuda")
-    with flashnorm.backend("auto"), pytest.warns(flashnorm.FallbackWarning, match="head size"):
-        out = torch.compile(problem.call, fullgraph=True, backend="aot_eager")(flashnorm, tensors, ())
-    assert_passed(accuracy.judge(problem, tensors, {"out": out}))
+    with pytest.raises(NotImplementedError, match="dropout"):
+        problem.call(flashnorm, tensors)
+    identity = torch.eye(64).repeat(2, 1).to(tensors["v"]).view_as(tensors["v"])
+    with flashnorm.backend("auto"):
+        results = problem.run(flashnorm, tensors | {"v": identity, "upstream": identity})
+    weights = results["out"].view(2, 64, 64)
+    assert float((weights == 0).float().mean()) == pytest.approx(0.25, abs=0.03)
+    torch.testing.assert_close(results["dv"].view(2, 64, 64), weights.mT, rtol=2e-2, atol=1e-5)
+
+
+@pytest.mark.filterwarnings("ignore::flashnorm.FallbackWarning")
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize("activation", ["softmax", "gelu_tanh"])
+def test_memory_is_linear_with_one_long_sequence_among_short_ones(activation, compiled):
+    torch.compiler.reset()
+    function = flashnorm.flashnorm_attn_varlen_func
+    library = SimpleNamespace(flashnorm_attn_varlen_func=torch.compile(function, disable=not compiled, fullgraph=True))
+
+    def peak(length):
+        lengths = (length,) + (64,) * (length // 64)
+        problem = Problem(16, 20, lengths, lengths, options={"activation": activation})
+        tensors = problem.tensors("cuda")
+        with flashnorm.backend("auto"):
+            problem.run(library, tensors)
+            return timing.peak_bytes(lambda: problem.run(library, tensors))
+
+    assert peak(8192) <= 4 * peak(2048) * 1.1 < 2**31
 
 
 @each(
@@ -65,6 +115,17 @@ def test_the_route_of_an_unverified_blackwell(problem):
     with trust.withheld(), recording() as plans:
         results = problem.run(flashnorm, tensors)
     assert {plan.route.name for plan in plans} == {"row-wise"}
+    assert_passed(accuracy.judge(problem, tensors, results))
+
+
+@pytest.mark.filterwarnings("ignore::flashnorm.FallbackWarning")
+@each({name: CHECKS[name] for name in ("pffn", "long-qk-norm-rope", "long-packed-d64-window")})
+def test_the_route_of_a_gpu_with_only_row_wise_kernels(problem, monkeypatch):
+    monkeypatch.setattr(gpu, "fuses", lambda index: False)
+    tensors = problem.tensors("cuda")
+    with flashnorm.backend("auto"), recording() as plans:
+        results = problem.run(flashnorm, tensors)
+    assert {plan.route.name for plan in plans if plan.program is not None} == {"row-wise"}
     assert_passed(accuracy.judge(problem, tensors, results))
 
 

@@ -20,7 +20,8 @@ ATTENTION = {
     name: FAMILIES[name] for name in ("pffn-packed", "rope-dense", "wide-dense", "streaming-dense", "streaming-packed")
 }
 CALLS = ATTENTION | {"norm-rope": NORM_ROPE["qwen"]}
-PEERS = {"by PyTorch": Problem(2, 32, 70, 70), "by flash-attn": Problem(2, 32, 70, 70, options={"window_size": (9, 0)})}
+WINDOW = {"window_size": (9, 0)}
+PEERS = {"by sdpa": Problem(2, 20, 70, 70), "by PyTorch's packed kernels": Problem(2, 20, 70, 70, options=WINDOW)}
 
 
 def each_check(checks):
@@ -42,7 +43,7 @@ def test_linear_layers(problem, fused, check):
 
 
 @each_check(machinery.ON_THE_KERNELS)
-@each(PEERS | {"unverified": qk_norm(2, 70, 70, head_dim=64)})
+@each(PEERS | {"unverified": qk_norm(2, 70, 70, head_dim=64), "by flash-attn": Problem(2, 64, 70, 70, options=WINDOW)})
 def test_the_routes_through_a_peer(problem, check):
     with flashnorm.backend("auto"), trust.withheld() if problem.head_dim == 64 else contextlib.nullcontext():
         check(problem, problem.tensors("cuda"))

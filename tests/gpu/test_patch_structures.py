@@ -24,6 +24,8 @@ STRUCTURES = {
     "gemma4_text": {},  # a norm of v
     "qwen2_5_vl": {},  # RoPE in sections
     "qwen3_next": EXPERTS | {"layer_types": ["full_attention"] * 2},  # a gate on attention's result
+    "gpt_oss": EXPERTS | {"attn_implementation": "eager"},  # sinks
+    "siglip_vision_model": {"head_dim": 72},
     "modernbert": {},  # a window to both sides
     "dinov3_vit": {},  # RoPE on patches alone
     "whisper": {"use_cache": False},  # attention to an encoder
@@ -58,11 +60,11 @@ def check(stock, inputs, kernels, step=architectures.step, prepare=id, exact=Non
 
 @pytest.mark.parametrize("model_type", STRUCTURES)
 def test_a_structure_meets_the_rule_on_our_kernels(model_type):
-    stock = architectures.build(model_type, head_dim=64, **STRUCTURES[model_type])
+    stock = architectures.build(model_type, **{"head_dim": 64} | STRUCTURES[model_type])
     inputs = next(architectures.batches(stock))[0]
     if "input_ids" in inputs:
         inputs = batch("Llama", "right padding", TOKENS)
-    if model_type == "gemma2":
+    if model_type in ("gemma2", "gpt_oss"):
         del inputs["attention_mask"]  # eager attention has another result for padding outside the window
     if model_type == "gemma4_text":  # its scores have no scale, so a trained model has that in its norms' weights
         for layer in stock.layers:
