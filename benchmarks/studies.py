@@ -11,10 +11,10 @@ import flashnorm
 from benchmarks import attention, linear
 from benchmarks.attention import LLM, POOLING, VIT, Shape, softmax, tables
 from benchmarks.holding import holding
-from benchmarks.workload import EPS, compiled, random_leaf
+from benchmarks.workload import EPS, Workload, compiled, random_leaf
 from flashnorm import reference
 from flashnorm.attention import streaming_grid as plan
-from flashnorm.runtime import trust
+from flashnorm.runtime import gpu, trust
 from flashnorm.runtime.operator import forget_plans
 from flashnorm.verify import timing
 from flashnorm.verify.chart import MODES
@@ -73,19 +73,24 @@ def skewed() -> Table:
     return {label: {title: times[title][label] for title in times} for label in batches}
 
 
-def composed() -> Table:
-    def in_passes(step: timing.Step) -> None:
-        with flashnorm.backend("auto"), trust.withheld():
-            step()
+def composed_steps(workload: Workload, name: str, mode: str) -> dict[str, timing.Step]:
+    """As on a GPU that has only the row-wise kernels. The peer is cuDNN, or for PFFN flash-attn's softmax."""
+    run = getattr(workload, mode)
 
+    def in_passes() -> None:
+        with flashnorm.backend("auto"), mock.patch.object(gpu, "fuses", return_value=False):
+            run(OURS)
+
+    peer = "unfused: flash-attn" if name.startswith("pffn") else "unfused: cuDNN"
+    return {f"Composed, {mode}": in_passes, f"Peer, {mode}": partial(run, peer)}
+
+
+def composed() -> Table:
     table: Table = {}
     for name in ("llm-4k", "llm-1k", "vit", "pffn-h4"):
         workload, row = attention.WORKLOADS[name](1), table.setdefault(name, {})
-        peer = "unfused: flash-attn" if name.startswith("pffn") else "unfused: cuDNN"
         for mode in MODES:
-            run = getattr(workload, mode)
-            steps = {f"Composed, {mode}": partial(in_passes, partial(run, OURS)), f"Peer, {mode}": partial(run, peer)}
-            row |= timing.side_by_side(steps, runs=10)
+            row |= timing.side_by_side(composed_steps(workload, name, mode), runs=10)
     return table
 
 
