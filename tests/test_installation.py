@@ -12,7 +12,7 @@ from flashnorm.runtime import backend, gpu
 from flashnorm.verify import accuracy
 from flashnorm.verify.problems import Problem
 from tests.problems import assert_passed
-from tests.stand_in import stand_in_gpu
+from tests.stand_in import B200, stand_in_gpu
 
 
 @pytest.mark.parametrize(
@@ -21,8 +21,9 @@ from tests.stand_in import stand_in_gpu
         ((9, 0), "13.0", None, "sm_90a", None),
         ((10, 0), "13.2", None, "sm_100a", None),
         ((10, 3), "13.0", None, "sm_103a", None),
-        ((12, 0), "13.0", None, "", "is 12.0"),
-        ((8, 0), "12.8", None, "", "is 8.0"),
+        ((12, 0), "13.0", None, "sm_120", None),
+        ((8, 0), "13.0", None, "sm_80", None),
+        ((7, 5), "13.0", None, "", "is 7.5"),
         ((9, 0), "12.8", None, "sm_90a", "this one is for CUDA 12.8"),
         ((9, 0), None, "7.0", "sm_90a", "ROCm"),
     ],
@@ -48,9 +49,9 @@ def test_an_overwritten_flash_attn_is_passed_over_with_the_reason(tmp_path, monk
         del sys.modules[name]
     monkeypatch.setattr(backend, "_warned", set())
     monkeypatch.setattr(composed, "_flash_attn_imports", composed._flash_attn_imports.__wrapped__)
-    problem = Problem(2, 32, (30, 9), (30, 20))
+    problem = Problem(2, 64, (30, 9), (30, 20))
     tensors = problem.tensors("cpu")
-    with stand_in_gpu(), pytest.warns(flashnorm.FallbackWarning) as caught:
+    with stand_in_gpu(B200), pytest.warns(flashnorm.FallbackWarning) as caught:
         results = problem.run(flashnorm, tensors)
     assert any("older DSL" in str(x.message) and "flash-attn 2" in str(x.message) for x in caught)
     assert_passed(accuracy.judge(problem, tensors, results))

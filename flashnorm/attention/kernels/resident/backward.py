@@ -147,6 +147,7 @@ class BackwardCta(Invariant):
         self.first_sequence, self.sequence_count, self.first_cut, self.last_cut = (
             SharedInt(self.schedule + 4 * index) for index in range(4)
         )
+        self.counting_register = None if self.cores.counts_in_memory else RegisterInt()
 
     @cute.jit
     def run(self) -> None:
@@ -200,18 +201,18 @@ class BackwardCta(Invariant):
 
     @cute.jit
     def for_each_sequence(self, role: cutlass.Constexpr[Callable[[Work, Progress], None]]) -> None:
-        sequences_done, tiles_done = self.counter(), Int32(0)
+        sequences_done, tiles_done = self.sequences_done, Int32(0)
         sequences_done.write(Int32(0))
         while sequences_done.read() < self.sequence_count.read():
             work = self.work(sequences_done.read())
-            role(work, Progress(sequences_done.read(), tiles_done))
+            lead = ptx.opaque(tiles_done - work.first_tile)  # one register through the tiles, in place of two
+            role(work, Progress(sequences_done.read(), lead + work.first_tile))
             sequences_done.write(sequences_done.read() + 1)
-            tiles_done += work.end_tile - work.first_tile
+            tiles_done = lead + work.end_tile
 
-    def counter(self) -> SharedInt | RegisterInt:
-        return (
-            SharedInt(self.schedule + 16 + 4 * ptx.opaque(self.warp)) if self.cores.counts_in_memory else RegisterInt()
-        )
+    @property
+    def sequences_done(self) -> SharedInt | RegisterInt:
+        return self.counting_register or SharedInt(self.schedule + 16 + 4 * ptx.opaque(self.warp))
 
     def work(self, done: Int32) -> Work:
         """With nothing to do, it has a tile past the end, which yields the zeros that it owes dK and dV."""
@@ -331,7 +332,9 @@ class BackwardCta(Invariant):
         dK, dV = self.zero_sums(0), self.zero_sums(self.chunks)
         for tile in cutlass.range(work.first_tile, work.end_tile, unroll=1):
             TileStep(self, work, done, tile, dK, dV).run()
-        self.finish_keys(work, done, dK, dV)
+        # Read anew, the keys' start needs no register through the tiles.
+        keys = self.work(self.sequences_done.read()).keys if const_expr(self.cores.counts_in_memory) else work.keys
+        self.finish_keys(keys, dK, dV)
 
     def zero_sums(self, first: int) -> list[Any]:
         return [self.cores.zero_sums(first + chunk) for chunk in range(self.chunks)]
@@ -349,7 +352,7 @@ class BackwardCta(Invariant):
             common.for_each_chunk(self.config, work.keys, prepare)
         self.cores.sync_both()
 
-    def finish_keys(self, work: Work, done: Progress, dK: list[Any], dV: list[Any]) -> None:
+    def finish_keys(self, keys: Span, dK: list[Any], dV: list[Any]) -> None:
         """Takes dK and dV back through their norms and stores them. A warp uses its own rows of sS and sP."""
         sides = ((K, self.tensors.k, self.tensors.dk, dK, self.sS), (V, self.tensors.v, self.tensors.dv, dV, self.sP))
 
@@ -358,33 +361,33 @@ class BackwardCta(Invariant):
 
         def own_keys(chunk: int) -> tuple[Int32, Int32]:
             first = chunk * KEY_CHUNK + self.strip * WARP_ROWS
-            return work.keys.start + first, work.keys.length - first
+            return keys.start + first, keys.length - first
 
         def fetch(chunk: int) -> None:
             for place, raw, _, _, buffer in sides:
                 if self.config.norms[place] is not None:
-                    source = GlobalRows.of(raw, work.keys.batch, self.key_head, *own_keys(chunk))
+                    source = GlobalRows.of(raw, keys.batch, self.key_head, *own_keys(chunk))
                     staging(buffer, chunk).start_copy_from(source)
 
         def finish(chunk: int) -> None:
-            batch = self.split * self.tensors.k.shape[3] + work.keys.batch
+            batch = self.split * self.tensors.k.shape[3] + keys.batch
             for place, _, result, accumulators, buffer in sides:
                 rows, gradient = staging(buffer, chunk), self.cores.read(accumulators[chunk])
                 first, count = own_keys(chunk)
-                transform = self.norms.transform(place, rows, work.keys.batch, first, count)
+                transform = self.norms.transform(place, rows, keys.batch, first, count)
                 sums = self.parameter_sums(2 * place), self.parameter_sums(2 * place + 1)
                 rows.write(transform.backward_from_input(gradient, count, *sums, cache=self.config.head_dim == 64))
                 destination = GlobalRows.of(result, batch, self.column, first, count)
                 if (continuations := self.tensors.continuations) is not None:
                     apart = rows_first(continuations.dk if place == K else continuations.dv)
-                    address = GlobalRows.of(apart, self.share, self.column, first - work.keys.start, count).address
-                    continues = (done.sequences == 0) & (self.first_cut.read() > 0)
+                    address = GlobalRows.of(apart, self.share, self.column, first - keys.start, count).address
+                    continues = (self.sequences_done.read() == 0) & (self.first_cut.read() > 0)
                     destination = destination._replace(
                         address=ptx.select(continues, address, destination.address, Int64)
                     )
                 rows.copy_to(destination)
 
         self.cores.sync_both()  # the other warpgroup's last MMA read these rows of sS
-        common.for_each_chunk(self.config, work.keys, fetch)
+        common.for_each_chunk(self.config, keys, fetch)
         tiles.wait_for_copies()
-        common.for_each_chunk(self.config, work.keys, finish)
+        common.for_each_chunk(self.config, keys, finish)

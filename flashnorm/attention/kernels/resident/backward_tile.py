@@ -83,7 +83,7 @@ class TileStep:
         dV: list[Any],
     ) -> None:
         self.cta, self.config, self.keys, self.dK, self.dV = cta, cta.config, work.keys, dK, dV
-        self.use, self.sequences_done = done.tiles + tile - work.first_tile, done.sequences
+        self.use = done.tiles + tile - work.first_tile
         self.ends_sequence = tile + 1 == work.end_tile
         self.own = cta.rows_of(work, tile, cta.strip * WARP_ROWS)
         self.rows_left = self.own.remaining
@@ -251,7 +251,7 @@ class TileStep:
         )
         cta.cores.wait()
         cta.empty[Q].arrive(self.use)
-        when(self.ends_sequence, lambda: cta.empty[K].arrive(self.sequences_done))
+        when(self.ends_sequence, lambda: cta.empty[K].arrive(cta.sequences_done.read()))
         if self.config.outer_residual:
             rows.write_combined("add", fragments, self.upstream_rows)
             cta.empty[UPSTREAM].arrive(self.use)
