@@ -1,9 +1,16 @@
+import re
+
 import pytest
 
 from flashnorm.runtime.operator import forget_plans
 
-# CI emulates each Blackwell kernel, but has no time for all of Hopper's problems again.
-BLACKWELL_IN_THE_SWEEP = ("regrouped-affine", "regrouped", "post-late", "softmax", "rope", "pooling", "gdpa")
+# Every run emulates each kernel. These emulated tests take the same kernels through further problems.
+IN_THE_SWEEP = re.compile(
+    r"tests/emulated/.*(any_order\[sm_\w+-(rms-shared|regrouped-affine|post-late|gdpa)"
+    r"|any_order\[sm_100a-(regrouped|softmax|rope|pooling|packed)"
+    r"|most_sms\[(sm_100a-.*|sm_90a-(rms-shared|regrouped-affine))"
+    r"|between_shares\[sm_100a)\]"
+)
 
 
 @pytest.hookimpl(wrapper=True)
@@ -29,7 +36,7 @@ def pytest_addoption(parser):
 
 def pytest_collection_modifyitems(config, items):
     for item in items:
-        if item.name.endswith(tuple(f"[sm_100a-{name}]" for name in BLACKWELL_IN_THE_SWEEP)):
+        if IN_THE_SWEEP.fullmatch(item.nodeid):
             item.add_marker(pytest.mark.sweep)
     if not config.getoption("--sweep"):
         config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("sweep")])

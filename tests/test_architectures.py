@@ -9,10 +9,13 @@ ALL, ATTENTION_HALF = {*PARTS}, {ATTENTION_INPUT, QK, ATTENTION, ATTENTION_OUTPU
 # What must be fused, at least
 EXPECTED = {
     **dict.fromkeys(("qwen2", "mistral", "phi3", "olmo3", "smollm3", "glm4", "ernie4_5"), ALL),
-    **dict.fromkeys(("gemma", "gemma2", "gemma3_text", "gemma4_text", "qwen2_5_vl", "qwen3_vl"), ALL),
-    **dict.fromkeys(("mixtral", "qwen3_moe", "qwen3_5_text", "modernbert", "gpt_oss"), ATTENTION_HALF),
+    **dict.fromkeys(("gemma", "gemma3_text", "gemma4_text", "qwen2_5_vl", "qwen3_vl"), ALL),
+    **dict.fromkeys(("mixtral", "qwen3_moe", "qwen3_5_text", "modernbert"), ATTENTION_HALF),
     **dict.fromkeys(("roberta", "clip", "siglip", "whisper"), ALL - {QK}),
     **dict.fromkeys(("granite", "dinov2", "dinov3_vit"), ATTENTION_HALF - {QK, ATTENTION_OUTPUT}),
+    # Their masks are added to the scores, which gives left padding a result that no kernel has.
+    "gemma2": ALL - {ATTENTION},
+    "gpt_oss": ATTENTION_HALF - {ATTENTION},
     "deepseek_v3": {ATTENTION, ATTENTION_OUTPUT},
 }
 

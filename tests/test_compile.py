@@ -62,8 +62,15 @@ PROBLEMS = {
 # With every option on at once, this backward parks one scalar for the length of a sequence.
 SPILLED_BYTES = {("everything-128", "sm_90a"): 4}
 
-# One of each Blackwell kernel, for every run; the sweep has the rest.
-EVERY_RUN = {"sm_90a": PROBLEMS, "sm_100a": ("pffn", "dit-packed", "rms-linear"), "sm_103a": ("pooling",)}
+# One of each kernel, for every run; the sweep has the rest.
+EVERY_RUN = {
+    "sm_90a": (
+        *("pffn", "llm", "long-72", "long-192-128", "sinks", "split-keys", "40-heads"),
+        *("rms-linear", "linear-norm", "linear-norm-linear", "branches"),
+    ),
+    "sm_100a": ("pffn", "dit-packed", "rms-linear"),
+    "sm_103a": ("pooling",),
+}
 CASES = [
     pytest.param(name, architecture, marks=() if name in usual else [pytest.mark.sweep, pytest.mark.emulated])
     for architecture, usual in EVERY_RUN.items()

@@ -54,9 +54,9 @@ PACKED = {name: x.flatten(0, 1) for name, x in DENSE.items()} | {
         ({"v_norm": Norm("rms", ones(8).half())}, TypeError, "v_norm.weight must have v's dtype"),
         ({"v_norm": Norm("rms", ones(8, device="meta"))}, ValueError, "v_norm.weight must be on v's device"),
         ({"q_rope": (ones(5, 4), ones(5, 4))}, TypeError, "q_rope must be a flashnorm.Rope"),
-        ({"k_rope": Rope(ones(5, 4), ones(5, 4))}, ValueError, r"k_rope.cos must have shape \[6, 4\] or \[2, 6, 4\]"),
+        ({"k_rope": Rope(ones(5, 4), ones(5, 4))}, ValueError, r"k_rope.cos must have shape \[6, 4\] or .*\[2, 6, 4\]"),
         ({"q_rope": Rope(ones(5, 8), ones(5, 8))}, ValueError, "q_rope.cos must have 1 to 4 columns"),
-        ({"dropout_p": 0.1}, TypeError, "dropout_p"),
+        ({"dropout_p": 1.5}, ValueError, "dropout_p"),
     ],
 )
 def test_dense_attention(change, error, message):

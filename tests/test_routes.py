@@ -67,7 +67,8 @@ def hopper():
     ("q", "k", "reason"),
     [
         ((2, 9, 4, 96), (2, 70000, 4, 96), None),
-        ((2, 9, 4, 32), (2, 9, 4, 32), "head sizes"),
+        ((2, 9, 4, 32), (2, 9, 4, 32), None),
+        ((2, 9, 4, 36), (2, 9, 4, 36), "head sizes"),
         ((2**30, 1, 64), (9, 1, 64), "tokens"),
         ((9, 1, 64), (2**30, 1, 64), "tokens"),
         ((1, 9, 128, 128), (1, 9, 1, 128), None),
@@ -76,7 +77,7 @@ def hopper():
 )
 def test_the_kernels_limits(hopper, q, k, reason):
     options = AttentionOptions(q_norm=flashnorm.Norm("rms", across_heads=True))
-    obstacle = limits.obstacle(torch.empty(q, device="meta"), torch.empty(k, device="meta"), options)
+    obstacle = limits.obstacle(*(torch.empty(shape, device="meta") for shape in (q, k, k)), options)
     assert obstacle is None if reason is None else reason in obstacle
 
 

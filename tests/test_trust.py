@@ -21,7 +21,7 @@ ROWWISE = {"NormForward", "NormBackward", "SumParameterGradients"}
 @pytest.fixture(autouse=True)
 def blackwell(monkeypatch, tmp_path):
     monkeypatch.setenv("FLASHNORM_CACHE_DIR", str(tmp_path))
-    monkeypatch.setattr(gpu, "missing", lambda: None)
+    monkeypatch.setattr(gpu, "missing", lambda **_: None)
     monkeypatch.setattr(routes, "_warned", set())
     monkeypatch.setattr(composed, "_flash_attn_serves", lambda q: False)
     with stand_in_gpu(B200):

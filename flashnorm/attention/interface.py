@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from torch import Tensor
+from torch import SymInt, Tensor
 
 from flashnorm import reference
 from flashnorm.attention import composed, limits, op, sharded
@@ -112,10 +112,19 @@ def attend(q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions, packing: 
         check_floating("v", v)
         q, k, v = cast_for_autocast(q, dtype), cast_for_autocast(k, dtype), cast_for_autocast(v, dtype)
     options = checked_options(q, k, v, options, packing)
+    if packing is not None:
+        packing = packing._replace(
+            max_seqlen_q=_as_int(packing.max_seqlen_q), max_seqlen_k=_as_int(packing.max_seqlen_k)
+        )
     steps = options.q_norm, options.k_norm, options.v_norm, options.out_norm, options.q_rope, options.k_rope
     if (mesh := mesh_of((q, k, v, options.learnable_sink), *steps)) is not None:
         return sharded.attend(_attend, mesh, q, k, v, options, packing)
     return _attend(q, k, v, options, packing)
+
+
+def _as_int(length: int) -> int:
+    """NumPy's integers would overflow in products of lengths. A symbolic one stays symbolic."""
+    return length if isinstance(length, (int, SymInt)) else int(length)
 
 
 def _attend(q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions, packing: Packing | None) -> Any:

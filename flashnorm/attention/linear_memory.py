@@ -152,14 +152,12 @@ def _packed_core(
     if by_pytorch and has_dropout and not options.return_lse and options.learnable_sink is None:
         out, lse = pytorch_packed.attend(q, k, v, options, packing)
         return reference.owned_rows(out, *sides_of(packing)[0]), lse
-    longest = [
-        x if isinstance(x, (int, torch.SymInt)) else int(x) for x in (packing.max_seqlen_q, packing.max_seqlen_k)
-    ]
     results: tuple[Tensor, Tensor] = torch.ops.flashnorm.linear_memory(
         q, k, v, options.learnable_sink,
         packing.cu_seqlens_q, packing.cu_seqlens_k, packing.seqused_q, packing.seqused_k,
         torch.randint(2**62, (), device="cpu") if has_dropout else None,
-        *longest, NO_LIMIT if left is None else left, NO_LIMIT if right is None else right,
+        packing.max_seqlen_q, packing.max_seqlen_k,
+        NO_LIMIT if left is None else left, NO_LIMIT if right is None else right,
         options.activation, options.scale(q.shape[-1]), float(options.softcap), float(options.dropout_p),
         options.top_left, bool(options.deterministic), bool(options.return_lse), by_pytorch and not has_dropout,
     )  # fmt: skip

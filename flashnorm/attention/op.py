@@ -79,11 +79,6 @@ forward = Operator(
 )
 
 
-def _as_int(length: int) -> int:
-    """Turns a NumPy integer into Python's, and leaves a symbolic one symbolic."""
-    return length if isinstance(length, (int, torch.SymInt)) else int(length)
-
-
 def attend(q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions, packing: Packing | None) -> Any:
     left, right = options.window()
     call = Call(
@@ -101,8 +96,8 @@ def attend(q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions, packing: 
         seqused_q=None if packing is None else packing.seqused_q,
         seqused_k=None if packing is None else packing.seqused_k,
         sinks=options.learnable_sink,
-        max_seqlen_q=q.shape[1] if packing is None else _as_int(packing.max_seqlen_q),
-        max_seqlen_k=k.shape[1] if packing is None else _as_int(packing.max_seqlen_k),
+        max_seqlen_q=q.shape[1] if packing is None else packing.max_seqlen_q,
+        max_seqlen_k=k.shape[1] if packing is None else packing.max_seqlen_k,
         activation=options.activation,
         scale=options.scale(operator.index(q.shape[-1])),
         softcap=float(options.softcap),

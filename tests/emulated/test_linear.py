@@ -46,7 +46,7 @@ def test_the_rule_holds_with_the_same_bits_in_any_order(problem):
     assert_identical(run_emulated(problem, on_few_sms(problem, 1))[0], results)
 
 
-@pytest.mark.parametrize("family", ["rms-shared", pytest.param("regrouped-affine", marks=pytest.mark.sweep), "post"])
+@pytest.mark.parametrize("family", ["rms-shared", "regrouped-affine", "post"])
 def test_the_same_bits_while_another_kernel_holds_most_sms(family):
     """One team runs at a time, beside part of the next."""
     problem = replace(LINEAR_FAMILIES[family], rows=650)
