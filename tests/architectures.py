@@ -53,8 +53,10 @@ ALSO_IF_NONE = (
     r"sliding_window|clip_qkv|.*experts.*|moe_intermediate_size|head_dim|num_key_value_heads|vocab_size|mask_token_id"
 )
 HAS_ROPE_SECTIONS = r"vl|qwen3_5|omni|glm4v|glm_(ocr|image)"
-# Two layers of a hybrid model must have one with attention.
-HYBRIDS = {
+BY_MODEL_TYPE = {
+    # At full size, rounding changes which of two near values its max pooling takes, in the stock model too.
+    "hiera": {"image_size": [IMAGE, IMAGE], "depths": [1, 1, 2, 1]},
+    # Two layers of a hybrid model must have one with attention.
     "bamba": {"attn_layer_indices": [1]},
     "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
     "recurrent_gemma": {"block_types": ["recurrent", "attention"]},
@@ -96,7 +98,7 @@ def small_fields(config, head_dim):
     if "rope_type" in rope and ("mrope_section" in rope or re.search(HAS_ROPE_SECTIONS, config.model_type)):
         half = int(head_dim * rope.get("partial_rotary_factor", 1)) // 2
         fields["rope_parameters"] = rope | {"mrope_section": [half - 2 * (half // 3), half // 3, half // 3]}
-    return fields | HYBRIDS.get(config.model_type, {})
+    return fields | BY_MODEL_TYPE.get(config.model_type, {})
 
 
 def build(model_type, head_dim=16, **settings):
