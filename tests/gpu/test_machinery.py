@@ -74,10 +74,10 @@ def test_a_result_changed_in_place_inside_a_compiled_function(problem):
     machinery.assert_gradients(problem, tensors, torch.autograd.grad(outs, list(leaves.values()), upstreams))
 
 
-@pytest.mark.parametrize("name", ["post", "rms-shared", "regrouped"])
-def test_one_graph_takes_the_fused_and_the_unfused_route(name):
+@pytest.mark.parametrize(("name", "depth"), [("post", 512), ("rms-shared", 4096), ("regrouped", 512)])
+def test_one_graph_takes_the_fused_and_the_unfused_route(name, depth):
     torch.compiler.reset()
-    problem = replace(LINEAR_FAMILIES[name], depth=512)
+    problem = replace(LINEAR_FAMILIES[name], depth=depth)
     compiled, routes = torch.compile(problem.call, fullgraph=True, dynamic=True), set()
     for step, rows in enumerate((301, 100_000, 7)):
         shaped = replace(problem, rows=rows)

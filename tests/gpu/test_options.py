@@ -31,8 +31,9 @@ from tests.problems import (
     with_options,
 )
 
+# The sinks' gradient has one value for each head, and the error of only a few is mostly chance.
 DENSE = Problem(
-    4,
+    16,
     72,
     200,
     100,
@@ -148,7 +149,8 @@ def test_seqused_outside_its_sequence_is_clamped():
 @pytest.mark.parametrize("problem", [DENSE, SPLIT_KEYS["one-query"]], ids=["whole", "split"])
 def test_sinks_that_take_all_or_nothing(problem):
     tensors = problem.tensors("cuda")
-    assert_rule(problem, tensors | {"sinks": torch.tensor([-torch.inf, -1e4, 60, 0], device="cuda")})
+    sinks = torch.tensor([-torch.inf, -1e4, 60, 0], device="cuda").repeat(problem.heads // 4)
+    assert_rule(problem, tensors | {"sinks": sinks})
 
 
 def test_a_position_outside_the_table_gives_nan_in_its_row():

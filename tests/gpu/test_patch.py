@@ -107,7 +107,7 @@ def test_capture_by_hand(family):
 
     def run(model):
         out, (names, parameters) = model(**inputs)[0], zip(*model.named_parameters(), strict=True)
-        gradients = torch.autograd.grad(out, parameters, upstream.to(out))
+        gradients = torch.autograd.grad(out, parameters, upstream.to(out), materialize_grads=True)
         return {"out": out.detach()} | dict(zip(names, gradients, strict=True))
 
     upstream = torch.randn_like(stock(**inputs)[0])

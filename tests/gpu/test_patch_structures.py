@@ -21,11 +21,11 @@ STRUCTURES = {
     "granite": {},  # scaled branches
     "cohere": {"use_qk_norm": True},  # attention beside the MLP, and a norm's weight for each head
     "gemma2": {"attn_implementation": "eager"},  # softcap
-    "gemma4_text": {},  # a norm of v
+    "gemma4_text": {"global_head_dim": 128},  # a norm of v
     "qwen2_5_vl": {},  # RoPE in sections
     "qwen3_next": EXPERTS | {"layer_types": ["full_attention"] * 2},  # a gate on attention's result
-    "gpt_oss": EXPERTS | {"attn_implementation": "eager"},  # sinks
-    "siglip_vision_model": {"head_dim": 72},
+    # Sinks. Their gradient has one value for each head, and the error of only four is mostly chance.
+    "gpt_oss": EXPERTS | {"attn_implementation": "eager", "num_attention_heads": 32},
     "modernbert": {},  # a window to both sides
     "dinov3_vit": {},  # RoPE on patches alone
     "whisper": {"use_cache": False},  # attention to an encoder
@@ -72,6 +72,12 @@ def test_a_structure_meets_the_rule_on_our_kernels(model_type):
     # Five layers share Cohere's norm, and one GEMM takes four.
     kept = check(stock.bfloat16(), inputs, GEMMS[model_type == "cohere" :] + ATTENTION)
     assert not kept & {"attention input", "qk norm and rope", "attention"}
+
+
+def test_attention_with_nothing_to_fuse_stays_pytorchs():
+    stock = architectures.build("siglip_vision_model", head_dim=72)
+    inputs = next(architectures.batches(stock))[0]
+    assert check(stock.bfloat16(), inputs, GEMMS[:1]) == {"attention"}
 
 
 def test_gemma_3_with_images():

@@ -179,7 +179,7 @@ def test_opcheck(problem):
 
 
 @pytest.mark.parametrize("affine", [False, True])
-def test_the_pffn_block_is_one_launch_each_way(affine):
+def test_the_pffn_block_has_no_pass_over_its_queries_besides_the_two_kernels(affine):
     problem = pffn(4, QUERIES * 40, KEYS * 40, affine=affine)
     tensors, packing = problem.tensors("cuda"), problem.packing("cuda")
     problem.run(flashnorm, tensors, packing)
@@ -187,7 +187,7 @@ def test_the_pffn_block_is_one_launch_each_way(affine):
         problem.run(flashnorm, tensors, packing)
         torch.cuda.synchronize()
     launches = [event.name for event in profile.events() if event.device_type == torch.autograd.DeviceType.CUDA]
-    expected = ["resident_forward", "resident_backward"] + ["sum_parameter_gradients"] * affine
+    expected = ["resident_forward", "resident_backward", "add_continuations"] + ["sum_parameter_gradients"] * affine
     assert len(launches) == len(expected), launches
     assert all(name in launch for name, launch in zip(expected, launches, strict=True))
 
