@@ -40,13 +40,14 @@ _SHARING = (
 _BARE = {"flashnorm": "own bare: flashnorm", "flash-attn": "bare: flash-attn"}
 
 
-HEAD_SIZES = ((32, 32), (64, 64), (72, 72), (80, 80), (96, 96), (128, 128), (192, 128), (192, 192), (256, 256))
+HEAD_SIZES = (*[(size, size) for size in (32, 40, 48, 64, 72, 80, 96, 104, 112, 128, 192, 256)], (192, 128))
 
 
 def head_sizes() -> Table:
     table = {}
     for head_dim, value_dim in HEAD_SIZES:
-        workload = softmax(LLM._replace(head_dim=head_dim, value_dim=value_dim), everywhere=False)
+        key_heads = LLM.key_heads if head_dim == value_dim else LLM.heads  # or flash-attn has no backward
+        workload = softmax(LLM._replace(head_dim=head_dim, value_dim=value_dim, key_heads=key_heads), everywhere=False)
         row = table[f"{head_dim}" if head_dim == value_dim else f"{head_dim}, values of {value_dim}"] = {}
         for mode in MODES:
             steps = {f"{label}, {mode}": partial(getattr(workload, mode), name) for label, name in _BARE.items()}
@@ -87,7 +88,7 @@ def composed_steps(workload: Workload, name: str, mode: str) -> dict[str, timing
 
 def composed() -> Table:
     table: Table = {}
-    for name in ("llm-4k", "llm-1k", "vit", "pffn-h4"):
+    for name in ("llm-4k", "vit", "pffn-h4"):
         workload, row = attention.WORKLOADS[name](1), table.setdefault(name, {})
         for mode in MODES:
             row |= timing.side_by_side(composed_steps(workload, name, mode), runs=10)

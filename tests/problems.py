@@ -55,6 +55,8 @@ OPTIONS = {
     "72": Problem(2, 72, (100, 20), (140, 30), tail=2, norms=everywhere(_BY_HEAD), options=RESIDUALS),
     "24-gdpa": Problem(2, 24, 100, 140, batch=1, norms=everywhere(AFFINE_LAYER), options={"activation": "silu"}),
     "192-128": Problem(1, 192, (100, 9), (140, 30), value_dim=128, norms=everywhere(AFFINE_LAYER), options=CAUSAL),
+    "72-bare": Problem(1, 72, 250, 200, batch=1, options=CAUSAL),
+    "192-bare": Problem(1, 192, 100, 140, batch=1),
     "152": Problem(1, 152, (100, 9), (140, 30), options=CAUSAL),
     "40-104": Problem(1, 40, 100, 140, batch=1, value_dim=104, ropes=dict.fromkeys("qk", RandomRope(32, picked=True))),
     "48-8": Problem(1, 48, 100, 140, batch=1, value_dim=8),

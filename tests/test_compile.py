@@ -42,6 +42,8 @@ PROBLEMS = {
     "long-256": (qk_norm(1, 600, 600, head_dim=256, options=CAUSAL), "Streaming"),
     "long-32": (Problem(1, 32, (9,), (600,), options={"activation": "silu"}), "Streaming"),
     "long-72": (qk_norm(1, 600, 600, head_dim=72), "Streaming"),
+    "bare-72": (Problem(1, 72, 600, 600), "Streaming"),
+    "bare-192": (Problem(1, 192, 600, 600), "Streaming"),
     "long-192-128": (Problem(1, 192, 600, 600, value_dim=128, options=CAUSAL), "Streaming"),
     "sinks": (
         qk_norm(1, (600,), (600,), sinks=True, unused=(1, 1), options={"return_lse": True}),

@@ -20,8 +20,9 @@ WIDE = AFFINE | dict.fromkeys(("q", "out"), AFFINE_LAYER._replace(across_heads=T
         **{f"resident-{size}": Problem(8, size, 9, 9, norms=WIDE) for size in (64, 128)},
         **{
             f"streaming-{size}": Problem(1, size, 9, 300, norms=AFFINE)
-            for size in (32, 64, 96, 112, 128, 160, 192, 224, 256)
+            for size in (32, 64, 80, 96, 128, 160, 192, 224, 256)
         },
+        "192-bare": Problem(1, 192, 9, 300),
         "192-128": Problem(1, 192, 9, 300, value_dim=128, norms=AFFINE),
         "256-64": Problem(1, 256, 9, 300, value_dim=64, norms=AFFINE),
         "80-rows": qk_norm(1, (9,), (300,)),

@@ -21,7 +21,8 @@ STRUCTURES = {
     "granite": {},  # scaled branches
     "cohere": {"use_qk_norm": True},  # attention beside the MLP, and a norm's weight for each head
     "gemma2": {"attn_implementation": "eager"},  # softcap
-    "gemma4_text": {"global_head_dim": 128},  # a norm of v
+    # A norm of v. With only 16 per-layer inputs, some rows reach a norm near 0, and chance decides the worst row.
+    "gemma4_text": {"global_head_dim": 128, "hidden_size_per_layer_input": 256},
     "qwen2_5_vl": {},  # RoPE in sections
     "qwen3_next": EXPERTS | {"layer_types": ["full_attention"] * 2},  # a gate on attention's result
     # Sinks. Their gradient has one value for each head, and the error of only four is mostly chance.

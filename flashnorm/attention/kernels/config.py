@@ -35,6 +35,12 @@ class AttentionConfig:
         return self.activation == "softmax"
 
     @property
+    def is_bare(self) -> bool:
+        """Whether it is plain softmax attention and no more."""
+        extras = self.softcap, self.inner_residual, self.outer_residual, *self.norms, *self.ropes
+        return self.softmax and not any(extras)
+
+    @property
     def parameter_dtypes(self) -> list[torch.dtype | None]:
         """Each place's weight, then its bias: the order in which the kernels take them."""
         return [dtype for n in self.norms for dtype in ((n.weight_dtype, n.bias_dtype) if n else (None, None))]

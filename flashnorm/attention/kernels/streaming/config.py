@@ -18,7 +18,8 @@ def tile_widths(head_dim: int, value_dim: int, generation: str) -> tuple[int, in
     """For q and k, and for v. The output leaves through q's tile, so both must be made of the same blocks."""
 
     def padded(size: int) -> int:
-        step = 64 if generation == "sm100" else 16 if 32 < size <= 128 else 32
+        # TMA moves 32 bytes at a time into a tile whose width is an odd multiple of 16. That pays only for these sizes.
+        step = 64 if generation == "sm100" else 16 if size in (40, 48, 80) else 32
         return -(-size // step) * step
 
     wide, narrow = padded(max(head_dim, value_dim)), padded(value_dim)
@@ -50,7 +51,10 @@ class ForwardConfig(AttentionConfig):
         # A third warpgroup hides more of a short head's softmax, but leaves the producers no registers.
         warpgroups = 3 if features.head_dim <= 64 and not on_load else 2
         producers = features.transforms(Q) and warpgroups == 2 and features.head_dim <= 128
-        if features.head_dim <= 128:
+        if features.head_dim == 96 and features.channels[0] % 16 and features.is_bare and not features.packed:
+            # Such rows straddle sectors, and TMA falls behind unless more queries share a block of keys.
+            warpgroups, keys, stages = 3, 96, 2
+        elif features.head_dim <= 128:
             # The producers need longer for a tile than a short one lasts, so with a third buffer they can work ahead.
             keys, stages = 128, 3 if producers and not on_load else 2
         else:
@@ -97,7 +101,8 @@ class BackwardConfig(AttentionConfig):
         parameters = sum(dtype is not None for dtype in features.parameter_dtypes[2 * K : 2 * OUT])
         wide = plain and not masked and not features.packed and parameters <= 1
         by_size = {64: 128, 96: 96 if plain else 64, 128: 80 if wide else 64}
-        by_size[256] = 64 if features.head_dim + features.value_dim <= 320 else 48
+        just_fits = features.head_dim == 192 and features.is_bare and not features.packed
+        by_size[256] = 64 if features.head_dim + features.value_dim <= 320 or just_fits else 48
         rows = next(rows for size, rows in by_size.items() if features.head_dim <= size)
         # The passes before and after take the query side.
         norms = tuple(None if place in (Q, OUT) else norm for place, norm in enumerate(features.norms))
