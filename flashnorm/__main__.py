@@ -25,10 +25,10 @@ def _writable(text: str) -> Path:
     return path
 
 
-def _verify(only: list[str] | None, timeout: float, verbose: bool) -> int:
+def _verify(only: list[str] | None, timeout: float, verbose: bool, report: Path | None) -> int:
     if not 0 < timeout < float("inf"):
         raise ValueError(f"--timeout must be a positive number of seconds, got {timeout}")
-    return verify(only, timeout, verbose)
+    return verify(only, timeout, verbose, report)
 
 
 def _check(**given: Any) -> int:
@@ -72,6 +72,7 @@ def main(arguments: list[str] | None = None) -> int:
     verifying.add_argument("--only", action="append", choices=ALL_CHECKS, help="run this check alone; may be repeated")
     verifying.add_argument("--timeout", type=float, default=300, help="seconds for each check, compiling included")
     verifying.add_argument("--verbose", action="store_true", help="print every error figure")
+    verifying.add_argument("--report", type=_writable, metavar="FILE", help="write all that it found, as JSON")
     given = vars(parser.parse_args(arguments))
     run, fail = given.pop("run"), given.pop("fail")
     try:

@@ -19,7 +19,7 @@ def pytest_runtest_call(item):
     try:
         return (yield)
     except NotImplementedError as error:
-        if str(error).endswith("multiples of 8, up to 128"):
+        if str(error).endswith(("multiples of 8, up to 128", "at head sizes beyond 128")):
             pytest.skip("Blackwell has no kernel for this head size")
         raise
 

@@ -6,6 +6,7 @@ from unittest import mock
 import torch
 
 import flashnorm
+from flashnorm.attention import flash_attn_4
 from flashnorm.runtime import gpu, operator, plan, program, trust
 
 H100 = gpu.Gpu(0, "A stand-in H100", "sm_90a", 132)
@@ -35,6 +36,11 @@ def stand_in_gpu(card=H100, launch=lambda step: lambda buffers, stream: None):
             operator.forget_plans()
 
 
+def without_extended_kernels():
+    """A Blackwell then takes the streaming kernels at every length."""
+    return mock.patch.object(flash_attn_4, "is_usable", lambda: False)
+
+
 def _fused_unless(x, obstacle):
     return obstacle() or "fused"
 
@@ -50,7 +56,7 @@ def traced_as_on_a_gpu():
 
 
 def on_meta(problem):
-    return {name: x.to("meta") for name, x in problem.tensors("meta" if hasattr(problem, "rows") else "cpu").items()}
+    return problem.tensors("meta")
 
 
 def plans_of(problem, tensors=None):

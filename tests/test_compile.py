@@ -1,5 +1,6 @@
 """Every kernel family compiles for its GPUs with no spills, no serialised MMA and no barrier warning."""
 
+import contextlib
 import os
 import re
 import subprocess
@@ -12,7 +13,7 @@ from flashnorm.verify.linear_problems import BranchesProblem, LinearProblem
 from flashnorm.verify.problems import NormRopeProblem, Problem, RandomNorm, RandomRope, everywhere, pffn, qk_norm
 from tests.linear_problems import routed
 from tests.problems import AFFINE_LAYER, RESIDUALS
-from tests.stand_in import H100, plans_of, stand_in_gpu
+from tests.stand_in import H100, plans_of, stand_in_gpu, without_extended_kernels
 
 pytest.importorskip("cutlass", reason="the CuTe DSL is for Linux only")
 
@@ -61,8 +62,23 @@ PROBLEMS = {
     ),
 }
 
-# With every option on at once, this backward parks one scalar for the length of a sequence.
-SPILLED_BYTES = {("everything-128", "sm_90a"): 4}
+# For Blackwell alone. flash-attn-4 chooses its tuning by the shape, so these have real sizes.
+EXTENDED = {
+    "extended-llm": (qk_norm(32, 4096, 4096, group=4, options=CAUSAL), "Extended|Finish|Pad"),
+    "extended-pairs": (Problem(16, 128, 4096, 4096, norms=everywhere(RMS)), "ExtendedForward|Finish"),
+    "extended-64": (qk_norm(16, 4096, 4096, head_dim=64), "ExtendedForward|Finish"),
+    "extended-packed": (qk_norm(16, (4096, 99), (4096, 99), options=CAUSAL), "ExtendedForward|Finish|Pad|Boundaries"),
+    "extended-256": (qk_norm(16, 4096, 4096, head_dim=256, options=CAUSAL), "ExtendedForward|Finish"),
+    "extended-everything": (
+        Problem(16, 128, 4096, 4096, norms=everywhere(AFFINE_LAYER), options=CAUSAL | RESIDUALS),
+        "ExtendedForward|Finish",
+    ),
+}
+
+SPILLED_BYTES = {
+    ("everything-128", "sm_90a"): 4,  # this backward parks one scalar for the length of a sequence
+    ("extended-packed", "sm_103a"): 112,  # flash-attn's own forward keeps so many on its stack
+}
 
 # One of each kernel, for every run; the sweep has the rest.
 EVERY_RUN = {
@@ -79,6 +95,12 @@ CASES = [
     for name, (problem, _) in PROBLEMS.items()
     if architecture == "sm_90a" or getattr(problem, "head_dim", 64) <= 128
 ]
+CASES += [
+    pytest.param(name, architecture, marks=() if usual else [pytest.mark.sweep, pytest.mark.emulated])
+    for name in EXTENDED
+    for architecture in ("sm_100a", "sm_103a")
+    for usual in [(name, architecture) == ("extended-everything", "sm_103a")]
+]
 CASES += [("40-heads", architecture) for architecture in ("sm_80", "sm_89", "sm_120")]
 # setmaxnreg waits for ever for registers that a kernel was not launched with. By its name, on Blackwell:
 LAUNCH_REGISTERS = {
@@ -94,8 +116,9 @@ LAUNCH_REGISTERS = {
 def compile_kernels(name, folder, architecture="sm_90a"):
     from flashnorm.runtime.compiler import compile_kernel  # noqa: PLC0415
 
-    problem, pattern = PROBLEMS[name]
-    with stand_in_gpu(H100._replace(architecture=architecture)), routed(fused=True):
+    problem, pattern = (PROBLEMS | EXTENDED)[name]
+    family = contextlib.nullcontext() if name in EXTENDED else without_extended_kernels()
+    with stand_in_gpu(H100._replace(architecture=architecture)), routed(fused=True), family:
         plans = plans_of(problem)
     for kernel in dict.fromkeys(kernel for plan in plans for kernel in plan.program.kernels):
         if re.search(pattern, kernel.name):

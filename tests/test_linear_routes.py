@@ -6,7 +6,7 @@ import torch
 import flashnorm
 from flashnorm.gemm import fused, heuristics
 from flashnorm.runtime import gpu
-from flashnorm.verify.checks import LINEAR_CHECKS, RACES, kernels_of
+from flashnorm.verify.checks import LINEAR_CHECKS, gate_of
 from flashnorm.verify.linear_problems import LinearProblem
 from tests.linear_problems import LAYER, RMS, each_linear, routed
 from tests.problems import each
@@ -51,7 +51,7 @@ def test_a_plan_knows_the_kernels_of_its_backward(problem, is_fused):
 
 
 @pytest.mark.parametrize("card", [H100, B200, B200._replace(sms=160)], ids=lambda card: card.model)
-@each({**LINEAR_CHECKS, **{f"race-{name}": x for name, x in RACES.items() if isinstance(x, LinearProblem)}})
+@each(LINEAR_CHECKS)
 def test_verify_reaches_the_fused_kernels(problem, card):
     expected = {
         "norm_linear": {"PreNorm", "NormGradient"},
@@ -61,7 +61,7 @@ def test_verify_reaches_the_fused_kernels(problem, card):
         "row-wise": {"NormForward", "NormBackward"},
     }
     with stand_in_gpu(card), flashnorm.backend("fused"):
-        assert set(kernels_in(plans_of(problem))) >= expected[kernels_of(problem)]
+        assert set(kernels_in(plans_of(problem))) >= expected[gate_of(problem).kernels]
 
 
 @each_linear
@@ -79,10 +79,12 @@ def test_the_widths_that_no_kernel_takes(width):
 
 
 @pytest.mark.parametrize("sms", [8, 16, 60, 114, 132])
-def test_the_ctas_that_share_a_row_always_run_together(sms):
+@pytest.mark.parametrize("card", [H100, B200], ids=["Hopper", "Blackwell"])
+def test_the_ctas_that_share_a_row_always_run_together(card, sms):
+    card = card._replace(sms=sms)
     for width in range(8, 16385, 8):
-        if heuristics.post_norm_wave(512, width, sms).ctas:
-            grid = heuristics.post_norm_grid(heuristics.post_norm_tiling(512, width, sms), 10**6, width, sms - 2)
+        if heuristics.post_norm_wave(512, width, card).ctas:
+            grid = heuristics.post_norm_grid(heuristics.post_norm_tiling(512, width, card), 10**6, width, sms - 2)
             assert grid.clusters > 0
             assert grid.clusters % grid.columns == 0
 

@@ -1,6 +1,7 @@
 """Attention that no attention kernel of ours serves: by a peer's kernel, or by the reference, in linear memory."""
 
 import functools
+import operator
 from typing import Any
 
 import torch
@@ -8,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from flashnorm import reference
-from flashnorm.attention import chunks, limits, linear_memory, pytorch_packed
+from flashnorm.attention import chunks, flash_attn_4, limits, linear_memory, pytorch_packed
 from flashnorm.attention.peers import call_peer
 from flashnorm.reference import Attended
 from flashnorm.rowwise.op import norm_rope
@@ -62,15 +63,28 @@ def fastest_core(q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions, pac
     return out.clone(memory_format=torch.contiguous_format) if is_result and out.requires_grad else out, lse
 
 
-def _by_a_peer(q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions, packing: Packing | None) -> Attended:
-    # The peers know only softmax and positive scales.
+def has_peer(q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions, packing: Packing | None) -> bool:
+    """Whether a flash kernel of PyTorch's or of flash-attn's takes the call. If not, it goes in chunks."""
+    return pytorch_packed.serves(q, k, v, options) or _flash_attn_takes(q, k, v, options, packing)
+
+
+def _is_usual(q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions) -> bool:
+    """Whether a peer's function computes it with nothing arranged around it."""
     is_usual = options.activation == "softmax" and options.scale(q.shape[-1]) > 0 and q.numel() > 0 and k.numel() > 0
     is_usual = is_usual and options.learnable_sink is None and not (options.return_lse or options.top_left)
-    is_usual = is_usual and q.shape[-1] == v.shape[-1] and q.shape[-1] <= 256
+    return is_usual and q.shape[-1] == v.shape[-1] and q.shape[-1] <= 256
+
+
+def _flash_attn_takes(q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions, packing: Packing | None) -> bool:
+    has_seqused = packing is not None and (packing.seqused_q is not None or packing.seqused_k is not None)
+    return _is_usual(q, k, v, options) and options.dropout_p == 0 and not has_seqused and _flash_attn_serves(q)
+
+
+def _by_a_peer(q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions, packing: Packing | None) -> Attended:
     left, right = options.window()
     maskless = packing is None and left is None and (right is None or (right == 0 and q.shape[1] == k.shape[1]))
     # Where its flash kernels do not serve, sdpa may hold all scores.
-    if is_usual and maskless and pytorch_packed.serves(q, k, v, options):
+    if _is_usual(q, k, v, options) and maskless and pytorch_packed.serves(q, k, v, options):
         out = F.scaled_dot_product_attention(
             q.transpose(1, 2),
             k.transpose(1, 2),
@@ -78,11 +92,10 @@ def _by_a_peer(q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions, packi
             dropout_p=options.dropout_p,
             is_causal=right is not None,
             scale=options.scale(q.shape[-1]),
-            enable_gqa=bool(q.shape[2] != k.shape[2]),
+            enable_gqa=operator.index(q.shape[2]) != operator.index(k.shape[2]),
         )
         return out.transpose(1, 2), None
-    has_seqused = packing is not None and (packing.seqused_q is not None or packing.seqused_k is not None)
-    if is_usual and options.dropout_p == 0 and not has_seqused and _flash_attn_serves(q):
+    if _flash_attn_takes(q, k, v, options, packing):
         return _flash_attention(q, k, v, options, packing), None
     return linear_memory.core(q, k, v, options, packing, may_use_flash=True)
 
@@ -107,7 +120,7 @@ def _flash_attn_imports() -> bool:
     except Exception as error:
         warn_once(
             f"flashnorm is using PyTorch's attention, since flash_attn.cute does not import ({error!r}). "
-            "If flash-attn 2 has overwritten it, run `pip install --force-reinstall --no-deps --pre flash-attn-4`."
+            f"If flash-attn 2 has overwritten it, {flash_attn_4.REPAIR}."
         )
         return False
     return True

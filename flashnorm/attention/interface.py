@@ -5,7 +5,7 @@ from typing import Any
 from torch import SymInt, Tensor
 
 from flashnorm import reference
-from flashnorm.attention import composed, limits, op, sharded
+from flashnorm.attention import composed, gating, limits, op, sharded
 from flashnorm.attention.checks import checked_options
 from flashnorm.runtime import trust
 from flashnorm.runtime.backend import autocast_dtype, cast_for_autocast, choose_route, substitute, without_autocast
@@ -129,7 +129,7 @@ def _as_int(length: int) -> int:
 
 def _attend(q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions, packing: Packing | None) -> Any:
     route = choose_route(q, lambda: limits.obstacle(q, k, v, options))
-    if route == "fused" and limits.is_trusted(q, k, v, options, packing):
+    if route == "fused" and gating.is_trusted(q, k, v, options, packing):
         return op.attend(q, k, v, options, packing)
     with without_autocast(q):
         if route == "fused":

@@ -79,9 +79,9 @@ forward = Operator(
 )
 
 
-def attend(q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions, packing: Packing | None) -> Any:
+def call_of(q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions, packing: Packing | None) -> Call:
     left, right = options.window()
-    call = Call(
+    return Call(
         q,
         k,
         v,
@@ -109,5 +109,9 @@ def attend(q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions, packing: 
         deterministic=bool(options.deterministic),
         return_lse=bool(options.return_lse),
     )
+
+
+def attend(q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions, packing: Packing | None) -> Any:
+    call = call_of(q, k, v, options, packing)
     results = forward(call)
     return (results.out, results.lse) if call.return_lse else results.out

@@ -1,6 +1,6 @@
 """Plans an attention call: which family of kernels serves it, and which of its norms need a pass of their own.
 
-A family is a module with the same few names: `resident_plan` or `streaming_plan`.
+A family is a module with the same few names: `resident_plan`, `streaming_plan` or `extended_plan`.
 """
 
 from types import ModuleType
@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from flashnorm.attention import operands, resident_plan, streaming_plan
+from flashnorm.attention import extended_plan, families, operands, resident_plan, streaming_plan
 from flashnorm.attention.call import PLACES, BackwardCall, Call, Gradients, Results
 from flashnorm.attention.kernels.config import OUT, Q
 from flashnorm.attention.kernels.resident.config import MAX_KEYS
@@ -19,22 +19,11 @@ from flashnorm.runtime.plan import Route
 from flashnorm.runtime.program import Builder
 from flashnorm.runtime.views import ALIGNMENT, PADDING, Shape, View, packed_offsets
 
-
-def is_resident(keys: int, head_dim: int) -> Any:
-    """A bool, which is symbolic if `keys` is."""
-    return head_dim in MAX_KEYS and keys <= MAX_KEYS[head_dim]
+_FAMILIES = {family.NAME: family for family in (resident_plan, streaming_plan, extended_plan)}
 
 
-def _longest_keys(call: Call) -> Any:
-    return torch.sym_min(call.k.shape[-3], call.max_seqlen_k) if call.packed else call.k.shape[-3]
-
-
-def _is_resident(call: Call) -> Any:
-    return not call.only_streams and is_resident(_longest_keys(call), int(call.q.shape[-1]))
-
-
-def _family(call: Call) -> ModuleType:
-    return resident_plan if _is_resident(call) else streaming_plan
+def _family(build: Builder, call: Call) -> ModuleType:
+    return _FAMILIES[families.family_of(call, build.gpu.generation)]
 
 
 def pass_reason(spanned_heads: int, half: int, interleaved: bool, heads_on_chip: int) -> str | None:
@@ -82,8 +71,8 @@ def saved_shape(call: Call) -> Shape:
     def size(family: ModuleType) -> int:
         return packed_offsets(_Split(call, family).saved_shapes())[1] + PADDING  # PyTorch guards on sizes of 0 and 1
 
-    keys, head_dim = _longest_keys(call), int(call.q.shape[-1])
-    if call.only_streams or head_dim not in MAX_KEYS or known(keys > MAX_KEYS[head_dim]):
+    keys, head_dim = families.longest_keys(call), int(call.q.shape[-1])
+    if not families.may_be_resident(call) or known(keys > MAX_KEYS[head_dim]):
         return Shape((size(streaming_plan),), torch.uint8)
     if known(keys <= MAX_KEYS[head_dim]):
         return Shape((size(resident_plan),), torch.uint8)
@@ -95,11 +84,11 @@ def saved_shape(call: Call) -> Shape:
 
 def may_read_output(call: Call) -> bool:
     """Whether the backward may need the output itself."""
-    return streaming_plan.reads_output(call) and not known(_is_resident(call))
+    return streaming_plan.reads_output(call) and not known(families.is_resident(call))
 
 
 def plan_forward(build: Builder, call: Call, results: Results) -> Route:
-    split = _Split(call, _family(call))
+    split = _Split(call, _family(build, call))
     if rowwise.count_tokens(call.q) == 0 or call.sequences == 0:
         build.zero([results.out, results.saved])
         operands.add_blank_lse(build, results.lse)
@@ -123,7 +112,7 @@ def plan_forward(build: Builder, call: Call, results: Results) -> Route:
 
 def plan_backward(build: Builder, backward: BackwardCall, gradients: Gradients) -> Route:
     call, upstream = backward.forward, backward.upstream
-    split = _Split(call, _family(call))
+    split = _Split(call, _family(build, call))
     if call.q.numel() == 0 or call.sequences == 0:
         build.zero(gradients)
         return Route(split.family.NAME)

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 import torch
 
-from flashnorm.attention import operands, resident_grid
+from flashnorm.attention import families, operands, resident_grid
 from flashnorm.attention.call import PLACES, BackwardCall, Call, Gradients
 from flashnorm.attention.kernels.config import K, V
 from flashnorm.attention.kernels.resident.config import (
@@ -22,7 +22,7 @@ from flashnorm.runtime import gpu
 from flashnorm.runtime.program import Builder
 from flashnorm.runtime.views import Shape, View
 
-NAME = "resident"
+NAME = families.RESIDENT
 HEADS_ON_CHIP = MAX_CLUSTER  # of q and the output
 FORWARD = "flashnorm.attention.kernels.resident.forward_{}:ResidentForward"
 BACKWARD = "flashnorm.attention.kernels.resident.backward_{}:ResidentBackward"

@@ -9,12 +9,20 @@ MOST_READS_ON_LOAD = 3
 _LAST_WAVES, _BANDS = 3, 8
 _FEWEST_TILES, _MOST_SPLITS = 6, 6  # beyond these, adding up the splits costs more than they save
 FEWEST_BLOCKS_TO_SPLIT = 16
+_TILE, _HALF_A_GPU = 128, 64  # rows, and SMs
 _TILE_START, _COMBINING = 2, 4  # in the time of a block of keys
 
 
 def normalises_on_load(reads: int, rotates: bool) -> bool:
     """With a rotation, the producer warps wait for its angles so long that the pass always wins."""
     return reads <= MOST_READS_ON_LOAD and not rotates
+
+
+def has_few_queries(queries: int, group: int, columns: int, keys: int, could_normalise_on_load: bool) -> bool:
+    """Roughly, for any GPU: whether a call would normalise on load or split its keys. `columns` counts key heads."""
+    if could_normalise_on_load and group * -(-queries // _TILE) <= MOST_READS_ON_LOAD:
+        return True
+    return columns * -(-group * queries // _TILE) <= _HALF_A_GPU and keys >= FEWEST_BLOCKS_TO_SPLIT * _TILE
 
 
 def key_splits(tiles: int, blocks: int, sms: int) -> int:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from flashnorm.attention import operands, streaming_grid
+from flashnorm.attention import families, operands, streaming_grid
 from flashnorm.attention.call import PLACES, BackwardCall, Call, Gradients
 from flashnorm.attention.kernels.config import NO_LIMIT, OUT, SOFTMAX_STATISTICS, K, Q, V
 from flashnorm.attention.kernels.streaming.config import (
@@ -23,14 +23,14 @@ from flashnorm.rowwise import plan as rowwise
 from flashnorm.runtime.program import Builder
 from flashnorm.runtime.views import Shape, View
 
-NAME = "streaming"
+NAME = families.STREAMING
 HEADS_ON_CHIP = 1
 FORWARD = "flashnorm.attention.kernels.streaming.forward_{}:StreamingForward"
 PREPROCESS = "flashnorm.attention.kernels.streaming.preprocess:BackwardPreprocess"
 COMBINE = "flashnorm.attention.kernels.streaming.combine:CombineSplits"
 BACKWARD = "flashnorm.attention.kernels.streaming.backward_{}:StreamingBackward"
 
-_ONE_PASS_IS_FASTER = "one pass over the keys is faster than the same work for each tile of queries"
+ONE_PASS_IS_FASTER = "one pass over the keys is faster than the same work for each tile of queries"
 _KEYS_ARE_SPLIT = "the queries are few, so their keys are split over the GPU"
 
 
@@ -119,8 +119,13 @@ def _with_keys_prepared(build: Builder, call: Call, unfused: dict[str, str]) -> 
     reads = call.q.shape[-2] // call.k.shape[-2] * _query_tiles(call, _forward_config(build, call))
     if streaming_grid.normalises_on_load(reads, call.k_rope.present):
         return call
+    unfused |= {f"{PLACES[place]}_norm": ONE_PASS_IS_FASTER for place in (K, V) if call.transforms(place)}
+    return with_keys_normalised(build, call)
+
+
+def with_keys_normalised(build: Builder, call: Call) -> Call:
+    """After a pass for each of K and V that needs one."""
     places = [place for place in (K, V) if call.transforms(place)]
-    unfused |= {f"{PLACES[place]}_norm": _ONE_PASS_IS_FASTER for place in places}
     return call.with_inputs(
         {p: rowwise.add_forward(build, call.as_pass(p), build.allocate(call.shape(p))) for p in places}
     )
@@ -210,36 +215,42 @@ def _sink_gradient(rate: float, statistics: Tensor, delta: Tensor, sinks: Tensor
     result.copy_(exponent.exp2_().mul_(delta[0]).sum((0, 2)).neg_())
 
 
-def add_backward(build: Builder, backward: BackwardCall, saved: Mapping[str, View], gradients: Gradients) -> None:
+def add_preprocess(
+    build: Builder, backward: BackwardCall, saved: Mapping[str, View], gradients: Gradients, dq_accum: View | None
+) -> tuple[View, View]:
+    """Returns the gradient of `p @ v`, and delta."""
     call, upstream = backward.forward, backward.upstream
-    queries, dq_accum = saved.get("normalised_q", call.q), build.scratch(call.q.shape, torch.float32)
     dout = build.scratch_like(upstream) if call.out_norm.present else None
-    delta, statistics = (
-        build.allocate(operands.statistics_shape(call, int(call.softmax))),
-        _statistics(build, call, saved),
-    )
-    alike = upstream.shape == call.q.shape
-    if not alike:
-        build.zero([dq_accum])
-
+    delta = build.allocate(operands.statistics_shape(call, int(call.softmax)))
     rows = call.as_pass(OUT, upstream)
     settings = rowwise.settings_of(build, rows)
     partials = rowwise.partials_of(build, rows, settings)
+    normalised_q = saved.get("normalised_q", call.q) if call.out_norm.present and call.inner_residual else None
     build.launch(
         PREPROCESS,
         PreprocessConfig(rowwise.config_of(rows, call.inner_residual), call.softmax),
         upstream=build.rows(upstream),
         attended=build.rows(backward.out if reads_output(call) else saved.get("attended")),
         remainders=build.rows(saved.get("remainders")),
-        normalised_q=build.rows(queries) if call.out_norm.present and call.inner_residual else None,
+        normalised_q=build.rows(normalised_q),
         dout=build.rows(dout),
-        dq_accum=build.rows(dq_accum) if alike else None,
+        dq_accum=build.rows(dq_accum),
         dlse=operands.as_statistic(build, call, backward.dlse),
         delta=delta,
         sums=partials,
         settings=settings,
     )
     rowwise.add_reduction(build, partials, gradients.of_norms(OUT))
+    return dout or upstream, delta
+
+
+def add_backward(build: Builder, backward: BackwardCall, saved: Mapping[str, View], gradients: Gradients) -> None:
+    call, upstream = backward.forward, backward.upstream
+    queries, dq_accum = saved.get("normalised_q", call.q), build.scratch(call.q.shape, torch.float32)
+    statistics, alike = _statistics(build, call, saved), upstream.shape == call.q.shape
+    if not alike:
+        build.zero([dq_accum])
+    dout, delta = add_preprocess(build, backward, saved, gradients, dq_accum if alike else None)
     if call.sinks is not None:
         rate = abs(call.softcap or call.scale) * math.log2(math.e)
         build.call(functools.partial(_sink_gradient, rate), statistics, delta, call.sinks, gradients.sinks)
@@ -248,7 +259,7 @@ def add_backward(build: Builder, backward: BackwardCall, saved: Mapping[str, Vie
         build.zero(gradients.of_norms(K, V))
     else:
         keys_only = call.without(OUT).with_inputs({Q: queries})
-        _add_main(build, keys_only, dout or upstream, dq_accum, statistics, delta, gradients)
+        _add_main(build, keys_only, dout, dq_accum, statistics, delta, gradients)
     rowwise.add_backward(
         build, call.as_pass(Q), dq_accum, gradients.of_pass(Q), upstream if call.outer_residual else None
     )

@@ -3,6 +3,7 @@
 import cutlass
 from cutlass import Int32, cute
 
+from flashnorm.device import ptx
 from flashnorm.device.control import Invariant, when
 
 
@@ -55,6 +56,21 @@ class Barriers(Invariant):
             announce(self.at(use), size)
         if self.every_lane:
             self.arrive(use)
+
+
+class Relay(Barriers):
+    """From one warp of a cluster's second CTA to the first CTA. It passes on what that warp has waited for."""
+
+    def __init__(self, smem: cutlass.memory.SmemAllocator, count: int) -> None:
+        super().__init__(smem, count, warps=1)
+
+    def arrive(self, use: Int32) -> None:
+        ptx.release_shared_to_cluster()
+        ptx.arrive_in_peer(Int32(self.at(use).toint()), Int32(0), cute.arch.lane_idx() == 0)
+
+    def wait(self, use: Int32) -> None:
+        ptx.wait_for_peers(Int32(self.at(use).toint()), self._parity(use))
+        ptx.acquire_shared_from_cluster()
 
 
 def initialise_barriers(arrays: list[Barriers]) -> None:

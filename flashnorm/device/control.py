@@ -4,7 +4,11 @@ from collections.abc import Callable
 from typing import Self
 
 import cutlass
-from cutlass import Boolean, cute
+from cutlass import Boolean, Int32, cute
+
+from flashnorm.device import ptx
+
+Action = Callable[[], None]
 
 
 class Invariant:
@@ -24,6 +28,13 @@ class Invariant:
 def when(condition: Boolean, action: cutlass.Constexpr[Callable[[], None]]) -> None:
     """Only register tensors and memory carry results out of the branch."""
     if condition:
+        action()
+
+
+@cute.jit
+def rarely(condition: Boolean, action: cutlass.Constexpr[Callable[[], None]]) -> None:
+    """`when`, as a loop of 0 or 1 turns. ptxas may predicate a branch, whose instructions are then always issued."""
+    for _ in cutlass.range(ptx.opaque(Int32(condition)), unroll=1):
         action()
 
 

@@ -9,4 +9,5 @@ DSL_DTYPES = {
     torch.float32: cutlass.Float32,
     torch.int8: cutlass.Int8,
     torch.int32: cutlass.Int32,
+    torch.int64: cutlass.Int64,
 }

@@ -61,14 +61,19 @@ class Sequences(Invariant):
         return Span(Int32(0), start, Int32(cutlass.max(length, 0)))
 
     @cute.jit
-    def uses(self, row: Int32) -> Boolean:
-        """Whether a row that is within `owned` is also within its sequence's `used`. For a single thread."""
+    def holder(self, row: Int32) -> Int32:
+        """The sequence of a row that is within `owned`. For a single thread."""
         low, high = Int32(0), self.count
         while high - low > 1:
             middle = (low + high) >> 1
             is_before = self._boundary(middle) <= row
             low, high = ptx.select(is_before, middle, low, Int32), ptx.select(is_before, high, middle, Int32)
-        return row - self._boundary(low) < self.used[low]  # type: ignore[index]
+        return low
+
+    def uses(self, row: Int32) -> Boolean:
+        """Whether such a row is also within its sequence's `used`."""
+        sequence = self.holder(row)
+        return row - self._boundary(sequence) < self.used[sequence]  # type: ignore[index]
 
     def cost_before(self, index: Int32, overhead: int) -> Int64:
         """The work ahead of a sequence, in rows, if each sequence costs `overhead` rows beyond its own."""

@@ -47,7 +47,7 @@ class UnevenParts(NamedTuple):
     parts: list[Float32]  # of those that `Peers.gather` gives this thread
 
 
-def _divide(total: Float32, count: int | Float32) -> Float32:
+def mean_of(total: Float32, count: int | Float32) -> Float32:
     """Exact when the quotient is: a constant row must centre to 0, since rstd magnifies what is left."""
     share = 1 / count if isinstance(count, int) else ptx.reciprocal(count)
     if isinstance(count, int) and count & (count - 1) == 0:
@@ -98,7 +98,7 @@ class RowNorm:
             for j in self._paced(every):
                 sums.add(x(j))
             own = self.width if self.uneven is None else self.uneven.own
-            mean = [_divide(total, own) for total in self.total(sums.result())]
+            mean = [mean_of(total, own) for total in self.total(sums.result())]
         sums = RowSums(chains=2)
         for j in self._paced(every):
             deviation = self.centre(x(j), mean)
@@ -124,7 +124,7 @@ class RowNorm:
         if self.uneven is not None:
             widths, count = self.uneven.parts, self.uneven.whole
             means = scale_rows(means, widths)
-        mean = [_divide(total, count) for total in peers.total(means)]
+        mean = [mean_of(total, count) for total in peers.total(means)]
         moved = []
         for part, width in zip(parts, widths, strict=True):
             shifts = [part[row] - mean[row] for row in range(rows)]

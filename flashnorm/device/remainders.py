@@ -33,6 +33,29 @@ def store(fragments: Sequence[Fragment], dtype: ptx.DType, rows: GlobalRows) -> 
             ptx.store("global", start + 16 * j, [*words, Int32(0)][:2], row < rows.count)
 
 
+class RowWriter:
+    """For a thread that walks along a whole row, eight values at a time."""
+
+    def __init__(self, dtype: ptx.DType, channels: int) -> None:
+        self.dtype, self.channels, self.done = dtype, channels, 0
+        self.values: list[Float32] = []
+        self.words: list[list[Int32]] = []  # for each 16 values, a word for each lane of a quad
+
+    def add(self, values: list[Float32], row: Int64, wanted: Boolean) -> None:
+        self.values, self.done = self.values + values, self.done + len(values)
+        is_last = self.done == self.channels
+        if len(self.values) == FRAGMENT_COLUMNS or is_last:
+            x, self.values = self.values + [Float32(0.0)] * 8, []
+            self.words.append([_word([*x[i : i + 2], *x[i + 8 : i + 10]], self.dtype) for i in range(0, 8, 2)])
+        if len(self.words) == 2 or is_last:
+            low, high = [*self.words, [Int32(0)] * 4][:2]
+            words, self.words = [word for pair in zip(low, high, strict=True) for word in pair], []
+            for half in (0, 1):
+                ptx.store(
+                    "global", row + (self.done - 1) // 32 * 32 + 16 * half, words[4 * half : 4 * half + 4], wanted
+                )
+
+
 def _pair_addresses(row: Int64, column: Int32, count: int) -> list[Int64]:
     """Of the four or eight values from `column` on, in the row whose bytes start at `row`."""
     start = row + Int64((column & ~31) + ((column & 24) >> 2) + (4 * (column & 4) if count == 4 else 0))

@@ -1,4 +1,4 @@
-"""Blackwell's MMA for one CTA, and the tensor memory that holds its results.
+"""Blackwell's MMA, for one CTA or a pair, and the tensor memory that holds its results.
 
 A warp reads and writes 16 rows at a time, in shapes that give it Hopper's register layout. So everything in `tiles.py`
 holds here too. A warp can reach only rows 32w to 32w + 31, where w is its number in its warpgroup.
@@ -88,6 +88,13 @@ class TensorRows(Invariant):
             self._store("16x128b", j * FRAGMENT_COLUMNS // 2, words)
 
 
+def read_row(address: Int32, count: int) -> list[Float32]:
+    """In the shape that gives each lane a row of its own."""
+    cute.arch.sync_warp()
+    load = f"tcgen05.ld.sync.aligned.32x32b.x{count}.b32 {_registers(0, count)}, [${count}];"
+    return ptx.asm(f"{load} tcgen05.wait::ld.sync.aligned;", [Float32] * count, address)
+
+
 def wait_for_writes() -> None:
     ptx.asm("tcgen05.wait::st.sync.aligned;", [])
 
@@ -107,9 +114,10 @@ class Region(Invariant):
 
 
 class TensorMemory(Invariant):
-    """A CTA takes all of it, so its addresses start at 0."""
+    """A CTA takes all of it, so its addresses start at 0. With two `ctas`, every MMA of the kernel is a pair's."""
 
-    def __init__(self, smem: cutlass.memory.SmemAllocator) -> None:
+    def __init__(self, smem: cutlass.memory.SmemAllocator, ctas: int = 1) -> None:
+        self.ctas, self.group = ctas, f"cta_group::{ctas}"
         self.answer, self.used = Int32(smem.allocate(4, byte_alignment=4).toint()), 0
 
     def allocate(self, columns: int, count: int = 1) -> Region:
@@ -127,9 +135,11 @@ class TensorMemory(Invariant):
         """For every thread of the cluster. It sets the barriers up too."""
 
         def take() -> None:
-            ptx.asm(f"tcgen05.alloc.cta_group::1.sync.aligned.shared::cta.b32 [$0], {COLUMNS};", [], self.answer)
-            ptx.asm("tcgen05.relinquish_alloc_permit.cta_group::1.sync.aligned;", [])
+            ptx.asm(f"tcgen05.alloc.{self.group}.sync.aligned.shared::cta.b32 [$0], {COLUMNS};", [], self.answer)
+            ptx.asm(f"tcgen05.relinquish_alloc_permit.{self.group}.sync.aligned;", [])
 
+        if self.ctas > 1:
+            sync_cluster(cluster)  # the peer must have started
         cute.arch.sync_warp()
         when(_is_first_warp(), take)
         initialise_barriers(barriers)
@@ -138,7 +148,7 @@ class TensorMemory(Invariant):
     def end(self, cluster: int = 1) -> None:
         """For every thread of the cluster, once someone has waited for each MMA."""
         _sync(cluster)
-        text = f"tcgen05.dealloc.cta_group::1.sync.aligned.b32 $0, {COLUMNS};"
+        text = f"tcgen05.dealloc.{self.group}.sync.aligned.b32 $0, {COLUMNS};"
         when(_is_first_warp(), lambda: ptx.asm(text, [], Int32(0)))
 
 
@@ -221,7 +231,7 @@ class Operand(NamedTuple):
 
 def instruction_bits(dtype: ptx.DType, rows: int, columns: int, a_along_columns: bool, b_along_columns: bool) -> int:
     """The manual's instruction descriptor, for fp32 sums."""
-    assert rows in (64, ROWS) and columns % 16 == 0 and 0 < columns <= 256
+    assert rows in (64, ROWS, 2 * ROWS) and columns % 16 == 0 and 0 < columns <= 256
     types = 1 << 4 | (1 << 7 | 1 << 10) * (dtype is cutlass.BFloat16)
     return types | (not a_along_columns) << 15 | (not b_along_columns) << 16 | columns >> 3 << 17 | rows >> 4 << 24
 
@@ -234,20 +244,26 @@ def start(
     accumulate: Boolean | bool,
     transpose_a: bool = False,
     transpose_b: bool = False,
+    terms: slice = slice(None),
 ) -> None:
-    """For a whole warp. Starts `result (+)= a @ b`; only `commit` tells when it is done."""
+    """For a whole warp. Starts `result (+)= a[:, terms] @ b[terms]`; only `commit` tells when it is done.
+
+    In a pair, the first CTA starts it for both. Each has its own rows of `a` and of the result, and half of `b`.
+    """
     left, right = Operand(a, not transpose_a) if isinstance(a, Tile) else None, Operand(b, transpose_b)
     columns, depth = right.size_and_depth
     rows, own_depth = (ROWS, 2 * a.columns) if left is None else left.size_and_depth
+    rows, columns = rows * result.memory.ctas, columns * result.memory.ctas
     assert (columns, depth) == (result.columns, own_depth) and not (left is None and transpose_a)
     bits = instruction_bits(b.dtype, rows, columns, not transpose_a, transpose_b)
     text = "{ .reg .b32 low; .reg .b64 left, right; .reg .pred yes; setp.eq.s32 yes, $0, $0;"
-    for done in range(0, depth, FRAGMENT_COLUMNS):
+    begin, end, _ = terms.indices(depth)
+    for done in range(begin, end, FRAGMENT_COLUMNS):
         text += right.descriptor("right", "$2", done)
         text += f"add.s32 low, $1, {done // 2};" if left is None else left.descriptor("left", "$1", done)
-        operands = f"[$0], {'[low]' if left is None else 'left'}, right, {bits}, {'yes' if done else '$3'}"
-        text += f"tcgen05.mma.cta_group::1.kind::f16 {operands};"
-        if done % 32 == 16 and done + FRAGMENT_COLUMNS < depth:
+        operands = f"[$0], {'[low]' if left is None else 'left'}, right, {bits}, {'yes' if done > begin else '$3'}"
+        text += f"tcgen05.mma.{result.memory.group}.kind::f16 {operands};"
+        if done % 32 == 16 and done + FRAGMENT_COLUMNS < end:
             text += "pmevent 0;"  # see ptx.stop_reordering: all descriptors at once would not fit in registers
     zero = result.memory.zero()
     first = zero + a.first if isinstance(a, Region) else Operand(a, not transpose_a).start(zero)
@@ -256,7 +272,8 @@ def start(
         ptx.asm(text + "}", [], *arguments)
 
 
-def commit(barriers: Barriers, use: Int32, ctas: int = 1) -> None:
+def commit(barriers: Barriers, use: Int32, ctas: int = 1, *, paired: bool = False) -> None:
     """For the same warp: one arrival once all its MMAs so far are done, here or in all `ctas` of the cluster."""
     with cute.arch.elect_one():
-        tcgen05.commit(barriers.at(use), Int16((1 << ctas) - 1) if ctas > 1 else None)
+        group = tcgen05.CtaGroup.TWO if paired else tcgen05.CtaGroup.ONE
+        tcgen05.commit(barriers.at(use), Int16((1 << ctas) - 1) if ctas > 1 else None, group)

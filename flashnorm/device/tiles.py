@@ -5,6 +5,7 @@ swizzle that TMA and the tensor cores share. In registers, lane l holds rows l /
 columns 16j to 16j + 15, of which the lane has 2t, 2t + 1, 2t + 8 and 2t + 9, with t = l % 4.
 """
 
+import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
@@ -13,7 +14,7 @@ import cutlass
 from cutlass import AddressSpace, Boolean, Float32, Int32, Int64, cute
 
 from flashnorm.device import ptx
-from flashnorm.device.control import Invariant
+from flashnorm.device.control import Action, Invariant
 from flashnorm.device.fragments import Fragment, Source
 
 WARP_ROWS = 16
@@ -193,8 +194,13 @@ class WarpRows(Invariant):
             self.put(*entry)
         cute.arch.sync_warp()
 
-    def write_words(self, fragments: Iterable[Words], held_back: int = 8) -> None:
-        self._write_numbered_words(enumerate(fragments), held_back)
+    def write_words(self, fragments: Iterable[Words], held_back: int = 8, halfway: Action | None = None) -> None:
+        """`halfway` runs once the first half of the fragments is written."""
+        numbered = enumerate(fragments)
+        if halfway is not None:
+            self._write_numbered_words(itertools.islice(numbered, self.fragments // 2), held_back)
+            halfway()
+        self._write_numbered_words(numbered, held_back)
 
     def write_numbered(self, fragments: Numbered, held_back: int = 8) -> None:
         self._write_numbered_words(((j, pack_fragment(fragment, self.dtype)) for j, fragment in fragments), held_back)
@@ -202,15 +208,18 @@ class WarpRows(Invariant):
     def write(self, fragments: Iterable[Fragment], held_back: int = 8) -> None:
         self.write_numbered(enumerate(fragments), held_back)
 
-    def write_combined(self, operation: str, fragments: Iterable[Fragment], other: "WarpRows") -> None:
+    def write_combined(
+        self, operation: str, fragments: Iterable[Fragment], other: "WarpRows", halfway: Action | None = None
+    ) -> None:
         """Writes `fragments` plus ("add") or times ("mul") `other`, in 16 bits: a third of the instructions of fp32."""
-        self.write_words(
+        combined = (
             [
                 ptx.on_pairs(operation, a, b, self.dtype)
                 for a, b in zip(pack_fragment(fragment, self.dtype), other.words(j), strict=True)
             ]
             for j, fragment in enumerate(fragments)
         )
+        self.write_words(combined, halfway=halfway)
 
     def _vectors(self) -> Iterator[tuple[int, Int32, Int32, Int32]]:
         """This lane's 16-byte vectors when the warp walks along rows, one stretch of columns after the other:

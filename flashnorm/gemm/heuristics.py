@@ -1,8 +1,11 @@
-"""The tiles and clusters, the grid, and the cost model that says whether to fuse. The constants are from an H200."""
+"""The tiles and clusters, the grid, and the cost model that says whether to fuse. The constants are from an H200,
+but `verify` measures a Blackwell's costs."""
 
 from typing import NamedTuple
 
 from flashnorm.gemm.kernels.config import TILE_M, Grid, Tiling, column_tiles
+from flashnorm.runtime.gpu import Gpu
+from flashnorm.runtime.trust import Costs
 
 MOST_PARTS = 32  # tiles of a row that swap moments
 _COLUMNS = (256, 192, 128, 64)
@@ -26,9 +29,18 @@ _CLUSTERINGS = (
     _Clustering(2**31, 2**31, 2, False),
 )
 
-# Costs in multiply-adds of the tensor cores: moving a 16-bit value to or from memory, and one more launch
-_MOVE, _START = 185, 1_100_000_000
-_SLOWDOWN_PERCENT = 2  # of a fused main loop
+H200_COSTS = Costs(move=185, launch=1_100_000_000, slowdown_percent=2)
+# Blackwell's races, by the larger of a layer's two sizes, up to which each holds
+SIZE_CLASSES = {"narrow": 1024, "medium": 3072, "wide": 2**31}
+_FEWEST_COLUMNS_TO_PAIR = 128
+
+
+def size_class(n: int, k: int) -> str:
+    return next(name for name, largest in SIZE_CLASSES.items() if max(n, k) <= largest)
+
+
+def _can_pair(columns: int, card: Gpu) -> bool:
+    return card.generation == "sm100" and columns >= _FEWEST_COLUMNS_TO_PAIR
 
 
 def _columns(widths: tuple[int, ...]) -> int:
@@ -36,18 +48,24 @@ def _columns(widths: tuple[int, ...]) -> int:
     return min(_COLUMNS, key=lambda columns: sum(-(-width // columns) for width in widths) * (columns + 64))
 
 
-def pre_norm_tiling(widths: tuple[int, ...]) -> Tiling:
-    return Tiling(_columns(widths), cluster=2, spans_row=False, prefetches=False)
+def pre_norm_tiling(widths: tuple[int, ...], card: Gpu) -> Tiling:
+    columns = _columns(widths)
+    return Tiling(columns, cluster=2, spans_row=False, prefetches=False, paired=_can_pair(columns, card))
 
 
-def post_norm_tiling(k: int, width: int, sms: int) -> Tiling:
-    columns = _columns((width,))
-    parts = -(-width // columns)
+def post_norm_tiling(k: int, width: int, card: Gpu) -> Tiling:
+    columns, sms = _columns((width,)), card.sms
+    parts, prefetches = -(-width // columns), k <= _DEEPEST_PREFETCH
     chosen = next(x for x in _CLUSTERINGS if parts <= x.most_parts and k <= x.most_k)
-    idles_many = not chosen.spans_row and sms % (chosen.cluster * parts) >= max(parts, sms // 16)
-    # A team runs whole or not at all, so beside another kernel a large one leaves many SMs idle too.
-    idles_many |= not chosen.spans_row and chosen.cluster * parts > max(sms // _FEWEST_TEAMS, 2)
-    return Tiling(columns, 1 if idles_many else chosen.cluster, chosen.spans_row, prefetches=k <= _DEEPEST_PREFETCH)
+    if chosen.spans_row:
+        return Tiling(columns, chosen.cluster, True, prefetches, paired=False)
+    # A team runs whole or not at all, so beside another kernel a large one leaves many SMs idle.
+    largest_team = max(sms // _FEWEST_TEAMS, 2)
+    # Alone, a CTA moves half again as many bytes through shared memory, which costs more than a few idle SMs do.
+    if _can_pair(columns, card) and 2 * parts <= largest_team:
+        return Tiling(columns, 2, False, prefetches, paired=True)
+    idles_many = sms % (chosen.cluster * parts) >= max(parts, sms // 16) or chosen.cluster * parts > largest_team
+    return Tiling(columns, 1 if idles_many else chosen.cluster, False, prefetches, paired=False)
 
 
 class Wave(NamedTuple):
@@ -59,26 +77,31 @@ class Wave(NamedTuple):
     sms: int
 
 
-def pre_norm_wave(widths: tuple[int, ...], sms: int) -> Wave:
-    tiling = pre_norm_tiling(widths)
+def pre_norm_wave(widths: tuple[int, ...], card: Gpu) -> Wave:
+    tiling, sms = pre_norm_tiling(widths, card), card.sms
     return Wave(sms, sum([column_tiles(width, tiling) for width in widths]), tiling.columns, sms)
 
 
-def post_norm_wave(k: int, width: int, sms: int) -> Wave:
-    tiling = post_norm_tiling(k, width, sms)
+def post_norm_wave(k: int, width: int, card: Gpu) -> Wave:
+    tiling, sms = post_norm_tiling(k, width, card), card.sms
     parts = column_tiles(width, tiling)
     together = parts if tiling.spans_row else parts * tiling.cluster
     fits = parts <= MOST_PARTS and together <= max(sms // 2, 2)
     return Wave(fits * sms // together * together, parts, tiling.columns, sms)
 
 
-def pays(wave: Wave, m: int, n: int, k: int, saved_moves: int, gemms: int) -> bool:
+def wave_work(wave: Wave, m: int, k: int) -> int:
+    """The multiply-adds that the whole GPU has room for while a fused GEMM's waves run."""
+    waves = ((m + TILE_M - 1) // TILE_M * wave.tiles_in_row + wave.ctas - 1) // wave.ctas
+    return waves * wave.sms * TILE_M * wave.columns * k
+
+
+def pays(wave: Wave, m: int, n: int, k: int, saved_moves: int, gemms: int, costs: Costs) -> bool:
     """Whether a fused GEMM beats `gemms` of cuBLAS's plus `saved_moves` values moved. cuBLAS's finer tiles waste half a
     wave, but no more than a quarter of the work."""
     tile = TILE_M * wave.columns * k
-    waves = ((m + TILE_M - 1) // TILE_M * wave.tiles_in_row + wave.ctas - 1) // wave.ctas
-    fused = waves * (wave.sms * tile * (100 + _SLOWDOWN_PERCENT) // 100) + _START * (2 - gemms)
-    excess = fused - m * n * k - saved_moves * _MOVE
+    fused = wave_work(wave, m, k) * (100 + costs.slowdown_percent) // 100 + costs.launch * (2 - gemms)
+    excess = fused - m * n * k - saved_moves * costs.move
     return excess < wave.sms * tile // 2 and 4 * excess < m * n * k
 
 

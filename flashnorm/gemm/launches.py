@@ -67,7 +67,7 @@ def add_pre_norm(
     k, widths = x.shape[-1], tuple([out.shape[-1] for out in outs])
     folded, terms = zip(*_fold(build, layers, norm), strict=True)
     weights, k_major = _as_stored(build, folded)
-    tiling = heuristics.pre_norm_tiling(widths)
+    tiling = heuristics.pre_norm_tiling(widths, build.gpu)
     config = kernels.PreNormConfig(
         kernels.Gemm(x.dtype, k_major, len(weights), tiling),
         norm.centred,
@@ -93,7 +93,7 @@ class _GemmWithEpilogue:
     def __init__(self, build: Builder, inputs: Sequence[View], weights: Sequence[View], out: View) -> None:
         self.build, self.inputs, self.width = build, inputs, out.shape[-1]
         self.weights, k_major = _as_stored(build, weights)
-        self.tiling = heuristics.post_norm_tiling(sum([x.shape[-1] for x in inputs]), self.width, build.gpu.sms)
+        self.tiling = heuristics.post_norm_tiling(sum([x.shape[-1] for x in inputs]), self.width, build.gpu)
         self.gemm = kernels.Gemm(out.dtype, k_major, len(weights), self.tiling)
         self.ctas = gpu.concurrent_ctas(build.gpu, self.tiling.cluster)
         self.grid = heuristics.post_norm_grid(self.tiling, count_tokens(out, 1), self.width, self.ctas)

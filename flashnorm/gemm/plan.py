@@ -40,15 +40,16 @@ def _obstacle(
         return "a size of the layer is 0, or no multiple of 8"
     if wave.ctas == 0:
         return "a row is too wide for the SMs that would share it"
-    if gate != trust.ALWAYS and not heuristics.pays(wave, m, sum(ns), sum(ks), saved, gemms=len(ns) * len(ks)):
+    n, k, costs = sum(ns), sum(ks), trust.measured_costs(build.gpu) or heuristics.H200_COSTS
+    if gate != trust.ALWAYS and not heuristics.pays(wave, m, n, k, saved, len(ns) * len(ks), costs):
         return "that is faster at this shape"
-    return None if trust.is_open(build.gpu.number, gate) else trust.SWITCHED_OFF
+    return None if trust.is_open(build.gpu.number, gate, heuristics.size_class(n, k)) else trust.SWITCHED_OFF
 
 
 def _epilogue_obstacle(build: Builder, gate: str, inputs: Sequence[View], out: View, saved_passes: int) -> str | None:
     """A pass here is one read or write of the result."""
     m, n, ks = rowwise.count_tokens(out, 1), out.shape[-1], [x.shape[-1] for x in inputs]
-    wave = heuristics.post_norm_wave(sum(ks), max(n, 1), build.gpu.sms)
+    wave = heuristics.post_norm_wave(sum(ks), max(n, 1), build.gpu)
     return _obstacle(build, gate, m, [n], ks, wave, saved_passes * m * n)
 
 
@@ -97,7 +98,7 @@ def plan_pre_norm(build: Builder, call: PreNormCall, results: PreNormResults) ->
         m, k, ns = rowwise.count_tokens(x, 1), x.shape[-1], tuple([out.shape[-1] for out in outs])
         folding = sum(ns) * (2 if norm.weight is not None else norm.bias is not None or norm.centred)
         obstacle = _obstacle(
-            build, call.gate, m, ns, [k], heuristics.pre_norm_wave(ns, build.gpu.sms), (2 * m - folding) * k
+            build, call.gate, m, ns, [k], heuristics.pre_norm_wave(ns, build.gpu), (2 * m - folding) * k
         )
         if obstacle is None:
             launches.add_pre_norm(build, x, norm, layers, outs, results.statistics)

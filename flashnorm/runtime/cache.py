@@ -44,7 +44,7 @@ def _toolchain() -> str:
 
     options = sorted(item for item in os.environ.items() if item[0].startswith("CUTE_DSL_"))
     cpu = platform.machine(), torch.backends.cpu.get_cpu_capability()  # an entry has host code too
-    quack = importlib.metadata.version("quack-kernels")
+    quack = importlib.metadata.version("quack-kernels")  # flash-attn-4's version is fixed where we extend it
     return f"{cutlass.__version__} {cutlass.CUDA_VERSION} {tvm_ffi.__version__} {quack} {options} {cpu}"
 
 

@@ -1,5 +1,9 @@
 """Which kernels `"auto"` may use. On Blackwell, that is what `python -m flashnorm verify` has recorded for this model
-of GPU and this version of the kernels."""
+of GPU and this version of the kernels.
+
+The record says of each family of kernels whether it passed its checks. Under the family's name and that of a class of
+shapes, it says whether the family won its race there.
+"""
 
 import contextlib
 import functools
@@ -8,11 +12,13 @@ import json
 import tempfile
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any, NamedTuple
 
 from flashnorm.runtime import cache, gpu
 from flashnorm.runtime.backend import Switch, current_backend, runs_while_tracing, warn_once
 
-FASTER, SLOWER, FAILED = "faster", "slower", "failed"
+PASSED, FAILED, FASTER, SLOWER = "passed", "failed", "faster", "slower"
+COSTS = "costs"
 ROWWISE = "row-wise"  # these use nothing that is new in Blackwell, so they run unless they have failed
 
 NEVER, ALWAYS, OPEN = "never", "always", "open"
@@ -21,8 +27,16 @@ SWITCHED_OFF = "`python -m flashnorm verify` has not switched its kernel on for 
 _override = Switch("")
 
 
-def attention_kernels(resident: bool, head_dim: int) -> str:
-    return f"{'resident' if resident else 'streaming'}-{head_dim}"
+class Costs(NamedTuple):
+    """For the GEMMs' cost model. The first two are in multiply-adds of the tensor cores."""
+
+    move: int  # of a 16-bit value to or from memory
+    launch: int
+    slowdown_percent: int  # of a fused main loop, against cuBLAS
+
+
+def race_name(kernels: str, shapes: str) -> str:
+    return f"{kernels}, {shapes}"
 
 
 def record_path(index: int) -> Path:
@@ -31,7 +45,7 @@ def record_path(index: int) -> Path:
     return cache.cache_directory() / "verified" / f"{key}.json"
 
 
-def _read(path: Path) -> dict[str, str]:
+def _read(path: Path) -> dict[str, Any]:
     """A missing or damaged record verifies nothing."""
     try:
         outcomes = json.loads(path.read_bytes())
@@ -41,11 +55,11 @@ def _read(path: Path) -> dict[str, str]:
 
 
 @functools.cache
-def recorded(index: int) -> dict[str, str]:
+def recorded(index: int) -> dict[str, Any]:
     return _read(record_path(index))
 
 
-def record(index: int, outcomes: Mapping[str, str]) -> Path:
+def record(index: int, outcomes: Mapping[str, Any]) -> Path:
     """Other kernels keep their outcomes."""
     path = record_path(index)
     path.parent.mkdir(parents=True, exist_ok=True)
@@ -57,8 +71,14 @@ def record(index: int, outcomes: Mapping[str, str]) -> Path:
     return path
 
 
+def measured_costs(card: gpu.Gpu) -> Costs | None:
+    found = recorded(card.number).get(COSTS) if card.generation == "sm100" else None
+    is_whole = isinstance(found, dict) and [*found] == [*Costs._fields] and {*map(type, found.values())} == {int}
+    return Costs(**found) if found and is_whole else None
+
+
 @runs_while_tracing
-def _is_verified(index: int, kernels: str) -> bool:
+def _is_verified(index: int, kernels: str, shapes: str | None) -> bool:
     outcome = recorded(index).get(kernels)
     if kernels == ROWWISE:
         return outcome != FAILED
@@ -67,7 +87,9 @@ def _is_verified(index: int, kernels: str) -> bool:
             "flashnorm's fused Blackwell kernels are off until they have been checked on this GPU: run "
             "`python -m flashnorm verify`. Until then, the norms take passes of their own."
         )
-    return outcome == FASTER
+    if outcome == FAILED and shapes is None:
+        warn_once(f"flashnorm's {kernels} kernels failed `verify` on this GPU, so their calls take a slow route.")
+    return bool(outcome == PASSED and (shapes is None or recorded(index).get(race_name(kernels, shapes)) == FASTER))
 
 
 def withheld() -> contextlib.AbstractContextManager[None]:
@@ -92,13 +114,14 @@ def gate(index: int, kernels: str) -> str:
     return kernels if gpu.generation(index) == "sm100" and current_backend() != "fused" else OPEN
 
 
-def is_open(index: int, gate: str) -> bool:
-    return gate in (OPEN, ALWAYS) or (gate != NEVER and _is_verified(index, gate))
+def is_open(index: int, gate: str, shapes: str | None) -> bool:
+    """With no class of `shapes`, it is enough that the kernels passed."""
+    return gate in (OPEN, ALWAYS) or (gate != NEVER and _is_verified(index, gate, shapes))
 
 
 def allows_all(index: int) -> bool:
     return gate(index, "any") in (OPEN, ALWAYS)
 
 
-def allows(index: int, kernels: str) -> bool:
-    return is_open(index, gate(index, kernels))
+def allows(index: int, kernels: str, shapes: str | None = None) -> bool:
+    return is_open(index, gate(index, kernels), shapes)

@@ -1,10 +1,16 @@
 """What `python -m flashnorm verify` runs, and which kernels each problem takes."""
 
+from typing import TypeGuard
+
 import torch
 
-from flashnorm.attention.kernels.streaming.config import LARGEST_HEAD, tile_widths
-from flashnorm.attention.plan import is_resident
+from flashnorm.attention import flash_attn_4, gating, op
+from flashnorm.attention.call import Call
+from flashnorm.attention.gating import Gate
+from flashnorm.attention.kernels.streaming.config import LARGEST_HEAD
+from flashnorm.gemm import heuristics
 from flashnorm.runtime import trust
+from flashnorm.spec import AttentionOptions, Packing
 from flashnorm.verify.linear_problems import BranchesProblem, LinearProblem
 from flashnorm.verify.problems import (
     NormRopeProblem,
@@ -64,6 +70,7 @@ CHECKS = {
     "long-d256": qk_norm(4, 600, 600, head_dim=256, group=2, options={"causal": True}),
     "long-pffn": pffn(4, _QUERIES, _LONG_KEYS, affine=True),
     "pooling": Problem(4, 128, 100, 3000, norms=everywhere(_WEIGHTED_RMS)),
+    "pooling-d64": Problem(4, 64, (9, 100, 0), (3000, 700, 40), norms=everywhere(_WEIGHTED_RMS)),
     "sinks-lse-seqused": qk_norm(
         4,
         _QUERIES,
@@ -83,47 +90,45 @@ CHECKS = {
     "norm-rope": NormRopeProblem(8, 128, 1000, 0, norms={"q": _WEIGHTED_RMS}, ropes={"q": RandomRope()}),
 }
 # With enough rows that a whole Hopper GPU takes the fused kernels
-_ROWS, _LAYER = 50_001, RandomNorm("layer", weight=True, bias=True)
+_ROWS, _FEW_ROWS, _LAYER = 50_001, 9, RandomNorm("layer", weight=True, bias=True)
 LINEAR_CHECKS = {
     "rms-linear": LinearProblem("norm_linear", _ROWS, 512, (512, 128, 128), _WEIGHTED_RMS),
     "layernorm-linear-fp16": LinearProblem("norm_linear", _ROWS, 776, (1000,), _LAYER, torch.float16, bias=True),
     "linear-layernorm": LinearProblem("linear_norm", _ROWS, 1024, (768,), _LAYER, bias=True, residual=True),
     "linear-norm-linear": LinearProblem("linear_norm_linear", _ROWS, 256, (512, 256), RandomNorm("layer")),
     "branches": BranchesProblem("linear_norm_linear", _ROWS, 768, (768, 1536), _LAYER, bias=True),
-    "linear-norm-few-rows": LinearProblem("linear_norm", 9, 256, (4096,), _WEIGHTED_RMS),
+    "linear-norm-few-rows": LinearProblem("linear_norm", _FEW_ROWS, 256, (4096,), _WEIGHTED_RMS),
 }
 ALL_CHECKS: dict[str, Runnable] = {**CHECKS, **LINEAR_CHECKS}
 
-# For each family of kernels, a problem that fills the GPU, to time it against the route that needs no record
-RACES: dict[str, Runnable] = {
-    "resident-64": Problem(16, 64, 256, 256, batch=256, norms=everywhere(_WEIGHTED_RMS)),
-    "resident-128": Problem(8, 128, 1024, 128, batch=64, norms=everywhere(_WEIGHTED_RMS)),
-    "streaming-64": qk_norm(32, 2048, 2048, head_dim=64, batch=8, group=4, options={"causal": True}),
-    "streaming-128": qk_norm(32, 2048, 2048, batch=8, group=4, options={"causal": True}),
-    "norm_linear": LinearProblem("norm_linear", 65536, 1024, (1024, 512, 512), _WEIGHTED_RMS),
-    "linear_norm": LinearProblem("linear_norm", 65536, 2048, (1024,), _LAYER, bias=True, residual=True),
-    "linear_norm_linear": LinearProblem("linear_norm_linear", 65536, 1024, (1024, 1024), _LAYER),
-    "branches": BranchesProblem("linear_norm_linear", 65536, 1024, (1024, 4096), _LAYER, bias=True),
-}
+
+def _is_attention(problem: Runnable) -> TypeGuard[Problem]:
+    return isinstance(problem, Problem) and not isinstance(problem, NormRopeProblem)
 
 
-def kernels_of(problem: Runnable) -> str:
-    """The name under which `trust` knows them."""
-    if isinstance(problem, LinearProblem):
-        if isinstance(problem, BranchesProblem):
-            return "branches"
-        return problem.function if problem.rows >= _ROWS else trust.ROWWISE
-    assert isinstance(problem, Problem)
-    if isinstance(problem, NormRopeProblem):
-        return trust.ROWWISE
-    keys = problem.keys if isinstance(problem.keys, int) else max(problem.keys)
-    is_short = is_resident(keys, problem.head_dim) and not problem.only_streams
-    return trust.attention_kernels(is_short, tile_widths(*problem.head_sizes, "sm100")[0])
+def _call_of(problem: Problem) -> Call:
+    tensors, packing = problem.tensors("meta"), problem.packing("meta")
+    keywords = problem.keywords(tensors)
+    lengths = *packing, keywords.pop("seqused_q", None), keywords.pop("seqused_k", None)
+    options = AttentionOptions(**keywords)
+    return op.call_of(tensors["q"], tensors["k"], tensors["v"], options, Packing(*lengths) if packing else None)
+
+
+def gate_of(problem: Runnable) -> Gate:
+    """On a Blackwell."""
+    if _is_attention(problem):
+        return gating.gate_of(_call_of(problem))
+    if not isinstance(problem, LinearProblem) or problem.rows == _FEW_ROWS:
+        return Gate(trust.ROWWISE, "any")
+    kernels = "branches" if isinstance(problem, BranchesProblem) else problem.function
+    return Gate(kernels, heuristics.size_class(max(problem.widths), problem.depth))
+
+
+def has_kernel(problem: Runnable, generation: str) -> bool:
+    if not _is_attention(problem) or max(problem.head_sizes) <= LARGEST_HEAD.get(generation, 0):
+        return True
+    return generation == "sm100" and problem.head_sizes in flash_attn_4.LARGE_HEADS and flash_attn_4.obstacle() is None
 
 
 def checks_for(generation: str) -> list[str]:
-    def has_kernel(problem: Runnable) -> bool:
-        is_attention = isinstance(problem, Problem) and not isinstance(problem, NormRopeProblem)
-        return not is_attention or max(problem.head_sizes) <= LARGEST_HEAD.get(generation, 0)  # type: ignore[attr-defined]
-
-    return [name for name, problem in ALL_CHECKS.items() if has_kernel(problem)]
+    return [name for name, problem in ALL_CHECKS.items() if has_kernel(problem, generation)]

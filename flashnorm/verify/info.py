@@ -6,9 +6,9 @@ import platform
 
 import torch
 
+from flashnorm.attention import flash_attn_4
 from flashnorm.attention.kernels.streaming.config import LARGEST_HEAD
 from flashnorm.runtime import cache, gpu, trust
-from flashnorm.verify.checks import RACES
 
 _PACKAGES = (
     "flashnorm",
@@ -29,23 +29,28 @@ def _routes(card: gpu.Gpu) -> dict[str, str]:
     sizes = f"head sizes that are multiples of 8, up to {LARGEST_HEAD[card.generation]}"
     routes = {"attention": f"fused kernels for {sizes}", "linear": "fused GEMMs, or cuBLAS where that is faster"}
     if card.generation == "sm100":
-        outcomes = trust.recorded(card.number)
-        routes |= {name: f"{outcomes.get(name, 'not verified')}" for name in RACES}
-        routes["note"] = 'the default backend takes only the kernels that `verify` found "faster"'
+        routes["extended kernels"] = flash_attn_4.obstacle() or "also for head size 256, and 192 with values of 128"
+        outcomes = {name: str(outcome) for name, outcome in trust.recorded(card.number).items()}
+        routes |= outcomes or {"record": "none: the fused kernels are off until `python -m flashnorm verify` has run"}
     return routes
 
 
-def info() -> str:
+def facts() -> dict[str, str]:
     installed = {(x.name or "").lower().replace("_", "-"): x.version for x in importlib.metadata.distributions()}
-    facts = {"python": f"{platform.python_version()} on {platform.platform()}"}
-    facts["torch"] = f"{torch.__version__}, for CUDA {torch.version.cuda}" if torch.version.cuda else torch.__version__
-    facts |= {name: installed.get(name, "not installed") for name in _PACKAGES}
-    facts["compile cache"] = str(cache.cache_directory())
-    facts |= {name: value for name, value in os.environ.items() if name.startswith(("FLASHNORM_", "CUTE_DSL_"))}
+    found = {"python": f"{platform.python_version()} on {platform.platform()}"}
+    found["torch"] = f"{torch.__version__}, for CUDA {torch.version.cuda}" if torch.version.cuda else torch.__version__
+    found |= {name: installed.get(name, "not installed") for name in _PACKAGES}
+    found["compile cache"] = str(cache.cache_directory())
+    found |= {name: value for name, value in os.environ.items() if name.startswith(("FLASHNORM_", "CUTE_DSL_"))}
     for index in range(torch.cuda.device_count()):
         card, capability = gpu.describe(index), ".".join(map(str, torch.cuda.get_device_capability(index)))
-        facts[f"GPU {index}"] = f"{card.model}, compute capability {capability}"
-        facts |= {f"GPU {index}, {name}": route for name, route in _routes(card).items()}
-    facts["reference"] = "for fp32, fp64 and the CPU" if torch.cuda.device_count() else "for all calls: there is no GPU"
-    width = max(map(len, facts))
-    return "\n".join(f"{name:<{width}}  {fact}" for name, fact in facts.items())
+        found[f"GPU {index}"] = f"{card.model}, compute capability {capability}"
+        found |= {f"GPU {index}, {name}": route for name, route in _routes(card).items()}
+    found["reference"] = "for fp32, fp64 and the CPU" if torch.cuda.device_count() else "for all calls: there is no GPU"
+    return found
+
+
+def info() -> str:
+    found = facts()
+    width = max(map(len, found))
+    return "\n".join(f"{name:<{width}}  {fact}" for name, fact in found.items())

@@ -69,17 +69,12 @@ class Problem:
     def head_sizes(self) -> tuple[int, int]:
         return self.head_dim, self.value_dim or self.head_dim
 
-    @property
-    def only_streams(self) -> bool:
-        has_options = self.sinks or self.options.get("return_lse") or self.unused != (None, None)
-        return bool(has_options or self.value_dim not in (None, self.head_dim))
-
     def _rows(self, lengths: int | tuple[int, ...]) -> tuple[int, ...]:
         return (self.batch, lengths) if isinstance(lengths, int) else (sum(lengths) + self.tail,)
 
     def tensors(self, device: str, seed: int = 0) -> Tensors:
         """q, k, v, the norms' parameters, the rotations' tables, and the upstream gradient."""
-        generator = torch.Generator(device).manual_seed(seed)
+        generator = torch.Generator("cpu" if device == "meta" else device).manual_seed(seed)
 
         def normal(shape: tuple[int, ...], mean: float, deviation: float, dtype: torch.dtype = self.dtype) -> Tensor:
             return (mean + deviation * torch.randn(shape, generator=generator, device=device)).to(dtype)

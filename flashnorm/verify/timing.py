@@ -17,7 +17,7 @@ def _rotated(names: list[str], turn: int) -> list[str]:
     return names[turn % len(names) :] + names[: turn % len(names)]
 
 
-def side_by_side(steps: dict[str, Step], runs: int = 30) -> dict[str, float]:
+def side_by_side(steps: dict[str, Step], runs: int = 30, spins: int = 1) -> dict[str, float]:
     """Each step's median µs, by CUDA events. A spin kernel before each run keeps the host ahead of the GPU.
 
     The steps take turns, in a rotating order: a GPU's clock depends on what it has just done.
@@ -28,7 +28,7 @@ def side_by_side(steps: dict[str, Step], runs: int = 30) -> dict[str, float]:
     events = {name: [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in range(runs)] for name in names}
     for run in range(runs):
         for name in _rotated(names, run):
-            torch.cuda._sleep(_SPIN_CYCLES)
+            torch.cuda._sleep(spins * _SPIN_CYCLES)
             events[name][run][0].record()
             steps[name]()
             events[name][run][1].record()

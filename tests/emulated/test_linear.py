@@ -14,7 +14,16 @@ from flashnorm.verify.linear_problems import LinearProblem
 from tests.emulated.common import emulated_verdicts, run_emulated
 from tests.emulator.launches import emulated_gpu
 from tests.emulator.machine import Settings
-from tests.linear_problems import LINEAR_FAMILIES, RMS, TROUBLES, each_linear, random_linear_problem, routed, troubled
+from tests.linear_problems import (
+    LAYER,
+    LINEAR_FAMILIES,
+    RMS,
+    TROUBLES,
+    each_linear,
+    random_linear_problem,
+    routed,
+    troubled,
+)
 from tests.problems import assert_identical, assert_passed
 
 pytestmark = [pytest.mark.emulated, pytest.mark.usefixtures("architecture")]
@@ -102,12 +111,26 @@ def test_views_as_inputs_and_a_result_changed_in_place():
 @pytest.mark.parametrize("spans_row", [False, True])
 @pytest.mark.parametrize("cluster", [1, 2, 4])
 def test_every_kind_of_cluster(cluster, spans_row, monkeypatch):
-    tiling = Tiling(64, cluster, spans_row, prefetches=False)
+    tiling = Tiling(64, cluster, spans_row, prefetches=False, paired=False)
     monkeypatch.setattr(plan, "post_norm_tiling", lambda *_: tiling)
     monkeypatch.setattr(plan, "pre_norm_tiling", lambda *_: tiling._replace(spans_row=False))
     problem = LinearProblem("norm_linear", 1300, 64 * cluster if spans_row else 128, (448,), RMS)
     for seed in range(3):
         assert_passed(emulated_verdicts(problem, Settings(seed, sms=16)))
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("architecture", ["sm_100a"], indirect=True)
+@pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.parametrize("columns", [128, 192, 256])
+def test_every_width_of_a_pair(columns, transposed, monkeypatch):
+    """With an odd number of tiles, so that one CTA of the last pair has no rows."""
+    tiling = Tiling(columns, 2, spans_row=False, prefetches=False, paired=True)
+    monkeypatch.setattr(plan, "post_norm_tiling", lambda *_: tiling)
+    monkeypatch.setattr(plan, "pre_norm_tiling", lambda *_: tiling)
+    problem = LinearProblem("norm_linear", 600, 328, (456,), RMS if transposed else LAYER, transposed=transposed)
+    for seed in range(3):
+        assert_passed(emulated_verdicts(problem, Settings(seed, sms=8)))
 
 
 @pytest.mark.sweep

@@ -25,6 +25,7 @@ from tests.problems import (
     random_problem_of_any_size,
     with_options,
 )
+from tests.stand_in import without_extended_kernels
 
 pytestmark = [pytest.mark.emulated, pytest.mark.usefixtures("architecture")]
 
@@ -34,6 +35,12 @@ POOLING = Problem(2, 96, (50, 0, 9), (140, 9, 0), tail=3, norms=everywhere(BY_HE
 PACKED = Problem(1, 64, (250, 30, 5), (260, 9, 140), tail=3, dtype=torch.float16, options={"window_size": (100, 20)})
 GDPA = Problem(1, 256, 70, 100, batch=1, norms={"q": RMS, "out": RMS}, options={"activation": "gelu_tanh", **RESIDUALS})
 BARE = Problem(1, 128, 100, 400, batch=1)
+
+
+@pytest.fixture(autouse=True)
+def streaming(architecture):
+    with without_extended_kernels():
+        yield
 
 
 def fitted(problem, architecture):
@@ -64,6 +71,8 @@ def test_head_sizes_and_options(name, architecture, request):
     if name not in IN_EVERY_RUN[architecture] and not request.config.getoption("--sweep"):
         pytest.skip("runs in the sweep")
     problem = (OPTIONS | SPLIT_KEYS)[name]
+    if architecture == "sm_100a" and max(problem.head_sizes) > 128:
+        pytest.skip("Blackwell's streaming kernels end at head size 128")
     tensors = problem.tensors("cpu")
     results, launched = run_emulated(problem, Settings(1, sms=12 if name in SPLIT_KEYS else 2), tensors)
     assert ("CombineSplits" in launched) == (name in SPLIT_KEYS)

@@ -29,8 +29,14 @@ def _built(key, compile_with_options):
     return folder
 
 
+def _waiting_for_its_stores(ptx):
+    """flash-attn's backward exits while its last stores still read shared memory, and relies on the GPU to wait."""
+    return ptx.replace("\tret;", "\tcp.async.bulk.commit_group;\n\tcp.async.bulk.wait_group.read 0;\n\tret;")
+
+
 @functools.lru_cache(maxsize=16)
 def _our_function(kernel, edit):
+    edit = _waiting_for_its_stores if kernel.name == "ExtendedBackward" else edit
     return host.Function(_built(cache.entry_of(kernel).name, functools.partial(compiler.compile_kernel, kernel)), edit)
 
 

@@ -1,5 +1,6 @@
 """Calls beyond the kernels' limits: "fused" refuses them, and "auto" composes them and warns once."""
 
+import json
 import warnings
 from dataclasses import replace
 from types import SimpleNamespace
@@ -11,8 +12,8 @@ import flashnorm
 from flashnorm.runtime import backend as routes
 from flashnorm.runtime import gpu, trust
 from flashnorm.runtime.plan import recording
-from flashnorm.verify import accuracy, runner, timing
-from flashnorm.verify.checks import CHECKS, RACES
+from flashnorm.verify import accuracy, races, timing
+from flashnorm.verify.checks import CHECKS
 from flashnorm.verify.problems import Problem, RandomNorm, everywhere
 from tests.problems import CAUSAL, LSE, assert_passed, each
 
@@ -129,7 +130,14 @@ def test_the_route_of_a_gpu_with_only_row_wise_kernels(problem, monkeypatch):
     assert_passed(accuracy.judge(problem, tensors, results))
 
 
-@pytest.mark.parametrize("kernels", RACES)
-def test_verifys_races_agree_and_report_two_times(kernels, capsys):
-    assert runner.race_here(kernels)
-    assert [float(time) > 0 for time in capsys.readouterr().out.split()[-2:]] == [True, True]
+@pytest.mark.parametrize("name", [name for name in races.races() if not name.endswith((", medium", ", unmasked"))])
+def test_verifys_races_agree_and_report_two_times(name, capsys):
+    assert races.race_here(name)
+    times = json.loads(capsys.readouterr().out.splitlines()[-1])
+    assert times["fused"] > 0 and times["unfused"] > 0
+
+
+def test_verify_measures_the_costs(capsys):
+    assert races.costs_here(trust.COSTS)
+    costs = trust.Costs(**json.loads(capsys.readouterr().out.splitlines()[-1]))
+    assert costs.move > 0 and costs.launch > 0

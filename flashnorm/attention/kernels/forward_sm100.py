@@ -19,7 +19,7 @@ from flashnorm.attention.kernels.scores import LazySoftmax, ScoreFunction, Visib
 from flashnorm.device import ptx, tiles
 from flashnorm.device import tcgen05 as mma
 from flashnorm.device.barriers import Barriers
-from flashnorm.device.control import Invariant, when
+from flashnorm.device.control import Invariant, rarely, when
 from flashnorm.device.dtypes import DSL_DTYPES
 from flashnorm.device.fragments import Source, scale_rows
 from flashnorm.device.records import RowValues
@@ -105,7 +105,7 @@ class Weighing(Invariant):
         products.scores_empty.arrive(step)
         zero = products.memory.zero()
         position = job.position + self.strip * WARP_ROWS + zero
-        self.function.prepare(scores, Visibility(position, job.keys + zero, self.window, block * KEYS, KEYS))
+        self.function.prepare(scores, Visibility(position, job.keys + zero, self.window, block * KEYS, KEYS), rarely)
         if self.softmax is None:
             fragments = [*map(self.function.activate, ptx.paced(tiles.read_accumulator(scores), every=2))]
         else:

@@ -82,7 +82,7 @@ class ScoreFunction:
         else:
             self.activation = activations.ACTIVATIONS[config.activation](scale)
 
-    def prepare(self, scores: cute.Tensor, visibility: Visibility) -> None:
+    def prepare(self, scores: cute.Tensor, visibility: Visibility, branch: Callable[..., None] = when) -> None:
         """Caps and masks an accumulator of raw scores, in place."""
         if (cap := self.cap) is not None:
             update_accumulator(scores, lambda _, fragment: elementwise(lambda s: cap(s)[0], fragment))
@@ -94,7 +94,7 @@ class ScoreFunction:
             else:
                 update_accumulator(scores, lambda j, x: hide(j, x, bits, 0.0))
 
-        when(visibility.hides_any() | (self.sign != 1.0) if self.softmax else visibility.hides_any(), mask)
+        branch(visibility.hides_any() | (self.sign != 1.0) if self.softmax else visibility.hides_any(), mask)
 
     def activate(self, fragment: Fragment) -> Fragment:
         return elementwise(lambda s: self.activation(s)[0], fragment)

@@ -17,6 +17,7 @@ class Tiling(NamedTuple):
     cluster: int
     spans_row: bool  # the cluster has all tiles of a row, and shares A; otherwise it has one column's, and shares B
     prefetches: bool  # the next tile's A into L2
+    paired: bool  # on Blackwell, a cluster of two shares its MMAs, and each CTA holds half of B
 
 
 class Gemm(NamedTuple):

@@ -1,24 +1,33 @@
-"""The main loop on Blackwell: one warp starts the MMAs, into two accumulators in turn. `number` counts the tiles."""
+"""The main loop on Blackwell: one warp starts the MMAs, into two accumulators in turn. `number` counts the tiles.
+
+In a pair, the first CTA's warp starts them for both. Each CTA's loads land on its own barrier, since its other warps
+may read the stage too. The second CTA's warp waits for what the first's does, and relays that.
+"""
+
+from typing import Any
 
 import cutlass
 from cutlass import Int32, cute
 
 from flashnorm.device import tcgen05 as mma
-from flashnorm.device.barriers import Barriers
+from flashnorm.device.barriers import Barriers, Relay
 from flashnorm.gemm.kernels.config import Gemm
 from flashnorm.gemm.kernels.pipeline import Pipeline
 
 
 class Mainloop(Pipeline):
     def __init__(self, gemm: Gemm, smem: cutlass.memory.SmemAllocator, stages: int) -> None:
-        """A stage is free once every CTA of the cluster has committed it."""
+        """A stage is free once every CTA of the cluster has committed it. In a pair, the two arrivals are the first
+        CTA's commit and that of the CTA's own warp."""
         super().__init__(gemm, smem, stages, gemm.tiling.cluster)
-        self.memory = mma.TensorMemory(smem)
+        self.relay = Relay(smem, stages) if gemm.tiling.paired else None
+        self.memory = mma.TensorMemory(smem, 1 + gemm.tiling.paired)
         self.results = self.memory.allocate(gemm.tiling.columns, 2)
         self.done, self.drained = mma.Handover(smem, 2, 1), mma.Handover(smem, 2, mma.STRIPS)
 
     def begin(self, others: list[Barriers]) -> None:
-        self.memory.begin([self.full, self.empty, self.done, self.drained, *others], self.cluster)
+        relay = [] if self.relay is None else [self.relay]
+        self.memory.begin([self.full, self.empty, self.done, self.drained, *relay, *others], self.cluster)
 
     def end(self) -> None:
         self.memory.end(self.cluster)
@@ -31,21 +40,46 @@ class Mainloop(Pipeline):
         ready: cutlass.Constexpr[Barriers],
         read: cutlass.Constexpr[Barriers | None] = None,
     ) -> None:
-        """`read` tells that other warps are through with a stage. They cannot arrive on `free` themselves: a peer that
+        """`read` tells that other warps are through with a stage. They cannot arrive on `empty` themselves: a peer that
         is a lap ahead would take their place."""
         self.drained.wait_for_previous(number)
+        if cutlass.const_expr(self.relay is None):
+            for step in cutlass.range(steps, unroll=1):
+                use = number * steps + step
+                ready.wait(use)
+                self._start(number, use, step > 0)
+                if cutlass.const_expr(read is not None):
+                    read.wait(use)
+                mma.commit(self.empty, use, self.cluster)
+            mma.commit(self.done, number)
+        else:
+            self._multiply_in_pair(number, steps, ready, read)
+
+    @cute.jit
+    def _multiply_in_pair(
+        self, number: Int32, steps: Int32, ready: cutlass.Constexpr[Any], read: cutlass.Constexpr[Any]
+    ) -> None:
+        assert self.relay is not None
+        leads = cute.arch.make_warp_uniform(cute.arch.block_idx_in_cluster()) == 0
         for step in cutlass.range(steps, unroll=1):
             use = number * steps + step
             ready.wait(use)
-            mma.fence_after_sync()
-            self._start(number, self.full.index(use), step > 0)
+            if leads:
+                self.relay.wait(use)
+                self._start(number, use, step > 0)
+                mma.commit(self.empty, use, 2, paired=True)
+            else:
+                mma.fence_before_sync()  # the first step also relays that the accumulator is drained
+                self.relay.arrive(use)
             if cutlass.const_expr(read is not None):
                 read.wait(use)
-            mma.commit(self.empty, use, self.cluster)
-        mma.commit(self.done, number)
+            self.empty.arrive(use)
+        if leads:
+            mma.commit(self.done, number, 2, paired=True)
 
-    def _start(self, number: Int32, index: Int32, accumulate: cutlass.Boolean) -> None:
-        a, b = self.sA.nth(index), self.sB.nth(index)
+    def _start(self, number: Int32, use: Int32, accumulate: cutlass.Boolean) -> None:
+        mma.fence_after_sync()
+        a, b = self.sA.nth(self.full.index(use)), self.sB.nth(self.full.index(use))
         mma.start(self.results.nth(number & 1), a, b, accumulate=accumulate, transpose_b=self.gemm.k_major)
 
     def result(self, number: Int32, strip: Int32) -> mma.TensorRows:

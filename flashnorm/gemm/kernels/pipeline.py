@@ -1,6 +1,7 @@
 """The pipeline of stages that one warp loads with tiles of A and B.
 
-The CTAs of a cluster share one operand, and take turns at loading it for all. `use` counts a CTA's steps.
+The CTAs of a cluster share one operand, and take turns at loading it for all. Each CTA of a pair loads its own half of
+B instead. `use` counts a CTA's steps.
 """
 
 from typing import NamedTuple
@@ -28,14 +29,14 @@ class Operands(NamedTuple):
     def describe(cls, gemm: Gemm, mA: cute.Tensor, mB: cute.Tensor) -> "Operands":
         tiling = gemm.tiling
         own, shared = cpasync.CopyBulkTensorTileG2SOp(), cpasync.CopyBulkTensorTileG2SMulticastOp()
-        shared = shared if tiling.cluster > 1 else own
+        shared = shared if tiling.cluster > 1 and not tiling.paired else own
         a = tma.describe(mA, TILE_M, TILE_K, shared if tiling.spans_row else own)
         b = tma.describe(mB, *_b_shape(gemm), own if tiling.spans_row else shared)
         return cls(a, b, Int32(cute.ceil_div(mA.shape[1], TILE_K)))
 
 
 def _b_shape(gemm: Gemm) -> tuple[int, int]:
-    columns = gemm.tiling.columns
+    columns = gemm.tiling.columns // (1 + gemm.tiling.paired)
     return (columns, TILE_K) if gemm.k_major else (TILE_K, columns)
 
 
@@ -50,6 +51,8 @@ class Pipeline(Invariant):
     @cute.jit
     def load(self, operands: Operands, row: Int32, column: Int32, first_use: Int32, ahead: Int32 | None = None) -> None:
         """`ahead` is the first row of a tile of A to bring into L2, or negative."""
+        if cutlass.const_expr(self.gemm.tiling.paired):
+            column += cute.arch.block_idx_in_cluster() * (self.gemm.tiling.columns // 2)
         for step in cutlass.range(operands.steps, unroll=1):
             self._load_step(operands, row, column, step * TILE_K, first_use + step)
             if cutlass.const_expr(ahead is not None):
@@ -64,7 +67,7 @@ class Pipeline(Invariant):
         self.empty.wait_for_previous(use)
         self.full.expect(use, self.sA.size + self.sB.size)
         tma.load_at(*own, landed)
-        if self.cluster == 1:
+        if self.cluster == 1 or self.gemm.tiling.paired:
             tma.load_at(*shared, landed)
         else:
             has_turn = ptx.divide(use, self.cluster)[1] == cute.arch.block_idx_in_cluster()

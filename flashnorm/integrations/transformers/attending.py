@@ -13,9 +13,10 @@ from torch import Tensor
 from torch.compiler import allow_in_graph
 
 from flashnorm import reference
+from flashnorm.attention.gating import is_trusted
 from flashnorm.attention.interface import attend as attend_with
-from flashnorm.attention.limits import head_size_obstacle, is_trusted
-from flashnorm.attention.plan import is_resident
+from flashnorm.attention.kernels.resident.config import MAX_KEYS
+from flashnorm.attention.limits import head_size_obstacle
 from flashnorm.integrations.transformers import layouts, rotations
 from flashnorm.integrations.transformers.masks import Layout
 from flashnorm.integrations.transformers.notes import Handle, note
@@ -221,4 +222,5 @@ def _gains_nothing(group: tuple[Heads, ...], layout: Layout) -> bool:
             return False
     if layout.queries is not None or layout.blocks is not None or layout.window not in ((None, None), (None, 0)):
         return False
-    return not known(is_resident(group[1][0].shape[1], operator.index(group[1][0].shape[3])))
+    k = group[1][0]
+    return not known(k.shape[1] <= MAX_KEYS.get(operator.index(k.shape[3]), -1))

@@ -96,10 +96,10 @@ class NormBackward:
 
     @cute.kernel
     def norm_backward(self, rows: Rows, mSums: cute.Tensor, settings: Settings) -> None:
-        _differentiate(RowThread(self.config, settings, rows.dx), rows, mSums)
+        differentiate(RowThread(self.config, settings, rows.dx), rows, mSums)
 
 
-def _differentiate(thread: RowThread, rows: Rows, mSums: cute.Tensor) -> None:
+def differentiate(thread: RowThread, rows: Rows, mSums: cute.Tensor) -> None:
     mX, mUpstream, mResidual, mDx = rows
     early = thread.config.rope is not None and thread.config.rope.before_norm
     through_norm = NormGradient(thread)

@@ -45,7 +45,7 @@ class RowThread(Invariant):
         self.lane, shift = self.thread & (self.layout.lanes - 1), self.layout.lanes.bit_length() - 1
         if config.spanned_heads == 1:
             row = (block * self.layout.threads + self.thread) >> shift
-            self.first_token, self.head = row // heads, row % heads
+            self.first_token, self.head = self.first_token_and_head(row, heads)
             self.works = self.first_token < settings.token_stride
         else:
             self.first_token, self.head = block, cutlass.min(self.thread >> shift, heads - 1)
@@ -65,6 +65,10 @@ class RowThread(Invariant):
             weight=self.staged(settings.weight, settings.weight_offset),
             bias=self.staged(settings.bias, Float32(0.0)),
         )
+
+    def first_token_and_head(self, row: Int32, heads: Int32) -> tuple[Int32, Int32]:
+        """Of the grid's `row`-th group of lanes."""
+        return row // heads, row % heads
 
     def _unit_start(self, j: int) -> Int32:
         """In pairs of channels."""

@@ -2,9 +2,13 @@
 
 The eight warps meet before each `multiply`, and the first starts it. All wait for it and for the `add_transposed` that
 may follow before they meet again, so two barriers suffice and no warp can miss a phase.
+
+The first warp starts half of a product as soon as half of its operand is written. The others only arrive for that, and
+write on. That half has no commit of its own: the next one covers it. A meeting of all lies between any two such starts.
 """
 
 from collections.abc import Iterable
+from typing import Any
 
 import cutlass
 from cutlass import Int32, cute
@@ -19,7 +23,19 @@ from flashnorm.device.fragments import Fragment
 from flashnorm.device.records import RegisterInt
 from flashnorm.device.tiles import Tile
 
-_BOTH_WARPGROUPS = 1  # a named barrier
+_BOTH_WARPGROUPS, _HALF_WRITTEN = 1, 2  # named barriers
+_THREADS = 32 * BACKWARD_WARPS
+
+
+def _release_writes() -> None:
+    mma.wait_for_writes()
+    ptx.fence_for_async_proxy()
+    mma.fence_before_sync()
+
+
+def _at_half(action: str) -> None:
+    """Not `aligned`: warps with and without a mask come here by different instructions."""
+    ptx.asm(f"barrier.{action} {_HALF_WRITTEN}, {_THREADS};", [])
 
 
 class Cores(Invariant):
@@ -47,10 +63,8 @@ class Cores(Invariant):
         """`multiply` does that."""
 
     def sync_both(self) -> None:
-        mma.wait_for_writes()
-        ptx.fence_for_async_proxy()
-        mma.fence_before_sync()
-        cute.arch.barrier(barrier_id=_BOTH_WARPGROUPS, number_of_threads=32 * BACKWARD_WARPS)
+        _release_writes()
+        cute.arch.barrier(barrier_id=_BOTH_WARPGROUPS, number_of_threads=_THREADS)
         mma.fence_after_sync()
 
     def zero_sums(self, index: int) -> mma.Region:
@@ -64,18 +78,34 @@ class Cores(Invariant):
         self.for_channels.rows(self.strip).write(seed or ())
         return self.for_channels
 
-    def _start(self, result: mma.Region, a: Tile, b: Tile, **options: bool) -> None:
+    def _start(self, result: mma.Region, a: Tile, b: Tile, **options: Any) -> None:
         use = self.started.add(1)
 
         def start() -> None:
             mma.start(result, a, b, **options)
             mma.commit(self.done, use)
+            cute.arch.sync_warp()
 
         when(self.warp == 0, start)
 
-    def multiply(self, result: mma.Region, a: Tile, b: Tile, *, accumulate: bool, transpose_b: bool = False) -> None:
+    def start_half(self, result: mma.Region, a: Tile, b: Tile, *, accumulate: bool, transpose_b: bool = False) -> None:
+        def start() -> None:
+            _at_half("sync")
+            mma.fence_after_sync()
+            mma.start(result, a, b, accumulate=accumulate, transpose_b=transpose_b, terms=slice(a.columns // 2))
+
+        cute.arch.sync_warp()
+        _release_writes()
+        when(self.warp == 0, start)
+        when(self.warp != 0, lambda: _at_half("arrive"))
+        cute.arch.sync_warp()
+
+    def multiply(
+        self, result: mma.Region, a: Tile, b: Tile, *, accumulate: bool, transpose_b: bool = False, begun: bool = False
+    ) -> None:
         self.sync_both()
-        self._start(result, a, b, accumulate=accumulate, transpose_b=transpose_b)
+        terms = slice(a.columns // 2 * begun, None)
+        self._start(result, a, b, accumulate=accumulate or begun, transpose_b=transpose_b, terms=terms)
 
     def add_transposed(self, sums: mma.Region, a: Tile, b: Tile) -> None:
         self._start(sums, a, b, accumulate=True, transpose_a=True)

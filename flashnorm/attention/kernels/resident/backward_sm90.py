@@ -20,6 +20,7 @@ _BOTH_WARPGROUPS, _OWN_WARPGROUP = 1, 2  # named barriers; the second is one of 
 class Cores(Invariant):
     registers = 240, 24
     counts_in_memory = True
+    start_half = None  # there are no registers for a second result
 
     def __init__(self, smem: cutlass.memory.SmemAllocator, warp: Int32, head_dim: int) -> None:
         self.strip, self.warpgroup, self.head_dim = warp, warp >> 2, head_dim
@@ -56,7 +57,9 @@ class Cores(Invariant):
         tiles.write_accumulator(result, seed or ())
         return result
 
-    def multiply(self, result: cute.Tensor, a: Tile, b: Tile, *, accumulate: bool, transpose_b: bool = False) -> None:
+    def multiply(
+        self, result: cute.Tensor, a: Tile, b: Tile, *, accumulate: bool, transpose_b: bool = False, begun: bool = False
+    ) -> None:
         mma.start(result, a.row_block(self.warpgroup), b.tensor(), accumulate=accumulate, transpose_b=transpose_b)
 
     def add_transposed(self, sums: cute.Tensor, a: Tile, b: Tile) -> None:

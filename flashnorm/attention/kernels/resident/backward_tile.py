@@ -23,9 +23,9 @@ from flashnorm.attention.kernels.resident.config import KEY_CHUNK
 from flashnorm.attention.kernels.scores import ScoreFunction, Visibility, hide
 from flashnorm.device import ptx, tiles
 from flashnorm.device.barriers import Barriers
-from flashnorm.device.control import either, when
+from flashnorm.device.control import Action, either, when
 from flashnorm.device.fragments import Fragment, RowSums, elementwise, multiply, multiply_add_rows, quad_total
-from flashnorm.device.tiles import WARP_ROWS, GlobalRows, Tile, WarpRows, Words
+from flashnorm.device.tiles import FRAGMENT_COLUMNS, WARP_ROWS, GlobalRows, Tile, WarpRows, Words
 from flashnorm.device.transform import Transform
 
 
@@ -35,6 +35,10 @@ class Cores(Protocol):
     strip: Int32  # which 16 rows of a result this warp has
     registers: tuple[int, int]  # for a thread of theirs, and of the producers
     counts_in_memory: bool  # for want of registers
+
+    @property
+    def start_half(self) -> Callable[..., None] | None:
+        """Like `multiply`, for the first half of `a`'s columns, while the warps go on to write the second."""
 
     def begin(self, barriers: list[Barriers], cluster: int) -> None:
         """For every thread of the cluster, like `end`."""
@@ -59,8 +63,10 @@ class Cores(Protocol):
     def channels(self, seed: Iterable[Fragment] | None) -> Any:
         """A result for a head's channels."""
 
-    def multiply(self, result: Any, a: Tile, b: Tile, *, accumulate: bool, transpose_b: bool = False) -> None:
-        """Starts `result (+)= a @ b`."""
+    def multiply(
+        self, result: Any, a: Tile, b: Tile, *, accumulate: bool, transpose_b: bool = False, begun: bool = False
+    ) -> None:
+        """Starts `result (+)= a @ b`, or what is left of it if `start_half` has `begun` it."""
 
     def add_transposed(self, sums: Any, a: Tile, b: Tile) -> None:
         """Starts `sums += a.T @ b`, straight after a `multiply`."""
@@ -91,6 +97,11 @@ class TileStep:
         self.saved = SavedStatistics(cta.config.statistics, cta.tensors.statistics, *self.own)
         self.query_rows, self.upstream_rows = cta.sQ.warp_rows(cta.strip), cta.sY.warp_rows(cta.strip)
         self.stores_slopes = self.config.softcap or not self.config.softmax
+        self.is_normed = self.config.norms[OUT] is not None
+        self.needs_output = self.is_normed or self.config.softmax
+        self.seeds_output = self.is_normed and self.config.inner_residual
+        self.seeds_query_gradient = self.config.inner_residual or cta.chunks > 1
+        self.starts_early = cta.cores.start_half is not None
 
     def run(self) -> None:
         self.normalise_query()
@@ -101,6 +112,23 @@ class TileStep:
 
     def for_each_chunk(self, action: Callable[[int], None]) -> None:
         common.for_each_chunk(self.config, self.keys, action)
+
+    def half_of(self, result: Callable[[], Any], a: Tile, b: Tile, **options: bool) -> Action | None:
+        """What to do once half of `a` is written."""
+        return (lambda: self.cta.cores.start_half(result(), a, b, **options)) if self.starts_early else None
+
+    def channels(self) -> Any:
+        """That result, as it stands."""
+        return self.cta.cores.channels(None)
+
+    def seeded_output(self) -> Any:
+        rows = self.query_rows
+        return self.cta.cores.channels(map(rows.fragment, range(rows.fragments)) if self.seeds_output else None)
+
+    def seeded_query_gradient(self) -> Any:
+        rows = self.upstream_rows
+        seed = rows.fragment if self.config.inner_residual else lambda _: [[Float32(0.0)] * 4] * 2
+        return self.cta.cores.channels(map(seed, range(rows.fragments)) if self.seeds_query_gradient else None)
 
     def query_transform(self, rows: WarpRows) -> Transform:
         transform: Transform = self.cta.norms.transform(Q, rows, self.own.batch, self.own.first, self.own.remaining)
@@ -126,6 +154,8 @@ class TileStep:
             visibility = Visibility(
                 self.end_position - self.rows_left, self.keys.length, cta.settings.window, chunk * KEY_CHUNK, KEY_CHUNK
             )
+            if self.starts_early and chunk == 0:
+                self.seeded_output()
             cta.cores.wait()
 
             def write(masked: bool) -> None:
@@ -136,18 +166,22 @@ class TileStep:
                     for buffer, values in zip(buffers, function.weights_and_slopes(fragment, saved), strict=False):
                         visible = values if bits is None else hide(j, values, bits, 0.0)
                         buffer.nth(chunk).warp_rows(cta.strip).put(j, tiles.pack_fragment(visible, cta.dtype))
+                    if self.starts_early and self.needs_output and (j + 1) * FRAGMENT_COLUMNS == KEY_CHUNK // 2:
+                        operands = cta.sP.nth(chunk), cta.sKV[V].nth(chunk)
+                        cta.cores.start_half(self.channels(), *operands, accumulate=self.seeds_output or chunk > 0)
 
             either(visibility.hides_any(), write)
 
         self.for_each_chunk(recompute)
 
-    def recompute_output(self, with_residual: bool) -> list[Fragment]:
-        cta, rows = self.cta, self.query_rows
-        output = cta.cores.channels(map(rows.fragment, range(rows.fragments)) if with_residual else None)
+    def recompute_output(self) -> list[Fragment]:
+        cta, begun = self.cta, self.starts_early
+        output = self.channels() if begun else self.seeded_output()
         cta.cores.sync_rows()
 
         def weigh(chunk: int) -> None:
-            cta.cores.multiply(output, cta.sP.nth(chunk), cta.sKV[V].nth(chunk), accumulate=with_residual or chunk > 0)
+            operands = cta.sP.nth(chunk), cta.sKV[V].nth(chunk)
+            cta.cores.multiply(output, *operands, accumulate=self.seeds_output or chunk > 0, begun=begun)
             cta.cores.wait()
 
         self.for_each_chunk(weigh)
@@ -157,29 +191,30 @@ class TileStep:
     def output_gradient(self) -> list[Float32] | None:
         """Leaves dO in sY. For softmax, returns each row's delta: the sum of dO * (P @ v)."""
         cta, rows, softmax = self.cta, self.upstream_rows, self.config.softmax
-        normed = self.config.norms[OUT] is not None
-        with_residual = normed and self.config.inner_residual
         saved = self.saved.read(tiles.thread_rows(), "out_")
-        output = self.recompute_output(with_residual) if normed or softmax else []
+        output = self.recompute_output() if self.needs_output else []
         cta.full[UPSTREAM].wait(self.use)
         tiles.clear_rows_from(rows, self.rows_left)
         delta = RowSums()
-        if normed:
+        start_dP = self.half_of(cta.cores.scores, cta.sY, cta.sKV[V], accumulate=False, transpose_b=True)
+        if self.is_normed:
             statistics = common.unnamed("out", saved)
 
             def rounded(j: int, gradient: Fragment) -> Words:
                 words = tiles.pack_fragment(gradient, cta.dtype)
                 if softmax:
                     attended = output[j]
-                    if with_residual:
+                    if self.seeds_output:
                         attended = elementwise(lambda x, y: x - y, attended, self.query_rows.fragment(j))
                     # dP comes from the rounded dO, and delta has to cancel against it.
                     delta.add(tiles.unpack_fragment(words, cta.dtype), times=attended)
                 return words
 
             gradients = cta.through_norm(OUT, output.__getitem__, rows.fragment, statistics, self.use)
-            rows.write_words(rounded(j, gradient) for j, gradient in enumerate(gradients))
+            rows.write_words((rounded(j, gradient) for j, gradient in enumerate(gradients)), halfway=start_dP)
         else:
+            if start_dP is not None:
+                start_dP()
             for j, attended in enumerate(output):
                 delta.add(rows.fragment(j), times=attended)
         if not softmax:
@@ -193,21 +228,26 @@ class TileStep:
         cta, scale = self.cta, self.cta.settings.scale
 
         def differentiate(chunk: int) -> None:
-            dP = cta.cores.scores()
+            dP, begun = cta.cores.scores(), self.starts_early and chunk == 0
             values, weights = cta.sKV[V].nth(chunk), cta.sP.nth(chunk)
-            cta.cores.multiply(dP, cta.sY, values, accumulate=False, transpose_b=True)
+            cta.cores.multiply(dP, cta.sY, values, accumulate=False, transpose_b=True, begun=begun)
             cta.cores.add_transposed(self.dV[chunk], weights, cta.sY)
+            if begun:
+                self.seeded_query_gradient()
             cta.cores.wait(still_running=1)
             result = cta.sS.nth(chunk).warp_rows(cta.strip)
             slopes = result if self.stores_slopes else weights.warp_rows(cta.strip)
             fragments = cta.cores.read(dP)
+            operands = cta.sS.nth(chunk), cta.sKV[K].nth(chunk)
+            start_dQ = self.half_of(self.channels, *operands, accumulate=self.seeds_query_gradient)
             if delta is None:
-                result.write_combined("mul", fragments, slopes)
+                result.write_combined("mul", fragments, slopes, start_dQ)
             else:
                 # In fp32: a row of softmax's dS sums to 0, and a second rounding would spoil that.
                 shifts = [-scale * x for x in delta]
                 centred = (multiply_add_rows(fragment, [scale] * 2, shifts) for fragment in fragments)
-                result.write(multiply(fragment, slopes.fragment(j)) for j, fragment in enumerate(centred))
+                products = (multiply(fragment, slopes.fragment(j)) for j, fragment in enumerate(centred))
+                result.write_words((tiles.pack_fragment(x, cta.dtype) for x in products), halfway=start_dQ)
             cta.cores.wait()
 
         cta.cores.sync_both()
@@ -215,10 +255,8 @@ class TileStep:
 
     def start_query_and_key_products(self) -> Any:
         """Returns the gradient of the normalised query. This tile's share of dK is still running."""
-        cta, rows = self.cta, self.upstream_rows
-        seeded = self.config.inner_residual or cta.chunks > 1
-        seed = rows.fragment if self.config.inner_residual else lambda _: [[Float32(0.0)] * 4] * 2
-        dQ = cta.cores.channels(map(seed, range(rows.fragments)) if seeded else None)
+        cta, begun = self.cta, self.starts_early
+        dQ = self.channels() if begun else self.seeded_query_gradient()
         cta.cores.sync_both()
         if cta.reloads_query or cta.reloads_upstream:
             cta.free_to_reload.arrive(self.use)
@@ -227,7 +265,7 @@ class TileStep:
 
         def start(chunk: int, still_running: int) -> None:
             dS = cta.sS.nth(chunk)
-            cta.cores.multiply(dQ, dS, cta.sKV[K].nth(chunk), accumulate=seeded)
+            cta.cores.multiply(dQ, dS, cta.sKV[K].nth(chunk), accumulate=self.seeds_query_gradient, begun=begun)
             cta.cores.add_transposed(self.dK[chunk], dS, cta.sQ)
             cta.cores.wait(still_running)
 

@@ -1,0 +1,63 @@
+"""Which family of kernels serves an attention call.
+
+The backward must come to the same answer, so it depends on nothing that a context or a mode can change.
+"""
+
+from typing import Any
+
+import torch
+
+from flashnorm.attention import flash_attn_4, streaming_grid
+from flashnorm.attention.call import Call
+from flashnorm.attention.kernels.config import K, V
+from flashnorm.attention.kernels.resident.config import MAX_KEYS
+from flashnorm.attention.kernels.streaming.config import LARGEST_HEAD
+
+RESIDENT, STREAMING, EXTENDED = "resident", "streaming", "extended"
+
+
+def longest_keys(call: Call) -> Any:
+    return torch.sym_min(call.k.shape[-3], call.max_seqlen_k) if call.packed else call.k.shape[-3]
+
+
+def may_be_resident(call: Call) -> bool:
+    """At some length."""
+    return not call.only_streams and int(call.q.shape[-1]) in MAX_KEYS
+
+
+def is_resident(call: Call) -> Any:
+    """A bool, which is symbolic if the length is."""
+    return may_be_resident(call) and longest_keys(call) <= MAX_KEYS[int(call.q.shape[-1])]
+
+
+def has_large_heads(call: Call) -> bool:
+    """Beyond our own kernels for Blackwell."""
+    return max(int(call.q.shape[-1]), int(call.v.shape[-1])) > LARGEST_HEAD["sm100"]
+
+
+def has_few_queries(call: Call) -> bool:
+    """So that it pays to normalise K and V on load, or to split the keys, which only the streaming kernels do."""
+    group, key_heads = call.q.shape[-2] // call.k.shape[-2], call.k.shape[-2]
+    queries, on_load = min(call.max_seqlen_q, call.q.shape[-3]), call.transforms(K) or call.transforms(V)
+    return not has_large_heads(call) and streaming_grid.has_few_queries(
+        queries, group, call.sequences * key_heads, longest_keys(call), on_load and not call.k_rope.present
+    )
+
+
+def suits_flash_attn(call: Call) -> bool:
+    return call.softmax and call.scale > 0 and not call.top_left
+
+
+def on_blackwell(call: Call, resident: bool, few_queries: bool) -> str:
+    """The caller answers the two questions that depend on the lengths."""
+    if resident:
+        return RESIDENT
+    if few_queries or not suits_flash_attn(call):
+        return STREAMING
+    return EXTENDED if flash_attn_4.is_usable() else STREAMING
+
+
+def family_of(call: Call, generation: str) -> str:
+    if is_resident(call):
+        return RESIDENT
+    return on_blackwell(call, False, has_few_queries(call)) if generation == "sm100" else STREAMING

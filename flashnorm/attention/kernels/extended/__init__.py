@@ -1,0 +1,1 @@
+"""Blackwell's kernels for softmax attention, which extend flash-attn-4's."""
