@@ -1,16 +1,7 @@
-import re
-
 import pytest
 
 from flashnorm.runtime.operator import forget_plans
-
-# Every run emulates each kernel. These emulated tests take the same kernels through further problems.
-IN_THE_SWEEP = re.compile(
-    r"tests/emulated/.*(any_order\[sm_\w+-(rms-shared|regrouped-affine|post-late|gdpa)"
-    r"|any_order\[sm_100a-(regrouped|softmax|rope|pooling|packed)"
-    r"|most_sms\[(sm_100a-.*|sm_90a-(rms-shared|regrouped-affine))"
-    r"|between_shares\[sm_100a)\]"
-)
+from tests import left_to_the_sweep
 
 
 @pytest.hookimpl(wrapper=True)
@@ -36,7 +27,7 @@ def pytest_addoption(parser):
 
 def pytest_collection_modifyitems(config, items):
     for item in items:
-        if IN_THE_SWEEP.fullmatch(item.nodeid):
+        if "tests/gpu/" not in item.nodeid and left_to_the_sweep.PATTERN.search(item.nodeid):
             item.add_marker(pytest.mark.sweep)
     if not config.getoption("--sweep"):
         config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("sweep")])

@@ -80,13 +80,10 @@ SPILLED_BYTES = {
     ("extended-packed", "sm_103a"): 112,  # flash-attn's own forward keeps so many on its stack
 }
 
-# One of each kernel, for every run; the sweep has the rest.
+# The main kernels, for every run; the sweep has the rest.
 EVERY_RUN = {
-    "sm_90a": (
-        *("pffn", "llm", "long-72", "long-192-128", "sinks", "split-keys", "40-heads"),
-        *("rms-linear", "linear-norm", "linear-norm-linear", "branches"),
-    ),
-    "sm_100a": ("pffn", "dit-packed", "rms-linear"),
+    "sm_90a": ("pffn", "llm", "rms-linear", "linear-norm"),
+    "sm_100a": ("pffn", "rms-linear"),
     "sm_103a": ("pooling",),
 }
 CASES = [

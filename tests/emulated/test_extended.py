@@ -59,7 +59,7 @@ PROBLEMS = {
     "no-keys": Problem(1, 32, 20, 0, batch=1, norms=QUERY_SIDE, options=LSE | RESIDUALS),
     "no-keys-packed": Problem(1, 32, (20, 3), (0, 0), norms=QUERY_SIDE, options=LSE),
 }
-IN_EVERY_RUN = ("packed", "pairs")
+IN_EVERY_RUN = ("packed",)
 
 
 @pytest.mark.parametrize(

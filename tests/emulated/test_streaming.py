@@ -63,13 +63,8 @@ def test_the_rule_holds_and_the_deterministic_mode_gives_the_same_bits_in_any_or
     assert_passed(accuracy.judge(problem, tensors, results, unordered))
 
 
-IN_EVERY_RUN = {"sm_90a": ("sinks-lse-seqused", "72", "192-128", "packed"), "sm_100a": ("sinks-lse-seqused", "48-8")}
-
-
 @pytest.mark.parametrize("name", [*OPTIONS, *SPLIT_KEYS])
-def test_head_sizes_and_options(name, architecture, request):
-    if name not in IN_EVERY_RUN[architecture] and not request.config.getoption("--sweep"):
-        pytest.skip("runs in the sweep")
+def test_head_sizes_and_options(name, architecture):
     problem = (OPTIONS | SPLIT_KEYS)[name]
     if architecture == "sm_100a" and max(problem.head_sizes) > 128:
         pytest.skip("Blackwell's streaming kernels end at head size 128")

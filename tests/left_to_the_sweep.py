@@ -1,0 +1,23 @@
+"""Tests that would take CI past its 20 minutes. `make sweep` runs them."""
+
+import re
+
+_OTHER_FAMILIES = r"\[(?!Qwen3|BERT)"
+PATTERN = re.compile(
+    "|".join(
+        [
+            r"emulated/.*any_order\[sm_\w+-(rms-shared|regrouped-affine|post-late|gdpa|pooling|rope|softmax)\]",
+            r"emulated/.*any_order\[sm_100a-(regrouped|packed)\]",
+            r"emulated/.*(most_sms|between_shares|when_it_must|splits_its_queries|thread_copies)",
+            r"emulated/.*head_sizes_and_options\[(?!sm_90a-sinks)",
+            r"emulated/.*::test_(nan|nonsense|the_rows_after|hard_values).*\[sm_100a",
+            r"emulated/.*quack_gemm\[(blackwell-(transposed|64-rows|reduce|narrow-swizzles)|hopper-transposed)\]",
+            r"emulated/test_rowwise.py::test_the_rule_holds\[(wan|wide-heads|norm-alone)\]",
+            r"emulated/test_patch.py",
+            r"changes_both_alike\[(?!a hook edits the mask-|the scale-|RoPE-).*-(whole|blocks)\]",
+            rf"(compiles_whole_with_padding|fuses_without_a_promise|graphs_as_the_stock_ones){_OTHER_FAMILIES}",
+            r"explain_the_last\[(?!True-True)|a_window_longer_than_the_first_batch",
+            r"test_examples\[arguments[45]-|test_distributed_training\[ddp\]",
+        ]
+    )
+)
