@@ -54,6 +54,8 @@ OPTIONS = {
     ),
     "72": Problem(2, 72, (100, 20), (140, 30), tail=2, norms=everywhere(_BY_HEAD), options=RESIDUALS),
     "24-gdpa": Problem(2, 24, 100, 140, batch=1, norms=everywhere(AFFINE_LAYER), options={"activation": "silu"}),
+    "200-96": Problem(1, 200, 110, 140, batch=1, value_dim=96, norms=everywhere(AFFINE_LAYER)),
+    "256-64": qk_norm(1, (110, 9), (140, 30), head_dim=256, value_dim=64, options=CAUSAL),
     "192-128": Problem(1, 192, (100, 9), (140, 30), value_dim=128, norms=everywhere(AFFINE_LAYER), options=CAUSAL),
     "72-bare": Problem(1, 72, 250, 200, batch=1, options=CAUSAL),
     "192-bare": Problem(1, 192, 100, 140, batch=1),

@@ -23,8 +23,11 @@ WIDE = AFFINE | dict.fromkeys(("q", "out"), AFFINE_LAYER._replace(across_heads=T
             for size in (32, 64, 80, 96, 128, 160, 192, 224, 256)
         },
         "192-bare": Problem(1, 192, 9, 300),
-        "192-128": Problem(1, 192, 9, 300, value_dim=128, norms=AFFINE),
-        "256-64": Problem(1, 256, 9, 300, value_dim=64, norms=AFFINE),
+        **{
+            f"{size}-{value_size}": Problem(1, size, 9, 300, value_dim=value_size, norms=AFFINE)
+            for size in (160, 192, 224, 256)
+            for value_size in range(64 - size % 64, size, 64)
+        },
         "80-rows": qk_norm(1, (9,), (300,)),
         "pooling": Problem(1, 128, 9, 300, norms=everywhere(RandomNorm("rms", weight=True))),
     }

@@ -102,7 +102,8 @@ class BackwardConfig(AttentionConfig):
         wide = plain and not masked and not features.packed and parameters <= 1
         by_size = {64: 128, 96: 96 if plain else 64, 128: 80 if wide else 64}
         just_fits = features.head_dim == 192 and features.is_bare and not features.packed
-        by_size[256] = 64 if features.head_dim + features.value_dim <= 320 or just_fits else 48
+        by_size[192] = 64 if features.head_dim + features.value_dim <= 320 or just_fits else 48
+        by_size[256] = 48  # whatever v's size: dO's stages are as wide as q's
         rows = next(rows for size, rows in by_size.items() if features.head_dim <= size)
         # The passes before and after take the query side.
         norms = tuple(None if place in (Q, OUT) else norm for place, norm in enumerate(features.norms))
