@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from flashnorm.attention import families, flash_attn_4, operands, streaming_plan
-from flashnorm.attention.call import PLACES, BackwardCall, Call, Gradients
+from flashnorm.attention.call import BackwardCall, Call, Gradients
 from flashnorm.attention.kernels.config import OUT, K, Q, V
 from flashnorm.attention.kernels.extended.config import (
     TILE_ROWS,
@@ -82,7 +82,7 @@ def _lse_in(statistics: View, call: Call) -> View:
 
 def add_forward(build: Builder, call: Call, out: View, lse: View | None, saved: Mapping[str, View]) -> dict[str, str]:
     """Returns the norms that it gives a pass of their own, and why."""
-    unfused = {f"{PLACES[place]}_norm": streaming_plan.ONE_PASS_IS_FASTER for place in (K, V) if call.transforms(place)}
+    unfused = streaming_plan.key_pass_reasons(call)
     call = streaming_plan.with_keys_normalised(build, call)
     if call.k.shape[-3] == 0 and not call.packed:  # its stand-in has one row
         call = call._replace(seqused_k=build.scratch((call.sequences,), torch.int32, zeroed=True))

@@ -25,9 +25,13 @@ def may_be_resident(call: Call) -> bool:
     return not call.only_streams and int(call.q.shape[-1]) in MAX_KEYS
 
 
+def keys_stay_on_chip(keys: int, head_dim: int) -> Any:
+    """A bool, which is symbolic if `keys` is."""
+    return head_dim in MAX_KEYS and keys <= MAX_KEYS[head_dim]
+
+
 def is_resident(call: Call) -> Any:
-    """A bool, which is symbolic if the length is."""
-    return may_be_resident(call) and longest_keys(call) <= MAX_KEYS[int(call.q.shape[-1])]
+    return not call.only_streams and keys_stay_on_chip(longest_keys(call), int(call.q.shape[-1]))
 
 
 def has_large_heads(call: Call) -> bool:
@@ -44,15 +48,15 @@ def has_few_queries(call: Call) -> bool:
     )
 
 
-def suits_flash_attn(call: Call) -> bool:
-    return call.softmax and call.scale > 0 and not call.top_left
+def suits_flash_attn(activation: str, scale: float, top_left: bool) -> bool:
+    return activation == "softmax" and bool(scale > 0) and not top_left
 
 
 def on_blackwell(call: Call, resident: bool, few_queries: bool) -> str:
     """The caller answers the two questions that depend on the lengths."""
     if resident:
         return RESIDENT
-    if few_queries or not suits_flash_attn(call):
+    if few_queries or not suits_flash_attn(call.activation, call.scale, call.top_left):
         return STREAMING
     return EXTENDED if flash_attn_4.is_usable() else STREAMING
 

@@ -20,7 +20,7 @@ class Gate(NamedTuple):
 def _gate(call: Call, resident: bool, few_queries: bool) -> Gate:
     family, size = families.on_blackwell(call, resident, few_queries), max(call.q.shape[-1], call.v.shape[-1])
     width = "large" if families.has_large_heads(call) else "64" if size <= 64 else "128"
-    shapes = "few queries" if few_queries and not resident else "masked" if call.masked else "unmasked"
+    shapes = "few queries" if few_queries else "masked" if call.masked else "unmasked"
     return Gate(f"{family}-{width}", shapes)
 
 

@@ -5,6 +5,7 @@ import operator
 from torch import Tensor
 
 from flashnorm.attention import flash_attn_4
+from flashnorm.attention.families import suits_flash_attn
 from flashnorm.attention.kernels.streaming.config import LARGEST_HEAD
 from flashnorm.attention.plan import pass_reason
 from flashnorm.rowwise.limits import common_obstacle, width_obstacle
@@ -16,15 +17,20 @@ _ONLY_SOFTMAX = "on this GPU, the attention kernels take only softmax with a pos
 
 
 @runs_while_tracing
-def head_size_obstacle(index: int, head_dim: int, value_dim: int, suits_flash_attn: bool = True) -> str | None:
+def head_size_obstacle(index: int, head_dim: int, value_dim: int, suits: bool = True) -> str | None:
+    """`suits` tells whether the call's options suit flash-attn, which matters only for its large heads."""
     if not gpu.fuses(index):
         return gpu.ROWWISE_ONLY
     largest = LARGEST_HEAD[gpu.generation(index)]
     if head_dim % 8 == 0 and value_dim % 8 == 0 and max(head_dim, value_dim) <= largest:
         return None
     if (head_dim, value_dim) in flash_attn_4.LARGE_HEADS:
-        return flash_attn_4.obstacle() if suits_flash_attn else f"{_ONLY_SOFTMAX} at head sizes beyond {largest}"
+        return flash_attn_4.obstacle() if suits else f"{_ONLY_SOFTMAX} at head sizes beyond {largest}"
     return f"on this GPU, the attention kernels take head sizes that are multiples of 8, up to {largest}"
+
+
+def _suits_flash_attn(options: AttentionOptions, head_dim: int) -> bool:
+    return suits_flash_attn(options.activation, options.scale(head_dim), options.top_left)
 
 
 def _steps(
@@ -42,8 +48,8 @@ def _steps(
 
 def obstacle(q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions) -> str | None:
     index, sizes = q.get_device(), (operator.index(q.shape[-1]), operator.index(v.shape[-1]))
-    is_usual = options.activation == "softmax" and bool(options.scale(sizes[0]) > 0) and not options.top_left
-    if (reason := common_obstacle(q) or common_obstacle(k) or head_size_obstacle(index, *sizes, is_usual)) is not None:
+    suits = sizes not in flash_attn_4.LARGE_HEADS or _suits_flash_attn(options, sizes[0])
+    if (reason := common_obstacle(q) or common_obstacle(k) or head_size_obstacle(index, *sizes, suits)) is not None:
         return reason
     if options.dropout_p > 0:
         return "the kernels have no dropout"

@@ -30,7 +30,7 @@ PREPROCESS = "flashnorm.attention.kernels.streaming.preprocess:BackwardPreproces
 COMBINE = "flashnorm.attention.kernels.streaming.combine:CombineSplits"
 BACKWARD = "flashnorm.attention.kernels.streaming.backward_{}:StreamingBackward"
 
-ONE_PASS_IS_FASTER = "one pass over the keys is faster than the same work for each tile of queries"
+_ONE_PASS_IS_FASTER = "one pass over the keys is faster than the same work for each tile of queries"
 _KEYS_ARE_SPLIT = "the queries are few, so their keys are split over the GPU"
 
 
@@ -119,8 +119,12 @@ def _with_keys_prepared(build: Builder, call: Call, unfused: dict[str, str]) -> 
     reads = call.q.shape[-2] // call.k.shape[-2] * _query_tiles(call, _forward_config(build, call))
     if streaming_grid.normalises_on_load(reads, call.k_rope.present):
         return call
-    unfused |= {f"{PLACES[place]}_norm": ONE_PASS_IS_FASTER for place in (K, V) if call.transforms(place)}
+    unfused |= key_pass_reasons(call)
     return with_keys_normalised(build, call)
+
+
+def key_pass_reasons(call: Call) -> dict[str, str]:
+    return {f"{PLACES[place]}_norm": _ONE_PASS_IS_FASTER for place in (K, V) if call.transforms(place)}
 
 
 def with_keys_normalised(build: Builder, call: Call) -> Call:

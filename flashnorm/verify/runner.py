@@ -13,7 +13,7 @@ from typing import Any
 import flashnorm
 from flashnorm.runtime import gpu, trust
 from flashnorm.verify import accuracy
-from flashnorm.verify.checks import ALL_CHECKS, checks_for, gate_of
+from flashnorm.verify.checks import ALL_CHECKS, LINEAR_CHECKS, checks_for, gate_of
 from flashnorm.verify.info import facts
 from flashnorm.verify.races import costs_here, race_here, races
 
@@ -21,8 +21,8 @@ from flashnorm.verify.races import costs_here, race_here, races
 def check_here(name: str) -> bool:
     problem = ALL_CHECKS[name]
     # A Blackwell's measured costs must not send a family's check to cuBLAS.
-    is_rowwise = gate_of(problem).kernels == trust.ROWWISE
-    with flashnorm.backend("fused"), contextlib.nullcontext() if is_rowwise else trust.forced():
+    is_gemm = name in LINEAR_CHECKS and gate_of(problem).kernels != trust.ROWWISE
+    with flashnorm.backend("fused"), trust.forced() if is_gemm else contextlib.nullcontext():
         verdicts = accuracy.check(problem, problem.tensors("cuda"))
     print(*verdicts, sep="\n")
     return all(verdict.passed for verdict in verdicts)
@@ -83,13 +83,14 @@ class _Run:
 
     def judge(self, passed: dict[str, bool], every_check: list[str]) -> None:
         """One failure condemns a family. It is timed only if all of its checks ran and passed."""
-        family = {name: gate_of(problem).kernels for name, problem in (ALL_CHECKS | races()).items()}
+        every_race = races()
+        family = {name: gate_of(problem).kernels for name, problem in (ALL_CHECKS | every_race).items()}
         for kernels in dict.fromkeys(family[name] for name in passed):
             results = [passed.get(name) for name in every_check if family[name] == kernels]
             if False in results:
                 self.outcomes[kernels] = trust.FAILED
             elif all(results):
-                finished = all(self._race(name) for name in races() if family[name] == kernels)
+                finished = all(self._race(name) for name in every_race if family[name] == kernels)
                 self.outcomes[kernels] = trust.PASSED if finished else trust.FAILED
         if self.outcomes.get("linear_norm") == trust.PASSED:
             self.outcomes[trust.COSTS] = self._time(costs_here, trust.COSTS)

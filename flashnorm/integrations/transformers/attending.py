@@ -13,9 +13,9 @@ from torch import Tensor
 from torch.compiler import allow_in_graph
 
 from flashnorm import reference
+from flashnorm.attention.families import keys_stay_on_chip
 from flashnorm.attention.gating import is_trusted
 from flashnorm.attention.interface import attend as attend_with
-from flashnorm.attention.kernels.resident.config import MAX_KEYS
 from flashnorm.attention.limits import head_size_obstacle
 from flashnorm.integrations.transformers import layouts, rotations
 from flashnorm.integrations.transformers.masks import Layout
@@ -223,4 +223,4 @@ def _gains_nothing(group: tuple[Heads, ...], layout: Layout) -> bool:
     if layout.queries is not None or layout.blocks is not None or layout.window not in ((None, None), (None, 0)):
         return False
     k = group[1][0]
-    return not known(k.shape[1] <= MAX_KEYS.get(operator.index(k.shape[3]), -1))
+    return not known(keys_stay_on_chip(k.shape[1], operator.index(k.shape[3])))

@@ -8,7 +8,6 @@ from cutlass import Int32, cute
 
 from flashnorm.attention.kernels.extended.config import Side
 from flashnorm.device import ptx
-from flashnorm.device.control import when
 from flashnorm.device.jagged import Sequences, clamp, rows_first
 from flashnorm.device.tiles import lane_index
 
@@ -78,22 +77,12 @@ class CheckBoundaries:
         tiling: tuple[Int32, Int32],
         results: tuple[cute.Tensor, ...],
     ) -> None:
-        _run(self.zeroed_side, given, safe, rows, tiling, results)
-
-
-def _run(
-    zeroed_side: int,
-    given: tuple[Side, Side],
-    safe: tuple[Side, Side],
-    rows: tuple[Int32, Int32],
-    tiling: tuple[Int32, Int32],
-    results: tuple[cute.Tensor, ...],
-) -> None:
-    block, head, _ = cute.arch.block_idx()
-    warp = block * _WARPS + cute.arch.make_warp_uniform(cute.arch.warp_idx())
-    for side in (0, 1):
-        when((head == 0) & (warp == side), lambda side=side: _check(given[side], safe[side], rows[side], *tiling))
-    boundaries = given[zeroed_side].cu_seqlens
-    sequences = Sequences(boundaries, Int32(cute.size(boundaries) - 1), rows[zeroed_side])
-    for result in results:
-        sequences.zero_unowned_rows(result, Int32(0), head, warp, Int32(_ZEROING_CTAS * _WARPS))
+        block, head, _ = cute.arch.block_idx()
+        warp = block * _WARPS + cute.arch.make_warp_uniform(cute.arch.warp_idx())
+        for side in cutlass.range_constexpr(2):
+            if (head == 0) & (warp == side):
+                _check(given[side], safe[side], rows[side], *tiling)
+        boundaries = given[self.zeroed_side].cu_seqlens
+        sequences = Sequences(boundaries, Int32(cute.size(boundaries) - 1), rows[self.zeroed_side])
+        for index in cutlass.range_constexpr(len(results)):
+            sequences.zero_unowned_rows(results[index], Int32(0), head, warp, Int32(_ZEROING_CTAS * _WARPS))
