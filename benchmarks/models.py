@@ -5,7 +5,9 @@ import contextlib
 import copy
 import importlib.metadata
 import importlib.util
+import inspect
 import json
+import re
 import time
 from collections.abc import Callable
 from functools import partial
@@ -24,6 +26,8 @@ from flashnorm import Norm, reference
 from flashnorm.verify import timing
 
 Inputs = dict[str, Any]
+# A step's limit is the time that the stock compiled one spends in these kernels.
+_PRODUCTS_AND_ATTENTION = re.compile("nvjet|gemm|cutlass|splitK|sdpa|flash|fmha")
 
 
 class Case(NamedTuple):
@@ -124,20 +128,25 @@ CASES: dict[str, Callable[..., Case]] = {
 }
 
 
+def _language_model_in(model: nn.Module) -> Any:
+    return next((x for x in model.modules() if isinstance(x, (hf.Qwen3ForCausalLM, hf.LlamaForCausalLM))), None)
+
+
 def fuse(model: nn.Module) -> nn.Module:
     if isinstance(model, PffnStack):
         model.library = flashnorm.__name__
         return model
-    return flashnorm.patch(model, padding_at_ends=True)
+    return flashnorm.patch(model, padding_at_ends=True, loss=_language_model_in(model) is not None)
 
 
 def with_liger(model: nn.Module) -> Callable[..., Any]:
-    """Its RoPE replaces a function for every Qwen3 in the process, so that lasts for this model's calls alone."""
-    from liger_kernel.transformers import apply_liger_kernel_to_qwen3  # noqa: PLC0415
+    """With all its patches. Its RoPE replaces a function for the process, so we put that back after each call."""
+    from liger_kernel import transformers as liger  # noqa: PLC0415
 
-    names = vars(hf.models.qwen3.modeling_qwen3)
+    inner = _language_model_in(model)
+    names = vars(inspect.getmodule(type(inner)))
     with mock.patch.dict(names):
-        apply_liger_kernel_to_qwen3(swiglu=False, fused_linear_cross_entropy=False, model=model)
+        getattr(liger, f"apply_liger_kernel_to_{inner.config.model_type}")(model=inner)
         rope = {"apply_rotary_pos_emb": names["apply_rotary_pos_emb"]}
 
     def call(**inputs: Any) -> Any:
@@ -190,13 +199,17 @@ def measure_training(name: str, contenders: list[str]) -> dict[str, dict[str, fl
     torch.compiler.reset()
     with torch.device("cuda"):
         case = CASES[name]()
-    has_liger = name == "qwen3" and importlib.util.find_spec("liger_kernel") is not None
+    has_liger = _language_model_in(case.model) is not None and importlib.util.find_spec("liger_kernel") is not None
     steps = {x: training_step(case, x) for x in contenders if has_liger or not x.startswith("Liger")}
+    walls, kernels = (
+        timing.wall_microseconds(steps),
+        {x: timing.microseconds_by_kernel(step) for x, step in steps.items()},
+    )
+    limit = sum(time for kernel, time in kernels[STOCK].items() if _PRODUCTS_AND_ATTENTION.search(kernel))
     return {
-        "Wall clock, ms": {contender: time / 1e3 for contender, time in timing.wall_microseconds(steps).items()},
-        "Sum of the kernels, ms": {
-            contender: timing.kernel_microseconds(step) / 1e3 for contender, step in steps.items()
-        },
+        "Wall clock, ms": {contender: time / 1e3 for contender, time in walls.items()},
+        "Wall clock, percent of the limit": {contender: 100 * time / limit for contender, time in walls.items()},
+        "Sum of the kernels, ms": {contender: sum(times.values()) / 1e3 for contender, times in kernels.items()},
         "Peak MiB": {contender: timing.peak_bytes(step) / 2**20 for contender, step in steps.items()},
     }
 

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 
 import flashnorm
-from benchmarks import attention, linear
+from benchmarks import attention, blocks, linear
 from benchmarks.attention import LLM, POOLING, VIT, Shape, softmax, tables
 from benchmarks.holding import holding
 from benchmarks.workload import EPS, Workload, compiled, random_leaf
@@ -240,6 +240,8 @@ STUDIES: dict[str, tuple[str, str, Callable[[], Table]]] = {
     "norm-rope": ("`norm_rope` forward, on 16,384 tokens", "Norm", norm_rope),
     "linear-routes": ("Fused, or cuBLAS and a row-wise kernel: the forward", "M, K and N", linear_routes),
     "quack": ("Beside quack's epilogues: the forward with RMSNorm", "K and N", quack),
+    "mlps": ("A norm, an MLP and the residual", "Shape", blocks.mlps),
+    "losses": ("The final norm, the head and the loss: a training step", "Shape", blocks.losses),
     "sharing": ("A training step beside a kernel that holds SMs", "Workload", sharing),
     "host": ("Host time of a warm call", "Call", host),
 }

@@ -5,6 +5,8 @@ from flashnorm.attention.interface import flashnorm_attn_func, flashnorm_attn_va
 from flashnorm.gemm.interface import linear_norm, linear_norm_linear, norm_linear
 from flashnorm.integrations.explaining import explain
 from flashnorm.integrations.patching import patch
+from flashnorm.loss.interface import norm_linear_cross_entropy
+from flashnorm.mlp.interface import norm_mlp
 from flashnorm.rowwise.interface import norm_rope
 from flashnorm.runtime.backend import FallbackWarning, backend
 from flashnorm.spec import Norm, Rope
@@ -25,6 +27,8 @@ __all__ = [
     "linear_norm_linear",
     "nn",
     "norm_linear",
+    "norm_linear_cross_entropy",
+    "norm_mlp",
     "norm_rope",
     "patch",
 ]

@@ -1,11 +1,11 @@
-"""Finds out which norm a module computes, by running its class on a few inputs that tell norms apart."""
+"""Finds out which norm or activation a module computes, by running its class on a few inputs that tell them apart."""
 
 import dis
 import functools
 import itertools
 import math
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from types import CodeType, FunctionType, ModuleType
 from typing import Any, NamedTuple, TypeVar
@@ -181,3 +181,23 @@ def norm_form(module: nn.Module) -> NormForm | None:
         settings = tuple([(name, guard_scalar(x) if type(x) in (int, float) else x) for name, x in settings])
     fields = _form_of_class(type(module), settings, tuple(shapes))
     return None if fields is None else NormForm(*fields)
+
+
+def _try_activations(
+    function: Callable[[Tensor], Tensor], known: Mapping[str, Callable[[Tensor], Tensor]]
+) -> str | None:
+    x = torch.cat([noise(500, seed=3).double() * scale for scale in (1, 4, 30, 1e4)]).requires_grad_()
+
+    def with_slopes(activate: Callable[[Tensor], Tensor]) -> Tensor:
+        y = activate(x.clone())  # it may work in place
+        return torch.stack([y, *torch.autograd.grad(y.sum(), x)])
+
+    found = with_slopes(function)
+    return next((name for name, other in known.items() if torch.allclose(found, with_slopes(other), 1e-6, 1e-7)), None)
+
+
+def activation_name(
+    function: Callable[[Tensor], Tensor], known: Mapping[str, Callable[[Tensor], Tensor]]
+) -> str | None:
+    """The one among `known` that has the same values and slopes."""
+    return probe(lambda: _try_activations(function, known))

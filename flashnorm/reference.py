@@ -306,3 +306,39 @@ def linear_norm_linear(
     h, normed = _sum_and_result(F.linear(x, weight1, bias1), norm, residual, residual_after_norm=False)
     result = F.linear(normed, weight2, bias2)
     return (result, _changeable(h)) if return_prenorm else result
+
+
+def norm_mlp(
+    x: Tensor,
+    up_weight: Tensor,
+    down_weight: Tensor,
+    *,
+    norm: Norm | None,
+    activation: str,
+    gate_weight: Tensor | None = None,
+    up_bias: Tensor | None = None,
+    gate_bias: Tensor | None = None,
+    down_bias: Tensor | None = None,
+    residual: Tensor | None = None,
+) -> Tensor:
+    normed, activate = normalise(x, norm), ACTIVATIONS[activation]
+    up = F.linear(normed, up_weight, up_bias)
+    hidden = activate(up) if gate_weight is None else activate(F.linear(normed, gate_weight, gate_bias)) * up
+    out = F.linear(hidden, down_weight, down_bias)
+    return out if residual is None else out + residual
+
+
+def norm_linear_cross_entropy(
+    x: Tensor,
+    weight: Tensor,
+    target: Tensor,
+    *,
+    norm: Norm | None,
+    bias: Tensor | None = None,
+    softcap: float = 0.0,
+    **options: Any,
+) -> Tensor:
+    logits = _widened(F.linear(normalise(x, norm), weight, bias)).reshape(-1, weight.shape[0])
+    logits = softcap * torch.tanh(logits / softcap) if softcap > 0 else logits
+    loss = F.cross_entropy(logits, target.flatten().long(), **options)
+    return loss.view(target.shape) if options.get("reduction") == "none" else loss

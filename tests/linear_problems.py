@@ -45,8 +45,8 @@ def routed(*, fused):
 def troubled(problem, trouble, device):
     """The trouble is in the norm's input, or in its weight."""
     tensors = problem.tensors(device)
-    x, before = tensors["x"], problem.function == "norm_linear"
-    early_residual = problem.residual and not problem.residual_after_norm
+    x, before = tensors["x"], getattr(problem, "function", "norm_linear") == "norm_linear"
+    early_residual = not before and problem.residual and not problem.residual_after_norm
     rows = tensors["residual"] if early_residual else x
     if trouble == "zero rows":
         x[::3] = rows[::3] = 0
@@ -61,7 +61,7 @@ def troubled(problem, trouble, device):
         rows[::2, 0] = rows[::5, 33] = 1e4
     elif trouble == "a large first block":
         rows[:, :32] += 50
-    elif problem.norm.weight:
+    elif "norm_weight" in tensors:
         tensors["norm_weight"][:: 3 if trouble == "zero weights" else 1] *= 0 if trouble == "zero weights" else 1e-4
     return tensors
 

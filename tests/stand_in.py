@@ -12,6 +12,16 @@ from flashnorm.runtime import gpu, operator, plan, program, trust
 H100 = gpu.Gpu(0, "A stand-in H100", "sm_90a", 132)
 B200 = gpu.Gpu(0, "A stand-in B200", "sm_100a", 148)
 
+# PyTorch has these products with an fp32 result only on a GPU.
+_ON_CPU = torch.library.Library("aten", "IMPL")
+_ON_CPU.impl("mm.dtype", lambda a, b, dtype: a.to(dtype) @ b.to(dtype), "CPU")
+_ON_CPU.impl("mm.dtype_out", lambda a, b, dtype, out: torch.mm(a.to(dtype), b.to(dtype), out=out), "CPU")
+_ON_CPU.impl("addmm.dtype_out", lambda c, a, b, dtype, out: torch.addmm(c, a.to(dtype), b.to(dtype), out=out), "CPU")
+
+
+def _asking_the_cpu(function):
+    return lambda device="cpu": function("cpu")
+
 
 @contextlib.contextmanager
 def stand_in_gpu(card=H100, launch=lambda step: lambda buffers, stream: None):
@@ -21,6 +31,8 @@ def stand_in_gpu(card=H100, launch=lambda step: lambda buffers, stream: None):
     with (
         mock.patch.object(torch.Tensor, "is_cuda", property(lambda x: True)),
         mock.patch.object(torch.Tensor, "is_cpu", property(lambda x: False)),
+        mock.patch.object(torch, "is_autocast_enabled", _asking_the_cpu(torch.is_autocast_enabled)),
+        mock.patch.object(torch, "get_autocast_dtype", _asking_the_cpu(torch.get_autocast_dtype)),
         mock.patch.object(gpu, "describe", lambda index: card),
         mock.patch.object(gpu, "concurrent_ctas", lambda card, size: max(card.sms // size, 1) * size),
         mock.patch.object(gpu, "available_sms", lambda card: card.sms),
@@ -41,7 +53,7 @@ def without_extended_kernels():
     return mock.patch.object(flash_attn_4, "is_usable", lambda: False)
 
 
-def _fused_unless(x, obstacle):
+def _fused_unless(x, obstacle, dtype=None):
     return obstacle() or "fused"
 
 
@@ -50,7 +62,8 @@ def traced_as_on_a_gpu():
     """Within `stand_in_gpu`. torch.compile reads a tensor's device for itself, so this passes over that check."""
     torch.compiler.reset()
     with contextlib.ExitStack() as stack:
-        for module in ("attention.interface", "gemm.interface", "gemm.branches", "rowwise.interface"):
+        interfaces = [f"{package}.interface" for package in ("attention", "gemm", "rowwise", "loss")]
+        for module in (*interfaces, "gemm.branches", "mlp.branch"):
             stack.enter_context(mock.patch(f"flashnorm.{module}.choose_route", _fused_unless))
         yield
 

@@ -9,6 +9,7 @@ import sys
 import pytest
 import torch
 
+from flashnorm.verify.block_problems import LayerProblem, LossProblem, MlpProblem
 from flashnorm.verify.linear_problems import BranchesProblem, LinearProblem
 from flashnorm.verify.problems import NormRopeProblem, Problem, RandomNorm, RandomRope, everywhere, pffn, qk_norm
 from tests.linear_problems import routed
@@ -56,6 +57,15 @@ PROBLEMS = {
     "linear-norm": (LinearProblem("linear_norm", 9, 2048, (4096,), AFFINE_LAYER, bias=True, residual=True), "Norm"),
     "linear-norm-linear": (LinearProblem("linear_norm_linear", 9, 512, (512, 512), RandomNorm("layer")), "Norm"),
     "branches": (BranchesProblem("linear_norm_linear", 9, 256, (256, 512), RMS, bias=True), "Sum$|Gradient$"),
+    "swiglu": (MlpProblem(9, 1024, 3072, RMS), "Activation|Sum$"),
+    "gelu": (MlpProblem(9, 768, 3072, AFFINE_LAYER, bias=True, activation="gelu", gated=False), "Activation|Gradient$"),
+    "geglu": (MlpProblem(9, 1152, 6912, None, FP16, activation="gelu_tanh"), "Activation"),
+    "lora": (LayerProblem(9, 1024, 3072, RMS, rank=16), "Activation$|Linear|Gradient$|Convert"),
+    "autocast": (LayerProblem(9, 1024, 3072, RMS, bias=True, autocast=True, out_norm=RMS), "Norm$|NormGradient|Linear"),
+    "autocast-layernorm": (MlpProblem(9, 768, 3072, AFFINE_LAYER, bias=True, autocast=True), "Sum$|NormGradient"),
+    "loss": (LossProblem(9, 1024, 151936, None), "Exponential|Target|Finish"),
+    "capped-loss": (LossProblem(9, 1024, 50257, None, bias=True, options={"softcap": 30.0}), "Exponential|Target"),
+    "fp16-loss": (LossProblem(9, 1024, 50257, None, FP16, options={"softcap": 30.0}), "Softmax|Convert"),
     "40-heads": (
         NormRopeProblem(40, 128, 9, 0, norms={"q": WIDE_LAYER}, ropes={"q": RandomRope(interleaved=True)}),
         "Norm",
@@ -104,10 +114,9 @@ LAUNCH_REGISTERS = {
     "resident_forward": 96,
     "streaming_forward": 96,
     "streaming_backward": 128,
-    "pre_norm": 128,
     "resident_backward": 168,
-    "post_norm": 168,
 }
+GEMM_REGISTERS = {"PostNorm": 168, "NormGradient": 168}  # any other has 128
 
 
 def compile_kernels(name, folder, architecture="sm_90a"):
@@ -116,7 +125,7 @@ def compile_kernels(name, folder, architecture="sm_90a"):
     problem, pattern = (PROBLEMS | EXTENDED)[name]
     family = contextlib.nullcontext() if name in EXTENDED else without_extended_kernels()
     with stand_in_gpu(H100._replace(architecture=architecture)), routed(fused=True), family:
-        plans = plans_of(problem)
+        plans = plans_of(problem, problem.tensors("cpu") if getattr(problem, "autocast", False) else None)
     for kernel in dict.fromkeys(kernel for plan in plans for kernel in plan.program.kernels):
         if re.search(pattern, kernel.name):
             compile_kernel(kernel, f"--keep-cubin --dump-dir {folder}")
@@ -138,6 +147,8 @@ def test_compiles_cleanly(name, architecture, tmp_path):
     assert "Performance Loss" not in report
     assert "warning[" not in report
     if architecture.startswith("sm_10"):
-        used = re.findall(r"function 'kernel_cutlass_([a-z_]+?)_flash.*?Used (\d+) registers", report)
+        used = re.findall(r"function 'kernel_cutlass_([a-z_]+?)_flash[a-z_0-9]*([A-Za-z]*).*?Used (\d+) reg", report)
         assert len(used) == len(spilled), report
-        assert all(int(count) == LAUNCH_REGISTERS.get(kernel, int(count)) for kernel, count in used), used
+        for kernel, cls, count in used:
+            expected = GEMM_REGISTERS.get(cls, 128) if kernel == "gemm" else LAUNCH_REGISTERS.get(kernel, int(count))
+            assert int(count) == expected, used

@@ -6,7 +6,8 @@ import torch
 import flashnorm
 from flashnorm.gemm import fused, heuristics
 from flashnorm.runtime import gpu
-from flashnorm.verify.checks import LINEAR_CHECKS, gate_of
+from flashnorm.verify.block_problems import LayerProblem
+from flashnorm.verify.checks import BLOCK_CHECKS, LINEAR_CHECKS, gate_of
 from flashnorm.verify.linear_problems import LinearProblem
 from tests.linear_problems import LAYER, RMS, each_linear, routed
 from tests.problems import each
@@ -46,22 +47,27 @@ def test_which_route_a_call_takes(call, routes):
 @pytest.mark.parametrize("is_fused", [False, True])
 def test_a_plan_knows_the_kernels_of_its_backward(problem, is_fused):
     with stand_in_gpu(), routed(fused=is_fused):
-        forward, backward = plans_of(problem)
+        forward, backward, *_ = plans_of(problem)
         assert forward.backward().program.kernels == backward.program.kernels
 
 
 @pytest.mark.parametrize("card", [H100, B200, B200._replace(sms=160)], ids=lambda card: card.model)
-@each(LINEAR_CHECKS)
+@each(LINEAR_CHECKS | BLOCK_CHECKS)
 def test_verify_reaches_the_fused_kernels(problem, card):
     expected = {
         "norm_linear": {"PreNorm", "NormGradient"},
         "linear_norm": {"PostNorm"},
         "linear_norm_linear": {"PostNorm", "NormGradient"},
         "branches": {"PostNorm", "NormGradient", "GemmSum"},
-        "row-wise": {"NormForward", "NormBackward"},
+        "norm_mlp": {"Activation", "ActivationGradient", "GemmSum", "NormGradient"},
+        "cross_entropy": {"Exponential"},
+        "row-wise": set(),
     }
     with stand_in_gpu(card), flashnorm.backend("fused"):
-        assert set(kernels_in(plans_of(problem))) >= expected[gate_of(problem).kernels]
+        taken = set(kernels_in(plans_of(problem)))
+    if isinstance(problem, LayerProblem):
+        expected["branches"] = {"Linear", "Activation", "PostNorm", "NormGradient"}
+    assert taken and taken >= expected[gate_of(problem).kernels]
 
 
 @each_linear

@@ -58,7 +58,7 @@ def test_dtensors():
 @pytest.mark.parametrize("parallel", ["ddp", "fsdp"])
 def test_distributed_training(parallel):
     child = torchrun("examples/train_distributed.py", f"--parallel={parallel}", *["--compile"] * ON_HOPPER)
-    # On a GPU, DDP runs under autocast, and PyTorch adds both branches to the fp32 residual stream.
+    # On a GPU, DDP runs under autocast, where both norms take a pass that rounds the fp32 residual stream.
     assert child.stdout.count("2 layers: fused") == (4 if ON_HOPPER and parallel == "ddp" else 6), child.stdout
     assert "curves agree" in child.stdout
 

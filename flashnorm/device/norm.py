@@ -135,17 +135,15 @@ class RowNorm:
     def centre(fragment: Fragment, mean: list[Float32] | None) -> Fragment:
         return fragment if mean is None else subtract_from_rows(fragment, mean)
 
-    def apply(self, j: int, fragment: Fragment, statistics: RowStatistics) -> Fragment:
+    def standardise(self, fragment: Fragment, statistics: RowStatistics) -> Fragment:
         mean, rstd, own_mean = statistics
         if mean is None or own_mean is None:
-            fragment = scale_rows(self.centre(fragment, mean), rstd)
-        else:
-            fragment = multiply_add_rows(
-                self.centre(fragment, own_mean),
-                rstd,
-                [(own - m) * r for own, m, r in zip(own_mean, mean, rstd, strict=True)],
-            )
-        fragment = self._weighted(j, fragment)
+            return scale_rows(self.centre(fragment, mean), rstd)
+        offsets = [(own - m) * r for own, m, r in zip(own_mean, mean, rstd, strict=True)]
+        return multiply_add_rows(self.centre(fragment, own_mean), rstd, offsets)
+
+    def apply(self, j: int, fragment: Fragment, statistics: RowStatistics) -> Fragment:
+        fragment = self._weighted(j, self.standardise(fragment, statistics))
         if self.bias is None:
             return fragment
         bias = self.bias(j)
@@ -168,7 +166,7 @@ class RowNorm:
     ) -> Iterator[Fragment]:
         """Sums over the row now, and returns the input's gradient, whose fragments are computed on a second walk.
 
-        If `x` is `normalised` already, `statistics` has no mean, and the norm no weight.
+        If `x` is `normalised` already, that is without the weight and the bias, and `statistics` has no mean.
         """
         rstd = statistics.rstd
         # A long row leaves few registers free, and a parameter's sums take most of those.
@@ -180,7 +178,8 @@ class RowNorm:
                 bias_sums(j, dy)
             deviation = self.centre(x(j), statistics.mean)
             if weight_sums is not None:
-                weight_sums(j, scale_rows(multiply(dy, deviation), rstd))
+                terms = multiply(dy, deviation)
+                weight_sums(j, terms if normalised else scale_rows(terms, rstd))
             weighted = self._weighted(j, dy)
             along.add(weighted, times=deviation)
             if self.centred:

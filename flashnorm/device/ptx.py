@@ -201,6 +201,11 @@ def add_to_global(address: Int64, x: Float32) -> None:
     asm("red.relaxed.gpu.global.add.f32 [$0], $1;", [], address, x)
 
 
+def raise_to(address: Int64, word: Int32, wanted: Boolean) -> None:
+    """An unsigned word of global memory, unless it is larger already."""
+    asm("@$0 red.relaxed.gpu.global.max.u32 [$1], $2;", [], Boolean(wanted), address, word)
+
+
 def fetch_and_increment(counter: Int64, wanted: Boolean) -> Int32:
     """Adds 1 to a counter in global memory, and returns what it held."""
     text = "mov.b32 $0, 0; @$2 atom.relaxed.gpu.global.add.u32 $0, [$1], 1;"

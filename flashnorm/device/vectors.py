@@ -3,9 +3,14 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from cutlass import Boolean, Float32, Int32, Int64
+from cutlass import Boolean, Float32, Int32, Int64, cute
 
 from flashnorm.device import ptx
+
+
+def address_of(tensor: cute.Tensor, *index: Int32 | int) -> Int64:
+    offset = sum(Int64(i) * stride for i, stride in zip(index, tensor.stride, strict=True))
+    return Int64(tensor.iterator.toint()) + offset * (tensor.element_type.width // 8)
 
 
 class Vector(NamedTuple):

@@ -8,38 +8,52 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from flashnorm import reference
-from flashnorm.gemm import fused, interface
-from flashnorm.gemm.call import Layer
+from flashnorm.gemm import fused
+from flashnorm.gemm.call import LAYERS, Layer
 from flashnorm.rowwise.op import norm_rope
-from flashnorm.runtime.backend import autocast_dtype, choose_route, substitute
+from flashnorm.runtime.backend import autocast_dtype, choose_route, product_dtype, substitute
 from flashnorm.runtime.operator import wants_gradient
 from flashnorm.runtime.plan import note_unfused
 from flashnorm.spec import Norm
 
-_WIDER = "the residual stream is wider than the products, and rounding it first could overflow or lose its variance"
+
+def _is_like(y: Tensor, shape: tuple[int, ...], dtypes: tuple[torch.dtype, ...], x: Tensor) -> bool:
+    return y.dtype in dtypes and y.device == x.device and y.dim() == len(shape) and y.shape == shape
 
 
-def _fits(x: Tensor, layers: Sequence[Layer], width: int) -> bool:
-    """Autocast leaves the residual stream in fp32, and the kernels would round it."""
-    dtype, device = x.dtype, x.device
-    for weight, bias in layers:
-        if weight.dtype != dtype or weight.device != device or weight.dim() != 2 or weight.shape[1] != width:
+def layers_fit(x: Tensor, layers: Sequence[Layer], width: int) -> bool:
+    """Whether they take an input that is `width` wide, and is otherwise like `x`."""
+    dtype = product_dtype(x)
+    or_fp32 = dtype, torch.float32
+    dtypes = (dtype,) if autocast_dtype(x) is None else or_fp32
+    for weight, bias, lora_a, lora_b, _ in layers:
+        if weight.dim() != 2 or not _is_like(weight, (weight.shape[0], width), dtypes, x):
             return False
-        if bias is not None and (bias.dtype != dtype or bias.device != device or bias.shape != weight.shape[:1]):
+        if bias is not None and not _is_like(bias, (weight.shape[0],), dtypes, x):
             return False
-    return autocast_dtype(x) in (None, dtype)
+        if lora_a is not None and not (
+            _is_like(lora_a, (len(lora_a), width), or_fp32, x)
+            and _is_like(lora_b, (weight.shape[0], len(lora_a)), or_fp32, x)
+        ):
+            return False
+    return x.dtype in or_fp32 and len(layers) <= len(LAYERS)
 
 
-def _norm_fits(x: Tensor, norm: Norm | None, width: int) -> bool:
+def norm_fits(x: Tensor, norm: Norm | None, width: int) -> bool:
     parameters = () if norm is None else (norm.weight, norm.bias)
     return all([y is None or (y.shape == (width,) and y.device == x.device) for y in parameters])
 
 
-def _is_fused(x: Tensor, norm: Norm | None, width: int) -> bool:
-    return _norm_fits(x, norm, width) and choose_route(x, lambda: fused.obstacle(x, width)) == "fused"
+def residual_fits(x: Tensor, residual: Tensor, width: int, *, enters_norm: bool) -> bool:
+    dtype = product_dtype(x)
+    return _is_like(residual, (*x.shape[:-1], width), (dtype,) if enters_norm else (dtype, torch.float32), x)
 
 
-def _is_decoding(x: Tensor) -> bool:
+def _is_fused(x: Tensor, norm: Norm | None, width: int, dtype: torch.dtype) -> bool:
+    return norm_fits(x, norm, width) and choose_route(x, lambda: fused.obstacle(x, width), dtype) == "fused"
+
+
+def is_decoding(x: Tensor) -> bool:
     """Then the host's time is all that counts, and PyTorch's own calls take the least."""
     return not torch.is_grad_enabled() and x.dim() == 3 and x.shape[1] == 1
 
@@ -54,8 +68,7 @@ def _unfused(x: Tensor, norm: Norm) -> Tensor:
     return normalised
 
 
-def _by_pytorch(x: Tensor, norm: Norm, reason: str) -> Tensor:
-    note_unfused("pytorch", reason)
+def normalise_by_pytorch(x: Tensor, norm: Norm) -> Tensor:
     if not _pytorch_has(norm, x):
         return _unfused(x, norm)
     if norm.kind == "layer":
@@ -64,7 +77,7 @@ def _by_pytorch(x: Tensor, norm: Norm, reason: str) -> Tensor:
 
 
 def normalise(x: Tensor, norm: Norm) -> Tensor:
-    if not _is_fused(x, norm, x.shape[-1]):
+    if not _is_fused(x, norm, x.shape[-1], x.dtype):
         return _unfused(x, norm)
     return norm_rope(x.reshape(-1, 1, x.shape[-1]), norm, None).view(x.shape)
 
@@ -73,63 +86,62 @@ def open_branch(
     x: Tensor, layers: Sequence[Layer], norm: Norm | None, carries: bool = True
 ) -> tuple[Sequence[Tensor], Tensor]:
     """The projections of `norm(x)`, and `x`. With `carries`, that is for use as the residual."""
-    inner, rounded = x, autocast_dtype(x)
-    if norm is not None and _is_decoding(x) and _pytorch_has(norm, x):
-        inner, norm = _by_pytorch(x, norm, "a single token takes the host least time that way"), None
-    elif norm is not None and rounded not in (None, x.dtype) and (rounded == torch.float16 or norm.kind == "layer"):
-        inner, norm = _by_pytorch(x, norm, _WIDER), None
-    elif (norm or wants_gradient([x])) and _fits(x, layers, x.shape[-1]) and _is_fused(x, norm, x.shape[-1]):
-        return fused.norm_linear(x, layers, norm, carries)
-    if norm is None:
-        return [F.linear(inner, layer.weight, layer.bias) for layer in layers], x
-    return tuple(interface.norm_linear(x, [y.weight for y in layers], [y.bias for y in layers], norm=norm)), x
+    inner, width, dtype = x, x.shape[-1], product_dtype(x)
+    has_adapters = any([layer.lora_a is not None for layer in layers])
+    gains = norm is not None or wants_gradient([x]) or (has_adapters and not is_decoding(x))
+    if norm is not None and is_decoding(x) and _pytorch_has(norm, x):
+        note_unfused("pytorch", "a single token takes the host least time that way")
+        inner = normalise_by_pytorch(x, norm)
+    elif gains and layers_fit(x, layers, width) and _is_fused(x, norm, width, dtype):
+        if norm is None and x.dtype != dtype:
+            return fused.norm_linear(x.to(dtype), layers, None)[0], x
+        return fused.norm_linear(x, layers, norm, carries, dtype)
+    elif norm is not None:
+        inner = normalise(x, norm) if len(layers) > len(LAYERS) and x.dtype == dtype else _unfused(x, norm)
+    return [fused.linear(inner, layer) for layer in layers], x
 
 
-def _closes_fused(x: Tensor, layer: Layer, residual: Tensor, norm: Norm | None) -> bool:
+def _closes_fused(x: Tensor, layer: Layer, residual: Tensor, norm: Norm | None, *, enters_norm: bool) -> bool:
     width = layer.weight.shape[0]
-    alike = residual.dtype == x.dtype and residual.device == x.device and residual.shape == (*x.shape[:-1], width)
-    return alike and _fits(x, [layer], x.shape[-1]) and _is_fused(x, norm, width)
-
-
-def _sum(x: Tensor, layer: Layer, residual: Tensor) -> Tensor:
-    if x.is_cuda and residual.dtype != (autocast_dtype(x) or x.dtype):
-        note_unfused("pytorch", "the residual stream is wider than the products")
-    return F.linear(x, layer.weight, layer.bias) + residual
+    if x.dtype != product_dtype(x) or not residual_fits(x, residual, width, enters_norm=enters_norm):
+        if x.is_cuda:
+            note_unfused("pytorch", "the residual has another shape, or enters a norm in fp32")
+        return False
+    return layers_fit(x, [layer], x.shape[-1]) and _is_fused(x, norm, width, x.dtype)
 
 
 def close_branch(x: Tensor, layer: Layer, residual: Tensor, norm: Norm | None, *, norm_first: bool) -> Tensor:
     """`norm(linear(x) + residual)`, or with `norm_first`, `norm(linear(x)) + residual`."""
-    result: Tensor
-    if not (norm is None and _is_decoding(x)) and _closes_fused(x, layer, residual, norm):
-        kernels = "branches" if norm is None else "linear_norm"
+    enters_norm, norm_first = norm is not None and not norm_first, norm is not None and norm_first
+    if not (norm is None and is_decoding(x)) and _closes_fused(x, layer, residual, norm, enters_norm=enters_norm):
+        is_public = norm is not None and layer.lora_a is None and residual.dtype == x.dtype
+        kernels = "linear_norm" if is_public else "branches"
         results = fused.linear_norm(
             x, layer, residual, norm, kernels, residual_after_norm=norm_first, returns_prenorm=norm is None
         )
-        result = results.prenorm if norm is None else results.normalised
-    elif norm is None:
-        result = _sum(x, layer, residual)
-    elif not norm_first:
-        result = _unfused(_sum(x, layer, residual), norm)
-    elif autocast_dtype(x) == torch.float16 and residual.dtype == torch.float32:
-        result = _by_pytorch(F.linear(x, layer.weight, layer.bias).float(), norm, _WIDER) + residual
-    else:
-        result = cast(Tensor, interface.linear_norm(x, layer.weight, layer.bias, norm=norm)) + residual
-    return result
+        return cast(Tensor, results.prenorm if norm is None else results.normalised)
+    product = fused.linear(x, layer)
+    if norm is None:
+        return product + residual
+    if enters_norm:
+        return _unfused(product + residual, norm)
+    return _unfused(product.to(torch.result_type(product, residual)), norm) + residual
 
 
 def close_and_normalise(x: Tensor, layer: Layer, residual: Tensor, norm: Norm) -> tuple[Tensor, Tensor]:
     """The norm of `linear(x) + residual`, and that sum."""
-    if _closes_fused(x, layer, residual, norm):
+    if _closes_fused(x, layer, residual, norm, enters_norm=True):
         results = fused.linear_norm(x, layer, residual, norm, "linear_norm", returns_prenorm=True)
         return results.normalised, results.prenorm
-    total = _sum(x, layer, residual)
+    total = fused.linear(x, layer) + residual
     return _unfused(total, norm), total
 
 
 def join_branches(x: Tensor, closing: Layer, residual: Tensor, norm: Norm, opening: Layer) -> tuple[Tensor, Tensor]:
-    """`opening` on the norm of `closing(x) + residual`, and that norm."""
-    if _fits(x, [opening], closing.weight.shape[0]) and _closes_fused(x, closing, residual, norm):
+    """`opening`, which has no adapter, on the norm of `closing(x) + residual`; and that norm."""
+    opens = layers_fit(x, [opening], closing.weight.shape[0])
+    if opens and _closes_fused(x, closing, residual, norm, enters_norm=True):
         results = fused.linear_norm(x, closing, residual, norm, "branches", second=opening, returns_normalised=True)
         return results.out, results.normalised
     normalised = close_branch(x, closing, residual, norm, norm_first=False)
-    return F.linear(normalised, opening.weight, opening.bias), normalised
+    return fused.linear(normalised, opening), normalised

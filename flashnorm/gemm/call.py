@@ -1,31 +1,47 @@
 """The linear operators' calls and results. Activations are [..., width], and a weight is [N, K].
 
-`gate` is from `trust.gate`.
+`gate` is from `trust.gate`. Any parameter may be fp32, and is then rounded for its product, as autocast would. A stream
+is *wide* if it is fp32.
 """
 
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-from flashnorm.runtime.schema import MaybeOperand, NormFields, Operand
+from flashnorm.gemm.kernels.config import TILE_K
+from flashnorm.runtime.schema import Dtype, MaybeDtype, MaybeOperand, NormFields, Operand
 
 LAYERS = ("first", "second", "third", "fourth")  # that can share an input
 
 
 class Layer(NamedTuple):
+    """`x @ weight.T + bias + lora_scale * (x @ lora_a.T) @ lora_b.T`"""
+
     weight: MaybeOperand = None
     bias: MaybeOperand = None
+    lora_a: MaybeOperand = None
+    lora_b: MaybeOperand = None
+    lora_scale: float = 0.0
+
+    @property
+    def rank(self) -> Any:
+        return 0 if self.lora_a is None else self.lora_a.shape[0]
+
+
+NO_LAYER = Layer()
 
 
 class PreNormCall(NamedTuple):
-    """Up to four layers on `norm(x)`, or on x if there is no norm."""
+    """Up to four layers on `norm(x)`, or on x if there is no norm. With a norm, x may be wide."""
 
     x: Operand
     norm: NormFields
     gate: str
+    dtype: Dtype  # of the products
     taps: bool
     first: Layer
-    second: Layer = Layer()
-    third: Layer = Layer()
-    fourth: Layer = Layer()
+    second: Layer = NO_LAYER
+    third: Layer = NO_LAYER
+    fourth: Layer = NO_LAYER
     for_backward: bool = False
 
     @property
@@ -34,24 +50,43 @@ class PreNormCall(NamedTuple):
         return {name: layer for name, layer in named if layer.weight is not None}
 
 
+class Opened(NamedTuple):
+    """What layers on a norm leave for their backward."""
+
+    statistics: MaybeOperand
+    low_rank: MaybeOperand  # each adapter's `lora_scale * x @ lora_a.T`, side by side
+    normalised: MaybeOperand  # these two take the place of a wide x
+    standardised: MaybeOperand  # without the norm's parameters, if it has any
+
+
 class PreNormResults(NamedTuple):
     first: Operand
     second: MaybeOperand
     third: MaybeOperand
     fourth: MaybeOperand
-    statistics: MaybeOperand
     tap: MaybeOperand  # takes no memory and holds nothing. Its gradient is added to x's: see `fused._Carried`.
+    statistics: MaybeOperand
+    low_rank: MaybeOperand
+    normalised: MaybeOperand
+    standardised: MaybeOperand
+
+
+def opened_in(results: Any) -> Opened:
+    return Opened(results.statistics, results.low_rank, results.normalised, results.standardised)
 
 
 class PostNormCall(NamedTuple):
-    """`prenorm = first(x) + residual`, then its norm if there is one, then the second layer if there is one."""
+    """`prenorm = first(x) + residual`, then its norm if there is one, then the second layer if there is one.
+
+    The residual may be wide unless it enters a norm. The second layer has no adapter.
+    """
 
     x: Operand
     first: Layer
     residual: MaybeOperand
     norm: NormFields
     gate: str
-    second: Layer = Layer()
+    second: Layer = NO_LAYER
     residual_after_norm: bool = False
     returns_prenorm: bool = False
     returns_normalised: bool = False  # beside the second layer's result
@@ -70,32 +105,38 @@ class PostNormCall(NamedTuple):
 class PostNormResults(NamedTuple):
     prenorm: MaybeOperand
     normalised: MaybeOperand
-    out: MaybeOperand  # of the second layer
-    statistics: MaybeOperand
+    out: MaybeOperand = None  # of the second layer
+    statistics: MaybeOperand = None
+    low_rank: MaybeOperand = None
 
 
 class Term(NamedTuple):
-    """`upstream @ weight`"""
+    """The gradient of a layer's input, from that of its result."""
 
     upstream: MaybeOperand = None
-    weight: MaybeOperand = None
+    layer: Layer = NO_LAYER
+
+
+NO_TERM = Term()
 
 
 class GradientCall(NamedTuple):
     """Takes the sum of the terms and `upstream` back through the norm, if there is one, and adds `residual`."""
 
-    x: Operand  # the norm's input, or with `from_normalised` its result
+    x: Operand  # the norm's input, or with `from_standardised` that less its mean and times rstd
     norm: NormFields
     gate: str
     statistics: MaybeOperand = None
     upstream: MaybeOperand = None
     residual: MaybeOperand = None
-    from_normalised: bool = False
+    from_standardised: bool = False
     rebuilds_normalised: bool = False
-    first: Term = Term()
-    second: Term = Term()
-    third: Term = Term()
-    fourth: Term = Term()
+    is_wide: bool = False  # the result, and `residual`
+    bias_dtype: MaybeDtype = None  # asks for the gradients of the terms' biases
+    first: Term = NO_TERM
+    second: Term = NO_TERM
+    third: Term = NO_TERM
+    fourth: Term = NO_TERM
 
     @property
     def terms(self) -> list[Term]:
@@ -107,6 +148,16 @@ class Gradients(NamedTuple):
     norm_weight: MaybeOperand
     norm_bias: MaybeOperand
     normalised: MaybeOperand
+    biases: MaybeOperand  # each term's, in the room that `room_for_bias` gives it
+    low_rank: MaybeOperand  # the gradient of each adapter's `x @ lora_a.T`, side by side
+
+
+def room_for_bias(layer: Layer) -> Any:
+    return (layer.weight.shape[0] + (TILE_K - 1)) // TILE_K * TILE_K
+
+
+def total_rank(layers: Iterable[Layer]) -> Any:
+    return sum([layer.rank for layer in layers])
 
 
 def with_width(x: Any, width: int) -> tuple[int, ...]:

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from flashnorm.gemm import op
 from flashnorm.gemm.call import LAYERS, Layer, PostNormCall, PostNormResults, PreNormCall
+from flashnorm.gemm.products import are_ready
 from flashnorm.rowwise.kernels.config import MAX_WIDTH
 from flashnorm.rowwise.limits import TOO_WIDE_FOR_GPU, WIDEST_ON_OTHER_GPUS, common_obstacle
 from flashnorm.rowwise.op import norm_rope
@@ -25,6 +26,15 @@ def obstacle(x: Tensor, width: int) -> str | None:
     return common_obstacle(x, token_dimensions=1) or (TOO_WIDE_FOR_GPU if too_wide else None)
 
 
+def linear(x: Tensor, layer: Layer) -> Tensor:
+    """By PyTorch."""
+    out = F.linear(x, layer.weight, layer.bias)
+    if layer.lora_a is None:
+        return out
+    low_rank = F.linear(x, layer.lora_a.to(out.dtype)) * layer.lora_scale
+    return out + F.linear(low_rank, layer.lora_b.to(out.dtype))
+
+
 class _Carried(torch.autograd.Function):
     """`x` for use as a residual. Its gradient goes to the operator that made `tap`, whose epilogue adds it for free."""
 
@@ -38,16 +48,17 @@ class _Carried(torch.autograd.Function):
 
 
 def norm_linear(
-    x: Tensor, layers: Sequence[Layer], norm: Norm | None, carries: bool = False
+    x: Tensor, layers: Sequence[Layer], norm: Norm | None, carries: bool = False, dtype: torch.dtype | None = None
 ) -> tuple[Sequence[Tensor], Tensor]:
-    """Also returns `x`. With `carries`, that is for use as a residual."""
+    """Also returns `x`. With `carries`, that is for use as a residual. `dtype` is the products', if x is wide."""
     if len(layers) > len(LAYERS):
         note_unfused("cublas", f"one kernel takes up to {len(LAYERS)} weights")
         inner = x if norm is None else norm_rope(x.reshape(-1, 1, x.shape[-1]), norm, None).view(x.shape)
-        return [F.linear(inner, layer.weight, layer.bias) for layer in layers], x
+        return [linear(inner, layer) for layer in layers], x
     taps = carries and x.requires_grad and torch.is_grad_enabled()
-    gate = trust.gate(x.get_device(), "branches" if norm is None else "norm_linear")
-    results = op.pre_norm(PreNormCall(x, NormFields.of(norm), gate, taps, *layers))  # type: ignore[arg-type]
+    is_public = norm is not None and are_ready(layers, x.dtype) and dtype in (None, x.dtype)
+    gate = trust.gate(x.get_device(), "norm_linear" if is_public else "branches")
+    results = op.pre_norm(PreNormCall(x, NormFields.of(norm), gate, dtype or x.dtype, taps, *layers))  # type: ignore[arg-type]
     return results[: len(layers)], _Carried.apply(x.detach(), results.tap) if taps else x  # type: ignore[no-untyped-call]
 
 

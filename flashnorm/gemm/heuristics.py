@@ -1,6 +1,7 @@
 """The tiles and clusters, the grid, and the cost model that says whether to fuse. The constants are from an H200,
 but `verify` measures a Blackwell's costs."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from flashnorm.gemm.kernels.config import TILE_M, Grid, Tiling, column_tiles
@@ -8,10 +9,11 @@ from flashnorm.runtime.gpu import Gpu
 from flashnorm.runtime.trust import Costs
 
 MOST_PARTS = 32  # tiles of a row that swap moments
-_COLUMNS = (256, 192, 128, 64)
+_COLUMNS, _GATED_COLUMNS = (256, 192, 128, 64), (256, 128)
 _BAND, _WEIGHT_BYTES_IN_L2 = 8, 16 * 2**20
 _DEEPEST_PREFETCH = 1024
 _FEWEST_TEAMS = 4
+_LAZY_SLOWDOWN_PERCENT = 3  # of a GEMM with an epilogue
 
 
 class _Clustering(NamedTuple):
@@ -43,14 +45,21 @@ def _can_pair(columns: int, card: Gpu) -> bool:
     return card.generation == "sm100" and columns >= _FEWEST_COLUMNS_TO_PAIR
 
 
-def _columns(widths: tuple[int, ...]) -> int:
+def _columns(widths: tuple[int, ...], choices: tuple[int, ...] = _COLUMNS) -> int:
     """A tile costs about as much as 64 more columns, for its share of A."""
-    return min(_COLUMNS, key=lambda columns: sum(-(-width // columns) for width in widths) * (columns + 64))
+    return min(choices, key=lambda columns: sum(-(-width // columns) for width in widths) * (columns + 64))
 
 
-def pre_norm_tiling(widths: tuple[int, ...], card: Gpu) -> Tiling:
-    columns = _columns(widths)
-    return Tiling(columns, cluster=2, spans_row=False, prefetches=False, paired=_can_pair(columns, card))
+def table_widths(widths: Sequence[int], gated: bool) -> tuple[int, ...]:
+    """A gate and its up projection share their tiles, as one layer."""
+    return (sum(widths),) if gated else tuple(widths)
+
+
+def table_tiling(widths: tuple[int, ...], card: Gpu, gated: bool = False, k_of_sum: int | None = None) -> Tiling:
+    """An epilogue leaves few stages, so a short sum with a residual prefetches."""
+    columns = _columns(widths, _GATED_COLUMNS if gated else _COLUMNS)
+    prefetches = k_of_sum is not None and k_of_sum <= _DEEPEST_PREFETCH
+    return Tiling(columns, cluster=2, spans_row=False, prefetches=prefetches, paired=_can_pair(columns, card))
 
 
 def post_norm_tiling(k: int, width: int, card: Gpu) -> Tiling:
@@ -77,8 +86,8 @@ class Wave(NamedTuple):
     sms: int
 
 
-def pre_norm_wave(widths: tuple[int, ...], card: Gpu) -> Wave:
-    tiling, sms = pre_norm_tiling(widths, card), card.sms
+def table_wave(widths: tuple[int, ...], card: Gpu, gated: bool = False) -> Wave:
+    tiling, sms = table_tiling(widths, card, gated), card.sms
     return Wave(sms, sum([column_tiles(width, tiling) for width in widths]), tiling.columns, sms)
 
 
@@ -105,12 +114,16 @@ def pays(wave: Wave, m: int, n: int, k: int, saved_moves: int, gemms: int, costs
     return excess < wave.sms * tile // 2 and 4 * excess < m * n * k
 
 
+def lazy_norm_pays(saved_moves: int, multiply_adds: int, costs: Costs) -> bool:
+    return 100 * saved_moves * costs.move > _LAZY_SLOWDOWN_PERCENT * multiply_adds
+
+
 def _cells(tiling: Tiling, rows: int, tiles: int) -> tuple[int, int]:
     row_tiles = -(-rows // TILE_M)
     return (row_tiles, 1) if tiling.spans_row else (-(-row_tiles // tiling.cluster), tiles)
 
 
-def pre_norm_grid(tiling: Tiling, rows: int, k: int, widths: tuple[int, ...], ctas: int) -> Grid:
+def table_grid(tiling: Tiling, rows: int, k: int, widths: tuple[int, ...], ctas: int) -> Grid:
     height, columns = _cells(tiling, rows, sum([column_tiles(width, tiling) for width in widths]))
     band = _BAND if 2 * k * sum(widths) > _WEIGHT_BYTES_IN_L2 else 1
     return Grid(min(ctas // tiling.cluster, height * columns), height, columns, band, queue=None)

@@ -136,7 +136,7 @@ def linear_norm_linear(
 
 
 def _mesh_of(x: Tensor, layers: Sequence[Layer], residual: Tensor | None, norm: Norm) -> Any:
-    return mesh_of([x, residual, *[tensor for layer in layers for tensor in layer]], norm)
+    return mesh_of([x, residual, *[tensor for layer in layers for tensor in layer[:2]]], norm)
 
 
 def _on_any_tensors(
@@ -168,7 +168,7 @@ def _linear_norm(
         return results.normalised if results.out is None else results.out, results.prenorm if return_prenorm else None
     with without_autocast(x):
         found = (substitute.value or reference).linear_norm(
-            x, *first, norm=norm, residual=residual, residual_after_norm=late, return_prenorm=return_prenorm
+            x, *first[:2], norm=norm, residual=residual, residual_after_norm=late, return_prenorm=return_prenorm
         )
         out, h = found if isinstance(found, tuple) else (found, None)
         return out if second.weight is None else F.linear(out, second.weight, second.bias), h

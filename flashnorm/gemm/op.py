@@ -1,7 +1,7 @@
-"""The linear operators and their derivatives. A GEMM with no norm or sum beside it is PyTorch's."""
+"""The linear operators and their derivatives. A GEMM with nothing to fuse is PyTorch's."""
 
 import math
-from collections.abc import Collection, Iterable, Set
+from collections.abc import Collection, Iterable, Mapping, Sequence, Set
 from typing import Any
 
 import torch
@@ -10,111 +10,147 @@ from torch import Tensor
 from flashnorm.gemm import plan
 from flashnorm.gemm.call import (
     LAYERS,
+    NO_TERM,
     GradientCall,
     Gradients,
+    Layer,
+    Opened,
     PostNormCall,
     PostNormResults,
     PreNormCall,
     PreNormResults,
     Term,
+    opened_in,
+    room_for_bias,
+    total_rank,
     with_width,
 )
+from flashnorm.gemm.parameter_gradients import as_matrix, bias_dtype, kept_parameters, parameter_gradients, reads_input
 from flashnorm.rowwise import op as rowwise
 from flashnorm.rowwise.call import Call as RowwiseCall
 from flashnorm.runtime import autograd
-from flashnorm.runtime.backend import known
 from flashnorm.runtime.operator import Operator
+from flashnorm.runtime.schema import NO_NORM
 from flashnorm.runtime.views import Shape, shapes_like
 
-_NORM, _WEIGHTS = ("norm_weight", "norm_bias"), tuple(f"{name}_weight" for name in LAYERS)
+NORM = ("norm_weight", "norm_bias")
+PRIVATE = ("low_rank", "normalised", "standardised")
+_NEED_INPUT_GRADIENT = frozenset(["x", *NORM, *[f"{name}_lora_a" for name in LAYERS]])
 
 
-def _flops(x: Tensor, weights: Iterable[Tensor | None]) -> int:
-    return 2 * math.prod(x.shape[:-1]) * sum([weight.numel() for weight in weights if weight is not None])
+def _rows(x: Any) -> Any:
+    return math.prod(x.shape[:-1])
 
 
-def _result(x: Any, weight: Any, wanted: bool = True) -> Shape | None:
-    return Shape(with_width(x, weight.shape[0]), x.dtype) if wanted and weight is not None else None
+def flops(x: Tensor, layers: Iterable[Layer]) -> int:
+    matrices = [y for layer in layers for y in (layer.weight, layer.lora_a, layer.lora_b) if y is not None]
+    return int(2 * _rows(x) * sum([matrix.numel() for matrix in matrices]))
+
+
+def result_shape(x: Any, layer: Layer, dtype: torch.dtype, wanted: bool = True) -> Shape | None:
+    return Shape(with_width(x, layer.weight.shape[0]), dtype) if wanted and layer.weight is not None else None
+
+
+def low_rank_shape(x: Any, layers: Collection[Layer], dtype: torch.dtype) -> Shape | None:
+    return Shape((_rows(x), total_rank(layers)), dtype) if any([y.lora_a is not None for y in layers]) else None
+
+
+def biases_shape(layers: Iterable[Layer], dtype: torch.dtype | None) -> Shape | None:
+    return None if dtype is None else Shape((sum(map(room_for_bias, layers)),), dtype)
 
 
 def _statistics(call: PreNormCall | PostNormCall, wanted: bool) -> Shape | None:
     """rstd, and any mean, of each row."""
-    return Shape((1 + call.norm.centred, math.prod(call.x.shape[:-1])), torch.float32) if wanted else None
+    return Shape((1 + call.norm.centred, _rows(call.x)), torch.float32) if wanted else None
 
 
-def _matrix(x: Tensor) -> Tensor:
-    """cuBLAS takes strides of 32 bits."""
-    matrix = x if x.dim() == 2 else x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
-    return matrix.contiguous() if known(matrix.stride(0) >= 2**31 - 1) else matrix
+def term(upstream: Any, layer: Layer) -> Term:
+    """A backward has no bias."""
+    return NO_TERM if upstream is None else Term(upstream, layer if layer.bias is None else layer._replace(bias=None))
 
 
-def _layer_gradients(
-    name: str, upstream: Tensor, x: Tensor, weight: Tensor, wanted: Collection[str]
-) -> dict[str, Tensor]:
-    """Of its weight, laid out as that is, and of its bias. Both activations are matrices."""
-    gradients = {}
-    if f"{name}_weight" in wanted:
-        gradients[f"{name}_weight"] = (
-            torch.mm(x.t(), upstream).t() if weight.stride(0) == 1 else torch.mm(upstream.t(), x)
-        )
-    if f"{name}_bias" in wanted:
-        gradients[f"{name}_bias"] = upstream.sum(0)
-    return gradients
+def _gradient_shapes(call: GradientCall) -> list[Shape | None]:
+    x, layers = call.x, [term.layer for term in call.terms]
+    return [
+        Shape(tuple(x.shape), torch.float32 if call.is_wide else x.dtype),
+        *shapes_like(call.norm.weight, call.norm.bias, x if call.rebuilds_normalised else None),
+        biases_shape(layers, call.bias_dtype),
+        low_rank_shape(x, layers, x.dtype),
+    ]
 
 
 input_gradient = Operator(
     "norm_linear_backward",
     GradientCall,
     Gradients,
-    shapes=lambda call: shapes_like(
-        call.x, call.norm.weight, call.norm.bias, call.x if call.rebuilds_normalised else None
-    ),
+    shapes=_gradient_shapes,
     planner=plan.plan_gradient,
-    flops=lambda call: _flops(call.x, [term.weight for term in call.terms]),
+    flops=lambda call: flops(call.x, [term.layer for term in call.terms]),
 )
+
+# Layers on a norm
+
+
+def opened_shapes(call: PreNormCall) -> list[Shape | None]:
+    stands_in = Shape(tuple(call.x.shape), call.dtype) if call.for_backward and call.x.dtype != call.dtype else None
+    return [
+        _statistics(call, call.for_backward and call.norm.present),
+        low_rank_shape(call.x, call.layers.values(), call.dtype),
+        stands_in,
+        stands_in if call.norm.parameters else None,
+    ]
+
+
+def kept_for_opening(call: Any, layers: Sequence[str]) -> tuple[str, ...]:
+    """Of the arguments."""
+    return (*["x"] * (call.x.dtype == call.dtype), *NORM, *kept_parameters(*layers))
 
 
 def _pre_norm_shapes(call: PreNormCall) -> list[Shape | None]:
-    outs = [_result(call.x, layer.weight) for layer in (call.first, call.second, call.third, call.fourth)]
-    tap = Shape.like(call.x)._replace(hollow=True) if call.taps else None
-    return [*outs, _statistics(call, call.for_backward and call.norm.present), tap]
+    outs = [result_shape(call.x, layer, call.dtype) for layer in (call.first, call.second, call.third, call.fourth)]
+    return [*outs, Shape.like(call.x)._replace(hollow=True) if call.taps else None, *opened_shapes(call)]
 
 
-def _pre_norm_backward_call(
-    call: PreNormCall, statistics: Any, upstream: PreNormResults, rebuilds: bool
+def opening_backward_call(
+    call: PreNormCall, opened: Opened, upstreams: Sequence[Any], residual: Any, wanted: Collection[str]
 ) -> GradientCall:
+    layers, is_wide = call.layers, opened.normalised is not None
+    stand_in = opened.normalised if opened.standardised is None else opened.standardised
+    rebuilds = call.norm.present and not is_wide and reads_input(layers, wanted)
     return GradientCall(
-        call.x,
-        call.norm,
-        call.gate,
-        statistics,
-        residual=upstream.tap,
-        rebuilds_normalised=rebuilds and call.norm.present,
-        first=Term(upstream.first, call.first.weight),
-        second=Term(upstream.second, call.second.weight),
-        third=Term(upstream.third, call.third.weight),
-        fourth=Term(upstream.fourth, call.fourth.weight),
+        *(stand_in if is_wide else call.x, call.norm, call.gate, opened.statistics, None, residual),
+        *(is_wide, rebuilds, is_wide, bias_dtype(layers, wanted)),
+        *map(term, upstreams, layers.values()),
     )
+
+
+def opening_gradients(
+    call: PreNormCall, opened: Opened, upstreams: Sequence[Any], residual: Any, wanted: Set[str]
+) -> dict[str, Tensor | None]:
+    """`upstreams` are the layers', and `residual` is another gradient of x."""
+    backward, layers, found = opening_backward_call(call, opened, upstreams, residual, wanted), call.layers, None
+    gradients, normalised = {"x": residual}, call.x if opened.normalised is None else opened.normalised
+    if backward.terms and not wanted.isdisjoint(_NEED_INPUT_GRADIENT):
+        found = input_gradient(backward)
+        gradients = {"x": found.x, "norm_weight": found.norm_weight, "norm_bias": found.norm_bias}
+        normalised = normalised if found.normalised is None else found.normalised
+    elif backward.rebuilds_normalised:
+        normalised = rowwise.forward(RowwiseCall(as_matrix(call.x).unsqueeze(1), call.norm)).out
+    named = dict(zip(layers, upstreams, strict=False))
+    return gradients | parameter_gradients(layers, named, normalised, opened.low_rank, found, wanted)
 
 
 def _pre_norm_gradients(restore: autograd.Restore, upstream: PreNormResults, wanted: Set[str]) -> autograd.Gradients:
     call, results = restore()
-    backward = _pre_norm_backward_call(call, results.statistics, upstream, not wanted.isdisjoint(_WEIGHTS))
-    gradients, normalised = {"x": upstream.tap}, call.x
-    if backward.terms and not wanted.isdisjoint(("x", *_NORM)):
-        found = input_gradient(backward)
-        gradients, normalised = found._asdict(), call.x if found.normalised is None else found.normalised
-    elif backward.rebuilds_normalised:
-        normalised = rowwise.forward(RowwiseCall(_matrix(call.x).unsqueeze(1), call.norm)).out
-    normalised = _matrix(normalised)
-    for name in LAYERS:
-        dy, weight = getattr(backward, name)
-        if dy is not None:
-            gradients |= _layer_gradients(name, _matrix(dy), normalised, weight, wanted)
-    return gradients
+    return opening_gradients(call, opened_in(results), upstream[: len(LAYERS)], upstream.tap, wanted)
 
 
-_PRE_NORM_KEPT = autograd.Kept(("x", *_NORM, *_WEIGHTS), ("statistics",))
+def likely_wanted(layers: Mapping[str, Layer]) -> list[str]:
+    """To compile a backward's kernels ahead."""
+    return [
+        f"{name}_{x}" for name, layer in layers.items() for x in ("weight", "bias") if getattr(layer, x) is not None
+    ]
+
 
 pre_norm = Operator(
     "norm_linear",
@@ -123,34 +159,38 @@ pre_norm = Operator(
     shapes=_pre_norm_shapes,
     planner=plan.plan_pre_norm,
     derivative=autograd.Derivative(
-        lambda call: _PRE_NORM_KEPT,
+        lambda call: autograd.Kept(kept_for_opening(call, LAYERS), Opened._fields),
         _pre_norm_gradients,
         input_gradient,
-        lambda call, results: _pre_norm_backward_call(
-            call, results.statistics, results._replace(tap=results.tap and call.x), True
+        lambda call, results: opening_backward_call(
+            call, opened_in(results), results[: len(LAYERS)], results.tap and call.x, likely_wanted(call.layers)
         ),
         constant_results=("statistics",),
+        private_results=PRIVATE,
     ),
-    flops=lambda call: _flops(call.x, [layer.weight for layer in call.layers.values()]),
+    flops=lambda call: flops(call.x, call.layers.values()),
 )
 
+# A norm or a sum after a layer
 
-def _post_norm_shapes(call: PostNormCall) -> list[Shape | None]:
-    x, weight, for_backward = call.x, call.first.weight, call.for_backward
-    prenorm = call.returns_prenorm or (for_backward and call.backward_reads_prenorm)
-    statistics = _statistics(call, for_backward and call.second.weight is not None)
+
+def post_norm_shapes(call: PostNormCall) -> list[Shape | None]:
+    x, norm, for_backward = call.x, call.norm, call.for_backward
+    stream = x.dtype if call.residual is None else call.residual.dtype
+    has_prenorm = call.returns_prenorm or (for_backward and call.backward_reads_prenorm)
     return [
-        _result(x, weight, prenorm),
-        _result(x, weight, call.norm.present),
-        _result(x, call.second.weight),
-        statistics,
+        result_shape(x, call.first, x.dtype if norm.present else stream, has_prenorm),
+        result_shape(x, call.first, stream, norm.present),
+        result_shape(x, call.second, x.dtype),
+        _statistics(call, for_backward and call.second.weight is not None),
+        low_rank_shape(x, [call.first], x.dtype),
     ]
 
 
 def _post_norm_kept(call: PostNormCall) -> autograd.Kept:
-    results = ["statistics"] + ["normalised"] * call.backward_reads_normalised
+    results = ["statistics", "low_rank"] + ["normalised"] * call.backward_reads_normalised
     prenorm = ["prenorm"] * call.backward_reads_prenorm
-    arguments = ("x", "first_weight", "second_weight", *_NORM)
+    arguments = ("x", *kept_parameters("first", "second"), *NORM)
     return (
         autograd.Kept(arguments, results, prenorm)
         if call.returns_prenorm
@@ -159,8 +199,9 @@ def _post_norm_kept(call: PostNormCall) -> autograd.Kept:
 
 
 def _post_norm_backward_call(
-    call: PostNormCall, results: PostNormResults, upstream: PostNormResults, rebuilds: bool
+    call: PostNormCall, results: PostNormResults, upstream: PostNormResults, wanted: Collection[str]
 ) -> GradientCall:
+    second = {} if upstream.out is None else {"second": call.second}
     return GradientCall(
         results.prenorm if call.backward_reads_prenorm else results.normalised,
         call.norm,
@@ -168,9 +209,10 @@ def _post_norm_backward_call(
         results.statistics,
         upstream=upstream.normalised,
         residual=upstream.prenorm,
-        from_normalised=not call.backward_reads_prenorm,
-        rebuilds_normalised=rebuilds and upstream.out is not None and not call.backward_reads_normalised,
-        first=Term(upstream.out, call.second.weight),
+        from_standardised=not call.backward_reads_prenorm,
+        rebuilds_normalised=reads_input(second, wanted) and not call.backward_reads_normalised,
+        bias_dtype=bias_dtype(second, wanted),
+        first=term(upstream.out, call.second),
     )
 
 
@@ -181,43 +223,44 @@ def _expected_post_norm_backward(call: PostNormCall, results: PostNormResults) -
     upstream = results._replace(
         prenorm=prenorm, normalised=None if call.backward_reads_normalised else results.normalised
     )
-    return _post_norm_backward_call(call, results, upstream, rebuilds=True)
+    return _post_norm_backward_call(call, results, upstream, likely_wanted({"second": call.second}))
 
 
-def _post_norm_gradients(
-    restore: autograd.Restore, upstream: PostNormResults, wanted: Collection[str]
-) -> autograd.Gradients:
+def _first_layer_gradients(call: PostNormCall, low_rank: Any, dh: Tensor, wanted: Set[str]) -> dict[str, Tensor]:
+    x, layer, layers, found = call.x, call.first, {"first": call.first}, None
+    dh, sums, gradients = as_matrix(dh if dh.dtype == x.dtype else dh.to(x.dtype)), bias_dtype(layers, wanted), {}
+    if "x" in wanted and sums is None and layer.lora_a is None and layer.weight.dtype == x.dtype:
+        dx = torch.mm(dh, layer.weight)
+        gradients["x"] = dx if x.dim() == 2 else dx.view(x.shape)
+    elif "x" in wanted or "first_lora_a" in wanted:
+        found = input_gradient(GradientCall(x, NO_NORM, call.gate, bias_dtype=sums, first=term(dh, layer)))
+        gradients["x"] = found.x
+    return gradients | parameter_gradients(layers, {"first": dh}, x, low_rank, found, wanted)
+
+
+def _post_norm_gradients(restore: autograd.Restore, upstream: PostNormResults, wanted: Set[str]) -> autograd.Gradients:
     call, results = restore()
-    gradients, dh, normalised = {}, upstream.prenorm, results.normalised
+    gradients, dh, normalised, low_rank, found = {}, upstream.prenorm, results.normalised, results.low_rank, None
     only_second = call.backward_reads_normalised and all([name.startswith("second") for name in wanted])
     if (upstream.normalised is not None or upstream.out is not None) and not only_second:
-        gradients = input_gradient(
-            _post_norm_backward_call(call, results, upstream, "second_weight" in wanted)
-        )._asdict()
-        dh, rebuilt = gradients.pop("x"), gradients.pop("normalised")
-        normalised = normalised if rebuilt is None else rebuilt
-        del rebuilt
+        found = input_gradient(_post_norm_backward_call(call, results, upstream, wanted))
+        gradients, dh = {"norm_weight": found.norm_weight, "norm_bias": found.norm_bias}, found.x
+        normalised = normalised if found.normalised is None else found.normalised
     del results
     if upstream.out is not None:
-        rows = _matrix(dh if normalised is None else normalised)  # without it, only the bias wants a gradient
-        gradients |= _layer_gradients("second", _matrix(upstream.out), rows, call.second.weight, wanted)
-        del rows
-    del normalised
+        gradients |= parameter_gradients(
+            {"second": call.second}, {"second": upstream.out}, normalised, None, found, wanted
+        )
+    del normalised, found
     gradients["residual"] = upstream.normalised if call.residual_after_norm else dh
-    if dh is not None:
-        dh = _matrix(dh)
-        if "x" in wanted:
-            dx = torch.mm(dh, call.first.weight)
-            gradients["x"] = dx if call.x.dim() == 2 else dx.view(call.x.shape)
-        gradients |= _layer_gradients("first", dh, _matrix(call.x), call.first.weight, wanted)
-    return gradients
+    return gradients if dh is None else gradients | _first_layer_gradients(call, low_rank, dh, wanted)
 
 
 post_norm = Operator(
     "linear_norm",
     PostNormCall,
     PostNormResults,
-    shapes=_post_norm_shapes,
+    shapes=post_norm_shapes,
     planner=plan.plan_post_norm,
     derivative=autograd.Derivative(
         _post_norm_kept,
@@ -225,6 +268,7 @@ post_norm = Operator(
         input_gradient,
         _expected_post_norm_backward,
         constant_results=("statistics",),
+        private_results=("low_rank",),
     ),
-    flops=lambda call: _flops(call.x, [call.first.weight, call.second.weight]),
+    flops=lambda call: flops(call.x, [call.first, call.second]),
 )

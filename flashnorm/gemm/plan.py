@@ -5,23 +5,28 @@ Both routes leave the same tensors for the backward, which is planned on its own
 
 from collections.abc import Sequence
 
-import torch
-from torch import Tensor
-
-from flashnorm.gemm import heuristics, launches
+from flashnorm.gemm import launches, obstacles
 from flashnorm.gemm.call import (
     GradientCall,
     Gradients,
     Layer,
+    Opened,
     PostNormCall,
     PostNormResults,
     PreNormCall,
     PreNormResults,
+    opened_in,
 )
-from flashnorm.gemm.heuristics import Wave
+from flashnorm.gemm.products import (
+    Product,
+    add_bias_gradients_by_pytorch,
+    add_by_cublas,
+    are_ready,
+    backward_product,
+    forward_products,
+)
 from flashnorm.rowwise import call as rowwise_call
 from flashnorm.rowwise import plan as rowwise
-from flashnorm.runtime import gpu, trust
 from flashnorm.runtime.plan import Route
 from flashnorm.runtime.program import Builder
 from flashnorm.runtime.schema import NormFields
@@ -30,52 +35,8 @@ from flashnorm.runtime.views import View
 FUSED, CUBLAS = "gemm", "cublas"
 
 
-def _obstacle(
-    build: Builder, gate: str, m: int, ns: Sequence[int], ks: Sequence[int], wave: Wave, saved: int
-) -> str | None:
-    """Why the GEMM is not fused, if that would save moving `saved` values. The gate comes last: it may warn."""
-    if not build.gpu.fuses:
-        return gpu.ROWWISE_ONLY
-    if m == 0 or any([size == 0 or size % 8 != 0 for size in (*ns, *ks)]):
-        return "a size of the layer is 0, or no multiple of 8"
-    if wave.ctas == 0:
-        return "a row is too wide for the SMs that would share it"
-    n, k, costs = sum(ns), sum(ks), trust.measured_costs(build.gpu) or heuristics.H200_COSTS
-    if gate != trust.ALWAYS and not heuristics.pays(wave, m, n, k, saved, len(ns) * len(ks), costs):
-        return "that is faster at this shape"
-    return None if trust.is_open(build.gpu.number, gate, heuristics.size_class(n, k)) else trust.SWITCHED_OFF
-
-
-def _epilogue_obstacle(build: Builder, gate: str, inputs: Sequence[View], out: View, saved_passes: int) -> str | None:
-    """A pass here is one read or write of the result."""
-    m, n, ks = rowwise.count_tokens(out, 1), out.shape[-1], [x.shape[-1] for x in inputs]
-    wave = heuristics.post_norm_wave(sum(ks), max(n, 1), build.gpu)
-    return _obstacle(build, gate, m, [n], ks, wave, saved_passes * m * n)
-
-
 def _route(norm: NormFields, obstacle: str | None) -> Route:
     return Route(FUSED) if obstacle is None else Route(CUBLAS, {"norm" if norm.present else "residual": obstacle})
-
-
-def _for_cublas(build: Builder, x: View) -> View:
-    """It takes strides of 32 bits."""
-    matrix = build.flattened(x)
-    return build.copy(matrix) if max(matrix.strides) >= 2**31 - 1 else matrix
-
-
-def _multiply(x: Tensor, weight: Tensor, out: Tensor, addend: Tensor | None = None) -> None:
-    if addend is None:
-        torch.mm(x, weight, out=out)
-    else:
-        torch.addmm(addend, x, weight, out=out)
-
-
-def _add_linear(build: Builder, x: View, layer: Layer, out: View, residual: View | None = None) -> None:
-    """By cuBLAS. `residual` may be `out` itself."""
-    matrix, addends = build.flattened(out), [y for y in (layer.bias, residual and build.flattened(residual)) if y]
-    build.call(_multiply, _for_cublas(build, x), layer.weight.T, matrix, *addends[:1])
-    if len(addends) == 2:
-        build.call(Tensor.add_, matrix, addends[1])
 
 
 def _tokens(build: Builder, x: View | None) -> View | None:
@@ -84,79 +45,143 @@ def _tokens(build: Builder, x: View | None) -> View | None:
 
 
 def _add_norm(
-    build: Builder, x: View, norm: NormFields, out: View, statistics: View | None = None, residual: View | None = None
+    build: Builder,
+    x: View,
+    norm: NormFields,
+    out: View,
+    statistics: View | None = None,
+    *,
+    residual: View | None = None,
+    standardised: View | None = None,
 ) -> View:
     call = rowwise_call.Call(_tokens(build, x), norm, residual=_tokens(build, residual))
-    rowwise.add_forward(build, call, build.flattened(out).unsqueeze(1), statistics)
+    rowwise.add_forward(build, call, build.flattened(out).unsqueeze(1), statistics, _tokens(build, standardised))
     return out
 
 
+def why_never_lazy(call: PreNormCall) -> str | None:
+    if call.x.dtype != call.dtype:
+        return "the pass also rounds the fp32 stream"
+    if not are_ready(list(call.layers.values()), call.dtype):
+        return "the adapters read its result, or the weights are fp32"
+    return None
+
+
+def moves_saved_lazily(call: PreNormCall) -> int:
+    """The norm's pass, less the fold's."""
+    norm, columns = call.norm, sum([layer.weight.shape[0] for layer in call.layers.values()])
+    folding = columns * (2 if norm.weight is not None else norm.bias is not None or norm.centred)
+    return int((2 * rowwise.count_tokens(call.x, 1) - folding) * call.x.shape[-1])
+
+
+def open_products(build: Builder, call: PreNormCall, opened: Opened, *, lazily: bool) -> list[Product]:
+    """Unless it is left to be applied `lazily`, any norm takes a pass."""
+    x = call.x
+    if call.norm.present and not lazily:
+        out = opened.normalised or build.scratch(x.shape, call.dtype)
+        x = _add_norm(build, x, call.norm, out, opened.statistics, standardised=opened.standardised)
+    return forward_products(build, x, list(call.layers.values()), opened.low_rank)
+
+
 def plan_pre_norm(build: Builder, call: PreNormCall, results: PreNormResults) -> Route:
-    x, norm, layers = call.x, call.norm, list(call.layers.values())
-    outs, obstacle = [getattr(results, name) for name in call.layers], None
-    if norm.present:
-        m, k, ns = rowwise.count_tokens(x, 1), x.shape[-1], tuple([out.shape[-1] for out in outs])
-        folding = sum(ns) * (2 if norm.weight is not None else norm.bias is not None or norm.centred)
-        obstacle = _obstacle(
-            build, call.gate, m, ns, [k], heuristics.pre_norm_wave(ns, build.gpu), (2 * m - folding) * k
-        )
-        if obstacle is None:
-            launches.add_pre_norm(build, x, norm, layers, outs, results.statistics)
+    outs, unfused = [getattr(results, name) for name in call.layers], {}
+    m, ns = rowwise.count_tokens(call.x, 1), [out.shape[-1] for out in outs]
+    if call.norm.present:
+        sizes = m, ns, [call.x.shape[-1]], moves_saved_lazily(call)
+        if (obstacle := why_never_lazy(call) or obstacles.for_table(build, call.gate, *sizes)) is None:
+            gemm = launches.TableGemm(build, open_products(build, call, opened_in(results), lazily=True))
+            gemm.launch(launches.PRE_NORM, outs=outs, lazy=launches.Lazy(call.norm, results.statistics))
             return Route(FUSED)
-        x = _add_norm(build, x, norm, build.scratch_like(x), results.statistics)
-    for layer, out in zip(layers, outs, strict=True):
-        _add_linear(build, x, layer, out)
-    return Route(CUBLAS) if obstacle is None else _route(norm, obstacle)
+        unfused["norm"] = obstacle
+    products = open_products(build, call, opened_in(results), lazily=False)
+    if results.low_rank is not None:
+        if (obstacle := obstacles.for_table(build, call.gate, m, ns, products[0].depths, 2 * m * sum(ns))) is None:
+            launches.TableGemm(build, products).launch(launches.LINEAR, outs=outs)
+            return Route(FUSED, unfused)
+        unfused["adapters"] = obstacle
+    for product, out in zip(products, outs, strict=True):
+        add_by_cublas(build, product, out)
+    return Route(CUBLAS, unfused)
+
+
+def _sum_obstacle(
+    build: Builder, gate: str, product: Product, residual: View | None, out: View, saved: int = 0
+) -> str | None:
+    """cuBLAS reads and writes the result again for each further term, and for a residual. `saved` comes on top."""
+    m, n = rowwise.count_tokens(out, 1), out.shape[-1]
+    saved += 2 * m * n * (len(product.inputs) - 1 + (residual is not None))
+    if saved == 0:
+        return obstacles.SLOWER
+    return obstacles.for_table(build, gate, m, [n], product.depths, saved)
 
 
 def plan_post_norm(build: Builder, call: PostNormCall, results: PostNormResults) -> Route:
-    x, norm, late = call.x, call.norm, call.residual_after_norm
-    early_residual, result = None if late else call.residual, results.normalised or results.prenorm
-    obstacle = _epilogue_obstacle(build, call.gate, [x], result, 2 * norm.present + 2 * (early_residual is not None))
-    if obstacle is not None:
-        prenorm = results.prenorm or build.scratch_like(result)
-        _add_linear(build, x, call.first, prenorm, early_residual)
-        if norm.present:
-            _add_norm(build, prenorm, norm, result, results.statistics, call.residual if late else None)
-    elif norm.present:
-        launches.add_post_norm(build, call, results)
+    norm, late, result = call.norm, call.residual_after_norm, results.normalised or results.prenorm
+    (product,) = forward_products(build, call.x, [call.first], results.low_rank)
+    early_residual = None if late else call.residual
+    if norm.present:
+        m, passes = rowwise.count_tokens(result, 1), 2 * (len(product.inputs) + (early_residual is not None))
+        obstacle = obstacles.for_whole_rows(
+            build, call.gate, m, product.width, product.depths, passes * m * product.width
+        )
     else:
-        launches.add_sum(build, [x], [call.first.weight], call.first.bias, call.residual, result)
+        obstacle = _sum_obstacle(build, call.gate, product, call.residual, result)
+    if obstacle is not None:
+        prenorm = results.prenorm or build.scratch(result.shape, call.x.dtype)
+        add_by_cublas(build, product, prenorm, early_residual)
+        if norm.present:
+            _add_norm(build, prenorm, norm, result, results.statistics, residual=call.residual if late else None)
+    elif norm.present:
+        launches.add_post_norm(build, product, call, results)
+    else:
+        launches.add_sum(build, product, call.residual, result)
     if results.out is not None:
-        _add_linear(build, result, call.second, results.out)
-    return _route(norm, obstacle)
+        add_by_cublas(build, forward_products(build, result, [call.second], None)[0], results.out)
+    return _route(norm, obstacle) if norm.present or call.residual else Route(CUBLAS if obstacle else FUSED)
 
 
-def _gradient_obstacle(build: Builder, call: GradientCall) -> str | None:
-    if not call.terms:
-        return "no GEMM comes before it"
+def moves_for_biases(layers: Sequence[Layer], rows: int, biases: View | None) -> int:
+    """PyTorch's sum reads the gradients at about half the rate of a copy."""
+    return 0 if biases is None else 2 * rows * sum([layer.weight.shape[0] for layer in layers])
+
+
+def _gradient_obstacle(build: Builder, call: GradientCall, product: Product, gradients: Gradients) -> str | None:
     if call.upstream is not None and call.residual is not None:
         return "the norm's input and its result both have another gradient"
-    saved_passes = 2 + call.rebuilds_normalised if call.norm.present else 2 * len(call.terms)
-    return _epilogue_obstacle(build, call.gate, [term.upstream for term in call.terms], call.x, saved_passes)
+    m, n = rowwise.count_tokens(call.x, 1), call.x.shape[-1]
+    saved = moves_for_biases([term.layer for term in call.terms], m, gradients.biases)
+    if not call.norm.present:
+        return _sum_obstacle(build, call.gate, product, call.residual, gradients.x, saved)
+    passes = 2 + call.rebuilds_normalised + 2 * (gradients.low_rank is not None)
+    return obstacles.for_whole_rows(build, call.gate, m, n, product.depths, saved + passes * m * n)
+
+
+def _add_norm_gradient(build: Builder, call: GradientCall, upstream: View, gradients: Gradients) -> None:
+    rowwise.add_backward(
+        build,
+        rowwise_call.Call(_tokens(build, call.x), call.norm),
+        build.flattened(upstream).unsqueeze(1),
+        rowwise_call.Gradients(_tokens(build, gradients.x), gradients.norm_weight, gradients.norm_bias),
+        addend=_tokens(build, call.residual),
+        statistics=call.statistics if call.from_standardised else None,
+    )
+    if call.rebuilds_normalised:
+        _add_norm(build, call.x, call.norm, gradients.normalised)
 
 
 def plan_gradient(build: Builder, call: GradientCall, gradients: Gradients) -> Route:
-    obstacle, norm, (inputs, weights) = _gradient_obstacle(build, call), call.norm, launches.transposed(call.terms)
-    if obstacle is None and norm.present:
-        launches.add_gradient(build, call, gradients)
-    elif obstacle is None:
-        launches.add_sum(build, inputs, weights, None, call.residual, gradients.x)
+    if not call.terms:
+        _add_norm_gradient(build, call, call.upstream, gradients)
+        return _route(call.norm, "no GEMM comes before it")
+    product = backward_product(build, call.terms, gradients.low_rank)
+    if (obstacle := _gradient_obstacle(build, call, product, gradients)) is not None:
+        total = build.scratch_like(call.x) if call.norm.present else gradients.x
+        add_by_cublas(build, product, total, call.upstream if call.norm.present else call.residual)
+        add_bias_gradients_by_pytorch(build, call.terms, gradients.biases)
+        if call.norm.present:
+            _add_norm_gradient(build, call, total, gradients)
+    elif call.norm.present:
+        launches.add_gradient(build, product, call, gradients)
     else:
-        total = call.upstream if norm.present else call.residual
-        destination = build.scratch_like(call.x) if norm.present and inputs else gradients.x
-        for upstream, weight in zip(inputs, weights, strict=True):
-            _add_linear(build, upstream, Layer(weight), destination, total)
-            total = destination
-        if norm.present:
-            rowwise.add_backward(
-                build,
-                rowwise_call.Call(_tokens(build, call.x), norm),
-                build.flattened(total).unsqueeze(1),
-                rowwise_call.Gradients(_tokens(build, gradients.x), gradients.norm_weight, gradients.norm_bias),
-                addend=_tokens(build, call.residual),
-                statistics=call.statistics if call.from_normalised else None,
-            )
-        if call.rebuilds_normalised:
-            _add_norm(build, call.x, norm, gradients.normalised)
-    return _route(norm, obstacle)
+        launches.add_sum(build, product, call.residual, gradients.x, gradients.biases)
+    return _route(call.norm, obstacle)

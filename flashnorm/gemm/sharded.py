@@ -18,33 +18,37 @@ from flashnorm.spec import Norm
 _COLUMNS = "columns"
 
 
-def _row_axes(x: Tensor, mesh: Any) -> list[Axis | None]:
+def row_axes(x: Tensor, mesh: Any) -> list[Axis | None]:
     return [None if axis == x.dim() - 1 else axis for axis in sharded_dimensions(x, mesh)]
 
 
+def are_replicated(layers: Sequence[Layer], mesh: Any) -> bool:
+    return all([split is None for layer in layers for split in sharded_dimensions(layer.weight, mesh)])
+
+
 def _normalise(x: Tensor, norm: Norm, mesh: Any) -> Tensor:
-    shards = Shards(mesh, _row_axes(x, mesh))
+    shards = Shards(mesh, row_axes(x, mesh))
     local = shards.local(x, own_dimensions(x))
     normalised = norm_rope(local.reshape(-1, 1, x.shape[-1]), shards.norm(norm)).view(local.shape)
     return shards.whole(normalised, own_dimensions(x), x.shape)
 
 
-def _linear(x: Tensor, layer: Layer, mesh: Any) -> Tensor:
+def linear(x: Tensor, layer: Layer, mesh: Any) -> Tensor:
     """x is placed as PyTorch's ColwiseParallel and RowwiseParallel place it."""
     splits = sharded_dimensions(layer.weight, mesh)
-    axes = [{None: own, 0: None, 1: x.dim() - 1}[split] for own, split in zip(_row_axes(x, mesh), splits, strict=True)]
+    axes = [{None: own, 0: None, 1: x.dim() - 1}[split] for own, split in zip(row_axes(x, mesh), splits, strict=True)]
     x = Shards(mesh, axes).arranged(x, own_dimensions(x))
     return F.linear(x, distributed(layer.weight, mesh), distributed(layer.bias, mesh))
 
 
-def _local_layer(shards: Shards, layer: Layer) -> Layer:
+def local_layer(shards: Shards, layer: Layer) -> Layer:
     return Layer(shards.local(layer.weight, {_COLUMNS: 0}), shards.local(layer.bias, {_COLUMNS: 0}))
 
 
 def norm_linear(
     local: Callable[..., Sequence[Tensor]], mesh: Any, x: Tensor, layers: Sequence[Layer], norm: Norm
 ) -> Sequence[Tensor]:
-    splits, rows = [sharded_dimensions(layer.weight, mesh) for layer in layers], _row_axes(x, mesh)
+    splits, rows = [sharded_dimensions(layer.weight, mesh) for layer in layers], row_axes(x, mesh)
     pairs = list(zip(rows, splits[0], strict=True))
     if any([other != splits[0] for other in splits]) or any(
         [split == 1 or (split == 0 and row is not None) for row, split in pairs]
@@ -52,10 +56,10 @@ def norm_linear(
         # One gather serves all the layers.
         kept = [row if all([own[i] is None for own in splits]) else None for i, row in enumerate(rows)]
         normalised = Shards(mesh, kept).arranged(_normalise(x, norm, mesh), own_dimensions(x))
-        return [_linear(normalised, layer, mesh) for layer in layers]
+        return [linear(normalised, layer, mesh) for layer in layers]
     shards = Shards(mesh, [row if split is None else _COLUMNS for row, split in pairs])
     outs = local(
-        shards.local(x, own_dimensions(x)), [_local_layer(shards, layer) for layer in layers], shards.norm(norm)
+        shards.local(x, own_dimensions(x)), [local_layer(shards, layer) for layer in layers], shards.norm(norm)
     )
     dimensions = {**own_dimensions(x), _COLUMNS: x.dim() - 1}
     return [
@@ -76,17 +80,17 @@ def linear_norm(
 ) -> tuple[Tensor, Tensor | None]:
     """With one layer or two, as `interface._linear_norm`."""
     dimensions = own_dimensions(x)
-    if all([split is None for layer in layers for split in sharded_dimensions(layer.weight, mesh)]):
-        shards = Shards(mesh, _row_axes(x, mesh))
-        arguments = [_local_layer(shards, layer) for layer in layers], shards.local(residual, dimensions)
+    if are_replicated(layers, mesh):
+        shards = Shards(mesh, row_axes(x, mesh))
+        arguments = [local_layer(shards, layer) for layer in layers], shards.local(residual, dimensions)
         out, h = local(shards.local(x, dimensions), *arguments, shards.norm(norm), late, return_prenorm)
         out = shards.whole(out, dimensions, with_width(x, layers[-1].weight.shape[0]))
         return out, None if h is None else shards.whole(h, dimensions, with_width(x, layers[0].weight.shape[0]))
-    h = _linear(x, layers[0], mesh)
+    h = linear(x, layers[0], mesh)
     # A residual that is sharded over tokens makes the collective a reduce-scatter, as in sequence parallelism.
-    shards = Shards(mesh, _row_axes(h if residual is None else residual, mesh))
+    shards = Shards(mesh, row_axes(h if residual is None else residual, mesh))
     h, residual = shards.arranged(h, dimensions), None if residual is None else shards.arranged(residual, dimensions)
     h = h if residual is None or late else h + residual
     out = _normalise(h, norm, mesh)
     out = out + residual if late and residual is not None else out
-    return _linear(out, layers[1], mesh) if len(layers) == 2 else out, h
+    return linear(out, layers[1], mesh) if len(layers) == 2 else out, h

@@ -12,6 +12,13 @@ from flashnorm.spec import require_type
 
 FUSED, ROWWISE, OWN_CODE, PYTORCH = "fused", "row-wise", "own code", "pytorch"
 REFERENCE, NOTHING = "reference", "nothing to fuse"
+_UNFUSED = {
+    "norm": (ROWWISE, "a row-wise pass beside cuBLAS"),
+    "activation": (ROWWISE, "the activation takes a pass beside cuBLAS"),
+    "residual": (PYTORCH, "cuBLAS adds the residual"),
+    "adapters": (PYTORCH, "cuBLAS adds the adapters"),
+    "softmax": (ROWWISE, "a row-wise pass over each chunk of logits"),
+}
 
 
 class _Fields(NamedTuple):
@@ -66,10 +73,10 @@ def _of_linears(plan: Plan | None, on_gpu: bool) -> _Outcome:
         return _Outcome(NOTHING, "plain linear layers, with no norm to fuse")
     if (outcome := _without_kernels(plan, on_gpu)) is not None:
         return outcome
-    if "residual" in plan.route.unfused:
-        return _Outcome(PYTORCH, "cuBLAS adds the residual", plan.route.unfused["residual"])
-    if "norm" in plan.route.unfused:
-        return _Outcome(ROWWISE, "a row-wise pass beside cuBLAS", plan.route.unfused["norm"])
+    if unfused := plan.route.unfused:
+        part = next(iter(unfused))
+        route, text = _UNFUSED[part] if plan.route.name == "cublas" else (ROWWISE, "a row-wise pass, then a fused GEMM")
+        return _Outcome(route, text, unfused[part])
     backward = plan.backward()
     late = backward is not None and backward.route.unfused
     return _Outcome(FUSED, "fused into the GEMM" + ("; its backward is a row-wise pass" if late else ""))
@@ -101,7 +108,7 @@ def _outcomes(handle: Any) -> Iterator[tuple[str, _Outcome]]:
         entry = (outcome, None) if isinstance(outcome, str) else (None, outcome)
         by_part.setdefault(site.part, []).append((site.obstacle or entry[0], entry[1]))
     attention = by_part.get(notes.ATTENTION, [(None, None)])[0][1]
-    for part in [part for part in (notes.WHOLE_LAYER, *notes.PARTS) if part in by_part]:
+    for part in [part for part in (notes.WHOLE_LAYER, *notes.PARTS, notes.LOSS) if part in by_part]:
         entries = by_part[part]
         if part == notes.QK:
             entries = [(next((reason for reason, _ in entries if reason), None), entries[0][1])]
@@ -115,6 +122,8 @@ def _outcomes(handle: Any) -> Iterator[tuple[str, _Outcome]]:
             elif part == notes.ATTENTION and plan is not None:
                 fused = _Outcome(FUSED, f"fused, in the {plan.route.name} kernels")
                 yield part, _without_kernels(plan, taken.on_gpu) or fused
+            elif part == notes.MLP_OUTPUT and plan is not None and plan.route.closing is not None:
+                yield part, _of_linears(Plan(plan.route.closing), taken.on_gpu)
             else:
                 yield part, _of_linears(plan, taken.on_gpu)
 
@@ -140,6 +149,8 @@ def explain(model: nn.Module, *args: Any, **kwargs: Any) -> Report:
     states = {
         layer.flashnorm_state: layer.flashnorm_state.last for _, layer in layers if hasattr(layer, "flashnorm_state")
     }
+    losses = [(name or "model", x.flashnorm_loss) for name, x in model.named_modules() if "flashnorm_loss" in vars(x)]
+    states |= {state: state.last for _, state in losses}
     if not args and not kwargs and not any(states.values()):
         raise ValueError("explain needs the model's inputs too, as in explain(model, **batch), until it has run")
     try:
@@ -148,7 +159,12 @@ def explain(model: nn.Module, *args: Any, **kwargs: Any) -> Report:
                 state.last = None
             with torch.no_grad(), torch.compiler.set_stance("force_eager"):
                 model(*args, **kwargs)
-        return Report(finding for name, layer in layers for finding in _findings(name, layer))
+        findings = [finding for name, layer in layers for finding in _findings(name, layer)]
+        for name, state in losses:
+            findings += (
+                [_finding(name, part, *outcome) for part, outcome in _outcomes(state.last)] if state.last else []
+            )
+        return Report(findings)
     finally:
         for state, last in states.items():
             state.last = last

@@ -71,6 +71,33 @@ def new_layer(base: type) -> nn.Module:
     return layer
 
 
+@functools.cache
+def _class_with_loss(base: type, head: str) -> Any:
+    from flashnorm.integrations.transformers.model_with_loss import patched_class  # noqa: PLC0415
+
+    return patched_class(base, head, new_model_with_loss)
+
+
+def _fuse_loss(model: nn.Module, base: type, head: str) -> nn.Module:
+    from flashnorm.integrations.transformers.model_with_loss import LossState  # noqa: PLC0415
+
+    model.__dict__["flashnorm_loss"], model.__class__ = LossState(), _class_with_loss(base, head)
+    return model
+
+
+def new_model_with_loss(base: type, head: str) -> nn.Module:
+    """An empty model whose loss is fused, which a copy or a pickle then fills."""
+    return _fuse_loss(object.__new__(base), base, head)
+
+
+def _models_with_heads(model: nn.Module) -> list[tuple[nn.Module, str]]:
+    from flashnorm.integrations.transformers.model_with_loss import head_name  # noqa: PLC0415
+
+    if not (found := [(module, name) for module in model.modules() if (name := head_name(module)) is not None]):
+        raise ValueError(f"loss=True needs a language model of transformers with its head, got {type(model).__name__}")
+    return found
+
+
 def before_layers(owner: nn.Module, args: object) -> None:
     if not torch.compiler.is_compiling():
         _eager_hooks()[0](owner)
@@ -99,7 +126,11 @@ def pass_sequences(model: Any, args: object, kwargs: object) -> None:
 
 
 def patch(
-    model: _Model, *, padding_at_ends: bool = False, layers: Mapping[type[nn.Module], Collection[str]] | None = None
+    model: _Model,
+    *,
+    padding_at_ends: bool = False,
+    layers: Mapping[type[nn.Module], Collection[str]] | None = None,
+    loss: bool = False,
 ) -> _Model:
     """Fuses the norms of a transformers model, in place, and returns it. Its parameters stay as they are.
 
@@ -108,14 +139,20 @@ def patch(
 
     `layers` adds classes of your own, each with the paths of the norms that you expect to be fused. If its forward says
     otherwise, this raises ValueError and changes nothing.
+
+    With `loss`, a language model's training call with labels fuses the head into the loss, and returns no logits.
     """
     from flashnorm.integrations.transformers.layer import adopt, new_options  # noqa: PLC0415
     from flashnorm.integrations.transformers.own_layers import check_descriptions  # noqa: PLC0415
 
     require_type("model", model, nn.Module, "a torch.nn.Module")
     require_type("padding_at_ends", padding_at_ends, bool, "a bool")
+    require_type("loss", loss, bool, "a bool")
     own = check_descriptions(model, {} if layers is None else layers)
     found = known_layers(model, own)
+    for module, head in _models_with_heads(model) if loss else ():
+        if "flashnorm_loss" not in module.__dict__:
+            _fuse_loss(module, type(module), head)
     promised = any(getattr(layer, "flashnorm_options", {}).get("padding_at_ends") for _, layer in found)
     options = new_options(padding_at_ends or promised, len(found))
     for name, layer in found:

@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.nn import Parameter, ParameterList
 
 from flashnorm.gemm.interface import linear_norm, linear_norm_linear, norm_linear
+from flashnorm.mlp.interface import check_activation, norm_mlp
 from flashnorm.nn.norms import NormParameters, as_template
 from flashnorm.runtime.checks import check_has_no_heads
 from flashnorm.spec import Norm, as_bool, require_integer
@@ -33,7 +34,7 @@ def _norm(norm: Norm | str, width: int, affine: bool, bias: bool, factory: dict[
 
 
 class _WithLayers(torch.nn.Module):
-    norm: NormParameters
+    norm: Any  # NormParameters, or in an MLP perhaps None
 
     def _layers(self) -> Iterator[tuple[Tensor, Tensor | None]]:
         raise NotImplementedError
@@ -47,7 +48,8 @@ class _WithLayers(torch.nn.Module):
 
     def reset_parameters(self) -> None:
         self._reset_layers()
-        self.norm.reset_parameters()
+        if self.norm is not None:
+            self.norm.reset_parameters()
 
     def extra_repr(self) -> str:
         return ", ".join(f"{w.shape[1]} -> {w.shape[0]}{'' if b is None else ' + bias'}" for w, b in self._layers())
@@ -163,3 +165,60 @@ class LinearNormLinear(_WithLayers):
     ) -> Tensor | tuple[Tensor, Tensor]:
         layers = self.weight1, self.weight2, self.bias1, self.bias2
         return linear_norm_linear(x, *layers, norm=self.norm(), residual=residual, return_prenorm=return_prenorm)
+
+
+class NormMLP(_WithLayers):
+    """`norm_mlp`. Its result is as wide as its input, unless `out_features` says otherwise. `norm` may be None."""
+
+    def __init__(
+        self,
+        in_features: int,
+        hidden_features: int,
+        out_features: int | None = None,
+        bias: bool = True,
+        *,
+        norm: Norm | str | None,
+        activation: str,
+        gated: bool = False,
+        elementwise_affine: bool = True,
+        norm_bias: bool = True,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        out_features = in_features if out_features is None else out_features
+        require_integer("in_features", in_features, 1)
+        require_integer("hidden_features", hidden_features, 1)
+        require_integer("out_features", out_features, 1)
+        check_activation(activation)
+        self.in_features, self.hidden_features, self.out_features = in_features, hidden_features, out_features
+        self.activation, self.gated, factory = activation, as_bool("gated", gated), {"device": device, "dtype": dtype}
+        gate: tuple[Any, Any] = _layer(in_features, hidden_features, bias, factory) if self.gated else (None, None)
+        self.gate_weight, self.gate_bias = gate
+        self.up_weight, self.up_bias = _layer(in_features, hidden_features, bias, factory)
+        self.down_weight, self.down_bias = _layer(hidden_features, out_features, bias, factory)
+        self.norm = None if norm is None else _norm(norm, in_features, elementwise_affine, norm_bias, factory)
+        self._reset_layers()
+
+    def _layers(self) -> Iterator[tuple[Tensor, Tensor | None]]:
+        if self.gate_weight is not None:
+            yield self.gate_weight, self.gate_bias
+        yield self.up_weight, self.up_bias
+        yield self.down_weight, self.down_bias
+
+    def extra_repr(self) -> str:
+        return f"{super().extra_repr()}, activation={self.activation!r}"
+
+    def forward(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
+        return norm_mlp(
+            x,
+            self.up_weight,
+            self.down_weight,
+            norm=None if self.norm is None else self.norm(),
+            activation=self.activation,
+            gate_weight=self.gate_weight,
+            up_bias=self.up_bias,
+            gate_bias=self.gate_bias,
+            down_bias=self.down_bias,
+            residual=residual,
+        )

@@ -63,7 +63,9 @@ def partials_of(build: Builder, call: Call, settings: Settings) -> View:
     return build.scratch((len(call.norm.parameters), settings.token_stride, *call.x.shape[-2:]), torch.float32)
 
 
-def add_forward(build: Builder, call: Call, out: View, statistics: View | None = None) -> View:
+def add_forward(
+    build: Builder, call: Call, out: View, statistics: View | None = None, standardised: View | None = None
+) -> View:
     """Returns `out`."""
     if out.numel() > 0:
         build.launch(
@@ -72,6 +74,7 @@ def add_forward(build: Builder, call: Call, out: View, statistics: View | None =
             x=build.rows(call.x),
             residual=build.rows(call.residual),
             out=build.rows(out),
+            standardised=build.rows(standardised),
             settings=settings_of(build, call, _FORWARD_THREADS, statistics),
         )
     return out
@@ -85,7 +88,7 @@ def add_backward(
     addend: View | None = None,
     statistics: View | None = None,
 ) -> None:
-    """`upstream` may be fp32. `addend` is another gradient of x. With `statistics`, x is the norm's result."""
+    """`upstream` may be fp32. `addend` is another gradient of x. With `statistics`, x is standardised."""
     if call.x.numel() == 0:
         build.zero(gradients)
         return

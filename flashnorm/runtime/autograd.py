@@ -29,6 +29,7 @@ class Derivative(NamedTuple):
     operator: Any  # that does the backward's work
     expected_call: Callable[[Any, Any], Any]  # of that operator, from the call and its results; or None
     constant_results: Collection[str] = ()
+    private_results: Collection[str] = ()  # only the backward reads them, so only a second derivative reaches them
 
 
 class Keeping(NamedTuple):
@@ -40,6 +41,10 @@ class Keeping(NamedTuple):
     constant: list[int]
     scalars: list[Any]  # with None for each tensor
     inputs: list[str]  # the names of the autograd node's inputs
+
+
+def no_second_derivative(*_: object) -> None:
+    raise NotImplementedError('flashnorm\'s kernels have no second derivative; use backend("reference")')
 
 
 @functools.cache
@@ -65,6 +70,7 @@ class Autograd:
     def __init__(self, name: str, operator: Any, derivative: Derivative) -> None:
         self.operator, self.derivative, self.arguments = operator, derivative, operator.arguments
         self.positions = {name: i for i, name in enumerate([*self.arguments.names, *operator.results._fields])}
+        self.private = [operator.results._fields.index(name) for name in derivative.private_results]
         methods = {"forward": staticmethod(self._forward), "backward": staticmethod(self.backward)}
         function: Any = type(name, (torch.autograd.Function,), methods)
         # (plan, flat arguments, *tensors). This skips Function.apply's own Python, which serves only torch.func.
@@ -134,6 +140,8 @@ class Autograd:
         names = ctx.keeping.inputs
         if not any([x is not None for x in upstreams]):
             return (None,) * len(names)
+        if any([upstreams[i] is not None for i in self.private]):
+            no_second_derivative()
         wanted = set(itertools.compress(names, ctx.needs_input_grad))
         found = self.derivative.gradients(lambda: self._restore(ctx), self.operator.results._make(upstreams), wanted)
         return tuple([found.get(name) if name in wanted else None for name in names])

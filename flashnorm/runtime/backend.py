@@ -97,14 +97,16 @@ def under_transform() -> bool:
     return forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active()
 
 
-def choose_route(x: Tensor, obstacle: Callable[[], str | None]) -> Route:
-    """`obstacle` says why no kernel serves this half-precision GPU call, or returns None if one does."""
-    name, eligible = _backend.value, x.is_cuda and x.dtype in HALF_DTYPES
+def choose_route(x: Tensor, obstacle: Callable[[], str | None], dtype: torch.dtype | None = None) -> Route:
+    """`obstacle` says why no kernel serves this half-precision GPU call, or returns None if one does. `dtype` is that
+    of the products, if it is not x's."""
+    dtype = dtype or x.dtype
+    name, eligible = _backend.value, x.is_cuda and dtype in HALF_DTYPES
     route: Route = "reference"
     if name == "reference":
         reason = 'the backend is "reference"'
     elif not eligible:
-        reason = f"the kernels take bf16 or fp16 on a GPU, not {x.dtype} on {x.device.type}"
+        reason = f"the kernels take bf16 or fp16 on a GPU, not {dtype} on {x.device.type}"
     elif under_transform():
         reason = "the kernels do not run under torch.func or forward-mode derivatives"
     elif (found := obstacle()) is not None:
@@ -133,3 +135,8 @@ def cast_for_autocast(x: Tensor, dtype: torch.dtype | None) -> Tensor:
 
 def without_autocast(x: Tensor) -> contextlib.AbstractContextManager[Any]:
     return contextlib.nullcontext() if autocast_dtype(x) is None else torch.autocast(x.device.type, enabled=False)
+
+
+def product_dtype(x: Tensor) -> torch.dtype:
+    """What PyTorch would round `x` to for a matrix product."""
+    return x.dtype if x.dtype == torch.float64 else autocast_dtype(x) or x.dtype

@@ -14,7 +14,7 @@ from torch.compiler import is_compiling
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
 from flashnorm.runtime import gpu
-from flashnorm.runtime.autograd import Autograd, Derivative
+from flashnorm.runtime.autograd import Autograd, Derivative, no_second_derivative
 from flashnorm.runtime.plan import Plan, Route, latest, note
 from flashnorm.runtime.program import Builder
 from flashnorm.runtime.schema import Schema, traced_flatten
@@ -27,10 +27,6 @@ _LIBRARY = torch.library.Library("flashnorm", "FRAGMENT")
 _FLOP_FORMULAS: dict[object, Callable[..., int]] = {}
 _PLAIN_TYPES = frozenset(PLAIN_TYPES)
 _MOST_PLANS = 2048
-
-
-def _no_second_derivative(*_: object) -> None:
-    raise NotImplementedError('flashnorm\'s kernels have no second derivative; use backend("reference")')
 
 
 def wants_gradient(tensors: Sequence[Tensor | None]) -> bool:
@@ -141,7 +137,7 @@ class Operator:
         self.autograd = None if derivative is None else Autograd(name, self, derivative)
         torch.library.register_autograd(
             self.registered,
-            _no_second_derivative if self.autograd is None else self.autograd.backward,
+            no_second_derivative if self.autograd is None else self.autograd.backward,
             setup_context=None if self.autograd is None else self.autograd.setup_context,
             lib=_LIBRARY,
         )

@@ -13,6 +13,7 @@ class Route(NamedTuple):
 
     name: str  # "resident", "streaming", "gemm", "cublas" or "row-wise"; with no operator, "composed" or "reference"
     unfused: Mapping[str, str] = {}  # the norms and sums that take a pass of their own, and why
+    closing: "Route | None" = None  # of an MLP's last layer
 
 
 class Plan(NamedTuple):

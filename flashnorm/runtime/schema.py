@@ -14,6 +14,8 @@ from flashnorm.spec import Norm, Rope
 Operand = Annotated[Any, "Tensor"]
 MaybeOperand = Annotated[Any, "Tensor?"]
 Length = Annotated[int, "SymInt"]
+Dtype = Annotated[Any, "ScalarType"]
+MaybeDtype = Annotated[Any, "ScalarType?"]
 
 _PRESENT, _CENTRED, _ACROSS_HEADS = 1, 2, 4
 

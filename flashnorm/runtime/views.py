@@ -74,6 +74,10 @@ class View:
     def T(self) -> "View":
         return self.permute(1, 0)
 
+    def narrow(self, axis: int, start: int, length: int) -> "View":
+        shape = (*self.shape[:axis], length, *self.shape[axis + 1 :])
+        return self.as_strided(shape, self.strides, start * self.strides[axis])
+
     def unbind(self) -> list["View"]:
         return [self.as_strided(self.shape[1:], self.strides[1:], i * self.strides[0]) for i in range(self.shape[0])]
 

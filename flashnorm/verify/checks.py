@@ -11,6 +11,7 @@ from flashnorm.attention.kernels.streaming.config import LARGEST_HEAD
 from flashnorm.gemm import heuristics
 from flashnorm.runtime import trust
 from flashnorm.spec import AttentionOptions, Packing
+from flashnorm.verify.block_problems import LayerProblem, LossProblem, MlpProblem
 from flashnorm.verify.linear_problems import BranchesProblem, LinearProblem
 from flashnorm.verify.problems import (
     NormRopeProblem,
@@ -99,7 +100,23 @@ LINEAR_CHECKS = {
     "branches": BranchesProblem("linear_norm_linear", _ROWS, 768, (768, 1536), _LAYER, bias=True),
     "linear-norm-few-rows": LinearProblem("linear_norm", _FEW_ROWS, 256, (4096,), _WEIGHTED_RMS),
 }
-ALL_CHECKS: dict[str, Runnable] = {**CHECKS, **LINEAR_CHECKS}
+BLOCK_CHECKS: dict[str, Runnable] = {
+    "swiglu": MlpProblem(_ROWS, 512, 1536, _WEIGHTED_RMS),
+    "gelu-fp16": MlpProblem(_ROWS, 768, 1000, _LAYER, torch.float16, bias=True, activation="gelu", gated=False),
+    "geglu-autocast": MlpProblem(_ROWS, 512, 1024, _WEIGHTED_RMS, autocast=True, activation="gelu_tanh"),
+    "mlp-few-rows": MlpProblem(_FEW_ROWS, 256, 4096, _WEIGHTED_RMS),
+    "lora-autocast": LayerProblem(_ROWS, 768, 1024, _WEIGHTED_RMS, autocast=True, rank=16, out_norm=_WEIGHTED_RMS),
+    "loss": LossProblem(9000, 512, 32000, _WEIGHTED_RMS),
+    "loss-softcap": LossProblem(5000, 256, 50257, _LAYER, bias=True, options={"softcap": 5.0, "reduction": "none"}),
+    "loss-few-rows": LossProblem(_FEW_ROWS, 256, 50257, None, torch.float16, options={"label_smoothing": 0.1}),
+}
+ALL_CHECKS: dict[str, Runnable] = {**CHECKS, **LINEAR_CHECKS, **BLOCK_CHECKS}
+_FAMILIES: dict[type, str] = {
+    BranchesProblem: "branches",
+    LayerProblem: "branches",
+    MlpProblem: "norm_mlp",
+    LossProblem: "cross_entropy",
+}
 
 
 def _is_attention(problem: Runnable) -> TypeGuard[Problem]:
@@ -118,9 +135,11 @@ def gate_of(problem: Runnable) -> Gate:
     """On a Blackwell."""
     if _is_attention(problem):
         return gating.gate_of(_call_of(problem))
-    if not isinstance(problem, LinearProblem) or problem.rows == _FEW_ROWS:
+    if not isinstance(problem, (LinearProblem, MlpProblem, LossProblem)) or problem.rows == _FEW_ROWS:
         return Gate(trust.ROWWISE, "any")
-    kernels = "branches" if isinstance(problem, BranchesProblem) else problem.function
+    if not isinstance(problem, LinearProblem):
+        return Gate(_FAMILIES[type(problem)], heuristics.size_class(problem.inner, problem.width))
+    kernels = _FAMILIES.get(type(problem), problem.function)
     return Gate(kernels, heuristics.size_class(max(problem.widths), problem.depth))
 
 

@@ -109,6 +109,20 @@ def _result_alone(x: Tensor, before: Tensor | None, norm: Norm | None, after: Te
     return _finished(x, before, norm, after)[0]
 
 
+class _InPlaceOfPass(torch.autograd.Function):
+    """For a bare peer. It moves no memory, but keeps every product in the backward."""
+
+    @staticmethod
+    def forward(ctx: Any, loss_shape: tuple[int, ...] | None, *products: Tensor) -> Tensor:
+        ctx.count, ctx.logits = len(products), None if loss_shape is None else products[0].detach()
+        first = products[0]
+        return first.view_as(first) if loss_shape is None else first.new_zeros(loss_shape, dtype=torch.float32)
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        return None, *[upstream if ctx.logits is None else ctx.logits] * ctx.count
+
+
 @functools.cache
 def _compiled(function: Callable[..., Any]) -> Callable[..., Any]:
     limits = torch._dynamo.config.patch(recompile_limit=_MOST_GRAPHS, accumulated_recompile_limit=_MOST_GRAPHS)
@@ -120,7 +134,7 @@ def _passes(function: Callable[..., Any], like: Tensor) -> Callable[..., Any]:
 
 
 class Peer:
-    """It has the reference's functions. If it is `bare`, they leave out all norms, rotations and residuals."""
+    """It has the reference's functions. If it is `bare`, they leave out all but the products and attention."""
 
     def __init__(self, core: reference.Core, bare: bool) -> None:
         self.core, self.bare = core, bare
@@ -169,6 +183,19 @@ class Peer:
             return (h, h) if return_prenorm else h
         before, after = (None, residual) if residual_after_norm else (residual, None)
         return _passes(_finished if return_prenorm else _result_alone, x)(h, before, norm, after)
+
+    def norm_mlp(self, x: Tensor, up_weight: Tensor, down_weight: Tensor, **given: Any) -> Any:
+        if not self.bare:
+            return _passes(reference.norm_mlp, x)(x, up_weight, down_weight, **given)
+        layers = (up_weight, given["up_bias"]), (given.get("gate_weight"), given.get("gate_bias"))
+        products = [F.linear(x, weight, bias) for weight, bias in layers if weight is not None]
+        return F.linear(_InPlaceOfPass.apply(None, *products), down_weight, given["down_bias"])  # type: ignore[no-untyped-call]
+
+    def norm_linear_cross_entropy(self, x: Tensor, weight: Tensor, target: Tensor, **given: Any) -> Any:
+        if not self.bare:
+            return _passes(reference.norm_linear_cross_entropy, x)(x, weight, target, **given)
+        shape = tuple(target.shape) if given["reduction"] == "none" else ()
+        return _InPlaceOfPass.apply(shape, F.linear(x, weight, given["bias"]))  # type: ignore[no-untyped-call]
 
 
 class Contenders:

@@ -9,11 +9,14 @@ import torch
 
 import flashnorm
 from flashnorm.attention.checks import ACTIVATIONS
+from flashnorm.loss.interface import REDUCTIONS
 from flashnorm.spec import NORM_KINDS
+from flashnorm.verify.block_problems import LossProblem, MlpProblem
 from flashnorm.verify.linear_problems import LinearProblem
 from flashnorm.verify.problems import NormRopeProblem, Problem, RandomNorm, RandomRope
 
 _LINEAR_FUNCTIONS = ("norm_linear", "linear_norm", "linear_norm_linear")
+_MLP, _LOSS = "norm_mlp", "norm_linear_cross_entropy"
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 _PLACES = ("q", "k", "v", "out")
 
@@ -32,7 +35,8 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     size: dict[str, Any] = {"type": _at_least(1), "metavar": "N"}
     count: dict[str, Any] = {"type": _at_least(0), "metavar": "N"}
     switch: dict[str, Any] = {"action": "store_true"}
-    parser.add_argument("--function", choices=["attention", "norm_rope", *_LINEAR_FUNCTIONS], help="default: attention")
+    functions = ["attention", "norm_rope", *_LINEAR_FUNCTIONS, _MLP, _LOSS]
+    parser.add_argument("--function", choices=functions, help="default: attention")
     parser.add_argument("--dtype", choices=_DTYPES, help="default: bf16")
     parser.add_argument("--seed", **count)
 
@@ -61,7 +65,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("norms").add_argument
     for place in _PLACES:
         add(f"--{place}-norm", choices=NORM_KINDS)
-    add("--norm", choices=NORM_KINDS, help="of a linear function; default: rms")
+    add("--norm", choices=[*NORM_KINDS, "none"], help="of a linear function, an MLP or a loss; default: rms")
     add("--across-heads", choices=_PLACES, nargs="+", help="the norms that span all heads")
     add("--no-weight", **switch)
     add("--norm-bias", **switch)
@@ -82,6 +86,15 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add("--out-features", **size, nargs="+", help="one for each weight; default: 1024")
     for name in ("bias", "residual", "residual-after-norm", "return-prenorm"):
         add(f"--{name}", **switch)
+
+    add = parser.add_argument_group("the MLP and the loss, which take --activation and --softcap too").add_argument
+    add("--hidden-features", **size, help="default: 3072")
+    add("--gated", **switch)
+    add("--vocabulary", **size, help="default: 32000")
+    add("--reduction", choices=REDUCTIONS)
+    add("--label-smoothing", type=float, metavar="X")
+    add("--ignore-index", type=int, metavar="N", help="of every seventh target")
+    add("--autocast", **switch, help="with an fp32 input and fp32 parameters")
 
 
 class _Flags:
@@ -153,11 +166,23 @@ def _linear(flag: _Flags, function: str, dtype: torch.dtype) -> LinearProblem:
     return LinearProblem(function, *sizes, norm, dtype, **{name: flag(name) for name in names})
 
 
+def _block(flag: _Flags, function: str, dtype: torch.dtype) -> MlpProblem | LossProblem:
+    sizes, kind = (flag("rows", 16384), flag("in_features", 1024)), flag("norm", "rms")
+    shared = {"norm": None if kind == "none" else flag.norm(kind), "bias": flag("bias"), "autocast": flag("autocast")}
+    if function == _MLP:
+        shared |= {"activation": flag("activation", "silu"), "gated": flag("gated")}
+        shared["residual"] = "x" if flag("residual") else None
+        return MlpProblem(*sizes, flag("hidden_features", 3072), dtype=dtype, **shared)
+    names = [name for name in ("softcap", "reduction", "label_smoothing", "ignore_index") if name in flag.given]
+    return LossProblem(*sizes, flag("vocabulary", 32000), dtype=dtype, options={x: flag(x) for x in names}, **shared)
+
+
 def run_with_flags(tool: Callable[..., Any], given: dict[str, Any]) -> Any:
     """`tool` is `check` or `compare`."""
     flag = _Flags(given)
     function, dtype, seed = flag("function", "attention"), _DTYPES[flag("dtype", "bf16")], flag("seed", 0)
-    problem = _linear(flag, function, dtype) if function in _LINEAR_FUNCTIONS else _attention(flag, function, dtype)
+    make = _linear if function in _LINEAR_FUNCTIONS else _block if function in (_MLP, _LOSS) else _attention
+    problem = make(flag, function, dtype)
     if flag.unread:
         unread = ", ".join(f"--{name.replace('_', '-')}" for name in flag.unread)
         raise ValueError(f"{unread} would have no effect on {function} with these flags")

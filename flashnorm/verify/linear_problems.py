@@ -14,8 +14,52 @@ from flashnorm.spec import Norm
 from flashnorm.verify.problems import RandomNorm, Tensors, is_differentiable
 
 
+class Sampler:
+    def __init__(self, device: str, seed: int, dtype: torch.dtype) -> None:
+        self.device, self.dtype = device, dtype
+        self.generator = torch.Generator("cpu" if device == "meta" else device).manual_seed(seed)
+
+    def normal(self, shape: tuple[int, ...], mean: float, deviation: float, dtype: torch.dtype | None = None) -> Tensor:
+        empty = torch.empty(shape, device=self.device, dtype=dtype or self.dtype)
+        return empty.normal_(mean, deviation, generator=self.generator)
+
+    def layer(self, name: str, width: int, depth: int, bias: bool, transposed: bool = False) -> Tensors:
+        """`name` has {} for "weight" or "bias"."""
+        weight = self.normal((width, depth), 0.0, max(depth, 1) ** -0.5)
+        tensors = {name.format("weight"): weight.T.contiguous().T if transposed else weight}
+        return tensors | ({name.format("bias"): self.normal((width,), 0.3, 0.5)} if bias else {})
+
+    def norm(self, norm: RandomNorm | None, width: int, name: str = "norm") -> Tensors:
+        tensors, dtype = {}, torch.float32 if norm and norm.fp32 else None
+        if norm and norm.weight:
+            tensors[f"{name}_weight"] = self.normal((width,), 1 - norm.weight_offset, 0.3, dtype)
+        if norm and norm.bias:
+            tensors[f"{name}_bias"] = self.normal((width,), 0.0, 0.3, dtype)
+        return tensors
+
+
+def norm_from(norm: RandomNorm | None, tensors: Tensors, name: str = "norm") -> Any:
+    """A Norm, or None."""
+    parameters = tensors.get(f"{name}_weight"), tensors.get(f"{name}_bias")
+    return None if norm is None else Norm(norm.kind, *parameters, norm.eps, norm.weight_offset)
+
+
+class CallProblem:
+    def call(self, library: Any, tensors: Tensors) -> tuple[Tensor, ...]:
+        raise NotImplementedError
+
+    def run(self, library: Any, tensors: Tensors) -> Tensors:
+        """The results and every gradient."""
+        leaves = {name: x.detach().requires_grad_() for name, x in tensors.items() if is_differentiable(name)}
+        results = {f"out{index}": out for index, out in enumerate(self.call(library, tensors | leaves))}
+        upstreams = [tensors[f"{name}_upstream"] for name in results]
+        gradients = torch.autograd.grad(list(results.values()), list(leaves.values()), upstreams)
+        detached = {name: out.detach() for name, out in results.items()}
+        return detached | {f"d{name}": gradient for name, gradient in zip(leaves, gradients, strict=True)}
+
+
 @dataclasses.dataclass(frozen=True)
-class LinearProblem:
+class LinearProblem(CallProblem):
     function: str  # "norm_linear", "linear_norm" or "linear_norm_linear"
     rows: int
     depth: int  # x's width
@@ -34,34 +78,21 @@ class LinearProblem:
 
     def tensors(self, device: str, seed: int = 0) -> Tensors:
         """The inputs, and an upstream gradient for each result."""
-        generator = torch.Generator("cpu" if device == "meta" else device).manual_seed(seed)
-
-        def normal(shape: tuple[int, ...], mean: float, deviation: float, dtype: torch.dtype = self.dtype) -> Tensor:
-            return torch.empty(shape, device=device, dtype=dtype).normal_(mean, deviation, generator=generator)
-
-        chained = self.function == "linear_norm_linear"
-        tensors = {"x": normal((self.rows, self.depth), 0.25, 1.5)}
+        sampler, chained = Sampler(device, seed, self.dtype), self.function == "linear_norm_linear"
+        normal, tensors = sampler.normal, {"x": sampler.normal((self.rows, self.depth), 0.25, 1.5)}
         for index, width in enumerate(self.widths):
             depth = self.widths[0] if chained and index else self.depth
-            weight = normal((width, depth), 0.0, max(depth, 1) ** -0.5)
-            tensors[f"weight{index}"] = weight.T.contiguous().T if self.transposed else weight
-            if self.bias:
-                tensors[f"bias{index}"] = normal((width,), 0.3, 0.5)
+            tensors |= sampler.layer(f"{{}}{index}", width, depth, self.bias, self.transposed)
         if self.residual:
             tensors["residual"] = normal((self.rows, self.widths[0]), -0.2, 1.0)
-        dtype = torch.float32 if self.norm.fp32 else self.dtype
-        if self.norm.weight:
-            tensors["norm_weight"] = normal((self.norm_width,), 1 - self.norm.weight_offset, 0.3, dtype)
-        if self.norm.bias:
-            tensors["norm_bias"] = normal((self.norm_width,), 0.0, 0.3, dtype)
+        tensors |= sampler.norm(self.norm, self.norm_width)
         for index, width in enumerate((*self.widths[chained:], *[self.widths[0]] * self.return_prenorm)):
             tensors[f"out{index}_upstream"] = normal((self.rows, width), 0.0, 1.0)
         return tensors
 
     def call(self, library: Any, tensors: Tensors) -> tuple[Tensor, ...]:
         """`library` is flashnorm or its reference."""
-        kind, eps, offset = self.norm.kind, self.norm.eps, self.norm.weight_offset
-        norm = Norm(kind, tensors.get("norm_weight"), tensors.get("norm_bias"), eps, offset)
+        norm = norm_from(self.norm, tensors)
         weights, biases = ([tensors.get(f"{name}{i}") for i in range(len(self.widths))] for name in ("weight", "bias"))
         options = {"norm": norm, "residual": tensors.get("residual"), "return_prenorm": self.return_prenorm}
         if self.function == "norm_linear":
@@ -72,15 +103,6 @@ class LinearProblem:
         else:
             results = library.linear_norm_linear(tensors["x"], *weights, *biases, **options)
         return results if isinstance(results, tuple) else (results,)
-
-    def run(self, library: Any, tensors: Tensors) -> Tensors:
-        """The results and every gradient."""
-        leaves = {name: x.detach().requires_grad_() for name, x in tensors.items() if is_differentiable(name)}
-        results = {f"out{index}": out for index, out in enumerate(self.call(library, tensors | leaves))}
-        upstreams = [tensors[f"{name}_upstream"] for name in results]
-        gradients = torch.autograd.grad(list(results.values()), list(leaves.values()), upstreams)
-        detached = {name: out.detach() for name, out in results.items()}
-        return detached | {f"d{name}": gradient for name, gradient in zip(leaves, gradients, strict=True)}
 
 
 class BranchesProblem(LinearProblem):

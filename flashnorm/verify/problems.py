@@ -43,7 +43,7 @@ class RandomRope(NamedTuple):
 
 
 def is_differentiable(name: str) -> bool:
-    return not name.endswith(("upstream", "_cos", "_sin", "_positions"))
+    return not name.endswith(("upstream", "_cos", "_sin", "_positions", "target"))
 
 
 @dataclasses.dataclass(frozen=True)

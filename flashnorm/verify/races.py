@@ -9,6 +9,7 @@ import flashnorm
 from flashnorm.gemm import heuristics
 from flashnorm.runtime import gpu, trust
 from flashnorm.verify import accuracy, timing
+from flashnorm.verify.block_problems import LossProblem, MlpProblem
 from flashnorm.verify.checks import gate_of, has_kernel
 from flashnorm.verify.linear_problems import BranchesProblem, LinearProblem
 from flashnorm.verify.problems import Problem, RandomNorm, Runnable, Tensors, everywhere, qk_norm
@@ -34,6 +35,8 @@ def _linear_races(rows: int, width: int, inner: int) -> list[Runnable]:
         LinearProblem("linear_norm", rows, inner, (width,), _LAYER, bias=True, residual=True),
         LinearProblem("linear_norm_linear", rows, inner, (width, inner), _LAYER),
         BranchesProblem("linear_norm_linear", rows, width, (width, inner), _LAYER, bias=True),
+        MlpProblem(rows, width, inner, _RMS, activation="gelu", gated=False),
+        LossProblem(rows, width, inner, None),
     ]
 
 

@@ -75,12 +75,12 @@ def cpu_microseconds(steps: dict[str, Step]) -> dict[str, float]:
     return {name: 1e6 * min(timeit.repeat(step, number=1, repeat=3)) for name, step in steps.items()}
 
 
-def kernel_microseconds(step: Step) -> float:
-    """The sum over one step's kernels, which is what the step would take with an ideal host."""
+def microseconds_by_kernel(step: Step) -> dict[str, float]:
+    """Their sum is what the step would take with an ideal host."""
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
         step()
         torch.cuda.synchronize()
-    return sum(event.self_device_time_total for event in profile.key_averages())
+    return {event.key: event.self_device_time_total for event in profile.key_averages()}
 
 
 def peak_bytes(step: Step) -> int:

@@ -50,7 +50,8 @@ def fused():
 def test_the_rule_holds_with_the_same_bits_in_any_order(problem):
     problem = replace(problem, rows=650)
     results, launched = run_emulated(problem, on_few_sms(problem, 0))
-    assert set(launched) - {"SumParameterGradients"} == KERNELS[problem.function]
+    sums_bias = {"Linear"} if problem.bias and problem.function != "norm_linear" else set()
+    assert set(launched) - {"SumParameterGradients"} == KERNELS[problem.function] | sums_bias
     assert_passed(accuracy.judge(problem, problem.tensors("cpu"), results))
     assert_identical(run_emulated(problem, on_few_sms(problem, 1))[0], results)
 
@@ -113,7 +114,7 @@ def test_views_as_inputs_and_a_result_changed_in_place():
 def test_every_kind_of_cluster(cluster, spans_row, monkeypatch):
     tiling = Tiling(64, cluster, spans_row, prefetches=False, paired=False)
     monkeypatch.setattr(plan, "post_norm_tiling", lambda *_: tiling)
-    monkeypatch.setattr(plan, "pre_norm_tiling", lambda *_: tiling._replace(spans_row=False))
+    monkeypatch.setattr(plan, "table_tiling", lambda *_: tiling._replace(spans_row=False))
     problem = LinearProblem("norm_linear", 1300, 64 * cluster if spans_row else 128, (448,), RMS)
     for seed in range(3):
         assert_passed(emulated_verdicts(problem, Settings(seed, sms=16)))
@@ -127,7 +128,7 @@ def test_every_width_of_a_pair(columns, transposed, monkeypatch):
     """With an odd number of tiles, so that one CTA of the last pair has no rows."""
     tiling = Tiling(columns, 2, spans_row=False, prefetches=False, paired=True)
     monkeypatch.setattr(plan, "post_norm_tiling", lambda *_: tiling)
-    monkeypatch.setattr(plan, "pre_norm_tiling", lambda *_: tiling)
+    monkeypatch.setattr(plan, "table_tiling", lambda *_: tiling)
     problem = LinearProblem("norm_linear", 600, 328, (456,), RMS if transposed else LAYER, transposed=transposed)
     for seed in range(3):
         assert_passed(emulated_verdicts(problem, Settings(seed, sms=8)))

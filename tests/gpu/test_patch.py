@@ -9,7 +9,20 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import flashnorm
 from tests.linear_problems import routed
-from tests.models import DECODERS, FAMILIES, assert_accurate, batch, each_decoder, each_family, own_code, pair, step
+from tests.models import (
+    DECODERS,
+    FAMILIES,
+    VOCABULARY,
+    assert_accurate,
+    batch,
+    build,
+    each_decoder,
+    each_family,
+    own_code,
+    pair,
+    step,
+    with_lora,
+)
 
 TOKENS = 300
 
@@ -66,9 +79,9 @@ def test_our_kernels_are_in_the_profile_and_no_norm_of_pytorchs(family):
     assert events.count("aten::rsqrt") + events.count("aten::native_layer_norm") == outside
     names = " ".join(events)
     attention = "resident" if family == "ViT" else "streaming"
-    for kernel in (f"{attention}_forward", f"{attention}_backward", "post_norm"):
+    for kernel in (f"{attention}_forward", f"{attention}_backward", "ActivationGradient"):
         assert kernel in names
-    assert ("pre_norm" in names) == (family not in ("BERT", "OLMo 2"))
+    assert ("PreNorm" in names) == (family not in ("BERT", "OLMo 2"))
 
 
 @each_family
@@ -154,3 +167,39 @@ def test_by_default_what_gains_nothing_keeps_its_code():
         for family, dtype, reason in (("Llama", torch.float32, "bf16 or fp16"), ("BERT", torch.bfloat16, "too small")):
             assert reason in own_code(on_gpu(family, dtype)[1], batch(family, device="cuda"))["whole layer"]
     assert "no norm" in own_code(on_gpu("BERT")[1], batch("BERT", "plain", TOKENS, "cuda"))["attention"]
+
+
+@each_decoder
+@pytest.mark.parametrize("setting", ["plain", "autocast", "lora", "compiled"])
+def test_the_rule_holds_with_the_loss(family, setting):
+    torch.compiler.reset()
+    dtype, stock = torch.float32 if setting == "autocast" else torch.bfloat16, build(family, 64, 70, layers=1).cuda()
+    stock = with_lora(stock.to(dtype)) if setting == "lora" else stock.to(dtype)
+    patched, inputs = flashnorm.patch(copy.deepcopy(stock), loss=True), batch(family, "plain", TOKENS, "cuda")
+    inputs |= {"labels": inputs["input_ids"], "num_items_in_batch": torch.tensor(7, device="cuda")}
+    check(
+        (stock, patched, copy.deepcopy(stock).double()),
+        inputs,
+        torch.compile(patched, fullgraph=True) if setting == "compiled" else None,
+        wrap=lambda model: torch.autocast("cuda", torch.bfloat16, enabled=setting == "autocast")(model.__call__),
+    )
+    assert [finding.route for finding in flashnorm.explain(patched) if finding.part == "loss"] == ["fused"]
+
+
+@pytest.mark.parametrize("family", ["Qwen3", "GPT-2"])
+def test_training_follows_the_stock_models_loss_curve(family):
+    """As the Trainer does it: fp32 weights under autocast. Each token follows from the one before, but for noise."""
+    stock, curves = build(family, 64, 70).cuda(), []
+    for model in (copy.deepcopy(stock), flashnorm.patch(stock, loss=True)):
+        optimiser, generator, curve = torch.optim.AdamW(model.parameters(), 3e-4), torch.Generator().manual_seed(0), []
+        for _ in range(300):
+            ids = (5 + torch.randint(3, (8, 128), generator=generator)).cumsum(1).remainder(VOCABULARY).cuda()
+            with torch.autocast("cuda", torch.bfloat16):
+                loss = model(ids, labels=ids, use_cache=False).loss
+            loss.backward()
+            optimiser.step()
+            optimiser.zero_grad()
+            curve.append(loss.detach())
+        curves.append(torch.stack(curve))
+    assert curves[0][-1] < 0.4 * curves[0][0]
+    torch.testing.assert_close(*curves, rtol=0.01, atol=0)

@@ -11,7 +11,7 @@ from tests.linear_problems import routed
 from tests.models import assert_accurate, batch, build, compile_blocks, step, with_lora
 
 TOKENS = 300
-GEMMS, ATTENTION = ("pre_norm", "post_norm"), ("_forward_flashnormattention", "_backward_flashnormattention")
+GEMMS, ATTENTION = ("PreNorm", "kernelsepilogues"), ("_forward_flashnormattention", "_backward_flashnormattention")
 # With every expert chosen, no rounding can change the routing.
 EXPERTS = {"num_experts_per_tok": 4, "experts_implementation": "eager"}
 STRUCTURES = {
@@ -94,7 +94,8 @@ def test_lora(family, compiled):
     stock = with_lora(build(family, head_dim=64, window=70, layers=1).bfloat16())
     stock.enable_input_require_grads()
     prepare = (lambda model: compile_blocks(model, backend="inductor", fullgraph=True)) if compiled else id
-    assert check(stock, batch(family, "both", TOKENS), GEMMS + ATTENTION, step, prepare) == set()
+    kernels = "launchersLinear", "ActivationGradient", *ATTENTION
+    assert check(stock, batch(family, "both", TOKENS), kernels, step, prepare) == set()
 
 
 @pytest.mark.parametrize("kind", ["plain", "right padding"])
@@ -117,7 +118,7 @@ def test_a_model_that_is_set_to_flash_attn(kind):
         (("swiglu",), GEMMS + ATTENTION, {"mlp input", "mlp output"}),
         (
             ("swiglu", "rms_norm"),
-            ("post_norm", *ATTENTION),
+            (GEMMS[1], *ATTENTION),
             {"attention input", "qk norm and rope", "mlp input", "mlp output"},
         ),
     ],

@@ -14,13 +14,14 @@ import flashnorm
 from flashnorm.runtime import program
 from flashnorm.verify.linear_problems import BranchesProblem
 from flashnorm.verify.problems import Problem, everywhere, qk_norm
+from tests.block_problems import BLOCK_FAMILIES, LAYERS, LOSSES, MLPS
 from tests.linear_problems import LINEAR_FAMILIES, RMS, routed
 from tests.problems import FAMILIES, OPTIONS, SPLIT_KEYS
 
 
 def on_cpu(product):
-    def run(*matrices, out=None):
-        result = product(*(x.cpu().float() for x in matrices)).to(matrices[0])
+    def run(*matrices, out=None, out_dtype=None):
+        result = product(*(x.cpu().float() for x in matrices)).to(matrices[0].device, out_dtype or matrices[0].dtype)
         return result if out is None else out.copy_(result)
 
     return run
@@ -40,6 +41,7 @@ CAUSAL, LONG = {"causal": True}, ((200, 1, 300), (300, 0, 280))
 PROBLEMS = (
     FAMILIES
     | LINEAR_FAMILIES
+    | BLOCK_FAMILIES
     | OPTIONS
     | {f"split-{name}": problem for name, problem in SPLIT_KEYS.items()}
     | {
@@ -81,6 +83,9 @@ GROUPS = {
     "head-sizes": ["72", "24-gdpa", "192-128", "40-104"],
     "linear": list(LINEAR_FAMILIES),
     "branches": ["branches"],
+    "mlps": list(MLPS),
+    "layers": list(LAYERS),
+    "losses": list(LOSSES),
 }
 
 

@@ -1,6 +1,6 @@
 """What the GEMM kernels are compiled for, and their run-time arguments."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -16,25 +16,32 @@ class Tiling(NamedTuple):
     columns: int
     cluster: int
     spans_row: bool  # the cluster has all tiles of a row, and shares A; otherwise it has one column's, and shares B
-    prefetches: bool  # the next tile's A into L2
+    prefetches: bool  # the next tile's operands into L2
     paired: bool  # on Blackwell, a cluster of two shares its MMAs, and each CTA holds half of B
 
 
 class Gemm(NamedTuple):
-    """`A @ B`, where there may be several of B, side by side or each with an A of its own."""
-
+    generation: str
     dtype: torch.dtype
     k_major: bool  # whether B's rows in memory run along the sum, as those of a forward's weight do
-    weights: int
     tiling: Tiling
+    gated: bool = False  # a tile's halves are the same columns of two weights
+
+    @property
+    def result_columns(self) -> int:
+        return self.tiling.columns // (1 + self.gated)
 
 
-class PreNormConfig(NamedTuple):
-    gemm: Gemm
+class LazyConfig(NamedTuple):
     centred: bool
-    scaled: bool  # whether the weights' rows were scaled into fp16's range
-    bias_dtypes: tuple[torch.dtype | None, ...]
     ragged_k: bool  # whether a centred row ends within a tile
+
+
+class Config(NamedTuple):
+    gemm: Gemm
+    lazy: LazyConfig | None = None
+    width: int = 0  # of the result, if there is an epilogue
+    options: Any = None  # the epilogue's own
 
 
 class FoldConfig(NamedTuple):
@@ -46,48 +53,19 @@ class FoldConfig(NamedTuple):
         return self.dtype == torch.float16 and self.norm.weight_dtype is not None
 
 
-class PostNormConfig(NamedTuple):
-    gemm: Gemm
-    width: int
+class NormOptions(NamedTuple):
     norm: NormConfig
-    bias: bool
-    residual: bool
-    residual_after_norm: bool
-
-
-class GradientConfig(NamedTuple):
-    gemm: Gemm
-    width: int
-    norm: NormConfig
-    from_normalised: bool  # the forward saved the norm's result, which has no weight or bias, in place of its input
-    residual: bool  # another gradient is added
-    residual_after_norm: bool  # it is a gradient of the norm's result, not of its input
-    writes_normalised: bool
-
-
-class SumConfig(NamedTuple):
-    """With no norm."""
-
-    gemm: Gemm
-    width: int
-    bias: bool
-    residual: bool
-
-
-EpilogueConfig = PostNormConfig | GradientConfig | SumConfig
+    residual_after_norm: bool  # in the backward, the other gradient is one of the norm's result, not of its input
+    from_standardised: bool = False  # the backward reads (x - mean) * rstd in place of x
 
 
 def column_tiles(width: int, tiling: Tiling) -> int:
     return -(-width // tiling.columns)
 
 
-def sharers(config: EpilogueConfig) -> int:
-    """How many CTAs swap a row's moments."""
-    return 1 if isinstance(config, SumConfig) else column_tiles(config.width, config.gemm.tiling)
-
-
-def exchanges_in_memory(config: EpilogueConfig) -> bool:
-    return sharers(config) > 1 and not config.gemm.tiling.spans_row
+def exchanges_in_memory(width: int, tiling: Tiling) -> bool:
+    """Whether the CTAs that hold a row swap its moments through L2."""
+    return column_tiles(width, tiling) > 1 and not tiling.spans_row
 
 
 class Grid(NamedTuple):
@@ -99,6 +77,49 @@ class Grid(NamedTuple):
     columns: Int
     band: Int
     queue: Array  # zeroed int32 [cluster, QUEUE_WORDS]: see `schedule.py`
+    wanted: Array | None = None  # int32. If it has an entry and that is 0, the kernel does nothing.
+
+
+class FoldLayer(NamedTuple):
+    weight: Array
+    bias: Array | None
+    folded: Array | None
+    terms: Array  # [3, N]: gets the inverse scales, the row sums and bias'
+
+
+class Terms(NamedTuple):
+    """For each column of a product. The first two come from `fold.py`."""
+
+    scales: Array | None = None
+    row_sums: Array | None = None
+    biases: Array | None = None
+
+
+class LayerTensors(NamedTuple):
+    """A sum of products, each of an input and a weight. A gated layer has two weights for each input, and two terms."""
+
+    inputs: list[Array]
+    weights: list[list[Array]]
+    terms: list[Terms]
+    out: Array | None  # if there is no epilogue
+
+
+class LazyTensors(NamedTuple):
+    x: Array
+    statistics: Array  # gets them, unless it has no rows
+    eps: Float
+
+
+class Conversion(NamedTuple):
+    """`destination = source * scale * factors`, in the destination's dtype."""
+
+    source: Array
+    destination: Array
+    scale: Float
+    factors: Array | None  # fp32 [rows, 1]
+
+
+# The epilogues' tensors
 
 
 class Settings(NamedTuple):
@@ -111,44 +132,48 @@ class Settings(NamedTuple):
     weight_offset: Float
 
 
-class FoldLayer(NamedTuple):
-    weight: Array
-    bias: Array | None
-    folded: Array | None
-    terms: Array  # [3, N]: gets the inverse scales, the row sums and bias'
-
-
-class Terms(NamedTuple):
-    """For each column of a GEMM after a norm: see `fold.py`."""
-
-    scales: Array | None
-    row_sums: Array | None
-    biases: Array | None
-
-
-class PreNormLayer(NamedTuple):
-    weight: Array
-    out: Array
-    terms: Terms
-
-
 class SumTensors(NamedTuple):
-    residual: Array | None
+    """Both may be fp32."""
+
+    residual: Array
     out: Array
 
 
 class PostNormTensors(NamedTuple):
-    residual: Array | None
+    settings: Settings
+    residual: Array | None  # it may be fp32 if it comes after the norm, and then so is `out`
     out: Array
     prenorm: Array  # the norm's input; it has no rows unless it is wanted
 
 
 class GradientTensors(NamedTuple):
-    x: Array  # the norm's input, or its result
-    residual: Array | None  # another gradient to add
-    dx: Array
+    settings: Settings
+    x: Array
+    residual: Array | None  # another gradient to add, of dx's dtype
+    dx: Array  # may be fp32
     normalised: Array | None
     partials: Array  # [parameter, partial, channel], of the parameters' gradients
 
 
-EpilogueTensors = SumTensors | PostNormTensors | GradientTensors
+class ActivationTensors(NamedTuple):
+    hidden: Array
+    kept: list[Array]  # for the backward: nothing, the activation's slope, or the gate's and up's products
+
+
+class ActivationGradientTensors(NamedTuple):
+    kept: list[Array]
+    gradients: list[Array]  # of the products
+    hidden: Array | None  # is rebuilt here, for a gated layer
+
+
+class ExponentialTensors(NamedTuple):
+    """See `epilogues/exponential.py`."""
+
+    target_logits: Array
+    targets: Array  # int32
+    peaks: Array  # from an earlier launch; or it has no rows
+    new_peaks: Array  # zeroed int32
+    overflowed: Array  # a zeroed int32
+    out: Array | None
+    partials: Array  # [column tile, row]
+    softcap: Float | None

@@ -10,13 +10,13 @@ from collections.abc import Callable, Sequence
 
 import cutlass
 from cuda.bindings.driver import CUstream
-from cutlass import Boolean, Float32, Int32, Int64, cute
+from cutlass import Boolean, Float32, Int32, cute
 
 from flashnorm.device import ptx
 from flashnorm.device.control import Invariant
 from flashnorm.device.fragments import across_lanes
 from flashnorm.device.tiles import lane_index
-from flashnorm.device.vectors import Vector
+from flashnorm.device.vectors import Vector, address_of
 from flashnorm.gemm.kernels.config import FoldConfig, FoldLayer
 
 WARPS = 4
@@ -78,13 +78,7 @@ class RowFold(Invariant):
         self.walk(lambda *vectors: self.fold(factor, *vectors))
         row_sum, bias = across_lanes([self.totals[_ROW_SUM], self.totals[_BIAS]], 32, operator.add)
         for index, term in enumerate((inverse, row_sum, bias if mBias is None else bias + Float32(mBias[self.row]))):
-            address = Int64((mTerms.iterator + mTerms.layout((index, self.row))).toint())
-            ptx.store("global", address, [term], lane_index() == 0)
-
-    @staticmethod
-    def address(matrix: cute.Tensor, row: Int32 | int, column: Int32) -> Int64:
-        offset = Int64(row) * matrix.stride[0] + Int64(column)
-        return Int64(matrix.iterator.toint()) + offset * (matrix.element_type.width // 8)
+            ptx.store("global", address_of(mTerms, index, self.row), [term], lane_index() == 0)
 
     @cute.jit
     def walk(self, action: cutlass.Constexpr[Callable[..., None]]) -> None:
@@ -93,7 +87,7 @@ class RowFold(Invariant):
 
     def visit(self, first: Int32, action: Callable[..., None]) -> None:
         def load(matrix: cute.Tensor, row: Int32 | int, column: Int32) -> Vector:
-            return Vector.load(self.address(matrix, row, column), matrix.element_type, 8, column < matrix.shape[1])
+            return Vector.load(address_of(matrix, row, column), matrix.element_type, 8, column < matrix.shape[1])
 
         loaded = []
         for column in (first + 256 * i for i in range(_IN_FLIGHT)):
@@ -116,7 +110,7 @@ class RowFold(Invariant):
             dtype, exists = self.mW.element_type, Boolean(column < self.mW.shape[1])
             values = [x * factor for x in values] if self.config.scaled else values
             words = [ptx.pack(values[i], values[i + 1], dtype) for i in range(0, 8, 2)]
-            ptx.store("global", self.address(self.mFolded, self.row, column), words, exists)
+            ptx.store("global", address_of(self.mFolded, self.row, column), words, exists)
             values = Vector(words, dtype, 8).values()
         if self.config.norm.centred:
             self.totals[_ROW_SUM] += sum(values[1:], values[0])

@@ -10,7 +10,7 @@ from cutlass import Boolean, Float32, Int32, Int64, cute
 
 from flashnorm.device import ptx
 from flashnorm.device.control import Invariant
-from flashnorm.device.fragments import Fragment, multiply, quad_total, scale_rows
+from flashnorm.device.fragments import Fragment, add, multiply, quad_total, scale_rows
 from flashnorm.device.norm import RowStatistics
 from flashnorm.device.tiles import Words
 from flashnorm.device.vectors import Vector
@@ -32,8 +32,10 @@ def sample_shift(row: Int64, width: Int32, exists: Boolean, dtype: ptx.DType) ->
 class LazyNorm(Invariant):
     """For a warp's 16 rows, in the MMA's layout. `shifts` are from `sample_shift`, and None for RMSNorm."""
 
-    def __init__(self, dtype: ptx.DType, width: Int32, shifts: list[Int32] | None, *, ragged: bool) -> None:
-        self.dtype, self.width, self.shifts, self.ragged = dtype, width, shifts, ragged
+    def __init__(
+        self, dtype: ptx.DType, width: Int32, shifts: list[Int32] | None, eps: Float32, *, ragged: bool
+    ) -> None:
+        self.dtype, self.width, self.shifts, self.eps, self.ragged = dtype, width, shifts, eps, ragged
         # For each word of a fragment, the sum of squares and the plain sum.
         self.sums = cute.make_rmem_tensor(4 if shifts is None else 8, Float32)
         self.sums.fill(0.0)
@@ -51,7 +53,7 @@ class LazyNorm(Invariant):
                     self.sums[4 + i] += x
         return words
 
-    def finish(self, eps: Float32) -> tuple[RowStatistics, RowStatistics]:
+    def finish(self) -> tuple[RowStatistics, RowStatistics]:
         """Of the rows, and of the shifted rows."""
         sums = [
             self.sums[first + row] + self.sums[first + row + 2]
@@ -61,23 +63,25 @@ class LazyNorm(Invariant):
         share = 1.0 / Float32(self.width)
         moments = [total * share for total in quad_total(sums)]
         if self.shifts is None:
-            statistics = RowStatistics(None, [ptx.rsqrt(square + eps) for square in moments])
+            statistics = RowStatistics(None, [ptx.rsqrt(square + self.eps) for square in moments])
             return statistics, statistics
         squares, means = moments[:2], moments[2:]
         variances = [ptx.maximum(ptx.fma(-mean, mean, x), 0.0) for mean, x in zip(means, squares, strict=True)]
-        rstd = [ptx.rsqrt(variance + eps) for variance in variances]
+        rstd = [ptx.rsqrt(variance + self.eps) for variance in variances]
         whole = [mean - ptx.unpack(shift, self.dtype)[0] for mean, shift in zip(means, self.shifts, strict=True)]
         return RowStatistics(whole, rstd), RowStatistics(means, rstd)
 
 
 def apply_lazily(
     product: Fragment,
-    shifted: RowStatistics,
+    shifted: RowStatistics | None,
     scales: list[Float32] | None,
     row_sums: list[Float32] | None,
     biases: list[Float32] | None,
 ) -> Fragment:
-    """The lists have a value for each of the fragment's columns."""
+    """The lists have a value for each of the fragment's columns. With no norm, there are only biases."""
+    if shifted is None:
+        return product if biases is None else add(product, [biases] * len(product))
     if shifted.mean is not None and row_sums is not None:
         rows = zip(product, shifted.mean, strict=True)
         product = [[ptx.fma(-mean, total, x) for x, total in zip(row, row_sums, strict=True)] for row, mean in rows]

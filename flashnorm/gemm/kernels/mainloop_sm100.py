@@ -4,44 +4,58 @@ In a pair, the first CTA's warp starts them for both. Each CTA's loads land on i
 may read the stage too. The second CTA's warp waits for what the first's does, and relays that.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import cutlass
 from cutlass import Int32, cute
 
+from flashnorm.device import ptx
 from flashnorm.device import tcgen05 as mma
 from flashnorm.device.barriers import Barriers, Relay
+from flashnorm.device.tiles import Tile
 from flashnorm.gemm.kernels.config import Gemm
 from flashnorm.gemm.kernels.pipeline import Pipeline
 
 
 class Mainloop(Pipeline):
-    def __init__(self, gemm: Gemm, smem: cutlass.memory.SmemAllocator, stages: int) -> None:
+    def __init__(self, gemm: Gemm, smem: cutlass.memory.SmemAllocator, stages: int, visitors: int) -> None:
         """A stage is free once every CTA of the cluster has committed it. In a pair, the two arrivals are the first
-        CTA's commit and that of the CTA's own warp."""
+        CTA's commit and that of the CTA's own warp. `visitors` is the number of other warps that read each stage."""
         super().__init__(gemm, smem, stages, gemm.tiling.cluster)
+        self.visited = Barriers(smem, stages, visitors) if visitors else None
         self.relay = Relay(smem, stages) if gemm.tiling.paired else None
         self.memory = mma.TensorMemory(smem, 1 + gemm.tiling.paired)
         self.results = self.memory.allocate(gemm.tiling.columns, 2)
         self.done, self.drained = mma.Handover(smem, 2, 1), mma.Handover(smem, 2, mma.STRIPS)
 
     def begin(self, others: list[Barriers]) -> None:
-        relay = [] if self.relay is None else [self.relay]
-        self.memory.begin([self.full, self.empty, self.done, self.drained, *relay, *others], self.cluster)
+        optional = [barriers for barriers in (self.relay, self.visited) if barriers is not None]
+        self.memory.begin([self.full, self.empty, self.done, self.drained, *optional, *others], self.cluster)
 
     def end(self) -> None:
         self.memory.end(self.cluster)
 
     @cute.jit
-    def multiply(
-        self,
-        number: Int32,
-        steps: Int32,
-        ready: cutlass.Constexpr[Barriers],
-        read: cutlass.Constexpr[Barriers | None] = None,
+    def visit(self, number: Int32, steps: Int32, action: cutlass.Constexpr[Callable[[Int32, Tile], None]]) -> None:
+        """For each visitor. `action` takes the step and its stage of A. Visitors cannot arrive on `empty` themselves: a
+        peer that is a lap ahead would take their place."""
+        assert self.visited is not None
+        for step in cutlass.range(steps, unroll=1):
+            use = number * steps + step
+            self.full.wait(use)
+            action(step, self.sA.nth(self.full.index(use)))
+            ptx.fence_for_async_proxy()
+            self.visited.arrive(use)
+
+    def multiply(self, number: Int32, steps: Int32, *, visitors_first: bool = False) -> None:
+        """They go first if they may change A."""
+        self._multiply(number, steps, *((self.visited, None) if visitors_first else (self.full, self.visited)))
+
+    @cute.jit
+    def _multiply(
+        self, number: Int32, steps: Int32, ready: cutlass.Constexpr[Any], read: cutlass.Constexpr[Any]
     ) -> None:
-        """`read` tells that other warps are through with a stage. They cannot arrive on `empty` themselves: a peer that
-        is a lap ahead would take their place."""
         self.drained.wait_for_previous(number)
         if cutlass.const_expr(self.relay is None):
             for step in cutlass.range(steps, unroll=1):

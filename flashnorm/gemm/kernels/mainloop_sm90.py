@@ -8,6 +8,7 @@ from cutlass import Boolean, Int32, cute
 from flashnorm.device import ptx, tiles
 from flashnorm.device import wgmma as mma
 from flashnorm.device.tiles import FRAGMENT_COLUMNS, Words
+from flashnorm.gemm.kernels.column_sums import ColumnSums
 from flashnorm.gemm.kernels.config import MMA_WARPS, TILE_K, Gemm
 from flashnorm.gemm.kernels.pipeline import Pipeline
 
@@ -31,7 +32,7 @@ class Mainloop(Pipeline):
         mma.start(result, a, b, accumulate=accumulate, transpose_b=self.gemm.k_major)
 
     @cute.jit
-    def multiply(self, first_use: Int32, steps: Int32) -> cute.Tensor:
+    def multiply(self, first_use: Int32, steps: Int32, sums: cutlass.Constexpr[ColumnSums | None]) -> cute.Tensor:
         """A warpgroup's rows of one tile. It frees each stage at once, and the other warpgroup fills the pause: with
         only three stages, a late load would otherwise hold up the next one too."""
         result = tiles.accumulator(self.gemm.tiling.columns)
@@ -40,6 +41,8 @@ class Mainloop(Pipeline):
             index = self.full.index(use)
             self.full.wait(use)
             self._start(result, self.sA.nth(index).row_block(self.warp >> 2), self.sB.nth(index).tensor(), step > 0)
+            if cutlass.const_expr(sums is not None):
+                sums(step, self.sA.nth(index))
             mma.wait()
             self._release(use)
         return result

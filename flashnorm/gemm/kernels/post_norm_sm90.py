@@ -7,73 +7,44 @@ import cutlass
 from cutlass import Int32, const_expr, cute
 
 from flashnorm.device import tiles
-from flashnorm.device.barriers import Barriers, initialise_barriers, sync_cluster
-from flashnorm.gemm.kernels.config import (
-    EPILOGUE_WARPS,
-    MMA_WARPS,
-)
-from flashnorm.gemm.kernels.epilogues import GradientEpilogue, NormEpilogue, SumEpilogue
+from flashnorm.device.barriers import initialise_barriers, sync_cluster
+from flashnorm.device.registers import set_registers
+from flashnorm.gemm.kernels.config import MMA_WARPS
+from flashnorm.gemm.kernels.epilogue import HandedOverTile
 from flashnorm.gemm.kernels.mainloop_sm90 import Mainloop
-from flashnorm.gemm.kernels.post_norm import PostNormCta, PostNormKernel
+from flashnorm.gemm.kernels.post_norm import PostNormCta
 
 # A fourth warpgroup would leave each thread too few at the start for ptxas to accept a 256-wide MMA.
-MMA_REGISTERS, EPILOGUE_REGISTERS = 160, 184
+REGISTERS = (160, 160, 184)
 
 
 class Cta(PostNormCta):
-    epilogue_warps = EPILOGUE_WARPS["sm90"]
+    make_staged_tile = HandedOverTile
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
         self.epilogue_warp = self.warp - MMA_WARPS
 
-    def allocate(self, smem: cutlass.memory.SmemAllocator, stages: int) -> None:
-        super().allocate(smem, stages)
-        # A barrier must always serve the same warp: one that skipped a phase could mistake it for its own.
-        self.staged = Barriers(smem, MMA_WARPS * self.epilogue_warps, 1, every_lane=True)
-        self.taken = Barriers(smem, MMA_WARPS, 1, every_lane=True)
-
     def make_mainloop(self, smem: cutlass.memory.SmemAllocator, stages: int) -> Mainloop:
-        return Mainloop(self.config.gemm, smem, stages, self.warp)
+        return Mainloop(self.gemm, smem, stages, self.warp)
 
     @cute.jit
     def run(self) -> None:
-        initialise_barriers([self.mainloop.full, self.mainloop.empty, self.staged, self.taken, *self.shared_barriers()])
+        initialise_barriers([self.mainloop.full, self.mainloop.empty, *self.barriers])
         self.start()
         sync_cluster(self.tiling.cluster)
         if self.warp < MMA_WARPS:
-            cute.arch.setmaxregister_decrease(MMA_REGISTERS)
+            set_registers(REGISTERS, 0)
             self.schedule.for_each_tile(self.multiply)
         else:
-            cute.arch.setmaxregister_increase(EPILOGUE_REGISTERS)
+            set_registers(REGISTERS, 2)
             if self.epilogue_warp < self.epilogue_warps:
-                self.finish_strips()
+                self.finish_strips(self.staged.wait)
             else:
                 self.schedule.produce(self.load)
         if const_expr(self.tiling.cluster > 1):
             sync_cluster(self.tiling.cluster)  # the peers signal this CTA's barriers until their last step
 
     def multiply(self, number: Int32) -> None:
-        fragments = tiles.read_accumulator(self.mainloop.multiply(number * self.steps(), self.steps()))
-        use = number * MMA_WARPS + self.warp
-        self.taken.wait_for_previous(use)
-        self.stage_strip(self.warp, fragments)
-        self.staged.arrive(use)
-
-    def wait_for_strip(self, use: Int32) -> None:
-        self.staged.wait(use)
-
-    def release_strip(self, use: Int32) -> None:
-        self.taken.arrive(use)
-
-
-class PostNorm(PostNormKernel):
-    cta, epilogue = Cta, NormEpilogue
-
-
-class NormGradient(PostNormKernel):
-    cta, epilogue = Cta, GradientEpilogue
-
-
-class GemmSum(PostNormKernel):
-    cta, epilogue = Cta, SumEpilogue
+        product = self.mainloop.multiply(number * self.steps(), self.steps(), self.column_sums(number, [self.warp]))
+        self.stage_strip(number, self.warp, tiles.read_accumulator(product))

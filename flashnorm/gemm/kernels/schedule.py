@@ -102,6 +102,12 @@ class Schedule(Invariant):
             cell = self._advance(number)
         return number
 
+    def coord_of(self, cell: Int32) -> TileCoord:
+        raise NotImplementedError
+
+    def coord(self, number: Int32) -> TileCoord:
+        return self.coord_of(self.cell(number))
+
     def cell(self, number: Int32) -> Int32:
         """One that this warp has waited for."""
         return SharedInt(self.ring + 4 * (number & (_RING - 1))).read()
@@ -127,16 +133,27 @@ class TableSchedule(Schedule):
         super().__init__(grid, tiling)
         self.first_cell, self.teams, self.cells = self.cluster, grid.clusters, grid.rows * grid.columns
         self.leader, self.counter = self.cluster, Int32(0)
+        if grid.wanted is not None:
+            (wanted,) = ptx.load_or(1, Int64(grid.wanted.iterator.toint()), cute.size(grid.wanted) > 0, Int32)
+            self.cells = cute.arch.make_warp_uniform(self.cells * wanted)
 
-    def coord_of(self, cell: Int32) -> TileCoord:
+    def _in_band(self, cell: Int32) -> tuple[Int32, Int32, Int32]:
+        """The band, and the row and column in it."""
         grid = self.grid
         band, rest = ptx.divide(cell, grid.band * grid.columns)
         height = Int32(cutlass.min(grid.band, grid.rows - band * grid.band))
         column, row = ptx.divide(rest, Int32(cutlass.max(height, 1)))
-        return TileCoord(self.first_row(row + band * grid.band), column)
+        return band, row, column
 
-    def coord(self, number: Int32) -> TileCoord:
-        return self.coord_of(self.cell(number))
+    def coord_of(self, cell: Int32) -> TileCoord:
+        """A cell past the last has a column that exists too."""
+        band, row, column = self._in_band(cell)
+        return TileCoord(self.first_row(row + band * self.grid.band), Int32(cutlass.min(column, self.grid.columns - 1)))
+
+    def first_to_read(self, cell: Int32) -> tuple[cutlass.Boolean, cutlass.Boolean]:
+        """Whether this CTA would be the first to read the cell's A, and the first in its band to read its B."""
+        (_, row, column), exists = self._in_band(cell), cell < self.cells
+        return exists & (column == 0), exists & (self.grid.band > 1) & (row == 0) & (self.rank == 0)
 
 
 class ColumnSchedule(Schedule):
@@ -148,3 +165,6 @@ class ColumnSchedule(Schedule):
         self.teams, self.cells = ptx.divide(grid.clusters, grid.columns)[0], grid.rows
         self.leader, self.counter = (self.cluster - column, Int32(0)) if row_is_a_team else (self.cluster, column)
         self.column_tile = self.rank if tiling.spans_row else column
+
+    def coord_of(self, cell: Int32) -> TileCoord:
+        return TileCoord(self.first_row(cell), self.column_tile)

@@ -5,6 +5,8 @@ access moves whole lines: the main loop leaves little of the path to memory free
 """
 
 import operator
+from collections.abc import Callable
+from typing import NamedTuple
 
 import cutlass
 from cutlass import Boolean, Float32, Int32, Int64, cute
@@ -101,32 +103,64 @@ class Columns(Invariant):
         return Boolean(True) if self.always_has(j) else self.own() + j * SUBTILE_COLUMNS < self.width
 
 
-class GlobalStrip:
-    """Rows that do not exist read as the last, which costs no predicates. Columns that do not exist read as 0."""
+class Position(NamedTuple):
+    """Of a strip."""
 
-    def __init__(self, matrix: cute.Tensor, first_row: Int32, columns: Columns) -> None:
-        start, stride = Int64(matrix.iterator.toint()) + Int64(2 * columns.own()), 2 * Int64(matrix.stride[0])
-        count, self.columns = Int32(matrix.shape[0]), columns
+    row: Int32
+    columns: Columns
+
+
+class GlobalStrip:
+    """Rows that do not exist read as the last, which costs no predicates. Columns that do not exist read as 0.
+
+    A row of a fragment of an fp32 matrix has eight words.
+    """
+
+    def __init__(self, matrix: cute.Tensor, position: Position) -> None:
+        self.columns, self.dtype, self.size = position.columns, matrix.element_type, matrix.element_type.width // 8
+        start = Int64(matrix.iterator.toint()) + Int64(self.size * self.columns.own())
+        stride, count = self.size * Int64(matrix.stride[0]), Int32(matrix.shape[0])
         self.rows = [
             (start + Int64(cutlass.Uint32(cutlass.min(row, count - 1))) * stride, row < count)
-            for row in own_rows(first_row)
+            for row in own_rows(position.row)
         ]
+        # Two accesses share each sector of an fp32 matrix.
+        self.hint, self.offsets = ".L1::no_allocate" if self.size == 2 else "", range(0, 8 * self.size, 16)
 
     def _vectors(self, j: int) -> list[tuple[Int64, Boolean]]:
-        return [(start + 2 * SUBTILE_COLUMNS * j, exists & self.columns.has(j)) for start, exists in self.rows]
+        return [(start + self.size * SUBTILE_COLUMNS * j, exists & self.columns.has(j)) for start, exists in self.rows]
+
+    def _load(self, address: Int64, wanted: Boolean | None) -> list[Int32]:
+        if wanted is None:
+            return [x for at in self.offsets for x in ptx.load(f"global.nc{self.hint}", address + at, Int32, 4)]
+        return [x for at in self.offsets for x in ptx.load_or(0, address + at, wanted, Int32, 4)]
 
     def read(self, j: int) -> Packed:
-        if self.columns.always_has(j):
-            return [ptx.load("global.nc.L1::no_allocate", address, Int32, 4) for address, _ in self._vectors(j)]
-        return [ptx.load_or(0, address, self.columns.has(j), Int32, 4) for address, _ in self._vectors(j)]
+        wanted = None if self.columns.always_has(j) else self.columns.has(j)
+        return [self._load(address, wanted) for address, _ in self._vectors(j)]
 
     def read_or_zero(self, j: int) -> Packed:
         """For what is summed over rows."""
-        return [ptx.load_or(0, address, exists, Int32, 4) for address, exists in self._vectors(j)]
+        return [self._load(address, exists) for address, exists in self._vectors(j)]
 
     def write(self, j: int, words: Packed) -> None:
-        for (address, exists), vector in zip(self._vectors(j), words, strict=True):
-            ptx.store("global.L1::no_allocate", address, vector, exists)
+        for row, own in enumerate(words):
+            self.write_row(j, row, own)
+
+    def write_row(self, j: int, row: int, words: list[Int32]) -> None:
+        address, exists = self._vectors(j)[row]
+        for at in self.offsets:
+            ptx.store(f"global{self.hint}", address + at, words[at // 4 : at // 4 + 4], exists)
+
+    def write_sum(self, j: int, fragment: Fragment, addend: Callable[[], Packed] | None) -> None:
+        """`addend` reads words of this matrix's dtype."""
+        if self.size == 2:
+            words = pack(fragment, self.dtype)
+            self.write(j, words if addend is None else add(words, addend(), self.dtype))
+        else:
+            self.write(
+                j, fragment if addend is None else elementwise(lambda x, y: x + ptx.float_of(y), fragment, addend())
+            )
 
     def prefetch(self) -> None:
         for j in self.columns.fragments:
@@ -135,17 +169,36 @@ class GlobalStrip:
 
 
 class HeldStrip(Invariant):
-    """In registers that last from one strip to the next."""
+    """Fragments in registers that last from one strip to the next. As each falls free, a later one starts loading."""
 
-    def __init__(self, columns: Columns) -> None:
-        self.words = cute.make_rmem_tensor(4 * ROWS * len(columns.fragments), Int32)
+    def __init__(self, matrix: cute.Tensor | None, first: Position, *, halved: bool = False) -> None:
+        """It holds a whole strip of the matrix, or with `halved` at most half of one."""
+        self.matrix, self.fragments = matrix, len(first.columns.fragments)
+        self.count = self.fragments if not halved else 1 if self.fragments % 2 else self.fragments // 2
+        self.row_words = 4 if matrix is None else matrix.element_type.width // 4
+        self.words = cute.make_rmem_tensor(self.row_words * ROWS * self.count, Int32)
+        if matrix is not None:
+            source = GlobalStrip(matrix, first)
+            for j in range(self.count):
+                self.write(j, source.read(j))
 
     def read(self, j: int) -> Packed:
-        return [[self.words[4 * (ROWS * j + row) + i] for i in range(4)] for row in range(ROWS)]
+        starts = [self.row_words * (ROWS * (j % self.count) + row) for row in range(ROWS)]
+        return [[self.words[start + i] for i in range(self.row_words)] for start in starts]
 
     def write(self, j: int, words: Packed) -> None:
-        for i, word in enumerate((word for row in words for word in row), 4 * ROWS * j):
+        for i, word in enumerate((word for row in words for word in row), self.row_words * ROWS * (j % self.count)):
             self.words[i] = word
+
+    def refill(self, own: Position, following: Position) -> Callable[[int], None]:
+        """Call the result with each fragment's number after its last use."""
+        sources = [GlobalStrip(self.matrix, position) for position in (own, following)]
+
+        def load_later(j: int) -> None:
+            strip, later = divmod(j + self.count, self.fragments)
+            self.write(j, sources[strip].read(later))
+
+        return load_later
 
 
 class StagedParameter(Invariant):

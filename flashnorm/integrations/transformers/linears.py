@@ -1,11 +1,12 @@
-"""Finds the norms and residual sums beside a layer's linear layers, and puts the calls of `parts` in their place."""
+"""Finds the norms, activations and sums beside a layer's linear layers, and puts calls of `parts` in their place."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import nn
 
 from flashnorm.integrations.reading.graph import Step
 from flashnorm.integrations.transformers import notes, parts
+from flashnorm.integrations.transformers.mlps import input_of, mlp_before
 from flashnorm.integrations.transformers.modules import Linear, NormModule, is_linear_call, is_norm_call
 from flashnorm.integrations.transformers.rewrite import NOTES, Rewrite
 
@@ -15,12 +16,6 @@ _WIDENS = "autocast or its weight's dtype keeps this norm in fp32"
 
 def is_attention_path(path: str) -> bool:
     return any(word in path.split(".", maxsplit=1)[0].lower() for word in ("attn", "attention", "mixer"))
-
-
-def _input(step: Step) -> Step:
-    assert step.args is not None
-    found: Step = step.args[0]
-    return found
 
 
 def _reads_sizes(step: Step) -> bool:
@@ -35,6 +30,17 @@ def _argument(linear: Linear) -> tuple[Any, ...]:
     return *linear[:3], tuple([adapter[:3] for adapter in linear.adapters])
 
 
+class _Closing(NamedTuple):
+    """What follows a branch's last linear layer: perhaps a norm, the sum with the residual, and perhaps a norm."""
+
+    early: Step | None
+    total: Step
+    late: Step | None
+    residual: Step
+    norm: NormModule | None
+    obstacle: str | None
+
+
 class Linears:
     def __init__(self, rewrite: Rewrite, attention: list[Step], compiled: bool) -> None:
         """`attention` has the steps that compute it."""
@@ -47,7 +53,7 @@ class Linears:
             self.of_attention |= {*calls[: calls.index(attention[0]) + 2]}
 
     def run(self) -> None:
-        for find in (self.close, self.open):
+        for find in (self.mlp, self.close, self.open):
             for step in filter(is_linear_call, [*self.graph.steps]):
                 if step in self.graph.steps:
                     find(step)
@@ -72,41 +78,94 @@ class Linears:
         dropouts = [adapter.dropout for linear in found for adapter in linear.adapters if adapter.dropout]
         return f"{dropouts[0].path} is active" if dropouts else found
 
-    def close(self, step: Step) -> None:
-        """`step`, perhaps a norm, the sum with the residual, and perhaps a norm."""
-        rewrite, part = self.rewrite, notes.ATTENTION_OUTPUT if step in self.of_attention else notes.MLP_OUTPUT
-        user = rewrite.only_user(step)
-        if user and user.callee and isinstance(user.callee.value, nn.Dropout):
-            rewrite.site(part, f"{user.callee.path} is active")
-        early = user if is_norm_call(user) else None
+    def closing(self, step: Step) -> _Closing | None:
+        rewrite = self.rewrite
+        early = user if is_norm_call(user := rewrite.only_user(step)) else None
         total = rewrite.only_user(early) if early else user
         if total is None or total.template != _SUM or not all(isinstance(x, Step) for x in total.operands):
-            return
+            return None
         residual = next(x for x in total.operands if x is not (early or step))
         following = None if early else next(iter(self.graph.users(total)), None)
         late = following if is_norm_call(following) else None
-        keeps_sum = late is not None and rewrite.only_user(total) is None
-        linear, norm = self.modules.linear(step), self.norm(early or late)
-        if late and keeps_sum:
+        norm = self.norm(early or late)
+        if late and rewrite.only_user(total) is None:
             # A pre-norm. It costs less in the GEMMs after it, and the sum is worth fusing without it.
             opens = self.feeds_only_linears(late) and not isinstance(self.opened(self.uses(late)), str)
             if opens or not (isinstance(norm, NormModule) and norm.keeps_dtype):
                 late = norm = None
         widens = isinstance(norm, NormModule) and not norm.keeps_dtype and (late or not self.sum_is_fp32())
-        if (obstacle := _first_obstacle(linear, norm, _WIDENS if widens else None)) is not None:
+        obstacle = _first_obstacle(norm, _WIDENS if widens else None)
+        return _Closing(early, total, late, residual, None if isinstance(norm, str) else norm, obstacle)
+
+    def why_open_ended(self, step: Step) -> str | None:
+        user = self.rewrite.only_user(step)
+        return (
+            f"{user.callee.path} is active"
+            if user and user.callee and isinstance(user.callee.value, nn.Dropout)
+            else None
+        )
+
+    def close(self, step: Step) -> None:
+        rewrite, part = self.rewrite, notes.ATTENTION_OUTPUT if step in self.of_attention else notes.MLP_OUTPUT
+        if (closing := self.closing(step)) is None:
+            if (reason := self.why_open_ended(step)) is not None:
+                rewrite.site(part, reason)
+            return
+        linear = self.modules.linear(step)
+        if (obstacle := _first_obstacle(linear, closing.obstacle)) is not None:
             rewrite.site(part, obstacle)
         else:
-            assert isinstance(linear, Linear) and not isinstance(norm, str)
-            self.fuse_close(rewrite.site(part), step, linear, norm, (early, total, late), residual)
+            assert isinstance(linear, Linear)
+            self.fuse_close(rewrite.site(part), step, linear, closing)
+
+    def are_consecutive(self, *steps: Step | None) -> bool:
+        """Then no other step can change a value that they read."""
+        places = [self.graph.steps.index(step) for step in steps if step is not None]
+        return all(step in steps or _reads_sizes(step) for step in self.graph.steps[min(places) : max(places)])
+
+    def mlp(self, last: Step) -> None:
+        """With the norm before it and the closing after it, as far as those can be fused."""
+        rewrite = self.rewrite
+        if (
+            last in self.of_attention
+            or (mlp := mlp_before(rewrite, last)) is None
+            or not self.are_consecutive(*mlp.steps)
+        ):
+            return
+        x, linears, first = input_of(mlp.opening[0]), self.opened([*mlp.opening, last]), None
+        others = [user for user in self.uses(x) if user not in mlp.opening]
+        if isinstance(linears, str) or any(map(is_linear_call, others)):  # attention shares the norm
+            return
+        norm = self.norm(x) if is_norm_call(x) and not others and self.are_consecutive(x, *mlp.steps) else None
+        if isinstance(norm, NormModule):
+            first, x = x, input_of(x)
+        sites = [rewrite.site(notes.MLP_INPUT, norm if isinstance(norm, str) else None)]
+        closing, after, result = self.closing(last), (None, None, False), last
+        if closing and closing.late and rewrite.only_user(closing.total) is None:
+            closing = closing._replace(late=None, norm=None)
+        elif closing and closing.late and closing.obstacle:
+            rewrite.site(notes.MLP_OUTPUT, closing.obstacle)
+            closing = closing._replace(late=None, norm=None, obstacle=None)
+        steps = [step for step in (first, *mlp.steps) if step is not None]
+        if closing and not closing.obstacle and self.are_consecutive(*steps, *closing[:3]):
+            after = closing.residual, closing.norm and closing.norm.argument, closing.early is not None  # type: ignore[assignment]
+            sites.append(rewrite.site(notes.MLP_OUTPUT))
+            steps, result = steps + [step for step in closing[:3] if step is not None], closing.late or closing.total
+        elif reason := closing.obstacle if closing else self.why_open_ended(last):
+            rewrite.site(notes.MLP_OUTPUT, reason)
+        given = tuple(map(_argument, linears)), mlp.activated_half, mlp.activation, *after
+        call = rewrite.call(result, parts.mlp, NOTES, tuple(sites), x, norm.argument if first else None, *given)  # type: ignore[union-attr]
+        if after[0] is not None and after[0] is not x:
+            self.residuals.add(call)
+        rewrite.replace({result: call, first: x} if first else {result: call}, *steps)
 
     def sum_is_fp32(self) -> bool:
         return self.modules.dtypes.stream != self.modules.dtypes.compute
 
-    def fuse_close(
-        self, site: int, step: Step, linear: Linear, norm: NormModule | None, after: tuple[Any, ...], residual: Step
-    ) -> None:
-        rewrite, x, (early, total, late) = self.rewrite, _input(step), after
-        dropped = tuple([x if a.dropout is None else rewrite.call(step, a.dropout, x) for a in linear.adapters])
+    def fuse_close(self, site: int, step: Step, linear: Linear, closing: _Closing) -> None:
+        rewrite, x, (early, total, late, residual, norm, _) = self.rewrite, input_of(step), closing
+        drops = any(adapter.dropout for adapter in linear.adapters)
+        dropped = tuple([rewrite.call(step, a.dropout, x) if a.dropout else x for a in linear.adapters if drops])
         given = NOTES, site, x, _argument(linear), dropped, residual, norm and norm.argument
         keeps_sum = late is not None and rewrite.only_user(total) is None
         opening = [user for user in self.uses(late) if is_linear_call(user)] if late and not keeps_sum else []
@@ -127,11 +186,11 @@ class Linears:
 
     def open(self, step: Step) -> None:
         """Perhaps a norm, and all the linear layers that read its result."""
-        rewrite, source = self.rewrite, _input(step)
+        rewrite, source = self.rewrite, input_of(step)
         part = notes.ATTENTION_INPUT if step in self.of_attention else notes.MLP_INPUT
         steps = [user for user in self.uses(source) if is_linear_call(user)]
         first = source if is_norm_call(source) and self.feeds_only_linears(source) else None
-        x = _input(first) if first else source
+        x = input_of(first) if first else source
         others = [user for user in self.uses(x) if user is not first and user not in steps]
         carries = len(others) == 1 and (others[0] in self.residuals or others[0].template == _SUM)
         carries = carries and self.graph.steps.index(others[0]) > self.graph.steps.index(first or step)

@@ -1,11 +1,13 @@
-"""Which modules are linear layers or norms that a kernel may stand in for. Each finding becomes an assumption."""
+"""Which modules are linear layers, norms or activations that a kernel may replace. Each finding is an assumption."""
 
+from functools import partial
+from types import MethodType
 from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
-from flashnorm import probing
+from flashnorm import probing, reference
 from flashnorm.integrations.reading import hooks
 from flashnorm.integrations.reading.graph import Graph, Known, Step, Unreadable
 from flashnorm.integrations.reading.reader import Reader
@@ -13,6 +15,13 @@ from flashnorm.integrations.reading.source import REPLACED, is_from, require_own
 from flashnorm.runtime.operator import PLAIN_TYPES
 
 _CONV1D, _LORA = "transformers.pytorch_utils.Conv1D", "peft.tuners.lora.layer.Linear"
+# These keep no state, and treat each value alike.
+_HOMES_OF_ACTIVATIONS = (
+    "torch.nn.modules.activation",
+    "transformers.activations",
+    "torch.nn.functional",
+    "torch._C._nn",
+)
 
 
 class Dtypes(NamedTuple):
@@ -96,6 +105,44 @@ class Modules:
             return self._norm(module)
         except Unreadable as error:
             return f"{module.path} {error}"
+
+    def activation(self, step: Step) -> str | None:
+        """The name of the one that the step computes, if it calls a module or function that the kernels have."""
+        callee = step.callee
+        if callee is None or step.kwargs or len(step.args or ()) != 1:
+            return None
+        try:
+            function = self._function(callee) if callee.path is None else self._stateless_forward(callee)
+        except Unreadable:
+            return None
+        return probing.activation_name(function, reference.ACTIVATIONS)
+
+    def _function(self, function: Known) -> Any:
+        """A partial or a method is new for each layer, so the assumptions are about its parts."""
+        graph, source = self.graph, function.source
+        if (kind := graph.assume_same(f"type({source})")) is partial:
+            graph.assume_same(f"{source}.args")
+            for name in graph.assume_same(f"list({source}.keywords)"):
+                graph.assume_same(f"{source}.keywords[{name!r}]")
+        own = graph.assume_same(source + {partial: ".func", MethodType: ".__func__"}.get(kind, ""))
+        if getattr(own, "__module__", None) not in _HOMES_OF_ACTIVATIONS:
+            raise Unreadable("is no activation of PyTorch's or transformers'")
+        assume_dependencies(graph, own)
+        return function.value
+
+    def _stateless_forward(self, module: Known) -> Any:
+        graph, cls, forward = self.graph, type(module.value), self._forward(module)
+        holds_more = module.value._parameters or module.value._buffers or module.value._modules
+        if holds_more or not any(is_from(forward, home) for home in _HOMES_OF_ACTIVATIONS):
+            raise Unreadable("is no activation of PyTorch's or transformers'")
+        assume_dependencies(graph, forward, cls)
+        for name in sorted(probing.mentions(forward, cls) & vars(module.value).keys()):
+            setting = graph.known(f"{graph.fields(module)}.get({name!r})")
+            if callable(setting.value):
+                self._function(setting)
+            else:
+                graph.assume_same(setting.source)
+        return partial(forward, module.value)
 
     def _forward(self, module: Known) -> Any:
         if (obstacle := hooks.call_obstacle(self.graph, module)) is not None:

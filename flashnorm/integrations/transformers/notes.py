@@ -10,7 +10,7 @@ from flashnorm.runtime.backend import runs_while_tracing
 
 PARTS = ("attention input", "qk norm and rope", "attention", "attention output", "mlp input", "mlp output")
 ATTENTION_INPUT, QK, ATTENTION, ATTENTION_OUTPUT, MLP_INPUT, MLP_OUTPUT = PARTS
-WHOLE_LAYER = "whole layer"
+WHOLE_LAYER, LOSS = "whole layer", "loss"
 
 
 class Site(NamedTuple):

@@ -18,15 +18,34 @@ from torch.compiler import allow_in_graph
 from flashnorm.gemm import branches
 from flashnorm.gemm.call import Layer
 from flashnorm.integrations.transformers.notes import Handle, note
+from flashnorm.loss.interface import norm_linear_cross_entropy
+from flashnorm.mlp.branch import mlp_branch
 from flashnorm.runtime.plan import take_latest
 from flashnorm.spec import Norm
 
 Fields = tuple[Any, ...]
 
 
-def _layer(linear: Fields) -> Layer:
-    weight, bias, transposed, _ = linear
-    return Layer(weight.T if transposed else weight, bias)
+def _as_one(adapters: Fields) -> Fields:
+    """Of a rank that is a multiple of 8, as the kernels need."""
+    if not adapters:
+        return ()
+    down, up, scale = adapters[0]
+    if len(adapters) > 1:
+        down, up, scale = torch.cat([x[0] for x in adapters]), torch.cat([x[1] * x[2] for x in adapters], 1), 1.0
+    if spare := -len(down) % 8:
+        down, up = F.pad(down, (0, 0, 0, spare)), F.pad(up, (0, spare))
+    return down, up, float(scale)
+
+
+def _layer(linear: Fields, *, adapted: bool = True) -> Layer:
+    weight, bias, transposed, adapters = linear
+    return Layer(weight.T if transposed else weight, bias, *_as_one(adapters if adapted else ()))
+
+
+def _halves(layer: Layer) -> list[Layer]:
+    weights, biases, ups = [(None, None) if x is None else x.chunk(2) for x in (layer.weight, layer.bias, layer.lora_b)]
+    return [layer._replace(weight=weights[i], bias=biases[i], lora_b=ups[i]) for i in range(2)]
 
 
 def _norm(fields: Fields | None) -> Norm | None:
@@ -47,21 +66,35 @@ def project(
 ) -> tuple[Tensor, ...]:
     """The linear layers' results, and with `carries` also `x` for use as the residual."""
     take_latest()
-    layers, downs = [_layer(linear) for linear in linears], [down for linear in linears for down, *_ in linear[3]]
-    if downs:
-        # All adapters' down projections are one more layer on the norm. The kernels take a multiple of 8 columns.
-        spare = -sum(map(len, downs)) % 8
-        downs += [downs[0].new_zeros(spare, downs[0].shape[1])] if spare else []
-        layers.append(Layer(torch.cat(downs).to(layers[0].weight.dtype)))
-    found, residual = branches.open_branch(x, layers, _norm(norm), carries)
+    results, residual = branches.open_branch(x, [_layer(linear) for linear in linears], _norm(norm), carries)
     note(notes, site, take_latest())
-    results = list(found)
-    if downs:
-        low_ranks = iter(results.pop().split([len(down) for down in downs], -1))
-        for index, linear in enumerate(linears):
-            for _, up, scale in linear[3]:
-                results[index] = _plus_adapter(results[index], next(low_ranks), up, scale)
     return (*results, residual) if carries else tuple(results)
+
+
+@allow_in_graph
+def mlp(
+    notes: Handle,
+    sites: tuple[int, ...],
+    x: Tensor,
+    norm: Fields | None,
+    linears: tuple[Fields, ...],
+    activated_half: int | None,
+    activation: str,
+    residual: Tensor | None,
+    out_norm: Fields | None,
+    norm_first: bool,
+) -> Tensor:
+    """See `mlps.Mlp` for `activated_half`, and `close` for the last three."""
+    take_latest()
+    layers = [_layer(linear) for linear in linears]
+    if activated_half is not None:
+        halves = _halves(layers[0])
+        layers[:1] = halves[activated_half], halves[1 - activated_half]
+    result = mlp_branch(x, _norm(norm), activation, layers, residual, _norm(out_norm), norm_first)
+    plan = take_latest()
+    for site in sites:
+        note(notes, site, plan)
+    return result
 
 
 @allow_in_graph
@@ -73,7 +106,8 @@ def normalise(notes: Handle, site: int, x: Tensor, norm: Fields) -> Tensor:
 
 
 def _with_adapters(total: Tensor | None, linear: Fields, inputs: tuple[Tensor, ...]) -> Any:
-    for (down, up, scale), x in zip(linear[3], inputs, strict=True):
+    """`inputs` has what each adapter's dropout left, or nothing if the layer itself can take the adapters."""
+    for (down, up, scale), x in zip(linear[3], inputs, strict=False):
         low_rank = F.linear(x, down.to(linear[0].dtype))
         if total is None:
             total = F.linear(low_rank * scale, up.to(low_rank.dtype))
@@ -95,12 +129,13 @@ def close(
 ) -> Tensor:
     """`norm(linear(x) + residual)`, or with `norm_first`, `norm(linear(x)) + residual`."""
     take_latest()
+    layer = _layer(linear, adapted=not adapter_inputs)
     if norm_first and adapter_inputs:
         adapted = _with_adapters(None, linear, adapter_inputs)
-        result = branches.close_branch(x, _layer(linear), adapted, _norm(norm), norm_first=False) + residual
+        result = branches.close_branch(x, layer, adapted, _norm(norm), norm_first=False) + residual
     else:
         residual = _with_adapters(residual, linear, adapter_inputs)
-        result = branches.close_branch(x, _layer(linear), residual, _norm(norm), norm_first=norm_first)
+        result = branches.close_branch(x, layer, residual, _norm(norm), norm_first=norm_first)
     note(notes, site, take_latest())
     return result
 
@@ -112,7 +147,7 @@ def close_and_normalise(
     """The norm of `linear(x) + residual`, and that sum."""
     take_latest()
     residual = _with_adapters(residual, linear, adapter_inputs)
-    results = branches.close_and_normalise(x, _layer(linear), residual, Norm(*norm))
+    results = branches.close_and_normalise(x, _layer(linear, adapted=not adapter_inputs), residual, Norm(*norm))
     note(notes, site, take_latest())
     return results
 
@@ -126,3 +161,13 @@ def join(
     results = branches.join_branches(x, _layer(closing), residual, Norm(*norm), _layer(opening))
     note(notes, site, take_latest())
     return results
+
+
+@allow_in_graph
+def cross_entropy(
+    notes: Handle, x: Tensor, weight: Tensor, bias: Tensor | None, target: Tensor, softcap: float, **options: Any
+) -> Tensor:
+    take_latest()
+    loss = norm_linear_cross_entropy(x, weight, target, norm=None, bias=bias, softcap=softcap, **options)
+    note(notes, 0, take_latest())
+    return loss

@@ -71,6 +71,6 @@ class Settings(NamedTuple):
     eps: Float
     weight_offset: Float
     token_stride: Int  # how many tokens the grid takes at a time
-    # [statistic, token], for a GEMM beside the norm. The forward writes them. With them, the backward reads the norm's
-    # result in place of its input.
+    # [statistic, token], for a GEMM beside the norm. The forward writes them. With them, the backward reads
+    # (x - mean) * rstd in place of x.
     statistics: Array | None

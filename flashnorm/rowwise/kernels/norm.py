@@ -18,27 +18,39 @@ def _finish(thread: RowThread, token: Token, result: Source, mResidual: cute.Ten
     )
 
 
+class ForwardRows(NamedTuple):
+    x: cute.Tensor
+    residual: cute.Tensor | None
+    out: cute.Tensor
+    standardised: cute.Tensor | None
+
+
 class NormForward:
     def __init__(self, config: Config) -> None:
         self.config = config
 
     @cute.jit
     def __call__(
-        self, x: cute.Tensor, residual: cute.Tensor | None, out: cute.Tensor, settings: Settings, stream: CUstream
+        self,
+        x: cute.Tensor,
+        residual: cute.Tensor | None,
+        out: cute.Tensor,
+        standardised: cute.Tensor | None,
+        settings: Settings,
+        stream: CUstream,
     ) -> None:
-        mX, mResidual, mOut = all_rows_first(x, residual, out)
-        shape = launch_shape(self.config, settings, mX)
-        self.norm_forward(mX, mResidual, mOut, settings).launch(**shape, stream=stream)
+        """`standardised` gets the norm's result without its weight and bias."""
+        rows = ForwardRows(*all_rows_first(x, residual, out, standardised))
+        self.norm_forward(rows, settings).launch(**launch_shape(self.config, settings, rows.x), stream=stream)
 
     @cute.kernel
-    def norm_forward(
-        self, mX: cute.Tensor, mResidual: cute.Tensor | None, mOut: cute.Tensor, settings: Settings
-    ) -> None:
-        _normalise(RowThread(self.config, settings, mX), mX, mResidual, mOut)
+    def norm_forward(self, rows: ForwardRows, settings: Settings) -> None:
+        _normalise(RowThread(self.config, settings, rows.x), rows)
 
 
-def _normalise(thread: RowThread, mX: cute.Tensor, mResidual: cute.Tensor | None, mOut: cute.Tensor) -> None:
+def _normalise(thread: RowThread, rows: ForwardRows) -> None:
     """Loads one token ahead: a thread's single row is too little in flight to reach the copy rate."""
+    mX, mResidual, mOut, mStandardised = rows
     early = thread.config.rope is not None and thread.config.rope.before_norm
     like = thread.load(mX, thread.token(thread.first_token))
     ahead = [cute.make_rmem_tensor(len(vector.words), Int32) for vector in like]
@@ -59,6 +71,8 @@ def _normalise(thread: RowThread, mX: cute.Tensor, mResidual: cute.Tensor | None
         if (norm := thread.norm) is not None:
             statistics = thread.statistics(x, token)
             thread.save(statistics, token)
+            if mStandardised is not None:
+                thread.write(mStandardised, token, [norm.standardise(x(j), statistics) for j in thread.fragments])
             x = [norm.apply(j, x(j), statistics) for j in thread.fragments].__getitem__
         _finish(thread, token, x if early else rotate(x, False), mResidual, mOut)
 

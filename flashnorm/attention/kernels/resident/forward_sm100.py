@@ -37,6 +37,7 @@ from flashnorm.device.control import when
 from flashnorm.device.fragments import Source, add
 from flashnorm.device.norm import RowStatistics
 from flashnorm.device.records import RegisterInt
+from flashnorm.device.registers import set_registers
 from flashnorm.device.smem import most_stages
 from flashnorm.device.tiles import WARP_ROWS, GlobalRows, RowRange, Tile
 
@@ -73,17 +74,17 @@ class Cta(ForwardCta):
         self.norms.stage(self.first_head, self.first_head // self.config.group)
         self.products.memory.begin(own + self.products.barriers() + self.norms.barriers(), self.config.cluster)
         if self.warp < FINISHING:
-            mma.set_registers(REGISTERS, 0)
+            set_registers(REGISTERS, 0)
             self.weigh_tiles()
         elif self.warp < PREPARING:
-            mma.set_registers(REGISTERS, 2)
+            set_registers(REGISTERS, 2)
             self.for_each_tile(self.finish)
         elif self.warp < LOADING:
-            mma.set_registers(REGISTERS, 3)
+            set_registers(REGISTERS, 3)
             self.for_each_tile(self.prepare)
             self.zero_unowned_rows(self.warp & 3, 4)
         else:
-            mma.set_registers(REGISTERS, 4)
+            set_registers(REGISTERS, 4)
             if self.warp == LOADING:
                 self.for_each_sequence(self.load_keys)
                 self.empty.wait_for_all_before(self.steps.read())

@@ -18,6 +18,7 @@ from flashnorm.device import tcgen05 as mma
 from flashnorm.device.barriers import Barriers
 from flashnorm.device.control import when
 from flashnorm.device.fragments import Fragment
+from flashnorm.device.registers import set_registers
 from flashnorm.device.tiles import WARP_ROWS
 
 MOVING, PRODUCING = WARPS, WARPS + 4  # the first warps
@@ -45,17 +46,17 @@ class Cta(BackwardCta):
         when(self.warp == PRODUCING, self.find_work)
         self.memory.begin([*self.barriers(), *products, self.dq_ready, self.dq_moved, self.dq_added])
         if self.warp < MOVING:
-            mma.set_registers(REGISTERS, 0)
+            set_registers(REGISTERS, 0)
             if self.work.keys > 0:
                 self.differentiate()
         elif self.warp < PRODUCING:
-            mma.set_registers(REGISTERS, 2)
+            set_registers(REGISTERS, 2)
             if self.warp == MOVING:
                 self.zero_unowned_rows()
             if self.work.keys > 0:
                 self.for_each_step(self.move_query_gradient)
         else:
-            mma.set_registers(REGISTERS, 3)
+            set_registers(REGISTERS, 3)
             if self.work.keys > 0:
                 if self.warp == PRODUCING + 3:
                     self.multiply()

@@ -22,6 +22,7 @@ from flashnorm.attention.kernels.forward_sm100 import (
 from flashnorm.attention.kernels.streaming.config import ForwardConfig
 from flashnorm.attention.kernels.streaming.forward import ForwardCta, ForwardKernel, Roles
 from flashnorm.device import tcgen05 as mma
+from flashnorm.device.registers import set_registers
 
 REGISTERS = (112, 112, 88, 120, 48)
 
@@ -41,17 +42,17 @@ class Cta(ForwardCta):
     def run(self) -> None:
         self.products.memory.begin(self.barriers() + self.products.barriers())
         if self.warp < FINISHING:
-            mma.set_registers(REGISTERS, 0)
+            set_registers(REGISTERS, 0)
             self.weigh_tiles()
         elif self.warp < PREPARING:
-            mma.set_registers(REGISTERS, 2)
+            set_registers(REGISTERS, 2)
             self.for_each_tile(self.finish)
         elif self.warp < LOADING:
-            mma.set_registers(REGISTERS, 3)
+            set_registers(REGISTERS, 3)
             if const_expr(self.config.producers_take_queries or self.config.keys_on_load):
                 self.prepare(draws=False)
         else:
-            mma.set_registers(REGISTERS, 4)
+            set_registers(REGISTERS, 4)
             if self.warp == LOADING:
                 self.empty.wait_for_all_before(self.load_keys())
             elif self.warp == SCORING:

@@ -1,0 +1,41 @@
+"""Copies matrices into another dtype, and may scale them. One launch takes all whose layout allows it."""
+
+from collections.abc import Sequence
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from flashnorm.gemm.kernels.config import Conversion
+from flashnorm.runtime.program import Builder
+from flashnorm.runtime.views import ALIGNMENT, View
+
+CONVERT = "flashnorm.gemm.kernels.convert:Convert"
+_MOST_VALUES = 2**33  # the kernel counts vectors in 32 bits
+
+
+def is_transposed(matrix: View) -> bool:
+    return matrix.strides[0] == 1 != matrix.strides[1]
+
+
+def _by_pytorch(scale: float, source: Tensor, destination: Tensor, factors: Tensor | None = None) -> None:
+    torch.mul(source, scale if factors is None else factors * scale, out=destination)
+
+
+def _suits_kernel(conversion: Conversion) -> bool:
+    source, destination = conversion[:2]
+    is_aligned = source.has_aligned_rows(ALIGNMENT) and destination.has_aligned_rows(ALIGNMENT)
+    return bool(is_aligned and source.shape[1] % 8 == 0 and 0 < source.numel() < _MOST_VALUES)
+
+
+def add_conversions(build: Builder, conversions: Sequence[Conversion]) -> None:
+    launched = []
+    for given in conversions:
+        source, destination, scale, factors = given
+        flipped = given._replace(source=source.T, destination=destination.T)
+        if _suits_kernel(own := flipped if factors is None and is_transposed(source) else given):
+            launched.append(Conversion(build.matrix(own.source), build.matrix(own.destination), scale, factors))
+        else:
+            build.call(partial(_by_pytorch, scale), source, destination, *([factors] if factors else []))
+    if launched:
+        build.launch(CONVERT, None, conversions=launched, most_vectors=max([x[0].view.numel() for x in launched]) // 8)

@@ -1,0 +1,72 @@
+"""What the CTAs of both GEMM kernels share. `number` counts a CTA's tiles."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+import cutlass
+from cutlass import Int32, cute
+from cutlass.cute.nvgpu import cpasync
+
+from flashnorm.device import ptx, tma
+from flashnorm.device.control import Invariant
+from flashnorm.device.tiles import WARP_ROWS, WIDEST_BLOCK
+from flashnorm.gemm.kernels.column_sums import ColumnSums
+from flashnorm.gemm.kernels.config import Config, Gemm, Grid, LayerTensors, LazyTensors, Terms
+from flashnorm.gemm.kernels.pipeline import Ahead, Operands
+from flashnorm.gemm.kernels.schedule import TileCoord
+
+
+class Layer(NamedTuple):
+    operands: tuple[Operands, ...]
+    terms: Sequence[Terms]
+    width: Int32
+    out: tma.Descriptor | None
+
+    @classmethod
+    def describe(cls, gemm: Gemm, tensors: LayerTensors) -> "Layer":
+        """On the host."""
+        inputs, weights, terms, out = tensors
+        operands = tuple([Operands.describe(gemm, *pair) for pair in zip(inputs, weights, strict=True)])
+        stored = None if out is None else tma.describe(out, WARP_ROWS, WIDEST_BLOCK, cpasync.CopyBulkTensorTileS2GOp())
+        return cls(operands, terms, Int32(weights[0][0].shape[0 if gemm.k_major else 1]), stored)
+
+
+class Arguments(NamedTuple):
+    layers: tuple[Layer, ...]  # side by side. They have equally many steps, and there is only one before an epilogue.
+    lazy: LazyTensors | None
+    column_sums: cute.Tensor | None
+    tensors: Any  # the epilogue's
+    exchange_buffer: cute.Tensor | None
+    grid: Grid
+
+
+class GemmCta(Invariant):
+    warps: int
+    schedule: Any
+    mainloop: Any
+
+    def __init__(self, config: Config, make_epilogue: Any, arguments: Arguments) -> None:
+        self.config, self.gemm, self.tiling = config, config.gemm, config.gemm.tiling
+        self.make_epilogue, self.arguments, self.layers = make_epilogue, arguments, arguments.layers
+        self.warp = cute.arch.make_warp_uniform(cute.arch.warp_idx())
+
+    def make_mainloop(self, smem: cutlass.memory.SmemAllocator, stages: int) -> Any:
+        raise NotImplementedError
+
+    def tiles_in_row(self) -> Int32 | int:
+        raise NotImplementedError
+
+    def steps(self) -> Int32:
+        return sum((operands.steps for operands in self.layers[0].operands), Int32(0))
+
+    def load_tile(self, number: Int32, row: Int32, ahead: Ahead, layer: Layer, column: Int32) -> None:
+        use = number * self.steps()
+        for operands in layer.operands:
+            self.mainloop.load(operands, row, column, use, ahead)
+            use += operands.steps
+
+    def column_sums(self, number: Int32, vectors: Iterable[Int32]) -> ColumnSums | None:
+        if self.arguments.column_sums is None:
+            return None
+        coord = TileCoord(*map(ptx.opaque, self.schedule.coord(number)))
+        return ColumnSums(self.arguments.column_sums, coord, self.tiles_in_row(), vectors)

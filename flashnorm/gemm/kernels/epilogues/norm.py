@@ -1,0 +1,113 @@
+"""A norm over whole rows of a product, with a residual before or after it."""
+
+from functools import partial
+from typing import Any
+
+import cutlass
+from cutlass import Float32, Int32
+
+from flashnorm.device import ptx, statistics
+from flashnorm.device.control import when
+from flashnorm.device.fragments import Fragment, elementwise
+from flashnorm.device.norm import RowNorm, UnevenParts
+from flashnorm.device.tiles import lane_index
+from flashnorm.gemm.kernels import strips
+from flashnorm.gemm.kernels.config import Config
+from flashnorm.gemm.kernels.epilogue import Epilogue, Strip
+from flashnorm.gemm.kernels.launchers import WholeRows
+from flashnorm.gemm.kernels.strips import Columns, GlobalStrip, HeldStrip, Packed, Position, StagedParameter
+
+
+class EpilogueWithNorm(Epilogue):
+    def __init__(self, config: Config, tensors: Any, columns: Columns, smem: cutlass.memory.SmemAllocator) -> None:
+        super().__init__(config, tensors, columns, smem)
+        self.settings, self.centred, self.walks, self.zero = tensors.settings, self.options.norm.centred, 0, Int32(0)
+        self.parameters = [
+            None if x is None else StagedParameter(smem, columns) for x in (self.settings.weight, self.settings.bias)
+        ]
+
+    def stage_parameters(self) -> None:
+        settings = self.settings
+        sources = (settings.weight, settings.weight_offset), (settings.bias, Float32(0.0))
+        for staged, (source, offset) in zip(self.parameters, sources, strict=True):
+            if staged is not None:
+                staged.stage(source, offset)
+
+    def norm(self) -> RowNorm:
+        width, count, uneven = self.columns.width, self.columns.count, None
+        if width > count and width % count:
+            firsts = [self.columns.first, *(((lane_index() & 3) + i) * count for i in range(0, -(-width // count), 4))]
+            own, *parts = (Float32(cutlass.min(width - first, count)) for first in firsts)
+            uneven = UnevenParts(width, own, parts)
+        weight, bias = (None if staged is None else partial(self.read_parameter, staged) for staged in self.parameters)
+        return RowNorm(
+            centred=self.centred,
+            width=min(width, count),
+            fragments=len(self.columns.fragments),
+            total=strips.total,
+            eps=self.settings.eps,
+            weight=weight,
+            bias=bias,
+            uneven=uneven,
+        )
+
+    def read_parameter(self, staged: StagedParameter, j: int) -> list[Float32]:
+        return staged.read(j, self.zero)
+
+    def next_walk(self, strip: Strip) -> None:
+        """What was read so far will be read anew: see `strips.unpack`."""
+        self.walks += 1
+        self.zero = ptx.opaque(strip.own.row + self.walks) >> 31
+
+
+class NormEpilogue(EpilogueWithNorm):
+    def start(self, first: Position) -> None:
+        _, self.mResidual, self.mOut, self.mInput = self.tensors
+        self.held = HeldStrip(self.mResidual, first, halved=self.mOut.element_type is Float32)
+
+    def run(self, strip: Strip) -> None:
+        held, columns, dtype, norm = self.held, self.columns, self.dtype, self.norm()
+        late, has_residual = self.options.residual_after_norm, self.mResidual is not None
+        strip.wait()
+        if not late:
+            for j in columns.fragments:
+                words = strip.read(j, self.zero)
+                held.write(j, strips.add(words, held.read(j), dtype) if has_residual else words)
+            strip.release()
+
+        def read(j: int) -> Packed:
+            return strip.read(j, self.zero) if late else held.read(j)
+
+        def keep_input() -> None:
+            kept = GlobalStrip(self.mInput, strip.own)
+            for j in columns.fragments:
+                kept.write(j, read(j))
+
+        when(self.mInput.shape[0] > 0, keep_input)
+
+        def drop_padding(j: int, fragment: Fragment) -> Fragment:
+            return elementwise(lambda x: ptx.select(columns.has(j), x, 0.0), fragment)
+
+        def x(j: int) -> Fragment:
+            # With nothing else to hold, the strip fits in fp32.
+            if j == 0 and (has_residual or any(self.parameters)):
+                self.next_walk(strip)
+            return strips.unpack(read(j), dtype, self.zero)
+
+        moments = norm.statistics(x, strip.peers, drop_padding=drop_padding, read_ahead=1)
+        saved, rows = self.settings.statistics, strips.own_rows(strip.own.row)
+        when(
+            (saved.shape[1] > 0) & (columns.first == 0),
+            lambda: statistics.save(saved, rows, moments, columns.own() == 0),
+        )
+        out, refill = GlobalStrip(self.mOut, strip.own), held.refill(strip.own, strip.next) if has_residual else None
+        for j in ptx.paced(columns.fragments, every=1, total=len(columns.fragments)):
+            out.write_sum(j, norm.apply(j, x(j), moments), partial(held.read, j) if late else None)
+            if refill is not None:
+                refill(j)
+        if late:
+            strip.release()
+
+
+class PostNorm(WholeRows):
+    epilogue = NormEpilogue

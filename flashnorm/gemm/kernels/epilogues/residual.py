@@ -1,0 +1,32 @@
+"""A residual's sum, with no norm."""
+
+from functools import partial
+
+from cutlass import Float32, Int32
+
+from flashnorm.gemm.kernels import strips
+from flashnorm.gemm.kernels.epilogue import Epilogue, Strip
+from flashnorm.gemm.kernels.launchers import Linear
+from flashnorm.gemm.kernels.strips import GlobalStrip, HeldStrip, Position
+
+
+class SumEpilogue(Epilogue):
+    def start(self, first: Position) -> None:
+        self.is_wide = self.tensors.out.element_type is Float32
+        self.held = HeldStrip(self.tensors.residual, first, halved=self.is_wide)
+
+    def run(self, strip: Strip) -> None:
+        out, refill = GlobalStrip(self.tensors.out, strip.own), self.held.refill(strip.own, strip.next)
+        strip.wait()
+        for j in self.fragments:
+            words = strip.read(j, Int32(0))
+            if self.is_wide:
+                out.write_sum(j, strips.unpack(words, self.dtype, Int32(0)), partial(self.held.read, j))
+            else:
+                out.write(j, strips.add(words, self.held.read(j), self.dtype))
+            refill(j)
+        strip.release()
+
+
+class GemmSum(Linear):
+    epilogue = SumEpilogue

@@ -1,0 +1,44 @@
+"""Why a GEMM is left to cuBLAS. Each function returns the reason, or None. `saved` counts the 16-bit values that fusing
+would keep from moving to or from memory."""
+
+from collections.abc import Sequence
+
+from flashnorm.gemm import heuristics
+from flashnorm.gemm.heuristics import Wave
+from flashnorm.runtime import gpu, trust
+from flashnorm.runtime.program import Builder
+
+SLOWER = "that is faster at this shape"
+
+
+def _obstacle(
+    build: Builder, gate: str, m: int, ns: Sequence[int], ks: Sequence[int], wave: Wave, saved: int
+) -> str | None:
+    """The gate comes last: it may warn."""
+    if not build.gpu.fuses:
+        return gpu.ROWWISE_ONLY
+    if m == 0 or any([size == 0 or size % 8 != 0 for size in (*ns, *ks)]):
+        return "a size of the layer is 0, or no multiple of 8"
+    if wave.ctas == 0:
+        return "a row is too wide for the SMs that would share it"
+    n, k, costs = sum(ns), sum(ks), trust.measured_costs(build.gpu) or heuristics.H200_COSTS
+    if gate != trust.ALWAYS and not heuristics.pays(wave, m, n, k, saved, len(ns) * len(ks), costs):
+        return SLOWER
+    return None if trust.is_open(build.gpu.number, gate, heuristics.size_class(n, k)) else trust.SWITCHED_OFF
+
+
+def for_table(
+    build: Builder, gate: str, m: int, ns: Sequence[int], ks: Sequence[int], saved: int, *, gated: bool = False
+) -> str | None:
+    wave = heuristics.table_wave(heuristics.table_widths(ns, gated), build.gpu, gated)
+    return _obstacle(build, gate, m, ns, ks, wave, saved)
+
+
+def for_whole_rows(build: Builder, gate: str, m: int, n: int, ks: Sequence[int], saved: int) -> str | None:
+    return _obstacle(build, gate, m, [n], ks, heuristics.post_norm_wave(sum(ks), max(n, 1), build.gpu), saved)
+
+
+def for_lazy_norm(build: Builder, gate: str, saved: int, multiply_adds: int) -> str | None:
+    """In a GEMM that is fused anyway."""
+    costs = trust.measured_costs(build.gpu) or heuristics.H200_COSTS
+    return None if gate == trust.ALWAYS or heuristics.lazy_norm_pays(saved, multiply_adds, costs) else SLOWER

@@ -1,0 +1,113 @@
+"""The forward of a model whose head and loss are fused. It runs the model's own, with a stand-in for the head."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+from transformers.loss.loss_utils import ForCausalLMLoss
+
+from flashnorm.integrations.transformers import notes
+from flashnorm.integrations.transformers.deferred_logits import Head, Logits
+from flashnorm.integrations.transformers.notes import Handle, Notes, Site
+from flashnorm.runtime.backend import runs_while_tracing
+from flashnorm.runtime.operator import PLAIN_TYPES
+
+_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+_NEEDS_LOGITS = "its forward does more with the logits than scale and cap them"
+
+
+def head_name(module: Any) -> str | None:
+    """That of the child which gives a transformers model's logits."""
+    has_loss = hasattr(type(module), "loss_function") and "labels" in inspect.signature(module.forward).parameters
+    head = module.get_output_embeddings() if has_loss else None
+    return next((name for name, child in module.named_children() if child is head), None)
+
+
+def _uncompiled(function: Any) -> Any:
+    return function.__dict__.get("_torchdynamo_orig_callable", function) if inspect.isfunction(function) else function
+
+
+def _obstacle(model: Any, base: Any, head: Any) -> str | None:
+    """Code that we do not know could hand the logits to an autograd.Function, which would not see them as a tensor."""
+    if not base.forward.__module__.startswith("transformers.models."):
+        return "its forward is not transformers'"
+    if _uncompiled(model.loss_function) is not ForCausalLMLoss or F.cross_entropy.__module__ != F.__name__:
+        return "its loss function has been replaced"
+    if type(head) is not nn.Linear or type(head.weight) not in PLAIN_TYPES:
+        return "its head is no plain torch.nn.Linear"
+    if any([getattr(head, kind) or getattr(nn.modules.module, f"_global{kind}") for kind in _HOOKS]):
+        return "its head has hooks"
+    is_stock = nn.Linear.forward.__module__ == nn.Linear.__module__ and F.linear is torch._C._nn.linear
+    return None if is_stock and "forward" not in head.__dict__ else "its head's forward has been replaced"
+
+
+def _new_notes(obstacle: str | None, on_gpu: bool) -> Notes:
+    taken = Notes((Site(notes.LOSS, obstacle),), on_gpu)
+    taken.outcomes[0] = _NEEDS_LOGITS  # until the loss is fused
+    return taken
+
+
+@runs_while_tracing
+def _stored_notes(obstacle: str | None, on_gpu: bool) -> str:
+    return notes.store(_new_notes(obstacle, on_gpu))
+
+
+def _returned(value: Any) -> Any:
+    if not isinstance(value, Logits):
+        return value
+    return None if value.family.is_fused else value.tensor()
+
+
+def _without_stand_ins(output: Any) -> Any:
+    if isinstance(output, tuple):
+        return tuple([_returned(x) for x in output])
+    if not any([isinstance(x, Logits) for x in output.values()]):
+        return output
+    return type(output)(**{name: _returned(x) for name, x in output.items()})
+
+
+def patched_class(base: Any, name: str, rebuild: Callable[[type, str], nn.Module]) -> Any:
+    """`name` is the head's. `rebuild` makes an empty model of this class, for a copy or a pickle."""
+    labels_at = list(inspect.signature(base.forward).parameters).index("labels") - 1
+    own_loss_function = base.loss_function.fget
+
+    @functools.wraps(base.forward)
+    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+        labels, head = args[labels_at] if len(args) > labels_at else kwargs.get("labels"), self._modules[name]
+        obstacle = (
+            _obstacle(self, base, head)
+            if self.training and labels is not None
+            else "it is no training call with labels"
+        )
+        given = obstacle, obstacle is None and head.weight.is_cuda
+        handle: Handle = _stored_notes(*given) if torch.compiler.is_compiling() else _new_notes(*given)
+        state = self.flashnorm_loss
+        notes.mark_as_last(state, handle)
+        state.deferring = None if obstacle else handle
+        try:
+            return _without_stand_ins(base.forward(self, *args, **kwargs))
+        finally:
+            state.deferring = None
+
+    def head(self: Any) -> Any:
+        handle = self.flashnorm_loss.deferring
+        return self._modules[name] if handle is None else Head(self._modules[name], handle)
+
+    def loss_function(self: Any) -> Any:
+        function = own_loss_function(self)
+        return function if self.flashnorm_loss.deferring is None else _uncompiled(function)
+
+    def reduce(self: nn.Module, protocol: int) -> tuple[object, ...]:
+        return rebuild, (base, name), {key: x for key, x in self.__getstate__().items() if key != "flashnorm_loss"}
+
+    # transformers looks for a model's source file by its module.
+    members = {"forward": forward, "__reduce_ex__": reduce, "__module__": base.__module__, name: property(head)}
+    return type(base.__name__, (base,), members | {"loss_function": base.loss_function.getter(loss_function)})
+
+
+class LossState(notes.LayerState):
+    deferring: Handle | None = None  # the notes of the call in progress, if its head has a stand-in

@@ -1,0 +1,1 @@
+"""CuTe DSL only. The head's fused GEMM is among the GEMM's epilogues."""

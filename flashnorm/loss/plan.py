@@ -1,0 +1,159 @@
+"""Plans the loss. For each chunk of rows, it makes the logits' gradient, and cuBLAS multiplies that out."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from flashnorm.gemm import launches, obstacles
+from flashnorm.gemm.call import Layer
+from flashnorm.gemm.conversions import add_conversions
+from flashnorm.gemm.kernels.config import Conversion, ExponentialTensors, column_tiles
+from flashnorm.gemm.plan import CUBLAS, FUSED
+from flashnorm.gemm.products import Product, add_by_cublas, for_cublas, forward_products
+from flashnorm.loss.call import BOOSTS, Call, Results, ScaleCall, Scaled
+from flashnorm.loss.kernels.config import Exponentials, Rows
+from flashnorm.rowwise.plan import add_reduction, count_tokens
+from flashnorm.runtime.plan import Route
+from flashnorm.runtime.program import Builder
+from flashnorm.runtime.views import View
+
+EXPONENTIAL = "flashnorm.gemm.kernels.epilogues.exponential:Exponential"
+TARGET_LOGITS = "flashnorm.loss.kernels.targets:TargetLogits"
+FINISH = "flashnorm.loss.kernels.targets:FinishRows"
+SOFTMAX = "flashnorm.loss.kernels.softmax:SoftmaxLoss"
+
+# Each chunk reads and writes the weight's fp32 gradient, which its product hides from about this many rows on.
+USUAL_ROWS = 4096
+FEW_LOGITS = 2**25  # a chunk may always have so many
+_ROWS_OF_A_CLUSTER = 256
+
+
+def chunk_rows(rows: int, words: int) -> int:
+    if rows * words <= FEW_LOGITS:
+        return rows
+    chunks = max(-(-rows // max(USUAL_ROWS, FEW_LOGITS // words)), 2)
+    return min(-(-rows // (chunks * _ROWS_OF_A_CLUSTER)) * _ROWS_OF_A_CLUSTER, rows)
+
+
+def _aligned_stretches(words: int) -> Sequence[tuple[int, int]]:
+    """Starts and lengths. cuBLAS is several times slower on a size that is no multiple of 8."""
+    return [(first, count) for first, count in ((0, words // 8 * 8), (words // 8 * 8, words % 8)) if count]
+
+
+def _set_product(a: Tensor, b: Tensor, out: Tensor) -> None:
+    torch.mm(a, b, out_dtype=torch.float32, out=out)
+
+
+def _add_product(a: Tensor, b: Tensor, out: Tensor) -> None:
+    torch.addmm(out, a, b, out_dtype=torch.float32, out=out)
+
+
+def _sum(losses: Tensor, out: Tensor) -> None:
+    torch.sum(losses, 0, out=out)
+
+
+class _Chunks:
+    """Of one call. The methods work on the rows that `select` has chosen."""
+
+    def __init__(self, build: Builder, call: Call, results: Results, losses: View) -> None:
+        self.build, self.call, self.results = build, call, results
+        self.whole_x, self.words = build.matrix(call.x).view, call.weight.shape[0]  # type: ignore[union-attr]
+        (self.head,) = forward_products(build, self.whole_x, [Layer(call.weight, call.bias)], None)
+        self.weight, self.size = build.matrix(self.head.weights[0]).view, chunk_rows(call.x.shape[0], self.words)  # type: ignore[union-attr]
+        vectors = build.vector(call.targets), build.vector(call.row_weights), losses, results.factors
+        self.whole_rows = Rows(*vectors, call.softcap or None)
+        self.room = build.scratch((self.size, -(-self.words // 64) * 64), call.x.dtype)  # rows start on whole lines
+        self.kept: dict[str, View] = {}
+
+    def scratch(self, name: str, columns: int, dtype: torch.dtype) -> View:
+        """[rows, columns], in memory that all chunks share."""
+        if name not in self.kept:
+            self.kept[name] = self.build.scratch((self.size, columns), dtype)
+        return self.kept[name].narrow(0, 0, self.count)
+
+    def select(self, first: int) -> None:
+        self.first, self.count = first, min(self.size, self.whole_x.shape[0] - first)
+        self.x, self.matrix = self.own(self.whole_x), self.room.narrow(0, 0, self.count)
+        self.rows = Rows._make([self.own(x) if isinstance(x, View) else x for x in self.whole_rows])
+
+    def own(self, x: View) -> View:
+        return x.narrow(0, self.first, self.count)
+
+    def add_fused(self) -> View:
+        """Returns what to multiply the matrix by for the weight's gradient."""
+        build, rows, count = self.build, self.rows, self.count
+        x, matrix = build.matrix(self.x), build.matrix(self.matrix) if self.call.differentiates else None
+        target_logits, sums = (self.scratch(name, 1, torch.float32).view(count) for name in ("logits", "sums"))
+        weight, bias = build.matrix(self.weight), build.vector(self.head.bias)
+        build.launch(TARGET_LOGITS, None, x=x, weight=weight, bias=bias, rows=rows, out=target_logits)
+        gemm = launches.TableGemm(build, [Product([self.x], [self.weight], self.head.bias)])
+        tiles = column_tiles(self.words, gemm.tiling)
+        partials = self.scratch("partials", tiles, torch.float32).view(tiles, count)
+        peaks, overflowed = (build.scratch((size,), torch.int32, zeroed=True) for size in (count, 1))
+        # The second launch raises no peak, and does nothing unless the first has raised one.
+        for earlier, wanted in ((build.scratch((0,), torch.int32),) * 2, (peaks, overflowed)):
+            vectors = target_logits, rows.targets, earlier, peaks, overflowed
+            gemm.launch(EXPONENTIAL, ExponentialTensors(*vectors, matrix, partials, rows.softcap), wanted=wanted)
+        add_reduction(build, partials.unsqueeze(1).unsqueeze(0), [sums])
+        scaled = self.results.weight_gradient and self.scratch("scaled", self.x.shape[1], self.x.dtype)
+        found = Exponentials(target_logits, peaks, sums, matrix)
+        build.launch(FINISH, None, x=x, scaled=build.matrix(scaled), rows=rows, found=found)
+        return scaled or self.x
+
+    def add_unfused(self) -> View:
+        for first, count in _aligned_stretches(self.words):
+            bias = self.head.bias and self.head.bias.narrow(0, first, count)
+            product = Product([self.x], [self.weight.narrow(0, first, count)], bias)
+            add_by_cublas(self.build, product, self.matrix.narrow(1, first, count))
+        settings = {"width": self.words, "smoothing": self.call.smoothing, "boost": BOOSTS[self.x.dtype]}
+        self.build.launch(SOFTMAX, None, matrix=self.build.matrix(self.matrix), rows=self.rows, **settings)
+        return self.x
+
+    def add_gradients(self, scaled: View) -> None:
+        build, results, over_rows = self.build, self.results, _add_product if self.first else _set_product
+        if results.bias_gradient is not None:
+            factors = self.scratch("factors", 1, self.x.dtype).view(self.count)
+            build.call(Tensor.copy_, factors, self.own(results.factors))
+        for first, count in _aligned_stretches(self.words):
+            matrix, weight = self.matrix.narrow(1, first, count), for_cublas(build, self.weight.narrow(0, first, count))
+            build.call(_add_product if first else _set_product, matrix, weight, self.own(results.x_gradient))
+            if results.weight_gradient is not None:
+                build.call(
+                    over_rows, matrix.T, for_cublas(build, scaled), results.weight_gradient.narrow(0, first, count)
+                )
+            if results.bias_gradient is not None:
+                build.call(
+                    over_rows, factors.view(1, self.count), matrix, results.bias_gradient.narrow(1, first, count)
+                )
+
+
+def _obstacle(build: Builder, call: Call, rows: int) -> str | None:
+    if call.x.dtype == torch.float16:
+        return "fp16 lacks the range for the exponentials"
+    if call.smoothing > 0:
+        return "label smoothing needs the logits themselves"
+    words = -(-call.weight.shape[0] // 8) * 8
+    return obstacles.for_table(build, call.gate, rows, [words], [call.x.shape[1]], 3 * rows * words)
+
+
+def plan_forward(build: Builder, call: Call, results: Results) -> Route:
+    if (rows := count_tokens(call.x, 1)) == 0:
+        build.zero(results)
+        return Route(CUBLAS)
+    losses = build.scratch((rows,), torch.float32) if call.sums else results.loss
+    chunks = _Chunks(build, call, results, losses)
+    obstacle = _obstacle(build, call, chunks.size)
+    for first in range(0, rows, chunks.size):
+        chunks.select(first)
+        scaled = chunks.add_unfused() if obstacle else chunks.add_fused()
+        if call.differentiates:
+            chunks.add_gradients(scaled)
+    if call.sums:
+        build.call(_sum, losses, results.loss)
+    return Route(FUSED) if obstacle is None else Route(CUBLAS, {"softmax": obstacle})
+
+
+def plan_scale(build: Builder, call: ScaleCall, scaled: Scaled) -> Route:
+    add_conversions(build, [Conversion(call.matrix, scaled.matrix, call.scale, call.factors)])
+    return Route("row-wise")

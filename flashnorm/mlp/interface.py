@@ -1,0 +1,90 @@
+"""The public MLP function."""
+
+from collections.abc import Sequence
+from typing import Any, cast
+
+from torch import Tensor
+
+from flashnorm import reference
+from flashnorm.gemm import checks, sharded
+from flashnorm.gemm.call import Layer, with_width
+from flashnorm.gemm.interface import norm_linear
+from flashnorm.mlp import branch
+from flashnorm.runtime.backend import substitute
+from flashnorm.runtime.checks import check_shape
+from flashnorm.runtime.sharding import Shards, mesh_of, own_dimensions
+from flashnorm.spec import Norm, require_type
+
+
+def check_activation(activation: str) -> None:
+    require_type("activation", activation, str, "a str")
+    if activation not in reference.ACTIVATIONS:
+        raise ValueError(f"activation must be one of {tuple(reference.ACTIVATIONS)}, got {activation!r}")
+
+
+def norm_mlp(
+    x: Tensor,
+    up_weight: Tensor,
+    down_weight: Tensor,
+    *,
+    norm: Norm | None,
+    activation: str,
+    gate_weight: Tensor | None = None,
+    up_bias: Tensor | None = None,
+    gate_bias: Tensor | None = None,
+    down_bias: Tensor | None = None,
+    residual: Tensor | None = None,
+) -> Tensor:
+    """`down(activation(up(n))) + residual` with `n = norm(x)`. With a gate, the hidden layer is
+    `activation(gate(n)) * up(n)`.
+
+    Under autocast, an fp32 `x` reaches the norm unrounded, and an fp32 `residual` gives an fp32 result.
+    """
+    adds_x, x = residual is x, checks.checked_input(x)
+    checks.check_optional_norm(norm, x)
+    check_activation(activation)
+    layers = [checks.checked_layer("up_", up_weight, up_bias, x.shape[-1], x)]
+    if gate_weight is not None:
+        layers.insert(0, checks.checked_layer("gate_", gate_weight, gate_bias, x.shape[-1], x))
+        check_shape("gate_weight", gate_weight, [tuple(up_weight.shape)])
+    elif gate_bias is not None:
+        raise ValueError("gate_bias must be None, since gate_weight is None")
+    layers.append(checks.checked_layer("down_", down_weight, down_bias, up_weight.shape[0], x))
+    if residual is not None:
+        residual = x if adds_x else checks.checked_companion("residual", residual, x)
+        check_shape("residual", residual, [with_width(x, down_weight.shape[0])])
+    mesh = mesh_of([x, residual, *[tensor for layer in layers for tensor in layer[:2]]], norm)
+    if mesh is None:
+        return _local(x, norm, activation, layers, residual)
+    return _on_mesh(mesh, x, norm, activation, layers, residual)
+
+
+def _local(x: Tensor, norm: Norm | None, activation: str, layers: Sequence[Layer], residual: Tensor | None) -> Tensor:
+    if branch.is_served(x, norm, layers):
+        return branch.run_fused(x, norm, activation, layers, residual)
+    (*gate, up, down), library = layers, substitute.value or reference
+    gating = {"gate_weight": gate[0].weight, "gate_bias": gate[0].bias} if gate else {}
+    others = {"up_bias": up.bias, "down_bias": down.bias, "residual": residual}
+    result: Tensor = library.norm_mlp(x, up.weight, down.weight, norm=norm, activation=activation, **gating, **others)
+    return result
+
+
+def _on_mesh(
+    mesh: Any, x: Tensor, norm: Norm | None, activation: str, layers: Sequence[Layer], residual: Tensor | None
+) -> Tensor:
+    """With sharded weights, the activation and the last layer are PyTorch's."""
+    dimensions, opening = own_dimensions(x), layers[:-1]
+    if sharded.are_replicated(layers, mesh):
+        shards = Shards(mesh, sharded.row_axes(x, mesh))
+        local, own = shards.local(x, dimensions), [sharded.local_layer(shards, layer) for layer in layers]
+        added = local if residual is x else shards.local(residual, dimensions)
+        out = _local(local, shards.norm(norm), activation, own, added)
+        return shards.whole(out, dimensions, with_width(x, layers[-1].weight.shape[0]))
+    if norm is None:
+        products: Any = [sharded.linear(x, layer, mesh) for layer in opening]
+    else:
+        products = norm_linear(x, [layer.weight for layer in opening], [layer.bias for layer in opening], norm=norm)
+    out = sharded.linear(branch.activate(activation, products), layers[-1], mesh)
+    shards = Shards(mesh, sharded.row_axes(x if residual is None else residual, mesh))
+    out = shards.arranged(out, dimensions)
+    return cast(Tensor, out if residual is None else out + shards.arranged(residual, dimensions))

@@ -1,0 +1,1 @@
+"""CuTe DSL only. The fused kernels are among the GEMM's epilogues."""

@@ -1,0 +1,46 @@
+"""The activation and its backward as passes of their own, beside cuBLAS's products."""
+
+from collections.abc import Sequence
+
+import cutlass
+from cuda.bindings.driver import CUstream
+from cutlass import cute
+
+from flashnorm.device import ptx
+from flashnorm.device.hidden import HiddenUnits, Words
+from flashnorm.device.vectors import Vector, address_of
+
+_THREADS = 128
+
+
+class ActivationPass:
+    """The matrices have one shape, with a multiple of 8 columns. See `HiddenUnits` for their order."""
+
+    def __init__(self, activation: str) -> None:
+        self.activation = activation
+
+    @cute.jit
+    def __call__(self, inputs: Sequence[cute.Tensor], outs: Sequence[cute.Tensor], stream: CUstream) -> None:
+        rows, columns = outs[0].shape
+        grid = rows, cute.ceil_div(columns, 8 * _THREADS), 1
+        self.activate(inputs, outs).launch(grid=grid, block=(_THREADS, 1, 1), stream=stream)
+
+    @cute.kernel
+    def activate(self, inputs: Sequence[cute.Tensor], outs: Sequence[cute.Tensor]) -> None:
+        self.run(inputs, outs)
+
+    def run(self, inputs: Sequence[cute.Tensor], outs: Sequence[cute.Tensor]) -> None:
+        (row, block, _), dtype = cute.arch.block_idx(), outs[0].element_type
+        column = 8 * cutlass.Int32(block * _THREADS + cute.arch.thread_idx()[0])
+        exists = column < outs[0].shape[1]
+        loaded = [Vector.load(address_of(x, row, column), dtype, 8, exists).words for x in inputs]
+        for out, words in zip(outs, self.compute(HiddenUnits(self.activation, dtype), loaded, len(outs)), strict=True):
+            ptx.store("global", address_of(out, row, column), words, exists)
+
+    def compute(self, units: HiddenUnits, inputs: list[Words], results: int) -> list[Words]:
+        return units.forward(inputs, keeps=results > 1)
+
+
+class ActivationGradientPass(ActivationPass):
+    def compute(self, units: HiddenUnits, inputs: list[Words], results: int) -> list[Words]:
+        return units.backward(inputs[0], inputs[1:], rebuilds=results > 2)

@@ -1,0 +1,133 @@
+"""Calls of `norm_mlp`, of the loss, and of what `patch` makes of a layer, with seeded random inputs.
+
+With `autocast`, the stream and all parameters are fp32, and `dtype` is the products'.
+"""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from flashnorm import reference
+from flashnorm.gemm import branches, fused
+from flashnorm.gemm.call import Layer
+from flashnorm.mlp.branch import activate, mlp_branch
+from flashnorm.verify.linear_problems import CallProblem, Sampler, norm_from
+from flashnorm.verify.problems import RandomNorm, Tensors
+
+
+@dataclasses.dataclass(frozen=True)
+class _Problem(CallProblem):
+    rows: int
+    width: int
+    inner: int  # the hidden layer's width, or the vocabulary's size
+    norm: RandomNorm | None
+    dtype: torch.dtype = torch.bfloat16
+    bias: bool = False
+    transposed: bool = False  # the weights' layout
+    autocast: bool = False
+
+    def start(self, device: str, seed: int) -> tuple[Sampler, Tensors]:
+        sampler = Sampler(device, seed, torch.float32 if self.autocast else self.dtype)
+        return sampler, {"x": sampler.normal((self.rows, self.width), 0.25, 1.5)} | sampler.norm(self.norm, self.width)
+
+    def call(self, library: Any, tensors: Tensors) -> tuple[Tensor, ...]:
+        device, is_half = "cuda" if tensors["x"].device.type == "cuda" else "cpu", self.dtype != torch.float32
+        with torch.autocast(device, self.dtype if is_half else None, enabled=self.autocast and is_half):
+            return (self.result(library, tensors),)
+
+    def result(self, library: Any, tensors: Tensors) -> Tensor:
+        raise NotImplementedError
+
+
+@dataclasses.dataclass(frozen=True)
+class MlpProblem(_Problem):
+    activation: str = "silu"
+    gated: bool = True
+    residual: str | None = "x"  # or "other"
+
+    def tensors(self, device: str, seed: int = 0) -> Tensors:
+        sampler, tensors = self.start(device, seed)
+        for name in ("gate", "up")[not self.gated :]:
+            tensors |= sampler.layer(f"{name}_{{}}", self.inner, self.width, self.bias, self.transposed)
+        tensors |= sampler.layer("down_{}", self.width, self.inner, self.bias, self.transposed)
+        if self.residual == "other":
+            tensors["residual"] = sampler.normal((self.rows, self.width), -0.2, 1.0)
+        upstream = sampler.normal((self.rows, self.width), 0.0, 1.0, None if self.residual else self.dtype)
+        return tensors | {"out0_upstream": upstream}
+
+    def result(self, library: Any, tensors: Tensors) -> Tensor:
+        keywords = {
+            name: tensors.get(name) for name in ("gate_weight", "up_bias", "gate_bias", "down_bias", "residual")
+        }
+        keywords |= {"residual": tensors["x"]} if self.residual == "x" else {}
+        given, norm = (tensors[name] for name in ("x", "up_weight", "down_weight")), norm_from(self.norm, tensors)
+        return library.norm_mlp(*given, norm=norm, activation=self.activation, **keywords)  # type: ignore[no-any-return]
+
+
+@dataclasses.dataclass(frozen=True)
+class LayerProblem(MlpProblem):
+    """A transformer layer, with a product in attention's place. Its layers may have adapters of rank `rank`, all but
+    the keys'. `out_norm` comes before each sum if there is a `norm`, as in Gemma, and after it if not, as in BERT."""
+
+    rank: int = 0
+    out_norm: RandomNorm | None = None
+
+    def tensors(self, device: str, seed: int = 0) -> Tensors:
+        tensors, sampler = super().tensors(device, seed), self.start(device, seed + 1)[0]
+        for name in "qkvo":
+            tensors |= sampler.layer(f"{name}_{{}}", self.width, self.width, self.bias, self.transposed)
+        for name in ("q", "v", "o", "gate", "up", "down") if self.rank else ():
+            if (weight := tensors.get(f"{name}_weight")) is not None:
+                dtype = torch.float32 if self.dtype == torch.bfloat16 else None  # as PEFT keeps them
+                tensors[f"{name}_a"] = sampler.normal((self.rank, weight.shape[1]), 0.0, weight.shape[1] ** -0.5, dtype)
+                tensors[f"{name}_b"] = sampler.normal((len(weight), self.rank), 0.0, 0.1, dtype)
+        return tensors | sampler.norm(self.out_norm, self.width, "out_norm")
+
+    def result(self, library: Any, tensors: Tensors) -> Tensor:
+        def layer(name: str) -> Layer:
+            return Layer._make([*[tensors.get(f"{name}_{part}") for part in ("weight", "bias", "a", "b")], 1.5])
+
+        x, opening, mlp = tensors["x"], [*map(layer, "qkv")], [*map(layer, ("gate", "up", "down")[not self.gated :])]
+        norm, out_norm = norm_from(self.norm, tensors), norm_from(self.out_norm, tensors, "out_norm")
+        if library is not reference:
+            (q, k, v), x = branches.open_branch(x, opening, norm)
+            x = branches.close_branch(q * k.tanh() + v, layer("o"), x, out_norm, norm_first=norm is not None)
+            return mlp_branch(x, norm, self.activation, mlp, x, out_norm, norm is not None)
+
+        def close(product: Tensor, residual: Tensor) -> Tensor:
+            if norm is None:
+                return reference.normalise(product + residual, out_norm)
+            return reference.normalise(product, out_norm) + residual
+
+        normalised = reference.normalise(x, norm)
+        q, k, v = (fused.linear(normalised, own) for own in opening)
+        x = close(fused.linear(q * k.tanh() + v, layer("o")), x)
+        normalised = reference.normalise(x, norm)
+        return close(
+            fused.linear(activate(self.activation, [fused.linear(normalised, y) for y in mlp[:-1]]), mlp[-1]), x
+        )
+
+
+@dataclasses.dataclass(frozen=True)
+class LossProblem(_Problem):
+    """Every seventh target is ignored."""
+
+    options: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+
+    def tensors(self, device: str, seed: int = 0) -> Tensors:
+        sampler, tensors = self.start(device, seed)
+        tensors |= sampler.layer("{}", self.inner, self.width, self.bias, self.transposed)
+        tensors["weight"] *= 3
+        target = torch.empty(self.rows, dtype=torch.int64, device=device).random_(
+            self.inner, generator=sampler.generator
+        )
+        target[1::5], target[3::7] = self.inner - 1, self.options.get("ignore_index", -100)
+        shape = (self.rows,) if self.options.get("reduction") == "none" else ()
+        return tensors | {"target": target, "out0_upstream": sampler.normal(shape, 1.0, 0.5, torch.float32)}
+
+    def result(self, library: Any, tensors: Tensors) -> Tensor:
+        given, norm = (tensors[name] for name in ("x", "weight", "target")), norm_from(self.norm, tensors)
+        return library.norm_linear_cross_entropy(*given, norm=norm, bias=tensors.get("bias"), **self.options)  # type: ignore[no-any-return]
