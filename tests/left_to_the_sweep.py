@@ -13,6 +13,8 @@ PATTERN = re.compile(
             r"emulated/.*::test_(nan|nonsense|the_rows_after|hard_values).*\[sm_100a",
             r"emulated/.*quack_gemm\[(blackwell-(transposed|64-rows|reduce|narrow-swizzles)|hopper-transposed)\]",
             r"emulated/test_rowwise.py::test_the_rule_holds\[(wan|wide-heads|norm-alone)\]",
+            r"emulated/test_blocks.py::test_the_rule_holds_in_the_epilogues\[(?!sm_90a-(swiglu|vit|mean)\])",
+            r"emulated/test_blocks.py::test_(the_rule_holds_beside_cublas\[(?!.*(swiglu|smoothed))|hard_logits)",
             r"emulated/test_patch.py",
             r"changes_both_alike\[(?!a hook edits the mask-|the scale-|RoPE-).*-(whole|blocks)\]",
             rf"(compiles_whole_with_padding|fuses_without_a_promise|graphs_as_the_stock_ones){_OTHER_FAMILIES}",

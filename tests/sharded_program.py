@@ -12,6 +12,7 @@ from torch.distributed.tensor.debug import CommDebugMode
 import flashnorm
 from flashnorm.runtime.plan import recording
 from flashnorm.verify import accuracy
+from flashnorm.verify.block_problems import LossProblem, MlpProblem
 from flashnorm.verify.linear_problems import LinearProblem
 from flashnorm.verify.problems import NormRopeProblem, Problem, RandomNorm, RandomRope, everywhere, pffn, qk_norm
 from tests.linear_problems import routed
@@ -24,6 +25,8 @@ ROWWISE = NormRopeProblem(4, 64, 9, 0, norms={"q": BY_HEAD}, ropes={"q": RandomR
 PRE = LinearProblem("norm_linear", 37, 64, (48, 32), AFFINE_LAYER, bias=True)
 POST = LinearProblem("linear_norm", 38, 64, (48,), RMS, bias=True, residual=True, return_prenorm=True)
 BOTH = LinearProblem("linear_norm_linear", 38, 64, (48, 32), AFFINE_LAYER, bias=True, residual=True)
+MLP, LOSS = MlpProblem(38, 64, 48, RMS, bias=True), LossProblem(38, 64, 50, RMS)
+HIDDEN = {"gate_weight": 0, "gate_bias": 0, "up_weight": 0, "up_bias": 0, "down_weight": 1}
 COLUMNS = {"weight0": 0, "weight1": 0, "bias0": 0, "bias1": 0}
 
 
@@ -58,6 +61,11 @@ CASES = {
     ),
     "linear_norm_linear over rows": (BOTH, {"x": 0, "residual": 0}, 0, 0),
     "linear_norm_linear, row- then column-parallel": (BOTH, {"x": 1, "weight0": 1, "weight1": 0, "bias1": 0}, 1, 1),
+    "norm_mlp over rows": (MLP, {"x": 0}, 0, 0),
+    "norm_mlp, tensor-parallel": (MLP, HIDDEN, None, 1),
+    "norm_mlp, tensor- and sequence-parallel": (MLP, HIDDEN | {"x": 0}, 0, 2),
+    "the loss over rows": (LOSS, {"x": 0}, None, 1),
+    "each row's loss, with a sharded head": (replace(LOSS, options={"reduction": "none"}), {"x": 0, "weight": 0}, 0, 1),
 }
 
 

@@ -3,7 +3,7 @@ import torch
 
 import flashnorm
 from flashnorm import Norm
-from flashnorm.nn import FlashNormAttention, LinearNorm, LinearNormLinear, NormLinear
+from flashnorm.nn import FlashNormAttention, LinearNorm, LinearNormLinear, NormLinear, NormMLP
 
 
 def shapes(module):
@@ -76,6 +76,23 @@ def test_the_linear_modules_compute_what_pytorchs_layers_do():
     torch.testing.assert_close(both(x, residual, return_prenorm=True), (linear(rms(h), both.weight2, both.bias2), h))
 
 
+def test_the_mlps_state_dict_keeps_its_keys():
+    gated = NormMLP(8, 24, bias=False, norm="rms", activation="silu", gated=True)
+    assert shapes(gated) == {"gate_weight": (24, 8), "up_weight": (24, 8), "down_weight": (8, 24), "norm.weight": (8,)}
+    plain = NormMLP(8, 24, 3, norm=None, activation="gelu")
+    assert shapes(plain) == {"up_weight": (24, 8), "up_bias": (24,), "down_weight": (3, 24), "down_bias": (3,)}
+
+
+def test_the_mlp_computes_what_pytorchs_layers_do():
+    torch.manual_seed(0)
+    x, mlp, functional = torch.randn(2, 5, 8), NormMLP(8, 24, norm="layer", activation="silu", gated=True), torch.nn.functional
+    normalised = functional.layer_norm(x, (8,), eps=mlp.norm.eps)
+    gate = functional.silu(functional.linear(normalised, mlp.gate_weight, mlp.gate_bias))
+    hidden = gate * functional.linear(normalised, mlp.up_weight, mlp.up_bias)
+    compiled = torch.compile(mlp, fullgraph=True, backend="eager")
+    torch.testing.assert_close(compiled(x, x), x + functional.linear(hidden, mlp.down_weight, mlp.down_bias))
+
+
 def test_a_linear_module_resets_after_building_on_meta():
     module = NormLinear(64, [300, 200], norm="rms", device="meta").to_empty(device="cpu")
     module.reset_parameters()
@@ -94,6 +111,8 @@ X = torch.ones(1, 3, 2, 8)
         (lambda: LinearNorm(8, 4, norm=Norm("rms", torch.ones(8))), r"norm.weight must have shape \[4\]"),
         (lambda: LinearNorm(8, 4, norm=Norm("rms", across_heads=True)), "across_heads must be False"),
         (lambda: LinearNormLinear(8, 4, 2, norm="batch"), "norm must be one of"),
+        (lambda: NormMLP(8, 0, norm="rms", activation="silu"), "hidden_features must be at least 1"),
+        (lambda: NormMLP(8, 4, norm="rms", activation="softmax"), "activation must be one of"),
         (lambda: FlashNormAttention(0, 8), "num_heads must be at least 1"),
         (lambda: FlashNormAttention(4, 8, num_kv_heads=3), "num_kv_heads must divide"),
         (lambda: FlashNormAttention(2, 8, q_norm="batch"), "q_norm must be one of"),

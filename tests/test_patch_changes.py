@@ -138,6 +138,8 @@ CHANGES_TO_THE_MODEL = {
         lambda _, g: (2 * g[0],)
     ),
     "a hook on the activation": lambda m: m.layers[0].mlp.act_fn.register_forward_hook(lambda *x: x[2] + 1),
+    "another activation": lambda m: setattr(m.layers[0].mlp, "act_fn", torch.nn.GELU()),
+    "an activation that we lack": lambda m: setattr(m.layers[0].mlp, "act_fn", torch.nn.Tanh()),
     "the config's window": lambda model: setattr(model.config, "sliding_window", 3),
     "the config's layer types": lambda model: model.config.layer_types.reverse(),
     "the config's causality": lambda model: setattr(model.config, "is_causal", False),
@@ -179,6 +181,7 @@ CHANGES_TO_THE_PROCESS = {
     "the MLP's forward": lambda: replacing(qwen3.Qwen3MLP, "forward", _tilt),
     "Linear's forward": lambda: replacing(torch.nn.Linear, "forward", _tilt),
     "F.linear": lambda: replacing(torch.nn.functional, "linear", _tilt),
+    "F.silu": lambda: replacing(torch.nn.functional, "silu", _tilt),
     "a hook on all modules": lambda: torch.nn.modules.module.register_module_forward_hook(_tilt_linears),
 }
 

@@ -120,6 +120,49 @@ def test_everything_else(call, error, message):
         call()
 
 
+@pytest.mark.parametrize(
+    ("change", "error", "message"),
+    [
+        ({"activation": "softmax"}, ValueError, "activation must be one of"),
+        ({"activation": torch.relu}, TypeError, "activation must be a str"),
+        ({"norm": "rms"}, TypeError, "norm must be"),
+        ({"norm": Norm("rms", ones(5))}, ValueError, r"norm.weight .* \[4\]"),
+        ({"up_weight": W.T}, ValueError, r"up_weight must have shape \[N, 4\]"),
+        ({"down_weight": W}, ValueError, r"down_weight must have shape \[N, 5\]"),
+        ({"down_weight": W.T.half()}, TypeError, "down_weight must have x's dtype"),
+        ({"gate_weight": ones(6, 4)}, ValueError, r"gate_weight must have shape \[5, 4\]"),
+        ({"gate_bias": ones(5)}, ValueError, "gate_bias must be None"),
+        ({"down_bias": ones(5)}, ValueError, r"down_bias must have shape \[4\]"),
+        ({"residual": ones(4)}, ValueError, r"residual must have shape \[3, 4\]"),
+        ({"residual": X.to("meta")}, ValueError, "residual must be on"),
+    ],
+)
+def test_the_mlp(change, error, message):
+    with pytest.raises(error, match=message):
+        flashnorm.norm_mlp(**{"x": X, "up_weight": W, "down_weight": W.T, "norm": RMS, "activation": "gelu"} | change)
+
+
+@pytest.mark.parametrize(
+    ("change", "error", "message"),
+    [
+        ({"target": ones(3)}, TypeError, "target must hold class numbers"),
+        ({"target": [0, 1, 2]}, TypeError, "target must be a tensor"),
+        ({"target": torch.tensor([[0, 1, 2]])}, ValueError, r"target must have shape \[3\]"),
+        ({"target": torch.tensor([0, 5, 2])}, IndexError, "from 0 to 4, got 5"),
+        ({"ignore_index": 0}, IndexError, "got -100"),
+        ({"weight": W.T}, ValueError, r"weight must have shape \[N, 4\]"),
+        ({"weight": W[:0]}, ValueError, "a row for each class"),
+        ({"softcap": -1.0}, ValueError, "softcap must be"),
+        ({"reduction": "max"}, ValueError, "reduction must be one of"),
+        ({"label_smoothing": 1.5}, ValueError, "label_smoothing must be at most 1"),
+    ],
+)
+def test_the_loss(change, error, message):
+    given = {"x": X, "weight": W, "target": torch.tensor([0, -100, 4]), "norm": RMS}
+    with pytest.raises(error, match=message):
+        flashnorm.norm_linear_cross_entropy(**given | change)
+
+
 @pytest.mark.parametrize("flag", [False, True])
 def test_numpys_bools_and_integers_are_bools_and_integers(flag):
     torch.manual_seed(0)

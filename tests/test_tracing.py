@@ -10,12 +10,14 @@ import flashnorm
 from flashnorm.attention import op as attention
 from flashnorm.verify.checks import CHECKS
 from flashnorm.verify.problems import pffn, qk_norm
-from tests.linear_problems import LINEAR_FAMILIES, each_linear
+from tests.block_problems import BLOCK_FAMILIES
+from tests.linear_problems import LINEAR_FAMILIES
 from tests.models import batch, each_family, pair
 from tests.problems import OurOperators, each, leaves_of
 from tests.stand_in import on_meta, stand_in_gpu, traced_as_on_a_gpu
 
 NORM = flashnorm.Norm("rms")
+BLOCKS = {name: BLOCK_FAMILIES[name] for name in ("swiglu", "vit", "lora", "mean", "fp16")}
 
 
 @pytest.fixture(autouse=True)
@@ -42,7 +44,7 @@ def step_of(problem, *rest):
     return (flashnorm, tensors | leaves, *rest), leaves
 
 
-@each_linear
+@each(LINEAR_FAMILIES | BLOCKS)
 def test_one_graph_for_any_number_of_rows(problem):
     assert_one_graph(problem.call, [step_of(replace(problem, rows=rows)) for rows in (301, 5, 9001, 200_001)])
 
@@ -79,6 +81,8 @@ EXPORTED = {
     "norm_linear": (lambda x, w: flashnorm.norm_linear(x, w, norm=NORM), (1024,)),
     "linear_norm": (lambda x, w: flashnorm.linear_norm(x, w, norm=NORM, residual=x), (1024,)),
     "linear_norm_linear": (lambda x, w: flashnorm.linear_norm_linear(x, w, w, norm=NORM), (1024,)),
+    "norm_mlp": (lambda x, w: flashnorm.norm_mlp(x, w, w, norm=NORM, activation="gelu", residual=x), (1024,)),
+    "loss": (lambda x, w: flashnorm.norm_linear_cross_entropy(x, w, x[..., 0].long(), norm=NORM), (1024,)),
 }
 
 
@@ -98,7 +102,7 @@ def test_an_export_takes_any_length_and_has_gradients(function, token, wants_gra
         assert x.grad.shape == x.shape
 
 
-@each(CHECKS | LINEAR_FAMILIES)
+@each(CHECKS | LINEAR_FAMILIES | BLOCKS)
 def test_the_fake_results_are_those_of_the_plan(problem):
     tensors = on_meta(problem)
     with OurOperators() as recorded:

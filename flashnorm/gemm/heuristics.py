@@ -13,7 +13,7 @@ _COLUMNS, _GATED_COLUMNS = (256, 192, 128, 64), (256, 128)
 _BAND, _WEIGHT_BYTES_IN_L2 = 8, 16 * 2**20
 _DEEPEST_PREFETCH = 1024
 _FEWEST_TEAMS = 4
-_LAZY_SLOWDOWN_PERCENT = 3  # of a GEMM with an epilogue
+_LAZY_SLOWDOWN_PERCENT, _CENTRED_LAZY_SLOWDOWN_PERCENT = 3, 20  # of a GEMM with an epilogue, on an H100
 
 
 class _Clustering(NamedTuple):
@@ -114,8 +114,9 @@ def pays(wave: Wave, m: int, n: int, k: int, saved_moves: int, gemms: int, costs
     return excess < wave.sms * tile // 2 and 4 * excess < m * n * k
 
 
-def lazy_norm_pays(saved_moves: int, multiply_adds: int, costs: Costs) -> bool:
-    return 100 * saved_moves * costs.move > _LAZY_SLOWDOWN_PERCENT * multiply_adds
+def lazy_norm_pays(saved_moves: int, multiply_adds: int, centred: bool, costs: Costs) -> bool:
+    slowdown = _CENTRED_LAZY_SLOWDOWN_PERCENT if centred else _LAZY_SLOWDOWN_PERCENT
+    return 100 * saved_moves * costs.move > slowdown * multiply_adds
 
 
 def _cells(tiling: Tiling, rows: int, tiles: int) -> tuple[int, int]:

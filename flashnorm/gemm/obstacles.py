@@ -38,7 +38,7 @@ def for_whole_rows(build: Builder, gate: str, m: int, n: int, ks: Sequence[int],
     return _obstacle(build, gate, m, [n], ks, heuristics.post_norm_wave(sum(ks), max(n, 1), build.gpu), saved)
 
 
-def for_lazy_norm(build: Builder, gate: str, saved: int, multiply_adds: int) -> str | None:
+def for_lazy_norm(build: Builder, gate: str, saved: int, multiply_adds: int, centred: bool) -> str | None:
     """In a GEMM that is fused anyway."""
     costs = trust.measured_costs(build.gpu) or heuristics.H200_COSTS
-    return None if gate == trust.ALWAYS or heuristics.lazy_norm_pays(saved, multiply_adds, costs) else SLOWER
+    return None if gate == trust.ALWAYS or heuristics.lazy_norm_pays(saved, multiply_adds, centred, costs) else SLOWER

@@ -41,7 +41,7 @@ def _plan_opening(build: Builder, call: Call, results: Results, hidden: View) ->
     saved = 2 * hidden.numel() + 2 * m * sum(ns) * (len(ks) - 1)
     obstacle = obstacles.for_table(build, call.gate, m, ns, ks, saved, gated=call.is_gated)
     if call.norm.present:
-        lazy = gemm.moves_saved_lazily(opening), m * sum(ns) * ks[0]
+        lazy = gemm.moves_saved_lazily(opening), m * sum(ns) * ks[0], call.norm.centred
         if reason := obstacle or gemm.why_never_lazy(opening) or obstacles.for_lazy_norm(build, call.gate, *lazy):
             unfused["norm"] = reason
     lazily = call.norm.present and not unfused

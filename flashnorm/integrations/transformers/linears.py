@@ -40,6 +40,10 @@ class _Closing(NamedTuple):
     norm: NormModule | None
     obstacle: str | None
 
+    @property
+    def steps(self) -> list[Step]:
+        return [step for step in (self.early, self.total, self.late) if step is not None]
+
 
 class Linears:
     def __init__(self, rewrite: Rewrite, attention: list[Step], compiled: bool) -> None:
@@ -118,46 +122,51 @@ class Linears:
             assert isinstance(linear, Linear)
             self.fuse_close(rewrite.site(part), step, linear, closing)
 
-    def are_consecutive(self, *steps: Step | None) -> bool:
+    def are_consecutive(self, *steps: Step) -> bool:
         """Then no other step can change a value that they read."""
-        places = [self.graph.steps.index(step) for step in steps if step is not None]
+        places = [self.graph.steps.index(step) for step in steps]
         return all(step in steps or _reads_sizes(step) for step in self.graph.steps[min(places) : max(places)])
+
+    def closing_of_mlp(self, last: Step, steps: list[Step]) -> _Closing | None:
+        """As much of it as can join the MLP's `steps`."""
+        rewrite, closing = self.rewrite, self.closing(last)
+        if closing is None:
+            if (reason := self.why_open_ended(last)) is not None:
+                rewrite.site(notes.MLP_OUTPUT, reason)
+            return None
+        if closing.late and rewrite.only_user(closing.total) is None:
+            closing = closing._replace(late=None, norm=None)
+        if closing.obstacle is not None:
+            rewrite.site(notes.MLP_OUTPUT, closing.obstacle)
+            if closing.late is None:
+                return None
+            closing = closing._replace(late=None, norm=None, obstacle=None)
+        return closing if self.are_consecutive(*steps, *closing.steps) else None
 
     def mlp(self, last: Step) -> None:
         """With the norm before it and the closing after it, as far as those can be fused."""
-        rewrite = self.rewrite
-        if (
-            last in self.of_attention
-            or (mlp := mlp_before(rewrite, last)) is None
-            or not self.are_consecutive(*mlp.steps)
-        ):
+        rewrite, mlp = self.rewrite, None if last in self.of_attention else mlp_before(self.rewrite, last)
+        if mlp is None or not self.are_consecutive(*mlp.steps):
             return
-        x, linears, first = input_of(mlp.opening[0]), self.opened([*mlp.opening, last]), None
+        x, linears, steps = input_of(mlp.opening[0]), self.opened([*mlp.opening, last]), mlp.steps
         others = [user for user in self.uses(x) if user not in mlp.opening]
         if isinstance(linears, str) or any(map(is_linear_call, others)):  # attention shares the norm
             return
-        norm = self.norm(x) if is_norm_call(x) and not others and self.are_consecutive(x, *mlp.steps) else None
+        norm = self.norm(x) if is_norm_call(x) and not others and self.are_consecutive(x, *steps) else None
+        sites, results = [rewrite.site(notes.MLP_INPUT, _first_obstacle(norm))], {}
         if isinstance(norm, NormModule):
-            first, x = x, input_of(x)
-        sites = [rewrite.site(notes.MLP_INPUT, norm if isinstance(norm, str) else None)]
-        closing, after, result = self.closing(last), (None, None, False), last
-        if closing and closing.late and rewrite.only_user(closing.total) is None:
-            closing = closing._replace(late=None, norm=None)
-        elif closing and closing.late and closing.obstacle:
-            rewrite.site(notes.MLP_OUTPUT, closing.obstacle)
-            closing = closing._replace(late=None, norm=None, obstacle=None)
-        steps = [step for step in (first, *mlp.steps) if step is not None]
-        if closing and not closing.obstacle and self.are_consecutive(*steps, *closing[:3]):
-            after = closing.residual, closing.norm and closing.norm.argument, closing.early is not None  # type: ignore[assignment]
+            steps, results, x = [x, *steps], {x: input_of(x)}, input_of(x)
+        after: tuple[Any, ...] = None, None, False
+        if (closing := self.closing_of_mlp(last, steps)) is not None:
+            after = closing.residual, closing.norm and closing.norm.argument, closing.early is not None
             sites.append(rewrite.site(notes.MLP_OUTPUT))
-            steps, result = steps + [step for step in closing[:3] if step is not None], closing.late or closing.total
-        elif reason := closing.obstacle if closing else self.why_open_ended(last):
-            rewrite.site(notes.MLP_OUTPUT, reason)
-        given = tuple(map(_argument, linears)), mlp.activated_half, mlp.activation, *after
-        call = rewrite.call(result, parts.mlp, NOTES, tuple(sites), x, norm.argument if first else None, *given)  # type: ignore[union-attr]
-        if after[0] is not None and after[0] is not x:
+            steps, last = [*steps, *closing.steps], closing.late or closing.total
+        before = x, norm.argument if isinstance(norm, NormModule) else None
+        given = *before, tuple(map(_argument, linears)), mlp.activated_half, mlp.activation, *after
+        call = rewrite.call(last, parts.mlp, NOTES, tuple(sites), *given)
+        if closing is not None and closing.residual is not x:
             self.residuals.add(call)
-        rewrite.replace({result: call, first: x} if first else {result: call}, *steps)
+        rewrite.replace({last: call} | results, *steps)
 
     def sum_is_fp32(self) -> bool:
         return self.modules.dtypes.stream != self.modules.dtypes.compute
