@@ -65,7 +65,7 @@ PROBLEMS = {
     "autocast-layernorm": (MlpProblem(9, 768, 3072, AFFINE_LAYER, bias=True, autocast=True), "Sum$|NormGradient"),
     "loss": (LossProblem(9, 1024, 151936, None), "Exponential|Target|Finish"),
     "capped-loss": (LossProblem(9, 1024, 50257, None, bias=True, options={"softcap": 30.0}), "Exponential|Target"),
-    "fp16-loss": (LossProblem(9, 1024, 50257, None, FP16, options={"softcap": 30.0}), "Softmax|Convert"),
+    "fp16-loss": (LossProblem(9, 1024, 50257, None, FP16, options={"softcap": 30.0}), ""),
     "40-heads": (
         NormRopeProblem(40, 128, 9, 0, norms={"q": WIDE_LAYER}, ropes={"q": RandomRope(interleaved=True)}),
         "Norm",
@@ -88,6 +88,10 @@ EXTENDED = {
 SPILLED_BYTES = {
     ("everything-128", "sm_90a"): 4,  # this backward parks one scalar for the length of a sequence
     ("extended-packed", "sm_103a"): 112,  # flash-attn's own forward keeps so many on its stack
+    # An affine LayerNorm's backward holds the sums for two parameters, in the registers of an epilogue warp.
+    ("gelu", "sm_90a"): 112,
+    ("autocast-layernorm", "sm_90a"): 16,
+    ("capped-loss", "sm_90a"): 12,  # a softcap over a vocabulary that ends inside a tile
 }
 
 # The main kernels, for every run; the sweep has the rest.

@@ -85,7 +85,11 @@ def test_the_mlps_state_dict_keeps_its_keys():
 
 def test_the_mlp_computes_what_pytorchs_layers_do():
     torch.manual_seed(0)
-    x, mlp, functional = torch.randn(2, 5, 8), NormMLP(8, 24, norm="layer", activation="silu", gated=True), torch.nn.functional
+    x, mlp, functional = (
+        torch.randn(2, 5, 8),
+        NormMLP(8, 24, norm="layer", activation="silu", gated=True),
+        torch.nn.functional,
+    )
     normalised = functional.layer_norm(x, (8,), eps=mlp.norm.eps)
     gate = functional.silu(functional.linear(normalised, mlp.gate_weight, mlp.gate_bias))
     hidden = gate * functional.linear(normalised, mlp.up_weight, mlp.up_bias)

@@ -2,7 +2,6 @@
 leaves its moments there. With an epilogue, three of the four producer warps run that, and the fourth does all the rest.
 """
 
-
 import cutlass
 from cutlass import Int32, const_expr, cute
 
