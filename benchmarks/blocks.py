@@ -76,7 +76,7 @@ def _loss(rows: int, width: int, words: int) -> tuple[Calls, list[Tensor]]:
     calls = {
         "flashnorm": partial(flashnorm.norm_linear_cross_entropy, x, weight, target, norm=norm),
         "torch.compile": partial(compiled(reference.norm_linear_cross_entropy), x, weight, target, norm=norm),
-        "quack": lambda: chunked_linear_cross_entropy(normalise(), weight, target, use_scaled_exp=True),
+        "quack": lambda: chunked_linear_cross_entropy(normalise(), weight, target, tuned=False, use_scaled_exp=True),
     }
     if importlib.util.find_spec("liger_kernel") is not None:
         from liger_kernel.transformers import LigerFusedLinearCrossEntropyLoss  # noqa: PLC0415

@@ -3,6 +3,7 @@
 from flashnorm import nn
 from flashnorm.attention.interface import flashnorm_attn_func, flashnorm_attn_varlen_func
 from flashnorm.gemm.interface import linear_norm, linear_norm_linear, norm_linear
+from flashnorm.integrations.compiler import registration as _registration
 from flashnorm.integrations.explaining import explain
 from flashnorm.integrations.patching import patch
 from flashnorm.loss.interface import norm_linear_cross_entropy
@@ -32,3 +33,5 @@ __all__ = [
     "norm_rope",
     "patch",
 ]
+
+_registration.register()

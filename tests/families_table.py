@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 import transformers as hf
 
-from flashnorm.integrations.transformers.notes import PARTS
+from flashnorm.integrations.notes import PARTS
 from tests.architectures import MODEL_TYPES, compare
 
 INTRODUCTION = """# Families

@@ -2,7 +2,7 @@
 
 import pytest
 
-from flashnorm.integrations.transformers.notes import ATTENTION, ATTENTION_INPUT, ATTENTION_OUTPUT, PARTS, QK
+from flashnorm.integrations.notes import ATTENTION, ATTENTION_INPUT, ATTENTION_OUTPUT, PARTS, QK
 from tests.architectures import MODEL_TYPES, compare
 
 ALL, ATTENTION_HALF = {*PARTS}, {ATTENTION_INPUT, QK, ATTENTION, ATTENTION_OUTPUT}

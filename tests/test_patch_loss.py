@@ -10,8 +10,8 @@ import torch.nn.functional as F
 import transformers as hf
 
 import flashnorm
+from flashnorm.integrations.notes import Notes
 from flashnorm.integrations.transformers.deferred_logits import Head, Logits
-from flashnorm.integrations.transformers.notes import Notes
 from tests.models import VOCABULARY, assert_same, batch, build, each_decoder, step, with_lora
 
 SIZES = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 1, "num_attention_heads": 2}

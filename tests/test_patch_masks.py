@@ -6,8 +6,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from flashnorm.integrations.notes import Notes
 from flashnorm.integrations.transformers import attending, masks
-from flashnorm.integrations.transformers.notes import Notes
 
 
 def random_mask(choose):

@@ -1,1 +1,1 @@
-"""`flashnorm.patch` for transformers. Nothing here imports it: a model brings its own classes."""
+"""`patch`, the compiler backend, and `explain` for both. They load transformers and Dynamo only when used."""

@@ -1,5 +1,7 @@
 """`explain`, which reports what each part of a patched model did in a call."""
 
+import os
+import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -98,7 +100,7 @@ def _of_qk(passes: Plan | None, attention: Plan | None, on_gpu: bool) -> _Outcom
 
 
 def _outcomes(handle: Any) -> Iterator[tuple[str, _Outcome]]:
-    from flashnorm.integrations.transformers import notes  # noqa: PLC0415
+    from flashnorm.integrations import notes  # noqa: PLC0415
 
     taken = notes.resolve(handle)
     found = {site: outcome() if callable(outcome) else outcome for site, outcome in taken.outcomes.items()}
@@ -108,7 +110,7 @@ def _outcomes(handle: Any) -> Iterator[tuple[str, _Outcome]]:
         entry = (outcome, None) if isinstance(outcome, str) else (None, outcome)
         by_part.setdefault(site.part, []).append((site.obstacle or entry[0], entry[1]))
     attention = by_part.get(notes.ATTENTION, [(None, None)])[0][1]
-    for part in [part for part in (notes.WHOLE_LAYER, *notes.PARTS, notes.LOSS) if part in by_part]:
+    for part in [part for part in notes.EVERY_PART if part in by_part]:
         entries = by_part[part]
         if part == notes.QK:
             entries = [(next((reason for reason, _ in entries if reason), None), entries[0][1])]
@@ -138,12 +140,51 @@ def _findings(name: str, layer: Any) -> list[Finding]:
     return [_finding(name, "whole layer", OWN_CODE, OWN_CODE, reason)]
 
 
+def _layer_of(*paths: str) -> str:
+    """A path up to its last number, as in "blocks.3"."""
+    numbered = [found[0] for path in paths if (found := re.match(r"(.*\.)?\d+(?=\.|$)", path))]
+    return next(filter(None, (*numbered, *reversed(paths))), "model")
+
+
+def _is_compiled(model: Any) -> bool:
+    modules = list(model.modules()) if isinstance(model, nn.Module) else []
+    wrapped = [model, *modules, *[x.forward for x in modules], *[x._compiled_call_impl for x in modules]]
+    is_patched = any(hasattr(x, "flashnorm_recipe") for x in modules)
+    return not is_patched and any(hasattr(x, "_torchdynamo_orig_callable") for x in wrapped)
+
+
+def _of_graphs(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Report | None:
+    """None unless the call runs a graph of our backend. Blocks share a graph, so its parameters tell them apart."""
+    from flashnorm.integrations import notes  # noqa: PLC0415
+
+    notes.listeners.append(calls := [])
+    try:
+        model(*args, **kwargs)
+    finally:
+        notes.listeners[:] = [other for other in notes.listeners if other is not calls]
+    parameters = model.named_parameters() if isinstance(model, nn.Module) else ()
+    owners = {id(x): name.replace("_orig_mod.", "").split(".")[:-1] for name, x in parameters}
+    findings = []
+    for places, arguments in calls:
+        scope = ".".join(os.path.commonprefix([owners[id(x)] for x in arguments if id(x) in owners]))  # noqa: RUF071
+        findings += [
+            _finding(_layer_of(scope, place.module), part, *outcome)
+            for place in places
+            for part, outcome in _outcomes(place.notes)
+        ]
+    return Report(findings) if calls else None
+
+
 def explain(model: nn.Module, *args: Any, **kwargs: Any) -> Report:
     """Tells for each part of each layer whether it was fused, or why not.
 
     With no inputs, it reports on the model's last real call, compiled or not. With inputs, it runs
     `model(*args, **kwargs)` eagerly and without gradients; mode, autocast and backend are the caller's.
+
+    A model or function that is compiled with `backend="flashnorm"` needs its inputs, and runs as it would in training.
     """
+    if (args or kwargs) and _is_compiled(model) and (report := _of_graphs(model, args, kwargs)) is not None:
+        return report
     require_type("model", model, nn.Module, "a torch.nn.Module")
     layers = known_layers(model)
     states = {

@@ -17,9 +17,10 @@ from flashnorm.attention.families import keys_stay_on_chip
 from flashnorm.attention.gating import is_trusted
 from flashnorm.attention.interface import attend as attend_with
 from flashnorm.attention.limits import head_size_obstacle
+from flashnorm.integrations.gains import NOTHING_TO_FUSE
+from flashnorm.integrations.notes import Handle, note
 from flashnorm.integrations.transformers import layouts, rotations
 from flashnorm.integrations.transformers.masks import Layout
-from flashnorm.integrations.transformers.notes import Handle, note
 from flashnorm.rowwise.interface import norm_rope
 from flashnorm.runtime import gpu, trust
 from flashnorm.runtime.backend import autocast_dtype, known, runs_while_tracing
@@ -30,7 +31,6 @@ from flashnorm.spec import AttentionOptions, Norm, Packing, Rope
 Heads = tuple[Tensor, Any, Any, Any]
 
 SDPA, EAGER, FLASH_ATTN, PYTORCH = "sdpa", "eager", "flash-attn", "pytorch"
-NOTHING_TO_FUSE = "it has no norm, RoPE or padding, and PyTorch's kernel is as fast in less memory"
 _HAS_HISTORY = "the cache holds earlier tokens"
 
 

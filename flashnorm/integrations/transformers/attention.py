@@ -4,9 +4,10 @@ from dataclasses import dataclass, field
 from types import FunctionType
 from typing import Any
 
+from flashnorm.integrations import notes
 from flashnorm.integrations.reading.graph import ITEM, Known, Step, Unreadable, is_static
 from flashnorm.integrations.reading.source import is_from, plain_function
-from flashnorm.integrations.transformers import attending, notes, rotations
+from flashnorm.integrations.transformers import attending, rotations
 from flashnorm.integrations.transformers.attention_functions import Settings, first_tensor, settings_of
 from flashnorm.integrations.transformers.modules import NormModule, assume_dependencies, is_norm_call
 from flashnorm.integrations.transformers.rewrite import NOTES, READINGS, Rewrite

@@ -12,8 +12,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from flashnorm.integrations.transformers import parts
-from flashnorm.integrations.transformers.notes import Handle
+from flashnorm.integrations import parts
+from flashnorm.integrations.notes import Handle
 from flashnorm.runtime.backend import autocast_dtype
 
 _OPERATORS = ("add", "radd", "sub", "rsub", "rtruediv", "neg", "pow", "matmul", "setitem", "len", "iter", "bool")
@@ -139,12 +139,8 @@ class Logits:
         has_classes = isinstance(target, Tensor) and target.dtype == torch.int64 and target.dim() == 1
         if not (is_plain and has_classes and rows.dim() == 2):
             return None
-        bias: Tensor | None = head.bias
-        scale *= cap or 1.0
-        if abs(scale - 1) > 1e-12:
-            rows, bias = rows * scale, None if bias is None else bias * scale
-        self.family.is_fused = True
-        loss: Tensor = parts.cross_entropy(self.family.notes, rows, head.weight, bias, target, cap or 0.0, **options)
+        self.family.is_fused, scaling = True, (scale * (cap or 1.0), cap or 0.0)
+        loss: Tensor = parts.cross_entropy(self.family.notes, rows, head.weight, head.bias, target, *scaling, **options)
         return loss.to(torch.float32 if is_fp32 or autocast_dtype(rows) else rows.dtype)
 
 

@@ -10,11 +10,12 @@ import torch
 from torch import Tensor, nn
 from torch.compiler import is_compiling
 
+from flashnorm.integrations import gains, notes
+from flashnorm.integrations.notes import LayerState, Notes, Site
 from flashnorm.integrations.reading import hooks
 from flashnorm.integrations.reading.source import without_checkpointing
-from flashnorm.integrations.transformers import contents, notes
+from flashnorm.integrations.transformers import contents
 from flashnorm.integrations.transformers.modules import looks_like_norm
-from flashnorm.integrations.transformers.notes import LayerState, Notes, Site
 from flashnorm.integrations.transformers.programs import Program, Signature, make_program
 from flashnorm.runtime import gpu
 from flashnorm.runtime.backend import (
@@ -28,9 +29,6 @@ from flashnorm.runtime.backend import (
 from flashnorm.runtime.operator import PLAIN_TYPES
 
 KEYWORD, PROGRAM = "flashnorm_readings", "the program"  # see `compiled_blocks`
-# A layer's work, as tokens times width squared. With less, the host's time for our calls outweighs what the GPU saves.
-LEAST_WORK, LEAST_WORK_WITH_RMS_NORM = 2**34, 2**32
-_TOO_SMALL = "the batch is too small to gain"
 _MOST_PROGRAMS = 256  # for a signature. Layers may differ, as in their scale.
 
 _recipes: dict[str, "Recipe"] = {}
@@ -79,11 +77,7 @@ def least_work(recipe_name: str, compiled: bool, dtype: torch.dtype) -> int:
     if recipe.has_rms_norm is None:
         modules = next(iter(recipe.layers)).modules()
         recipe.has_rms_norm = any(looks_like_norm(x) and not isinstance(x, nn.LayerNorm) for x in modules)
-    if not recipe.has_rms_norm:
-        return LEAST_WORK
-    if not compiled:
-        return 0  # eager RMSNorm is many small launches, which cost the host more than ours
-    return LEAST_WORK_WITH_RMS_NORM if dtype in HALF_DTYPES else LEAST_WORK
+    return gains.least_work(recipe.has_rms_norm, compiled, dtype)
 
 
 def _obstacle(recipe_name: str, x: Any, compiled: bool) -> str | None:
@@ -92,7 +86,7 @@ def _obstacle(recipe_name: str, x: Any, compiled: bool) -> str | None:
         return f"its input is a {type(x).__name__}"
     if current_backend() == "auto" and x.is_cuda and x.dim() > 1:
         if known(x.numel() * x.shape[-1] < least_work(recipe_name, compiled, x.dtype)):
-            return _TOO_SMALL
+            return gains.TOO_SMALL
         if x.dtype not in HALF_DTYPES and (x.dtype == torch.float64 or autocast_dtype(x) not in HALF_DTYPES):
             return f"the kernels take bf16 or fp16, not {x.dtype}"
         if (reason := gpu.unsupported(x.get_device())) is not None:

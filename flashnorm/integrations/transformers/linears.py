@@ -4,8 +4,8 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
+from flashnorm.integrations import notes, parts
 from flashnorm.integrations.reading.graph import Step
-from flashnorm.integrations.transformers import notes, parts
 from flashnorm.integrations.transformers.mlps import input_of, mlp_before
 from flashnorm.integrations.transformers.modules import Linear, NormModule, is_linear_call, is_norm_call
 from flashnorm.integrations.transformers.rewrite import NOTES, Rewrite

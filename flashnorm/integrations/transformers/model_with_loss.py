@@ -10,9 +10,9 @@ import torch.nn.functional as F
 from torch import nn
 from transformers.loss.loss_utils import ForCausalLMLoss
 
-from flashnorm.integrations.transformers import notes
+from flashnorm.integrations import notes
+from flashnorm.integrations.notes import Handle, Notes, Site
 from flashnorm.integrations.transformers.deferred_logits import Head, Logits
-from flashnorm.integrations.transformers.notes import Handle, Notes, Site
 from flashnorm.runtime.backend import runs_while_tracing
 from flashnorm.runtime.operator import PLAIN_TYPES
 

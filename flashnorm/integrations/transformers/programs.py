@@ -8,15 +8,15 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
+from flashnorm.integrations import notes
+from flashnorm.integrations.notes import Site
 from flashnorm.integrations.reading import hooks, source
 from flashnorm.integrations.reading.graph import Functions, Graph, Known, Step, Unreadable
 from flashnorm.integrations.reading.reader import Reader
-from flashnorm.integrations.transformers import notes
 from flashnorm.integrations.transformers.attention import Attention
 from flashnorm.integrations.transformers.attention_functions import first_tensor
 from flashnorm.integrations.transformers.linears import Linears, is_attention_path
 from flashnorm.integrations.transformers.modules import Dtypes, Modules, looks_like_norm, looks_linear
-from flashnorm.integrations.transformers.notes import Site
 from flashnorm.integrations.transformers.rewrite import PARAMETERS, Rewrite
 
 _numbers = itertools.count()

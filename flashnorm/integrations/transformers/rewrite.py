@@ -2,9 +2,9 @@
 
 from typing import Any
 
+from flashnorm.integrations.notes import Site
 from flashnorm.integrations.reading.graph import CALL, ITEM, Known, Step
 from flashnorm.integrations.transformers.modules import Modules
-from flashnorm.integrations.transformers.notes import Site
 
 PARAMETERS = "args, kwargs, notes, readings"
 NOTES, READINGS = Known("notes", None), Known("readings", None)

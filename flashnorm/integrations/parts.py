@@ -1,4 +1,4 @@
-"""What a patched layer calls in place of its norms, linear layers and residual sums.
+"""What a patched layer or a rewritten graph calls in place of its norms, linear layers and residual sums.
 
 torch.compile puts each call into its graph without tracing it, and so checks no guards for it in every step. For that,
 the arguments are tensors, literals and plain tuples of them:
@@ -8,7 +8,7 @@ the arguments are tensors, literals and plain tuples of them:
     an adapter   (down weight, up weight, scale), as in LoRA
 """
 
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.nn.functional as F
@@ -17,7 +17,8 @@ from torch.compiler import allow_in_graph
 
 from flashnorm.gemm import branches
 from flashnorm.gemm.call import Layer
-from flashnorm.integrations.transformers.notes import Handle, note
+from flashnorm.gemm.interface import linear_norm
+from flashnorm.integrations.notes import Handle, note
 from flashnorm.loss.interface import norm_linear_cross_entropy
 from flashnorm.mlp.branch import mlp_branch
 from flashnorm.runtime.plan import take_latest
@@ -152,6 +153,15 @@ def close_and_normalise(
     return results
 
 
+def normalise_after(notes: Handle, site: int, x: Tensor, linear: Fields, norm: Fields) -> Tensor:
+    """`norm(linear(x))`"""
+    take_latest()
+    layer = _layer(linear)
+    result = linear_norm(x, layer.weight, layer.bias, norm=Norm(*norm))
+    note(notes, site, take_latest())
+    return cast(Tensor, result)
+
+
 @allow_in_graph
 def join(
     notes: Handle, site: int, x: Tensor, closing: Fields, residual: Tensor, norm: Fields, opening: Fields
@@ -165,8 +175,18 @@ def join(
 
 @allow_in_graph
 def cross_entropy(
-    notes: Handle, x: Tensor, weight: Tensor, bias: Tensor | None, target: Tensor, softcap: float, **options: Any
+    notes: Handle,
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    target: Tensor,
+    scale: float,
+    softcap: float,
+    **options: Any,
 ) -> Tensor:
+    """`scale` multiplies the logits, before any softcap."""
+    if abs(scale - 1) > 1e-12:
+        x, bias = x * scale, None if bias is None else bias * scale
     take_latest()
     loss = norm_linear_cross_entropy(x, weight, target, norm=None, bias=bias, softcap=softcap, **options)
     note(notes, 0, take_latest())

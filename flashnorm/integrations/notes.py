@@ -11,6 +11,8 @@ from flashnorm.runtime.backend import runs_while_tracing
 PARTS = ("attention input", "qk norm and rope", "attention", "attention output", "mlp input", "mlp output")
 ATTENTION_INPUT, QK, ATTENTION, ATTENTION_OUTPUT, MLP_INPUT, MLP_OUTPUT = PARTS
 WHOLE_LAYER, LOSS = "whole layer", "loss"
+LINEAR_INPUT, LINEAR_OUTPUT, NORM = "linear input", "linear output", "norm"  # in a graph, which need not have layers
+EVERY_PART = (WHOLE_LAYER, *PARTS, LINEAR_INPUT, LINEAR_OUTPUT, NORM, LOSS)
 
 
 class Site(NamedTuple):
@@ -69,3 +71,14 @@ def mark_as_last(state: LayerState, handle: Handle) -> None:
     """torch.compile repeats the store after each run of its graph. A recomputation would store the same."""
     if not _is_exporting():
         _despite_checkpointing(_set_last, state, handle)
+
+
+class Place(NamedTuple):
+    """In a graph of the compiler backend."""
+
+    notes: Handle
+    module: str  # its path within what was compiled
+
+
+# While `explain` listens, each graph that runs adds its places and its arguments.
+listeners: list[list[tuple[list[Place], tuple[Any, ...]]]] = []

@@ -1,0 +1,68 @@
+"""`torch.compile(model, backend="flashnorm")`: it rewrites Dynamo's graph, and hands that to Inductor."""
+
+import functools
+import re
+from collections.abc import Callable
+from pathlib import PurePath
+from typing import Any
+
+import torch
+import torch._inductor
+from torch import fx
+
+from flashnorm.integrations import notes
+from flashnorm.integrations.compiler.attention import Attention
+from flashnorm.integrations.compiler.graph import Graph, Mode
+from flashnorm.integrations.compiler.linears import Linears
+from flashnorm.integrations.compiler.loss import fuse_loss
+from flashnorm.integrations.compiler.norms import find_norms
+
+_HOLD_GRAPHS = ("tag_activation_checkpoint", "invoke_subgraph")  # whose bodies autograd differentiates as usual
+_NO_NEIGHBOUR = "no linear layer or attention beside it can take it"
+
+
+def _with_line(reason: str, node: fx.Node) -> str:
+    frames = re.findall(r'File "(.+?)", line (\d+)', node.meta.get("stack_trace") or "")
+    return f"{reason} ({PurePath(frames[-1][0]).name}, line {frames[-1][1]})" if frames else reason
+
+
+def rewrite(module: fx.GraphModule, mode: Mode, host_is_free: bool) -> list[notes.Place]:
+    """In place. Returns what was fused and what was left."""
+    graph = Graph(module, mode, host_is_free)
+    for node in graph.steps:
+        if getattr(node.target, "__name__", "") in _HOLD_GRAPHS:
+            body = module.get_submodule(node.args[0].target)  # type: ignore[union-attr, arg-type]
+            if "flashnorm" not in body.meta:  # several calls may share it
+                body.meta["flashnorm"] = rewrite(body, graph.modes[node], host_is_free)  # type: ignore[arg-type]
+            graph.places += body.meta["flashnorm"]
+    norms, misses = find_norms(graph.steps)
+    attention = Attention(graph, norms)
+    attention.run()
+    for node in graph.steps:
+        fuse_loss(graph, node)
+    linears = Linears(graph, norms, attention.calls)
+    linears.run()
+    reasons = attention.reasons | linears.reasons
+    left = {norm.statistic: reasons.get(norm.result, _NO_NEIGHBOUR) for norm in norms if graph.has(norm.result)}
+    for node, reason in (misses | left).items():
+        graph.leave(node, notes.NORM, _with_line(reason, node))
+    module.recompile()
+    return graph.places
+
+
+def compile_graph(
+    module: fx.GraphModule, examples: list[Any], mode: str | None = None, options: dict[str, Any] | None = None
+) -> Callable[..., Any]:
+    settings = {name.replace("-", "_"): x for name, x in (options or {}).items()}
+    settings = torch._inductor.list_mode_options(mode or "default") | settings
+    host_is_free = settings.get("triton.cudagraphs", torch._inductor.config.triton.cudagraphs)
+    places = rewrite(module, Mode(differentiates=torch.is_grad_enabled()), host_is_free)
+    compiled: Callable[..., Any] = torch._inductor.compile(module, examples, settings)
+
+    @functools.wraps(compiled)
+    def run(*arguments: Any) -> Any:
+        for calls in notes.listeners:
+            calls.append((places, arguments))
+        return compiled(*arguments)
+
+    return run

@@ -1,0 +1,231 @@
+"""A graph that is being rewritten. `Graph.fuse` puts a call in the place of some nodes, if that is safe and gains."""
+
+import contextlib
+import math
+import operator
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, fx
+from torch.fx import Node
+
+from flashnorm.integrations import gains, notes
+from flashnorm.integrations.compiler import nodes
+from flashnorm.integrations.compiler.nodes import value
+from flashnorm.integrations.notes import Notes, Place, Site
+
+READ_ELSEWHERE = "something else reads or changes a value in between"
+_MAY_CHANGE = "a step in between may change its inputs"
+_INPUTS = "the graph's inputs, any of which may share memory in a later call"
+
+
+class Mode(NamedTuple):
+    """What the graph has switched since its start."""
+
+    autocasts: tuple[Node, ...] = ()
+    differentiates: bool = True
+
+    def after(self, node: Node) -> "Mode":
+        name = getattr(node.target, "__name__", "")
+        if name == "_enter_autocast":
+            return self._replace(autocasts=(*self.autocasts, node))
+        if name == "_exit_autocast":
+            return self._replace(autocasts=self.autocasts[:-1])
+        return self._replace(differentiates=bool(node.args[0])) if name == "_set_grad_enabled" else self
+
+    @contextlib.contextmanager
+    def entered(self) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            for node in self.autocasts:
+                stack.enter_context(torch.autocast(*node.args))  # type: ignore[arg-type]
+            stack.enter_context(torch.set_grad_enabled(self.differentiates))
+            yield
+
+
+class Fusion(NamedTuple):
+    """`function(notes, *arguments)` gives a tensor for each of `results`, and any after those."""
+
+    parts: tuple[str, ...]
+    function: Callable[..., Any]
+    arguments: tuple[Any, ...]
+    results: Sequence[Node]
+    products: Sequence[Node]  # its linear layers or attention
+    is_small: bool  # so that the host's time for the call outweighs its gain
+    last_reader: Node | None = None  # of a further result that is a view of an input
+
+
+def tensors_in(arguments: Any) -> list[Node]:
+    found: list[Node] = []
+    fx.map_arg(arguments, found.append)
+    return found
+
+
+def between(results: Iterable[Node], inputs: Iterable[Node]) -> set[Node]:
+    """The nodes that compute `results` from `inputs`."""
+    members, pending, inputs = set(), list(results), set(inputs)
+    while pending:
+        node = pending.pop()
+        if node not in members and node not in inputs and node.op != "placeholder" and not _is_scalar(node):
+            members.add(node)
+            pending += nodes.operands(node)
+    return members
+
+
+def _is_scalar(node: Node) -> bool:
+    return isinstance(value(node), (int, float, torch.SymInt, torch.SymFloat, torch.SymBool, torch.Size))
+
+
+def is_private(results: Sequence[Node], inputs: Iterable[Node]) -> bool:
+    """Whether nothing else reads what lies between. A cast or a slice of an input may be shared: it simply stays."""
+    inputs = set(inputs)
+    members = between(results, inputs)
+    vectors = {node for node in members if nodes.is_tensor(node) and len(nodes.shape(node)) < 2}
+    shared = {node for node in members if nodes.uncast(node) in inputs} | vectors
+    return all(members.issuperset(nodes.readers(node)) for node in members - shared - set(results))
+
+
+def is_small(x: Node, has_rms_norm: bool, heads_at: int | None = None) -> bool:
+    """For the activations that a call takes."""
+    example, sizes = value(x), [*map(gains.hint, value(x).shape)]
+    width = sizes[-1] * (1 if heads_at is None else sizes[heads_at])
+    return gains.is_too_small(
+        math.prod(sizes) // max(width, 1), width, gains.least_work(has_rms_norm, True, example.dtype), example
+    )
+
+
+def _same(x: Tensor) -> Tensor:
+    return x
+
+
+def with_layout(x: Tensor, order: tuple[int, ...]) -> Tensor:
+    """Dense, with its dimensions in this order in memory. A later `view` may depend on that."""
+    return x.permute(order).contiguous().permute([order.index(dim) for dim in range(len(order))])
+
+
+def _module_path(node: Node) -> str:
+    paths = [path for path, _ in node.meta.get("nn_module_stack", {}).values()]
+    words = "".join(c if c.isalnum() or c == "_" else " " for c in (paths[-1] if paths else "")).split()
+    return ".".join(word for word in words[2:] if word != "_modules")
+
+
+class Graph:
+    def __init__(self, module: fx.GraphModule, mode: Mode, host_is_free: bool) -> None:
+        """`host_is_free` says that CUDA graphs will replay it."""
+        self.graph, self.host_is_free = module.graph, host_is_free
+        self.places: list[Place] = []
+        self.modes: dict[Node, Mode] = {}
+        for node in self.steps:
+            self.modes[node], mode = mode, mode.after(node)
+        self._prune([node for node in self.steps if nodes.name_of(node) in ("getitem", "size")])
+
+    @property
+    def steps(self) -> list[Node]:
+        return list(self.graph.nodes)
+
+    def has(self, node: Node) -> bool:
+        """Whether it still computes what it did: no call of ours has taken its place."""
+        return "fusion" not in node.meta and "replaced" not in node.meta
+
+    def _prune(self, candidates: Iterable[Node]) -> None:
+        for node in sorted(candidates, reverse=True):
+            if not node.users:
+                self.graph.erase_node(node)
+
+    def leave(self, node: Node, part: str, reason: str) -> None:
+        self.places.append(Place(Notes((Site(part, reason),), on_gpu=False), _module_path(node)))
+
+    def _memory(self, candidates: Iterable[Node]) -> set[object]:
+        def of(node: Node) -> list[object]:
+            examples = value(node) if isinstance(value(node), (tuple, list)) else [value(node)]
+            return [x.untyped_storage()._cdata for x in examples if nodes.is_tensor(x)]
+
+        found, inputs = {x for node in candidates for x in of(node)}, self.graph.find_nodes(op="placeholder")
+        return found if found.isdisjoint([x for node in inputs for x in of(node)]) else found | {_INPUTS}
+
+    def _may_change(self, step: Node, memory: set[object]) -> bool:
+        if nodes.is_pure(step) or step.op in ("placeholder", "get_attr") or _is_scalar(step) or "fusion" in step.meta:
+            return False
+        if any(isinstance(value(x), (Tensor, tuple, list)) for x in step.all_input_nodes):
+            return not memory.isdisjoint(self._memory(step.all_input_nodes))
+        is_harmless = self.modes[step].after(step) is not self.modes[step] or "sdp" in str(step.target)
+        return not (is_harmless or isinstance(value(step), Tensor))  # it may switch the stream, say
+
+    def _late_inputs(self, inputs: list[Node], place: Node) -> set[Node]:
+        """What has to move before `place`."""
+        late, pending = set(), list(inputs)
+        while pending:
+            if (node := pending.pop()) not in late and node >= place:
+                late.add(node)
+                pending += node.all_input_nodes
+        return late
+
+    def _obstacle(self, fusion: Fusion, inputs: list[Node], members: set[Node], late: set[Node]) -> str | None:
+        mode, dtype = self.modes[min(fusion.results)], value(fusion.products[0]).dtype
+        if not is_private(fusion.results, inputs):
+            return READ_ELSEWHERE
+        if any(self.modes[node].differentiates != mode.differentiates for node in members) or any(
+            self.modes[node] != mode for node in (*fusion.products, *late)
+        ):
+            return "autocast or the gradient mode changes in between"
+        if any(nodes.is_tensor(node) and value(node).dtype not in (dtype, *nodes.WIDE) for node in members):
+            return "it rounds to another dtype in between"
+        if not late.isdisjoint(members) or not all(nodes.is_pure(x) or x.op == "placeholder" for x in late):
+            return "one of its inputs is not ready in time"
+        touched = members | late | {x for node in late for x in node.all_input_nodes}
+        memory, step = self._memory([*inputs, *touched]), min(members)
+        last = max(*members, fusion.last_reader or step, step)
+        while step < last:
+            if step not in members and self._may_change(step, memory):
+                return _MAY_CHANGE
+            step = step.next
+        return gains.TOO_SMALL if fusion.is_small and not self.host_is_free else None
+
+    def _try(self, fusion: Fusion, taken: Notes) -> Any:
+        """The results on Dynamo's examples, or why the call cannot stand for them."""
+        examples = [value(node) for node in fusion.results]
+        try:
+            with examples[0].fake_mode, self.modes[min(fusion.results)].entered():
+                found = fusion.function(taken, *fx.map_arg(fusion.arguments, value))
+        except (NotImplementedError, TypeError, ValueError) as refusal:
+            return str(refusal)
+        for ours, example in zip(found if isinstance(found, tuple) else (found,), examples, strict=False):
+            if ours.dtype != example.dtype or not nodes.same_sizes(ours.shape, example.shape):
+                return "its result has another dtype or shape than the kernel's"
+        return gains.why_no_gain(taken) or found
+
+    def fuse(self, fusion: Fusion) -> Node | str:
+        """The new call, or why the graph stays as it is. Each node of a result lives on, and picks that result."""
+        inputs, place = tensors_in(fusion.arguments), min(fusion.results)
+        members, late = between(fusion.results, inputs), self._late_inputs(inputs, place)
+        taken = Notes(tuple(map(Site, fusion.parts)), value(place).is_cuda)
+        found = self._obstacle(fusion, inputs, members, late) or self._try(fusion, taken)
+        if isinstance(found, str):
+            return found
+        for node in sorted(late):
+            place.prepend(node)
+        handle = notes.store(taken)
+        call = self.add(place, fusion.function, (handle, *fusion.arguments), found)
+        self.places.append(Place(handle, _module_path(fusion.products[0])))
+        for index, result in enumerate(fusion.results):
+            picks = isinstance(found, tuple)
+            self._redefine(result, self.add(result, operator.getitem, (call, index), found[index]) if picks else call)
+        for node in members:
+            node.meta["replaced"] = True  # it stays for as long as something reads its sizes
+        self._prune(members - set(fusion.results))
+        return call
+
+    def add(self, place: Node, function: Callable[..., Any], arguments: tuple[Any, ...], example: Any) -> Node:
+        with self.graph.inserting_before(place):
+            node = self.graph.call_function(function, arguments)
+        node.meta = {**place.meta, "example_value": example, "fusion": True}
+        self.modes[node] = self.modes[place]
+        return node
+
+    def _redefine(self, result: Node, source: Node) -> None:
+        ours, stock = value(source), value(result)
+        result.op, result.target, result.args, result.kwargs = "call_function", _same, (source,), {}
+        if not nodes.same_sizes(ours.stride(), stock.stride()):
+            order = sorted(range(stock.dim()), key=lambda dim: -gains.hint(stock.stride(dim)))
+            result.target, result.args = with_layout, (source, tuple(order))
+        result.meta["fusion"] = True

@@ -1,0 +1,292 @@
+"""What a node of Dynamo's graph computes, however it was spelled. Whatever is not known here matches nothing."""
+
+import operator
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch._subclasses import FakeTensor
+from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
+WIDE = (torch.float32, torch.float64, torch.complex64, torch.complex128)
+
+_SPELLINGS = {
+    "add": "__add__ __radd__",
+    "sub": "subtract __sub__",
+    "mul": "multiply __mul__ __rmul__",
+    "div": "truediv divide true_divide __truediv__",
+    "pow": "__pow__",
+    "neg": "negative __neg__",
+    "cat": "concat concatenate",
+    "transpose": "swapaxes swapdims",
+    "reshape": "view view_as reshape_as flatten unflatten squeeze unsqueeze",
+    "cast": "to type type_as float double half bfloat16",
+    "copy": "contiguous clone",
+    "getitem": "__getitem__",
+}
+_NAMES = {spelling: name for name, spellings in _SPELLINGS.items() for spelling in spellings.split()}
+_ASSIGNMENTS = {f"i{name}": name for name in ("add", "sub", "mul", "truediv", "pow", "floordiv", "mod", "matmul")}
+_ASSIGNMENTS |= {f"i{name}": name for name in ("and", "or", "xor", "lshift", "rshift", "concat")}
+_INPLACE_AT = {"dropout": 3, "leaky_relu": 2, "relu": 1, "silu": 1, "hardswish": 1}
+_FRESH = frozenset(["linear", "matmul", "add", "sub", "mul", "div", "pow", "square", "mean", "var", "rsqrt", "sqrt"])
+_READ_SIZES = frozenset(["size", "dim", "numel", "empty_like", "zeros_like", "ones_like", "new_empty", "new_zeros"])
+_REQUIRED = object()
+
+# The parameters after the first, with their defaults
+_SIGNATURES: dict[str, dict[str, Any]] = {
+    **{name: {"other": _REQUIRED} for name in ("add", "sub", "mul", "div", "matmul")},
+    **{name: {"dim": None, "keepdim": False} for name in ("mean", "sum")},
+    **{name: {"dim": 0} for name in ("cat", "stack", "unbind")},
+    **{name: {"inplace": False} for name in ("relu", "silu", "hardswish")},
+    **{
+        name: {"dim": None, "unbiased": True, "keepdim": False, "correction": None}
+        for name in ("var", "var_mean", "std")
+    },
+    **{name: {} for name in ("neg", "square", "sqrt", "rsqrt", "reciprocal", "tanh", "sigmoid")},
+    **{name: {} for name in ("view_as_real", "view_as_complex", "t")},
+    "pow": {"exponent": _REQUIRED},
+    "getitem": {"index": _REQUIRED},
+    "getattr": {"name": _REQUIRED},
+    "transpose": {"dim0": _REQUIRED, "dim1": _REQUIRED},
+    "chunk": {"chunks": _REQUIRED, "dim": 0},
+    "split": {"split_size_or_sections": _REQUIRED, "dim": 0},
+    "repeat_interleave": {"repeats": _REQUIRED, "dim": None, "output_size": None},
+    "dropout": {"p": 0.5, "training": True, "inplace": False},
+    "gelu": {"approximate": "none"},
+    "leaky_relu": {"negative_slope": 0.01, "inplace": False},
+    "linear": {"weight": _REQUIRED, "bias": None},
+    "layer_norm": {"normalized_shape": _REQUIRED, "weight": None, "bias": None, "eps": 1e-5},
+    "rms_norm": {"normalized_shape": _REQUIRED, "weight": None, "eps": None},
+    "scaled_dot_product_attention": {"key": _REQUIRED, "value": _REQUIRED, "attn_mask": None, "dropout_p": 0.0}
+    | {"is_causal": False, "scale": None, "enable_gqa": False},
+    "cross_entropy": {"target": _REQUIRED, "weight": None, "size_average": None, "ignore_index": -100, "reduce": None}
+    | {"reduction": "mean", "label_smoothing": 0.0},
+}
+_FIRST_PARAMETERS = ("input", "tensors", "query")
+_PURE = frozenset([*_SIGNATURES, *_SPELLINGS, *_READ_SIZES, "permute", "expand", "narrow", "cos", "sin"])
+
+
+def value(node: Any) -> Any:
+    """Dynamo's example of its result."""
+    return node.meta.get("example_value") if isinstance(node, Node) else node
+
+
+def is_tensor(node: Any) -> bool:
+    """A plain one: no subclass, and under no transform."""
+    example = value(node)
+    return type(example) is FakeTensor and example.layout == torch.strided and not example.is_nested
+
+
+def is_float(node: Any) -> bool:
+    return is_tensor(node) and value(node).dtype in FLOATS
+
+
+def shape(node: Node) -> tuple[Any, ...]:
+    return tuple(value(node).shape)
+
+
+def same_sizes(a: tuple[Any, ...], b: tuple[Any, ...]) -> bool:
+    """For every call of the graph."""
+    return len(a) == len(b) and all(statically_known_true(x == y) for x, y in zip(a, b, strict=True))
+
+
+def number(argument: Any) -> float | None:
+    """The graph becomes specific to a number that was symbolic, unless it is read from a tensor."""
+    example = value(argument)
+    if isinstance(example, (torch.SymFloat, torch.SymInt)):
+        return None if example.node.hint is None else float(example)
+    return float(example) if isinstance(example, (int, float)) and not isinstance(example, bool) else None
+
+
+def spelling(node: Any) -> str:
+    """The name of PyTorch's function or method, or "" for anything else."""
+    if not isinstance(node, Node):
+        return ""
+    if node.op == "call_method":
+        return str(node.target) if isinstance(value(node.args[0]), Tensor) else ""
+    name: str = getattr(node.target, "__name__", "")
+    is_known = node.target is getattr or any(getattr(home, name, None) is node.target for home in (torch, F, operator))
+    return name if node.op == "call_function" and is_known else ""
+
+
+def name_of(node: Any) -> str:
+    """A change in place counts as the plain operation if nothing else can see it, and otherwise as unknown."""
+    name = spelling(node)
+    if not name or "out" in node.kwargs:
+        return ""
+    in_place = name in _ASSIGNMENTS or (name.endswith("_") and not name.endswith("__"))
+    if name in _INPLACE_AT:
+        in_place = node.kwargs.get("inplace", node.args[_INPLACE_AT[name] :][:1] not in ((), (False,)))
+    if in_place and not (node.args and name_of(node.args[0]) in _FRESH and len(node.args[0].users) == 1):
+        return ""
+    name = _ASSIGNMENTS.get(name, name.removesuffix("_")) if in_place else name
+    return _NAMES.get(name, name)
+
+
+def is_pure(node: Node) -> bool:
+    """Whether it is known to change nothing, and to draw no random numbers."""
+    name = name_of(node)
+    return name in _PURE and (name != "dropout" or copied(node) is not None)
+
+
+def match(node: Any, name: str) -> tuple[Any, ...] | None:
+    """Its arguments in order, if it is this operation, with none that we do not know."""
+    if name_of(node) != name:
+        return None
+    signature, given = _SIGNATURES[name], dict(node.kwargs)
+    args = node.args or tuple(given.pop(first) for first in _FIRST_PARAMETERS if first in given)
+    if not args or len(args) > 1 + len(signature) or not given.keys() <= signature.keys():
+        return None
+    rest = [given.get(parameter, default) for parameter, default in [*signature.items()][len(args) - 1 :]]
+    return None if any(x is _REQUIRED for x in rest) else (*args, *rest)
+
+
+def either_order(node: Any, name: str) -> list[tuple[Any, ...]]:
+    operands = match(node, name)
+    return [] if operands is None else [operands, operands[::-1]]
+
+
+def writes_to(node: Any) -> list[Node]:
+    """Those that fill an empty tensor before anything else uses it, if nothing writes to it later."""
+    users = sorted(node.users) if name_of(node) == "empty_like" else []
+    writes = [user for user in users if name_of(user) == "setitem" and user.args[0] is node is not user.args[2]]
+    return writes if writes == users[: len(writes)] else []
+
+
+def operands(node: Node) -> list[Node]:
+    """Those whose values it reads. It may read only the sizes or the dtype of others."""
+    name = name_of(node)
+    if writes := writes_to(node):
+        return writes
+    if name == "setitem" and node in writes_to(node.args[0]):
+        return [node.args[2]] if isinstance(node.args[2], Node) else []
+    if name in _READ_SIZES or (name == "getattr" and node.args[1] in ("shape", "dtype", "device", "ndim")):
+        return []
+    if name in ("cast", "reshape", "expand") and node.args:
+        return [node.args[0]]  # type: ignore[list-item]
+    return node.all_input_nodes
+
+
+def _lingers(node: Node) -> bool:
+    return "replaced" in node.meta and "fusion" not in node.meta and not readers(node)
+
+
+def readers(node: Node) -> list[Node]:
+    """A node that a call of ours has replaced may linger, for its sizes. Its values are never computed."""
+    if name_of(node) == "setitem" and node in writes_to(node.args[0]):
+        return [node.args[0]]  # type: ignore[list-item]
+    return [user for user in node.users if node in operands(user) and not _lingers(user)]
+
+
+def only_reader(node: Node) -> Node | None:
+    found = readers(node)
+    return found[0] if len(found) == 1 else None
+
+
+def first_operand(node: Any, name: str) -> Node | None:
+    """For an operation that the shapes and dtypes describe. `view(dtype)` is no reshape."""
+    if name_of(node) != name or not node.args or not (is_tensor(node) and is_tensor(node.args[0])):
+        return None
+    source: Node = node.args[0]
+    keeps_dtype = name == "cast" or value(source).dtype == value(node).dtype
+    return source if keeps_dtype and value(source).device == value(node).device else None
+
+
+def copied(node: Any) -> Node | None:
+    """Its operand, if it has that operand's values and dtype."""
+    if (dropout := match(node, "dropout")) and (dropout[2] is False or number(dropout[1]) == 0):
+        return dropout[0]  # type: ignore[no-any-return]
+    source = first_operand(node, "copy") or first_operand(node, "cast")
+    return source if source is not None and value(source).dtype == value(node).dtype else None
+
+
+def converted(node: Any, *, widening: bool = False) -> Node | None:
+    """Its operand, if it has that operand's values but for rounding."""
+    if (source := copied(node)) is not None:
+        return source
+    source = first_operand(node, "cast")
+    is_allowed = is_float(source) and is_float(node) and (not widening or value(node).dtype in WIDE)
+    return source if is_allowed else None
+
+
+def uncast(node: Any, *, widening: bool = False) -> Any:
+    while (source := converted(node, widening=widening)) is not None:
+        node = source
+    return node
+
+
+def after_copies(node: Node) -> Node:
+    """The last of a chain of copies that nothing else reads."""
+    while (reader := only_reader(node)) is not None and copied(reader) is node:
+        node = reader
+    return node
+
+
+def axis(dim: Any, node: Node) -> int | None:
+    """From 0, for one dimension of the node's tensor."""
+    dim = dim[0] if isinstance(dim, (tuple, list)) and len(dim) == 1 else dim
+    return dim % len(shape(node)) if type(dim) is int and shape(node) else None
+
+
+def permutation(node: Any) -> tuple[Node, list[int]] | None:
+    """Its operand, and for each of its own dimensions the operand's."""
+    if (swap := match(node, "transpose")) and is_tensor(swap[0]):
+        order, dims = list(range(len(shape(node)))), [axis(dim, node) for dim in swap[1:]]
+        if dims[0] is None or dims[1] is None:
+            return None
+        order[dims[0]], order[dims[1]] = dims[1], dims[0]
+        return swap[0], order
+    if (source := first_operand(node, "permute")) is None:
+        return None
+    given = node.kwargs.get("dims") or (node.args[1] if isinstance(node.args[1], (tuple, list)) else node.args[1:])
+    found = [axis(dim, node) for dim in given]
+    return None if None in found else (source, found)  # type: ignore[return-value]
+
+
+Factor = tuple[Any, float]  # and its exponent
+_EXPONENTS = {"square": 2.0, "sqrt": 0.5, "rsqrt": -0.5, "reciprocal": -1.0}
+
+
+def power(node: Any) -> Factor | None:
+    if (found := match(node, "pow")) and is_tensor(found[0]) and (exponent := number(found[1])) is not None:
+        return found[0], exponent
+    name = name_of(node)
+    return (found[0], _EXPONENTS[name]) if name in _EXPONENTS and (found := match(node, name)) else None
+
+
+def factors(node: Any, exponent: float = 1.0, *, shared: bool = True) -> list[Factor]:
+    """Of a product. One that something else reads stays whole, as does one under a root, whose sign would matter."""
+    is_root = (base := power(node)) is not None and abs(base[1]) == 0.5
+    if not is_float(node) or not (shared or is_root or len(readers(node)) == 1):
+        return [(node, exponent)]
+    if (source := converted(node)) is not None:
+        inner = factors(source, exponent, shared=False)
+        return [(node, exponent)] if inner == [(source, exponent)] else inner
+    if exponent != int(exponent):
+        return [(node, exponent)]
+    for name, sign in (("mul", 1), ("div", -1)):
+        if found := match(node, name):
+            return factors(found[0], exponent, shared=False) + factors(found[1], sign * exponent, shared=False)
+    return [(node, exponent)] if base is None else factors(base[0], exponent * base[1], shared=False)
+
+
+def coefficient(terms: list[Factor]) -> tuple[float, list[Factor]]:
+    """The product of the numbers among them, and the others."""
+    product, others = 1.0, []
+    for base, exponent in terms:
+        if (constant := number(base)) is not None and constant > 0:
+            product *= constant**exponent
+        else:
+            others.append((base, exponent))
+    return product, others
+
+
+def plus_number(node: Any) -> tuple[Node, float] | None:
+    """A tensor, and the number that is added to it."""
+    for tensor, other in either_order(uncast(node), "add"):
+        if is_float(tensor) and (constant := number(other)) is not None:
+            return tensor, constant
+    return None

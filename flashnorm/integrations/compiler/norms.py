@@ -1,0 +1,187 @@
+"""Finds RMSNorm and LayerNorm over the last dimension: as PyTorch's functions, or written out in any order."""
+
+import math
+from typing import Any, NamedTuple
+
+import torch
+from torch.fx import Node
+
+from flashnorm.integrations.compiler import nodes
+from flashnorm.integrations.compiler.nodes import match, shape, uncast, value
+
+
+class NearMiss(Exception):
+    """It looks like a norm, and is none of ours. The arguments are the reason and the node of its statistic."""
+
+
+class FoundNorm(NamedTuple):
+    result: Node
+    x: Node
+    statistic: Node  # the same for all the nodes that lead up to one norm's result
+    kind: str
+    eps: float
+    weight: Node | None = None
+    bias: Node | None = None
+    weight_offset: float = 0.0
+
+    @property
+    def fields(self) -> tuple[Any, ...]:
+        """As `parts` takes a norm."""
+        return self.kind, self.weight, self.bias, self.eps, self.weight_offset
+
+
+def _require_last(dim: Any, keepdim: Any, x: Node, statistic: Node) -> None:
+    if keepdim is not True or nodes.axis(dim, x) != len(shape(x)) - 1:
+        raise NearMiss("it is not over the last dimension alone", statistic)
+
+
+def _moment(node: Any, index: int) -> tuple[Any, ...] | None:
+    """The arguments of `var_mean`, if this is that one of its results."""
+    item = match(node, "getitem")
+    return match(item[0], "var_mean") if item and item[1] == index else None
+
+
+def _averaged(node: Any) -> tuple[Any, ...] | None:
+    """The arguments of a mean. It may be written as a sum over the count."""
+    node = uncast(node)
+    if found := match(node, "mean"):
+        return found
+    if found := _moment(node, 1):
+        return found[0], found[1], found[3]
+    scale, terms = nodes.coefficient(nodes.factors(node))
+    total = match(uncast(terms[0][0]), "sum") if len(terms) == 1 and terms[0][1] == 1 else None
+    count = total and nodes.is_float(total[0]) and shape(total[0]) and shape(total[0])[-1]
+    return total if count and math.isclose(scale * (nodes.number(count) or 0), 1, rel_tol=1e-12) else None
+
+
+def _centred(node: Node, statistic: Node) -> Node | None:
+    """x, if this is x less its mean."""
+    difference = match(uncast(node), "sub")
+    mean = difference and _averaged(difference[1])
+    if not difference or not mean or uncast(mean[0], widening=True) is not uncast(difference[0], widening=True):
+        return None
+    _require_last(mean[1], mean[2], mean[0], statistic)
+    x: Node = uncast(mean[0], widening=True)
+    return x
+
+
+def _squared(node: Any) -> Node | None:
+    node = uncast(node)
+    if (base := nodes.power(node)) is not None:
+        return base[0] if base[1] == 2 else None
+    product = match(node, "mul")
+    is_square = product and uncast(product[0], widening=True) is uncast(product[1], widening=True)
+    return product[0] if product and is_square else None
+
+
+def _spread(statistic: Node) -> tuple[Node, str] | None:
+    """x and the kind of norm, if this is x's variance or mean square."""
+    if (variance := match(statistic, "var") or _moment(statistic, 0)) and nodes.is_float(variance[0]):
+        x, dim, unbiased, keepdim, correction = variance
+        if (unbiased is not False) if correction is None else correction != 0:
+            raise NearMiss("its variance is the unbiased one", statistic)
+        _require_last(dim, keepdim, x, statistic)
+        return uncast(x, widening=True), "layer"
+    mean = _averaged(statistic)
+    if not mean or not nodes.is_float(values := _squared(mean[0])):
+        return None
+    assert values is not None
+    _require_last(mean[1], mean[2], values, statistic)
+    x = _centred(values, statistic)
+    return (uncast(values, widening=True), "rms") if x is None else (x, "layer")
+
+
+def _refuse_other_divisor(divisor: Any) -> None:
+    root = uncast((nodes.plus_number(divisor) or (divisor,))[0])
+    base = nodes.power(root)
+    if match(root, "std") or (base and base[1] == 0.5 and _spread(uncast(base[0]))):
+        raise NearMiss("its eps is outside the root", root)
+
+
+def _is_vector(node: Any, x: Node) -> bool:
+    return nodes.is_float(node) and nodes.same_sizes(shape(node), shape(x)[-1:])
+
+
+def _with_weight(norm: FoundNorm, factor: Any) -> FoundNorm | None:
+    if norm.weight is not None or norm.bias is not None or not _is_vector(factor, norm.x):
+        return None
+    weight, offset = nodes.plus_number(factor) or (factor, 0.0)
+    return norm._replace(weight=uncast(weight, widening=True), weight_offset=offset)
+
+
+def _with_bias(norm: FoundNorm, term: Any) -> FoundNorm | None:
+    return norm._replace(bias=uncast(term, widening=True)) if norm.bias is None and _is_vector(term, norm.x) else None
+
+
+def _pytorchs(node: Node) -> FoundNorm | None:
+    if layer := match(node, "layer_norm"):
+        x, spanned, weight, bias, eps = layer
+    elif rms := match(node, "rms_norm"):
+        (x, spanned, weight, eps), bias = rms, None
+    else:
+        return None
+    if not isinstance(value(spanned), (tuple, list)) or len(value(spanned)) != 1:
+        raise NearMiss("it is not over the last dimension alone", node)
+    if eps is None:  # PyTorch's default: the epsilon of the type that it computes in
+        eps = torch.finfo(torch.promote_types(value(x).dtype, torch.float32)).eps
+    if not all(nodes.is_float(y) for y in (x, weight, bias) if y is not None) or (eps := nodes.number(eps)) is None:
+        return None
+    norm: Any = FoundNorm(node, uncast(x, widening=True), node, "layer" if layer else "rms", eps)
+    norm = norm if weight is None else _with_weight(norm, weight)
+    return norm if bias is None or norm is None else _with_bias(norm, bias)  # type: ignore[no-any-return]
+
+
+def _written_out(node: Node, terms: list[nodes.Factor]) -> tuple[FoundNorm, list[nodes.Factor]] | None:
+    """The norm among a product's factors, and those that are left."""
+    for root, exponent in terms:
+        if exponent == -1:
+            _refuse_other_divisor(root)
+        inside = nodes.plus_number(root) if exponent == -0.5 else None
+        if inside is None or (spread := _spread(statistic := uncast(inside[0]))) is None:
+            continue
+        for term in terms:
+            x = _centred(term[0], statistic) if spread[1] == "layer" else uncast(term[0], widening=True)
+            if term[1] == 1 and x is spread[0]:
+                others = [other for other in terms if other is not term and other[0] is not root]
+                is_once = len(others) == len(terms) - 2
+                return (FoundNorm(node, spread[0], statistic, spread[1], inside[1]), others) if is_once else None
+    return None
+
+
+def _product(node: Node) -> FoundNorm | None:
+    scale, terms = nodes.coefficient(nodes.factors(node))
+    if scale != 1 or len(terms) < 2:
+        return None
+    if (found := _written_out(node, terms)) is None and len(terms) == 2:
+        inner = [(norm_at(base), other) for (base, exponent), other in (terms, terms[::-1]) if exponent == 1]
+        found = next(((norm, [other]) for norm, other in inner if norm is not None), None)
+    norm: FoundNorm | None = None if found is None else found[0]
+    for factor, exponent in found[1] if found else ():
+        norm = _with_weight(norm, factor) if norm is not None and exponent == 1 else None
+    return norm
+
+
+def norm_at(node: Any) -> FoundNorm | None:
+    """The norm whose result this is. It may raise NearMiss."""
+    if not nodes.is_float(node) or not shape(node):
+        return None
+    inner = uncast(node)
+    norm = _pytorchs(inner) or _product(inner)
+    for term, bias in nodes.either_order(inner, "add"):
+        if _is_vector(bias, node) and (before := norm_at(term)) is not None:
+            norm = _with_bias(before, bias)
+    is_norm = norm is not None and norm.eps >= 0 and nodes.same_sizes(shape(norm.x), shape(node))
+    return norm._replace(result=node) if norm is not None and is_norm else None
+
+
+def find_norms(steps: list[Node]) -> tuple[list[FoundNorm], dict[Node, str]]:
+    """Each norm as far as it reaches, and the reason for each near miss."""
+    norms: dict[Node, FoundNorm] = {}
+    misses: dict[Node, str] = {}
+    for node in steps:
+        try:
+            if (norm := norm_at(node)) is not None:
+                norms[norm.statistic] = norm
+        except NearMiss as miss:
+            misses[miss.args[1]] = miss.args[0]
+    return list(norms.values()), misses
