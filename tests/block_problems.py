@@ -84,6 +84,7 @@ def random_block_problem(seed, most=3000):
     shared |= {"activation": draw.choice([*reference.ACTIVATIONS]), "gated": coin()}
     if seed % 3 == 1:
         return MlpProblem(rows, width, inner, first, **shared, residual=draw.choice([None, "x", "other"]))
-    return LayerProblem(
-        rows, width, inner, first, **shared, rank=draw.choice([0, 8, 72]), out_norm=norm() if coin() else None
-    )
+    if (rank := draw.choice([0, 8, 72])) == 8 and shared["activation"] in ("relu", "leaky_relu", "hardswish"):
+        # One product that rounds across a kink would decide both sides of the rule, in a row of only 8 gradients.
+        shared["activation"] = "silu"
+    return LayerProblem(rows, width, inner, first, **shared, rank=rank, out_norm=norm() if coin() else None)

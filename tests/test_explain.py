@@ -6,6 +6,7 @@ import transformers as hf
 
 import flashnorm
 from flashnorm.integrations.transformers import layer
+from tests.linear_problems import routed
 from tests.stand_in import stand_in_gpu
 
 pytestmark = pytest.mark.filterwarnings("ignore::flashnorm.FallbackWarning")
@@ -28,6 +29,11 @@ def test_a_norm_in_a_gemm_is_told_from_a_pass_beside_cublas():
     small, llama_70b = routes(1024, 16384), routes(8192, 4096)
     assert small["attention input"] == small["attention"] == llama_70b["attention"] == "fused"
     assert llama_70b["attention input"] == llama_70b["mlp input"] == "row-wise"
+
+
+def test_a_fused_mlp_is_reported_from_a_call_without_gradients():
+    with routed(fused=True):
+        assert set(routes(1024, 16384).values()) == {"fused"}
 
 
 @pytest.mark.parametrize(

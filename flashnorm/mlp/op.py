@@ -78,7 +78,7 @@ def _gradients(restore: autograd.Restore, upstreams: Results, wanted: Set[str]) 
 
 def _expected_backward(call: Call, results: Results) -> GradientCall | None:
     upstream = results.prenorm or results.out
-    if upstream.dtype != call.dtype:
+    if not call.for_backward or upstream.dtype != call.dtype:
         return None
     return _backward_call(call, results, upstream, gemm.likely_wanted({"last": call.last}))
 

@@ -105,6 +105,7 @@ def test_memory_is_linear_with_one_long_sequence_among_short_ones(activation, co
             problem.run(library, tensors)
             return timing.peak_bytes(lambda: problem.run(library, tensors))
 
+    peak(1024)  # so that the others share a graph for any length
     assert peak(8192) <= 4 * peak(2048) * 1.1 < 2**31
 
 

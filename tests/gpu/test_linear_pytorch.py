@@ -171,7 +171,7 @@ def test_opcheck(family):
     problem = LINEAR_FAMILIES[family]
     with OurOperators() as recorded:
         problem.run(flashnorm, problem.tensors("cuda"))
-    assert len(recorded.calls) == 2
+    assert len(recorded.calls) == 2 + (family == "post")  # its input gradient's GEMM sums its bias's
     for operator, arguments in recorded.calls:
         forward = "backward" not in operator.name()
         fresh = [x.detach().requires_grad_(forward) if isinstance(x, torch.Tensor) else x for x in arguments]

@@ -174,6 +174,7 @@ def test_by_default_what_gains_nothing_keeps_its_code():
 def test_the_rule_holds_with_the_loss(family, setting):
     torch.compiler.reset()
     dtype, stock = torch.float32 if setting == "autocast" else torch.bfloat16, build(family, 64, 70, layers=1).cuda()
+    stock.loss_type = "ForCausalLM"  # GPT-2 has none, and logs a warning that breaks a graph
     stock = with_lora(stock.to(dtype)) if setting == "lora" else stock.to(dtype)
     patched, inputs = flashnorm.patch(copy.deepcopy(stock), loss=True), batch(family, "plain", TOKENS, "cuda")
     inputs |= {"labels": inputs["input_ids"], "num_items_in_batch": torch.tensor(7, device="cuda")}

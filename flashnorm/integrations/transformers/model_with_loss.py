@@ -28,7 +28,7 @@ def head_name(module: Any) -> str | None:
 
 
 def _uncompiled(function: Any) -> Any:
-    return function.__dict__.get("_torchdynamo_orig_callable", function) if inspect.isfunction(function) else function
+    return function if function is ForCausalLMLoss else getattr(function, "_torchdynamo_orig_callable", function)
 
 
 def _obstacle(model: Any, base: Any, head: Any) -> str | None:
