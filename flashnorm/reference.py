@@ -57,11 +57,16 @@ def rotate(x: Tensor, rope: Rope | None) -> Tensor:
     if rope is None:
         return x
     rope = rope.for_tokens(x.shape[-3])
-    y, half = _widened(x), rope.cos.shape[-1]
+    y, half = _widened(x), rope.half
     cos, sin = (table.detach().to(y.dtype).unsqueeze(-2) for table in (rope.cos, rope.sin))
     turning, rest = y[..., : 2 * half], y[..., 2 * half :]
-    a, b = (turning[..., 0::2], turning[..., 1::2]) if rope.interleaved else (turning[..., :half], turning[..., half:])
-    turned = torch.stack((a * cos - b * sin, b * cos + a * sin), dim=-1 if rope.interleaved else -2).flatten(-2)
+
+    def pairs(z: Tensor) -> tuple[Tensor, Tensor]:
+        return (z[..., 0::2], z[..., 1::2]) if rope.interleaved else (z[..., :half], z[..., half:])
+
+    (a, b), cosines, sines = pairs(turning), *[pairs(z) if rope.per_channel else (z, z) for z in (cos, sin)]
+    halves = a * cosines[0] - b * sines[0], b * cosines[1] + a * sines[1]
+    turned = torch.stack(halves, dim=-1 if rope.interleaved else -2).flatten(-2)
     return torch.cat((turned, rest), dim=-1).to(x.dtype)
 
 
@@ -199,7 +204,7 @@ def before_attention(x: Tensor, norm: Norm | None, rope: Rope | None, side: Side
     """For an `x` that is 0 outside the sequences."""
     if rope is not None and side[0] is not None:
         rope = rope.for_tokens(x.shape[0])
-        rope = Rope(owned_rows(rope.cos, *side), owned_rows(rope.sin, *side), rope.interleaved, rope.before_norm)
+        rope = rope.with_tables(owned_rows(rope.cos, *side), owned_rows(rope.sin, *side))
     return x if norm is None and rope is None else owned_rows(norm_rope(x, _for_owned_rows(norm, side[0]), rope), *side)
 
 

@@ -111,6 +111,7 @@ class Rope:
     """Rotary embedding of the first `2 * cos.shape[-1]` channels, after the norm unless `before_norm`.
 
     The tables have a row for each token, unless `positions` picks rows: an int for the first token's, or a tensor.
+    With `per_channel`, they have a column for each channel that turns, and not for each pair.
     """
 
     cos: Tensor
@@ -118,12 +119,14 @@ class Rope:
     interleaved: bool = False
     before_norm: bool = False
     positions: int | Tensor | None = None
+    per_channel: bool = False
 
     def __post_init__(self) -> None:
         require_type("cos", self.cos, Tensor, "a tensor")
         require_type("sin", self.sin, Tensor, "a tensor")
         _make_bool(self, "interleaved", self.interleaved)
         _make_bool(self, "before_norm", self.before_norm)
+        _make_bool(self, "per_channel", self.per_channel)
         if self.cos.shape != self.sin.shape:
             raise ValueError(f"sin must have the shape of cos, {list(self.cos.shape)}, got {list(self.sin.shape)}")
         if isinstance(self.positions, Tensor):
@@ -145,7 +148,15 @@ class Rope:
             tables = [torch.embedding(x, rows).masked_fill(outside, torch.nan) for x in tables]
         elif positions is not None:
             tables = [x.narrow(-2, positions, count) for x in tables]
-        return Rope(tables[0], tables[1], self.interleaved, self.before_norm)
+        return self.with_tables(tables[0], tables[1])
+
+    def with_tables(self, cos: Tensor, sin: Tensor, positions: int | Tensor | None = None) -> "Rope":
+        return Rope(cos, sin, self.interleaved, self.before_norm, positions, self.per_channel)
+
+    @property
+    def half(self) -> int:
+        """Of the channels that turn."""
+        return self.cos.shape[-1] // 2 if self.per_channel else self.cos.shape[-1]
 
     def tables(self) -> tuple[Tensor, Tensor]:
         """They get no gradient."""

@@ -47,6 +47,7 @@ FAMILIES = {f"{name}-dense": p for name, p in _DENSE.items()} | {f"{name}-packed
 
 _WEIGHTED = RandomNorm("rms", weight=True)
 _BY_HEAD, LSE, CAUSAL = AFFINE_LAYER._replace(shape_with_heads=True), {"return_lse": True}, {"causal": True}
+_PER_CHANNEL = {"q": RandomRope(per_channel=True), "k": RandomRope(32, True, fp32=False, per_channel=True)}
 # What only the streaming kernels have, small enough to emulate
 OPTIONS = {
     "sinks-lse-seqused": qk_norm(
@@ -61,6 +62,10 @@ OPTIONS = {
     "192-bare": Problem(1, 192, 100, 140, batch=1),
     "152": Problem(1, 152, (100, 9), (140, 30), options=CAUSAL),
     "40-104": Problem(1, 40, 100, 140, batch=1, value_dim=104, ropes=dict.fromkeys("qk", RandomRope(32, picked=True))),
+    "per-channel": Problem(2, 64, 100, 300, batch=1, norms=dict.fromkeys("qk", _WEIGHTED), ropes=_PER_CHANNEL),
+    "per-channel-resident": Problem(
+        2, 128, (100, 9), (70, 30), ropes=dict(zip("kq", _PER_CHANNEL.values(), strict=True))
+    ),
     "48-8": Problem(1, 48, 100, 140, batch=1, value_dim=8),
 }
 SPLIT_KEYS = {
@@ -91,6 +96,8 @@ NORM_ROPE = {
             RandomRope(10, batched=True, fp32=False),
         ),
         ("rope-alone", (3, 80, 9), torch.bfloat16, None, RandomRope(20, interleaved=True)),
+        ("per-channel", (3, 40, 9), torch.bfloat16, _WEIGHTED, RandomRope(12, per_channel=True)),
+        ("flux", (3, 128, 9), torch.bfloat16, _WEIGHTED, RandomRope(interleaved=True, per_channel=True)),
         ("wide-heads", (2, 1064, 5), torch.bfloat16, AFFINE_LAYER, RandomRope(64)),
         ("norm-alone", (1, 1024, 9), torch.bfloat16, AFFINE_LAYER, None),
     ]

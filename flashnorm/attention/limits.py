@@ -55,7 +55,7 @@ def obstacle(q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions) -> str 
         return "the kernels have no dropout"
     for heads, head_dim, norm, rope in _steps(q, k, v, options):
         spanned = heads if norm is not None and norm.across_heads else 1
-        half, interleaved = (0, False) if rope is None else (rope.cos.shape[-1], rope.interleaved)
+        half, interleaved = (0, False) if rope is None else (rope.half, rope.interleaved)
         if pass_reason(spanned, half, interleaved, 1) and (
             reason := width_obstacle(index, heads, head_dim, norm, rope)
         ):

@@ -40,7 +40,7 @@ class _Split:
         self.call, self.family, self.passes = call, family, {}
         for place, norm in enumerate(call.norms):
             rope, on_chip = call.rope(place), family.HEADS_ON_CHIP if place in (Q, OUT) else 1
-            half = rope.cos.shape[-1] if rope.present else 0
+            half = rope.half if rope.present else 0
             if reason := pass_reason(norm.spanned(call.shape(place).sizes[-2]), half, rope.interleaved, on_chip):
                 self.passes[place] = reason
         self.before = [place for place in self.passes if place != OUT]

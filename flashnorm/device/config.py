@@ -25,10 +25,11 @@ class RopeConfig(NamedTuple):
     half: int  # of the channels that rotate
     interleaved: bool
     before_norm: bool  # never set without a norm
+    per_channel: bool = False
 
 
 class Tables(NamedTuple):
-    """RoPE's, as [row, pair] or [batch, row, pair]."""
+    """RoPE's, as [row, pair] or [batch, row, pair]. With `per_channel`, a channel stands in place of the pair."""
 
     cos: Array | None
     sin: Array | None

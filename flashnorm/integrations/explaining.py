@@ -157,7 +157,8 @@ def _of_graphs(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Rep
     """None unless the call runs a graph of our backend. Blocks share a graph, so its parameters tell them apart."""
     from flashnorm.integrations import notes  # noqa: PLC0415
 
-    notes.listeners.append(calls := [])
+    calls: list[Any] = []
+    notes.listeners.append(calls)
     try:
         model(*args, **kwargs)
     finally:

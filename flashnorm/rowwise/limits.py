@@ -41,7 +41,7 @@ def width_obstacle(index: int, heads: int, head_dim: int, norm: Norm | None, rop
     if head_dim % 8 != 0:
         return "the norm kernels take head sizes that are multiples of 8"
     spanned = operator.index(heads) if norm is not None and norm.across_heads else 1
-    half = 0 if rope is None else operator.index(rope.cos.shape[-1])
+    half = 0 if rope is None else operator.index(rope.half)
     return _layout_obstacle(index, spanned, operator.index(head_dim), half, rope is not None and rope.interleaved)
 
 

@@ -104,12 +104,15 @@ def checked_rope(name: str, rope: Rope | None, x_name: str, x: Tensor) -> Rope |
     require_type(name, rope, Rope, "a flashnorm.Rope or None")
     check_companion(f"{name}.cos", rope.cos, x_name, x, or_fp32=True)
     check_companion(f"{name}.sin", rope.sin, x_name, x, or_fp32=True)
-    half = rope.cos.shape[-1] if rope.cos.dim() > 0 else 0
-    if not 0 < 2 * half <= x.shape[-1]:
-        expected = f"1 to {x.shape[-1] // 2} columns, one for each pair of {x_name}'s channels that turns"
+    columns = rope.cos.shape[-1] if rope.cos.dim() > 0 else 0
+    if columns == 0 or 2 * rope.half > x.shape[-1] or (rope.per_channel and columns % 2):
+        count, each = (2, "two") if rope.per_channel else (1, "one")
+        expected = (
+            f"{count} to {x.shape[-1] // 2 * count} columns, {each} for each pair of {x_name}'s channels that turns"
+        )
         raise ValueError(f"{name}.cos must have {expected}, got shape {list(rope.cos.shape)}")
     if rope.positions is None:
-        own = (x.shape[-3], half)
+        own = (x.shape[-3], columns)
         check_shape(f"{name}.cos", rope.cos, [own, (1, *own), *[(x.shape[0], *own)] * (x.dim() == 4)])
     else:
         _check_positions(name, rope, x_name, x)

@@ -64,17 +64,24 @@ class RopeFields(NamedTuple):
     sin: MaybeOperand = None
     interleaved: bool = False
     before_norm: bool = False
+    per_channel: bool = False
 
     @classmethod
     def of(cls, rope: Rope | None, norm: Norm | None) -> "RopeFields":
-        return NO_ROPE if rope is None else cls(*rope.tables(), rope.interleaved, rope.before_norm and norm is not None)
+        if rope is None:
+            return NO_ROPE
+        return cls(*rope.tables(), rope.interleaved, rope.before_norm and norm is not None, rope.per_channel)
 
     @property
     def present(self) -> bool:
         return self.cos is not None
 
+    @property
+    def half(self) -> Any:
+        return self.cos.shape[-1] // (1 + self.per_channel)
+
     def config(self) -> RopeConfig | None:
-        return RopeConfig(self.cos.shape[-1], self.interleaved, self.before_norm) if self.present else None
+        return RopeConfig(self.half, self.interleaved, self.before_norm, self.per_channel) if self.present else None
 
 
 NO_NORM, NO_ROPE = NormFields(), RopeFields()

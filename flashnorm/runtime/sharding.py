@@ -34,7 +34,7 @@ def with_whole_tensors(rope: Rope) -> Rope:
     """A position may pick any row of the tables."""
     fields: list[Any] = [rope.cos, rope.sin, rope.positions]
     cos, sin, positions = [x.full_tensor() if hasattr(x, "device_mesh") else x for x in fields]
-    return Rope(cos, sin, rope.interleaved, rope.before_norm, positions)
+    return rope.with_tables(cos, sin, positions)
 
 
 def distributed(x: Any, mesh: Any) -> Any:

@@ -83,7 +83,7 @@ CHECKS = {
         options={"causal": True, "return_lse": True},
     ),
     "d72-layernorm": Problem(
-        3, 72, 300, 280, norms=everywhere(_AFFINE_LAYER), ropes={"q": RandomRope(32, picked=True)}
+        3, 72, 300, 280, norms=everywhere(_AFFINE_LAYER), ropes={"q": RandomRope(32, picked=True, per_channel=True)}
     ),
     "d32-gdpa": Problem(4, 32, _QUERIES, _LONG_KEYS, norms=everywhere(_WEIGHTED_RMS), options={"activation": "silu"}),
     "d192-values-128": qk_norm(4, 500, 500, head_dim=192, value_dim=128, options={"causal": True}),

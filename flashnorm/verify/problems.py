@@ -40,6 +40,7 @@ class RandomRope(NamedTuple):
     batched: bool = False  # [B, S, R/2] tables, for a dense batch
     fp32: bool = True
     picked: bool = False  # by positions, from a longer table
+    per_channel: bool = False  # with another angle for each of a pair
 
 
 def is_differentiable(name: str) -> bool:
@@ -104,7 +105,9 @@ class Problem:
             if rope.picked:
                 tensors[f"{place}_positions"] = torch.randint(_TABLE_ROWS, rows, generator=generator, device=device)
                 rows = torch.Size([_TABLE_ROWS])
-            angles = normal((*rows, (rope.channels or self.head_dim) // 2), 0.0, 2.0, torch.float32)
+            angles = normal(
+                (*rows, (rope.channels or self.head_dim) // (2 - rope.per_channel)), 0.0, 2.0, torch.float32
+            )
             for name, table in (("cos", angles.cos()), ("sin", angles.sin())):
                 tensors[f"{place}_{name}"] = table.to(torch.float32 if rope.fp32 else self.dtype)
         if self.sinks:
@@ -132,7 +135,7 @@ class Problem:
         for place, rope in self.ropes.items():
             tables = tensors[f"{place}_cos"], tensors[f"{place}_sin"]
             steps[f"{place}_rope"] = Rope(
-                *tables, rope.interleaved, rope.before_norm, tensors.get(f"{place}_positions")
+                *tables, rope.interleaved, rope.before_norm, tensors.get(f"{place}_positions"), rope.per_channel
             )
         return steps
 

@@ -1,5 +1,6 @@
 """Finds attention, with the norms and rotations before it and a norm after it."""
 
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -36,7 +37,7 @@ class Heads(NamedTuple):
 def _unpacked(heads: Heads) -> tuple[Tensor, Norm | None, Rope | None]:
     x = heads.x if heads.head_dim is None else heads.x.unflatten(-1, (-1, heads.head_dim))
     x = cast_for_autocast(x.permute(*heads.order, -1), autocast_dtype(x))
-    norm = None if heads.norm is None else Norm(*heads.norm, across_heads=heads.head_dim is not None)
+    norm = None if heads.norm is None else replace(Norm(*heads.norm), across_heads=heads.head_dim is not None)
     return x, norm, None if heads.rope is None else rope_for(x, *heads.rope)
 
 
@@ -159,7 +160,7 @@ class Attention:
         has_steps = any(heads.norm or heads.rope for heads in group)
         sites = (notes.QK, notes.ATTENTION) if has_steps else (notes.ATTENTION,)
         given = len(sites) - 1, tuple(map(tuple, group)), settings, packing
-        choices = (
+        choices: list[tuple[Any, ...]] = (
             [] if (after := self.norm_after(out, order)) is None else [(after[0].result, after[0].fields, after[1])]
         )
         is_short = known(keys_stay_on_chip(gains.hint(keys), int(shape(group[1].x)[-1])))

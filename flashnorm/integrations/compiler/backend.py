@@ -31,9 +31,9 @@ def rewrite(module: fx.GraphModule, mode: Mode, host_is_free: bool) -> list[note
     graph = Graph(module, mode, host_is_free)
     for node in graph.steps:
         if getattr(node.target, "__name__", "") in _HOLD_GRAPHS:
-            body = module.get_submodule(node.args[0].target)  # type: ignore[union-attr, arg-type]
+            body: Any = module.get_submodule(node.args[0].target)  # type: ignore[union-attr, arg-type]
             if "flashnorm" not in body.meta:  # several calls may share it
-                body.meta["flashnorm"] = rewrite(body, graph.modes[node], host_is_free)  # type: ignore[arg-type]
+                body.meta["flashnorm"] = rewrite(body, graph.modes[node], host_is_free)
             graph.places += body.meta["flashnorm"]
     norms, misses = find_norms(graph.steps)
     attention = Attention(graph, norms)

@@ -128,7 +128,7 @@ def _pytorchs(node: Node) -> FoundNorm | None:
         return None
     norm: Any = FoundNorm(node, uncast(x, widening=True), node, "layer" if layer else "rms", eps)
     norm = norm if weight is None else _with_weight(norm, weight)
-    return norm if bias is None or norm is None else _with_bias(norm, bias)  # type: ignore[no-any-return]
+    return norm if bias is None or norm is None else _with_bias(norm, bias)
 
 
 def _written_out(node: Node, terms: list[nodes.Factor]) -> tuple[FoundNorm, list[nodes.Factor]] | None:

@@ -90,9 +90,9 @@ class _Tracer:
     def moved(self, node: Node, scaled: bool) -> Channels:
         named = match(node, "view_as_real") or match(node, "view_as_complex") or match(node, "neg")
         source = named[0] if named else nodes.first_operand(node, "reshape") or nodes.converted(node, widening=scaled)
-        if not self.is_like(source):
+        if source is None or not self.is_like(source):
             return None
-        channels = self.trace(source, scaled).reshape(self.sizes(node))  # type: ignore[arg-type]
+        channels = self.trace(source, scaled).reshape(self.sizes(node))
         return _negated(channels) if nodes.name_of(node) == "neg" else channels
 
     def index(self, index: Any, x: Node) -> tuple[Any, ...] | None:
@@ -108,7 +108,7 @@ class _Tracer:
             y is None or type(y) is int or isinstance(value(y), torch.SymInt) for y in parts
         ):
             return None
-        fixed: tuple[Any, ...] = torch.fx.map_arg(index[count:], lambda size: int(value(size)))  # type: ignore[assignment]
+        fixed: tuple[Any, ...] = torch.fx.map_arg(index[count:], lambda size: int(value(size)))
         return fixed
 
     def picked(self, node: Node, scaled: bool) -> Channels:

@@ -179,11 +179,11 @@ class Linears:
         keeps_sum = late is not None and rewrite.only_user(total) is None
         opening = [user for user in self.uses(late) if is_linear_call(user)] if late and not keeps_sum else []
         second = self.opened(opening) if len(opening) == 1 and not linear.adapters else ""
-        if not isinstance(second, str) and not second[0].adapters:
+        if late and not isinstance(second, str) and not second[0].adapters:
             rewrite.site(notes.MLP_INPUT)
             call = rewrite.call(total, parts.join, *given[:4], *given[5:], _argument(second[0]))
             results = {opening[0]: rewrite.item(total, call, 0), late: rewrite.item(total, call, 1)}
-        elif keeps_sum:
+        elif late and keeps_sum:
             call = rewrite.call(total, parts.close_and_normalise, *given)
             results = {late: rewrite.item(total, call, 0), total: rewrite.item(total, call, 1)}
             self.normalised.add(results[late])

@@ -177,18 +177,18 @@ class RowThread(Invariant):
             return lambda x, _: x
         partial = 2 * rotating.half < self.config.head_dim
 
-        def fetch(j: int) -> tuple[list[Vector], Boolean]:
+        def fetch(j: int) -> tuple[rope.AngleRow, list[Vector], Boolean]:
             pair = self.column(j) >> 1 if rotating.interleaved else self._unit_start(j)
             count, rotates = vector // 2 if rotating.interleaved else vector, pair < rotating.half
-            starts = rope.table_rows(self.settings.tables, token.batch, token.row, pair)
-            return [Vector.load(at, dtype, count, token.owned & rotates & self.has(j)) for at, dtype in starts], rotates
+            table = rope.AngleRow(rotating, self.settings.tables, token.batch, token.row, pair)
+            return table, table.load(0, count, token.owned & rotates & self.has(j)), rotates
 
         angles = {j: fetch(j) for j in self.fragments[:: 1 if rotating.interleaved else 2]}
 
         def rotate(x: Source, backward: bool) -> Source:
             fragments = []
-            for j, (tables, rotates) in angles.items():
-                cos_and_sin = [table.values() for table in tables]
+            for j, (table, loaded, rotates) in angles.items():
+                cos_and_sin = table.angles(loaded)
                 before = [x(j)[0]] if rotating.interleaved else [x(j)[0], x(j + 1)[0]]
                 if rotating.interleaved:
                     after = [rope.rotate_neighbours(before[0], cos_and_sin, backward)]
