@@ -64,7 +64,7 @@ CASES = {
     "norm_mlp over rows": (MLP, {"x": 0}, 0, 0),
     "norm_mlp, tensor-parallel": (MLP, HIDDEN, None, 1),
     "norm_mlp, tensor- and sequence-parallel": (MLP, HIDDEN | {"x": 0}, 0, 2),
-    "the loss over rows": (LOSS, {"x": 0}, None, 1),
+    "the loss over rows": (LOSS, {"x": 0}, None, 2),  # for the sum and the count
     "each row's loss, with a sharded head": (replace(LOSS, options={"reduction": "none"}), {"x": 0, "weight": 0}, 0, 1),
 }
 

@@ -31,6 +31,7 @@ def python(*arguments, **options):
         (["examples/compare_flash_attn.py"], "flashnorm"),
         (["examples/linear_layers.py"], "gradients agree"),
         (["examples/train_pffn.py", "--steps", "200" if ON_HOPPER else "30"], "curves agree"),
+        (["examples/nanogpt.py"], "curves agree"),
         (["examples/finetune_with_trainer.py"], "curves agree"),
         (["examples/finetune_with_trainer.py", "--lora"], "curves agree"),
     ],
@@ -61,6 +62,10 @@ def test_distributed_training(parallel):
     # On a GPU, DDP runs under autocast, where both norms take a pass that rounds the fp32 residual stream.
     assert child.stdout.count("2 layers: fused") == (4 if ON_HOPPER and parallel == "ddp" else 6), child.stdout
     assert "curves agree" in child.stdout
+
+
+def test_the_compiler_backend_under_ddp_and_fsdp():
+    assert "All agree" in torchrun("-m", "tests.compiled_program").stdout
 
 
 def test_ring_attention():

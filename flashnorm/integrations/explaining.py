@@ -141,8 +141,8 @@ def _findings(name: str, layer: Any) -> list[Finding]:
 
 
 def _layer_of(*paths: str) -> str:
-    """A path up to its last number, as in "blocks.3"."""
-    numbered = [found[0] for path in paths if (found := re.match(r"(.*\.)?\d+(?=\.|$)", path))]
+    """A path up to its first number, as in "blocks.3"."""
+    numbered = [found[0] for path in paths if (found := re.match(r"(.*?\.)??\d+(?=\.|$)", path))]
     return next(filter(None, (*numbered, *reversed(paths))), "model")
 
 

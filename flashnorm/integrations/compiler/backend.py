@@ -23,6 +23,7 @@ _NO_NEIGHBOUR = "no linear layer or attention beside it can take it"
 
 def _with_line(reason: str, node: fx.Node) -> str:
     frames = re.findall(r'File "(.+?)", line (\d+)', node.meta.get("stack_trace") or "")
+    frames = [frame for frame in frames if not PurePath(frame[0]).is_relative_to(torch.__path__[0])]
     return f"{reason} ({PurePath(frames[-1][0]).name}, line {frames[-1][1]})" if frames else reason
 
 

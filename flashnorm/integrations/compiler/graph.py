@@ -3,6 +3,7 @@
 import contextlib
 import math
 import operator
+import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -105,8 +106,8 @@ def with_layout(x: Tensor, order: tuple[int, ...]) -> Tensor:
 
 def _module_path(node: Node) -> str:
     paths = [path for path, _ in node.meta.get("nn_module_stack", {}).values()]
-    words = "".join(c if c.isalnum() or c == "_" else " " for c in (paths[-1] if paths else "")).split()
-    return ".".join(word for word in words[2:] if word != "_modules")
+    words = re.findall(r"\w+", paths[-1].partition("]")[2]) if paths else []  # after Dynamo's name for the root
+    return ".".join(word for word in words if not word.startswith("_"))
 
 
 class Graph:
@@ -144,11 +145,18 @@ class Graph:
         return found if found.isdisjoint([x for node in inputs for x in of(node)]) else found | {_INPUTS}
 
     def _may_change(self, step: Node, memory: set[object]) -> bool:
-        if nodes.is_pure(step) or step.op in ("placeholder", "get_attr") or _is_scalar(step) or "fusion" in step.meta:
+        if (
+            nodes.changes_nothing(step)
+            or step.op in ("placeholder", "get_attr")
+            or _is_scalar(step)
+            or "fusion" in step.meta
+        ):
             return False
         if any(isinstance(value(x), (Tensor, tuple, list)) for x in step.all_input_nodes):
             return not memory.isdisjoint(self._memory(step.all_input_nodes))
-        is_harmless = self.modes[step].after(step) is not self.modes[step] or "sdp" in str(step.target)
+        is_harmless = self.modes[step].after(step) is not self.modes[step] or re.search(
+            "sdp|_log_api", str(step.target)
+        )
         return not (is_harmless or isinstance(value(step), Tensor))  # it may switch the stream, say
 
     def _late_inputs(self, inputs: list[Node], place: Node) -> set[Node]:

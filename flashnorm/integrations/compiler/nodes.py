@@ -1,5 +1,6 @@
 """What a node of Dynamo's graph computes, however it was spelled. Whatever is not known here matches nothing."""
 
+import inspect
 import operator
 from typing import Any
 
@@ -30,7 +31,18 @@ _SPELLINGS = {
 _NAMES = {spelling: name for name, spellings in _SPELLINGS.items() for spelling in spellings.split()}
 _ASSIGNMENTS = {f"i{name}": name for name in ("add", "sub", "mul", "truediv", "pow", "floordiv", "mod", "matmul")}
 _ASSIGNMENTS |= {f"i{name}": name for name in ("and", "or", "xor", "lshift", "rshift", "concat")}
-_INPLACE_AT = {"dropout": 3, "leaky_relu": 2, "relu": 1, "silu": 1, "hardswish": 1}
+# In the names of the operations that change a tensor, but are not spelled as in-place ones
+_CHANGING = (
+    "setitem",
+    "delitem",
+    "backward",
+    "batch_norm",
+    "instance_norm",
+    "embedding",
+    "fake_quant",
+    "hook",
+    "stream",
+)
 _FRESH = frozenset(["linear", "matmul", "add", "sub", "mul", "div", "pow", "square", "mean", "var", "rsqrt", "sqrt"])
 _READ_SIZES = frozenset(["size", "dim", "numel", "empty_like", "zeros_like", "ones_like", "new_empty", "new_zeros"])
 _REQUIRED = object()
@@ -66,7 +78,9 @@ _SIGNATURES: dict[str, dict[str, Any]] = {
     | {"reduction": "mean", "label_smoothing": 0.0},
 }
 _FIRST_PARAMETERS = ("input", "tensors", "query")
-_PURE = frozenset([*_SIGNATURES, *_SPELLINGS, *_READ_SIZES, "permute", "expand", "narrow", "cos", "sin"])
+_PURE = frozenset(
+    [*_SIGNATURES, *_SPELLINGS, *_READ_SIZES, "permute", "expand", "narrow", "cos", "sin", "detach", "complex"]
+)
 
 
 def value(node: Any) -> Any:
@@ -118,12 +132,17 @@ def name_of(node: Any) -> str:
     if not name or "out" in node.kwargs:
         return ""
     in_place = name in _ASSIGNMENTS or (name.endswith("_") and not name.endswith("__"))
-    if name in _INPLACE_AT:
-        in_place = node.kwargs.get("inplace", node.args[_INPLACE_AT[name] :][:1] not in ((), (False,)))
+    if inspect.isfunction(node.target) and "inplace" in (signature := inspect.signature(node.target)).parameters:
+        in_place = signature.bind(*node.args, **node.kwargs).arguments.get("inplace", False)
     if in_place and not (node.args and name_of(node.args[0]) in _FRESH and len(node.args[0].users) == 1):
         return ""
     name = _ASSIGNMENTS.get(name, name.removesuffix("_")) if in_place else name
     return _NAMES.get(name, name)
+
+
+def changes_nothing(node: Node) -> bool:
+    name = name_of(node)
+    return bool(name) and not name.startswith("_") and not any(word in name for word in _CHANGING)
 
 
 def is_pure(node: Node) -> bool:

@@ -1,0 +1,33 @@
+"""Small models of code that we did not write, each with its inputs."""
+
+import pytest
+import torch
+
+from benchmarks import diffusion
+
+
+def timm_vit():
+    timm = pytest.importorskip("timm")
+    sizes = {"img_size": 48, "patch_size": 4, "embed_dim": 128, "depth": 1, "num_heads": 2, "qk_norm": True}
+    return timm.models.VisionTransformer(**sizes), {"x": torch.randn(3, 3, 48, 48)}
+
+
+MODELS = {
+    "SD3": lambda: diffusion.sd3(2, 2, 2, 12, 21),
+    "Wan": lambda: diffusion.wan(2, 1, 2, (3, 12, 16), 21),
+    "FLUX": lambda: diffusion.flux(2, 1, 2, 12, 21),
+    "Qwen-Image": lambda: diffusion.qwen_image(2, 1, 2, 12, 21),
+    "timm's ViT": timm_vit,
+}
+
+
+def built(name):
+    """With uneven norm parameters, which start at 1 and 0."""
+    if "timm" not in name:
+        pytest.importorskip("diffusers")
+    torch.manual_seed(0)
+    model, inputs = MODELS[name]()
+    with torch.no_grad():
+        for x in model.parameters():
+            x.add_(0.2 * torch.randn_like(x) * (x.dim() == 1))
+    return model, inputs
