@@ -50,6 +50,14 @@ def normalise(x: Tensor, norm: Norm | None) -> Tensor:
         y = y * (broadcastable(norm.weight) + norm.weight_offset)
     if norm.bias is not None:
         y = y + broadcastable(norm.bias)
+
+    def over_heads(table: Tensor) -> Tensor:
+        return table if table.dim() == x.dim() else table.unflatten(-1, (-1, x.shape[-1]))
+
+    if norm.scale is not None:
+        y = y * (1 + over_heads(norm.scale).to(y.dtype))
+    if norm.shift is not None:
+        y = y + over_heads(norm.shift).to(y.dtype)
     return y.to(x.dtype)
 
 
@@ -269,12 +277,19 @@ def norm_linear(
     return tuple(F.linear(normed, w, b) for w, b in zip(weight, biases, strict=True))
 
 
-def _sum_and_result(h: Tensor, norm: Norm, residual: Tensor | None, residual_after_norm: bool) -> tuple[Tensor, Tensor]:
+def plus_residual(branch: Tensor, residual: Tensor | None, gate: Tensor | None = None) -> Tensor:
+    """An fp32 gate does not widen the sum."""
     if residual is None:
-        return h, normalise(h, norm)
-    if residual_after_norm:
+        return branch
+    return branch + residual if gate is None else (gate * branch + residual).to(torch.result_type(branch, residual))
+
+
+def _sum_and_result(
+    h: Tensor, norm: Norm, residual: Tensor | None, gate: Tensor | None, residual_after_norm: bool
+) -> tuple[Tensor, Tensor]:
+    if residual is not None and residual_after_norm:
         return h, residual + normalise(h, norm)
-    h = h + residual
+    h = plus_residual(h, residual, gate)
     return h, normalise(h, norm)
 
 
@@ -292,8 +307,9 @@ def linear_norm(
     residual: Tensor | None = None,
     residual_after_norm: bool = False,
     return_prenorm: bool = False,
+    residual_gate: Tensor | None = None,
 ) -> Tensor | tuple[Tensor, Tensor]:
-    h, result = _sum_and_result(F.linear(x, weight, bias), norm, residual, residual_after_norm)
+    h, result = _sum_and_result(F.linear(x, weight, bias), norm, residual, residual_gate, residual_after_norm)
     return (result, _changeable(h)) if return_prenorm else result
 
 
@@ -307,8 +323,9 @@ def linear_norm_linear(
     norm: Norm,
     residual: Tensor | None = None,
     return_prenorm: bool = False,
+    residual_gate: Tensor | None = None,
 ) -> Tensor | tuple[Tensor, Tensor]:
-    h, normed = _sum_and_result(F.linear(x, weight1, bias1), norm, residual, residual_after_norm=False)
+    h, normed = _sum_and_result(F.linear(x, weight1, bias1), norm, residual, residual_gate, residual_after_norm=False)
     result = F.linear(normed, weight2, bias2)
     return (result, _changeable(h)) if return_prenorm else result
 
@@ -325,12 +342,12 @@ def norm_mlp(
     gate_bias: Tensor | None = None,
     down_bias: Tensor | None = None,
     residual: Tensor | None = None,
+    residual_gate: Tensor | None = None,
 ) -> Tensor:
     normed, activate = normalise(x, norm), ACTIVATIONS[activation]
     up = F.linear(normed, up_weight, up_bias)
     hidden = activate(up) if gate_weight is None else activate(F.linear(normed, gate_weight, gate_bias)) * up
-    out = F.linear(hidden, down_weight, down_bias)
-    return out if residual is None else out + residual
+    return plus_residual(F.linear(hidden, down_weight, down_bias), residual, residual_gate)
 
 
 def norm_linear_cross_entropy(

@@ -50,7 +50,8 @@ def _make_bool(frozen: object, field: str, value: object) -> None:
 class Norm:
     """RMSNorm (`kind="rms"`) or LayerNorm (`kind="layer"`), then `* (weight + weight_offset) + bias`.
 
-    In attention it spans one head's channels, or with `across_heads` all channels of a token.
+    In attention it spans one head's channels, or with `across_heads` all channels of a token. An adaptive norm
+    ends with `* (1 + scale) + shift`, which have a row for each sample or for each token.
     """
 
     kind: str
@@ -59,17 +60,29 @@ class Norm:
     eps: float = 1e-5
     weight_offset: float = 0.0
     across_heads: bool = False
+    scale: Tensor | None = None
+    shift: Tensor | None = None
 
     def __post_init__(self) -> None:
         if self.kind not in NORM_KINDS:
             raise ValueError(f"kind must be one of {NORM_KINDS}, got {self.kind!r}")
         require_type("weight", self.weight, (Tensor, type(None)), "a tensor or None")
         require_type("bias", self.bias, (Tensor, type(None)), "a tensor or None")
+        if self.is_adaptive:
+            require_type("scale", self.scale, (Tensor, type(None)), "a tensor or None")
+            require_type("shift", self.shift, (Tensor, type(None)), "a tensor or None")
         require_finite("eps", self.eps, non_negative=True)
         require_finite("weight_offset", self.weight_offset)
         _make_bool(self, "across_heads", self.across_heads)
         if self.weight is None and self.weight_offset != 0:
             raise ValueError(f"weight_offset must be 0 when there is no weight, got {self.weight_offset}")
+
+    @property
+    def is_adaptive(self) -> bool:
+        return self.scale is not None or self.shift is not None
+
+    def with_tensors(self, weight: Any, bias: Any, scale: Any = None, shift: Any = None) -> "Norm":
+        return Norm(self.kind, weight, bias, self.eps, self.weight_offset, self.across_heads, scale, shift)
 
     @classmethod
     def from_module(cls, module: Any, across_heads: bool = False) -> "Norm":

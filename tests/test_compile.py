@@ -9,6 +9,7 @@ import sys
 import pytest
 import torch
 
+from flashnorm.verify.adaptive_problems import AdaptiveProblem
 from flashnorm.verify.block_problems import LayerProblem, LossProblem, MlpProblem
 from flashnorm.verify.linear_problems import BranchesProblem, LinearProblem
 from flashnorm.verify.problems import NormRopeProblem, Problem, RandomNorm, RandomRope, everywhere, pffn, qk_norm
@@ -65,7 +66,16 @@ PROBLEMS = {
     "autocast-layernorm": (MlpProblem(9, 768, 3072, AFFINE_LAYER, bias=True, autocast=True), "Sum$|NormGradient"),
     "loss": (LossProblem(9, 1024, 151936, None), "Exponential|Target|Finish"),
     "capped-loss": (LossProblem(9, 1024, 50257, None, bias=True, options={"softcap": 30.0}), "Exponential|Target"),
-    "fp16-loss": (LossProblem(9, 1024, 50257, None, FP16, options={"softcap": 30.0}), ""),
+    "fp16-loss": (LossProblem(9, 1024, 50257, RMS, FP16, options={"softcap": 30.0}), ""),
+    "adaptive-mlp": (AdaptiveProblem("norm_mlp", 2, 99, 1536, 6144, RandomNorm("layer")), "Sum$|Gate|Norm"),
+    "adaptive-closing": (
+        AdaptiveProblem("linear_norm", 2, 99, 1536, 1536, RandomNorm("layer")),
+        "PostNorm|NormBackward",
+    ),
+    "per-channel": (
+        Problem(1, 128, 600, 600, norms={"q": RMS}, ropes=dict.fromkeys("qk", RandomRope(per_channel=True))),
+        "Streaming|Norm",
+    ),
     "40-heads": (
         NormRopeProblem(40, 128, 9, 0, norms={"q": WIDE_LAYER}, ropes={"q": RandomRope(interleaved=True)}),
         "Norm",
@@ -85,6 +95,7 @@ EXTENDED = {
     ),
 }
 
+_SPILLED_ON_BLACKWELL = {"gelu": 84, "geglu": 140, "capped-loss": 48}
 SPILLED_BYTES = {
     ("everything-128", "sm_90a"): 4,  # this backward parks one scalar for the length of a sequence
     ("extended-packed", "sm_103a"): 112,  # flash-attn's own forward keeps so many on its stack
@@ -92,6 +103,8 @@ SPILLED_BYTES = {
     ("gelu", "sm_90a"): 112,
     ("autocast-layernorm", "sm_90a"): 16,
     ("capped-loss", "sm_90a"): 12,  # a softcap over a vocabulary that ends inside a tile
+    # Blackwell's epilogue warps have only 128 registers.
+    **{(name, target): size for name, size in _SPILLED_ON_BLACKWELL.items() for target in ("sm_100a", "sm_103a")},
 }
 
 # The main kernels, for every run; the sweep has the rest.

@@ -11,6 +11,7 @@ from flashnorm.device.fragments import (
     RowSums,
     Source,
     Total,
+    add,
     multiply,
     multiply_add_rows,
     scale_rows,
@@ -143,7 +144,9 @@ class RowNorm:
         return multiply_add_rows(self.centre(fragment, own_mean), rstd, offsets)
 
     def apply(self, j: int, fragment: Fragment, statistics: RowStatistics) -> Fragment:
-        fragment = self._weighted(j, self.standardise(fragment, statistics))
+        return self._biased(j, self._weighted(j, self.standardise(fragment, statistics)))
+
+    def _biased(self, j: int, fragment: Fragment) -> Fragment:
         if self.bias is None:
             return fragment
         bias = self.bias(j)
@@ -202,6 +205,20 @@ class RowNorm:
             return [[ptx.fma(g, r, t) for g, t in zip(direct, rest, strict=True)] for direct, rest, r in rows]
 
         return map(gradient, range(self.fragments))
+
+
+class AdaptiveNorm(RowNorm):
+    """Each of a thread's rows has a weight and a bias of its own."""
+
+    def __init__(self, *, weight: Source | None, bias: Source | None, **others: Any) -> None:
+        super().__init__(weight=None, bias=None, **others)
+        self.row_weights, self.row_biases = weight, bias
+
+    def _biased(self, j: int, fragment: Fragment) -> Fragment:
+        return fragment if self.row_biases is None else add(fragment, self.row_biases(j))
+
+    def _weighted(self, j: int, fragment: Fragment) -> Fragment:
+        return fragment if self.row_weights is None else multiply(fragment, self.row_weights(j))
 
 
 class PaddedNorm(RowNorm):

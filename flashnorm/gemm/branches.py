@@ -9,9 +9,10 @@ from torch import Tensor
 
 from flashnorm import reference
 from flashnorm.gemm import fused
-from flashnorm.gemm.call import LAYERS, Layer
-from flashnorm.rowwise.op import norm_rope
+from flashnorm.gemm.call import LAYERS, Layer, with_width
+from flashnorm.rowwise.op import normalise_rows
 from flashnorm.runtime.backend import autocast_dtype, choose_route, product_dtype, substitute
+from flashnorm.runtime.groups import is_table_for
 from flashnorm.runtime.operator import wants_gradient
 from flashnorm.runtime.plan import note_unfused
 from flashnorm.spec import Norm
@@ -39,7 +40,13 @@ def layers_fit(x: Tensor, layers: Sequence[Layer], width: int) -> bool:
     return x.dtype in or_fp32 and len(layers) <= len(LAYERS)
 
 
+def tables_fit(x: Tensor, width: int, *tables: Tensor | None) -> bool:
+    return all([y is None or (is_table_for(y.shape, with_width(x, width)) and y.device == x.device) for y in tables])
+
+
 def norm_fits(x: Tensor, norm: Norm | None, width: int) -> bool:
+    if norm is not None and norm.is_adaptive and not tables_fit(x, width, norm.scale, norm.shift):
+        return False
     parameters = () if norm is None else (norm.weight, norm.bias)
     return all([y is None or (y.shape == (width,) and y.device == x.device) for y in parameters])
 
@@ -49,8 +56,9 @@ def residual_fits(x: Tensor, residual: Tensor, width: int, *, enters_norm: bool)
     return _is_like(residual, (*x.shape[:-1], width), (dtype,) if enters_norm else (dtype, torch.float32), x)
 
 
-def _is_fused(x: Tensor, norm: Norm | None, width: int, dtype: torch.dtype) -> bool:
-    return norm_fits(x, norm, width) and choose_route(x, lambda: fused.obstacle(x, width), dtype) == "fused"
+def _is_fused(x: Tensor, norm: Norm | None, width: int, dtype: torch.dtype, gate: Tensor | None = None) -> bool:
+    fits = norm_fits(x, norm, width) and (gate is None or tables_fit(x, width, gate))
+    return fits and choose_route(x, lambda: fused.obstacle(x, width, norm, gate), dtype) == "fused"
 
 
 def is_decoding(x: Tensor) -> bool:
@@ -60,7 +68,7 @@ def is_decoding(x: Tensor) -> bool:
 
 def _pytorch_has(norm: Norm, x: Tensor) -> bool:
     alike = all([y is None or (y.dtype == x.dtype and y.shape == x.shape[-1:]) for y in (norm.weight, norm.bias)])
-    return alike and norm.weight_offset == 0 and (norm.kind == "layer" or norm.bias is None)
+    return alike and norm.weight_offset == 0 and not norm.is_adaptive and (norm.kind == "layer" or norm.bias is None)
 
 
 def _unfused(x: Tensor, norm: Norm) -> Tensor:
@@ -79,7 +87,7 @@ def normalise_by_pytorch(x: Tensor, norm: Norm) -> Tensor:
 def normalise(x: Tensor, norm: Norm) -> Tensor:
     if not _is_fused(x, norm, x.shape[-1], x.dtype):
         return _unfused(x, norm)
-    return norm_rope(x.reshape(-1, 1, x.shape[-1]), norm, None).view(x.shape)
+    return normalise_rows(x, norm)
 
 
 def open_branch(
@@ -101,39 +109,45 @@ def open_branch(
     return [fused.linear(inner, layer) for layer in layers], x
 
 
-def _closes_fused(x: Tensor, layer: Layer, residual: Tensor, norm: Norm | None, *, enters_norm: bool) -> bool:
+def _closes_fused(
+    x: Tensor, layer: Layer, residual: Tensor, norm: Norm | None, gate: Tensor | None = None, *, enters_norm: bool
+) -> bool:
     width = layer.weight.shape[0]
     if x.dtype != product_dtype(x) or not residual_fits(x, residual, width, enters_norm=enters_norm):
         if x.is_cuda:
             note_unfused("pytorch", "the residual has another shape, or enters a norm in fp32")
         return False
-    return layers_fit(x, [layer], x.shape[-1]) and _is_fused(x, norm, width, x.dtype)
+    return layers_fit(x, [layer], x.shape[-1]) and _is_fused(x, norm, width, x.dtype, gate)
 
 
-def close_branch(x: Tensor, layer: Layer, residual: Tensor, norm: Norm | None, *, norm_first: bool) -> Tensor:
-    """`norm(linear(x) + residual)`, or with `norm_first`, `norm(linear(x)) + residual`."""
+def close_branch(
+    x: Tensor, layer: Layer, residual: Tensor, norm: Norm | None, gate: Tensor | None = None, *, norm_first: bool
+) -> Tensor:
+    """`norm(gate * linear(x) + residual)`, or with `norm_first` and no gate, `norm(linear(x)) + residual`."""
     enters_norm, norm_first = norm is not None and not norm_first, norm is not None and norm_first
-    if not (norm is None and is_decoding(x)) and _closes_fused(x, layer, residual, norm, enters_norm=enters_norm):
+    if not (norm is None and is_decoding(x)) and _closes_fused(x, layer, residual, norm, gate, enters_norm=enters_norm):
         is_public = norm is not None and layer.lora_a is None and residual.dtype == x.dtype
         kernels = "linear_norm" if is_public else "branches"
         results = fused.linear_norm(
-            x, layer, residual, norm, kernels, residual_after_norm=norm_first, returns_prenorm=norm is None
+            x, layer, residual, norm, kernels, gate, residual_after_norm=norm_first, returns_prenorm=norm is None
         )
         return cast(Tensor, results.prenorm if norm is None else results.normalised)
     product = fused.linear(x, layer)
     if norm is None:
-        return product + residual
+        return reference.plus_residual(product, residual, gate)
     if enters_norm:
-        return _unfused(product + residual, norm)
+        return _unfused(reference.plus_residual(product, residual, gate), norm)
     return _unfused(product.to(torch.result_type(product, residual)), norm) + residual
 
 
-def close_and_normalise(x: Tensor, layer: Layer, residual: Tensor, norm: Norm) -> tuple[Tensor, Tensor]:
-    """The norm of `linear(x) + residual`, and that sum."""
-    if _closes_fused(x, layer, residual, norm, enters_norm=True):
-        results = fused.linear_norm(x, layer, residual, norm, "linear_norm", returns_prenorm=True)
+def close_and_normalise(
+    x: Tensor, layer: Layer, residual: Tensor, norm: Norm, gate: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
+    """The norm of `gate * linear(x) + residual`, and that sum."""
+    if _closes_fused(x, layer, residual, norm, gate, enters_norm=True):
+        results = fused.linear_norm(x, layer, residual, norm, "linear_norm", gate, returns_prenorm=True)
         return results.normalised, results.prenorm
-    total = fused.linear(x, layer) + residual
+    total = reference.plus_residual(fused.linear(x, layer), residual, gate)
     return _unfused(total, norm), total
 
 

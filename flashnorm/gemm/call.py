@@ -1,7 +1,7 @@
 """The linear operators' calls and results. Activations are [..., width], and a weight is [N, K].
 
 `gate` is from `trust.gate`. Any parameter may be fp32, and is then rounded for its product, as autocast would. A stream
-is *wide* if it is fp32.
+is *wide* if it is fp32. A norm may be adaptive: `runtime/groups.py` has its form, and a gate's.
 """
 
 from collections.abc import Iterable
@@ -76,7 +76,7 @@ def opened_in(results: Any) -> Opened:
 
 
 class PostNormCall(NamedTuple):
-    """`prenorm = first(x) + residual`, then its norm if there is one, then the second layer if there is one.
+    """`prenorm = residual_gate * first(x) + residual`, then any norm of that, then any second layer.
 
     The residual may be wide unless it enters a norm. The second layer has no adapter.
     """
@@ -90,6 +90,7 @@ class PostNormCall(NamedTuple):
     residual_after_norm: bool = False
     returns_prenorm: bool = False
     returns_normalised: bool = False  # beside the second layer's result
+    residual_gate: MaybeOperand = None
     for_backward: bool = False
 
     @property
@@ -108,6 +109,7 @@ class PostNormResults(NamedTuple):
     out: MaybeOperand = None  # of the second layer
     statistics: MaybeOperand = None
     low_rank: MaybeOperand = None
+    branch: MaybeOperand = None  # the first layer's result, if it has a gate
 
 
 class Term(NamedTuple):

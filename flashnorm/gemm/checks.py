@@ -46,6 +46,8 @@ def check_optional_norm(norm: Norm | None, x: Tensor) -> None:
         return
     require_type("norm", norm, Norm, "a flashnorm.Norm or None")
     checks.check_has_no_heads(norm)
+    if norm.is_adaptive:
+        checks.check_adaptation(norm, x, tuple(x.shape))
     for name, parameter in (("norm.weight", norm.weight), ("norm.bias", norm.bias)):
         if parameter is not None:
             if parameter.dtype != autocast_dtype(x) or parameter.device != x.device:

@@ -11,17 +11,20 @@ from flashnorm.gemm.call import LAYERS, Layer, PostNormCall, PostNormResults, Pr
 from flashnorm.gemm.products import are_ready
 from flashnorm.rowwise.kernels.config import MAX_WIDTH
 from flashnorm.rowwise.limits import TOO_WIDE_FOR_GPU, WIDEST_ON_OTHER_GPUS, common_obstacle
-from flashnorm.rowwise.op import norm_rope
-from flashnorm.runtime import gpu, trust
+from flashnorm.rowwise.op import normalise_rows
+from flashnorm.runtime import gpu, groups, trust
 from flashnorm.runtime.plan import note_unfused
-from flashnorm.runtime.schema import NormFields
 from flashnorm.spec import Norm
 
 
-def obstacle(x: Tensor, width: int) -> str | None:
+def obstacle(x: Tensor, width: int, norm: Norm | None = None, residual_gate: Tensor | None = None) -> str | None:
     """Why no kernel of ours can take a norm that is `width` wide, or None."""
     if width % 8 != 0 or not 0 < width <= MAX_WIDTH:
         return f"the kernels take norms over a multiple of 8 channels, from 8 to {MAX_WIDTH}"
+    if (residual_gate is not None or (norm is not None and norm.is_adaptive)) and (
+        reason := groups.size_obstacle([norm], residual_gate)
+    ):
+        return reason
     too_wide = width > WIDEST_ON_OTHER_GPUS and not gpu.fuses(x.get_device())
     return common_obstacle(x, token_dimensions=1) or (TOO_WIDE_FOR_GPU if too_wide else None)
 
@@ -53,19 +56,33 @@ def norm_linear(
     """Also returns `x`. With `carries`, that is for use as a residual. `dtype` is the products', if x is wide."""
     if len(layers) > len(LAYERS):
         note_unfused("cublas", f"one kernel takes up to {len(LAYERS)} weights")
-        inner = x if norm is None else norm_rope(x.reshape(-1, 1, x.shape[-1]), norm, None).view(x.shape)
+        inner = x if norm is None else normalise_rows(x, norm)
         return [linear(inner, layer) for layer in layers], x
     taps = carries and x.requires_grad and torch.is_grad_enabled()
     is_public = norm is not None and are_ready(layers, x.dtype) and dtype in (None, x.dtype)
     gate = trust.gate(x.get_device(), "norm_linear" if is_public else "branches")
-    results = op.pre_norm(PreNormCall(x, NormFields.of(norm), gate, dtype or x.dtype, taps, *layers))  # type: ignore[arg-type]
+    results = op.pre_norm(PreNormCall(x, groups.norm_fields(norm), gate, dtype or x.dtype, taps, *layers))  # type: ignore[arg-type]
     return results[: len(layers)], _Carried.apply(x.detach(), results.tap) if taps else x  # type: ignore[no-untyped-call]
 
 
 def linear_norm(
-    x: Tensor, first: Layer, residual: Tensor | None, norm: Norm | None, kernels: str, **fields: object
+    x: Tensor,
+    first: Layer,
+    residual: Tensor | None,
+    norm: Norm | None,
+    kernels: str,
+    residual_gate: Tensor | None = None,
+    **fields: object,
 ) -> PostNormResults:
     """`kernels` is the family that `trust` must allow, and `fields` are the call's others."""
-    call = PostNormCall(x, first, residual, NormFields.of(norm), trust.gate(x.get_device(), kernels), **fields)  # type: ignore[arg-type]
+    call = PostNormCall(
+        x,
+        first,
+        residual,
+        groups.norm_fields(norm),
+        trust.gate(x.get_device(), kernels),
+        residual_gate=groups.as_table(residual_gate),
+        **fields,
+    )  # type: ignore[arg-type]
     results: PostNormResults = op.post_norm(call)
     return results

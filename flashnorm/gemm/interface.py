@@ -9,7 +9,7 @@ from torch import Tensor
 
 from flashnorm import reference
 from flashnorm.gemm import fused, sharded
-from flashnorm.gemm.call import Layer
+from flashnorm.gemm.call import Layer, with_width
 from flashnorm.runtime import checks
 from flashnorm.runtime.backend import autocast_dtype, cast_for_autocast, choose_route, substitute, without_autocast
 from flashnorm.runtime.sharding import mesh_of
@@ -55,6 +55,8 @@ def _check_norm(norm: Norm, width: int, x: Tensor) -> None:
     require_type("norm", norm, Norm, "a flashnorm.Norm")
     checks.check_has_no_heads(norm)
     checks.check_parameters("norm", norm, "x", x, [(width,)])
+    if norm.is_adaptive:
+        checks.check_adaptation(norm, x, with_width(x, width))
 
 
 def norm_linear(
@@ -81,7 +83,7 @@ def norm_linear(
         if len(biases) != len(weight):
             raise ValueError(f"bias must have an entry for each of the {len(weight)} weights, got {len(biases)}")
         layers = [_checked_layer(f"[{i}]", weight[i], biases[i], x.shape[-1], x, dtype) for i in range(len(weight))]
-    mesh = _mesh_of(x, layers, None, norm)
+    mesh = _mesh_of(x, layers, norm)
     results = (
         _norm_linear(x, layers, norm) if mesh is None else sharded.norm_linear(_norm_linear, mesh, x, layers, norm)
     )
@@ -97,10 +99,11 @@ def linear_norm(
     residual: Tensor | None = None,
     residual_after_norm: bool = False,
     return_prenorm: bool = False,
+    residual_gate: Tensor | None = None,
 ) -> Tensor | tuple[Tensor, Tensor]:
     """`norm(h)` with `h = linear(x) + residual`; or, with `residual_after_norm`, `residual + norm(linear(x))`.
 
-    With `return_prenorm`, also returns the norm's input.
+    With `return_prenorm`, also returns the norm's input. A `residual_gate` multiplies `linear(x)` in `h`.
     """
     x, dtype = _checked_input(x)
     layer = _checked_layer("", weight, bias, x.shape[-1], x, dtype)
@@ -112,7 +115,9 @@ def linear_norm(
     )
     if late and residual is None:
         raise ValueError("residual must be a tensor when residual_after_norm is True, got None")
-    return _on_any_tensors(x, [layer], residual, norm, late, return_prenorm)
+    if late and residual_gate is not None:
+        raise ValueError("residual_gate must be None when residual_after_norm is True")
+    return _on_any_tensors(x, [layer], residual, norm, late, return_prenorm, residual_gate)
 
 
 def linear_norm_linear(
@@ -125,6 +130,7 @@ def linear_norm_linear(
     norm: Norm,
     residual: Tensor | None = None,
     return_prenorm: bool = False,
+    residual_gate: Tensor | None = None,
 ) -> Tensor | tuple[Tensor, Tensor]:
     """`linear2(norm(h))` with `h = linear1(x) + residual`. With `return_prenorm`, also returns `h`."""
     x, dtype = _checked_input(x)
@@ -132,23 +138,33 @@ def linear_norm_linear(
     second = _checked_layer("2", weight2, bias2, weight1.shape[0], x, dtype)
     _check_norm(norm, weight1.shape[0], x)
     residual = _checked_residual(residual, weight1.shape[0], x, dtype)
-    return _on_any_tensors(x, [first, second], residual, norm, False, as_bool("return_prenorm", return_prenorm))
+    return _on_any_tensors(
+        x, [first, second], residual, norm, False, as_bool("return_prenorm", return_prenorm), residual_gate
+    )
 
 
-def _mesh_of(x: Tensor, layers: Sequence[Layer], residual: Tensor | None, norm: Norm) -> Any:
-    return mesh_of([x, residual, *[tensor for layer in layers for tensor in layer[:2]]], norm)
+def _mesh_of(x: Tensor, layers: Sequence[Layer], norm: Norm, *others: Tensor | None) -> Any:
+    return mesh_of([x, *others, *[tensor for layer in layers for tensor in layer[:2]]], norm)
 
 
 def _on_any_tensors(
-    x: Tensor, layers: Sequence[Layer], residual: Tensor | None, norm: Norm, late: bool, return_prenorm: bool
+    x: Tensor,
+    layers: Sequence[Layer],
+    residual: Tensor | None,
+    norm: Norm,
+    late: bool,
+    return_prenorm: bool,
+    gate: Tensor | None,
 ) -> Tensor | tuple[Tensor, Tensor]:
-    arguments, mesh = (x, layers, residual, norm, late, return_prenorm), _mesh_of(x, layers, residual, norm)
+    if gate is not None:
+        checks.check_gate(gate, residual, x)
+    arguments, mesh = (x, layers, residual, norm, late, return_prenorm, gate), _mesh_of(x, layers, norm, residual, gate)
     out, h = _linear_norm(*arguments) if mesh is None else sharded.linear_norm(_linear_norm, mesh, *arguments)
     return (out, h) if return_prenorm and h is not None else out
 
 
 def _norm_linear(x: Tensor, layers: Sequence[Layer], norm: Norm) -> Sequence[Tensor]:
-    if choose_route(x, lambda: fused.obstacle(x, x.shape[-1])) == "fused":
+    if choose_route(x, lambda: fused.obstacle(x, x.shape[-1], norm)) == "fused":
         return fused.norm_linear(x, layers, norm)[0]
     with without_autocast(x):
         weights, biases = [y.weight for y in layers], [y.bias for y in layers]
@@ -156,19 +172,39 @@ def _norm_linear(x: Tensor, layers: Sequence[Layer], norm: Norm) -> Sequence[Ten
 
 
 def _linear_norm(
-    x: Tensor, layers: Sequence[Layer], residual: Tensor | None, norm: Norm, late: bool, return_prenorm: bool
+    x: Tensor,
+    layers: Sequence[Layer],
+    residual: Tensor | None,
+    norm: Norm,
+    late: bool,
+    return_prenorm: bool,
+    gate: Tensor | None,
 ) -> tuple[Tensor, Tensor | None]:
     """With any second layer after the norm. `late` puts the residual after the norm."""
     first, second = layers[0], layers[1] if len(layers) == 2 else Layer()
-    if choose_route(x, lambda: fused.obstacle(x, first.weight.shape[0])) == "fused":
+    if choose_route(x, lambda: fused.obstacle(x, first.weight.shape[0], norm, gate)) == "fused":
         kernels = "linear_norm" if second.weight is None else "linear_norm_linear"
         results = fused.linear_norm(
-            x, first, residual, norm, kernels, second=second, residual_after_norm=late, returns_prenorm=return_prenorm
+            x,
+            first,
+            residual,
+            norm,
+            kernels,
+            gate,
+            second=second,
+            residual_after_norm=late,
+            returns_prenorm=return_prenorm,
         )
         return results.normalised if results.out is None else results.out, results.prenorm if return_prenorm else None
     with without_autocast(x):
         found = (substitute.value or reference).linear_norm(
-            x, *first[:2], norm=norm, residual=residual, residual_after_norm=late, return_prenorm=return_prenorm
+            x,
+            *first[:2],
+            norm=norm,
+            residual=residual,
+            residual_after_norm=late,
+            return_prenorm=return_prenorm,
+            residual_gate=gate,
         )
         out, h = found if isinstance(found, tuple) else (found, None)
         return out if second.weight is None else F.linear(out, second.weight, second.bias), h

@@ -12,6 +12,7 @@ from flashnorm.gemm.kernels import config as kernels
 from flashnorm.gemm.products import Product
 from flashnorm.rowwise.plan import add_reduction, count_tokens
 from flashnorm.runtime import gpu
+from flashnorm.runtime.groups import group_count
 from flashnorm.runtime.program import Builder
 from flashnorm.runtime.schema import NormFields
 from flashnorm.runtime.views import View
@@ -23,6 +24,7 @@ SUM = "flashnorm.gemm.kernels.epilogues.residual:GemmSum"
 POST_NORM = "flashnorm.gemm.kernels.epilogues.norm:PostNorm"
 GRADIENT = "flashnorm.gemm.kernels.epilogues.norm_gradient:NormGradient"
 
+STRIP_ROWS = kernels.TILE_M // kernels.STRIPS
 _EXCHANGE_WORDS = 64  # for each epilogue warp: see exchange.MemoryRound
 
 
@@ -158,9 +160,18 @@ class WholeRowsGemm(_Gemm):
         return self.build.scratch((self.ctas * self.epilogue_warps * _EXCHANGE_WORDS,), torch.int32, zeroed=True)
 
 
-def _settings(build: Builder, norm: NormFields, statistics: View | None) -> kernels.Settings:
-    weight, bias = build.vector(norm.weight), build.vector(norm.bias)
-    return kernels.Settings(weight, bias, _or_no_statistics(build, statistics), norm.eps, norm.weight_offset)
+def _settings(gemm: _Gemm, norm: NormFields, statistics: View | None) -> kernels.Settings:
+    build, groups = gemm.build, group_count(norm)
+    weight, bias = map(build.vector if groups is None else build.matrix, (norm.weight, norm.bias))
+    scalars = norm.eps, norm.weight_offset, groups and gemm.rows // groups
+    return kernels.Settings(weight, bias, _or_no_statistics(build, statistics), *scalars)
+
+
+def _gate(gemm: _Gemm, table: View | None, branch: View | None) -> kernels.Gate | None:
+    if table is None:
+        return None
+    kept = branch or gemm.build.scratch((0, table.shape[1]), gemm.x.dtype)
+    return kernels.Gate(gemm.build.matrix(table), gemm.rows // table.shape[0], gemm.build.matrix(kept))
 
 
 def add_sum(build: Builder, product: Product, residual: View | None, out: View, input_sums: View | None = None) -> None:
@@ -171,22 +182,43 @@ def add_sum(build: Builder, product: Product, residual: View | None, out: View, 
         TableGemm(build, [product], sums=True).launch(SUM, tensors, input_sums=input_sums)
 
 
+def add_gated_sum(build: Builder, product: Product, call: PostNormCall, results: PostNormResults) -> None:
+    gemm = TableGemm(build, [product], sums=True)
+    gate = _gate(gemm, call.residual_gate, results.branch)
+    gemm.launch(SUM, kernels.SumTensors(build.matrix(call.residual), build.matrix(results.prenorm), gate))
+
+
 def add_post_norm(build: Builder, product: Product, call: PostNormCall, results: PostNormResults) -> None:
-    prenorm = results.prenorm or build.scratch((0, product.width), call.x.dtype)
-    matrices = map(build.matrix, (call.residual, results.normalised, prenorm))
-    tensors = kernels.PostNormTensors(_settings(build, call.norm, results.statistics), *matrices)
+    gemm, prenorm = WholeRowsGemm(build, product), results.prenorm or build.scratch((0, product.width), call.x.dtype)
+    residual, out, kept = map(build.matrix, (call.residual, results.normalised, prenorm))
+    settings, gate = _settings(gemm, call.norm, results.statistics), _gate(gemm, call.residual_gate, results.branch)
     options = kernels.NormOptions(call.norm.config(), call.residual_after_norm)
-    WholeRowsGemm(build, product).launch(POST_NORM, tensors, options)
+    gemm.launch(POST_NORM, kernels.PostNormTensors(settings, residual, out, kept, gate), options)
+
+
+def _parameter_partials(gemm: WholeRowsGemm, norm: NormFields, gradients: list[View]) -> tuple[Any, View | None]:
+    """As the kernel takes them, and as `add_reduction` does if they are still to be summed."""
+    build, groups = gemm.build, group_count(norm)
+    if groups is None:
+        partials = build.scratch((len(gradients), gemm.row_tiles * gemm.epilogue_warps, gemm.width), torch.float32)
+        return partials, partials.unsqueeze(2)
+    if groups == gemm.rows:
+        return [build.matrix(gradient) for gradient in gradients], None
+    strips = gemm.rows // groups // STRIP_ROWS + 2  # that a group can meet
+    partials = build.scratch((len(gradients), groups, strips, gemm.width), torch.float32, zeroed=True)
+    return partials.unbind(), partials.permute(0, 2, 1, 3)
 
 
 def add_gradient(build: Builder, product: Product, call: GradientCall, gradients: Gradients) -> None:
     """The call has `upstream` or `residual`, but not both."""
     gemm, norm = WholeRowsGemm(build, product), call.norm
-    partials = build.scratch((len(norm.parameters), gemm.row_tiles * gemm.epilogue_warps, gemm.width), torch.float32)
+    of_parameters = [x for x in (gradients.norm_weight, gradients.norm_bias) if x is not None]
+    partials, terms = _parameter_partials(gemm, norm, of_parameters)
     x, addend, dx, normalised = map(
         build.matrix, (call.x, call.upstream or call.residual, gradients.x, gradients.normalised)
     )
-    tensors = kernels.GradientTensors(_settings(build, norm, call.statistics), x, addend, dx, normalised, partials)
+    tensors = kernels.GradientTensors(_settings(gemm, norm, call.statistics), x, addend, dx, normalised, partials)
     options = kernels.NormOptions(norm.config(), call.upstream is not None, call.from_standardised)
     gemm.launch(GRADIENT, tensors, options, input_sums=gradients.biases)
-    add_reduction(build, partials.unsqueeze(2), [gradients.norm_weight, gradients.norm_bias])
+    if terms is not None:
+        add_reduction(build, terms, of_parameters)

@@ -28,6 +28,7 @@ from flashnorm.gemm.call import (
 from flashnorm.gemm.parameter_gradients import as_matrix, bias_dtype, kept_parameters, parameter_gradients, reads_input
 from flashnorm.rowwise import op as rowwise
 from flashnorm.rowwise.call import Call as RowwiseCall
+from flashnorm.rowwise.call import GateCall
 from flashnorm.runtime import autograd
 from flashnorm.runtime.operator import Operator
 from flashnorm.runtime.schema import NO_NORM
@@ -135,7 +136,7 @@ def opening_gradients(
         gradients = {"x": found.x, "norm_weight": found.norm_weight, "norm_bias": found.norm_bias}
         normalised = normalised if found.normalised is None else found.normalised
     elif backward.rebuilds_normalised:
-        normalised = rowwise.forward(RowwiseCall(as_matrix(call.x).unsqueeze(1), call.norm)).out
+        normalised = rowwise.forward(RowwiseCall(call.x, call.norm, by_groups=True)).out
     named = dict(zip(layers, upstreams, strict=False))
     return gradients | parameter_gradients(layers, named, normalised, opened.low_rank, found, wanted)
 
@@ -184,13 +185,14 @@ def post_norm_shapes(call: PostNormCall) -> list[Shape | None]:
         result_shape(x, call.second, x.dtype),
         _statistics(call, for_backward and call.second.weight is not None),
         low_rank_shape(x, [call.first], x.dtype),
+        result_shape(x, call.first, x.dtype, for_backward and call.residual_gate is not None),
     ]
 
 
 def _post_norm_kept(call: PostNormCall) -> autograd.Kept:
-    results = ["statistics", "low_rank"] + ["normalised"] * call.backward_reads_normalised
+    results = ["statistics", "low_rank", "branch"] + ["normalised"] * call.backward_reads_normalised
     prenorm = ["prenorm"] * call.backward_reads_prenorm
-    arguments = ("x", *kept_parameters("first", "second"), *NORM)
+    arguments = ("x", *kept_parameters("first", "second"), *NORM, "residual_gate")
     return (
         autograd.Kept(arguments, results, prenorm)
         if call.returns_prenorm
@@ -246,6 +248,7 @@ def _post_norm_gradients(restore: autograd.Restore, upstream: PostNormResults, w
         found = input_gradient(_post_norm_backward_call(call, results, upstream, wanted))
         gradients, dh = {"norm_weight": found.norm_weight, "norm_bias": found.norm_bias}, found.x
         normalised = normalised if found.normalised is None else found.normalised
+    branch = results.branch
     del results
     if upstream.out is not None:
         gradients |= parameter_gradients(
@@ -253,6 +256,9 @@ def _post_norm_gradients(restore: autograd.Restore, upstream: PostNormResults, w
         )
     del normalised, found
     gradients["residual"] = upstream.normalised if call.residual_after_norm else dh
+    if dh is not None and branch is not None:
+        dh, gradients["residual_gate"] = rowwise.gate_backward(GateCall(dh, branch, call.residual_gate))
+    del branch
     return gradients if dh is None else gradients | _first_layer_gradients(call, low_rank, dh, wanted)
 
 
@@ -268,7 +274,7 @@ post_norm = Operator(
         input_gradient,
         _expected_post_norm_backward,
         constant_results=("statistics",),
-        private_results=("low_rank",),
+        private_results=("low_rank", "branch"),
     ),
     flops=lambda call: flops(call.x, [call.first, call.second]),
 )

@@ -5,6 +5,9 @@ Both routes leave the same tensors for the backward, which is planned on its own
 
 from collections.abc import Sequence
 
+import torch
+from torch import Tensor
+
 from flashnorm.gemm import launches, obstacles
 from flashnorm.gemm.call import (
     GradientCall,
@@ -27,6 +30,7 @@ from flashnorm.gemm.products import (
 )
 from flashnorm.rowwise import call as rowwise_call
 from flashnorm.rowwise import plan as rowwise
+from flashnorm.runtime.groups import group_count
 from flashnorm.runtime.plan import Route
 from flashnorm.runtime.program import Builder
 from flashnorm.runtime.schema import NormFields
@@ -39,11 +43,6 @@ def _route(norm: NormFields, obstacle: str | None) -> Route:
     return Route(FUSED) if obstacle is None else Route(CUBLAS, {"norm" if norm.present else "residual": obstacle})
 
 
-def _tokens(build: Builder, x: View | None) -> View | None:
-    """As the row-wise kernels take it, with one head."""
-    return x and build.flattened(x).unsqueeze(1)
-
-
 def _add_norm(
     build: Builder,
     x: View,
@@ -54,12 +53,14 @@ def _add_norm(
     residual: View | None = None,
     standardised: View | None = None,
 ) -> View:
-    call = rowwise_call.Call(_tokens(build, x), norm, residual=_tokens(build, residual))
-    rowwise.add_forward(build, call, build.flattened(out).unsqueeze(1), statistics, _tokens(build, standardised))
+    x, residual, result, standardised = [rowwise.as_heads(build, y, norm) for y in (x, residual, out, standardised)]
+    rowwise.add_forward(build, rowwise_call.Call(x, norm, residual=residual), result, statistics, standardised)
     return out
 
 
 def why_never_lazy(call: PreNormCall) -> str | None:
+    if group_count(call.norm) is not None:
+        return "an adaptive norm cannot be folded into the weights"
     if call.x.dtype != call.dtype:
         return "the pass also rounds the fp32 stream"
     if not are_ready(list(call.layers.values()), call.dtype):
@@ -115,6 +116,19 @@ def _sum_obstacle(
     return obstacles.for_table(build, gate, m, [n], product.depths, saved)
 
 
+def _gated_sum(residual: Tensor, gate: Tensor, branch: Tensor, out: Tensor) -> None:
+    groups, width = gate.shape
+    residual, branch, out = [x.unflatten(0, (groups, -1)) for x in (residual, branch, out)]
+    torch.addcmul(residual, gate.view(groups, 1, width), branch, out=out)
+
+
+def _add_gated_by_pytorch(build: Builder, product: Product, call: PostNormCall, branch: View | None, out: View) -> None:
+    branch = branch or build.scratch(out.shape, call.x.dtype)
+    add_by_cublas(build, product, branch)
+    if out.numel() > 0:
+        build.call(_gated_sum, *map(build.flattened, (call.residual, call.residual_gate, branch, out)))
+
+
 def plan_post_norm(build: Builder, call: PostNormCall, results: PostNormResults) -> Route:
     norm, late, result = call.norm, call.residual_after_norm, results.normalised or results.prenorm
     (product,) = forward_products(build, call.x, [call.first], results.low_rank)
@@ -125,14 +139,20 @@ def plan_post_norm(build: Builder, call: PostNormCall, results: PostNormResults)
             build, call.gate, m, product.width, product.depths, passes * m * product.width
         )
     else:
-        obstacle = _sum_obstacle(build, call.gate, product, call.residual, result)
+        gating = 0 if call.residual_gate is None else result.numel()
+        obstacle = _sum_obstacle(build, call.gate, product, call.residual, result, gating)
     if obstacle is not None:
         prenorm = results.prenorm or build.scratch(result.shape, call.x.dtype)
-        add_by_cublas(build, product, prenorm, early_residual)
+        if call.residual_gate is None:
+            add_by_cublas(build, product, prenorm, early_residual)
+        else:
+            _add_gated_by_pytorch(build, product, call, results.branch, prenorm)
         if norm.present:
             _add_norm(build, prenorm, norm, result, results.statistics, residual=call.residual if late else None)
     elif norm.present:
         launches.add_post_norm(build, product, call, results)
+    elif call.residual_gate is not None:
+        launches.add_gated_sum(build, product, call, results)
     else:
         launches.add_sum(build, product, call.residual, result)
     if results.out is not None:
@@ -149,6 +169,8 @@ def _gradient_obstacle(build: Builder, call: GradientCall, product: Product, gra
     if call.upstream is not None and call.residual is not None:
         return "the norm's input and its result both have another gradient"
     m, n = rowwise.count_tokens(call.x, 1), call.x.shape[-1]
+    if (groups := group_count(call.norm)) and 1 < m // groups < launches.STRIP_ROWS:
+        return f"a sample of an adaptive norm has under {launches.STRIP_ROWS} tokens"
     saved = moves_for_biases([term.layer for term in call.terms], m, gradients.biases)
     if not call.norm.present:
         return _sum_obstacle(build, call.gate, product, call.residual, gradients.x, saved)
@@ -157,12 +179,15 @@ def _gradient_obstacle(build: Builder, call: GradientCall, product: Product, gra
 
 
 def _add_norm_gradient(build: Builder, call: GradientCall, upstream: View, gradients: Gradients) -> None:
+    x, upstream, dx, addend = [
+        rowwise.as_heads(build, y, call.norm) for y in (call.x, upstream, gradients.x, call.residual)
+    ]
     rowwise.add_backward(
         build,
-        rowwise_call.Call(_tokens(build, call.x), call.norm),
-        build.flattened(upstream).unsqueeze(1),
-        rowwise_call.Gradients(_tokens(build, gradients.x), gradients.norm_weight, gradients.norm_bias),
-        addend=_tokens(build, call.residual),
+        rowwise_call.Call(x, call.norm),
+        upstream,
+        rowwise_call.Gradients(dx, gradients.norm_weight, gradients.norm_bias),
+        addend=addend,
         statistics=call.statistics if call.from_standardised else None,
     )
     if call.rebuilds_normalised:

@@ -5,13 +5,14 @@ comes between the norm and the layer. The layer is then PyTorch's, by its own sh
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch.nn.functional as F
 from torch import Tensor
 
+from flashnorm import reference
+from flashnorm.gemm import branches
 from flashnorm.gemm.call import Layer, with_width
-from flashnorm.rowwise.interface import norm_rope
 from flashnorm.runtime.sharding import Axis, Shards, distributed, own_dimensions, sharded_dimensions
 from flashnorm.spec import Norm
 
@@ -29,7 +30,7 @@ def are_replicated(layers: Sequence[Layer], mesh: Any) -> bool:
 def _normalise(x: Tensor, norm: Norm, mesh: Any) -> Tensor:
     shards = Shards(mesh, row_axes(x, mesh))
     local = shards.local(x, own_dimensions(x))
-    normalised = norm_rope(local.reshape(-1, 1, x.shape[-1]), shards.norm(norm)).view(local.shape)
+    normalised = branches.normalise(local, cast(Norm, shards.norm(norm)))
     return shards.whole(normalised, own_dimensions(x), x.shape)
 
 
@@ -77,20 +78,23 @@ def linear_norm(
     norm: Norm,
     late: bool,
     return_prenorm: bool,
+    gate: Tensor | None,
 ) -> tuple[Tensor, Tensor | None]:
     """With one layer or two, as `interface._linear_norm`."""
     dimensions = own_dimensions(x)
     if are_replicated(layers, mesh):
         shards = Shards(mesh, row_axes(x, mesh))
         arguments = [local_layer(shards, layer) for layer in layers], shards.local(residual, dimensions)
-        out, h = local(shards.local(x, dimensions), *arguments, shards.norm(norm), late, return_prenorm)
+        out, h = local(
+            shards.local(x, dimensions), *arguments, shards.norm(norm), late, return_prenorm, shards.table(gate)
+        )
         out = shards.whole(out, dimensions, with_width(x, layers[-1].weight.shape[0]))
         return out, None if h is None else shards.whole(h, dimensions, with_width(x, layers[0].weight.shape[0]))
     h = linear(x, layers[0], mesh)
     # A residual that is sharded over tokens makes the collective a reduce-scatter, as in sequence parallelism.
     shards = Shards(mesh, row_axes(h if residual is None else residual, mesh))
     h, residual = shards.arranged(h, dimensions), None if residual is None else shards.arranged(residual, dimensions)
-    h = h if residual is None or late else h + residual
+    h = h if late else reference.plus_residual(h, residual, distributed(gate, mesh))
     out = _normalise(h, norm, mesh)
     out = out + residual if late and residual is not None else out
     return linear(out, layers[1], mesh) if len(layers) == 2 else out, h

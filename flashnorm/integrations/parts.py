@@ -3,7 +3,7 @@
 torch.compile puts each call into its graph without tracing it, and so checks no guards for it in every step. For that,
 the arguments are tensors, literals and plain tuples of them:
 
-    a norm       None, or the first five fields of a `Norm`
+    a norm       None, or the first fields of a `Norm`
     a linear     (weight, bias, whether the weight is [K, N], adapters)
     an adapter   (down weight, up weight, scale), as in LoRA
 """
@@ -53,6 +53,11 @@ def _norm(fields: Fields | None) -> Norm | None:
     return None if fields is None else Norm(*fields)
 
 
+def _gate(gate: Tensor | None, x: Tensor) -> Tensor | None:
+    """It may be a vector, as in LayerScale."""
+    return None if gate is None else gate[(None,) * (x.dim() - gate.dim())]
+
+
 def _plus_adapter(total: Tensor, low_rank: Tensor, up: Tensor, scale: float) -> Tensor:
     up = up.to(low_rank.dtype)
     if total.dtype != low_rank.dtype or total.shape != (*low_rank.shape[:-1], len(up)):
@@ -84,14 +89,15 @@ def mlp(
     residual: Tensor | None,
     out_norm: Fields | None,
     norm_first: bool,
+    gate: Tensor | None = None,
 ) -> Tensor:
-    """See `mlps.Mlp` for `activated_half`, and `close` for the last three."""
+    """See `mlps.Mlp` for `activated_half`, and `close` for the last four."""
     take_latest()
     layers = [_layer(linear) for linear in linears]
     if activated_half is not None:
         halves = _halves(layers[0])
         layers[:1] = halves[activated_half], halves[1 - activated_half]
-    result = mlp_branch(x, _norm(norm), activation, layers, residual, _norm(out_norm), norm_first)
+    result = mlp_branch(x, _norm(norm), activation, layers, residual, _norm(out_norm), norm_first, _gate(gate, x))
     plan = take_latest()
     for site in sites:
         note(notes, site, plan)
@@ -127,8 +133,9 @@ def close(
     residual: Tensor,
     norm: Fields | None,
     norm_first: bool,
+    gate: Tensor | None = None,
 ) -> Tensor:
-    """`norm(linear(x) + residual)`, or with `norm_first`, `norm(linear(x)) + residual`."""
+    """`norm(gate * linear(x) + residual)`, or with `norm_first`, `norm(linear(x)) + residual`."""
     take_latest()
     layer = _layer(linear, adapted=not adapter_inputs)
     if norm_first and adapter_inputs:
@@ -136,19 +143,28 @@ def close(
         result = branches.close_branch(x, layer, adapted, _norm(norm), norm_first=False) + residual
     else:
         residual = _with_adapters(residual, linear, adapter_inputs)
-        result = branches.close_branch(x, layer, residual, _norm(norm), norm_first=norm_first)
+        result = branches.close_branch(x, layer, residual, _norm(norm), _gate(gate, x), norm_first=norm_first)
     note(notes, site, take_latest())
     return result
 
 
 @allow_in_graph
 def close_and_normalise(
-    notes: Handle, site: int, x: Tensor, linear: Fields, adapter_inputs: Fields, residual: Tensor, norm: Fields
+    notes: Handle,
+    site: int,
+    x: Tensor,
+    linear: Fields,
+    adapter_inputs: Fields,
+    residual: Tensor,
+    norm: Fields,
+    gate: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """The norm of `linear(x) + residual`, and that sum."""
+    """The norm of `gate * linear(x) + residual`, and that sum."""
     take_latest()
     residual = _with_adapters(residual, linear, adapter_inputs)
-    results = branches.close_and_normalise(x, _layer(linear, adapted=not adapter_inputs), residual, Norm(*norm))
+    results = branches.close_and_normalise(
+        x, _layer(linear, adapted=not adapter_inputs), residual, Norm(*norm), _gate(gate, x)
+    )
     note(notes, site, take_latest())
     return results
 

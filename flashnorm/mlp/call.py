@@ -26,6 +26,7 @@ class Call(NamedTuple):
     adds_x: bool = False  # as the residual. Its gradient is then added in an epilogue.
     out_norm: NormFields = NO_NORM
     residual_after_norm: bool = False
+    residual_gate: MaybeOperand = None
     for_backward: bool = False
 
     @property
@@ -39,7 +40,7 @@ class Call(NamedTuple):
 
     def closing(self, hidden: Any) -> PostNormCall:
         residual = self.x if self.adds_x else self.residual
-        switches = self.residual_after_norm, not self.out_norm.present, False, self.for_backward
+        switches = self.residual_after_norm, not self.out_norm.present, False, self.residual_gate, self.for_backward
         return PostNormCall(hidden, self.last, residual, self.out_norm, self.gate, NO_LAYER, *switches)
 
 
@@ -49,6 +50,7 @@ class Results(NamedTuple):
     out: Operand
     prenorm: MaybeOperand  # `out_norm`'s input
     last_low_rank: MaybeOperand
+    branch: MaybeOperand  # the last layer's result, if it has a gate
     hidden: MaybeOperand  # without a gate
     first_kept: MaybeOperand  # the activation's slope or, with a gate, the two products
     second_kept: MaybeOperand

@@ -1,7 +1,7 @@
 """The public MLP function."""
 
 from collections.abc import Sequence
-from typing import Any, cast
+from typing import Any
 
 from torch import Tensor
 
@@ -11,8 +11,8 @@ from flashnorm.gemm.call import Layer, with_width
 from flashnorm.gemm.interface import norm_linear
 from flashnorm.mlp import branch
 from flashnorm.runtime.backend import substitute
-from flashnorm.runtime.checks import check_shape
-from flashnorm.runtime.sharding import Shards, mesh_of, own_dimensions
+from flashnorm.runtime.checks import check_gate, check_shape
+from flashnorm.runtime.sharding import Shards, distributed, mesh_of, own_dimensions
 from flashnorm.spec import Norm, require_type
 
 
@@ -34,9 +34,10 @@ def norm_mlp(
     gate_bias: Tensor | None = None,
     down_bias: Tensor | None = None,
     residual: Tensor | None = None,
+    residual_gate: Tensor | None = None,
 ) -> Tensor:
     """`down(activation(up(n))) + residual` with `n = norm(x)`. With a gate, the hidden layer is
-    `activation(gate(n)) * up(n)`.
+    `activation(gate(n)) * up(n)`. A `residual_gate` multiplies `down`'s result.
 
     Under autocast, an fp32 `x` reaches the norm unrounded, and an fp32 `residual` gives an fp32 result.
     """
@@ -53,24 +54,39 @@ def norm_mlp(
     if residual is not None:
         residual = x if adds_x else checks.checked_companion("residual", residual, x)
         check_shape("residual", residual, [with_width(x, down_weight.shape[0])])
-    mesh = mesh_of([x, residual, *[tensor for layer in layers for tensor in layer[:2]]], norm)
+    if residual_gate is not None:
+        check_gate(residual_gate, residual, x)
+    mesh = mesh_of([x, residual, residual_gate, *[tensor for layer in layers for tensor in layer[:2]]], norm)
     if mesh is None:
-        return _local(x, norm, activation, layers, residual)
-    return _on_mesh(mesh, x, norm, activation, layers, residual)
+        return _local(x, norm, activation, layers, residual, residual_gate)
+    return _on_mesh(mesh, x, norm, activation, layers, residual, residual_gate)
 
 
-def _local(x: Tensor, norm: Norm | None, activation: str, layers: Sequence[Layer], residual: Tensor | None) -> Tensor:
-    if branch.is_served(x, norm, layers):
-        return branch.run_fused(x, norm, activation, layers, residual)
+def _local(
+    x: Tensor,
+    norm: Norm | None,
+    activation: str,
+    layers: Sequence[Layer],
+    residual: Tensor | None,
+    residual_gate: Tensor | None,
+) -> Tensor:
+    if branch.is_served(x, norm, layers, residual_gate=residual_gate):
+        return branch.run_fused(x, norm, activation, layers, residual, residual_gate=residual_gate)
     (*gate, up, down), library = layers, substitute.value or reference
     gating = {"gate_weight": gate[0].weight, "gate_bias": gate[0].bias} if gate else {}
-    others = {"up_bias": up.bias, "down_bias": down.bias, "residual": residual}
+    others = {"up_bias": up.bias, "down_bias": down.bias, "residual": residual, "residual_gate": residual_gate}
     result: Tensor = library.norm_mlp(x, up.weight, down.weight, norm=norm, activation=activation, **gating, **others)
     return result
 
 
 def _on_mesh(
-    mesh: Any, x: Tensor, norm: Norm | None, activation: str, layers: Sequence[Layer], residual: Tensor | None
+    mesh: Any,
+    x: Tensor,
+    norm: Norm | None,
+    activation: str,
+    layers: Sequence[Layer],
+    residual: Tensor | None,
+    residual_gate: Tensor | None,
 ) -> Tensor:
     """With sharded weights, the activation and the last layer are PyTorch's."""
     dimensions, opening = own_dimensions(x), layers[:-1]
@@ -78,7 +94,7 @@ def _on_mesh(
         shards = Shards(mesh, sharded.row_axes(x, mesh))
         local, own = shards.local(x, dimensions), [sharded.local_layer(shards, layer) for layer in layers]
         added = local if residual is x else shards.local(residual, dimensions)
-        out = _local(local, shards.norm(norm), activation, own, added)
+        out = _local(local, shards.norm(norm), activation, own, added, shards.table(residual_gate))
         return shards.whole(out, dimensions, with_width(x, layers[-1].weight.shape[0]))
     if norm is None:
         products: Any = [sharded.linear(x, layer, mesh) for layer in opening]
@@ -87,4 +103,5 @@ def _on_mesh(
     out = sharded.linear(branch.activate(activation, products), layers[-1], mesh)
     shards = Shards(mesh, sharded.row_axes(x if residual is None else residual, mesh))
     out = shards.arranged(out, dimensions)
-    return cast(Tensor, out if residual is None else out + shards.arranged(residual, dimensions))
+    added = None if residual is None else shards.arranged(residual, dimensions)
+    return reference.plus_residual(out, added, distributed(residual_gate, mesh))

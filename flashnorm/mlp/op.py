@@ -9,6 +9,8 @@ from flashnorm.gemm.call import opened_in
 from flashnorm.gemm.parameter_gradients import bias_dtype, kept_parameters, parameter_gradients, reads_input
 from flashnorm.mlp import plan
 from flashnorm.mlp.call import OPENING, Call, GradientCall, Gradients, Results
+from flashnorm.rowwise.call import GateCall
+from flashnorm.rowwise.op import gate_backward
 from flashnorm.runtime import autograd
 from flashnorm.runtime.operator import Operator
 from flashnorm.runtime.views import Shape, shapes_like
@@ -40,13 +42,20 @@ def _shapes(call: Call) -> list[Shape | None]:
         gemm.result_shape(x, call.last, dtype if residual is None else residual.dtype),
         gemm.result_shape(x, call.last, dtype, call.for_backward and call.out_norm.present),
         gemm.low_rank_shape(x, [call.last], dtype),
+        gemm.result_shape(x, call.last, dtype, call.for_backward and call.residual_gate is not None),
         *((None, hidden, hidden) if call.is_gated else (hidden, hidden, None)),
         *gemm.opened_shapes(call.opening),
     ]
 
 
 def _kept(call: Call) -> autograd.Kept:
-    arguments = *gemm.kept_for_opening(call, OPENING), *kept_parameters("last"), "out_norm_weight", "out_norm_bias"
+    arguments = (
+        *gemm.kept_for_opening(call, OPENING),
+        *kept_parameters("last"),
+        "out_norm_weight",
+        "out_norm_bias",
+        "residual_gate",
+    )
     return autograd.Kept(arguments, Results._fields[1:])
 
 
@@ -66,6 +75,8 @@ def _gradients(restore: autograd.Restore, upstreams: Results, wanted: Set[str]) 
         found = gemm.input_gradient(NormGradientCall(results.prenorm, call.out_norm, call.gate, upstream=upstream))
         gradients = {"out_norm_weight": found.norm_weight, "out_norm_bias": found.norm_bias}
         upstream, residual = found.x, residual if call.residual_after_norm else found.x
+    if results.branch is not None:
+        upstream, gradients["residual_gate"] = gate_backward(GateCall(upstream, results.branch, call.residual_gate))
     upstream = upstream if upstream.dtype == call.dtype else upstream.to(call.dtype)
     found = activation_gradient(_backward_call(call, results, upstream, wanted))
     hidden, products = found.hidden if call.is_gated else results.hidden, found[:2]

@@ -62,7 +62,7 @@ def plan_forward(build: Builder, call: Call, results: Results) -> Route:
     hidden = results.hidden or build.scratch(with_width(call.x, call.first.weight.shape[0]), call.dtype)
     opening = _plan_opening(build, call, results, hidden)
     prenorm, normalised = (results.prenorm, results.out) if call.out_norm.present else (results.out, None)
-    outs = PostNormResults(prenorm, normalised, low_rank=results.last_low_rank)
+    outs = PostNormResults(prenorm, normalised, low_rank=results.last_low_rank, branch=results.branch)
     closing = gemm.plan_post_norm(build, call.closing(hidden), outs)
     return opening._replace(closing=closing)
 

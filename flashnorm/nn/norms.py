@@ -15,6 +15,8 @@ def as_template(name: str, norm: Norm | str, *, or_none: bool = False) -> Norm:
     require_type(name, norm, (Norm, str), f"a norm's kind, {others}")
     if isinstance(norm, str) and norm not in NORM_KINDS:
         raise ValueError(f"{name} must be one of {NORM_KINDS}, {others}, got {norm!r}")
+    if isinstance(norm, Norm) and norm.is_adaptive:
+        raise ValueError(f"{name} must have no scale or shift, which change with each call: use the module's function")
     return Norm(norm) if isinstance(norm, str) else norm
 
 

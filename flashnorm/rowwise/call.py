@@ -14,6 +14,7 @@ class Call(NamedTuple):
     cu_seqlens: MaybeOperand = None
     residual: MaybeOperand = None
     seqused: MaybeOperand = None
+    by_groups: bool = False  # then x is [..., D], and the norm is as `groups.norm_fields` gives it
     for_backward: bool = False
 
 
@@ -30,3 +31,24 @@ class Gradients(NamedTuple):
     x: Operand
     norm_weight: MaybeOperand
     norm_bias: MaybeOperand
+
+
+class JoinCall(NamedTuple):
+    """Two calls on [B, S, H, D], whose results follow each other along the tokens."""
+
+    first: Call
+    second: Call
+    for_backward: bool = False
+
+
+class GateCall(NamedTuple):
+    """The backward of `gate * branch`. The gate is a table of groups, and `upstream` may be fp32."""
+
+    upstream: Operand
+    branch: Operand
+    gate: Operand
+
+
+class GateGradients(NamedTuple):
+    branch: Operand
+    gate: Operand

@@ -1,11 +1,17 @@
 """The public row-wise function."""
 
+from collections.abc import Sequence
+from functools import partial
+
+import torch
 from torch import Tensor
 
 from flashnorm import reference
 from flashnorm.rowwise import limits, op
+from flashnorm.rowwise.call import Call, JoinCall
 from flashnorm.runtime import checks
 from flashnorm.runtime.backend import choose_route, substitute
+from flashnorm.runtime.schema import NormFields, RopeFields
 from flashnorm.runtime.sharding import Shards, mesh_of, own_dimensions, sharded_dimensions
 from flashnorm.spec import Norm, Rope
 
@@ -15,7 +21,9 @@ def norm_rope(x: Tensor, norm: Norm | None = None, rope: Rope | None = None) -> 
     checks.check_floating("x", x)
     if x.dim() not in (3, 4) or x.shape[-1] == 0 or x.shape[-2] == 0:
         raise ValueError(f"x must have shape [B, S, H, D] or [T, H, D] with H and D at least 1, got {list(x.shape)}")
-    checks.check_head_norm("norm", norm, "x", x)
+    checks.check_head_norm("norm", norm, "x", x, may_adapt=True)
+    if norm is not None and norm.is_adaptive:
+        checks.check_adaptation(norm, x, (*x.shape[:-2], x.shape[-1] * (x.shape[-2] if norm.across_heads else 1)))
     rope = checks.checked_rope("rope", rope, "x", x)
     if (mesh := mesh_of([x], norm, rope)) is None:
         return _norm_rope(x, norm, rope)
@@ -32,4 +40,34 @@ def _norm_rope(x: Tensor, norm: Norm | None, rope: Rope | None) -> Tensor:
     if choose_route(x, lambda: limits.obstacle(x, norm, rope)) != "fused":
         unfused: Tensor = (substitute.value or reference).norm_rope(x, norm, rope)
         return unfused
+    if norm is not None and norm.is_adaptive:
+        return _adaptively(x, norm, rope)
     return x if norm is None and rope is None else op.norm_rope(x, norm, rope)
+
+
+def _adaptively(x: Tensor, norm: Norm, rope: Rope | None) -> Tensor:
+    """The norm is a pass over rows, and a rotation is another."""
+    if rope is not None:
+        if rope.before_norm:
+            return _adaptively(op.norm_rope(x, None, rope), norm, None)
+        return op.norm_rope(_adaptively(x, norm, None), None, rope)
+    if norm.across_heads:
+        weight, bias = [None if y is None else y.flatten() for y in (norm.weight, norm.bias)]
+        rows = Norm(norm.kind, weight, bias, norm.eps, norm.weight_offset, False, norm.scale, norm.shift)
+        return op.normalise_rows(x.flatten(-2), rows).view(x.shape)
+    tables = [None if table is None else table.unsqueeze(-2) for table in (norm.scale, norm.shift)]
+    return op.normalise_rows(x, norm.with_tensors(norm.weight, norm.bias, *tables))
+
+
+def joined_norm_rope(streams: Sequence[tuple[Tensor, Norm | None, Rope | None]]) -> Tensor:
+    """Two streams' `norm_rope`, along the tokens. Each pass writes its part of the result, so nothing concatenates."""
+    calls = []
+    for x, norm, given in streams:
+        checks.check_head_norm("norm", norm, "x", x)
+        rope = checks.checked_rope("rope", given, "x", x)
+        if choose_route(x, partial(limits.obstacle, x, norm, rope)) == "fused":
+            calls.append(Call(x, NormFields.of(norm), RopeFields.of(rope, norm)))
+    if len(calls) < len(streams):
+        return torch.cat([_norm_rope(*stream) for stream in streams], 1)
+    out: Tensor = op.join(JoinCall(calls[0], calls[1])).out
+    return out

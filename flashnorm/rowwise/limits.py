@@ -8,7 +8,7 @@ from torch import Tensor
 
 from flashnorm.rowwise.kernels.config import MAX_ROWS, Layout
 from flashnorm.rowwise.plan import TOO_MANY_TOKENS
-from flashnorm.runtime import gpu, trust
+from flashnorm.runtime import gpu, groups, trust
 from flashnorm.runtime.backend import known, runs_while_tracing
 from flashnorm.spec import Norm, Rope
 
@@ -45,5 +45,13 @@ def width_obstacle(index: int, heads: int, head_dim: int, norm: Norm | None, rop
     return _layout_obstacle(index, spanned, operator.index(head_dim), half, rope is not None and rope.interleaved)
 
 
+def _adaptive_obstacle(x: Tensor, norm: Norm) -> str | None:
+    if not norm.across_heads and any([y is not None and y.dim() == 2 for y in (norm.weight, norm.bias)]):
+        return "the kernels take no adaptive norm with a weight or a bias for each head"
+    return common_obstacle(x, token_dimensions=1) or groups.size_obstacle([norm])
+
+
 def obstacle(x: Tensor, norm: Norm | None, rope: Rope | None) -> str | None:
+    if norm is not None and norm.is_adaptive and (reason := _adaptive_obstacle(x, norm)):
+        return reason
     return common_obstacle(x) or width_obstacle(x.get_device(), x.shape[-2], x.shape[-1], norm, rope)

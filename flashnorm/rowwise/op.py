@@ -1,4 +1,4 @@
-"""A norm and a rotation as an operator, and its derivative."""
+"""The row-wise operators and their derivatives."""
 
 from collections.abc import Collection
 
@@ -6,8 +6,8 @@ from torch import Tensor
 
 from flashnorm import reference
 from flashnorm.rowwise import plan
-from flashnorm.rowwise.call import BackwardCall, Call, Gradients, Results
-from flashnorm.runtime import autograd
+from flashnorm.rowwise.call import BackwardCall, Call, GateCall, GateGradients, Gradients, JoinCall, Results
+from flashnorm.runtime import autograd, groups
 from flashnorm.runtime.operator import Operator
 from flashnorm.runtime.schema import NormFields, RopeFields
 from flashnorm.runtime.views import Shape, shapes_like
@@ -42,6 +42,44 @@ forward = Operator(
         lambda call: _KEPT, _gradients, backward, lambda call, results: BackwardCall(results.out, call)
     ),
 )
+
+
+def _join_gradients(restore: autograd.Restore, upstream: Results, wanted: Collection[str]) -> autograd.Gradients:
+    call, gradients = restore()[0], {}
+    pieces = upstream.out.split([call.first.x.shape[1], call.second.x.shape[1]], 1)
+    for stream, piece in zip(("first", "second"), pieces, strict=True):
+        found = backward(BackwardCall(piece, getattr(call, stream)))
+        gradients |= {f"{stream}_{name}": gradient for name, gradient in found._asdict().items()}
+    return gradients
+
+
+def _joined_shape(call: JoinCall) -> list[Shape]:
+    batch, tokens, *rest = call.first.x.shape
+    return [Shape((batch, tokens + call.second.x.shape[1], *rest), call.first.x.dtype)]
+
+
+join = Operator(
+    "norm_rope_join",
+    JoinCall,
+    Results,
+    shapes=_joined_shape,
+    planner=plan.plan_join,
+    derivative=autograd.Derivative(lambda call: autograd.Kept(), _join_gradients, backward, lambda call, results: None),
+)
+
+gate_backward = Operator(
+    "residual_gate_backward",
+    GateCall,
+    GateGradients,
+    shapes=lambda call: shapes_like(call.branch, call.gate),
+    planner=plan.plan_gate,
+)
+
+
+def normalise_rows(x: Tensor, norm: Norm) -> Tensor:
+    """Over the last dimension. The norm may be adaptive."""
+    out: Tensor = forward(Call(x, groups.norm_fields(norm), by_groups=True)).out
+    return out
 
 
 def norm_rope(

@@ -2,19 +2,23 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 
 from flashnorm.device.config import Tables
-from flashnorm.rowwise.call import BackwardCall, Call, Gradients, Results
+from flashnorm.rowwise.call import BackwardCall, Call, GateCall, GateGradients, Gradients, JoinCall, Results
 from flashnorm.rowwise.kernels.config import MAX_ROWS, Config, Settings
+from flashnorm.runtime.groups import group_count
 from flashnorm.runtime.plan import Route
 from flashnorm.runtime.program import Builder
-from flashnorm.runtime.schema import RopeFields
+from flashnorm.runtime.schema import NormFields, RopeFields
 from flashnorm.runtime.views import View
+from flashnorm.spec import Norm
 
 FORWARD = "flashnorm.rowwise.kernels.norm:NormForward"
 BACKWARD = "flashnorm.rowwise.kernels.norm:NormBackward"
+GATE_BACKWARD = "flashnorm.rowwise.kernels.gate:GateBackward"
 REDUCE = "flashnorm.rowwise.kernels.reduce:SumParameterGradients"
 TOO_MANY_TOKENS = f"the kernels take up to {MAX_ROWS} tokens"
 
@@ -30,6 +34,15 @@ def count_tokens(x: View, token_dimensions: int = 2) -> int:
     if tokens > MAX_ROWS:
         raise ValueError(f"{TOO_MANY_TOKENS}, got {tokens}")
     return tokens
+
+
+def as_heads(build: Builder, x: View | None, norm: NormFields) -> Any:
+    """Whole rows, as these kernels take them. They are one head, or for an adaptive norm one for each group."""
+    if x is None:
+        return None
+    matrix, groups = build.flattened(x), group_count(norm) or 1
+    (rows, width), (step, last) = matrix.shape, matrix.strides
+    return matrix.as_strided((rows // groups, groups, width), (step, rows // groups * step, last))
 
 
 def config_of(call: Call, residual: bool) -> Config:
@@ -116,6 +129,10 @@ def add_reduction(build: Builder, partials: View, gradients: Sequence[View | Non
 
     if present := [gradient for gradient in gradients if gradient is not None]:
         count, terms, heads, channels = partials.shape
+        if terms == 1 and heads > _MOST_TERMS and all([x.numel() == heads * channels for x in present]):
+            for gradient, term in zip(present, partials.unbind(), strict=True):  # each token has its own parameters
+                build.call(torch.Tensor.copy_, gradient.view(1, heads, channels), term)
+            return
         if terms * heads * channels > _MOST_TERMS * min([gradient.numel() for gradient in present]):
             fewer = build.scratch((count, -(-_FIRST_RESULTS // (heads * channels)), heads, channels), torch.float32)
             launch(partials, fewer.unbind())
@@ -123,11 +140,39 @@ def add_reduction(build: Builder, partials: View, gradients: Sequence[View | Non
         launch(partials, present)
 
 
+def _with_heads(build: Builder, call: Call, *others: View) -> tuple[Any, ...]:
+    """The call, and other views like its x."""
+    x, *rest = [as_heads(build, view, call.norm) if call.by_groups else view for view in (call.x, *others)]
+    return call._replace(x=x), *rest
+
+
 def plan_forward(build: Builder, call: Call, results: Results) -> Route:
-    add_forward(build, call, results.out)
+    add_forward(build, *_with_heads(build, call, results.out))
     return Route("row-wise")
 
 
 def plan_backward(build: Builder, call: BackwardCall, gradients: Gradients) -> Route:
-    add_backward(build, call.forward, call.upstream, gradients)
+    forward, upstream, dx = _with_heads(build, call.forward, call.upstream, gradients.x)
+    add_backward(build, forward, upstream, gradients._replace(x=dx))
+    return Route("row-wise")
+
+
+def plan_join(build: Builder, call: JoinCall, results: Results) -> Route:
+    for stream, first in ((call.first, 0), (call.second, call.first.x.shape[1])):
+        add_forward(build, stream, results.out.narrow(1, first, stream.x.shape[1]))
+    return Route("row-wise")
+
+
+def plan_gate(build: Builder, call: GateCall, gradients: GateGradients) -> Route:
+    if call.branch.numel() == 0:
+        build.zero(gradients)
+        return Route("row-wise")
+    norm = NormFields.of(Norm("rms"))._replace(weight=call.gate)
+    branch, upstream, gradient = [as_heads(build, x, norm) for x in (call.branch, call.upstream, gradients.branch)]
+    rows = Call(branch, norm)
+    settings = settings_of(build, rows)
+    partials = partials_of(build, rows, settings)
+    tensors = {"branch": build.rows(branch), "upstream": build.rows(upstream), "gradient": build.rows(gradient)}
+    build.launch(GATE_BACKWARD, config_of(rows, False), **tensors, partials=partials, settings=settings)
+    add_reduction(build, partials, [gradients.gate])
     return Route("row-wise")

@@ -5,6 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from flashnorm.runtime.backend import autocast_dtype
+from flashnorm.runtime.groups import is_table_for
 from flashnorm.runtime.sharding import with_whole_tensors
 from flashnorm.spec import Norm, Rope, require_type
 
@@ -57,14 +59,38 @@ def check_parameters(name: str, norm: Norm, like_name: str, like: Tensor, shapes
             check_shape(f"{name}.{field}", parameter, shapes)
 
 
+def check_table(name: str, table: Tensor, x: Tensor, shape: tuple[int, ...]) -> None:
+    """A scale, a shift or a gate, for activations of `shape` that are otherwise like `x`."""
+    if not (isinstance(table, Tensor) and table.dtype == autocast_dtype(x) and table.device == x.device):
+        check_companion(name, table, "x", x, or_fp32=True)
+    if not is_table_for(table.shape, shape):
+        check_shape(
+            name, table, [(*shape[:kept], *[1] * (len(shape) - 1 - kept), shape[-1]) for kept in range(len(shape))]
+        )
+
+
+def check_adaptation(norm: Norm, x: Tensor, shape: tuple[int, ...]) -> None:
+    for name, table in (("norm.scale", norm.scale), ("norm.shift", norm.shift)):
+        if table is not None:
+            check_table(name, table, x, shape)
+
+
+def check_gate(gate: Tensor, residual: Tensor | None, x: Tensor) -> None:
+    if residual is None:
+        raise ValueError("residual must be a tensor when there is a residual_gate, got None")
+    check_table("residual_gate", gate, x, tuple(residual.shape))
+
+
 def parameter_shapes(heads: int, head_dim: int, across_heads: bool) -> list[tuple[int, ...]]:
     return [(heads * head_dim if across_heads else head_dim,), (heads, head_dim)]
 
 
-def check_head_norm(name: str, norm: Norm | None, x_name: str, x: Tensor) -> None:
+def check_head_norm(name: str, norm: Norm | None, x_name: str, x: Tensor, *, may_adapt: bool = False) -> None:
     """For `x` of shape [..., H, D]."""
     if norm is not None:
         require_type(name, norm, Norm, "a flashnorm.Norm or None")
+        if norm.is_adaptive and not may_adapt:
+            raise ValueError(f"{name} must have no scale or shift in attention; norm_rope takes them")
         if norm.weight is not None or norm.bias is not None:
             check_parameters(name, norm, x_name, x, parameter_shapes(x.shape[-2], x.shape[-1], norm.across_heads))
 

@@ -23,7 +23,9 @@ def mesh_of(tensors: Iterable[Tensor | None], *steps: Norm | Rope | None) -> Any
     found = list(tensors)
     for step in steps:
         if step is not None:
-            found += (step.weight, step.bias) if isinstance(step, Norm) else (step.cos, step.sin)
+            found += (
+                (step.weight, step.bias, step.scale, step.shift) if isinstance(step, Norm) else (step.cos, step.sin)
+            )
     for x in found:
         if x is not None and type(x) not in PLAIN_TYPES and hasattr(x, "device_mesh"):
             return x.device_mesh
@@ -91,7 +93,11 @@ class Shards:
             self.local(x, {heads: 0} if x is not None and x.dim() == 2 and heads is not None else {})
             for x in (norm.weight, norm.bias)
         ]
-        return replace(norm, weight=weight, bias=bias)
+        return norm.with_tensors(weight, bias, self.table(norm.scale), self.table(norm.shift))
+
+    def table(self, x: Tensor | None) -> Any:
+        """A scale, a shift or a gate follows the activations' leading dimensions."""
+        return None if x is None else self.local(x, {dim: dim for dim in range(x.dim() - 1) if x.shape[dim] != 1})
 
     def rope(self, rope: Rope | None, rank: int) -> Rope | None:
         """For activations with `rank` dimensions."""

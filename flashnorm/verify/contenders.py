@@ -98,15 +98,17 @@ def _prepared(steps: list[tuple[Tensor, Norm | None, Rope | None]]) -> list[Tens
     return [reference.norm_rope(*step) for step in steps]
 
 
-def _finished(x: Tensor, before: Tensor | None, norm: Norm | None, after: Tensor | None) -> tuple[Tensor, Tensor]:
+def _finished(
+    x: Tensor, before: Tensor | None, norm: Norm | None, after: Tensor | None, gate: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
     """The result, and the norm's input."""
-    x = x if before is None else x + before
+    x = reference.plus_residual(x, before, gate)
     normalised = reference.normalise(x, norm)
     return normalised if after is None else normalised + after, x
 
 
-def _result_alone(x: Tensor, before: Tensor | None, norm: Norm | None, after: Tensor | None) -> Tensor:
-    return _finished(x, before, norm, after)[0]
+def _result_alone(*given: Any) -> Tensor:
+    return _finished(*given)[0]
 
 
 class _InPlaceOfPass(torch.autograd.Function):
@@ -177,12 +179,13 @@ class Peer:
         residual: Tensor | None,
         residual_after_norm: bool,
         return_prenorm: bool,
+        residual_gate: Tensor | None,
     ) -> Any:
         h = F.linear(x, weight, bias)
         if self.bare:
             return (h, h) if return_prenorm else h
         before, after = (None, residual) if residual_after_norm else (residual, None)
-        return _passes(_finished if return_prenorm else _result_alone, x)(h, before, norm, after)
+        return _passes(_finished if return_prenorm else _result_alone, x)(h, before, norm, after, residual_gate)
 
     def norm_mlp(self, x: Tensor, up_weight: Tensor, down_weight: Tensor, **given: Any) -> Any:
         if not self.bare:

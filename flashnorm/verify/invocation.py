@@ -15,6 +15,7 @@ from flashnorm.spec import Norm, Rope
 from flashnorm.verify.problems import Tensors
 
 _MOST_DESCRIBED = 3
+_NORM_TENSORS = ("weight", "bias", "scale", "shift")
 
 
 def _mapped(value: Any, name: str, change: Callable[[str, Tensor], Tensor]) -> Any:
@@ -22,7 +23,7 @@ def _mapped(value: Any, name: str, change: Callable[[str, Tensor], Tensor]) -> A
     if isinstance(value, Tensor):
         return change(name, value) if value.is_floating_point() else value
     if isinstance(value, Norm):
-        fields = {field: _mapped(getattr(value, field), f"{name}.{field}", change) for field in ("weight", "bias")}
+        fields = {field: _mapped(getattr(value, field), f"{name}.{field}", change) for field in _NORM_TENSORS}
         return dataclasses.replace(value, **fields)
     if type(value) in (list, tuple):
         return type(value)(_mapped(x, f"{name}[{index}]", change) for index, x in enumerate(value))

@@ -130,13 +130,23 @@ class Settings(NamedTuple):
     statistics: Array
     eps: Float
     weight_offset: Float
+    rows_each: Int | None = None  # in a group, if the weight and the bias are tables: see `groups.py`
+
+
+class Gate(NamedTuple):
+    """Multiplies the product before a residual is added."""
+
+    table: Array
+    rows_each: Int
+    product: Array  # gets it without the gate, unless it has no rows
 
 
 class SumTensors(NamedTuple):
-    """Both may be fp32."""
+    """The first two may be fp32."""
 
     residual: Array
     out: Array
+    gate: Gate | None = None
 
 
 class PostNormTensors(NamedTuple):
@@ -144,6 +154,7 @@ class PostNormTensors(NamedTuple):
     residual: Array | None  # it may be fp32 if it comes after the norm, and then so is `out`
     out: Array
     prenorm: Array  # the norm's input; it has no rows unless it is wanted
+    gate: Gate | None = None
 
 
 class GradientTensors(NamedTuple):
@@ -152,7 +163,9 @@ class GradientTensors(NamedTuple):
     residual: Array | None  # another gradient to add, of dx's dtype
     dx: Array  # may be fp32
     normalised: Array | None
-    partials: Array  # [parameter, partial, channel], of the parameters' gradients
+    # [parameter, partial, channel], of the parameters' gradients. For an adaptive norm, a list with each one's partials
+    # as `GroupSums` takes them, or with its whole gradient if each row is a group.
+    partials: Array
 
 
 class ActivationTensors(NamedTuple):

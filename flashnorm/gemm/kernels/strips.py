@@ -116,16 +116,18 @@ class GlobalStrip:
     A row of a fragment of an fp32 matrix has eight words.
     """
 
-    def __init__(self, matrix: cute.Tensor, position: Position) -> None:
+    def __init__(self, matrix: cute.Tensor, position: Position, rows: list[Int32] | None = None) -> None:
+        """`rows` take the place of the lane's own, in a matrix that other strips read too."""
         self.columns, self.dtype, self.size = position.columns, matrix.element_type, matrix.element_type.width // 8
         start = Int64(matrix.iterator.toint()) + Int64(self.size * self.columns.own())
         stride, count = self.size * Int64(matrix.stride[0]), Int32(matrix.shape[0])
         self.rows = [
             (start + Int64(cutlass.Uint32(cutlass.min(row, count - 1))) * stride, row < count)
-            for row in own_rows(position.row)
+            for row in rows or own_rows(position.row)
         ]
         # Two accesses share each sector of an fp32 matrix.
-        self.hint, self.offsets = ".L1::no_allocate" if self.size == 2 else "", range(0, 8 * self.size, 16)
+        self.hint = ".L1::no_allocate" if self.size == 2 and rows is None else ""
+        self.offsets = range(0, 8 * self.size, 16)
 
     def _vectors(self, j: int) -> list[tuple[Int64, Boolean]]:
         return [(start + self.size * SUBTILE_COLUMNS * j, exists & self.columns.has(j)) for start, exists in self.rows]
@@ -220,6 +222,16 @@ class StagedParameter(Invariant):
         return [x for offset in (0, 128) for x in ptx.load("shared", start + offset, Float32, 4)]
 
 
+def column_sums(fragment: Fragment) -> list[Float32]:
+    """Over a strip's rows. Each lane gets two columns, from `summed_column` on."""
+    return trade(trade([sum(rest, top) for top, *rest in zip(*fragment, strict=True)], lane_bit=16), lane_bit=8)
+
+
+def summed_column(columns: Columns) -> Int32:
+    """In fragment 0."""
+    return columns.own() + (lane_index() >> 3) * 2
+
+
 class ParameterSums(Invariant):
     """A warp's part of a weight's or a bias's gradient. Each lane keeps two columns of every fragment."""
 
@@ -228,12 +240,11 @@ class ParameterSums(Invariant):
         self.sums.fill(0.0)
 
     def __call__(self, j: int, fragment: Fragment) -> None:
-        values = [sum(rest, top) for top, *rest in zip(*fragment, strict=True)]
-        for i, value in enumerate(trade(trade(values, lane_bit=16), lane_bit=8), 2 * j):
+        for i, value in enumerate(column_sums(fragment), 2 * j):
             self.sums[i] += value
 
     def flush(self, row: cute.Tensor) -> None:
-        start = Int64(row.iterator.toint()) + Int64(4 * (self.columns.own() + (lane_index() >> 3) * 2))
+        start = Int64(row.iterator.toint()) + Int64(4 * summed_column(self.columns))
         for j in self.columns.fragments:
             values = [self.sums[2 * j], self.sums[2 * j + 1]]
             ptx.store("global", start + 4 * SUBTILE_COLUMNS * j, values, self.columns.has(j))

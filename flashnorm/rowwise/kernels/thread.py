@@ -166,9 +166,15 @@ class RowThread(Invariant):
         mean, (rstd,), _ = self.norm.statistics(x, drop_padding=drop_padding if self.layout.padded else None)
         return RowStatistics(mean, [ptx.select(token.owned & self.works, rstd, 0.0)])
 
+    def statistic(self, token: Token) -> Int32:
+        """Its place among a GEMM's rows, whose groups are the heads here."""
+        return self.head * self.rows + token.row
+
     def save(self, moments: RowStatistics, token: Token) -> None:
         if self.settings.statistics is not None:
-            statistics.save(self.settings.statistics, [token.row], moments, self.works & (self.lane == 0))
+            statistics.save(
+                self.settings.statistics, [self.statistic(token)], moments, self.works & token.exists & (self.lane == 0)
+            )
 
     def rotation(self, token: Token) -> Callable[[Source, bool], Source]:
         """Starts loading the token's angles. The result rotates a source, forwards or, given True, backwards."""
@@ -237,7 +243,9 @@ class NormGradient(Invariant):
         norm, saved = self.thread.norm, self.thread.settings.statistics
         assert norm is not None
         moments = (
-            self.thread.statistics(x, token) if saved is None else statistics.load(saved, [token.row], centred=False)
+            self.thread.statistics(x, token)
+            if saved is None
+            else statistics.load(saved, [self.thread.statistic(token)], centred=False)
         )
         weight_sums, bias_sums = self.sums
         return norm.backward(

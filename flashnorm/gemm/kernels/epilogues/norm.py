@@ -4,16 +4,17 @@ from functools import partial
 from typing import Any
 
 import cutlass
-from cutlass import Float32, Int32
+from cutlass import Float32, Int32, cute
 
 from flashnorm.device import ptx, statistics
 from flashnorm.device.control import when
 from flashnorm.device.fragments import Fragment, elementwise
-from flashnorm.device.norm import RowNorm, UnevenParts
+from flashnorm.device.norm import AdaptiveNorm, RowNorm, UnevenParts
 from flashnorm.device.tiles import lane_index
 from flashnorm.gemm.kernels import strips
 from flashnorm.gemm.kernels.config import Config
 from flashnorm.gemm.kernels.epilogue import Epilogue, Strip
+from flashnorm.gemm.kernels.groups import GatedSum, StripGroups, values_of
 from flashnorm.gemm.kernels.launchers import WholeRows
 from flashnorm.gemm.kernels.strips import Columns, GlobalStrip, HeldStrip, Packed, Position, StagedParameter
 
@@ -22,8 +23,10 @@ class EpilogueWithNorm(Epilogue):
     def __init__(self, config: Config, tensors: Any, columns: Columns, smem: cutlass.memory.SmemAllocator) -> None:
         super().__init__(config, tensors, columns, smem)
         self.settings, self.centred, self.walks, self.zero = tensors.settings, self.options.norm.centred, 0, Int32(0)
+        self.given, self.is_adaptive = (self.settings.weight, self.settings.bias), self.settings.rows_each is not None
+        self.has_parameters = any(x is not None for x in self.given)
         self.parameters = [
-            None if x is None else StagedParameter(smem, columns) for x in (self.settings.weight, self.settings.bias)
+            None if x is None or self.is_adaptive else StagedParameter(smem, columns) for x in self.given
         ]
 
     def stage_parameters(self) -> None:
@@ -33,14 +36,19 @@ class EpilogueWithNorm(Epilogue):
             if staged is not None:
                 staged.stage(source, offset)
 
-    def norm(self) -> RowNorm:
+    def norm(self, position: Position) -> RowNorm:
         width, count, uneven = self.columns.width, self.columns.count, None
         if width > count and width % count:
             firsts = [self.columns.first, *(((lane_index() & 3) + i) * count for i in range(0, -(-width // count), 4))]
             own, *parts = (Float32(cutlass.min(width - first, count)) for first in firsts)
             uneven = UnevenParts(width, own, parts)
-        weight, bias = (None if staged is None else partial(self.read_parameter, staged) for staged in self.parameters)
-        return RowNorm(
+        readers: list[Any] = [None if x is None else partial(self.read_parameter, x) for x in self.parameters]
+        if self.is_adaptive:
+            groups = StripGroups(position, self.settings.rows_each)
+            tables = zip(self.given, (self.settings.weight_offset, None), strict=True)
+            readers = [None if x is None else partial(self.read_table, groups, x, offset) for x, offset in tables]
+        weight, bias = readers
+        return (AdaptiveNorm if self.is_adaptive else RowNorm)(
             centred=self.centred,
             width=min(width, count),
             fragments=len(self.columns.fragments),
@@ -54,6 +62,10 @@ class EpilogueWithNorm(Epilogue):
     def read_parameter(self, staged: StagedParameter, j: int) -> list[Float32]:
         return staged.read(j, self.zero)
 
+    def read_table(self, groups: StripGroups, table: cute.Tensor, offset: Float32 | None, j: int) -> Fragment:
+        values = groups.read(table, j, self.zero)
+        return values if offset is None else elementwise(lambda x: x + offset, values)
+
     def next_walk(self, strip: Strip) -> None:
         """What was read so far will be read anew: see `strips.unpack`."""
         self.walks += 1
@@ -62,17 +74,21 @@ class EpilogueWithNorm(Epilogue):
 
 class NormEpilogue(EpilogueWithNorm):
     def start(self, first: Position) -> None:
-        _, self.mResidual, self.mOut, self.mInput = self.tensors
+        _, self.mResidual, self.mOut, self.mInput, self.gate = self.tensors
         self.held = HeldStrip(self.mResidual, first, halved=self.mOut.element_type is Float32)
 
     def run(self, strip: Strip) -> None:
-        held, columns, dtype, norm = self.held, self.columns, self.dtype, self.norm()
+        held, columns, dtype, norm = self.held, self.columns, self.dtype, self.norm(strip.own)
         late, has_residual = self.options.residual_after_norm, self.mResidual is not None
+        gated = self.gate and GatedSum(self.gate, strip.own, dtype)
         strip.wait()
         if not late:
             for j in columns.fragments:
                 words = strip.read(j, self.zero)
-                held.write(j, strips.add(words, held.read(j), dtype) if has_residual else words)
+                if gated:
+                    held.write(j, strips.pack(gated(j, words, values_of(held.read(j), dtype)), dtype))
+                else:
+                    held.write(j, strips.add(words, held.read(j), dtype) if has_residual else words)
             strip.release()
 
         def read(j: int) -> Packed:
@@ -90,7 +106,7 @@ class NormEpilogue(EpilogueWithNorm):
 
         def x(j: int) -> Fragment:
             # With nothing else to hold, the strip fits in fp32.
-            if j == 0 and (has_residual or any(self.parameters)):
+            if j == 0 and (has_residual or self.has_parameters):
                 self.next_walk(strip)
             return strips.unpack(read(j), dtype, self.zero)
 

@@ -6,10 +6,11 @@ from cutlass import Float32, Int32, cute
 
 from flashnorm.device import ptx, statistics
 from flashnorm.device.fragments import Fragment
-from flashnorm.device.norm import RowStatistics
+from flashnorm.device.norm import ColumnSums, RowStatistics
 from flashnorm.gemm.kernels import strips
 from flashnorm.gemm.kernels.epilogue import Strip
 from flashnorm.gemm.kernels.epilogues.norm import EpilogueWithNorm
+from flashnorm.gemm.kernels.groups import GroupSums, TokenTerms
 from flashnorm.gemm.kernels.launchers import WholeRows
 from flashnorm.gemm.kernels.strips import GlobalStrip, HeldStrip, ParameterSums, Position
 
@@ -29,8 +30,15 @@ class GradientEpilogue(EpilogueWithNorm):
         for i, value in enumerate(rstd + (mean or [])):
             self.moments[i] = value
 
+    def group_sums(self, position: Position) -> list[ColumnSums | None]:
+        found: list[ColumnSums] = [
+            TokenTerms(x, position) if cute.rank(x) == 2 else GroupSums(x, position, self.settings.rows_each)
+            for x in self.mSums
+        ]
+        return [None if parameter is None else found.pop(0) for parameter in self.given]
+
     def run(self, strip: Strip) -> None:
-        held, columns, dtype, norm = self.held, self.columns, self.dtype, self.norm()
+        held, columns, dtype, norm = self.held, self.columns, self.dtype, self.norm(strip.own)
         rstd, mean = ([self.moments[first + i] for i in range(strips.ROWS)] for first in (0, strips.ROWS))
         moments = RowStatistics(mean if self.has_mean else None, rstd)
         self.hold_statistics(strip.next.row)
@@ -49,12 +57,13 @@ class GradientEpilogue(EpilogueWithNorm):
             for j in ptx.paced(columns.fragments, every=2, total=len(columns.fragments)):
                 strip.write(j, strips.add(strip.read(j, self.zero), residual.read_or_zero(j), dtype))
             residual = None
+        weight_sums, bias_sums = self.group_sums(strip.own) if self.is_adaptive else self.sums
         gradient = norm.backward(
             x,
             upstream,
             moments,
-            weight_sums=self.sums[0],
-            bias_sums=self.sums[1],
+            weight_sums=weight_sums,
+            bias_sums=bias_sums,
             peers=strip.peers,
             read_ahead=1,
             normalised=self.options.from_standardised,
@@ -63,7 +72,7 @@ class GradientEpilogue(EpilogueWithNorm):
         normalised = None if self.mNormalised is None else GlobalStrip(self.mNormalised, strip.own)
         out, refill = GlobalStrip(self.mDx, strip.own), held.refill(strip.own, strip.next)
         for j, fragment in enumerate(
-            ptx.paced(gradient, every=1 if any(self.parameters) else 2, total=len(columns.fragments))
+            ptx.paced(gradient, every=1 if self.has_parameters else 2, total=len(columns.fragments))
         ):
             out.write_sum(j, fragment, None if residual is None else partial(residual.read, j))
             if normalised is not None:

@@ -6,6 +6,7 @@ from cutlass import Float32, Int32
 
 from flashnorm.gemm.kernels import strips
 from flashnorm.gemm.kernels.epilogue import Epilogue, Strip
+from flashnorm.gemm.kernels.groups import GatedSum, values_of
 from flashnorm.gemm.kernels.launchers import Linear
 from flashnorm.gemm.kernels.strips import GlobalStrip, HeldStrip, Position
 
@@ -17,10 +18,13 @@ class SumEpilogue(Epilogue):
 
     def run(self, strip: Strip) -> None:
         out, refill = GlobalStrip(self.tensors.out, strip.own), self.held.refill(strip.own, strip.next)
+        gated = self.tensors.gate and GatedSum(self.tensors.gate, strip.own, self.dtype)
         strip.wait()
         for j in self.fragments:
             words = strip.read(j, Int32(0))
-            if self.is_wide:
+            if gated:
+                out.write_sum(j, gated(j, words, values_of(self.held.read(j), out.dtype)), None)
+            elif self.is_wide:
                 out.write_sum(j, strips.unpack(words, self.dtype, Int32(0)), partial(self.held.read, j))
             else:
                 out.write(j, strips.add(words, self.held.read(j), self.dtype))
