@@ -72,6 +72,12 @@ NEAR_NORMS = {
     "a factor": (lambda x, w, b: 2 * F.rms_norm(x, w.shape), "no linear layer"),
     "a weight after the bias": (lambda x, w, b: F.layer_norm(x, w.shape, None, b) * w, "no linear layer"),
     "a divisor": (lambda x, w, b: F.rms_norm(x, w.shape) / (3 + w.abs()), "no linear layer"),
+    "a scale without its 1": (lambda x, w, b: F.rms_norm(x, w.shape) * x[:, :1], "no linear layer"),
+    "a scale for each position": (lambda x, w, b: F.rms_norm(x, w.shape) * (1 + x[:1]), "no linear layer"),
+    "a scale after the shift": (
+        lambda x, w, b: (F.rms_norm(x, w.shape) + x[:, :1]) * (1 + x[:, 1:2]),
+        "no linear layer",
+    ),
     "a rounding": (lambda x, w, b: F.rms_norm(x, w.shape).half().to(x.dtype), "rounds"),
 }
 

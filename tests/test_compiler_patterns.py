@@ -165,6 +165,43 @@ def test_a_sum_and_a_norm_are_fused_into_the_layer_before(model):
     assert (fused(findings), left(findings)) == ({"linear output": 1}, [])
 
 
+def _as_in_sd3(x, scale, shift, gate, branch):
+    return x + gate * branch(F.layer_norm(x, (WIDTH,)) * (1 + scale) + shift)
+
+
+def _as_in_wan(x, scale, shift, gate, branch):
+    normalised = (NORMS["moments"](x.float(), x[0, 0].detach(), x[0, 1].detach()) * (1 + scale) + shift).type_as(x)
+    return (x.float() + branch(normalised).float() * gate).type_as(x)
+
+
+def _with_layer_scale(x, scale, shift, gate, branch):
+    return x + branch(torch.rms_norm(x, (WIDTH,)) * (scale + 1)) * gate[0, 0]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("rows", [1, TOKENS])
+@pytest.mark.parametrize("block", [_as_in_sd3, _as_in_wan, _with_layer_scale])
+def test_adaptive_norms_and_gates_are_fused(block, rows, dtype):
+    def model(x, tables, weight):
+        x = block(x, *tables.unbind(), lambda y: F.linear(F.linear(y, weight).tanh(), weight))
+        return block(x, *tables.unbind(), lambda y: F.linear(F.gelu(F.linear(y, weight)), weight))
+
+    x, tables, weight = randoms((2, TOKENS, WIDTH), (3, 2, rows, WIDTH), (WIDTH, WIDTH))
+    findings = agrees(
+        model, *[y.to(dtype) for y in (x, tables, weight / 5)], tolerance=1e-4 if dtype.itemsize == 4 else 0.1
+    )
+    assert fused(findings) == dict.fromkeys(("linear input", "linear output", "mlp input", "mlp output"), 1)
+    assert not left(findings)
+
+
+def test_a_norm_whose_result_is_also_the_gate_is_left():
+    def model(x, w, b, weight):
+        normalised = RMS(x, w, b)
+        return x + normalised * F.linear(F.relu(F.linear(normalised, weight)), weight)
+
+    assert len(left(agrees(model, *layer()))) == 1
+
+
 def test_a_sum_that_changes_its_residual_is_left():
     def model(x, w, b, weight):
         h = x * 2
@@ -250,6 +287,21 @@ def test_norms_across_heads_after_a_rotation_and_on_the_output():
         k = RMS(ROPES["halves"](k, cos.detach(), sin.detach()), w, b)
         out = F.scaled_dot_product_attention(q, k, NORMS["var"](v, w, b))
         return NORMS["Llama's"](out.transpose(1, 2), w, b)
+
+    assert not left(agrees(model, *heads()))
+
+
+@pytest.mark.parametrize("rotated", ["each", "both", "none"])
+def test_two_streams_with_their_own_norms(rotated):
+    def model(q, k, v, w, b, cos, sin):
+        def rope(x, when, rows=slice(None)):
+            return ROPES["FLUX's"](x, cos[rows].detach(), sin[rows].detach()) if rotated == when else x
+
+        def joined(x):
+            streams = (slice(3), w), (slice(3, None), b)
+            return rope(torch.cat([rope(RMS(x[:, :, own], y, b), "each", own) for own, y in streams], 2), "both")
+
+        return F.scaled_dot_product_attention(joined(q), joined(k), v)
 
     assert not left(agrees(model, *heads()))
 

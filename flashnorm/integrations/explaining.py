@@ -91,7 +91,9 @@ def _of_qk(passes: Plan | None, attention: Plan | None, on_gpu: bool) -> _Outcom
     if (outcome := _without_kernels(plan, on_gpu)) is not None:
         return outcome
     unfused = dict(attention.route.unfused) if attention else {"q_norm": "attention keeps its code"}
-    if passes is not None:
+    if passes is not None and passes.route.unfused:
+        unfused = dict(passes.route.unfused)
+    elif passes is not None:
         unfused.setdefault("k_norm", "the cache or a later layer takes its result")
     if "q_norm" in unfused:
         return _Outcome(ROWWISE, "row-wise passes beside attention", unfused["q_norm"])

@@ -160,7 +160,7 @@ def plan_backward(build: Builder, call: BackwardCall, gradients: Gradients) -> R
 def plan_join(build: Builder, call: JoinCall, results: Results) -> Route:
     for stream, first in ((call.first, 0), (call.second, call.first.x.shape[1])):
         add_forward(build, stream, results.out.narrow(1, first, stream.x.shape[1]))
-    return Route("row-wise")
+    return Route("row-wise", {"q_norm": "each stream has its own norms, whose passes also join the streams"})
 
 
 def plan_gate(build: Builder, call: GateCall, gradients: GateGradients) -> Route:

@@ -1,7 +1,6 @@
 """Finds attention, with the norms and rotations before it and a norm after it."""
 
-from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -9,55 +8,17 @@ from torch.fx import Node
 
 from flashnorm.attention import op
 from flashnorm.attention.families import keys_stay_on_chip
-from flashnorm.attention.interface import attend
-from flashnorm.integrations import gains, notes, parts
+from flashnorm.integrations import gains, notes
 from flashnorm.integrations.compiler import nodes
-from flashnorm.integrations.compiler.graph import Fusion, Graph, is_private, is_small, tensors_in
+from flashnorm.integrations.compiler.attending import Heads, attend_to_heads
+from flashnorm.integrations.compiler.graph import READ_ELSEWHERE, Fusion, Graph, is_private, is_small, tensors_in
 from flashnorm.integrations.compiler.nodes import match, same_sizes, shape, uncast, value
 from flashnorm.integrations.compiler.norms import FoundNorm
-from flashnorm.integrations.compiler.rotations import Order, rope_at, rope_for
-from flashnorm.runtime.backend import autocast_dtype, cast_for_autocast, known
-from flashnorm.runtime.plan import take_latest
-from flashnorm.spec import AttentionOptions, Norm, Packing, Rope
+from flashnorm.integrations.compiler.rotations import Order, rope_at
+from flashnorm.runtime.backend import autocast_dtype
 
 _SDPA = "scaled_dot_product_attention"
 _HEADS_FIRST = (0, 2, 1)
-
-
-class Heads(NamedTuple):
-    """q, k or v, whose norm and rotation are still to be done."""
-
-    x: Any
-    order: Order
-    norm: parts.Fields | None = None
-    head_dim: Any = None  # if the norm spans the heads, and so x has no dimension for them
-    rope: tuple[Any, ...] | None = None  # the arguments of `rope_for`
-
-
-def _unpacked(heads: Heads) -> tuple[Tensor, Norm | None, Rope | None]:
-    x = heads.x if heads.head_dim is None else heads.x.unflatten(-1, (-1, heads.head_dim))
-    x = cast_for_autocast(x.permute(*heads.order, -1), autocast_dtype(x))
-    norm = None if heads.norm is None else replace(Norm(*heads.norm), across_heads=heads.head_dim is not None)
-    return x, norm, None if heads.rope is None else rope_for(x, *heads.rope)
-
-
-def attend_to_heads(
-    handle: notes.Handle,
-    site: int,
-    group: tuple[tuple[Any, ...], ...],
-    settings: dict[str, Any],
-    packing: tuple[Any, ...] | None,
-    out_norm: parts.Fields | None,
-    order: Order,
-) -> Tensor:
-    """`order` is the result's."""
-    (q, q_norm, q_rope), (k, k_norm, k_rope), (v, v_norm, _) = [_unpacked(Heads(*heads)) for heads in group]
-    norms = {"q_norm": q_norm, "k_norm": k_norm, "v_norm": v_norm, "out_norm": out_norm and Norm(*out_norm)}
-    take_latest()
-    options = AttentionOptions(**settings, **norms, q_rope=q_rope, k_rope=k_rope)  # type: ignore[arg-type]
-    out: Tensor = attend(q, k, v, options, None if packing is None else Packing(*packing))
-    notes.note(handle, site, take_latest())
-    return out.permute(*[order.index(dim) for dim in range(len(order))], -1)
 
 
 def _before_moves(x: Node, order: Order) -> tuple[Node, Order]:
@@ -101,9 +62,9 @@ def _head_count(heads: Heads) -> Any:
 
 class Attention:
     def __init__(self, graph: Graph, norms: list[FoundNorm]) -> None:
-        self.graph, self.norms = graph, {norm.result: norm for norm in norms}
+        self.graph, self.has_rms_norm = graph, any(norm.kind == "rms" for norm in norms)
+        self.norms = {uncast(norm.result): norm for norm in norms if not norm.is_adaptive}
         self.calls: set[Node] = set()  # of attention, fused or not
-        self.reasons: dict[Node, str] = {}  # why a norm is left, by its result
 
     def run(self) -> None:
         for node in self.graph.steps:
@@ -120,30 +81,47 @@ class Attention:
             return heads
         return heads._replace(x=found.x, order=order, rope=(order, found.interleaved, before_norm, found.tables))
 
-    def with_norm(self, heads: Heads, taken: list[FoundNorm]) -> Heads:
+    def with_norm(self, heads: Heads) -> tuple[Heads, list[FoundNorm]]:
         x, order = _before_moves(*heads[:2])
         flat, head_dim = nodes.first_operand(x, "reshape"), None
         if flat is not None and order == tuple(sorted(order)) and same_sizes(shape(flat)[:-1], shape(x)[:-2]):
-            x, head_dim = uncast(flat), int(shape(x)[-1])
-        norm = next((norm for norm in self.norms.values() if uncast(norm.result) is uncast(x)), None)
-        if norm is None or not self.graph.has(norm.result):
-            return heads
-        taken.append(norm)
-        return self.with_rope(Heads(norm.x, order, norm.fields, head_dim, heads.rope), before_norm=True)
+            x, head_dim = flat, int(shape(x)[-1])
+        if (norm := self.norms.get(uncast(x))) is None or not self.graph.has(norm.result):
+            return heads, []
+        return self.with_rope(Heads(norm.x, order, norm.fields, head_dim, heads.rope), before_norm=True), [norm]
 
-    def with_steps(self, heads: Heads, like: Node, taken: list[FoundNorm], *, rotates: bool) -> Heads:
+    def with_streams(self, heads: Heads) -> tuple[Heads, list[FoundNorm]]:
+        """If it is a concatenation of two, each with a norm."""
+        x, order = _before_moves(*heads[:2])
+        found = match(x, "cat")
+        if (
+            not found
+            or len(order) != 3
+            or nodes.axis(found[1], x) != order[1]
+            or not isinstance(found[0], (tuple, list))
+        ):
+            return heads, []
+        given = [Heads(part, order) for part in found[0] if nodes.is_float(part) and len(shape(part)) == 4]
+        streams = [self.with_norm(self.with_rope(part, before_norm=False)) for part in given]
+        is_served = all(norms and not (heads.rope and stream.rope) for stream, norms in streams)
+        if len(streams) != 2 or len(found[0]) != 2 or not is_served:
+            return heads, []
+        return heads._replace(x=tuple([tuple(stream) for stream, _ in streams])), streams[0][1] + streams[1][1]
+
+    def with_steps(self, heads: Heads, like: Node, *, rotates: bool) -> tuple[Heads, list[FoundNorm]]:
         """As many of the steps before it as nothing else reads."""
         rotated = self.with_rope(heads, before_norm=False) if rotates else heads
-        normalised = self.with_norm(rotated, taken)
         with self.graph.modes[like].entered():
             dtypes = value(like).dtype, *[torch.float32] * (autocast_dtype(value(like)) is not None)
-        for found in (normalised if rotates or normalised.rope is None else heads, rotated):
+        for found, norms in (self.with_norm(rotated), self.with_streams(rotated), (rotated, None)):
+            if norms == [] or (found.rope is not None and not rotates):
+                continue
             # The kernel reads 16 bits, and a norm's input is not rounded for it.
-            fits = value(found.x).dtype in (dtypes if found.norm is None else dtypes[:1])
-            is_alone = len(nodes.readers(heads.x)) == 1 and is_private([heads.x], tensors_in(tuple(found)))
-            if fits and is_alone:
-                return found
-        return heads
+            fits = all(value(stream.x).dtype in (dtypes[:1] if norms else dtypes) for stream in found.streams)
+            if fits and len(nodes.readers(heads.x)) == 1 and is_private([heads.x], tensors_in(tuple(found))):
+                return found, norms or []
+            self.graph.reasons |= {norm.result: READ_ELSEWHERE if fits else "its input is fp32" for norm in norms or ()}
+        return heads, []
 
     def norm_after(self, out: Node, order: Order) -> tuple[FoundNorm, Order] | None:
         for norm in self.norms.values():
@@ -153,26 +131,25 @@ class Attention:
         return None
 
     def fuse(self, out: Node, group: list[Heads], settings: dict[str, Any], packing: Any, *, is_ours: bool) -> None:
-        taken: list[FoundNorm] = []
-        order, (*_, keys, _) = group[0].order, [shape(group[1].x)[dim] for dim in group[1].order]
-        small = is_small(group[0].x, any(norm.kind == "rms" for norm in self.norms.values()), order[-1])
-        group = [self.with_steps(heads, out, taken, rotates=index < 2) for index, heads in enumerate(group)]
-        has_steps = any(heads.norm or heads.rope for heads in group)
+        order, keys, norms = group[0].order, shape(group[1].x)[group[1].order[-2]], list[FoundNorm]()
+        small = not is_ours and is_small(group[0].x, self.has_rms_norm, order[-1])
+        is_short = keys_stay_on_chip(gains.hint(keys), int(shape(group[1].x)[-1]))
+        if len({heads.x for heads in group}) == len(group):
+            found = [self.with_steps(heads, out, rotates=index < 2) for index, heads in enumerate(group)]
+            group, norms = [heads for heads, _ in found], [norm for _, own in found for norm in own]
+        has_steps = bool(norms) or any(heads.rope for heads in group)
         sites = (notes.QK, notes.ATTENTION) if has_steps else (notes.ATTENTION,)
         given = len(sites) - 1, tuple(map(tuple, group)), settings, packing
-        choices: list[tuple[Any, ...]] = (
-            [] if (after := self.norm_after(out, order)) is None else [(after[0].result, after[0].fields, after[1])]
-        )
-        is_short = known(keys_stay_on_chip(gains.hint(keys), int(shape(group[1].x)[-1])))
+        choices: list[tuple[FoundNorm | None, Order]] = [*filter(None, [self.norm_after(out, order)])]
         if has_steps or (not is_ours and (is_short or not value(out).is_cuda)):
-            choices.append((out, None, order))
+            choices.append((None, order))
         outcome: Node | str = gains.NOTHING_TO_FUSE
-        for result, *rest in choices:
-            fusion = Fusion(sites, attend_to_heads, (*given, *rest), [result], [out], small and not is_ours)
+        for last, layout in choices:
+            arguments, result = (*given, last and last.fields, layout), last.result if last else out
+            fusion = Fusion(sites, attend_to_heads, arguments, [result], [out], small, [*norms, *filter(None, [last])])
             if isinstance(outcome := self.graph.fuse(fusion), Node):
                 self.calls.add(outcome)
                 return
-        self.reasons |= dict.fromkeys([norm.result for norm in taken], str(outcome))
         if not is_ours:
             self.graph.leave(out, notes.ATTENTION, str(outcome))
 

@@ -41,10 +41,8 @@ def rewrite(module: fx.GraphModule, mode: Mode, host_is_free: bool) -> list[note
     attention.run()
     for node in graph.steps:
         fuse_loss(graph, node)
-    linears = Linears(graph, norms, attention.calls)
-    linears.run()
-    reasons = attention.reasons | linears.reasons
-    left = {norm.statistic: reasons.get(norm.result, _NO_NEIGHBOUR) for norm in norms if graph.has(norm.result)}
+    Linears(graph, norms, attention.calls).run()
+    left = {norm.statistic: graph.reasons.get(norm.result, _NO_NEIGHBOUR) for norm in norms if graph.has(norm.result)}
     for node, reason in (misses | left).items():
         graph.leave(node, notes.NORM, _with_line(reason, node))
     module.recompile()

@@ -14,6 +14,7 @@ from torch.fx import Node
 from flashnorm.integrations import gains, notes
 from flashnorm.integrations.compiler import nodes
 from flashnorm.integrations.compiler.nodes import value
+from flashnorm.integrations.compiler.norms import FoundNorm
 from flashnorm.integrations.notes import Notes, Place, Site
 
 READ_ELSEWHERE = "something else reads or changes a value in between"
@@ -53,6 +54,7 @@ class Fusion(NamedTuple):
     results: Sequence[Node]
     products: Sequence[Node]  # its linear layers or attention
     is_small: bool  # so that the host's time for the call outweighs its gain
+    norms: Sequence[FoundNorm] = ()
     last_reader: Node | None = None  # of a further result that is a view of an input
 
 
@@ -115,6 +117,7 @@ class Graph:
         """`host_is_free` says that CUDA graphs will replay it."""
         self.graph, self.host_is_free = module.graph, host_is_free
         self.places: list[Place] = []
+        self.reasons: dict[Node, str] = {}  # why a norm was not fused, by its result
         self.modes: dict[Node, Mode] = {}
         for node in self.steps:
             self.modes[node], mode = mode, mode.after(node)
@@ -170,7 +173,8 @@ class Graph:
 
     def _obstacle(self, fusion: Fusion, inputs: list[Node], members: set[Node], late: set[Node]) -> str | None:
         mode, dtype = self.modes[min(fusion.results)], value(fusion.products[0]).dtype
-        if not is_private(fusion.results, inputs):
+        has_norms = all(members >= between([norm.result], norm.inputs) for norm in fusion.norms)
+        if not (has_norms and is_private(fusion.results, inputs)):
             return READ_ELSEWHERE
         if any(self.modes[node].differentiates != mode.differentiates for node in members) or any(
             self.modes[node] != mode for node in (*fusion.products, *late)
@@ -209,6 +213,7 @@ class Graph:
         taken = Notes(tuple(map(Site, fusion.parts)), value(place).is_cuda)
         found = self._obstacle(fusion, inputs, members, late) or self._try(fusion, taken)
         if isinstance(found, str):
+            self.reasons |= {norm.result: found for norm in fusion.norms}
             return found
         for node in sorted(late):
             place.prepend(node)

@@ -1,5 +1,6 @@
 """Finds the norms, activations and sums beside the linear layers, and puts calls of `parts` in their place."""
 
+import itertools
 import operator
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
@@ -10,9 +11,9 @@ from flashnorm.gemm.call import LAYERS
 from flashnorm.integrations import notes, parts
 from flashnorm.integrations.compiler import nodes
 from flashnorm.integrations.compiler.activations import activation_at
-from flashnorm.integrations.compiler.graph import READ_ELSEWHERE, Fusion, Graph, is_private, is_small
+from flashnorm.integrations.compiler.graph import READ_ELSEWHERE, Fusion, Graph, is_private, is_small, tensors_in
 from flashnorm.integrations.compiler.nodes import match, shape, uncast, value
-from flashnorm.integrations.compiler.norms import FoundNorm
+from flashnorm.integrations.compiler.norms import FoundNorm, is_table
 from flashnorm.runtime.backend import product_dtype
 
 
@@ -67,20 +68,34 @@ class _Closing(NamedTuple):
 
     result: Node
     residual: Node
+    gate: Node | None = None
     norm: FoundNorm | None = None
     norm_first: bool = False
 
     @property
     def fields(self) -> tuple[Any, ...]:
-        return self.residual, self.norm and self.norm.fields, self.norm_first
+        return self.residual, self.norm and self.norm.fields, self.norm_first, self.gate
 
 
-def _sum_with(node: Node) -> _Closing | None:
-    branch = nodes.after_copies(node)
-    for own, other in nodes.either_order(total := nodes.only_reader(branch), "add"):
-        if total and own is branch and other is not branch and nodes.is_float(other):
-            return _Closing(total, other) if nodes.same_sizes(shape(other), shape(node)) else None
-    return None
+def _next_operation(node: Node, name: str) -> tuple[Node, Node] | None:
+    """The only one that reads it, past any casts, and its other operand."""
+    while (reader := nodes.only_reader(node)) is not None and nodes.converted(reader) is node:
+        node = reader
+    others = [other for own, other in nodes.either_order(reader, name) if own is node and other is not node]
+    return (reader, others[0]) if reader is not None and others and nodes.is_float(others[0]) else None
+
+
+def _sum_with(branch: Node) -> _Closing | None:
+    gated, gate = _next_operation(branch, "mul") or (branch, None)
+    is_gate = gate is None or is_table(gate, branch) or nodes.same_sizes(shape(gate), shape(branch)[-1:])
+    if not is_gate or (found := _next_operation(gated, "add")) is None:
+        return None
+    (total, residual), rounded = found, nodes.only_reader(found[0])
+    if rounded is not None and nodes.converted(rounded) and not nodes.copied(rounded):  # it was summed in fp32
+        if value(rounded).dtype == value(uncast(residual, widening=True)).dtype:
+            total, residual = rounded, uncast(residual, widening=True)
+    is_alike = nodes.same_sizes(shape(residual), shape(branch))
+    return _Closing(total, residual, gate and uncast(gate, widening=True)) if is_alike else None
 
 
 def _reaches_attention(starts: Iterable[Node], neighbours: Callable[[Node], Iterable[Node]], goals: set[Node]) -> bool:
@@ -100,7 +115,6 @@ class Linears:
         self.graph, self.attention = graph, attention
         self.norms = {norm.result: norm for norm in norms}
         self.has_rms_norm = any(norm.kind == "rms" for norm in norms)
-        self.reasons: dict[Node, str] = {}  # why a norm is left, by its result
         self.residuals: dict[Node, Node] = {}  # by a call of ours that adds it, and reads it for nothing else
 
     def run(self) -> None:
@@ -108,19 +122,38 @@ class Linears:
             for node in self.graph.steps:
                 if self.graph.has(node) and (linear := linear_at(node)) is not None:
                     find(linear)
-        for norm in [*self.norms.values()]:
+        for norm in self.norms.values():
             if self.graph.has(norm.result):
                 self.open(norm)
 
+    def fuse(
+        self,
+        sites: tuple[str, ...],
+        call: tuple[Any, ...],
+        results: list[Node],
+        layers: list[Linear],
+        *norms: FoundNorm | None,
+        last_reader: Node | None = None,
+    ) -> Node | None:
+        """`call` is a function of `parts` and its arguments."""
+        stream = layers[0].x if sites[0].endswith("input") else layers[-1].result
+        small = is_small(stream, self.has_rms_norm)
+        products, present = [layer.result for layer in layers], [norm for norm in norms if norm is not None]
+        node = self.graph.fuse(Fusion(sites, call[0], call[1:], results, products, small, present, last_reader))
+        if isinstance(node, str):
+            return None
+        node.meta["linear"] = True
+        return node
+
+    def note_residual(self, call: Node, closing: _Closing | None) -> None:
+        if closing is not None and tensors_in(call.args).count(closing.residual) == 1:
+            self.residuals[call] = closing.residual
+
     def norm_of(self, x: Node) -> FoundNorm | None:
         """One that reads this."""
-        found = [
-            norm for norm in self.norms.values() if self.graph.has(norm.result) and norm.x is uncast(x, widening=True)
-        ]
+        x = uncast(x, widening=True)
+        found = [norm for norm in self.norms.values() if norm.x is x and self.graph.has(norm.result)]
         return found[0] if len(found) == 1 else None
-
-    def is_norms_alone(self, x: Node, norm: FoundNorm) -> bool:
-        return is_private([norm.result], [*x.all_input_nodes, *filter(None, (norm.weight, norm.bias))])
 
     def takes(self, norm: FoundNorm, linear: Linear) -> bool:
         """Whether the norm's input may meet the layer's weight."""
@@ -131,63 +164,46 @@ class Linears:
         """From the most that could be fused to the least."""
         if (plain := _sum_with(product)) is not None:
             norm = self.norm_of(plain.result)
-            is_post_norm = norm is not None and self.is_norms_alone(plain.result, norm)
-            return [plain._replace(result=norm.result, norm=norm), plain] if norm and is_post_norm else [plain]
+            if norm is None or not is_private([norm.result], [*norm.x.all_input_nodes, *norm.inputs[1:]]):
+                return [plain]
+            return [plain._replace(result=norm.result, norm=norm), plain]
         norm = self.norm_of(product)
         closing = norm and _sum_with(norm.result)
-        return [closing._replace(norm=norm, norm_first=True)] if closing else []
-
-    def fuse(self, fusion: Fusion, *norms: FoundNorm | None) -> Node | None:
-        call = self.graph.fuse(fusion)
-        if isinstance(call, Node):
-            call.meta["linear"] = True
-            return call
-        self.reasons |= {norm.result: call for norm in norms if norm is not None}
-        return None
+        return [closing._replace(norm=norm, norm_first=True)] if closing and closing.gate is None else []
 
     def mlp(self, last: Linear) -> None:
         activation = activation_at(last.x)
         if activation is None or (opening := _opening(activation[1])) is None:
             return
-        first, half = opening
-        norm = self.norms.get(first[0].x)
-        if norm is not None and not (self.graph.has(norm.result) and self.takes(norm, first[0])):
-            norm = None
-        layers, products = tuple([x.fields for x in (*first, last)]), [x.result for x in (*first, last)]
-        for before in (norm, None) if norm else (None,):
-            x = before.x if before else first[0].x
-            for closing in (*self.closings(last.result), None):
-                sites = (notes.MLP_INPUT, notes.MLP_OUTPUT) if closing else (notes.MLP_INPUT,)
-                opened = (*range(len(sites)),), x, before and before.fields, layers, half, activation[0]
-                arguments = *opened, *(closing.fields if closing else (None, None, False))
-                result, after = closing.result if closing else last.result, closing and closing.norm
-                fusion = Fusion(sites, parts.mlp, arguments, [result], products, is_small(x, self.has_rms_norm))
-                if (call := self.fuse(fusion, before, after)) is not None:
-                    self.residuals |= {call: closing.residual} if closing and closing.residual is not x else {}
-                    return
+        (first, half), norm = opening, self.norms.get(opening[0][0].x)
+        has_norm, layers = norm and self.graph.has(norm.result) and self.takes(norm, first[0]), [*first, last]
+        for before, closing in itertools.product(
+            [norm, None] if has_norm else [None], [*self.closings(last.result), None]
+        ):
+            sites = (notes.MLP_INPUT, notes.MLP_OUTPUT) if closing else (notes.MLP_INPUT,)
+            x = (before.x, before.fields) if before else (first[0].x, None)
+            given = parts.mlp, (*range(len(sites)),), *x, tuple([layer.fields for layer in layers]), half, activation[0]
+            given += closing.fields if closing else (None, None, False)
+            result = closing.result if closing else last.result
+            if (call := self.fuse(sites, given, [result], layers, before, closing and closing.norm)) is not None:
+                self.note_residual(call, closing)
+                return
 
     def close(self, linear: Linear) -> None:
         is_attentions = _reaches_attention([linear.result], nodes.operands, self.attention)
-        sites, products = (notes.ATTENTION_OUTPUT if is_attentions else notes.LINEAR_OUTPUT,), [linear.result]
-        given = 0, linear.x, linear.fields, ()
-        for closing in self.closings(linear.result):
-            norm = closing.norm or self.norm_of(closing.result)
-            small = is_small(closing.residual, self.has_rms_norm)
-            fusions = [Fusion(sites, parts.close, (*given, *closing.fields), [closing.result], products, small)]
-            if norm is not None and closing.norm is None and self.layers_on(norm) is None:
-                arguments, results = (*given, closing.residual, norm.fields), [norm.result, closing.result]
-                fusions.insert(0, Fusion(sites, parts.close_and_normalise, arguments, results, products, small))
-            for fusion in fusions:
-                if (
-                    call := self.fuse(fusion, norm if norm and norm.result in fusion.results else closing.norm)
-                ) is not None:
-                    self.residuals |= {} if closing.residual is linear.x else {call: closing.residual}
-                    return
-        if not self.closings(linear.result) and (norm := self.norm_of(linear.result)) and not self.layers_on(norm):
-            small = is_small(linear.result, self.has_rms_norm)
-            self.fuse(
-                Fusion(sites, parts.normalise_after, (*given[:3], norm.fields), [norm.result], products, small), norm
-            )
+        sites, given = (notes.ATTENTION_OUTPUT if is_attentions else notes.LINEAR_OUTPUT,), (0, linear.x, linear.fields)
+        closings, call = self.closings(linear.result), None
+        for closing in closings:
+            # A pre-norm costs less in the linear layers after it.
+            if closing.norm is None and (norm := self.norm_of(closing.result)) and self.layers_on(norm) is None:
+                both = parts.close_and_normalise, *given, (), closing.residual, norm.fields, closing.gate
+                call = self.fuse(sites, both, [norm.result, closing.result], [linear], norm)
+            alone = parts.close, *given, (), *closing.fields
+            if (call := call or self.fuse(sites, alone, [closing.result], [linear], closing.norm)) is not None:
+                self.note_residual(call, closing)
+                return
+        if not closings and (norm := self.norm_of(linear.result)) and self.layers_on(norm) is None:
+            self.fuse(sites, (parts.normalise_after, *given, norm.fields), [norm.result], [linear], norm)
 
     def layers_on(self, norm: FoundNorm) -> list[Linear] | None:
         """If nothing else reads its result."""
@@ -203,22 +219,18 @@ class Linears:
         """A norm, and all the linear layers that read its result."""
         if (layers := self.layers_on(norm)) is None:
             if any(map(linear_at, nodes.readers(norm.result))):
-                self.reasons.setdefault(norm.result, READ_ELSEWHERE)
+                self.graph.reasons[norm.result] = READ_ELSEWHERE
             return
         if len(layers) > len(LAYERS) or not self.takes(norm, layers[0]):
             too_many = f"one kernel takes up to {len(LAYERS)} weights"
-            self.reasons[norm.result] = too_many if len(layers) > len(LAYERS) else "it changes the dtype"
+            self.graph.reasons[norm.result] = too_many if len(layers) > len(LAYERS) else "it changes the dtype"
             return
         x, results = norm.x, [layer.result for layer in layers]
         later = [reader for reader in nodes.readers(x) if reader > min(results)]
         carried = later[0] if len(later) == 1 and self.adds_as_residual(later[0], x) else None
-        part = (
-            notes.ATTENTION_INPUT if _reaches_attention(results, nodes.readers, self.attention) else notes.LINEAR_INPUT
-        )
-        arguments = 0, x, tuple([layer.fields for layer in layers]), norm.fields, carried is not None
-        call = self.fuse(
-            Fusion((part,), parts.project, arguments, results, results, is_small(x, self.has_rms_norm), carried), norm
-        )
+        is_attentions = _reaches_attention(results, nodes.readers, self.attention)
+        sites = (notes.ATTENTION_INPUT if is_attentions else notes.LINEAR_INPUT,)
+        given = parts.project, 0, x, tuple([layer.fields for layer in layers]), norm.fields, carried is not None
+        call = self.fuse(sites, given, results, layers, norm, last_reader=carried)
         if call is not None and carried is not None:
-            same = self.graph.add(call.next, operator.getitem, (call, len(layers)), value(x))
-            carried.replace_input_with(x, same)
+            carried.replace_input_with(x, self.graph.add(call.next, operator.getitem, (call, len(layers)), value(x)))

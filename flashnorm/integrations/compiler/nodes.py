@@ -237,13 +237,6 @@ def uncast(node: Any, *, widening: bool = False) -> Any:
     return node
 
 
-def after_copies(node: Node) -> Node:
-    """The last of a chain of copies that nothing else reads."""
-    while (reader := only_reader(node)) is not None and copied(reader) is node:
-        node = reader
-    return node
-
-
 def axis(dim: Any, node: Node) -> int | None:
     """From 0, for one dimension of the node's tensor."""
     dim = dim[0] if isinstance(dim, (tuple, list)) and len(dim) == 1 else dim

@@ -23,11 +23,21 @@ class FoundNorm(NamedTuple):
     weight: Node | None = None
     bias: Node | None = None
     weight_offset: float = 0.0
+    scale: Node | None = None
+    shift: Node | None = None
+
+    @property
+    def is_adaptive(self) -> bool:
+        return self.scale is not None or self.shift is not None
+
+    @property
+    def inputs(self) -> list[Node]:
+        return [node for node in (self.x, self.weight, self.bias, self.scale, self.shift) if node is not None]
 
     @property
     def fields(self) -> tuple[Any, ...]:
         """As `parts` takes a norm."""
-        return self.kind, self.weight, self.bias, self.eps, self.weight_offset
+        return self.kind, self.weight, self.bias, self.eps, self.weight_offset, False, self.scale, self.shift
 
 
 def _require_last(dim: Any, keepdim: Any, x: Node, statistic: Node) -> None:
@@ -102,15 +112,36 @@ def _is_vector(node: Any, x: Node) -> bool:
     return nodes.is_float(node) and nodes.same_sizes(shape(node), shape(x)[-1:])
 
 
+def is_table(node: Any, x: Node) -> bool:
+    """Whether it has a row for each sample of x, or for each token."""
+    if not nodes.is_float(node) or len(sizes := shape(node)) != len(shape(x)):
+        return False
+    rows, channels = shape(x)[:-1], shape(x)[-1]
+    return any(
+        nodes.same_sizes(sizes, (*rows[:kept], *[1] * (len(rows) - kept), channels)) for kept in range(len(sizes))
+    )
+
+
 def _with_weight(norm: FoundNorm, factor: Any) -> FoundNorm | None:
-    if norm.weight is not None or norm.bias is not None or not _is_vector(factor, norm.x):
-        return None
     weight, offset = nodes.plus_number(factor) or (factor, 0.0)
-    return norm._replace(weight=uncast(weight, widening=True), weight_offset=offset)
+    if norm.is_adaptive:
+        return None
+    if offset == 1 and is_table(weight, norm.x):
+        return norm._replace(scale=uncast(weight, widening=True))
+    is_weight = norm.weight is None and norm.bias is None and _is_vector(factor, norm.x)
+    return norm._replace(weight=uncast(weight, widening=True), weight_offset=offset) if is_weight else None
 
 
 def _with_bias(norm: FoundNorm, term: Any) -> FoundNorm | None:
-    return norm._replace(bias=uncast(term, widening=True)) if norm.bias is None and _is_vector(term, norm.x) else None
+    """A term for each token is a residual, unless it follows a scale for each token."""
+    if _is_vector(term, norm.x):
+        return norm._replace(bias=uncast(term, widening=True)) if norm.bias is None and not norm.is_adaptive else None
+    if norm.shift is not None or not is_table(term, norm.x):
+        return None
+    is_residual = nodes.same_sizes(shape(term), shape(norm.x)) and not (
+        norm.scale and nodes.same_sizes(shape(norm.scale), shape(term))
+    )
+    return None if is_residual else norm._replace(shift=uncast(term, widening=True))
 
 
 def _pytorchs(node: Node) -> FoundNorm | None:
@@ -148,27 +179,29 @@ def _written_out(node: Node, terms: list[nodes.Factor]) -> tuple[FoundNorm, list
     return None
 
 
-def _product(node: Node) -> FoundNorm | None:
+def _product(node: Node, earlier: dict[Node, FoundNorm]) -> FoundNorm | None:
     scale, terms = nodes.coefficient(nodes.factors(node))
     if scale != 1 or len(terms) < 2:
         return None
-    if (found := _written_out(node, terms)) is None and len(terms) == 2:
-        inner = [(norm_at(base), other) for (base, exponent), other in (terms, terms[::-1]) if exponent == 1]
-        found = next(((norm, [other]) for norm, other in inner if norm is not None), None)
+    if (found := _written_out(node, terms)) is None:
+        inner = [
+            (earlier.get(base), terms[:i] + terms[i + 1 :]) for i, (base, exponent) in enumerate(terms) if exponent == 1
+        ]
+        found = next(((norm, others) for norm, others in inner if norm is not None), None)
     norm: FoundNorm | None = None if found is None else found[0]
-    for factor, exponent in found[1] if found else ():
+    for factor, exponent in sorted(found[1] if found else (), key=lambda term: not _is_vector(term[0], node)):
         norm = _with_weight(norm, factor) if norm is not None and exponent == 1 else None
     return norm
 
 
-def norm_at(node: Any) -> FoundNorm | None:
+def _norm_at(node: Node, earlier: dict[Node, FoundNorm]) -> FoundNorm | None:
     """The norm whose result this is. It may raise NearMiss."""
     if not nodes.is_float(node) or not shape(node):
         return None
     inner = uncast(node)
-    norm = _pytorchs(inner) or _product(inner)
+    norm = _pytorchs(inner) or _product(inner, earlier)
     for term, bias in nodes.either_order(inner, "add"):
-        if _is_vector(bias, node) and (before := norm_at(term)) is not None:
+        if norm is None and (before := earlier.get(term)) is not None:
             norm = _with_bias(before, bias)
     is_norm = norm is not None and norm.eps >= 0 and nodes.same_sizes(shape(norm.x), shape(node))
     return norm._replace(result=node) if norm is not None and is_norm else None
@@ -176,12 +209,12 @@ def norm_at(node: Any) -> FoundNorm | None:
 
 def find_norms(steps: list[Node]) -> tuple[list[FoundNorm], dict[Node, str]]:
     """Each norm as far as it reaches, and the reason for each near miss."""
-    norms: dict[Node, FoundNorm] = {}
+    by_result: dict[Node, FoundNorm] = {}
     misses: dict[Node, str] = {}
     for node in steps:
         try:
-            if (norm := norm_at(node)) is not None:
-                norms[norm.statistic] = norm
+            if (norm := _norm_at(node, by_result)) is not None:
+                by_result[node] = norm
         except NearMiss as miss:
             misses[miss.args[1]] = miss.args[0]
-    return list(norms.values()), misses
+    return list({norm.statistic: norm for norm in by_result.values()}.values()), misses
