@@ -20,7 +20,7 @@ import transformers as hf
 from torch import Tensor, nn
 
 import flashnorm
-from benchmarks import report
+from benchmarks import diffusion, report
 from benchmarks.workload import compiled, require_gpu
 from flashnorm import Norm, reference
 from flashnorm.verify import timing
@@ -34,6 +34,7 @@ class Case(NamedTuple):
     model: nn.Module
     inputs: Inputs
     autocast: bool = False  # with fp32 weights
+    is_patchable: bool = True
 
 
 def _tokens(rows: int, length: int) -> Tensor:
@@ -114,6 +115,12 @@ def pffn(rows: int = 384, layers: int = 8) -> Case:
     return Case(PffnStack(layers), {name: x.bfloat16() for name, x in inputs.items()})
 
 
+def _of_diffusers(build: Callable[..., diffusion.Built], **size: Any) -> Case:
+    model, inputs = build(**size)
+    inputs = {name: x.bfloat16() if torch.is_tensor(x) and x.is_floating_point() else x for name, x in inputs.items()}
+    return Case(model, inputs, is_patchable=False)
+
+
 CASES: dict[str, Callable[..., Case]] = {
     "qwen3": qwen3,
     "qwen3-autocast": lambda **size: qwen3(**size)._replace(autocast=True),
@@ -125,6 +132,7 @@ CASES: dict[str, Callable[..., Case]] = {
     "bert-padded": partial(bert, padded=True),
     "vit": vit,
     "pffn": pffn,
+    **{build.__name__: partial(_of_diffusers, build) for build in (diffusion.sd3, diffusion.wan, diffusion.flux)},
 }
 
 
@@ -160,25 +168,28 @@ def with_liger(model: nn.Module) -> Callable[..., Any]:
     return call
 
 
-def compile_blocks(model: nn.Module) -> nn.Module:
+def compile_blocks(model: nn.Module, backend: str = "inductor") -> nn.Module:
     """Each block and the loss on its own, as torchtitan and diffusers advise."""
     if isinstance(model, PffnStack):
         return compiled(model)
     for module in model.modules():
-        if isinstance(module, hf.modeling_layers.GradientCheckpointingLayer):
-            module.compile(dynamic=False, fullgraph=True)
+        if isinstance(module, hf.modeling_layers.GradientCheckpointingLayer) or type(module).__name__.endswith(
+            "TransformerBlock"
+        ):
+            module.compile(dynamic=False, fullgraph=True, backend=backend)
         elif isinstance(module, (hf.Qwen3ForCausalLM, hf.LlamaForCausalLM)):
             module.loss_function = compiled(module.loss_function)
     return model
 
 
-STOCK, OURS = "Stock, compiled", "flashnorm, compiled"
+STOCK, OURS, BACKEND = "Stock, compiled", "flashnorm, compiled", "The backend"
 CONTENDERS: dict[str, Callable[[nn.Module], Callable[..., Any]]] = {
     "Stock, eager": lambda model: model,
     STOCK: compile_blocks,
     "Liger, eager": with_liger,
     "flashnorm, eager": fuse,
     OURS: lambda model: compile_blocks(fuse(model)),
+    BACKEND: partial(compile_blocks, backend="flashnorm"),
 }
 
 
@@ -200,12 +211,17 @@ def measure_training(name: str, contenders: list[str]) -> dict[str, dict[str, fl
     with torch.device("cuda"):
         case = CASES[name]()
     has_liger = _language_model_in(case.model) is not None and importlib.util.find_spec("liger_kernel") is not None
-    steps = {x: training_step(case, x) for x in contenders if has_liger or not x.startswith("Liger")}
+    left_out = ("Liger",) * (not has_liger) + ("flashnorm",) * (not case.is_patchable)
+    steps = {x: training_step(case, x) for x in contenders if not x.startswith(left_out)}
     walls, kernels = (
         timing.wall_microseconds(steps),
         {x: timing.microseconds_by_kernel(step) for x, step in steps.items()},
     )
-    limit = sum(time for kernel, time in kernels[STOCK].items() if _PRODUCTS_AND_ATTENTION.search(kernel))
+    limit = sum(
+        time
+        for kernel, time in kernels[STOCK if STOCK in steps else next(iter(steps))].items()
+        if _PRODUCTS_AND_ATTENTION.search(kernel)
+    )
     return {
         "Wall clock, ms": {contender: time / 1e3 for contender, time in walls.items()},
         "Wall clock, percent of the limit": {contender: 100 * time / limit for contender, time in walls.items()},
@@ -256,6 +272,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.models", description=__doc__)
     parser.add_argument("--only", action="append", choices=[*CASES, "generate"], help="may be repeated")
     parser.add_argument("--compiled", action="store_true", help="leave out the eager contenders")
+    parser.add_argument("--without", action="append", choices=CONTENDERS, default=[], help="a contender to leave out")
     parser.add_argument("--out", type=Path, default=Path("build/benchmark"), help="default: %(default)s")
     arguments = parser.parse_args()
     require_gpu()
@@ -264,13 +281,12 @@ def main() -> None:
     with contextlib.suppress(importlib.metadata.PackageNotFoundError):
         versions["liger-kernel"] = importlib.metadata.version("liger-kernel")
     results: dict[str, Any] = {"gpu": torch.cuda.get_device_name(), "versions": versions}
+    contenders = [
+        x for x in ([STOCK, OURS, BACKEND] if arguments.compiled else CONTENDERS) if x not in arguments.without
+    ]
     for name in arguments.only or [*CASES, "generate"]:
         torch.manual_seed(0)
-        results[name] = (
-            generation()
-            if name == "generate"
-            else measure_training(name, [STOCK, OURS] if arguments.compiled else [*CONTENDERS])
-        )
+        results[name] = generation() if name == "generate" else measure_training(name, contenders)
         print(name, results[name], flush=True)
         (arguments.out / "models.json").write_text(json.dumps(results, indent=1) + "\n")
     (arguments.out / "models.md").write_text(tables(results), encoding="utf-8")

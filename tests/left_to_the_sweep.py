@@ -15,11 +15,15 @@ PATTERN = re.compile(
             r"emulated/test_rowwise.py::test_the_rule_holds\[(wan|wide-heads|norm-alone)\]",
             r"emulated/test_blocks.py::test_the_rule_holds_in_the_epilogues\[(?!sm_90a-(swiglu|vit|mean)\])",
             r"emulated/test_blocks.py::test_(the_rule_holds_beside_cublas\[(?!.*(swiglu|smoothed))|hard_logits)",
+            r"emulated/test_adaptive.py::test_the_rule_holds_(?!in_the_epilogues\[sm_90a-dit-(mlp|closing))",
+            r"emulated/test_rowwise.py::.*(per-channel|flux)",
+            r"test_compiler.py::test_other_peoples_models_equal_eager\[(Wan|Qwen)",
+            r"test_compiler_patterns.py::test_an_mlp_is_fused\[(?!silu in|.*None)",
             r"emulated/test_patch.py",
             r"changes_both_alike\[(?!a hook edits the mask-|the scale-|RoPE-).*-(whole|blocks)\]",
             rf"(compiles_whole_with_padding|fuses_without_a_promise|graphs_as_the_stock_ones){_OTHER_FAMILIES}",
             r"explain_the_last\[(?!True-True)|a_window_longer_than_the_first_batch",
-            r"test_examples\[arguments[45]-|test_distributed_training\[ddp\]",
+            r"test_examples\[arguments[456]-|test_distributed_training\[ddp\]|backend_under_ddp",
         ]
     )
 )

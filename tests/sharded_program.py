@@ -12,6 +12,7 @@ from torch.distributed.tensor.debug import CommDebugMode
 import flashnorm
 from flashnorm.runtime.plan import recording
 from flashnorm.verify import accuracy
+from flashnorm.verify.adaptive_problems import AdaptiveProblem
 from flashnorm.verify.block_problems import LossProblem, MlpProblem
 from flashnorm.verify.linear_problems import LinearProblem
 from flashnorm.verify.problems import NormRopeProblem, Problem, RandomNorm, RandomRope, everywhere, pffn, qk_norm
@@ -26,6 +27,7 @@ PRE = LinearProblem("norm_linear", 37, 64, (48, 32), AFFINE_LAYER, bias=True)
 POST = LinearProblem("linear_norm", 38, 64, (48,), RMS, bias=True, residual=True, return_prenorm=True)
 BOTH = LinearProblem("linear_norm_linear", 38, 64, (48, 32), AFFINE_LAYER, bias=True, residual=True)
 MLP, LOSS = MlpProblem(38, 64, 48, RMS, bias=True), LossProblem(38, 64, 50, RMS)
+ADAPTIVE_MLP = AdaptiveProblem("norm_mlp", 2, 38, 64, 48, RMS)
 HIDDEN = {"gate_weight": 0, "gate_bias": 0, "up_weight": 0, "up_bias": 0, "down_weight": 1}
 COLUMNS = {"weight0": 0, "weight1": 0, "bias0": 0, "bias1": 0}
 
@@ -64,6 +66,14 @@ CASES = {
     "norm_mlp over rows": (MLP, {"x": 0}, 0, 0),
     "norm_mlp, tensor-parallel": (MLP, HIDDEN, None, 1),
     "norm_mlp, tensor- and sequence-parallel": (MLP, HIDDEN | {"x": 0}, 0, 2),
+    "an adaptive MLP over samples": (ADAPTIVE_MLP, dict.fromkeys(("x", "scale", "shift", "residual_gate"), 0), 0, 0),
+    "an adaptive MLP over tokens": (ADAPTIVE_MLP, {"x": 1}, 1, 0),
+    "a gate after a row-parallel layer": (
+        replace(ADAPTIVE_MLP, function="linear_norm"),
+        {"x": 2, "weight0": 1},
+        None,
+        1,
+    ),
     "the loss over rows": (LOSS, {"x": 0}, None, 2),  # for the sum and the count
     "each row's loss, with a sharded head": (replace(LOSS, options={"reduction": "none"}), {"x": 0, "weight": 0}, 0, 1),
 }

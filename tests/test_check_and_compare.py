@@ -160,12 +160,13 @@ def test_the_verdict_is_plain_also_when_we_lose():
         ("--function norm_linear --rows 9 --in-features 16 --out-features 8 24 --bias", "weight[1] [24, 16]"),
         ("--function linear_norm --rows 9 --norm layer --residual --residual-after-norm", "residual_after_norm"),
         ("--function linear_norm_linear --rows 9 --return-prenorm", "out[1]"),
+        ("--function linear_norm --adaptive token --batch 2 --seqlen 9 --in-features 16", "residual_gate"),
         ("--function norm_mlp --rows 9 --in-features 16 --gated --bias --residual", "gate_weight"),
         ("--function norm_linear_cross_entropy --rows 9 --in-features 16 --softcap 5", "softcap=5"),
     ],
 )
 def test_the_flags_reach_the_call(command, flags, words, capsys):
-    assert main([command, *flags.split(), *SMALL * ("--rows" not in flags)]) == 0
+    assert main([command, *flags.split(), *SMALL * ("--rows" not in flags and "--adaptive" not in flags)]) == 0
     assert words in capsys.readouterr().out
 
 

@@ -208,3 +208,17 @@ def test_from_module(module, dtype):
     x = (1e-3 * torch.randn(5, 3, 8)).to(dtype)  # small enough that eps matters
     norm = Norm.from_module(module, across_heads=len(module.normalized_shape) == 2)
     torch.testing.assert_close(flashnorm.norm_rope(x, norm), module(x))
+
+
+def test_an_adaptive_norm_and_a_gate_follow_their_formulas():
+    torch.manual_seed(0)
+    (x, residual), (scale, shift, gate), weight, gamma = [
+        torch.randn(size) for size in ((2, 3, 5, 8), (3, 3, 1, 8), (8, 8), 8)
+    ]
+    h = gate * (x @ weight.T) + residual
+    expected = torch.nn.functional.layer_norm(h, (8,), gamma) * (1 + scale) + shift
+    norm = flashnorm.Norm("layer", gamma, scale=scale, shift=shift)
+    found = flashnorm.linear_norm(x, weight, norm=norm, residual=residual, residual_gate=gate, return_prenorm=True)
+    torch.testing.assert_close(found, (expected, h))
+    heads = torch.stack([h, 2 * h], 2)
+    torch.testing.assert_close(flashnorm.norm_rope(heads, norm)[:, :, 0], expected)

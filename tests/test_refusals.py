@@ -133,6 +133,11 @@ def test_everything_else(call, error, message):
         ({"gate_weight": ones(6, 4)}, ValueError, r"gate_weight must have shape \[5, 4\]"),
         ({"gate_bias": ones(5)}, ValueError, "gate_bias must be None"),
         ({"down_bias": ones(5)}, ValueError, r"down_bias must have shape \[4\]"),
+        ({"norm": Norm("rms", scale=ones(2, 4))}, ValueError, r"norm.scale must have shape \[1, 4\] or \[3, 4\]"),
+        ({"norm": Norm("rms", shift=ones(4))}, ValueError, "norm.shift must have shape"),
+        ({"norm": Norm("rms", shift=ones(1, 4).half())}, TypeError, "norm.shift must have x's dtype"),
+        ({"residual_gate": ones(1, 4)}, ValueError, "residual must be a tensor when there is a residual_gate"),
+        ({"residual": X, "residual_gate": ones(3, 1)}, ValueError, "residual_gate must have shape"),
         ({"residual": ones(4)}, ValueError, r"residual must have shape \[3, 4\]"),
         ({"residual": X.to("meta")}, ValueError, "residual must be on"),
     ],
@@ -184,3 +189,15 @@ def test_numpys_bools_and_integers_are_bools_and_integers(flag):
         return attention, linear, [torch.tensor(parameter.shape) for parameter in module.parameters()]
 
     torch.testing.assert_close(results(np.bool_, np.int64), results(bool, int), rtol=0, atol=0)
+
+
+def test_what_takes_no_adaptive_norm_or_gate_says_so():
+    adaptive, q = Norm("rms", scale=ones(1, 1, 4)), ones(1, 3, 2, 4)
+    with pytest.raises(ValueError, match="q_norm must have no scale or shift"):
+        flashnorm.flashnorm_attn_func(q, q, q, q_norm=adaptive)
+    with pytest.raises(ValueError, match="norm must have no scale or shift"):
+        flashnorm.nn.NormLinear(4, 4, norm=adaptive)
+    with pytest.raises(ValueError, match="residual_gate must be None"):
+        flashnorm.linear_norm(X, ones(4, 4), norm=RMS, residual=X, residual_after_norm=True, residual_gate=X)
+    with pytest.raises(ValueError, match="two for each pair"):
+        flashnorm.norm_rope(q, rope=flashnorm.Rope(ones(3, 3), ones(3, 3), per_channel=True))

@@ -10,6 +10,7 @@ import flashnorm
 from flashnorm.attention import op as attention
 from flashnorm.verify.checks import CHECKS
 from flashnorm.verify.problems import pffn, qk_norm
+from tests.adaptive_problems import ADAPTIVE
 from tests.block_problems import BLOCK_FAMILIES
 from tests.linear_problems import LINEAR_FAMILIES
 from tests.models import batch, each_family, pair
@@ -102,7 +103,13 @@ def test_an_export_takes_any_length_and_has_gradients(function, token, wants_gra
         assert x.grad.shape == x.shape
 
 
-@each(CHECKS | LINEAR_FAMILIES | BLOCKS)
+@each({name: problem for name, problem in ADAPTIVE.items() if name.startswith(("dit", "per-token-mlp"))})
+def test_one_graph_for_any_samples_and_tokens(problem):
+    sizes = [(3, 301), (5, 9), (2, 9001)]
+    assert_one_graph(problem.call, [step_of(replace(problem, samples=a, tokens=b)) for a, b in sizes])
+
+
+@each(CHECKS | LINEAR_FAMILIES | BLOCKS | {name: ADAPTIVE[name] for name in ("dit-mlp", "per-token", "rotated")})
 def test_the_fake_results_are_those_of_the_plan(problem):
     tensors = on_meta(problem)
     with OurOperators() as recorded:

@@ -1,6 +1,7 @@
 """The linear functions on the operators. Their arguments have been checked."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -72,7 +73,7 @@ def linear_norm(
     norm: Norm | None,
     kernels: str,
     residual_gate: Tensor | None = None,
-    **fields: object,
+    **fields: Any,
 ) -> PostNormResults:
     """`kernels` is the family that `trust` must allow, and `fields` are the call's others."""
     call = PostNormCall(
@@ -83,6 +84,6 @@ def linear_norm(
         trust.gate(x.get_device(), kernels),
         residual_gate=groups.as_table(residual_gate),
         **fields,
-    )  # type: ignore[arg-type]
+    )
     results: PostNormResults = op.post_norm(call)
     return results

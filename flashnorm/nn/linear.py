@@ -125,7 +125,7 @@ class LinearNorm(_WithLayers):
     def forward(
         self, x: Tensor, residual: Tensor | None = None, *, return_prenorm: bool = False
     ) -> Tensor | tuple[Tensor, Tensor]:
-        options = {"residual_after_norm": self.residual_after_norm, "return_prenorm": return_prenorm}
+        options: dict[str, Any] = {"residual_after_norm": self.residual_after_norm, "return_prenorm": return_prenorm}
         return linear_norm(x, self.weight, self.bias, norm=self.norm(), residual=residual, **options)
 
 

@@ -45,7 +45,7 @@ forward = Operator(
 
 
 def _join_gradients(restore: autograd.Restore, upstream: Results, wanted: Collection[str]) -> autograd.Gradients:
-    call, gradients = restore()[0], {}
+    call, gradients = restore()[0], dict[str, Tensor]()
     pieces = upstream.out.split([call.first.x.shape[1], call.second.x.shape[1]], 1)
     for stream, piece in zip(("first", "second"), pieces, strict=True):
         found = backward(BackwardCall(piece, getattr(call, stream)))

@@ -81,7 +81,12 @@ class AdaptiveProblem(CallProblem):
             elif self.function == "norm_linear":
                 found = library.norm_linear(x, *weights, *biases, norm=norm)
             elif self.function == "norm_mlp":
-                options = {"up_bias": biases[0], "down_bias": biases[1], "residual": x, "residual_gate": gate}
+                options: dict[str, Any] = {
+                    "up_bias": biases[0],
+                    "down_bias": biases[1],
+                    "residual": x,
+                    "residual_gate": gate,
+                }
                 found = library.norm_mlp(x, *weights, norm=norm, activation="gelu_tanh", **options)
             else:
                 options = {"residual": tensors["residual"], "residual_gate": gate, "return_prenorm": True}

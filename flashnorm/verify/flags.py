@@ -11,6 +11,7 @@ import flashnorm
 from flashnorm.attention.checks import ACTIVATIONS
 from flashnorm.loss.interface import REDUCTIONS
 from flashnorm.spec import NORM_KINDS
+from flashnorm.verify.adaptive_problems import AdaptiveProblem
 from flashnorm.verify.block_problems import LossProblem, MlpProblem
 from flashnorm.verify.linear_problems import LinearProblem
 from flashnorm.verify.problems import NormRopeProblem, Problem, RandomNorm, RandomRope
@@ -86,6 +87,9 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add("--out-features", **size, nargs="+", help="one for each weight; default: 1024")
     for name in ("bias", "residual", "residual-after-norm", "return-prenorm"):
         add(f"--{name}", **switch)
+
+    add = parser.add_argument_group("an adaptive norm, with a gated residual where the function has one").add_argument
+    add("--adaptive", choices=["sample", "token"], help="sizes: --batch, --seqlen, --in-features, --hidden-features")
 
     add = parser.add_argument_group("the MLP and the loss, which take --activation and --softcap too").add_argument
     add("--hidden-features", **size, help="default: 3072")
@@ -177,12 +181,20 @@ def _block(flag: _Flags, function: str, dtype: torch.dtype) -> MlpProblem | Loss
     return LossProblem(*sizes, flag("vocabulary", 32000), dtype=dtype, options={x: flag(x) for x in names}, **shared)
 
 
+def _adaptive(flag: _Flags, function: str, dtype: torch.dtype) -> AdaptiveProblem:
+    if function in ("attention", _LOSS):
+        raise ValueError(f"--adaptive needs a linear function, norm_mlp or norm_rope, got {function}")
+    sizes = flag("batch", 2), flag("seqlen", 1024), flag("in_features", 1024)
+    inner, norm = 0 if function == "norm_rope" else flag("hidden_features", 3072), flag.norm(flag("norm", "layer"))
+    return AdaptiveProblem(function, *sizes, inner, norm, dtype, per_token=flag("adaptive") == "token")
+
+
 def run_with_flags(tool: Callable[..., Any], given: dict[str, Any]) -> Any:
     """`tool` is `check` or `compare`."""
     flag = _Flags(given)
     function, dtype, seed = flag("function", "attention"), _DTYPES[flag("dtype", "bf16")], flag("seed", 0)
     make = _linear if function in _LINEAR_FUNCTIONS else _block if function in (_MLP, _LOSS) else _attention
-    problem = make(flag, function, dtype)
+    problem = (_adaptive if flag("adaptive") else make)(flag, function, dtype)
     if flag.unread:
         unread = ", ".join(f"--{name.replace('_', '-')}" for name in flag.unread)
         raise ValueError(f"{unread} would have no effect on {function} with these flags")

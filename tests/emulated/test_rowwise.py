@@ -1,8 +1,13 @@
 """The row-wise kernels, forward and backward."""
 
+from dataclasses import replace
+
 import pytest
+import torch
 
 import flashnorm
+from flashnorm import Norm, norm_rope
+from flashnorm.rowwise.interface import joined_norm_rope
 from flashnorm.verify import accuracy
 from flashnorm.verify.linear_problems import LinearProblem
 from flashnorm.verify.problems import RandomNorm
@@ -41,3 +46,20 @@ def test_an_a100_takes_them_for_its_norms(problem, monkeypatch):
         results = problem.run(flashnorm, tensors)
     assert set(launched) == {"NormForward", "NormBackward", "SumParameterGradients"}
     assert_passed(accuracy.judge(problem, tensors, results))
+
+
+def test_two_streams_are_joined_by_their_passes():
+    problem = replace(NORM_ROPE["flux"], batch=2)
+    tensors, results = problem.tensors("cpu"), []
+
+    def run(join):
+        x, first, second = [tensors[name].clone().requires_grad_() for name in ("q", "q_weight", "q_weight")]
+        rope = problem.steps(tensors)["q_rope"]
+        streams = (slice(4), Norm("rms", first)), (slice(4, None), Norm("layer", second))
+        out = join([(x[:, own], norm, rope.with_tables(rope.cos[own], rope.sin[own])) for own, norm in streams])
+        results.append((out, *torch.autograd.grad(out, (x, first, second), tensors["upstream"])))
+
+    with emulated_gpu(Settings()):
+        run(joined_norm_rope)
+        run(lambda streams: torch.cat([norm_rope(*stream) for stream in streams], 1))
+    torch.testing.assert_close(*results, rtol=0, atol=0)

@@ -14,6 +14,7 @@ import flashnorm
 from flashnorm.runtime import program
 from flashnorm.verify.linear_problems import BranchesProblem
 from flashnorm.verify.problems import Problem, everywhere, qk_norm
+from tests.adaptive_problems import ADAPTIVE
 from tests.block_problems import BLOCK_FAMILIES, LAYERS, LOSSES, MLPS
 from tests.linear_problems import LINEAR_FAMILIES, RMS, routed
 from tests.problems import FAMILIES, OPTIONS, SPLIT_KEYS
@@ -43,6 +44,7 @@ PROBLEMS = (
     | LINEAR_FAMILIES
     | BLOCK_FAMILIES
     | OPTIONS
+    | {f"adaptive-{name}": problem for name, problem in ADAPTIVE.items()}
     | {f"split-{name}": problem for name, problem in SPLIT_KEYS.items()}
     | {
         "streaming-64-dense": qk_norm(2, 300, 300, head_dim=64, batch=1, group=2, options=CAUSAL),
@@ -86,6 +88,8 @@ GROUPS = {
     "mlps": list(MLPS),
     "layers": list(LAYERS),
     "losses": list(LOSSES),
+    "adaptive": [f"adaptive-{name}" for name in ADAPTIVE],
+    "per-channel": ["per-channel", "per-channel-resident"],
 }
 
 

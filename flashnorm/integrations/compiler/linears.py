@@ -91,9 +91,9 @@ def _sum_with(branch: Node) -> _Closing | None:
     if not is_gate or (found := _next_operation(gated, "add")) is None:
         return None
     (total, residual), rounded = found, nodes.only_reader(found[0])
-    if rounded is not None and nodes.converted(rounded) and not nodes.copied(rounded):  # it was summed in fp32
-        if value(rounded).dtype == value(uncast(residual, widening=True)).dtype:
-            total, residual = rounded, uncast(residual, widening=True)
+    is_rounded = nodes.converted(rounded) and not nodes.copied(rounded)  # after a sum in fp32
+    if rounded and is_rounded and value(rounded).dtype == value(narrow := uncast(residual, widening=True)).dtype:
+        total, residual = rounded, narrow
     is_alike = nodes.same_sizes(shape(residual), shape(branch))
     return _Closing(total, residual, gate and uncast(gate, widening=True)) if is_alike else None
 

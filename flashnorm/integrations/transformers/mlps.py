@@ -24,7 +24,7 @@ def input_of(step: Step) -> Step:
 
 def _halved_layer(rewrite: Rewrite, halves: list[Step]) -> Step | None:
     """The linear layer whose result is chunked into just these two."""
-    if any(half.template != ITEM for half in halves) or {half.operands[1] for half in halves} != {0, 1}:
+    if any(half.template != ITEM for half in halves) or [half.operands[1] for half in halves] not in ([0, 1], [1, 0]):
         return None
     chunks = halves[0].operands[0]
     if not (isinstance(chunks, Step) and chunks.calls_method("chunk") and {*rewrite.graph.users(chunks)} == {*halves}):
