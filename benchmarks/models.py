@@ -193,16 +193,17 @@ CONTENDERS: dict[str, Callable[[nn.Module], Callable[..., Any]]] = {
 }
 
 
-def training_step(case: Case, contender: str) -> timing.Step:
+def steps_of(case: Case, contender: str) -> tuple[timing.Step, timing.Step]:
+    """A training step, and the forward alone."""
     model = copy.deepcopy(case.model).to(torch.float32 if case.autocast else torch.bfloat16)
     call, parameters = CONTENDERS[contender](model), [x for x in model.parameters() if x.requires_grad]
 
-    def step() -> None:
+    def forward() -> Tensor:
         with torch.autocast("cuda", torch.bfloat16, enabled=case.autocast):
             result = call(**case.inputs)[0]
-        torch.autograd.grad(result if result.dim() == 0 else result.mean(), parameters)
+        return result if result.dim() == 0 else result.mean()
 
-    return step
+    return lambda: torch.autograd.grad(forward(), parameters), torch.no_grad()(forward)
 
 
 def measure_training(name: str, contenders: list[str]) -> dict[str, dict[str, float]]:
@@ -212,7 +213,9 @@ def measure_training(name: str, contenders: list[str]) -> dict[str, dict[str, fl
         case = CASES[name]()
     has_liger = _language_model_in(case.model) is not None and importlib.util.find_spec("liger_kernel") is not None
     left_out = ("Liger",) * (not has_liger) + ("flashnorm",) * (not case.is_patchable)
-    steps = {x: training_step(case, x) for x in contenders if not x.startswith(left_out)}
+    both = {x: steps_of(case, x) for x in contenders if not x.startswith(left_out)}
+    steps, forwards = ({x: pair[i] for x, pair in both.items()} for i in range(2))
+    sampling = {} if case.is_patchable else timing.wall_microseconds(forwards)
     walls, kernels = (
         timing.wall_microseconds(steps),
         {x: timing.microseconds_by_kernel(step) for x, step in steps.items()},
@@ -225,6 +228,7 @@ def measure_training(name: str, contenders: list[str]) -> dict[str, dict[str, fl
     return {
         "Wall clock, ms": {contender: time / 1e3 for contender, time in walls.items()},
         "Wall clock, percent of the limit": {contender: 100 * time / limit for contender, time in walls.items()},
+        "The forward alone, ms": {contender: time / 1e3 for contender, time in sampling.items()},
         "Sum of the kernels, ms": {contender: sum(times.values()) / 1e3 for contender, times in kernels.items()},
         "Peak MiB": {contender: timing.peak_bytes(step) / 2**20 for contender, step in steps.items()},
     }

@@ -95,7 +95,7 @@ EXTENDED = {
     ),
 }
 
-_SPILLED_ON_BLACKWELL = {"gelu": 84, "geglu": 140, "capped-loss": 48}
+_SPILLED_ON_BLACKWELL = {"gelu": 84, "geglu": 140, "capped-loss": 48, "per-channel": 28}
 SPILLED_BYTES = {
     ("everything-128", "sm_90a"): 4,  # this backward parks one scalar for the length of a sequence
     ("extended-packed", "sm_103a"): 112,  # flash-attn's own forward keeps so many on its stack
@@ -103,7 +103,8 @@ SPILLED_BYTES = {
     ("gelu", "sm_90a"): 112,
     ("autocast-layernorm", "sm_90a"): 16,
     ("capped-loss", "sm_90a"): 12,  # a softcap over a vocabulary that ends inside a tile
-    # Blackwell's epilogue warps have only 128 registers.
+    ("per-channel", "sm_90a"): 16,  # twice the angles are in flight
+    # Blackwell's warps have fewer registers.
     **{(name, target): size for name, size in _SPILLED_ON_BLACKWELL.items() for target in ("sm_100a", "sm_103a")},
 }
 

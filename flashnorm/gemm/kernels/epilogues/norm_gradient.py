@@ -5,8 +5,8 @@ from functools import partial
 from cutlass import Float32, Int32, cute
 
 from flashnorm.device import ptx, statistics
-from flashnorm.device.fragments import Fragment
-from flashnorm.device.norm import ColumnSums, RowStatistics
+from flashnorm.device.fragments import Fragment, Source, multiply
+from flashnorm.device.norm import RowStatistics
 from flashnorm.gemm.kernels import strips
 from flashnorm.gemm.kernels.epilogue import Strip
 from flashnorm.gemm.kernels.epilogues.norm import EpilogueWithNorm
@@ -30,12 +30,19 @@ class GradientEpilogue(EpilogueWithNorm):
         for i, value in enumerate(rstd + (mean or [])):
             self.moments[i] = value
 
-    def group_sums(self, position: Position) -> list[ColumnSums | None]:
-        found: list[ColumnSums] = [
-            TokenTerms(x, position) if cute.rank(x) == 2 else GroupSums(x, position, self.settings.rows_each)
-            for x in self.mSums
-        ]
-        return [None if parameter is None else found.pop(0) for parameter in self.given]
+    def sum_over_groups(self, strip: Strip, upstream: Source, standardised: Source) -> None:
+        """Each table's gradient has a walk of its own. Beside the rows' weights, its terms would spill."""
+        terms = lambda j: multiply(upstream(j), standardised(j)), upstream
+        wanted = [source for source, table in zip(terms, self.given, strict=True) if table is not None]
+        for source, out in zip(wanted, self.mSums, strict=True):
+            sums = (
+                TokenTerms(out, strip.own)
+                if cute.rank(out) == 2
+                else GroupSums(out, strip.own, self.settings.rows_each)
+            )
+            for j in ptx.paced(self.fragments, every=1, total=len(self.fragments)):
+                sums(j, source(j))
+            self.next_walk(strip)
 
     def run(self, strip: Strip) -> None:
         held, columns, dtype, norm = self.held, self.columns, self.dtype, self.norm(strip.own)
@@ -52,24 +59,32 @@ class GradientEpilogue(EpilogueWithNorm):
         def upstream(j: int) -> Fragment:
             return strips.unpack(strip.read(j, self.zero), dtype, Int32(0))
 
+        if self.is_adaptive and self.mNormalised is not None:  # the last walk has no registers left for both tables
+            early = GlobalStrip(self.mNormalised, strip.own)
+            for j in ptx.paced(self.fragments, every=1):
+                early.write(j, strips.pack(norm.apply(j, x(j), moments), dtype))
+            self.next_walk(strip)
         strip.wait()
         if residual is not None and self.options.residual_after_norm:
             for j in ptx.paced(columns.fragments, every=2, total=len(columns.fragments)):
                 strip.write(j, strips.add(strip.read(j, self.zero), residual.read_or_zero(j), dtype))
             residual = None
-        weight_sums, bias_sums = self.group_sums(strip.own) if self.is_adaptive else self.sums
+        if self.is_adaptive:
+            self.sum_over_groups(
+                strip, upstream, x if self.options.from_standardised else lambda j: norm.standardise(x(j), moments)
+            )
         gradient = norm.backward(
             x,
             upstream,
             moments,
-            weight_sums=weight_sums,
-            bias_sums=bias_sums,
+            weight_sums=self.sums[0],
+            bias_sums=self.sums[1],
             peers=strip.peers,
             read_ahead=1,
             normalised=self.options.from_standardised,
         )
         self.next_walk(strip)
-        normalised = None if self.mNormalised is None else GlobalStrip(self.mNormalised, strip.own)
+        normalised = None if self.mNormalised is None or self.is_adaptive else GlobalStrip(self.mNormalised, strip.own)
         out, refill = GlobalStrip(self.mDx, strip.own), held.refill(strip.own, strip.next)
         for j, fragment in enumerate(
             ptx.paced(gradient, every=1 if self.has_parameters else 2, total=len(columns.fragments))
