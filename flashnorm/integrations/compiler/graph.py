@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx
+from torch._dispatch.python import enable_python_dispatcher
 from torch.fx import Node
 
 from flashnorm.integrations import gains, notes
@@ -197,7 +198,8 @@ class Graph:
         """The results on Dynamo's examples, or why the call cannot stand for them."""
         examples = [value(node) for node in fusion.results]
         try:
-            with examples[0].fake_mode, self.modes[min(fusion.results)].entered():
+            # Without that dispatcher, PyTorch's operators would fix symbolic sizes.
+            with examples[0].fake_mode, enable_python_dispatcher(), self.modes[min(fusion.results)].entered():
                 found = fusion.function(taken, *fx.map_arg(fusion.arguments, value))
         except (NotImplementedError, TypeError, ValueError) as refusal:
             return str(refusal)
