@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import flashnorm
-from tests.graphs import agrees, fused, left, without_inductor
+from tests.graphs import agrees, compiled, fused, left, without_inductor
 from tests.spellings import ACTIVATIONS, NEAR_ACTIVATIONS, NEAR_NORMS, NEAR_ROPES, NORMS, ROPES
 
 WIDTH, HEADS, HEAD_DIM, TOKENS = 24, 4, 16, 7
@@ -398,3 +398,74 @@ def test_a_generated_block_is_fused_whole(seed):
 @pytest.mark.parametrize("seed", seeds(4, 120))
 def test_a_mutated_block_equals_eager(seed):
     assert fused(agrees(GeneratedBlock(seed, True), torch.randn(2, TOKENS, WIDTH), tolerance=1e-3))
+
+
+def _layer_norm(x):
+    return F.layer_norm(x, x.shape[-1:])
+
+
+def _sum_in_place_whose_sizes_are_read(x, w, b, weight):
+    h = x * 2
+    h += F.linear(x, weight)
+    return _layer_norm(h).view_as(h)
+
+
+def _hook_on_a_copy(x, w, b, weight):
+    h = x.clone()
+    out = F.linear(_layer_norm(h), weight)
+    h.register_hook(torch.neg)
+    return out + h
+
+
+def _hook_on_a_weight(x, w, b, weight):
+    factor = 1 + w
+    out = F.linear(_layer_norm(x) * factor, weight)
+    factor.register_hook(torch.neg)
+    return out
+
+
+def _many(step, count):
+    def model(x, w, b, weight):
+        q = k = x[:, None].tanh()
+        for _ in range(count):
+            q = step(q, k)
+        return F.scaled_dot_product_attention(q.tanh() if count < 100 else q, k, k * 2)
+
+    return model
+
+
+def _conjugate_rotation(x, w, b, weight):
+    turns, k = torch.view_as_complex(weight.detach()[:TOKENS].unflatten(-1, (-1, 2))).conj(), x[:, None] * 2
+    q = torch.view_as_real(torch.view_as_complex(x[:, None].unflatten(-1, (-1, 2))) * turns).flatten(3)
+    return F.scaled_dot_product_attention(q, k, k + 1)
+
+
+ODD_GRAPHS = {
+    "a sum in place": _sum_in_place_whose_sizes_are_read,
+    "a hook on a copy": _hook_on_a_copy,
+    "a hook on a weight": _hook_on_a_weight,
+    "two norms": lambda x, w, b, weight: F.linear(_layer_norm(RMS(F.linear(x, weight) + x, w, b).clone()), weight),
+    "a wider last layer": lambda x, w, b, weight: F.linear(F.gelu(x @ weight).double(), weight.double()) + x,
+    "a bias of one": lambda x, w, b, weight: F.linear(_layer_norm(x), weight, b[:1]),
+    "a transpose in place": lambda x, w, b, weight: (F.linear(x[0], weight) + x[1]).t_().t().view(-1),
+    "large exponents": lambda x, w, b, weight: x.detach().sigmoid() ** float("inf") + (x.tanh() / 1.01) ** 200,
+    "a conjugate": _conjugate_rotation,
+    "squares": _many(lambda q, k: q * q, 24),
+    "a long product": pytest.param(_many(lambda q, k: q * 1.0001, 1100), marks=pytest.mark.sweep),
+    "a long sum": pytest.param(_many(lambda q, k: q + k * 1e-3, 520), marks=pytest.mark.sweep),
+}
+
+
+@each("model", ODD_GRAPHS)
+def test_an_odd_graph_equals_eager(model):
+    agrees(model, *layer(), tolerance=1e-3)
+
+
+def test_a_size_or_a_float_in_a_product_stays_symbolic():
+    def model(x, factor):
+        return x.sum(1) / x.shape[1] * factor
+
+    ours = compiled(model, dynamic=True)
+    for step, (tokens, factor) in enumerate([(5, 0.5), (9, 0.25)]):
+        with torch.compiler.set_stance("fail_on_recompile" if step else "default"):
+            torch.testing.assert_close(ours(x := torch.randn(3, tokens), factor), model(x, factor))

@@ -168,7 +168,9 @@ class Attention:
             for own, few in zip(group[1:], shared, strict=True)
         ):
             group[1:] = shared
-        self.fuse(node, group, {"softmax_scale": nodes.number(scale), "causal": causal}, None, is_ours=False)
+        self.fuse(
+            node, group, {"softmax_scale": nodes.number(scale, fixes=True), "causal": causal}, None, is_ours=False
+        )
 
     def ours(self, node: Node) -> None:
         """A call that has no steps of its own yet, and no residual, which would see those."""
@@ -189,9 +191,9 @@ class Attention:
 def _obstacle(q: Node, k: Node, v: Node, mask: Any, dropout: Any, causal: Any, scale: Any) -> str | None:
     if mask is not None:
         return "it has a mask"
-    if nodes.number(dropout) != 0:
+    if nodes.number(dropout, fixes=True) != 0:
         return "its dropout is active"
-    if not isinstance(causal, bool) or (scale is not None and nodes.number(scale) is None):
+    if not isinstance(causal, bool) or (scale is not None and nodes.number(scale, fixes=True) is None):
         return "its options are not constant"
     if causal and not same_sizes(shape(q)[2:3], shape(k)[2:3]):
         return "it is causal, with other keys than queries"

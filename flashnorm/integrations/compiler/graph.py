@@ -85,8 +85,13 @@ def is_private(results: Sequence[Node], inputs: Iterable[Node]) -> bool:
     inputs = set(inputs)
     members = between(results, inputs)
     vectors = {node for node in members if nodes.is_tensor(node) and len(nodes.shape(node)) < 2}
-    shared = {node for node in members if nodes.uncast(node) in inputs} | vectors
-    return all(members.issuperset(nodes.readers(node)) for node in members - shared - set(results))
+    shared, inner = {node for node in members if nodes.uncast(node) in inputs} | vectors, members - set(results)
+    if any(map(nodes.is_in_place, inner)):  # it must not linger, even for its sizes
+        return all(members.issuperset(node.users) for node in inner)
+    outside = [(node, reader) for node in inner for reader in nodes.readers(node) if reader not in members]
+    return all(
+        node in shared and (nodes.changes_nothing(reader) or "fusion" in reader.meta) for node, reader in outside
+    )
 
 
 def is_small(x: Node, has_rms_norm: bool, heads_at: int | None = None) -> bool:
@@ -122,6 +127,7 @@ class Graph:
         self.modes: dict[Node, Mode] = {}
         for node in self.steps:
             self.modes[node], mode = mode, mode.after(node)
+        nodes.mark_reshaped(self.steps)
         self._prune([node for node in self.steps if nodes.name_of(node) in ("getitem", "size")])
 
     @property
@@ -175,13 +181,14 @@ class Graph:
     def _obstacle(self, fusion: Fusion, inputs: list[Node], members: set[Node], late: set[Node]) -> str | None:
         mode, dtype = self.modes[min(fusion.results)], value(fusion.products[0]).dtype
         has_norms = all(members >= between([norm.result], norm.inputs) for norm in fusion.norms)
-        if not (has_norms and is_private(fusion.results, inputs)):
+        if any(node._erased for node in inputs) or not (has_norms and is_private(fusion.results, inputs)):
             return READ_ELSEWHERE
         if any(self.modes[node].differentiates != mode.differentiates for node in members) or any(
             self.modes[node] != mode for node in (*fusion.products, *late)
         ):
             return "autocast or the gradient mode changes in between"
-        if any(nodes.is_tensor(node) and value(node).dtype not in (dtype, *nodes.WIDE) for node in members):
+        dtypes = {value(node).dtype for node in members if nodes.is_tensor(node)} - {*nodes.WIDE}
+        if dtypes | {value(node).dtype for node in fusion.products} != {dtype}:
             return "it rounds to another dtype in between"
         if not late.isdisjoint(members) or not all(nodes.is_pure(x) or x.op == "placeholder" for x in late):
             return "one of its inputs is not ready in time"
@@ -201,8 +208,8 @@ class Graph:
             # Without that dispatcher, PyTorch's operators would fix symbolic sizes.
             with examples[0].fake_mode, enable_python_dispatcher(), self.modes[min(fusion.results)].entered():
                 found = fusion.function(taken, *fx.map_arg(fusion.arguments, value))
-        except (NotImplementedError, TypeError, ValueError) as refusal:
-            return str(refusal)
+        except Exception as refusal:  # the stock code can still run
+            return str(refusal).partition("\n")[0]
         for ours, example in zip(found if isinstance(found, tuple) else (found,), examples, strict=False):
             if ours.dtype != example.dtype or not nodes.same_sizes(ours.shape, example.shape):
                 return "its result has another dtype or shape than the kernel's"
@@ -210,6 +217,8 @@ class Graph:
 
     def fuse(self, fusion: Fusion) -> Node | str:
         """The new call, or why the graph stays as it is. Each node of a result lives on, and picks that result."""
+        if not all(map(nodes.is_tensor, fusion.results)):
+            return "its result is no plain tensor, or is reshaped in place"
         inputs, place = tensors_in(fusion.arguments), min(fusion.results)
         members, late = between(fusion.results, inputs), self._late_inputs(inputs, place)
         taken = Notes(tuple(map(Site, fusion.parts)), value(place).is_cuda)

@@ -39,7 +39,9 @@ def linear_at(node: Any) -> Linear | None:
         return None
     if not all(map(nodes.is_float, linear[:3])) or len(shape(linear.weight)) != 2 or len(shape(linear.x)) < 2:
         return None
-    fits = linear.bias is None or (nodes.is_float(linear.bias) and len(shape(linear.bias)) == 1)
+    fits = linear.bias is None or (
+        nodes.is_float(linear.bias) and nodes.same_sizes(shape(linear.bias), shape(node)[-1:])
+    )
     return linear if fits else None
 
 
@@ -228,6 +230,8 @@ class Linears:
         x, results = norm.x, [layer.result for layer in layers]
         later = [reader for reader in nodes.readers(x) if reader > min(results)]
         carried = later[0] if len(later) == 1 and self.adds_as_residual(later[0], x) else None
+        if carried and self.graph.modes[carried].differentiates != self.graph.modes[min(results)].differentiates:
+            carried = None
         is_attentions = _reaches_attention(results, nodes.readers, self.attention)
         sites = (notes.ATTENTION_INPUT if is_attentions else notes.LINEAR_INPUT,)
         given = parts.project, 0, x, tuple([layer.fields for layer in layers]), norm.fields, carried is not None

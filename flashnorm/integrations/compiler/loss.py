@@ -77,7 +77,7 @@ def fuse_loss(graph: Graph, node: Node) -> None:
     if (head := linear_at(source)) is None or not math.isfinite(scale):
         return
     ignored = ignore_index if type(ignore_index) is int else int(value(ignore_index))
-    options = {"ignore_index": ignored, "reduction": reduction, "label_smoothing": nodes.number(smoothing)}
+    options = {"ignore_index": ignored, "reduction": reduction, "label_smoothing": nodes.number(smoothing, fixes=True)}
     arguments = head.x, head.fields, rows, target, scale, softcap, options, value(node).dtype
     call = graph.fuse(Fusion((notes.LOSS,), head_and_loss, arguments, [node], [source], is_small(head.x, True)))
     if isinstance(call, str):

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch._subclasses import FakeTensor
 from torch.fx import Node
-from torch.fx.experimental.symbolic_shapes import statically_known_true
+from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols, statically_known_true
 
 FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 WIDE = (torch.float32, torch.float64, torch.complex64, torch.complex128)
@@ -45,6 +45,21 @@ _CHANGING = (
 )
 _FRESH = frozenset(["linear", "matmul", "add", "sub", "mul", "div", "pow", "square", "mean", "var", "rsqrt", "sqrt"])
 _READ_SIZES = frozenset(["size", "dim", "numel", "empty_like", "zeros_like", "ones_like", "new_empty", "new_zeros"])
+_RESHAPE_IN_PLACE = frozenset(
+    [
+        "t_",
+        "transpose_",
+        "swapaxes_",
+        "swapdims_",
+        "squeeze_",
+        "unsqueeze_",
+        "resize_",
+        "resize_as_",
+        "as_strided_",
+        "set_",
+    ]
+)
+_DEEPEST_PRODUCT, _LARGEST_EXPONENT = 8, 8
 _REQUIRED = object()
 
 # The parameters after the first, with their defaults
@@ -89,9 +104,19 @@ def value(node: Any) -> Any:
 
 
 def is_tensor(node: Any) -> bool:
-    """A plain one: no subclass, and under no transform."""
+    """A plain one: no subclass, under no transform, and with sizes that do not depend on values."""
     example = value(node)
-    return type(example) is FakeTensor and example.layout == torch.strided and not example.is_nested
+    if type(example) is not FakeTensor or example.layout != torch.strided or example.is_nested:
+        return False
+    return "reshaped" not in getattr(node, "meta", ()) and not has_free_unbacked_symbols(example)
+
+
+def mark_reshaped(steps: list[Node]) -> None:
+    """A tensor that is reshaped in place has one example for all its nodes, which shows only its last shape."""
+    examples = {id(value(node)) for node in steps if spelling(node) in _RESHAPE_IN_PLACE}
+    for node in steps:
+        if id(value(node)) in examples:
+            node.meta["reshaped"] = True
 
 
 def is_float(node: Any) -> bool:
@@ -107,11 +132,13 @@ def same_sizes(a: tuple[Any, ...], b: tuple[Any, ...]) -> bool:
     return len(a) == len(b) and all(statically_known_true(x == y) for x, y in zip(a, b, strict=True))
 
 
-def number(argument: Any) -> float | None:
-    """The graph becomes specific to a number that was symbolic, unless it is read from a tensor."""
+def number(argument: Any, *, fixes: bool = False) -> float | None:
+    """A constant. With `fixes`, also a symbolic float such as a module's eps, for which the graph then gets a guard."""
     example = value(argument)
     if isinstance(example, (torch.SymFloat, torch.SymInt)):
-        return None if example.node.hint is None else float(example)
+        may_fix = fixes and isinstance(example, torch.SymFloat) and example.node.hint is not None
+        is_setting = may_fix and not any(symbol.is_integer for symbol in example.node.expr.free_symbols)
+        return float(example) if is_setting or example.node.expr.is_number else None
     return float(example) if isinstance(example, (int, float)) and not isinstance(example, bool) else None
 
 
@@ -126,17 +153,25 @@ def spelling(node: Any) -> str:
     return name if node.op == "call_function" and is_known else ""
 
 
-def name_of(node: Any) -> str:
+def is_in_place(node: Node) -> bool:
+    name = spelling(node)
+    if (
+        name
+        and inspect.isfunction(node.target)
+        and "inplace" in (signature := inspect.signature(node.target)).parameters
+    ):
+        return bool(signature.bind(*node.args, **node.kwargs).arguments.get("inplace", False))
+    return name in _ASSIGNMENTS or (name.endswith("_") and not name.endswith("__"))
+
+
+def name_of(node: Any, depth: int = 0) -> str:
     """A change in place counts as the plain operation if nothing else can see it, and otherwise as unknown."""
     name = spelling(node)
-    if not name or "out" in node.kwargs:
+    if not name or "out" in node.kwargs or "reshaped" in node.meta:
         return ""
-    in_place = name in _ASSIGNMENTS or (name.endswith("_") and not name.endswith("__"))
-    if inspect.isfunction(node.target) and "inplace" in (signature := inspect.signature(node.target)).parameters:
-        in_place = signature.bind(*node.args, **node.kwargs).arguments.get("inplace", False)
-    if in_place and not (node.args and name_of(node.args[0]) in _FRESH and len(node.args[0].users) == 1):
-        return ""
-    name = _ASSIGNMENTS.get(name, name.removesuffix("_")) if in_place else name
+    if is_in_place(node):
+        is_fresh = node.args and depth < _DEEPEST_PRODUCT and name_of(node.args[0], depth + 1) in _FRESH
+        name = _ASSIGNMENTS.get(name, name.removesuffix("_")) if is_fresh and len(node.args[0].users) == 1 else ""
     return _NAMES.get(name, name)
 
 
@@ -216,7 +251,7 @@ def first_operand(node: Any, name: str) -> Node | None:
 
 def copied(node: Any) -> Node | None:
     """Its operand, if it has that operand's values and dtype."""
-    if (dropout := match(node, "dropout")) and (dropout[2] is False or number(dropout[1]) == 0):
+    if (dropout := match(node, "dropout")) and (dropout[2] is False or number(dropout[1], fixes=True) == 0):
         return dropout[0]  # type: ignore[no-any-return]
     source = first_operand(node, "copy") or first_operand(node, "cast")
     return source if source is not None and value(source).dtype == value(node).dtype else None
@@ -264,41 +299,41 @@ _EXPONENTS = {"square": 2.0, "sqrt": 0.5, "rsqrt": -0.5, "reciprocal": -1.0}
 
 def power(node: Any) -> Factor | None:
     if (found := match(node, "pow")) and is_tensor(found[0]) and (exponent := number(found[1])) is not None:
-        return found[0], exponent
+        return (found[0], exponent) if abs(exponent) <= _LARGEST_EXPONENT else None
     name = name_of(node)
     return (found[0], _EXPONENTS[name]) if name in _EXPONENTS and (found := match(node, name)) else None
 
 
-def factors(node: Any, exponent: float = 1.0, *, shared: bool = True) -> list[Factor]:
+def factors(node: Any, exponent: float = 1.0, depth: int = 0) -> list[Factor]:
     """Of a product. One that something else reads stays whole, as does one under a root, whose sign would matter."""
     is_root = (base := power(node)) is not None and abs(base[1]) == 0.5
-    if not is_float(node) or not (shared or is_root or len(readers(node)) == 1):
+    if not is_float(node) or depth > _DEEPEST_PRODUCT or not (depth == 0 or is_root or len(readers(node)) == 1):
         return [(node, exponent)]
     if (source := converted(node)) is not None:
-        inner = factors(source, exponent, shared=False)
+        inner = factors(source, exponent, depth + 1)
         return [(node, exponent)] if inner == [(source, exponent)] else inner
     if exponent != int(exponent):
         return [(node, exponent)]
     for name, sign in (("mul", 1), ("div", -1)):
         if found := match(node, name):
-            return factors(found[0], exponent, shared=False) + factors(found[1], sign * exponent, shared=False)
-    return [(node, exponent)] if base is None else factors(base[0], exponent * base[1], shared=False)
+            return factors(found[0], exponent, depth + 1) + factors(found[1], sign * exponent, depth + 1)
+    return [(node, exponent)] if base is None else factors(base[0], exponent * base[1], depth + 1)
 
 
 def coefficient(terms: list[Factor]) -> tuple[float, list[Factor]]:
     """The product of the numbers among them, and the others."""
     product, others = 1.0, []
     for base, exponent in terms:
-        if (constant := number(base)) is not None and constant > 0:
+        if (constant := number(base)) is not None and 1e-30 < constant < 1e30 and abs(exponent) <= _LARGEST_EXPONENT:
             product *= constant**exponent
         else:
             others.append((base, exponent))
     return product, others
 
 
-def plus_number(node: Any) -> tuple[Node, float] | None:
+def plus_number(node: Any, *, fixes: bool = False) -> tuple[Node, float] | None:
     """A tensor, and the number that is added to it."""
     for tensor, other in either_order(uncast(node), "add"):
-        if is_float(tensor) and (constant := number(other)) is not None:
+        if is_float(tensor) and (constant := number(other, fixes=fixes)) is not None:
             return tensor, constant
     return None

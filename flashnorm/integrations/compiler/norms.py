@@ -59,9 +59,12 @@ def _averaged(node: Any) -> tuple[Any, ...] | None:
     if found := _moment(node, 1):
         return found[0], found[1], found[3]
     scale, terms = nodes.coefficient(nodes.factors(node))
-    total = match(uncast(terms[0][0]), "sum") if len(terms) == 1 and terms[0][1] == 1 else None
-    count = total and nodes.is_float(total[0]) and shape(total[0]) and shape(total[0])[-1]
-    return total if count and math.isclose(scale * (nodes.number(count) or 0), 1, rel_tol=1e-12) else None
+    total = match(uncast(terms[0][0]), "sum") if terms and terms[0][1] == 1 else None
+    if not total or not nodes.is_float(total[0]) or not (count := shape(total[0])[-1:]):
+        return None
+    if len(terms) == 2 and isinstance(value(terms[1][0]), torch.SymInt):
+        return total if (scale, terms[1][1]) == (1, -1) and nodes.same_sizes((value(terms[1][0]),), count) else None
+    return total if len(terms) == 1 and math.isclose(scale * (nodes.number(count[0]) or 0), 1, rel_tol=1e-12) else None
 
 
 def _centred(node: Node, statistic: Node) -> Node | None:
@@ -155,7 +158,10 @@ def _pytorchs(node: Node) -> FoundNorm | None:
         raise NearMiss("it is not over the last dimension alone", node)
     if eps is None:  # PyTorch's default: the epsilon of the type that it computes in
         eps = torch.finfo(torch.promote_types(value(x).dtype, torch.float32)).eps
-    if not all(nodes.is_float(y) for y in (x, weight, bias) if y is not None) or (eps := nodes.number(eps)) is None:
+    if (
+        not all(nodes.is_float(y) for y in (x, weight, bias) if y is not None)
+        or (eps := nodes.number(eps, fixes=True)) is None
+    ):
         return None
     norm: Any = FoundNorm(node, uncast(x, widening=True), node, "layer" if layer else "rms", eps)
     norm = norm if weight is None else _with_weight(norm, weight)
@@ -167,8 +173,13 @@ def _written_out(node: Node, terms: list[nodes.Factor]) -> tuple[FoundNorm, list
     for root, exponent in terms:
         if exponent == -1:
             _refuse_other_divisor(root)
-        inside = nodes.plus_number(root) if exponent == -0.5 else None
-        if inside is None or (spread := _spread(statistic := uncast(inside[0]))) is None:
+        inside = match(uncast(root), "add") if exponent == -0.5 else None
+        statistic = next((uncast(term) for term in inside or () if nodes.is_float(term)), None)
+        if (
+            statistic is None
+            or (spread := _spread(statistic)) is None
+            or not (inside := nodes.plus_number(root, fixes=True))
+        ):
             continue
         for term in terms:
             x = _centred(term[0], statistic) if spread[1] == "layer" else uncast(term[0], widening=True)
@@ -217,4 +228,11 @@ def find_norms(steps: list[Node]) -> tuple[list[FoundNorm], dict[Node, str]]:
                 by_result[node] = norm
         except NearMiss as miss:
             misses[miss.args[1]] = miss.args[0]
-    return list({norm.statistic: norm for norm in by_result.values()}.values()), misses
+    whole = {norm.statistic: norm for norm in by_result.values()}
+
+    def after_any_norm(norm: FoundNorm) -> FoundNorm:
+        """A norm's result reaches past the copies and casts that the next one's input looks through."""
+        last = whole[by_result[norm.x].statistic].result if norm.x in by_result else norm.x
+        return norm._replace(x=last) if last < norm.statistic and uncast(last, widening=True) is norm.x else norm
+
+    return list(map(after_any_norm, whole.values())), misses

@@ -21,6 +21,9 @@ Order = tuple[int, ...]  # the dimensions that hold any batch, the tokens and th
 Channels = Any  # an array of lists of terms, shaped like the dimensions after those. A complex tensor has one more.
 
 
+_MOST_STEPS = 128  # that are followed, which is several times what a rotation takes
+
+
 class Entry(NamedTuple):
     table: Node
     rank: int  # of its dimensions that stand for channels
@@ -53,6 +56,7 @@ def _negated(channels: Channels) -> Channels:
 class _Tracer:
     def __init__(self, result: Node, order: Order) -> None:
         self.order, self.leading, self.width = order, shape(result)[: len(order)], int(shape(result)[-1])
+        self.steps_left = _MOST_STEPS
 
     def is_like(self, node: Any) -> bool:
         """Whether it has the result's tokens and heads, and no more channels."""
@@ -81,7 +85,9 @@ class _Tracer:
 
     def trace(self, node: Node, scaled: bool = False) -> Channels:
         """`scaled` says that a table multiplies it later. A node that cannot be followed is a source."""
-        for step in (self.moved, self.picked, self.joined, *(() if scaled else (self.computed, self.assigned))):
+        steps = self.moved, self.picked, self.joined, *(() if scaled else (self.computed, self.assigned))
+        self.steps_left -= 1
+        for step in steps if self.steps_left > 0 else ():
             if (channels := step(node, scaled)) is not None:
                 return channels
         numbers = np.arange(math.prod(self.sizes(node))).reshape(self.sizes(node))
@@ -212,7 +218,7 @@ def rope_at(node: Node, order: Order) -> FoundRope | None:
 
 def _rows(table: Tensor, rank: int, x: Tensor, order: Order) -> Tensor:
     """[tokens, channels], or with a batch before those. `x` is in that order already."""
-    table = (torch.view_as_real(table) if table.is_complex() else table).flatten(-rank)
+    table = (torch.view_as_real(table.resolve_conj()) if table.is_complex() else table).flatten(-rank)
     table = table[(None,) * (x.dim() - table.dim())].permute(*order, -1).squeeze(-2)
     is_served = table.dtype in (x.dtype, torch.float32) and x.dtype != torch.float64
     return table if is_served else table.to(torch.promote_types(x.dtype, torch.float32))
