@@ -57,8 +57,8 @@ class AdaptiveProblem(CallProblem):
         out = sampler.normal(
             (*rows, self.inner if is_inner else self.width), 0.0, 1.0, self.dtype if is_inner else None
         )
-        tensors |= {"out1_upstream": sampler.normal((*rows, self.width), 0.0, 1.0)} if closes else {}
-        return tensors | sampler.norm(self.norm, self.width) | {"out0_upstream": out}
+        prenorm = {"out1_upstream": sampler.normal((*rows, self.width), 0.0, 1.0)} if closes else {}
+        return tensors | sampler.norm(self.norm, self.width) | {"out0_upstream": out} | prenorm
 
     def call(self, library: Any, tensors: Tensors) -> tuple[Tensor, ...]:
         x, weights, biases = (

@@ -4,6 +4,7 @@ import copy
 
 import pytest
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils import _pytree as pytree
 
 import flashnorm
@@ -31,7 +32,8 @@ def assert_rule_and_kernels(model, inputs, kernels, **options):
         with torch.profiler.profile() as profile:
             results = {name.replace("_orig_mod.", ""): x for name, x in invocation.train().items()}
         assert fused(flashnorm.explain(ours, **invocation.kwargs))["attention"] > 0
-    plain = stock.train()
+    with sdpa_kernel(SDPBackend.MATH):  # with torch 2.11's default kernels, stock FLUX's gradients are NaN
+        plain = stock.train()
     with wide:
         exact = stock.train(wide.widened)
     assert_accurate({name: results[name] for name in plain}, plain, exact)

@@ -32,7 +32,7 @@ class GradientEpilogue(EpilogueWithNorm):
 
     def sum_over_groups(self, strip: Strip, upstream: Source, standardised: Source) -> None:
         """Each table's gradient has a walk of its own. Beside the rows' weights, its terms would spill."""
-        terms = lambda j: multiply(upstream(j), standardised(j)), upstream
+        terms: list[Source] = [lambda j: multiply(upstream(j), standardised(j)), upstream]
         wanted = [source for source, table in zip(terms, self.given, strict=True) if table is not None]
         for source, out in zip(wanted, self.mSums, strict=True):
             sums = (
