@@ -95,7 +95,7 @@ EXTENDED = {
     ),
 }
 
-_SPILLED_ON_BLACKWELL = {"gelu": 84, "geglu": 140, "capped-loss": 48, "per-channel": 28}
+_SPILLED_ON_BLACKWELL = {"gelu": 84, "geglu": 140, "capped-loss": 48, "per-channel": 28, "adaptive-mlp": 52}
 SPILLED_BYTES = {
     ("everything-128", "sm_90a"): 4,  # this backward parks one scalar for the length of a sequence
     ("extended-packed", "sm_103a"): 112,  # flash-attn's own forward keeps so many on its stack

@@ -12,7 +12,7 @@ _GELUS = {"none": "gelu", "tanh": "gelu_tanh"}
 
 
 def _is_product(node: Any, scale: float, x: Node, exponent: int) -> bool:
-    found, terms = nodes.coefficient(nodes.factors(node))
+    found, terms = nodes.coefficient(nodes.factors(node), fixes=True)
     is_power = all(uncast(base) is x for base, _ in terms) and sum(power for _, power in terms) == exponent
     return is_power and math.isclose(found, scale, rel_tol=1e-7)
 
@@ -21,7 +21,7 @@ def _is_gelu_gate(node: Any, x: Node) -> bool:
     """`1 + tanh(sqrt(2 / pi) * (x + 0.044715 * x³))`"""
     inside = nodes.plus_number(node)
     tanh = inside and inside[1] == 1 and match(uncast(inside[0]), "tanh")
-    scale, terms = nodes.coefficient(nodes.factors(tanh[0])) if tanh else (0, [])
+    scale, terms = nodes.coefficient(nodes.factors(tanh[0]), fixes=True) if tanh else (0, [])
     if len(terms) != 1 or terms[0][1] != 1 or not math.isclose(scale, math.sqrt(2 / math.pi), rel_tol=1e-7):
         return False
     sums = nodes.either_order(uncast(terms[0][0]), "add")
@@ -32,7 +32,7 @@ def _by_function(node: Node) -> tuple[str | None, Any]:
     if found := match(node, "gelu"):
         return _GELUS.get(found[1]), found[0]
     if found := match(node, "leaky_relu"):
-        return "leaky_relu" if nodes.number(found[1]) == 0.01 else None, found[0]
+        return "leaky_relu" if nodes.number(found[1], fixes=True) == 0.01 else None, found[0]
     name = nodes.name_of(node)
     return (name, found[0]) if name in ("relu", "silu", "hardswish") and (found := match(node, name)) else (None, None)
 

@@ -320,11 +320,15 @@ def factors(node: Any, exponent: float = 1.0, depth: int = 0) -> list[Factor]:
     return [(node, exponent)] if base is None else factors(base[0], exponent * base[1], depth + 1)
 
 
-def coefficient(terms: list[Factor]) -> tuple[float, list[Factor]]:
+def coefficient(terms: list[Factor], *, fixes: bool = False) -> tuple[float, list[Factor]]:
     """The product of the numbers among them, and the others."""
     product, others = 1.0, []
     for base, exponent in terms:
-        if (constant := number(base)) is not None and 1e-30 < constant < 1e30 and abs(exponent) <= _LARGEST_EXPONENT:
+        if (
+            (constant := number(base, fixes=fixes)) is not None
+            and 1e-30 < constant < 1e30
+            and abs(exponent) <= _LARGEST_EXPONENT
+        ):
             product *= constant**exponent
         else:
             others.append((base, exponent))
