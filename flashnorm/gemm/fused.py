@@ -22,9 +22,7 @@ def obstacle(x: Tensor, width: int, norm: Norm | None = None, residual_gate: Ten
     """Why no kernel of ours can take a norm that is `width` wide, or None."""
     if width % 8 != 0 or not 0 < width <= MAX_WIDTH:
         return f"the kernels take norms over a multiple of 8 channels, from 8 to {MAX_WIDTH}"
-    if (residual_gate is not None or (norm is not None and norm.is_adaptive)) and (
-        reason := groups.size_obstacle([norm], residual_gate)
-    ):
+    if reason := groups.size_obstacle(norm, residual_gate):
         return reason
     too_wide = width > WIDEST_ON_OTHER_GPUS and not gpu.fuses(x.get_device())
     return common_obstacle(x, token_dimensions=1) or (TOO_WIDE_FOR_GPU if too_wide else None)

@@ -48,7 +48,7 @@ def width_obstacle(index: int, heads: int, head_dim: int, norm: Norm | None, rop
 def _adaptive_obstacle(x: Tensor, norm: Norm) -> str | None:
     if not norm.across_heads and any([y is not None and y.dim() == 2 for y in (norm.weight, norm.bias)]):
         return "the kernels take no adaptive norm with a weight or a bias for each head"
-    return common_obstacle(x, token_dimensions=1) or groups.size_obstacle([norm])
+    return common_obstacle(x, token_dimensions=1) or groups.size_obstacle(norm)
 
 
 def obstacle(x: Tensor, norm: Norm | None, rope: Rope | None) -> str | None:

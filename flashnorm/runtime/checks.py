@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from flashnorm.runtime.backend import autocast_dtype
-from flashnorm.runtime.groups import is_table_for
+from flashnorm.runtime.groups import is_table_for, table_shapes
 from flashnorm.runtime.sharding import with_whole_tensors
 from flashnorm.spec import Norm, Rope, require_type
 
@@ -64,9 +64,7 @@ def check_table(name: str, table: Tensor, x: Tensor, shape: tuple[int, ...]) -> 
     if not (isinstance(table, Tensor) and table.dtype == autocast_dtype(x) and table.device == x.device):
         check_companion(name, table, "x", x, or_fp32=True)
     if not is_table_for(table.shape, shape):
-        check_shape(
-            name, table, [(*shape[:kept], *[1] * (len(shape) - 1 - kept), shape[-1]) for kept in range(len(shape))]
-        )
+        check_shape(name, table, table_shapes(shape))
 
 
 def check_adaptation(norm: Norm, x: Tensor, shape: tuple[int, ...]) -> None:

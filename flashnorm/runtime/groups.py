@@ -17,8 +17,14 @@ from flashnorm.spec import Norm
 TOO_LARGE = "the kernels take a scale, a shift or a gate of under 2³¹ values"
 
 
+def table_shapes(activations: Sequence[Any]) -> list[tuple[Any, ...]]:
+    """A table has the activations' sizes up to some dimension, then ones, then the channels."""
+    *rows, channels = activations
+    return [(*rows[:kept], *[1] * (len(rows) - kept), channels) for kept in range(len(rows) + 1)]
+
+
 def is_table_for(table: Sequence[Any], activations: Sequence[Any]) -> bool:
-    """By their shapes: the table has the activations' sizes up to some dimension, then ones, then the channels."""
+    """Whether its shape is among `table_shapes`. This compares fewer sizes, each of which may cost a guard."""
     if len(table) != len(activations) or table[-1] != activations[-1]:
         return False
     kept = len(table) - 1
@@ -27,8 +33,8 @@ def is_table_for(table: Sequence[Any], activations: Sequence[Any]) -> bool:
     return tuple(table[:kept]) == tuple(activations[:kept])
 
 
-def size_obstacle(norms: Sequence[Norm | None], gate: Tensor | None = None) -> str | None:
-    tables = [gate, *[table for norm in norms if norm is not None for table in (norm.scale, norm.shift)]]
+def size_obstacle(norm: Norm | None, gate: Tensor | None = None) -> str | None:
+    tables = (gate,) if norm is None else (gate, norm.scale, norm.shift)
     return TOO_LARGE if any([x is not None and known(x.numel() >= 2**31) for x in tables]) else None
 
 

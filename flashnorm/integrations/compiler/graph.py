@@ -81,7 +81,7 @@ def _is_scalar(node: Node) -> bool:
 
 
 def is_private(results: Sequence[Node], inputs: Iterable[Node]) -> bool:
-    """Whether nothing else reads what lies between. A cast or a slice of an input may be shared: it simply stays."""
+    """Whether nothing else reads what lies between. A vector, or a cast of an input, may be shared: it stays."""
     inputs = set(inputs)
     members = between(results, inputs)
     vectors = {node for node in members if nodes.is_tensor(node) and len(nodes.shape(node)) < 2}
@@ -112,6 +112,11 @@ def with_layout(x: Tensor, order: tuple[int, ...]) -> Tensor:
     return x.permute(order).contiguous().permute([order.index(dim) for dim in range(len(order))])
 
 
+def _storages(candidates: Iterable[Node]) -> set[object]:
+    examples = [x for found in map(value, candidates) for x in (found if isinstance(found, (tuple, list)) else [found])]
+    return {x.untyped_storage()._cdata for x in examples if nodes.is_tensor(x)}
+
+
 def _module_path(node: Node) -> str:
     paths = [path for path, _ in node.meta.get("nn_module_stack", {}).values()]
     words = re.findall(r"\w+", paths[-1].partition("]")[2]) if paths else []  # after Dynamo's name for the root
@@ -122,6 +127,7 @@ class Graph:
     def __init__(self, module: fx.GraphModule, mode: Mode, host_is_free: bool) -> None:
         """`host_is_free` says that CUDA graphs will replay it."""
         self.graph, self.host_is_free = module.graph, host_is_free
+        self.input_storages = _storages(self.graph.find_nodes(op="placeholder"))
         self.places: list[Place] = []
         self.reasons: dict[Node, str] = {}  # why a norm was not fused, by its result
         self.modes: dict[Node, Mode] = {}
@@ -147,12 +153,8 @@ class Graph:
         self.places.append(Place(Notes((Site(part, reason),), on_gpu=False), _module_path(node)))
 
     def _memory(self, candidates: Iterable[Node]) -> set[object]:
-        def of(node: Node) -> list[object]:
-            examples = value(node) if isinstance(value(node), (tuple, list)) else [value(node)]
-            return [x.untyped_storage()._cdata for x in examples if nodes.is_tensor(x)]
-
-        found, inputs = {x for node in candidates for x in of(node)}, self.graph.find_nodes(op="placeholder")
-        return found if found.isdisjoint([x for node in inputs for x in of(node)]) else found | {_INPUTS}
+        found = _storages(candidates)
+        return found if found.isdisjoint(self.input_storages) else found | {_INPUTS}
 
     def _may_change(self, step: Node, memory: set[object]) -> bool:
         if (

@@ -8,6 +8,7 @@ from torch.fx import Node
 
 from flashnorm.integrations.compiler import nodes
 from flashnorm.integrations.compiler.nodes import match, shape, uncast, value
+from flashnorm.runtime.groups import table_shapes
 
 
 class NearMiss(Exception):
@@ -117,12 +118,7 @@ def _is_vector(node: Any, x: Node) -> bool:
 
 def is_table(node: Any, x: Node) -> bool:
     """Whether it has a row for each sample of x, or for each token."""
-    if not nodes.is_float(node) or len(sizes := shape(node)) != len(shape(x)):
-        return False
-    rows, channels = shape(x)[:-1], shape(x)[-1]
-    return any(
-        nodes.same_sizes(sizes, (*rows[:kept], *[1] * (len(rows) - kept), channels)) for kept in range(len(sizes))
-    )
+    return nodes.is_float(node) and any(nodes.same_sizes(shape(node), sizes) for sizes in table_shapes(shape(x)))
 
 
 def _with_weight(norm: FoundNorm, factor: Any) -> FoundNorm | None:
