@@ -8,7 +8,7 @@ import torch
 
 from flashnorm.device.config import Tables
 from flashnorm.rowwise.call import BackwardCall, Call, GateCall, GateGradients, Gradients, JoinCall, Results
-from flashnorm.rowwise.kernels.config import MAX_ROWS, Config, Settings
+from flashnorm.rowwise.kernels.config import MAX_ROWS, MOST_SUMMING_WARPS, TERMS_IN_FLIGHT, Config, Settings
 from flashnorm.runtime.groups import group_count
 from flashnorm.runtime.plan import Route
 from flashnorm.runtime.program import Builder
@@ -55,6 +55,11 @@ def tables_of(build: Builder, rope: RopeFields) -> Tables:
     return Tables(build.rows(rope.cos), build.rows(rope.sin))
 
 
+def _parameter(build: Builder, x: View | None, like: View) -> View | None:
+    """A row for each head is read in place: an adaptive norm's tables are usually slices of one tensor."""
+    return x if x is not None and x.shape == like.shape[-2:] else build.vector(x)
+
+
 def settings_of(build: Builder, call: Call, threads: int | None = None, statistics: View | None = None) -> Settings:
     """With `threads` on each SM, or by default the backward's."""
     threads = threads or (_SUMMING_THREADS if call.norm.parameters else _BACKWARD_THREADS)
@@ -62,8 +67,8 @@ def settings_of(build: Builder, call: Call, threads: int | None = None, statisti
     return Settings(
         build.vector(call.cu_seqlens),
         build.vector(call.seqused) if call.seqused and call.seqused.numel() else None,
-        build.vector(call.norm.weight),
-        build.vector(call.norm.bias),
+        _parameter(build, call.norm.weight, call.x),
+        _parameter(build, call.norm.bias, call.x),
         tables_of(build, call.rope),
         call.norm.eps,
         call.norm.weight_offset,
@@ -124,8 +129,11 @@ def add_reduction(build: Builder, partials: View, gradients: Sequence[View | Non
     """`partials` is fp32 [parameter, partial, head, channel], with a parameter for each gradient that is not None."""
 
     def launch(partials: View, results: list[View]) -> None:
-        dtypes, largest = tuple([x.dtype for x in results]), max([x.numel() for x in results])
-        build.launch(REDUCE, dtypes, parts=partials, gradients=[build.vector(x) for x in results], largest=largest)
+        dtypes, sizes = tuple([x.dtype for x in results]), [x.numel() for x in results]
+        # Enough to load all terms at once. With more, a table's many CTAs would take several waves.
+        warps = min(math.prod(partials.shape[1:]) // (min(sizes) * TERMS_IN_FLIGHT) + 1, MOST_SUMMING_WARPS)
+        vectors = [build.vector(x) for x in results]
+        build.launch(REDUCE, dtypes, parts=partials, gradients=vectors, largest=max(sizes), warps=warps)
 
     if present := [gradient for gradient in gradients if gradient is not None]:
         count, terms, heads, channels = partials.shape

@@ -16,6 +16,7 @@ MAX_THREADS = 512
 MAX_VALUES = 32  # of one row in one thread
 MAX_WIDTH = MAX_THREADS * MAX_VALUES
 MAX_ROWS = 2**30 - 1024  # leaves room to add a window to a row number in 32 bits
+MOST_SUMMING_WARPS, TERMS_IN_FLIGHT = 32, 16  # in a CTA of the reduction, and for each of its threads
 _THREADS_FOR_HEADS = 256
 _WIDEST_FOR_A_WARP, _VALUES_OF_A_WIDE_HEAD = 32 * MAX_VALUES, 16
 
@@ -65,7 +66,7 @@ class Settings(NamedTuple):
 
     cu_seqlens: Array | None
     seqused: Array | None
-    weight: Array | None
+    weight: Array | None  # this and the bias are vectors, which repeat over the heads, or [head, channel]
     bias: Array | None
     tables: Tables
     eps: Float

@@ -93,7 +93,10 @@ class RowThread(Invariant):
         runs, stride = self.layout.vector // run, 4 * run * self.layout.threads
         own = Int32(self.smem.allocate(stride * runs * len(self.fragments), byte_alignment=16).toint())
         own += 4 * run * self.thread
-        first = self.head * self.config.head_dim % cute.size(parameter)
+        if cute.rank(parameter) == 2:
+            parameter, first = parameter[self.head, None], 0
+        else:
+            first = self.head * self.config.head_dim % cute.size(parameter)
         for j in self.fragments:
             column = first + cutlass.min(self.column(j), self.config.head_dim - self.layout.vector)
             for i in range(runs):
