@@ -4,7 +4,7 @@ import random
 
 import torch
 
-from flashnorm.verify.adaptive_problems import AdaptiveProblem
+from flashnorm.verify.adaptive_problems import AdaptiveProblem, JointProblem
 from flashnorm.verify.problems import RandomNorm
 from tests.linear_problems import FP16, LAYER, RMS
 from tests.problems import AFFINE_LAYER
@@ -20,6 +20,13 @@ ADAPTIVE = {
     "autocast": AdaptiveProblem("norm_mlp", 3, 50, 136, 72, LAYER, autocast=True),
     "few-tokens": AdaptiveProblem("linear_norm_linear", 9, 5, 72, 64, LAYER, tables=("scale",)),
     "rotated": AdaptiveProblem("norm_rope", 3, 9, 40, 0, AFFINE_LAYER),
+}
+JOINT = {
+    "joint": JointProblem(3, (21, 77), 264, 136, LAYER),
+    "joint-per-token": JointProblem(2, (70, 9), 72, 64, AFFINE_LAYER, FP16, per_token=True),
+    "joint-few-tokens": JointProblem(40, (1, 3), 64, 72, RMS),
+    "joint-one-sample": JointProblem(1, (21, 77), 72, 64, LAYER),
+    "joint-autocast": JointProblem(2, (17, 50), 72, 64, LAYER, autocast=True),
 }
 
 

@@ -9,7 +9,7 @@ import sys
 import pytest
 import torch
 
-from flashnorm.verify.adaptive_problems import AdaptiveProblem
+from flashnorm.verify.adaptive_problems import AdaptiveProblem, JointProblem
 from flashnorm.verify.block_problems import LayerProblem, LossProblem, MlpProblem
 from flashnorm.verify.linear_problems import BranchesProblem, LinearProblem
 from flashnorm.verify.problems import NormRopeProblem, Problem, RandomNorm, RandomRope, everywhere, pffn, qk_norm
@@ -72,6 +72,7 @@ PROBLEMS = {
         AdaptiveProblem("linear_norm", 2, 99, 1536, 1536, RandomNorm("layer")),
         "PostNorm|NormBackward",
     ),
+    "joint": (JointProblem(2, (99, 99), 1536, 1536, RandomNorm("layer")), "Placed|PostNorm|SumParameter"),
     "per-channel": (
         Problem(1, 128, 600, 600, norms={"q": RMS}, ropes=dict.fromkeys("qk", RandomRope(per_channel=True))),
         "Streaming|Norm",

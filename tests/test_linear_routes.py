@@ -5,12 +5,13 @@ import torch
 
 import flashnorm
 from flashnorm.gemm import fused, heuristics
-from flashnorm.runtime import gpu
-from flashnorm.verify.block_problems import LayerProblem
+from flashnorm.runtime import gpu, plan
+from flashnorm.verify.adaptive_problems import JointProblem
+from flashnorm.verify.block_problems import LayerProblem, MlpProblem
 from flashnorm.verify.checks import BLOCK_CHECKS, LINEAR_CHECKS, gate_of
 from flashnorm.verify.linear_problems import LinearProblem
 from tests.linear_problems import LAYER, RMS, each_linear, routed
-from tests.problems import each
+from tests.problems import each, leaves_of
 from tests.stand_in import B200, H100, kernels_in, on_meta, plans_of, stand_in_gpu
 
 BOTH_FUSED, FORWARD_FUSED, BACKWARD_FUSED = ["gemm", "gemm"], ["gemm", "cublas"], ["cublas", "gemm"]
@@ -39,8 +40,8 @@ UNFUSED = ["cublas", "cublas"]
 def test_which_route_a_call_takes(call, routes):
     with stand_in_gpu():
         plans = plans_of(LinearProblem(*call))
-    assert [plan.route.name for plan in plans] == routes
-    assert all(bool(plan.route.unfused) == (plan.route.name == "cublas") for plan in plans)
+    assert [one.route.name for one in plans] == routes
+    assert all(bool(one.route.unfused) == (one.route.name == "cublas") for one in plans)
 
 
 @each_linear
@@ -67,7 +68,28 @@ def test_verify_reaches_the_fused_kernels(problem, card):
         taken = set(kernels_in(plans_of(problem)))
     if isinstance(problem, LayerProblem):
         expected["branches"] = {"Linear", "Activation", "PostNorm", "NormGradient"}
+    if isinstance(problem, JointProblem):
+        expected["branches"] |= {"GemmPlaced"}
     assert taken and taken >= expected[gate_of(problem).kernels]
+
+
+def test_a_joint_block_takes_a_pass_only_for_the_norms_that_open_it():
+    with stand_in_gpu():
+        forward = plans_of(JointProblem(16, (1024, 1024), 1536, 1536, LAYER))[:3]
+    opening, closing, mlp = [one.kernels for one in forward]
+    assert (opening, closing, mlp) == (["NormForward", "GemmPlaced"] * 2, ["PostNorm"], ["Activation", "GemmSum"])
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.parametrize("kind", [MlpProblem, LayerProblem])
+def test_fp32_weights_are_rounded_in_the_forward_alone(kind, transposed):
+    problem = kind(300, 64, 72, RMS, transposed=transposed, autocast=True)
+    tensors = problem.tensors("cpu")
+    with stand_in_gpu(), routed(fused=True), plan.recording() as forward:
+        problem.call(flashnorm, tensors | leaves_of(tensors))
+    with stand_in_gpu(), routed(fused=True):
+        both = plans_of(problem, tensors)
+    assert 0 < kernels_in(forward).count("Convert") == kernels_in(both).count("Convert")
 
 
 @each_linear

@@ -5,12 +5,14 @@ from dataclasses import replace
 import pytest
 import torch
 from torch._dynamo.testing import CompileCounterWithBackend
+from torch._subclasses import FakeTensorMode
+from torch.utils._pytree import tree_map_only
 
 import flashnorm
 from flashnorm.attention import op as attention
 from flashnorm.verify.checks import CHECKS
 from flashnorm.verify.problems import pffn, qk_norm
-from tests.adaptive_problems import ADAPTIVE
+from tests.adaptive_problems import ADAPTIVE, JOINT
 from tests.block_problems import BLOCK_FAMILIES
 from tests.linear_problems import LINEAR_FAMILIES
 from tests.models import batch, each_family, pair
@@ -109,6 +111,11 @@ def test_one_graph_for_any_samples_and_tokens(problem):
     assert_one_graph(problem.call, [step_of(replace(problem, samples=a, tokens=b)) for a, b in sizes])
 
 
+def test_one_graph_for_any_lengths_of_two_streams():
+    sizes = [(3, (77, 301)), (5, (19, 9)), (2, (512, 9001))]
+    assert_one_graph(JOINT["joint"].call, [step_of(replace(JOINT["joint"], samples=a, tokens=b)) for a, b in sizes])
+
+
 @each(CHECKS | LINEAR_FAMILIES | BLOCKS | {name: ADAPTIVE[name] for name in ("dit-mlp", "per-token", "rotated")})
 def test_the_fake_results_are_those_of_the_plan(problem):
     tensors = on_meta(problem)
@@ -121,6 +128,22 @@ def test_the_fake_results_are_those_of_the_plan(problem):
             fake[name].dtype,
             fake[name].stride(),
         )
+
+
+@each(
+    {"joint": JOINT["joint-autocast"]}
+    | {name: replace(BLOCK_FAMILIES[name], transposed=True) for name in ("autocast", "gemma-autocast")}
+)
+def test_what_only_the_backward_reads_has_the_fake_results_layout_too(problem):
+    """Inductor asserts every result's strides."""
+    with OurOperators() as recorded:
+        problem.run(flashnorm, problem.tensors("cpu"))
+    assert recorded.calls
+    for operator, arguments in recorded.calls:
+        with torch.no_grad(), FakeTensorMode() as mode:
+            fake = operator(*tree_map_only(torch.Tensor, mode.from_tensor, arguments))
+        both = tree_map_only(torch.Tensor, lambda x: (x.shape, x.dtype, x.stride()), (fake, operator(*arguments)))
+        assert both[0] == both[1]
 
 
 def test_too_many_tokens_for_a_graph_of_any_length_are_refused():

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from flashnorm import reference
 from flashnorm.gemm import fused
-from flashnorm.gemm.call import LAYERS, Layer, with_width
+from flashnorm.gemm.call import LAYERS, NOT_READY, Layer, Ready, with_width
 from flashnorm.rowwise.op import normalise_rows
 from flashnorm.runtime.backend import autocast_dtype, choose_route, product_dtype, substitute
 from flashnorm.runtime.groups import is_table_for
@@ -109,6 +109,19 @@ def open_branch(
     return [fused.linear(inner, layer) for layer in layers], x
 
 
+def open_joint_branch(streams: Sequence[fused.Opening]) -> tuple[Tensor, list[tuple[Sequence[Tensor], Tensor]]]:
+    """`open_branch` for two streams with adaptive norms. Their first layers' results are joined along the tokens."""
+    if all(
+        [
+            layers_fit(x, layers, x.shape[-1]) and _is_fused(x, norm, x.shape[-1], product_dtype(x))
+            for x, layers, norm, _ in streams
+        ]
+    ):
+        return fused.joint_norm_linear(streams)
+    opened = [open_branch(*stream) for stream in streams]
+    return torch.cat([results[0] for results, _ in opened], 1), [(results[1:], x) for results, x in opened]
+
+
 def _closes_fused(
     x: Tensor, layer: Layer, residual: Tensor, norm: Norm | None, gate: Tensor | None = None, *, enters_norm: bool
 ) -> bool:
@@ -149,6 +162,20 @@ def close_and_normalise(
         return results.normalised, results.prenorm
     total = reference.plus_residual(fused.linear(x, layer), residual, gate)
     return _unfused(total, norm), total
+
+
+def close_before_mlp(
+    x: Tensor, layer: Layer, residual: Tensor, norm: Norm, gate: Tensor | None = None
+) -> tuple[Tensor, Ready]:
+    """`gate * linear(x) + residual`, and its norm for `mlp_branch`. The norm's forward and backward are then both
+    epilogues, although no GEMM could apply it lazily."""
+    if not _closes_fused(x, layer, residual, norm, gate, enters_norm=True):
+        return reference.plus_residual(fused.linear(x, layer), residual, gate), NOT_READY
+    norm = norm.with_tensors(
+        *[None if y is None else y.detach() for y in (norm.weight, norm.bias, norm.scale, norm.shift)]
+    )
+    results = fused.linear_norm(x, layer, residual, norm, "linear_norm", gate, returns_prenorm=True, hands_on_norm=True)
+    return results.prenorm, Ready(results.normalised.detach(), results.statistics)
 
 
 def join_branches(x: Tensor, closing: Layer, residual: Tensor, norm: Norm, opening: Layer) -> tuple[Tensor, Tensor]:

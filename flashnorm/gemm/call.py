@@ -57,6 +57,7 @@ class Opened(NamedTuple):
     low_rank: MaybeOperand  # each adapter's `lora_scale * x @ lora_a.T`, side by side
     normalised: MaybeOperand  # these two take the place of a wide x
     standardised: MaybeOperand  # without the norm's parameters, if it has any
+    rounded: MaybeOperand  # fp32 weights in the products' dtype, one above the other
 
 
 class PreNormResults(NamedTuple):
@@ -69,10 +70,32 @@ class PreNormResults(NamedTuple):
     low_rank: MaybeOperand
     normalised: MaybeOperand
     standardised: MaybeOperand
+    rounded: MaybeOperand
 
 
 def opened_in(results: Any) -> Opened:
-    return Opened(results.statistics, results.low_rank, results.normalised, results.standardised)
+    return Opened(results.statistics, results.low_rank, results.normalised, results.standardised, results.rounded)
+
+
+def with_rounded(layers: Iterable[Layer], rounded: Any) -> list[Layer]:
+    """The layers with their parts of `rounded` for weights, if there is one."""
+    if rounded is None:
+        return list(layers)
+    found, first = [], 0
+    for layer in layers:
+        found.append(layer._replace(weight=rounded.narrow(0, first, layer.weight.shape[0])))
+        first += layer.weight.shape[0]
+    return found
+
+
+class Ready(NamedTuple):
+    """The norm of a stream, if the GEMM that wrote the stream has computed it too. No gradient passes through these."""
+
+    normalised: MaybeOperand = None
+    statistics: MaybeOperand = None
+
+
+NOT_READY = Ready()
 
 
 class PostNormCall(NamedTuple):
@@ -92,6 +115,7 @@ class PostNormCall(NamedTuple):
     returns_normalised: bool = False  # beside the second layer's result
     residual_gate: MaybeOperand = None
     for_backward: bool = False
+    hands_on_norm: bool = False  # as a `Ready`, to an operator that has the norm's backward
 
     @property
     def backward_reads_normalised(self) -> bool:
@@ -100,7 +124,8 @@ class PostNormCall(NamedTuple):
 
     @property
     def backward_reads_prenorm(self) -> bool:
-        return self.norm.present and (bool(self.norm.parameters) or not self.backward_reads_normalised)
+        has_norm = self.norm.present and not self.hands_on_norm
+        return has_norm and (bool(self.norm.parameters) or not self.backward_reads_normalised)
 
 
 class PostNormResults(NamedTuple):
@@ -110,6 +135,7 @@ class PostNormResults(NamedTuple):
     statistics: MaybeOperand = None
     low_rank: MaybeOperand = None
     branch: MaybeOperand = None  # the first layer's result, if it has a gate
+    rounded: MaybeOperand = None  # the first layer's weight, if that is fp32
 
 
 class Term(NamedTuple):

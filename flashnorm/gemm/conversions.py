@@ -14,8 +14,8 @@ CONVERT = "flashnorm.gemm.kernels.convert:Convert"
 _MOST_VALUES = 2**33  # the kernel counts vectors in 32 bits
 
 
-def is_transposed(matrix: View) -> bool:
-    return matrix.strides[0] == 1 != matrix.strides[1]
+def is_transposed(matrix: View | Tensor) -> bool:
+    return bool(matrix.stride(0) == 1 != matrix.stride(1))
 
 
 def _by_pytorch(scale: float, source: Tensor, destination: Tensor, factors: Tensor | None = None) -> None:

@@ -1,19 +1,21 @@
 """The linear functions on the operators. Their arguments have been checked."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from flashnorm.gemm import op
-from flashnorm.gemm.call import LAYERS, Layer, PostNormCall, PostNormResults, PreNormCall
+from flashnorm.gemm import joint, op
+from flashnorm.gemm.call import LAYERS, Layer, PostNormCall, PostNormResults, PreNormCall, PreNormResults
+from flashnorm.gemm.parameter_gradients import as_matrix
 from flashnorm.gemm.products import are_ready
 from flashnorm.rowwise.kernels.config import MAX_WIDTH
 from flashnorm.rowwise.limits import TOO_WIDE_FOR_GPU, WIDEST_ON_OTHER_GPUS, common_obstacle
 from flashnorm.rowwise.op import normalise_rows
 from flashnorm.runtime import gpu, groups, trust
+from flashnorm.runtime.backend import product_dtype
 from flashnorm.runtime.plan import note_unfused
 from flashnorm.spec import Norm
 
@@ -49,6 +51,26 @@ class _Carried(torch.autograd.Function):
         return None, upstream
 
 
+def _carried(x: Tensor, results: PreNormResults) -> Tensor:
+    return x if results.tap is None else _Carried.apply(x.detach(), results.tap)  # type: ignore[no-untyped-call]
+
+
+class Opening(NamedTuple):
+    """Layers on a norm. With `carries`, x goes on as a residual."""
+
+    x: Tensor
+    layers: Sequence[Layer]
+    norm: Norm | None
+    carries: bool
+
+
+def _opening(
+    x: Tensor, layers: Sequence[Layer], norm: Norm | None, carries: bool, dtype: torch.dtype, kernels: str
+) -> PreNormCall:
+    taps = carries and x.requires_grad and torch.is_grad_enabled()
+    return PreNormCall(x, groups.norm_fields(norm), trust.gate(x.get_device(), kernels), dtype, taps, *layers)  # type: ignore[arg-type]
+
+
 def norm_linear(
     x: Tensor, layers: Sequence[Layer], norm: Norm | None, carries: bool = False, dtype: torch.dtype | None = None
 ) -> tuple[Sequence[Tensor], Tensor]:
@@ -57,11 +79,19 @@ def norm_linear(
         note_unfused("cublas", f"one kernel takes up to {len(LAYERS)} weights")
         inner = x if norm is None else normalise_rows(x, norm)
         return [linear(inner, layer) for layer in layers], x
-    taps = carries and x.requires_grad and torch.is_grad_enabled()
     is_public = norm is not None and are_ready(layers, x.dtype) and dtype in (None, x.dtype)
-    gate = trust.gate(x.get_device(), "norm_linear" if is_public else "branches")
-    results = op.pre_norm(PreNormCall(x, groups.norm_fields(norm), gate, dtype or x.dtype, taps, *layers))  # type: ignore[arg-type]
-    return results[: len(layers)], _Carried.apply(x.detach(), results.tap) if taps else x  # type: ignore[no-untyped-call]
+    results = op.pre_norm(
+        _opening(x, layers, norm, carries, dtype or x.dtype, "norm_linear" if is_public else "branches")
+    )
+    return results[: len(layers)], _carried(x, results)
+
+
+def joint_norm_linear(streams: Sequence[Opening]) -> tuple[Tensor, list[tuple[Sequence[Tensor], Tensor]]]:
+    """The results of both streams' first layers along the tokens, and for each the rest of `norm_linear`'s."""
+    leading, trailing = [_opening(*stream, product_dtype(stream.x), "branches") for stream in streams]
+    results = joint.forward(joint.Call(leading, trailing))
+    own = zip(streams, joint.by_stream(results), strict=True)
+    return results.leading_first, [(found[1 : len(layers)], _carried(x, found)) for (x, layers, _, _), found in own]
 
 
 def linear_norm(
@@ -74,6 +104,8 @@ def linear_norm(
     **fields: Any,
 ) -> PostNormResults:
     """`kernels` is the family that `trust` must allow, and `fields` are the call's others."""
+    if not x.is_contiguous():
+        x = as_matrix(x).view(x.shape)  # if that takes a copy, the backward need not make another
     call = PostNormCall(
         x,
         first,

@@ -21,6 +21,7 @@ FOLD = "flashnorm.gemm.kernels.fold:FoldWeight"
 LINEAR = "flashnorm.gemm.kernels.launchers:Linear"
 PRE_NORM = "flashnorm.gemm.kernels.launchers:PreNorm"
 SUM = "flashnorm.gemm.kernels.epilogues.residual:GemmSum"
+PLACED = "flashnorm.gemm.kernels.epilogues.placed:GemmPlaced"
 POST_NORM = "flashnorm.gemm.kernels.epilogues.norm:PostNorm"
 GRADIENT = "flashnorm.gemm.kernels.epilogues.norm_gradient:NormGradient"
 
@@ -186,6 +187,14 @@ def add_gated_sum(build: Builder, product: Product, call: PostNormCall, results:
     gemm = TableGemm(build, [product], sums=True)
     gate = _gate(gemm, call.residual_gate, results.branch)
     gemm.launch(SUM, kernels.SumTensors(build.matrix(call.residual), build.matrix(results.prenorm), gate))
+
+
+def add_placed(build: Builder, product: Product, out: View) -> None:
+    """`out` is some of the tokens of a contiguous [B, S, N]."""
+    samples, tokens, width = out.shape
+    gap = out.stride(0) // width - tokens
+    rows = build.matrix(out.as_strided((samples * (tokens + gap) - gap, width), (width, 1)))
+    TableGemm(build, [product]).launch(PLACED, kernels.PlacedTensors(rows, samples, tokens, gap))
 
 
 def add_post_norm(build: Builder, product: Product, call: PostNormCall, results: PostNormResults) -> None:

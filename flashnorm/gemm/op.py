@@ -23,8 +23,10 @@ from flashnorm.gemm.call import (
     opened_in,
     room_for_bias,
     total_rank,
+    with_rounded,
     with_width,
 )
+from flashnorm.gemm.conversions import is_transposed
 from flashnorm.gemm.parameter_gradients import as_matrix, bias_dtype, kept_parameters, parameter_gradients, reads_input
 from flashnorm.rowwise import op as rowwise
 from flashnorm.rowwise.call import Call as RowwiseCall
@@ -35,7 +37,7 @@ from flashnorm.runtime.schema import NO_NORM
 from flashnorm.runtime.views import Shape, shapes_like
 
 NORM = ("norm_weight", "norm_bias")
-PRIVATE = ("low_rank", "normalised", "standardised")
+PRIVATE = ("low_rank", "normalised", "standardised", "rounded")
 _NEED_INPUT_GRADIENT = frozenset(["x", *NORM, *[f"{name}_lora_a" for name in LAYERS]])
 
 
@@ -54,6 +56,15 @@ def result_shape(x: Any, layer: Layer, dtype: torch.dtype, wanted: bool = True) 
 
 def low_rank_shape(x: Any, layers: Collection[Layer], dtype: torch.dtype) -> Shape | None:
     return Shape((_rows(x), total_rank(layers)), dtype) if any([y.lora_a is not None for y in layers]) else None
+
+
+def rounded_shape(layers: Collection[Layer], dtype: torch.dtype, wanted: bool) -> Shape | None:
+    """The forward keeps what it has rounded, as autocast does, so that the backward need not round it again."""
+    weights = [layer.weight for layer in layers]
+    if not wanted or any([weight.dtype == dtype for weight in weights]):
+        return None
+    sizes = sum([weight.shape[0] for weight in weights]), weights[0].shape[1]
+    return Shape(sizes, dtype, transposed=is_transposed(weights[0]))
 
 
 def biases_shape(layers: Iterable[Layer], dtype: torch.dtype | None) -> Shape | None:
@@ -99,6 +110,7 @@ def opened_shapes(call: PreNormCall) -> list[Shape | None]:
         low_rank_shape(call.x, call.layers.values(), call.dtype),
         stands_in,
         stands_in if call.norm.parameters else None,
+        rounded_shape(call.layers.values(), call.dtype, call.for_backward),
     ]
 
 
@@ -107,7 +119,7 @@ def kept_for_opening(call: Any, layers: Sequence[str]) -> tuple[str, ...]:
     return (*["x"] * (call.x.dtype == call.dtype), *NORM, *kept_parameters(*layers))
 
 
-def _pre_norm_shapes(call: PreNormCall) -> list[Shape | None]:
+def pre_norm_shapes(call: PreNormCall) -> list[Shape | None]:
     outs = [result_shape(call.x, layer, call.dtype) for layer in (call.first, call.second, call.third, call.fourth)]
     return [*outs, Shape.like(call.x)._replace(hollow=True) if call.taps else None, *opened_shapes(call)]
 
@@ -121,7 +133,7 @@ def opening_backward_call(
     return GradientCall(
         *(stand_in if is_wide else call.x, call.norm, call.gate, opened.statistics, None, residual),
         *(is_wide, rebuilds, is_wide, bias_dtype(layers, wanted)),
-        *map(term, upstreams, layers.values()),
+        *map(term, upstreams, with_rounded(layers.values(), opened.rounded)),
     )
 
 
@@ -129,6 +141,7 @@ def opening_gradients(
     call: PreNormCall, opened: Opened, upstreams: Sequence[Any], residual: Any, wanted: Set[str]
 ) -> dict[str, Tensor | None]:
     """`upstreams` are the layers', and `residual` is another gradient of x."""
+    upstreams = [None if x is None else as_matrix(x) for x in upstreams]  # any copy serves both of its products
     backward, layers, found = opening_backward_call(call, opened, upstreams, residual, wanted), call.layers, None
     gradients, normalised = {"x": residual}, call.x if opened.normalised is None else opened.normalised
     if backward.terms and not wanted.isdisjoint(_NEED_INPUT_GRADIENT):
@@ -153,19 +166,22 @@ def likely_wanted(layers: Mapping[str, Layer]) -> list[str]:
     ]
 
 
+def expected_pre_norm_backward(call: PreNormCall, results: PreNormResults) -> GradientCall:
+    upstreams, residual = results[: len(LAYERS)], results.tap and call.x
+    return opening_backward_call(call, opened_in(results), upstreams, residual, likely_wanted(call.layers))
+
+
 pre_norm = Operator(
     "norm_linear",
     PreNormCall,
     PreNormResults,
-    shapes=_pre_norm_shapes,
+    shapes=pre_norm_shapes,
     planner=plan.plan_pre_norm,
     derivative=autograd.Derivative(
         lambda call: autograd.Kept(kept_for_opening(call, LAYERS), Opened._fields),
         _pre_norm_gradients,
         input_gradient,
-        lambda call, results: opening_backward_call(
-            call, opened_in(results), results[: len(LAYERS)], results.tap and call.x, likely_wanted(call.layers)
-        ),
+        expected_pre_norm_backward,
         constant_results=("statistics",),
         private_results=PRIVATE,
     ),
@@ -183,14 +199,15 @@ def post_norm_shapes(call: PostNormCall) -> list[Shape | None]:
         result_shape(x, call.first, x.dtype if norm.present else stream, has_prenorm),
         result_shape(x, call.first, stream, norm.present),
         result_shape(x, call.second, x.dtype),
-        _statistics(call, for_backward and call.second.weight is not None),
+        _statistics(call, call.hands_on_norm or (for_backward and call.second.weight is not None)),
         low_rank_shape(x, [call.first], x.dtype),
         result_shape(x, call.first, x.dtype, for_backward and call.residual_gate is not None),
+        rounded_shape([call.first], x.dtype, for_backward),
     ]
 
 
 def _post_norm_kept(call: PostNormCall) -> autograd.Kept:
-    results = ["statistics", "low_rank", "branch"] + ["normalised"] * call.backward_reads_normalised
+    results = ["statistics", "low_rank", "branch", "rounded"] + ["normalised"] * call.backward_reads_normalised
     prenorm = ["prenorm"] * call.backward_reads_prenorm
     arguments = ("x", *kept_parameters("first", "second"), *NORM, "residual_gate")
     return (
@@ -219,7 +236,7 @@ def _post_norm_backward_call(
 
 
 def _expected_post_norm_backward(call: PostNormCall, results: PostNormResults) -> GradientCall | None:
-    if not (call.norm.present and call.for_backward):
+    if call.hands_on_norm or not (call.norm.present and call.for_backward):
         return None
     prenorm = results.prenorm if call.returns_prenorm else None
     upstream = results._replace(
@@ -228,8 +245,10 @@ def _expected_post_norm_backward(call: PostNormCall, results: PostNormResults) -
     return _post_norm_backward_call(call, results, upstream, likely_wanted({"second": call.second}))
 
 
-def _first_layer_gradients(call: PostNormCall, low_rank: Any, dh: Tensor, wanted: Set[str]) -> dict[str, Tensor]:
-    x, layer, layers, found = call.x, call.first, {"first": call.first}, None
+def _first_layer_gradients(
+    call: PostNormCall, low_rank: Any, rounded: Any, dh: Tensor, wanted: Set[str]
+) -> dict[str, Tensor]:
+    x, (layer,), layers, found = call.x, with_rounded([call.first], rounded), {"first": call.first}, None
     dh, sums, gradients = as_matrix(dh if dh.dtype == x.dtype else dh.to(x.dtype)), bias_dtype(layers, wanted), {}
     if "x" in wanted and sums is None and layer.lora_a is None and layer.weight.dtype == x.dtype:
         dx = torch.mm(dh, layer.weight)
@@ -248,7 +267,7 @@ def _post_norm_gradients(restore: autograd.Restore, upstream: PostNormResults, w
         found = input_gradient(_post_norm_backward_call(call, results, upstream, wanted))
         gradients, dh = {"norm_weight": found.norm_weight, "norm_bias": found.norm_bias}, found.x
         normalised = normalised if found.normalised is None else found.normalised
-    branch = results.branch
+    branch, rounded = results.branch, results.rounded
     del results
     if upstream.out is not None:
         gradients |= parameter_gradients(
@@ -259,7 +278,7 @@ def _post_norm_gradients(restore: autograd.Restore, upstream: PostNormResults, w
     if dh is not None and branch is not None:
         dh, gradients["residual_gate"] = rowwise.gate_backward(GateCall(dh, branch, call.residual_gate))
     del branch
-    return gradients if dh is None else gradients | _first_layer_gradients(call, low_rank, dh, wanted)
+    return gradients if dh is None else gradients | _first_layer_gradients(call, low_rank, rounded, dh, wanted)
 
 
 post_norm = Operator(
@@ -274,7 +293,7 @@ post_norm = Operator(
         input_gradient,
         _expected_post_norm_backward,
         constant_results=("statistics",),
-        private_results=("low_rank", "branch"),
+        private_results=("low_rank", "branch", "rounded"),
     ),
     flops=lambda call: flops(call.x, [call.first, call.second]),
 )

@@ -37,6 +37,7 @@ from flashnorm.runtime.schema import NormFields
 from flashnorm.runtime.views import View
 
 FUSED, CUBLAS = "gemm", "cublas"
+NOT_FOLDED = "an adaptive norm cannot be folded into the weights"
 
 
 def _route(norm: NormFields, obstacle: str | None) -> Route:
@@ -60,7 +61,7 @@ def _add_norm(
 
 def why_never_lazy(call: PreNormCall) -> str | None:
     if group_count(call.norm) is not None:
-        return "an adaptive norm cannot be folded into the weights"
+        return NOT_FOLDED
     if call.x.dtype != call.dtype:
         return "the pass also rounds the fp32 stream"
     if not are_ready(list(call.layers.values()), call.dtype):
@@ -81,7 +82,7 @@ def open_products(build: Builder, call: PreNormCall, opened: Opened, *, lazily: 
     if call.norm.present and not lazily:
         out = opened.normalised or build.scratch(x.shape, call.dtype)
         x = _add_norm(build, x, call.norm, out, opened.statistics, standardised=opened.standardised)
-    return forward_products(build, x, list(call.layers.values()), opened.low_rank)
+    return forward_products(build, x, list(call.layers.values()), opened.low_rank, opened.rounded)
 
 
 def plan_pre_norm(build: Builder, call: PreNormCall, results: PreNormResults) -> Route:
@@ -131,7 +132,7 @@ def _add_gated_by_pytorch(build: Builder, product: Product, call: PostNormCall, 
 
 def plan_post_norm(build: Builder, call: PostNormCall, results: PostNormResults) -> Route:
     norm, late, result = call.norm, call.residual_after_norm, results.normalised or results.prenorm
-    (product,) = forward_products(build, call.x, [call.first], results.low_rank)
+    (product,) = forward_products(build, call.x, [call.first], results.low_rank, results.rounded)
     early_residual = None if late else call.residual
     if norm.present:
         m, passes = rowwise.count_tokens(result, 1), 2 * (len(product.inputs) + (early_residual is not None))
@@ -156,7 +157,7 @@ def plan_post_norm(build: Builder, call: PostNormCall, results: PostNormResults)
     else:
         launches.add_sum(build, product, call.residual, result)
     if results.out is not None:
-        add_by_cublas(build, forward_products(build, result, [call.second], None)[0], results.out)
+        add_by_cublas(build, forward_products(build, result, [call.second])[0], results.out)
     return _route(norm, obstacle) if norm.present or call.residual else Route(CUBLAS if obstacle else FUSED)
 
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from flashnorm.gemm.call import Layer, Term, room_for_bias, total_rank
+from flashnorm.gemm.call import Layer, Term, room_for_bias, total_rank, with_rounded
 from flashnorm.gemm.conversions import add_conversions, is_transposed
 from flashnorm.gemm.kernels.config import Conversion
 from flashnorm.runtime.program import Builder
@@ -63,9 +63,15 @@ def are_ready(layers: Sequence[Layer], dtype: torch.dtype) -> bool:
     return all([layer.weight.dtype == dtype and layer.lora_a is None for layer in layers])
 
 
-def forward_products(build: Builder, x: View, layers: Sequence[Layer], low_rank: View | None) -> list[Product]:
-    """With adapters, this computes `low_rank`. Each layer's second term reads all of it, with zeros for the others'."""
+def forward_products(
+    build: Builder, x: View, layers: Sequence[Layer], low_rank: View | None = None, rounded: View | None = None
+) -> list[Product]:
+    """This fills `rounded` and `low_rank`. A layer's second term reads all of that, with zeros for the others' part."""
     rounding, rank = _Rounding(build, x.dtype), total_rank(layers)
+    if rounded is not None:
+        given, layers = layers, with_rounded(layers, rounded)
+        for source, destination in zip(given, layers, strict=True):
+            rounding.put(source.weight, destination.weight)
     products = [Product([x], [rounding.rounded(layer.weight)], layer.bias) for layer in layers]
     if low_rank is None:
         add_conversions(build, rounding.conversions)

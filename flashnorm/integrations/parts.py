@@ -16,7 +16,8 @@ from torch import Tensor
 from torch.compiler import allow_in_graph
 
 from flashnorm.gemm import branches
-from flashnorm.gemm.call import Layer
+from flashnorm.gemm.call import Layer, Ready
+from flashnorm.gemm.fused import Opening
 from flashnorm.gemm.interface import linear_norm
 from flashnorm.integrations.notes import Handle, note
 from flashnorm.loss.interface import norm_linear_cross_entropy
@@ -77,6 +78,22 @@ def project(
     return (*results, residual) if carries else tuple(results)
 
 
+def project_jointly(
+    notes: Handle, streams: tuple[Fields, ...], heads: tuple[Any, ...], order: tuple[int, ...]
+) -> tuple[Tensor, ...]:
+    """Each of two streams is `project`'s last four arguments. The results of their first layers come first, as one
+    tensor along the tokens that is cut into `heads` and permuted. Then come the other layers', and then each `x`."""
+    take_latest()
+    joined, opened = branches.open_joint_branch(
+        [Opening(x, [*map(_layer, linears)], Norm(*norm), carries) for x, linears, norm, carries in streams]
+    )
+    plan = take_latest()
+    for site in range(len(streams)):
+        note(notes, site, plan)
+    others = [result for results, _ in opened for result in results]
+    return joined.unflatten(-1, heads).permute(order), *others, *[x for _, x in opened]
+
+
 @allow_in_graph
 def mlp(
     notes: Handle,
@@ -90,14 +107,16 @@ def mlp(
     out_norm: Fields | None,
     norm_first: bool,
     gate: Tensor | None = None,
+    ready: Fields = (),
 ) -> Tensor:
-    """See `mlps.Mlp` for `activated_half`, and `close` for the last four."""
+    """See `mlps.Mlp` for `activated_half`, `close` for `residual` to `gate`, and `close_before_mlp` for `ready`."""
     take_latest()
     layers = [_layer(linear) for linear in linears]
     if activated_half is not None:
         halves = _halves(layers[0])
         layers[:1] = halves[activated_half], halves[1 - activated_half]
-    result = mlp_branch(x, _norm(norm), activation, layers, residual, _norm(out_norm), norm_first, _gate(gate, x))
+    closing = residual, _norm(out_norm), norm_first, _gate(gate, x)
+    result = mlp_branch(x, _norm(norm), activation, layers, *closing, Ready(*ready))
     plan = take_latest()
     for site in sites:
         note(notes, site, plan)
@@ -167,6 +186,16 @@ def close_and_normalise(
     )
     note(notes, site, take_latest())
     return results
+
+
+def close_before_mlp(
+    notes: Handle, site: int, x: Tensor, linear: Fields, residual: Tensor, norm: Fields, gate: Tensor | None
+) -> tuple[Tensor, Fields]:
+    """`gate * linear(x) + residual`, and what saves the next MLP the pass for its norm."""
+    take_latest()
+    total, ready = branches.close_before_mlp(x, _layer(linear), residual, Norm(*norm), _gate(gate, x))
+    note(notes, site, take_latest())
+    return total, tuple(ready)
 
 
 def normalise_after(notes: Handle, site: int, x: Tensor, linear: Fields, norm: Fields) -> Tensor:

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from flashnorm import reference
 from flashnorm.gemm import branches, fused
-from flashnorm.gemm.call import NO_LAYER, Layer
+from flashnorm.gemm.call import NO_LAYER, NOT_READY, Layer, Ready
 from flashnorm.mlp import op
 from flashnorm.mlp.call import Call
 from flashnorm.runtime import groups, trust
@@ -45,6 +45,7 @@ def run_fused(
     out_norm: Norm | None = None,
     norm_first: bool = False,
     residual_gate: Tensor | None = None,
+    ready: Ready = NOT_READY,
 ) -> Tensor:
     """`layers` are the activated one, any that multiplies it, and the last. See `close_branch` for `norm_first`."""
     is_public = out_norm is None and all([layer.lora_a is None for layer in layers])
@@ -66,7 +67,7 @@ def run_fused(
         norm_first and out_norm is not None,
         groups.as_table(residual_gate),
     )
-    return cast(Tensor, op.forward(Call(*inputs, layers[-1], *after)).out)
+    return cast(Tensor, op.forward(Call(*inputs, layers[-1], *after, ready)).out)
 
 
 def activate(activation: str, products: Sequence[Tensor]) -> Tensor:
@@ -98,12 +99,13 @@ def mlp_branch(
     out_norm: Norm | None = None,
     norm_first: bool = False,
     residual_gate: Tensor | None = None,
+    ready: Ready = NOT_READY,
 ) -> Tensor:
     """`run_fused` on arguments that nothing has checked. With `out_norm` there is a residual."""
     fits = not branches.is_decoding(x) and _fits(x, norm, layers, residual, out_norm, norm_first)
     fits = fits and (residual_gate is None or branches.tables_fit(x, layers[-1].weight.shape[0], residual_gate))
     if fits and is_served(x, norm, layers, out_norm, residual_gate):
-        return run_fused(x, norm, activation, layers, residual, out_norm, norm_first, residual_gate)
+        return run_fused(x, norm, activation, layers, residual, out_norm, norm_first, residual_gate, ready)
     hidden = activate(activation, branches.open_branch(x, layers[:-1], norm, carries=False)[0])
     if residual is None:
         return fused.linear(hidden, layers[-1])

@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from flashnorm.gemm.call import NO_LAYER, Layer, PostNormCall, PreNormCall, Term
+from flashnorm.gemm.call import NO_LAYER, NOT_READY, Layer, PostNormCall, PreNormCall, Ready, Term
 from flashnorm.runtime.schema import NO_NORM, Dtype, MaybeDtype, MaybeOperand, NormFields, Operand
 
 OPENING = ("first", "second")
@@ -27,6 +27,7 @@ class Call(NamedTuple):
     out_norm: NormFields = NO_NORM
     residual_after_norm: bool = False
     residual_gate: MaybeOperand = None
+    ready: Ready = NOT_READY
     for_backward: bool = False
 
     @property
@@ -50,6 +51,7 @@ class Results(NamedTuple):
     out: Operand
     prenorm: MaybeOperand  # `out_norm`'s input
     last_low_rank: MaybeOperand
+    last_rounded: MaybeOperand
     branch: MaybeOperand  # the last layer's result, if it has a gate
     hidden: MaybeOperand  # without a gate
     first_kept: MaybeOperand  # the activation's slope or, with a gate, the two products
@@ -58,6 +60,7 @@ class Results(NamedTuple):
     low_rank: MaybeOperand
     normalised: MaybeOperand
     standardised: MaybeOperand
+    rounded: MaybeOperand
 
 
 class GradientCall(NamedTuple):

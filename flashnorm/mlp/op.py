@@ -5,7 +5,7 @@ from typing import Any
 
 from flashnorm.gemm import op as gemm
 from flashnorm.gemm.call import GradientCall as NormGradientCall
-from flashnorm.gemm.call import opened_in
+from flashnorm.gemm.call import opened_in, with_rounded
 from flashnorm.gemm.parameter_gradients import bias_dtype, kept_parameters, parameter_gradients, reads_input
 from flashnorm.mlp import plan
 from flashnorm.mlp.call import OPENING, Call, GradientCall, Gradients, Results
@@ -38,13 +38,16 @@ activation_gradient = Operator(
 def _shapes(call: Call) -> list[Shape | None]:
     x, dtype, residual = call.x, call.dtype, call.x if call.adds_x else call.residual
     hidden = gemm.result_shape(x, call.first, dtype, call.for_backward)
+    statistics, *opened = gemm.opened_shapes(call.opening)
     return [
         gemm.result_shape(x, call.last, dtype if residual is None else residual.dtype),
         gemm.result_shape(x, call.last, dtype, call.for_backward and call.out_norm.present),
         gemm.low_rank_shape(x, [call.last], dtype),
+        gemm.rounded_shape([call.last], dtype, call.for_backward),
         gemm.result_shape(x, call.last, dtype, call.for_backward and call.residual_gate is not None),
         *((None, hidden, hidden) if call.is_gated else (hidden, hidden, None)),
-        *gemm.opened_shapes(call.opening),
+        statistics if call.ready.statistics is None else None,
+        *opened,
     ]
 
 
@@ -55,13 +58,14 @@ def _kept(call: Call) -> autograd.Kept:
         "out_norm_weight",
         "out_norm_bias",
         "residual_gate",
+        "ready_statistics",
     )
     return autograd.Kept(arguments, Results._fields[1:])
 
 
 def _backward_call(call: Call, results: Results, upstream: Any, wanted: Collection[str]) -> GradientCall:
-    last = {"last": call.last}
-    rebuilds, term = call.is_gated and reads_input(last, wanted), gemm.term(upstream, call.last)
+    last, (layer,) = {"last": call.last}, with_rounded([call.last], results.last_rounded)
+    rebuilds, term = call.is_gated and reads_input(last, wanted), gemm.term(upstream, layer)
     kept = results.first_kept, results.second_kept
     return GradientCall(*kept, term, call.activation, call.gate, rebuilds, bias_dtype(last, wanted))
 
@@ -70,6 +74,8 @@ def _gradients(restore: autograd.Restore, upstreams: Results, wanted: Set[str]) 
     """Each tensor as wide as the hidden layer is freed as soon as it can be."""
     call, results = restore()
     gradients, upstream, opened, last_low_rank = {}, upstreams.out, opened_in(results), results.last_low_rank
+    if call.ready.statistics is not None:
+        opened = opened._replace(statistics=call.ready.statistics)
     residual = upstream
     if call.out_norm.present:
         found = gemm.input_gradient(NormGradientCall(results.prenorm, call.out_norm, call.gate, upstream=upstream))

@@ -9,6 +9,7 @@ from flashnorm.mlp.call import Call, GradientCall, Gradients, Results
 from flashnorm.rowwise.plan import count_tokens
 from flashnorm.runtime.plan import Route
 from flashnorm.runtime.program import Builder
+from flashnorm.runtime.schema import NO_NORM
 from flashnorm.runtime.views import View
 
 ACTIVATION = "flashnorm.gemm.kernels.epilogues.activation:Activation"
@@ -36,15 +37,17 @@ def _add_unfused(build: Builder, call: Call, products: list[Product], hidden: Vi
 
 def _plan_opening(build: Builder, call: Call, results: Results, hidden: View) -> Route:
     opening, kept, unfused = call.opening, _present(results.first_kept, results.second_kept), {}
+    if call.ready.normalised is not None:
+        opening = opening._replace(x=call.ready.normalised, norm=NO_NORM)
     m, ns = count_tokens(hidden, 1), [hidden.shape[-1]] * (1 + call.is_gated)
     ks = [call.x.shape[-1], *([total_rank(opening.layers.values())] if results.low_rank else [])]
     saved = 2 * hidden.numel() + 2 * m * sum(ns) * (len(ks) - 1)
     obstacle = obstacles.for_table(build, call.gate, m, ns, ks, saved, gated=call.is_gated)
-    if call.norm.present:
+    if opening.norm.present:
         lazy = gemm.moves_saved_lazily(opening), m * sum(ns) * ks[0], call.norm.centred
         if reason := obstacle or gemm.why_never_lazy(opening) or obstacles.for_lazy_norm(build, call.gate, *lazy):
             unfused["norm"] = reason
-    lazily = call.norm.present and not unfused
+    lazily = opening.norm.present and not unfused
     products = gemm.open_products(build, opening, opened_in(results), lazily=lazily)
     if obstacle is not None:
         _add_unfused(build, call, products, hidden, kept)
@@ -62,7 +65,9 @@ def plan_forward(build: Builder, call: Call, results: Results) -> Route:
     hidden = results.hidden or build.scratch(with_width(call.x, call.first.weight.shape[0]), call.dtype)
     opening = _plan_opening(build, call, results, hidden)
     prenorm, normalised = (results.prenorm, results.out) if call.out_norm.present else (results.out, None)
-    outs = PostNormResults(prenorm, normalised, low_rank=results.last_low_rank, branch=results.branch)
+    outs = PostNormResults(
+        prenorm, normalised, low_rank=results.last_low_rank, branch=results.branch, rounded=results.last_rounded
+    )
     closing = gemm.plan_post_norm(build, call.closing(hidden), outs)
     return opening._replace(closing=closing)
 

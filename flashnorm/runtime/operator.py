@@ -146,7 +146,7 @@ class Operator:
 
     def _fake(self, *flat: Any) -> Any:
         def allocate(shape: Any) -> Tensor:
-            if shape.hollow:
+            if shape.hollow or shape.transposed:
                 return flat[0].new_empty_strided(shape.sizes, shape.strides, dtype=shape.dtype)  # type: ignore[no-any-return]
             return flat[0].new_empty(shape.sizes, dtype=shape.dtype)  # type: ignore[no-any-return]
 

@@ -24,6 +24,7 @@ class Shape(NamedTuple):
     sizes: tuple[int, ...]
     dtype: torch.dtype
     hollow: bool = False  # its strides are 0, so it takes no memory
+    transposed: bool = False  # a matrix that is stored column by column
 
     @classmethod
     def like(cls, x: Any) -> Self:
@@ -32,6 +33,8 @@ class Shape(NamedTuple):
 
     @property
     def strides(self) -> tuple[int, ...]:
+        if self.transposed:
+            return contiguous_strides(self.sizes[::-1])[::-1]
         return (0,) * len(self.sizes) if self.hollow else contiguous_strides(self.sizes)
 
     @property
@@ -62,6 +65,9 @@ class View:
 
     def numel(self) -> int:
         return math.prod(self.shape)
+
+    def stride(self, axis: int) -> int:
+        return self.strides[axis]
 
     def as_strided(self, shape: tuple[int, ...], strides: tuple[int, ...], skipped: int = 0) -> "View":
         offset = self.offset + skipped * self.dtype.itemsize

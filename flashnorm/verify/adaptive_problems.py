@@ -6,11 +6,27 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from flashnorm.spec import Rope
+from flashnorm import reference
+from flashnorm.gemm import branches, fused
+from flashnorm.gemm.call import Layer
+from flashnorm.mlp.branch import activate, mlp_branch
+from flashnorm.spec import Norm, Rope
 from flashnorm.verify.linear_problems import CallProblem, Sampler, norm_from
 from flashnorm.verify.problems import RandomNorm, Tensors
 
 _HEAD_DIM = 8  # for norm_rope
+_STREAMS = ("text", "image")
+
+
+def _table(sampler: Sampler, name: str, sizes: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    table = sampler.normal(sizes, 0.0, 0.5, dtype)
+    table[..., ::7] = -1 if name == "scale" else 0
+    return table
+
+
+def _adaptive(norm: RandomNorm, tensors: Tensors, scale: Tensor | None, shift: Tensor | None) -> Norm:
+    plain: Norm = norm_from(norm, tensors)
+    return plain.with_tensors(plain.weight, plain.bias, scale, shift)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,8 +67,7 @@ class AdaptiveProblem(CallProblem):
         for name in self.tables:
             if name != "residual_gate" or self.has_residual:
                 sizes = self.samples, self.tokens if self.per_token else 1, self.width
-                tensors[name] = sampler.normal(sizes, 0.0, 0.5, torch.float32 if self.norm.fp32 else self.dtype)
-                tensors[name][..., ::7] = -1 if name == "scale" else 0
+                tensors[name] = _table(sampler, name, sizes, torch.float32 if self.norm.fp32 else self.dtype)
         is_inner = self.function in ("norm_linear", "linear_norm_linear")
         out = sampler.normal(
             (*rows, self.inner if is_inner else self.width), 0.0, 1.0, self.dtype if is_inner else None
@@ -65,8 +80,7 @@ class AdaptiveProblem(CallProblem):
             tensors["x"],
             *[[tensors[f"{x}{i}"] for i in range(len(self._weights()))] for x in ("weight", "bias")],
         )
-        norm = norm_from(self.norm, tensors)
-        norm = norm.with_tensors(norm.weight, norm.bias, tensors.get("scale"), tensors.get("shift"))
+        norm = _adaptive(self.norm, tensors, tensors.get("scale"), tensors.get("shift"))
         gate, device = tensors.get("residual_gate"), "cuda" if x.device.type == "cuda" else "cpu"
         with torch.autocast(device, self.dtype, enabled=self.autocast):
             if self.function == "norm_rope":
@@ -92,3 +106,58 @@ class AdaptiveProblem(CallProblem):
                 options = {"residual": tensors["residual"], "residual_gate": gate, "return_prenorm": True}
                 found = getattr(library, self.function)(x, *weights, *biases, norm=norm, **options)
         return found if isinstance(found, tuple) else (found,)
+
+
+@dataclasses.dataclass(frozen=True)
+class JointProblem(CallProblem):
+    """What the compiler backend makes of a block over text and an image, with a product in attention's place.
+
+    The image's stream goes on through a gated sum and an MLP.
+    """
+
+    samples: int
+    tokens: tuple[int, int]  # of each stream
+    width: int
+    inner: int  # of attention and of the hidden layer
+    norm: RandomNorm
+    dtype: torch.dtype = torch.bfloat16
+    per_token: bool = False
+    autocast: bool = False  # with fp32 streams and fp32 parameters
+
+    def tensors(self, device: str, seed: int = 0) -> Tensors:
+        sampler = Sampler(device, seed, torch.float32 if self.autocast else self.dtype)
+        tensors, (words, patches) = sampler.norm(self.norm, self.width), self.tokens
+        for stream, tokens in zip(_STREAMS, self.tokens, strict=True):
+            tensors[stream] = sampler.normal((self.samples, tokens, self.width), 0.25, 1.5)
+            for name in ("scale", "shift", "gate")[: 2 + (stream == "image")]:
+                sizes = self.samples, tokens if self.per_token else 1, self.width
+                tensors[f"{stream}_{name}"] = _table(sampler, name, sizes, self.dtype)
+        for name in ("text_v", "image_v", "image_q", "up"):
+            tensors |= sampler.layer(f"{name}_{{}}", self.inner, self.width, bias=True)
+        for name in ("o", "down"):
+            tensors |= sampler.layer(f"{name}_{{}}", self.width, self.inner, bias=True)
+        return tensors | {
+            "out0_upstream": sampler.normal((self.samples, words + patches, self.inner), 0.0, 1.0, self.dtype),
+            "out1_upstream": sampler.normal(tensors["image"].shape, 0.0, 1.0),
+        }
+
+    def call(self, library: Any, tensors: Tensors) -> tuple[Tensor, ...]:
+        def layers(*names: str) -> list[Layer]:
+            return [Layer(tensors[f"{name}_weight"], tensors[f"{name}_bias"]) for name in names]
+
+        def opening(stream: str, *names: str) -> fused.Opening:
+            norm = _adaptive(self.norm, tensors, tensors[f"{stream}_scale"], tensors[f"{stream}_shift"])
+            return fused.Opening(tensors[stream], layers(*names), norm, carries=stream == "image")
+
+        streams, gate = [opening("text", "text_v"), opening("image", "image_v", "image_q")], tensors["image_gate"]
+        (closing, *mlp), norm, words = layers("o", "up", "down"), streams[1].norm, tensors["text"].shape[1]
+        assert norm is not None
+        with torch.autocast("cuda" if gate.device.type == "cuda" else "cpu", self.dtype, enabled=self.autocast):
+            if library is not reference:
+                v, (_, ((q,), x)) = branches.open_joint_branch(streams)
+                x, ready = branches.close_before_mlp(q * v[:, words:].tanh(), closing, x, norm, gate)
+                return v, mlp_branch(x, norm, "gelu_tanh", mlp, x, residual_gate=gate, ready=ready)
+            text, image, q = [fused.linear(reference.normalise(y.x, y.norm), own) for y in streams for own in y.layers]
+            x = reference.plus_residual(fused.linear(q * image.tanh(), closing), tensors["image"], gate)
+            hidden = activate("gelu_tanh", [fused.linear(reference.normalise(x, norm), mlp[0])])
+            return torch.cat([text, image], 1), reference.plus_residual(fused.linear(hidden, mlp[1]), x, gate)

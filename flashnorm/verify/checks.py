@@ -11,7 +11,7 @@ from flashnorm.attention.kernels.streaming.config import LARGEST_HEAD
 from flashnorm.gemm import heuristics
 from flashnorm.runtime import trust
 from flashnorm.spec import AttentionOptions, Packing
-from flashnorm.verify.adaptive_problems import AdaptiveProblem
+from flashnorm.verify.adaptive_problems import AdaptiveProblem, JointProblem
 from flashnorm.verify.block_problems import LayerProblem, LossProblem, MlpProblem
 from flashnorm.verify.linear_problems import BranchesProblem, LinearProblem
 from flashnorm.verify.problems import (
@@ -109,6 +109,7 @@ BLOCK_CHECKS: dict[str, Runnable] = {
     "lora-autocast": LayerProblem(_ROWS, 768, 1024, _WEIGHTED_RMS, autocast=True, rank=16, out_norm=_WEIGHTED_RMS),
     "adaptive-mlp": AdaptiveProblem("norm_mlp", 45, 1111, 768, 1024, RandomNorm("layer")),
     "adaptive-per-token": AdaptiveProblem("linear_norm_linear", 3, 16667, 768, 512, _WEIGHTED_RMS, per_token=True),
+    "joint-streams": JointProblem(45, (333, 1111), 768, 768, RandomNorm("layer")),
     "loss": LossProblem(9000, 512, 32000, _WEIGHTED_RMS),
     "loss-softcap": LossProblem(5000, 256, 50257, _LAYER, bias=True, options={"softcap": 5.0, "reduction": "none"}),
     "loss-few-rows": LossProblem(_FEW_ROWS, 256, 50257, None, torch.float16, options={"label_smoothing": 0.1}),
@@ -138,8 +139,9 @@ def gate_of(problem: Runnable) -> Gate:
     """On a Blackwell."""
     if _is_attention(problem):
         return gating.gate_of(_call_of(problem))
-    if isinstance(problem, AdaptiveProblem):
-        return Gate(problem.function, heuristics.size_class(problem.inner, problem.width))
+    if isinstance(problem, (AdaptiveProblem, JointProblem)):
+        kernels = problem.function if isinstance(problem, AdaptiveProblem) else "branches"
+        return Gate(kernels, heuristics.size_class(problem.inner, problem.width))
     if not isinstance(problem, (LinearProblem, MlpProblem, LossProblem)) or problem.rows == _FEW_ROWS:
         return Gate(trust.ROWWISE, "any")
     if not isinstance(problem, LinearProblem):

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.adaptive_problems import ADAPTIVE, random_adaptive_problem
+from tests.adaptive_problems import ADAPTIVE, JOINT, random_adaptive_problem
 from tests.emulated.common import emulated_verdicts, run_emulated
 from tests.emulator.machine import Settings
 from tests.linear_problems import routed
@@ -13,13 +13,13 @@ pytestmark = [pytest.mark.emulated, pytest.mark.usefixtures("architecture")]
 FEW_SMS = Settings(0, sms=6)
 
 
-@each(ADAPTIVE)
+@each(ADAPTIVE | JOINT)
 def test_the_rule_holds_in_the_epilogues(problem):
     with routed(fused=True):
         assert_passed(emulated_verdicts(problem, FEW_SMS))
 
 
-@each(ADAPTIVE)
+@each(ADAPTIVE | JOINT)
 @pytest.mark.parametrize("architecture", ["sm_90a"], indirect=True)
 def test_the_rule_holds_beside_cublas(problem):
     with routed(fused=False):

@@ -7,7 +7,7 @@ import torch
 
 import flashnorm
 from flashnorm.verify import accuracy
-from tests.adaptive_problems import ADAPTIVE, random_adaptive_problem
+from tests.adaptive_problems import ADAPTIVE, JOINT, random_adaptive_problem
 from tests.gpu import test_linear_pytorch as under_pytorch
 from tests.linear_problems import routed
 from tests.problems import assert_identical, assert_passed, assert_rule, each, leaves_of
@@ -33,6 +33,18 @@ def test_no_rows(problem, samples, tokens):
     problem = replace(problem, samples=samples, tokens=tokens)
     tensors = problem.tensors("cuda")
     torch.testing.assert_close(problem.run(flashnorm, tensors), problem.run(flashnorm.reference, tensors))
+
+
+@each(JOINT)
+def test_two_streams_of_any_lengths(problem):
+    for samples, tokens in ((1, (9, 300)), (300, (1, 1)), (40, (15, 17)), (3, (128, 77)), (5, (4099, 154))):
+        assert_rule(replace(problem, samples=samples, tokens=tokens))
+
+
+@each(JOINT)
+@pytest.mark.parametrize(("samples", "tokens"), [(0, (9, 9)), (2, (0, 9)), (2, (9, 0))])
+def test_a_stream_with_no_rows(problem, samples, tokens):
+    assert_rule(replace(problem, samples=samples, tokens=tokens))
 
 
 @pytest.mark.parametrize("seed", range(10))
@@ -69,7 +81,7 @@ def test_tables_that_are_slices_and_runs_that_agree_to_the_bit(problem):
     assert_identical(tensors, problem.tensors("cuda"))
 
 
-@each(ADAPTIVE)
+@each(ADAPTIVE | JOINT)
 def test_any_one_input_alone_can_want_a_gradient(problem):
     under_pytorch.test_any_one_input_alone_can_want_a_gradient(problem)
 

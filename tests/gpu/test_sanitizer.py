@@ -14,7 +14,7 @@ import flashnorm
 from flashnorm.runtime import program
 from flashnorm.verify.linear_problems import BranchesProblem
 from flashnorm.verify.problems import Problem, everywhere, qk_norm
-from tests.adaptive_problems import ADAPTIVE
+from tests.adaptive_problems import ADAPTIVE, JOINT
 from tests.block_problems import BLOCK_FAMILIES, LAYERS, LOSSES, MLPS
 from tests.linear_problems import LINEAR_FAMILIES, RMS, routed
 from tests.problems import FAMILIES, OPTIONS, SPLIT_KEYS
@@ -44,6 +44,7 @@ PROBLEMS = (
     | LINEAR_FAMILIES
     | BLOCK_FAMILIES
     | OPTIONS
+    | JOINT
     | {f"adaptive-{name}": problem for name, problem in ADAPTIVE.items()}
     | {f"split-{name}": problem for name, problem in SPLIT_KEYS.items()}
     | {
@@ -89,6 +90,7 @@ GROUPS = {
     "layers": list(LAYERS),
     "losses": list(LOSSES),
     "adaptive": [f"adaptive-{name}" for name in ADAPTIVE],
+    "joint": list(JOINT),
     "per-channel": ["per-channel", "per-channel-resident"],
 }
 

@@ -149,6 +149,13 @@ class SumTensors(NamedTuple):
     gate: Gate | None = None
 
 
+class PlacedTensors(NamedTuple):
+    out: Array  # from the stream's first row to its last
+    samples: Int
+    tokens: Int
+    gap: Int  # rows
+
+
 class PostNormTensors(NamedTuple):
     settings: Settings
     residual: Array | None  # it may be fp32 if it comes after the norm, and then so is `out`

@@ -7,7 +7,8 @@ from torch import Tensor
 
 from flashnorm.attention.interface import attend
 from flashnorm.integrations import notes, parts
-from flashnorm.integrations.compiler.rotations import Order, rope_for
+from flashnorm.integrations.compiler.layouts import Order
+from flashnorm.integrations.compiler.rotations import rope_for
 from flashnorm.rowwise.interface import joined_norm_rope
 from flashnorm.runtime.backend import autocast_dtype, cast_for_autocast
 from flashnorm.runtime.plan import take_latest

@@ -12,29 +12,19 @@ from flashnorm.integrations import gains, notes
 from flashnorm.integrations.compiler import nodes
 from flashnorm.integrations.compiler.attending import Heads, attend_to_heads
 from flashnorm.integrations.compiler.graph import READ_ELSEWHERE, Fusion, Graph, is_private, is_small, tensors_in
+from flashnorm.integrations.compiler.layouts import Order, before_moves
 from flashnorm.integrations.compiler.nodes import match, same_sizes, shape, uncast, value
 from flashnorm.integrations.compiler.norms import FoundNorm
-from flashnorm.integrations.compiler.rotations import Order, rope_at
+from flashnorm.integrations.compiler.rotations import rope_at
 from flashnorm.runtime.backend import autocast_dtype
 
 _SDPA = "scaled_dot_product_attention"
 _HEADS_FIRST = (0, 2, 1)
 
 
-def _before_moves(x: Node, order: Order) -> tuple[Node, Order]:
-    """Through copies, and through permutations that leave the channels last."""
-    while True:
-        if (source := nodes.copied(x)) is not None:
-            x = source
-        elif (moved := nodes.permutation(x)) is not None and moved[1][-1] == len(order):
-            x, order = moved[0], tuple([moved[1][dim] for dim in order])
-        else:
-            return x, order
-
-
 def _before_repeats(heads: Heads) -> Heads:
     """Of each key head, for the query heads that share it."""
-    x, order = _before_moves(*heads[:2])
+    x, order = before_moves(*heads[:2])
     axis, sizes = order[-1], shape(x)
     if found := match(x, "repeat_interleave"):
         is_even = not isinstance(value(found[1]), Tensor) and nodes.axis(found[2], x) == axis
@@ -76,13 +66,13 @@ class Attention:
                 self.ours(node)
 
     def with_rope(self, heads: Heads, *, before_norm: bool) -> Heads:
-        x, order = _before_moves(*heads[:2])
+        x, order = before_moves(*heads[:2])
         if heads.rope is not None or heads.head_dim is not None or (found := rope_at(x, order)) is None:
             return heads
         return heads._replace(x=found.x, order=order, rope=(order, found.interleaved, before_norm, found.tables))
 
     def with_norm(self, heads: Heads) -> tuple[Heads, list[FoundNorm]]:
-        x, order = _before_moves(*heads[:2])
+        x, order = before_moves(*heads[:2])
         flat, head_dim = nodes.first_operand(x, "reshape"), None
         if flat is not None and order == tuple(sorted(order)) and same_sizes(shape(flat)[:-1], shape(x)[:-2]):
             x, head_dim = flat, int(shape(x)[-1])
@@ -92,7 +82,7 @@ class Attention:
 
     def with_streams(self, heads: Heads) -> tuple[Heads, list[FoundNorm]]:
         """If it is a concatenation of two, each with a norm."""
-        x, order = _before_moves(*heads[:2])
+        x, order = before_moves(*heads[:2])
         found = match(x, "cat")
         if (
             not found
@@ -125,7 +115,7 @@ class Attention:
 
     def norm_after(self, out: Node, order: Order) -> tuple[FoundNorm, Order] | None:
         for norm in self.norms.values():
-            moved, dims = _before_moves(norm.x, tuple(range(len(order))))
+            moved, dims = before_moves(norm.x, tuple(range(len(order))))
             if moved is out and self.graph.has(norm.result):
                 return norm, tuple([dims.index(dim) for dim in order])
         return None

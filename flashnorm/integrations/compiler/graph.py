@@ -14,6 +14,7 @@ from torch.fx import Node
 
 from flashnorm.integrations import gains, notes
 from flashnorm.integrations.compiler import nodes
+from flashnorm.integrations.compiler.layouts import laid_out_as, storages
 from flashnorm.integrations.compiler.nodes import value
 from flashnorm.integrations.compiler.norms import FoundNorm
 from flashnorm.integrations.notes import Notes, Place, Site
@@ -56,7 +57,7 @@ class Fusion(NamedTuple):
     products: Sequence[Node]  # its linear layers or attention
     is_small: bool  # so that the host's time for the call outweighs its gain
     norms: Sequence[FoundNorm] = ()
-    last_reader: Node | None = None  # of a further result that is a view of an input
+    later_readers: Sequence[Node] = ()  # of further results, which stand for its inputs as they are then
 
 
 def tensors_in(arguments: Any) -> list[Node]:
@@ -103,20 +104,6 @@ def is_small(x: Node, has_rms_norm: bool, heads_at: int | None = None) -> bool:
     )
 
 
-def _same(x: Tensor) -> Tensor:
-    return x
-
-
-def with_layout(x: Tensor, order: tuple[int, ...]) -> Tensor:
-    """Dense, with its dimensions in this order in memory. A later `view` may depend on that."""
-    return x.permute(order).contiguous().permute([order.index(dim) for dim in range(len(order))])
-
-
-def _storages(candidates: Iterable[Node]) -> set[object]:
-    examples = [x for found in map(value, candidates) for x in (found if isinstance(found, (tuple, list)) else [found])]
-    return {x.untyped_storage()._cdata for x in examples if nodes.is_tensor(x)}
-
-
 def _module_path(node: Node) -> str:
     paths = [path for path, _ in node.meta.get("nn_module_stack", {}).values()]
     words = re.findall(r"\w+", paths[-1].partition("]")[2]) if paths else []  # after Dynamo's name for the root
@@ -127,7 +114,7 @@ class Graph:
     def __init__(self, module: fx.GraphModule, mode: Mode, host_is_free: bool) -> None:
         """`host_is_free` says that CUDA graphs will replay it."""
         self.graph, self.host_is_free = module.graph, host_is_free
-        self.input_storages = _storages(self.graph.find_nodes(op="placeholder"))
+        self.input_storages = storages(self.graph.find_nodes(op="placeholder"))
         self.places: list[Place] = []
         self.reasons: dict[Node, str] = {}  # why a norm was not fused, by its result
         self.modes: dict[Node, Mode] = {}
@@ -153,7 +140,7 @@ class Graph:
         self.places.append(Place(Notes((Site(part, reason),), on_gpu=False), _module_path(node)))
 
     def _memory(self, candidates: Iterable[Node]) -> set[object]:
-        found = _storages(candidates)
+        found = storages(candidates)
         return found if found.isdisjoint(self.input_storages) else found | {_INPUTS}
 
     def _may_change(self, step: Node, memory: set[object]) -> bool:
@@ -196,7 +183,7 @@ class Graph:
             return "one of its inputs is not ready in time"
         touched = members | late | {x for node in late for x in node.all_input_nodes}
         memory, step = self._memory([*inputs, *touched]), min(members)
-        last = max(*members, fusion.last_reader or step, step)
+        last = max(*members, *fusion.later_readers, step)
         while step < last:
             if step not in members and self._may_change(step, memory):
                 return _MAY_CHANGE
@@ -248,10 +235,10 @@ class Graph:
         self.modes[node] = self.modes[place]
         return node
 
+    def pick(self, call: Node, index: int) -> Node:
+        """One of its further results."""
+        return self.add(call.next, operator.getitem, (call, index), value(call)[index])
+
     def _redefine(self, result: Node, source: Node) -> None:
-        ours, stock = value(source), value(result)
-        result.op, result.target, result.args, result.kwargs = "call_function", _same, (source,), {}
-        if not nodes.same_sizes(ours.stride(), stock.stride()):
-            order = sorted(range(stock.dim()), key=lambda dim: -gains.hint(stock.stride(dim)))
-            result.target, result.args = with_layout, (source, tuple(order))
-        result.meta["fusion"] = True
+        result.target, result.args = laid_out_as(result, source)
+        result.op, result.kwargs, result.meta["fusion"] = "call_function", {}, True

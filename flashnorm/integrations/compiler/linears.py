@@ -1,17 +1,17 @@
 """Finds the norms, activations and sums beside the linear layers, and puts calls of `parts` in their place."""
 
 import itertools
-import operator
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 from torch.fx import Node
 
 from flashnorm.gemm.call import LAYERS
-from flashnorm.integrations import notes, parts
+from flashnorm.integrations import gains, notes, parts
 from flashnorm.integrations.compiler import nodes
 from flashnorm.integrations.compiler.activations import activation_at
 from flashnorm.integrations.compiler.graph import READ_ELSEWHERE, Fusion, Graph, is_private, is_small, tensors_in
+from flashnorm.integrations.compiler.layouts import Join, join_before
 from flashnorm.integrations.compiler.nodes import match, shape, uncast, value
 from flashnorm.integrations.compiler.norms import FoundNorm, is_table
 from flashnorm.runtime.backend import product_dtype
@@ -79,6 +79,18 @@ class _Closing(NamedTuple):
         return self.residual, self.norm and self.norm.fields, self.norm_first, self.gate
 
 
+class _Stream(NamedTuple):
+    """A norm, and the linear layers on it."""
+
+    norm: FoundNorm
+    layers: list[Linear]
+    sums: list[Node]  # the one that adds the norm's input as a residual, if nothing else reads that later
+
+    @property
+    def fields(self) -> tuple[Any, ...]:
+        return self.norm.x, tuple([layer.fields for layer in self.layers]), self.norm.fields, bool(self.sums)
+
+
 def _next_operation(node: Node, name: str) -> tuple[Node, Node] | None:
     """The only one that reads it, past any casts, and its other operand."""
     while (reader := nodes.only_reader(node)) is not None and nodes.converted(reader) is node:
@@ -118,12 +130,16 @@ class Linears:
         self.norms = {norm.result: norm for norm in norms}
         self.has_rms_norm = any(norm.kind == "rms" for norm in norms)
         self.residuals: dict[Node, Node] = {}  # by a call of ours that adds it, and reads it for nothing else
+        self.adaptive_mlps: dict[Node, tuple[Node, FoundNorm]] = {}  # each call and its norm, by its input
 
     def run(self) -> None:
         for find in (self.mlp, self.close):
             for node in self.graph.steps:
                 if self.graph.has(node) and (linear := linear_at(node)) is not None:
                     find(linear)
+        for heads in [x for node in self.graph.steps if node in self.attention for x in node.all_input_nodes]:
+            if self.graph.has(heads) and (join := join_before(heads)) is not None:
+                self.open_jointly(join)
         for norm in self.norms.values():
             if self.graph.has(norm.result):
                 self.open(norm)
@@ -135,13 +151,13 @@ class Linears:
         results: list[Node],
         layers: list[Linear],
         *norms: FoundNorm | None,
-        last_reader: Node | None = None,
+        later_readers: Sequence[Node] = (),
     ) -> Node | None:
         """`call` is a function of `parts` and its arguments."""
         stream = layers[0].x if sites[0].endswith("input") else layers[-1].result
         small = is_small(stream, self.has_rms_norm)
         products, present = [layer.result for layer in layers], [norm for norm in norms if norm is not None]
-        node = self.graph.fuse(Fusion(sites, call[0], call[1:], results, products, small, present, last_reader))
+        node = self.graph.fuse(Fusion(sites, call[0], call[1:], results, products, small, present, later_readers))
         if isinstance(node, str):
             return None
         node.meta["linear"] = True
@@ -189,7 +205,19 @@ class Linears:
             result = closing.result if closing else last.result
             if (call := self.fuse(sites, given, [result], layers, before, closing and closing.norm)) is not None:
                 self.note_residual(call, closing)
+                if before is not None and before.is_adaptive:
+                    self.adaptive_mlps[before.x] = call, before
                 return
+
+    def close_before_mlp(self, sites: tuple[str, ...], linear: Linear, closing: _Closing) -> Node | None:
+        """An adaptive norm would be a pass in the MLP, so this layer's epilogue computes it."""
+        if closing.norm is not None or closing.result not in self.adaptive_mlps:
+            return None
+        mlp, norm = self.adaptive_mlps[closing.result]
+        given = parts.close_before_mlp, 0, linear.x, linear.fields, closing.residual, norm.fields, closing.gate
+        if (call := self.fuse(sites, given, [closing.result], [linear], later_readers=[mlp])) is not None:
+            mlp.update_kwarg("ready", self.graph.pick(call, 1))
+        return call
 
     def close(self, linear: Linear) -> None:
         is_attentions = _reaches_attention([linear.result], nodes.operands, self.attention)
@@ -200,6 +228,7 @@ class Linears:
             if closing.norm is None and (norm := self.norm_of(closing.result)) and self.layers_on(norm) is None:
                 both = parts.close_and_normalise, *given, (), closing.residual, norm.fields, closing.gate
                 call = self.fuse(sites, both, [norm.result, closing.result], [linear], norm)
+            call = call or self.close_before_mlp(sites, linear, closing)
             alone = parts.close, *given, (), *closing.fields
             if (call := call or self.fuse(sites, alone, [closing.result], [linear], closing.norm)) is not None:
                 self.note_residual(call, closing)
@@ -217,24 +246,64 @@ class Linears:
         is_sum = nodes.spelling(reader) == "add" and len(reader.all_input_nodes) == 2
         return is_sum or self.residuals.get(reader) is x
 
-    def open(self, norm: FoundNorm) -> None:
-        """A norm, and all the linear layers that read its result."""
+    def layers_to_open(self, norm: FoundNorm) -> list[Linear]:
+        """All that read its result, or none if one call cannot take them."""
         if (layers := self.layers_on(norm)) is None:
             if any(map(linear_at, nodes.readers(norm.result))):
                 self.graph.reasons[norm.result] = READ_ELSEWHERE
-            return
+            return []
         if len(layers) > len(LAYERS) or not self.takes(norm, layers[0]):
             too_many = f"one kernel takes up to {len(LAYERS)} weights"
             self.graph.reasons[norm.result] = too_many if len(layers) > len(LAYERS) else "it changes the dtype"
+            return []
+        return layers
+
+    def stream(self, norm: FoundNorm, layers: list[Linear], place: Node) -> _Stream:
+        """For a call that goes before `place`."""
+        later = [reader for reader in nodes.readers(norm.x) if reader > max(place, norm.result)]
+        is_carried = len(later) == 1 and self.adds_as_residual(later[0], norm.x)
+        if is_carried and self.graph.modes[later[0]].differentiates == self.graph.modes[place].differentiates:
+            return _Stream(norm, layers, later)
+        return _Stream(norm, layers, [])
+
+    def carry(self, call: Node, streams: list[_Stream]) -> None:
+        """The call's last results are the streams' inputs, for use as residuals."""
+        for index, (norm, _, sums) in enumerate(streams, -len(streams)):
+            for total in sums:
+                total.replace_input_with(norm.x, self.graph.pick(call, index))
+
+    def open(self, norm: FoundNorm) -> None:
+        """A norm, and all the linear layers that read its result."""
+        if not (layers := self.layers_to_open(norm)):
             return
-        x, results = norm.x, [layer.result for layer in layers]
-        later = [reader for reader in nodes.readers(x) if reader > min(results)]
-        carried = later[0] if len(later) == 1 and self.adds_as_residual(later[0], x) else None
-        if carried and self.graph.modes[carried].differentiates != self.graph.modes[min(results)].differentiates:
-            carried = None
-        is_attentions = _reaches_attention(results, nodes.readers, self.attention)
-        sites = (notes.ATTENTION_INPUT if is_attentions else notes.LINEAR_INPUT,)
-        given = parts.project, 0, x, tuple([layer.fields for layer in layers]), norm.fields, carried is not None
-        call = self.fuse(sites, given, results, layers, norm, last_reader=carried)
-        if call is not None and carried is not None:
-            carried.replace_input_with(x, self.graph.add(call.next, operator.getitem, (call, len(layers)), value(x)))
+        results = [layer.result for layer in layers]
+        stream, is_attentions = (
+            self.stream(norm, layers, min(results)),
+            _reaches_attention(results, nodes.readers, self.attention),
+        )
+        sites, given = (
+            (notes.ATTENTION_INPUT if is_attentions else notes.LINEAR_INPUT,),
+            (parts.project, 0, *stream.fields),
+        )
+        if (call := self.fuse(sites, given, results, layers, norm, later_readers=stream.sums)) is not None:
+            self.carry(call, [stream])
+
+    def open_jointly(self, join: Join) -> None:
+        """Two streams' adaptive norms, and their linear layers. Two of those write their parts of the joined tensor."""
+        opened: list[tuple[FoundNorm, list[Linear]]] = []
+        for joined in map(linear_at, join.streams):
+            norm = joined and self.norms.get(joined.x)
+            if not norm or not norm.is_adaptive or not self.graph.has(norm.result):
+                return
+            layers = self.layers_to_open(norm)
+            if joined not in layers or any(norm.x is other.x for other, _ in opened):
+                return
+            opened.append((norm, sorted(layers, key=lambda layer: layer != joined)))
+        results = [join.result, *[layer.result for _, layers in opened for layer in layers[1:]]]
+        streams = [self.stream(*pair, min(results)) for pair in opened]
+        given = parts.project_jointly, tuple([stream.fields for stream in streams]), join.heads, join.dims
+        longer_first = sorted(streams, key=lambda stream: -gains.hint(shape(stream.norm.x)[1]))
+        layers, norms = [x for stream in longer_first for x in stream.layers], [stream.norm for stream in streams]
+        sites, sums = (notes.ATTENTION_INPUT,) * 2, [total for stream in streams for total in stream.sums]
+        if (call := self.fuse(sites, given, results, layers, *norms, later_readers=sums)) is not None:
+            self.carry(call, streams)

@@ -14,11 +14,12 @@ from torch import Tensor
 from torch.fx import Node
 
 from flashnorm.integrations.compiler import nodes
+from flashnorm.integrations.compiler.layouts import Order
 from flashnorm.integrations.compiler.nodes import match, shape, uncast, value
 from flashnorm.spec import Rope
 
-Order = tuple[int, ...]  # the dimensions that hold any batch, the tokens and the heads
-Channels = Any  # an array of lists of terms, shaped like the dimensions after those. A complex tensor has one more.
+# An array of lists of terms, shaped like the dimensions after an `Order`'s. A complex tensor has one more.
+Channels = Any
 
 
 _MOST_STEPS = 128  # that are followed, which is several times what a rotation takes
