@@ -165,3 +165,35 @@ NEAR_ACTIVATIONS = {
     "relu3": lambda x: F.relu(x) ** 3,
     "twice": lambda x: 2 * F.silu(x),
 }
+
+
+def _ones(n):
+    return torch.ones(n, n, dtype=torch.bool)
+
+
+def _with_a_prefix(n):
+    mask = _ones(n).tril()
+    mask[:, :2].fill_(True)
+    return mask
+
+
+CAUSAL_MASKS = {
+    "tril": lambda n: _ones(n).tril(),
+    "in place": lambda n: torch.ones(n, n).tril_().bool()[None, None],
+    "not triu": lambda n: ~torch.triu(_ones(n), diagonal=1).view(1, 1, n, n).expand(2, 1, n, n),
+    "PyTorch's": torch.nn.Transformer.generate_square_subsequent_mask,
+    "filled": lambda n: torch.zeros(n, n).masked_fill(torch.ones(n, n).tril() == 0, float("-inf")),
+    "positions": lambda n: torch.arange(n)[:, None] >= torch.arange(0, n),
+    "where": lambda n: torch.where(torch.arange(n).view(1, n) > torch.arange(n).unsqueeze(1), -torch.inf, 0.0),
+}
+NEAR_MASKS = {
+    "one key ahead": lambda n: _ones(n).tril(1),
+    "the upper half": lambda n: _ones(n).triu(),
+    "transposed": lambda n: _ones(n).tril().mT,
+    "a window": lambda n: _ones(n).tril().triu(-2),
+    "added ones": lambda n: torch.ones(n, n).tril(),
+    "a finite penalty": lambda n: torch.full((n, n), -3.0).triu(1),
+    "shifted positions": lambda n: torch.arange(1, n + 1)[:, None] >= torch.arange(n),
+    "reversed positions": lambda n: torch.arange(0, -n, -1)[:, None] >= torch.arange(0, -n, -1),
+    "a prefix": _with_a_prefix,
+}

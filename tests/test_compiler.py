@@ -12,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 import flashnorm
 from examples.nanogpt import GPT, WORDS, Block, RMSNorm, rotate
+from flashnorm.integrations import parts
 from tests.graphs import agrees, assert_close, compiled, fused, left, without_inductor
 from tests.other_models import MODELS, built
 from tests.stand_in import stand_in_gpu, traced_as_on_a_gpu
@@ -48,6 +49,14 @@ def test_explain_names_each_block_that_shares_a_graph():
 def test_explain_says_where_a_norm_was_left():
     (finding,) = agrees(torch.nn.Sequential(torch.nn.Tanh(), RMSNorm(8)), torch.randn(3, 8))
     assert finding[:2] == ("1", "norm") and "nanogpt.py, line" in finding.reason
+
+
+def test_check_judges_the_rewritten_graph():
+    model, *inputs = gpt()
+    report = flashnorm.check(compiled(model), *inputs)
+    assert report and report.routes == ("reference, by the compiler backend",)
+    with mock.patch.object(parts, "Norm", lambda kind, weight, *rest: flashnorm.Norm(kind, weight * 1.01, *rest)):
+        assert not flashnorm.check(compiled(model), *inputs)
 
 
 def test_one_graph_serves_any_batch():

@@ -9,7 +9,16 @@ from torch import nn
 
 import flashnorm
 from tests.graphs import agrees, compiled, fused, left, without_inductor
-from tests.spellings import ACTIVATIONS, NEAR_ACTIVATIONS, NEAR_NORMS, NEAR_ROPES, NORMS, ROPES
+from tests.spellings import (
+    ACTIVATIONS,
+    CAUSAL_MASKS,
+    NEAR_ACTIVATIONS,
+    NEAR_MASKS,
+    NEAR_NORMS,
+    NEAR_ROPES,
+    NORMS,
+    ROPES,
+)
 
 WIDTH, HEADS, HEAD_DIM, TOKENS = 24, 4, 16, 7
 RMS = NORMS["F.rms_norm"]
@@ -178,6 +187,17 @@ def _with_layer_scale(x, scale, shift, gate, branch):
     return x + branch(torch.rms_norm(x, (WIDTH,)) * (scale + 1)) * gate[0, 0]
 
 
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("spread", [lambda x: x[:, None, :], lambda x: x.unsqueeze(1)], ids=["index", "unsqueeze"])
+def test_a_scale_may_get_its_1_before_its_dimension(spread, dynamic):
+    def model(x, tables, weight):
+        scale, shift = tables.chunk(2, 1)
+        return F.linear(F.layer_norm(x, (WIDTH,)) * spread(1 + scale) + spread(shift), weight)
+
+    findings = agrees(model, *randoms((3, TOKENS, WIDTH), (3, 2 * WIDTH), (8, WIDTH)), options={"dynamic": dynamic})
+    assert (fused(findings), left(findings)) == ({"linear input": 1}, [])
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("rows", [1, TOKENS])
 @pytest.mark.parametrize("block", [_as_in_sd3, _as_in_wan, _with_layer_scale])
@@ -316,6 +336,17 @@ def test_attention_that_is_not_ours_is_left(options, keys, reason):
 
     findings = agrees(model, *heads())
     assert not fused(findings) and reason in findings[0].reason
+
+
+@pytest.mark.parametrize("name", CAUSAL_MASKS | NEAR_MASKS)
+def test_a_mask_that_the_graph_builds(name):
+    def model(q, k, v, w, b, *_):
+        mask = (CAUSAL_MASKS | NEAR_MASKS)[name](q.shape[2])
+        first = F.scaled_dot_product_attention(RMS(q, w, b), k, v, mask, scale=0.3)
+        return F.scaled_dot_product_attention(first, k, v, attn_mask=mask)
+
+    findings = agrees(model, *heads(), options={"dynamic": name in ("tril", "where")})
+    assert fused(findings)["attention"] == 2 * (name in CAUSAL_MASKS)
 
 
 def test_keys_that_are_returned_keep_their_norm():

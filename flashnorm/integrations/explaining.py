@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -155,8 +155,10 @@ def _is_compiled(model: Any) -> bool:
     return not is_patched and any(hasattr(x, "_torchdynamo_orig_callable") for x in wrapped)
 
 
-def _of_graphs(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Report | None:
+def explain_graphs(model: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Report | None:
     """None unless the call runs a graph of our backend. Blocks share a graph, so its parameters tell them apart."""
+    if not _is_compiled(model):
+        return None
     from flashnorm.integrations import notes  # noqa: PLC0415
 
     calls: list[Any] = []
@@ -186,7 +188,7 @@ def explain(model: nn.Module, *args: Any, **kwargs: Any) -> Report:
 
     A model or function that is compiled with `backend="flashnorm"` needs its inputs, and runs as it would in training.
     """
-    if (args or kwargs) and _is_compiled(model) and (report := _of_graphs(model, args, kwargs)) is not None:
+    if (args or kwargs) and (report := explain_graphs(model, args, kwargs)) is not None:
         return report
     require_type("model", model, nn.Module, "a torch.nn.Module")
     layers = known_layers(model)

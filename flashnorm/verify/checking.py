@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 
+from flashnorm.integrations.explaining import OWN_CODE, explain_graphs
 from flashnorm.runtime.backend import backend
 from flashnorm.runtime.plan import recording
 from flashnorm.verify.accuracy import Error, Verdict
@@ -54,13 +55,19 @@ def _random_state() -> list[Tensor]:
     return [torch.get_rng_state(), *(torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else [])]
 
 
+def _trained(invocation: Invocation) -> FirstRun:
+    before, results = _random_state(), invocation.train()
+    is_random = not all(map(torch.equal, before, _random_state()))
+    device = torch.cuda.get_device_name(invocation.device) if invocation.device.type == "cuda" else "the CPU"
+    return FirstRun(results, (), is_random, device)
+
+
 def first_run(invocation: Invocation) -> FirstRun:
-    """A training step on the caller's backend."""
-    before = _random_state()
+    """A training step on the caller's backend, without torch.compile."""
     with recording() as plans, torch.compiler.set_stance("force_eager"):
-        results = invocation.train()
+        run = _trained(invocation)
     if not plans:
-        raise ValueError("function must call at least one of flashnorm's functions")
+        raise ValueError("function must call at least one of flashnorm's functions when it runs without torch.compile")
     forwards = [plan for plan in plans if plan.keeping or plan.program is None] or plans
     routes = [
         plan.route.name + "".join(f" ({reason})" for reason in list(plan.route.unfused.values())[:1])
@@ -68,9 +75,17 @@ def first_run(invocation: Invocation) -> FirstRun:
         else f"{plan.route.name} kernels"
         for plan in forwards
     ]
-    is_random = not all(map(torch.equal, before, _random_state()))
-    device = torch.cuda.get_device_name(invocation.device) if invocation.device.type == "cuda" else "the CPU"
-    return FirstRun(results, tuple(dict.fromkeys(routes)), is_random, device)
+    return run._replace(routes=tuple(dict.fromkeys(routes)))
+
+
+def _compiled_run(invocation: Invocation) -> FirstRun | None:
+    """A training step, if it takes our compiler backend."""
+    with torch.enable_grad():
+        findings = explain_graphs(invocation.function, invocation.args, invocation.kwargs)
+    if findings is None:
+        return None
+    routes = [f"{finding.route}, by the compiler backend" for finding in findings if finding.route != OWN_CODE]
+    return _trained(invocation)._replace(routes=tuple(dict.fromkeys(routes)) or ("all left to Inductor",))
 
 
 def heading(call: str, device: str, routes: tuple[str, ...]) -> str:
@@ -110,11 +125,12 @@ class Check:
 def check(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Check:
     """Runs `function(*args, **kwargs)` and its backward three ways: as it is, in plain PyTorch, and in fp64.
 
-    `function` is one of flashnorm's, or any function or module that calls them. The result prints as a table, and is
-    true if each output and gradient is within twice the plain error, plus 1e-4.
+    `function` is one of flashnorm's, any function or module that calls them, or one that is compiled with
+    `backend="flashnorm"`. The result prints as a table, and is true if each output and gradient is within twice the
+    plain error, plus 1e-4.
     """
     invocation, wide = Invocation(function, *args, **kwargs), InFloat64()
-    results, routes, is_random, device = first_run(invocation)
+    results, routes, is_random, device = _compiled_run(invocation) or first_run(invocation)
     if is_random:
         raise ValueError("function must draw no random numbers, which differ between routes: turn dropout off")
     with backend("reference"), torch.compiler.set_stance("force_eager"):

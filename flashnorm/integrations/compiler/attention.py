@@ -18,7 +18,6 @@ from flashnorm.integrations.compiler.norms import FoundNorm
 from flashnorm.integrations.compiler.rotations import rope_at
 from flashnorm.runtime.backend import autocast_dtype
 
-_SDPA = "scaled_dot_product_attention"
 _HEADS_FIRST = (0, 2, 1)
 
 
@@ -33,10 +32,7 @@ def _before_repeats(heads: Heads) -> Heads:
     single = None if expanded is None else nodes.first_operand(expanded := uncast(expanded, widening=True), "expand")
     if expanded is None or single is None or len(shape(single)) != len(sizes) + 1:
         return heads
-    item, source = match(single, "getitem"), nodes.first_operand(single, "reshape")
-    if item and isinstance(item[1], tuple) and all(part in (None, ..., slice(None)) for part in item[1]):
-        source = item[0]
-    key_heads, group = shape(expanded)[axis : axis + 2]
+    source, (key_heads, group) = nodes.reshaped(single), shape(expanded)[axis : axis + 2]
 
     def has(node: Node, *middle: Any) -> bool:
         return same_sizes(shape(node), (*sizes[:axis], *middle, *sizes[axis + 1 :]))
@@ -58,7 +54,7 @@ class Attention:
 
     def run(self) -> None:
         for node in self.graph.steps:
-            if nodes.name_of(node) == _SDPA:
+            if nodes.name_of(node) == nodes.SDPA:
                 self.calls.add(node)
                 self.pytorchs(node)
             elif node.target is op.forward.registered:
@@ -144,7 +140,7 @@ class Attention:
             self.graph.leave(out, notes.ATTENTION, str(outcome))
 
     def pytorchs(self, node: Node) -> None:
-        found = match(node, _SDPA)
+        found = match(node, nodes.SDPA)
         if not found or not all(nodes.is_float(x) and len(shape(x)) == 4 for x in found[:3]):
             return
         q, k, v, mask, dropout, causal, scale, _ = found
@@ -180,7 +176,7 @@ class Attention:
 
 def _obstacle(q: Node, k: Node, v: Node, mask: Any, dropout: Any, causal: Any, scale: Any) -> str | None:
     if mask is not None:
-        return "it has a mask"
+        return "it has a mask, which the graph does not show to be the causal one"
     if nodes.number(dropout, fixes=True) != 0:
         return "its dropout is active"
     if not isinstance(causal, bool) or (scale is not None and nodes.number(scale, fixes=True) is None):

@@ -16,6 +16,7 @@ from flashnorm.integrations.compiler.graph import Graph, Mode
 from flashnorm.integrations.compiler.linears import Linears
 from flashnorm.integrations.compiler.loss import fuse_loss
 from flashnorm.integrations.compiler.norms import find_norms
+from flashnorm.integrations.compiler.respelling import respell
 
 _HOLD_GRAPHS = ("tag_activation_checkpoint", "invoke_subgraph")  # whose bodies autograd differentiates as usual
 _NO_NEIGHBOUR = "no linear layer or attention beside it can take it"
@@ -36,6 +37,7 @@ def rewrite(module: fx.GraphModule, mode: Mode, host_is_free: bool) -> list[note
             if "flashnorm" not in body.meta:  # several calls may share it
                 body.meta["flashnorm"] = rewrite(body, graph.modes[node], host_is_free)
             graph.places += body.meta["flashnorm"]
+    respell(graph)
     norms, misses = find_norms(graph.steps)
     attention = Attention(graph, norms)
     attention.run()

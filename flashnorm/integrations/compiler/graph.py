@@ -143,7 +143,7 @@ class Graph:
         found = storages(candidates)
         return found if found.isdisjoint(self.input_storages) else found | {_INPUTS}
 
-    def _may_change(self, step: Node, memory: set[object]) -> bool:
+    def _may_write(self, step: Node, memory: set[object]) -> bool:
         if (
             nodes.changes_nothing(step)
             or step.op in ("placeholder", "get_attr")
@@ -157,6 +157,15 @@ class Graph:
             "sdp|_log_api", str(step.target)
         )
         return not (is_harmless or isinstance(value(step), Tensor))  # it may switch the stream, say
+
+    def may_change(self, tensors: Iterable[Node], own_steps: set[Node], last: Node) -> bool:
+        """Whether another step might, from the first of `own_steps` until `last`."""
+        memory, step = self._memory(tensors), min(own_steps)
+        while step < last:
+            if step not in own_steps and self._may_write(step, memory):
+                return True
+            step = step.next
+        return False
 
     def _late_inputs(self, inputs: list[Node], place: Node) -> set[Node]:
         """What has to move before `place`."""
@@ -182,12 +191,8 @@ class Graph:
         if not late.isdisjoint(members) or not all(nodes.is_pure(x) or x.op == "placeholder" for x in late):
             return "one of its inputs is not ready in time"
         touched = members | late | {x for node in late for x in node.all_input_nodes}
-        memory, step = self._memory([*inputs, *touched]), min(members)
-        last = max(*members, *fusion.later_readers, step)
-        while step < last:
-            if step not in members and self._may_change(step, memory):
-                return _MAY_CHANGE
-            step = step.next
+        if self.may_change([*inputs, *touched], members, max([*members, *fusion.later_readers])):
+            return _MAY_CHANGE
         return gains.TOO_SMALL if fusion.is_small and not self.host_is_free else None
 
     def _try(self, fusion: Fusion, taken: Notes) -> Any:

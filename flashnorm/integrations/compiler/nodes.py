@@ -12,6 +12,7 @@ from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols, statically_known_true
 
 FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
+SDPA = "scaled_dot_product_attention"
 WIDE = (torch.float32, torch.float64, torch.complex64, torch.complex128)
 
 _SPELLINGS = {
@@ -44,6 +45,7 @@ _CHANGING = (
     "stream",
 )
 _FRESH = frozenset(["linear", "matmul", "add", "sub", "mul", "div", "pow", "square", "mean", "var", "rsqrt", "sqrt"])
+_FRESH |= {"ones", "zeros", "full", "tril", "triu"}
 _READ_SIZES = frozenset(["size", "dim", "numel", "empty_like", "zeros_like", "ones_like", "new_empty", "new_zeros"])
 _RESHAPE_IN_PLACE = frozenset(
     [
@@ -74,6 +76,7 @@ _SIGNATURES: dict[str, dict[str, Any]] = {
     },
     **{name: {} for name in ("neg", "square", "sqrt", "rsqrt", "reciprocal", "tanh", "sigmoid")},
     **{name: {} for name in ("view_as_real", "view_as_complex", "t")},
+    **{name: {"diagonal": 0} for name in ("tril", "triu")},
     "pow": {"exponent": _REQUIRED},
     "getitem": {"index": _REQUIRED},
     "getattr": {"name": _REQUIRED},
@@ -87,7 +90,7 @@ _SIGNATURES: dict[str, dict[str, Any]] = {
     "linear": {"weight": _REQUIRED, "bias": None},
     "layer_norm": {"normalized_shape": _REQUIRED, "weight": None, "bias": None, "eps": 1e-5},
     "rms_norm": {"normalized_shape": _REQUIRED, "weight": None, "eps": None},
-    "scaled_dot_product_attention": {"key": _REQUIRED, "value": _REQUIRED, "attn_mask": None, "dropout_p": 0.0}
+    SDPA: {"key": _REQUIRED, "value": _REQUIRED, "attn_mask": None, "dropout_p": 0.0}
     | {"is_causal": False, "scale": None, "enable_gqa": False},
     "cross_entropy": {"target": _REQUIRED, "weight": None, "size_average": None, "ignore_index": -100, "reduce": None}
     | {"reduction": "mean", "label_smoothing": 0.0},
@@ -247,6 +250,14 @@ def first_operand(node: Any, name: str) -> Node | None:
     source: Node = node.args[0]
     keeps_dtype = name == "cast" or value(source).dtype == value(node).dtype
     return source if keeps_dtype and value(source).device == value(node).device else None
+
+
+def reshaped(node: Any) -> Node | None:
+    """Its operand, if it is a reshape, or an index that only adds dimensions."""
+    if not (item := match(node, "getitem")):
+        return first_operand(node, "reshape")
+    index = item[1] if isinstance(item[1], tuple) else (item[1],)
+    return first_operand(node, "getitem") if all(part in (None, ..., slice(None)) for part in index) else None
 
 
 def copied(node: Any) -> Node | None:
