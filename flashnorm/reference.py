@@ -162,7 +162,8 @@ def weigh_values(
     """On dense [B, S, H, D] tensors. `generator` is dropout's."""
     group, lse = q.shape[2] // k.shape[2], None
     k, v = k.repeat_interleave(group, dim=2), v.repeat_interleave(group, dim=2)
-    scores = (q.transpose(1, 2) @ k.permute(0, 2, 3, 1)) * options.scale(q.shape[-1])
+    # Two transposes, not one permute: Inductor takes any permute here for `.mT` when it recognises attention.
+    scores = (q.transpose(1, 2) @ k.transpose(1, 2).mT) * options.scale(q.shape[-1])
     if options.softcap > 0:
         scores = options.softcap * torch.tanh(scores / options.softcap)
     if options.activation == "softmax":
@@ -281,7 +282,9 @@ def plus_residual(branch: Tensor, residual: Tensor | None, gate: Tensor | None =
     """An fp32 gate does not widen the sum."""
     if residual is None:
         return branch
-    return branch + residual if gate is None else (gate * branch + residual).to(torch.result_type(branch, residual))
+    if gate is None:
+        return branch + residual
+    return (gate * branch + residual).to(torch.promote_types(branch.dtype, residual.dtype))
 
 
 def _sum_and_result(

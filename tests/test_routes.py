@@ -12,10 +12,16 @@ import torch
 import flashnorm
 from flashnorm import reference
 from flashnorm.attention import composed, limits
+from flashnorm.gemm import branches
+from flashnorm.gemm.call import Layer
 from flashnorm.runtime import backend as routes
 from flashnorm.spec import AttentionOptions, Packing
 from flashnorm.verify.checks import CHECKS
 from flashnorm.verify.problems import Problem, RandomNorm, RandomRope, everywhere, pffn, qk_norm
+from tests.adaptive_problems import ADAPTIVE
+from tests.block_problems import BLOCK_FAMILIES
+from tests.linear_problems import LINEAR_FAMILIES
+from tests.problems import each
 from tests.stand_in import plans_of, stand_in_gpu
 
 X = torch.ones(1, 2, 1, 4)
@@ -169,3 +175,18 @@ def test_the_reference_route_compiles_without_a_graph_break(name):
     torch.compiler.reset()
     compiled = torch.compile(problem.call, fullgraph=True, dynamic=True, backend="eager")
     assert torch.equal(compiled(*arguments), problem.call(*arguments))
+
+
+@each(LINEAR_FAMILIES | BLOCK_FAMILIES | ADAPTIVE)
+def test_the_linear_functions_reference_compiles_without_a_graph_break(problem):
+    tensors = problem.tensors("cpu")
+    torch.compiler.reset()
+    compiled = torch.compile(problem.call, fullgraph=True, backend="eager")
+    torch.testing.assert_close(compiled(flashnorm, tensors), problem.call(flashnorm, tensors), atol=0, rtol=0)
+
+
+def test_a_norm_before_the_residual_compiles_without_a_graph_break_where_no_kernel_takes_it():
+    x, weight, norm = torch.randn(3, 8), torch.randn(8, 8), flashnorm.Norm("rms")
+    compiled = torch.compile(branches.close_branch, fullgraph=True, backend="eager")
+    found = compiled(x, Layer(weight), x, norm, norm_first=True)
+    torch.testing.assert_close(found, x + reference.normalise(x @ weight.T, norm))

@@ -150,7 +150,7 @@ def close_branch(
         return reference.plus_residual(product, residual, gate)
     if enters_norm:
         return _unfused(reference.plus_residual(product, residual, gate), norm)
-    return _unfused(product.to(torch.result_type(product, residual)), norm) + residual
+    return _unfused(product.to(torch.promote_types(product.dtype, residual.dtype)), norm) + residual
 
 
 def close_and_normalise(
