@@ -18,6 +18,7 @@ from unittest import mock
 import torch
 import transformers as hf
 from torch import Tensor, nn
+from torch._inductor.utils import fresh_cache
 
 import flashnorm
 from benchmarks import diffusion, report
@@ -206,11 +207,29 @@ def steps_of(case: Case, contender: str) -> tuple[timing.Step, timing.Step]:
     return lambda: torch.autograd.grad(forward(), parameters), torch.no_grad()(forward)
 
 
+def _on_gpu(name: str) -> Case:
+    with torch.device("cuda"):
+        return CASES[name]()
+
+
+def measure_compilation(case: Case, rounds: int = 2) -> dict[str, float]:
+    """Seconds for the first training step, with Inductor's caches empty. The best round counts, since the first also
+    pays for imports and for our kernels."""
+    times: dict[str, list[float]] = {STOCK: [], BACKEND: []}
+    for contender in [*times] * rounds:
+        torch.compiler.reset()
+        step = steps_of(case, contender)[0]
+        with fresh_cache():
+            start = time.perf_counter()
+            step()
+            times[contender].append(time.perf_counter() - start)
+    return {contender: min(found) for contender, found in times.items()}
+
+
 def measure_training(name: str, contenders: list[str]) -> dict[str, dict[str, float]]:
     """On the default backend."""
     torch.compiler.reset()
-    with torch.device("cuda"):
-        case = CASES[name]()
+    case = _on_gpu(name)
     has_liger = _language_model_in(case.model) is not None and importlib.util.find_spec("liger_kernel") is not None
     left_out = ("Liger",) * (not has_liger) + ("flashnorm",) * (not case.is_patchable)
     both = {x: steps_of(case, x) for x in contenders if not x.startswith(left_out)}
@@ -259,12 +278,21 @@ def generation() -> dict[str, dict[str, float]]:
     }
 
 
+def compilation() -> dict[str, dict[str, float]]:
+    return {name: measure_compilation(_on_gpu(name)) for name in ("sd3", "wan", "vit")}
+
+
+STUDIES = {
+    "generate": ("Milliseconds for 12 new tokens", generation),
+    "compile-time": ("Seconds for the first step", compilation),
+}
+
+
 def tables(results: dict[str, Any]) -> str:
     text = f"{results['gpu']}; {results['versions']}\n"
     training = {name: figures for name, figures in results.items() if name in CASES}
     sections = {title: {n: x[title] for n, x in training.items()} for title in next(iter(training.values()), ())}
-    if "generate" in results:
-        sections["Milliseconds for 12 new tokens"] = results["generate"]
+    sections |= {title: results[name] for name, (title, _) in STUDIES.items() if name in results}
     for title, rows in sections.items():
         columns = [x for x in (*CONTENDERS, "Stock", "flashnorm") if any(x in row for row in rows.values())]
         cells = [[name, *(f"{row[x]:.0f}" if x in row else "" for x in columns)] for name, row in rows.items()]
@@ -274,12 +302,15 @@ def tables(results: dict[str, Any]) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.models", description=__doc__)
-    parser.add_argument("--only", action="append", choices=[*CASES, "generate"], help="may be repeated")
+    parser.add_argument("--only", action="append", choices=[*CASES, *STUDIES], help="may be repeated")
     parser.add_argument("--compiled", action="store_true", help="leave out the eager contenders")
     parser.add_argument("--without", action="append", choices=CONTENDERS, default=[], help="a contender to leave out")
+    parser.add_argument("--no-cudnn", action="store_true", help="keep PyTorch's attention off cuDNN's kernels")
     parser.add_argument("--out", type=Path, default=Path("build/benchmark"), help="default: %(default)s")
     arguments = parser.parse_args()
     require_gpu()
+    if arguments.no_cudnn:
+        torch.backends.cuda.enable_cudnn_sdp(False)
     arguments.out.mkdir(parents=True, exist_ok=True)
     versions = {"torch": torch.__version__, "transformers": hf.__version__}
     with contextlib.suppress(importlib.metadata.PackageNotFoundError):
@@ -288,9 +319,9 @@ def main() -> None:
     contenders = [
         x for x in ([STOCK, OURS, BACKEND] if arguments.compiled else CONTENDERS) if x not in arguments.without
     ]
-    for name in arguments.only or [*CASES, "generate"]:
+    for name in arguments.only or [*CASES, *STUDIES]:
         torch.manual_seed(0)
-        results[name] = generation() if name == "generate" else measure_training(name, contenders)
+        results[name] = STUDIES[name][1]() if name in STUDIES else measure_training(name, contenders)
         print(name, results[name], flush=True)
         (arguments.out / "models.json").write_text(json.dumps(results, indent=1) + "\n")
     (arguments.out / "models.md").write_text(tables(results), encoding="utf-8")
