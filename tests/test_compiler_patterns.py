@@ -183,6 +183,10 @@ def _as_in_wan(x, scale, shift, gate, branch):
     return (x.float() + branch(normalised).float() * gate).type_as(x)
 
 
+def _by_addcmul(x, scale, shift, gate, branch):
+    return torch.addcmul(x, branch(torch.addcmul(shift, F.layer_norm(x, (WIDTH,)), 1 + scale)), gate)
+
+
 def _with_layer_scale(x, scale, shift, gate, branch):
     return x + branch(torch.rms_norm(x, (WIDTH,)) * (scale + 1)) * gate[0, 0]
 
@@ -200,7 +204,7 @@ def test_a_scale_may_get_its_1_before_its_dimension(spread, dynamic):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("rows", [1, TOKENS])
-@pytest.mark.parametrize("block", [_as_in_sd3, _as_in_wan, _with_layer_scale])
+@pytest.mark.parametrize("block", [_as_in_sd3, _as_in_wan, _by_addcmul, _with_layer_scale])
 def test_adaptive_norms_and_gates_are_fused(block, rows, dtype):
     def model(x, tables, weight):
         x = block(x, *tables.unbind(), lambda y: F.linear(F.linear(y, weight).tanh(), weight))
@@ -347,6 +351,18 @@ def test_a_mask_that_the_graph_builds(name):
 
     findings = agrees(model, *heads(), options={"dynamic": name in ("tril", "where")})
     assert fused(findings)["attention"] == 2 * (name in CAUSAL_MASKS)
+
+
+def test_a_head_size_that_is_marked_dynamic_stays_so():
+    def model(q, k, v):
+        return F.scaled_dot_product_attention(F.rms_norm(q, q.shape[-1:]), k, v)
+
+    given = heads()[:3]
+    for x in given:
+        torch._dynamo.mark_dynamic(x, 3)
+    ours = compiled(model)
+    assert "marked as dynamic" in flashnorm.explain(ours, *given)[0].reason
+    torch.testing.assert_close(ours(*given), model(*given))
 
 
 def test_keys_that_are_returned_keep_their_norm():

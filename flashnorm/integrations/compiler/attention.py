@@ -181,6 +181,8 @@ def _obstacle(q: Node, k: Node, v: Node, mask: Any, dropout: Any, causal: Any, s
         return "its dropout is active"
     if not isinstance(causal, bool) or (scale is not None and nodes.number(scale, fixes=True) is None):
         return "its options are not constant"
+    if any(nodes.is_marked_dynamic(shape(x)[-1]) for x in (q, k, v)):
+        return "its head size is marked as dynamic, and a kernel serves only one"
     if causal and not same_sizes(shape(q)[2:3], shape(k)[2:3]):
         return "it is causal, with other keys than queries"
     is_alike = same_sizes(shape(k)[:3], shape(v)[:3]) and same_sizes(shape(q)[:1], shape(k)[:1])

@@ -77,6 +77,7 @@ _SIGNATURES: dict[str, dict[str, Any]] = {
     **{name: {} for name in ("neg", "square", "sqrt", "rsqrt", "reciprocal", "tanh", "sigmoid")},
     **{name: {} for name in ("view_as_real", "view_as_complex", "t")},
     **{name: {"diagonal": 0} for name in ("tril", "triu")},
+    "addcmul": {"tensor1": _REQUIRED, "tensor2": _REQUIRED},
     "pow": {"exponent": _REQUIRED},
     "getitem": {"index": _REQUIRED},
     "getattr": {"name": _REQUIRED},
@@ -133,6 +134,20 @@ def shape(node: Node) -> tuple[Any, ...]:
 def same_sizes(a: tuple[Any, ...], b: tuple[Any, ...]) -> bool:
     """For every call of the graph."""
     return len(a) == len(b) and all(statically_known_true(x == y) for x, y in zip(a, b, strict=True))
+
+
+def is_marked_dynamic(size: Any) -> bool:
+    """By `torch._dynamo.mark_dynamic`, which makes it an error to fix that size."""
+    if not isinstance(size, torch.SymInt):
+        return False
+    marked = [
+        own.node.expr
+        for tracked in size.node.shape_env.tracked_fakes or ()
+        if isinstance(tracked.fake, Tensor)
+        for own, constraint in zip(tracked.fake.shape, tracked.symbolic_context.constraint_sizes or (), strict=False)
+        if constraint is not None and not constraint.warn_only and isinstance(own, torch.SymInt)
+    ]
+    return not size.node.expr.free_symbols.isdisjoint(marked)
 
 
 def number(argument: Any, *, fixes: bool = False) -> float | None:

@@ -1,5 +1,7 @@
 """Turns a few spellings into others that compute the same, so that the finders need to know only one."""
 
+import operator
+
 from torch._dispatch.python import enable_python_dispatcher
 from torch.fx import Node
 
@@ -29,6 +31,22 @@ def _add_after_indexing(graph: Graph, node: Node) -> None:
         node.meta["example_value"] = value(scale).view(shape(total))
 
 
+def _product_and_sum(graph: Graph, node: Node) -> None:
+    """`addcmul(x, a, b)` becomes `x + a * b`, which Inductor compiles alike."""
+    found = match(node, "addcmul")
+    if not found or nodes.is_in_place(node) or not all(map(nodes.is_float, found)):
+        return
+    x, a, b = map(value, found)
+    with x.fake_mode, enable_python_dispatcher(), graph.modes[node].entered():
+        example = a * b
+        if example.dtype != value(node).dtype or not same_sizes((x + example).stride(), value(node).stride()):
+            return
+    with graph.graph.inserting_before(node):
+        product = graph.graph.call_function(operator.mul, found[1:])
+    product.meta, graph.modes[product] = {**node.meta, "example_value": example}, graph.modes[node]
+    node.op, node.target, node.args, node.kwargs = "call_function", operator.add, (found[0], product), {}
+
+
 def _flag_for_causal_mask(graph: Graph, node: Node) -> None:
     if not (found := match(node, nodes.SDPA)) or not all(map(nodes.is_tensor, found[:4])):
         return
@@ -43,4 +61,5 @@ def _flag_for_causal_mask(graph: Graph, node: Node) -> None:
 def respell(graph: Graph) -> None:
     for node in graph.steps:
         _add_after_indexing(graph, node)
+        _product_and_sum(graph, node)
         _flag_for_causal_mask(graph, node)
