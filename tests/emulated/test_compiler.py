@@ -1,32 +1,49 @@
-"""A graph that the compiler backend has rewritten, on the kernels."""
-
-import copy
+"""Graphs that the compiler backend has rewritten and Inductor has compiled, on the kernels."""
 
 import pytest
 import torch
+from torch.utils import _pytree as pytree
 
+from flashnorm.verify.checking import InFloat64
 from flashnorm.verify.invocation import Invocation
 from tests.emulator.launches import emulated_gpu
 from tests.emulator.machine import Settings
-from tests.graphs import compiled, without_inductor
+from tests.graphs import compiled
 from tests.joint_block import JointBlock, inputs
 from tests.linear_problems import routed
 from tests.models import assert_accurate
+from tests.other_models import MODELS, built
 from tests.stand_in import traced_as_on_a_gpu
 
-pytestmark = [pytest.mark.emulated, pytest.mark.sweep, pytest.mark.usefixtures("architecture")]
+pytestmark = [pytest.mark.emulated, pytest.mark.sweep]
 
 
+def launched_within_the_rule(model, given, **options):
+    model, given = model.bfloat16(), pytree.tree_map_only(torch.Tensor, _rounded, given)
+    stock, wide = Invocation(model, **given), InFloat64()
+    plain = stock.train()
+    with emulated_gpu(Settings(sms=4)) as launched, traced_as_on_a_gpu(), routed(fused=True):
+        results = Invocation(compiled(model, **options), **given).train()
+    with wide:
+        exact = stock.train(wide.widened)
+    assert_accurate(dict(zip(plain, results.values(), strict=True)), plain, exact)
+    return {*launched}
+
+
+def _rounded(x):
+    return x.bfloat16() if x.is_floating_point() else x
+
+
+@pytest.mark.usefixtures("architecture")
 @pytest.mark.parametrize("dynamic", [False, True])
 def test_a_joint_block(dynamic):
     torch.manual_seed(0)
-    model, given = JointBlock(128, 64).bfloat16(), [x.bfloat16() for x in inputs(2, 17, 40, 128)]
-    plain = Invocation(model, *given)
-    expected = plain.train()
-    with emulated_gpu(Settings(sms=4)) as launched, traced_as_on_a_gpu(), routed(fused=True), without_inductor():
-        results = Invocation(compiled(model, dynamic=dynamic), *given).train()
-    exact = Invocation(copy.deepcopy(model).double(), *[x.double() for x in given])
-    exact.train()
-    exact.upstreams = {name: x.double() for name, x in plain.upstreams.items()}
-    assert {"GemmPlaced", "PostNorm", "ActivationGradient"} <= {*launched}
-    assert_accurate(dict(zip(expected, results.values(), strict=True)), expected, exact.train())
+    given = dict(zip(("text", "image", "tables"), inputs(2, 17, 40, 128), strict=True))
+    launched = launched_within_the_rule(JointBlock(128, 64), given, dynamic=dynamic)
+    assert {"GemmPlaced", "PostNorm", "ActivationGradient"} <= launched
+
+
+@pytest.mark.timeout(1800)
+@pytest.mark.parametrize("name", MODELS)
+def test_other_peoples_models(name):
+    assert {"ActivationGradient", "NormGradient"} <= launched_within_the_rule(*built(name), fullgraph=False)
