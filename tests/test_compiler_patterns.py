@@ -139,6 +139,26 @@ def test_inputs_may_share_memory_in_a_later_call():
         assert "may change" in left(flashnorm.explain(ours, *layer(), torch.ones(3)))[0]
 
 
+@pytest.mark.parametrize("max_norm", [None, 0.5])
+def test_an_embedding_changes_its_weight_only_with_a_largest_norm(max_norm):
+    def model(x, w, b, weight):
+        own = weight * 2
+        normalised = RMS(x, w, b)
+        first = F.linear(normalised, own).detach()
+        return first, F.embedding(torch.arange(3), own, max_norm=max_norm), F.linear(normalised, own)
+
+    assert bool(fused(agrees(model, *layer()))) == (max_norm is None)
+
+
+def test_a_factor_that_is_1_only_at_first_is_not_dropped():
+    def model(x, weight, factor):
+        return x + F.linear(x, weight) / factor
+
+    ours, (x, _, _, weight) = compiled(model, dynamic=True), layer()
+    for factor in (1.0, 2.0, 3.0, 1.0):
+        torch.testing.assert_close(ours(x, weight, factor), model(x, weight, factor))
+
+
 def test_a_weight_that_is_computed_late_moves_up():
     def model(x, w, b, weight):
         normalised = RMS(x, w, b)
@@ -162,6 +182,7 @@ CLOSINGS = {
     "post-norm": lambda x, w, b, weight: NORMS["moments"](F.linear(x, weight, b) + x, w, b),
     "sandwich": lambda x, w, b, weight: x + NORMS["Gemma's"](F.linear(x, weight), w, b),
     "no residual": lambda x, w, b, weight: RMS(F.linear(x, weight), w, b),
+    "a divisor of 1": lambda x, w, b, weight: x + 1 * F.linear(x, weight) / 1.0,
     "in place": _in_place_sum,
     "both": _sum_and_norm,
     "another layout": lambda x, w, b, weight: (x.mT.contiguous().mT + F.linear(x, weight)).mT.view(2, -1),

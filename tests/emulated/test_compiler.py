@@ -43,6 +43,14 @@ def test_a_joint_block(dynamic):
     assert {"GemmPlaced", "PostNorm", "ActivationGradient"} <= launched
 
 
+@pytest.mark.parametrize("batch_first", [False, True])
+def test_pytorchs_encoder_layer(batch_first):
+    torch.manual_seed(0)
+    layer = torch.nn.TransformerEncoderLayer(128, 2, 136, 0.0, "gelu", batch_first=batch_first, norm_first=True)
+    launched = launched_within_the_rule(layer, {"src": torch.randn(5, 21, 128)})
+    assert {"PreNorm", "ActivationGradient", "ResidentForward"} <= launched
+
+
 @pytest.mark.timeout(1800)
 @pytest.mark.parametrize("name", MODELS)
 def test_other_peoples_models(name):

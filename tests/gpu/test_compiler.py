@@ -50,6 +50,14 @@ def test_other_peoples_models(name):
     )
 
 
+@pytest.mark.parametrize("batch_first", [False, True])
+def test_pytorchs_encoder_layer(batch_first):
+    torch.manual_seed(0)
+    layer = torch.nn.TransformerEncoderLayer(256, 4, 512, 0.0, "gelu", batch_first=batch_first, norm_first=True)
+    inputs, kernels = on_gpu({"src": torch.randn(37, 53, 256)}), ("PreNorm", "ActivationGradient", "flashnormattention")
+    assert_rule_and_kernels(layer.cuda().bfloat16(), inputs, kernels)
+
+
 @pytest.mark.parametrize("dynamic", [False, True])
 def test_our_own_gpt(dynamic):
     torch.manual_seed(0)

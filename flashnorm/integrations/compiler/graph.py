@@ -121,7 +121,7 @@ class Graph:
         for node in self.steps:
             self.modes[node], mode = mode, mode.after(node)
         nodes.mark_reshaped(self.steps)
-        self._prune([node for node in self.steps if nodes.name_of(node) in ("getitem", "size")])
+        self.prune([node for node in self.steps if nodes.name_of(node) in ("getitem", "size")])
 
     @property
     def steps(self) -> list[Node]:
@@ -131,7 +131,7 @@ class Graph:
         """Whether it still computes what it did: no call of ours has taken its place."""
         return "fusion" not in node.meta and "replaced" not in node.meta
 
-    def _prune(self, candidates: Iterable[Node]) -> None:
+    def prune(self, candidates: Iterable[Node]) -> None:
         for node in sorted(candidates, reverse=True):
             if not node.users:
                 self.graph.erase_node(node)
@@ -195,12 +195,17 @@ class Graph:
             return _MAY_CHANGE
         return gains.TOO_SMALL if fusion.is_small and not self.host_is_free else None
 
+    @contextlib.contextmanager
+    def on_examples(self, place: Node, example: Any) -> Iterator[None]:
+        """To compute with Dynamo's examples as at `place`. Without that dispatcher, symbolic sizes would be fixed."""
+        with example.fake_mode, enable_python_dispatcher(), self.modes[place].entered():
+            yield
+
     def _try(self, fusion: Fusion, taken: Notes) -> Any:
         """The results on Dynamo's examples, or why the call cannot stand for them."""
         examples = [value(node) for node in fusion.results]
         try:
-            # Without that dispatcher, PyTorch's operators would fix symbolic sizes.
-            with examples[0].fake_mode, enable_python_dispatcher(), self.modes[min(fusion.results)].entered():
+            with self.on_examples(min(fusion.results), examples[0]):
                 found = fusion.function(taken, *fx.map_arg(fusion.arguments, value))
         except Exception as refusal:  # the stock code can still run
             return str(refusal).partition("\n")[0]
@@ -230,7 +235,7 @@ class Graph:
             self._redefine(result, self.add(result, operator.getitem, (call, index), found[index]) if picks else call)
         for node in members:
             node.meta["replaced"] = True  # it stays for as long as something reads its sizes
-        self._prune(members - set(fusion.results))
+        self.prune(members - set(fusion.results))
         return call
 
     def add(self, place: Node, function: Callable[..., Any], arguments: tuple[Any, ...], example: Any) -> Node:
@@ -239,6 +244,21 @@ class Graph:
         node.meta = {**place.meta, "example_value": example, "fusion": True}
         self.modes[node] = self.modes[place]
         return node
+
+    def write_out(self, place: Node, function: Callable[..., Any], *arguments: Any) -> Node:
+        """Puts each of the function's operations before `place`, as if Dynamo had traced it there."""
+        tracer, step = fx.proxy.GraphAppendingTracer(self.graph), place.prev
+        with self.graph.inserting_before(place):
+            result: Node = function(*fx.map_arg(arguments, tracer.proxy)).node  # type: ignore[arg-type]
+        with self.on_examples(place, value(tensors_in(arguments)[0])):
+            while (step := step.next) is not place:
+                args, kwargs = fx.map_arg((step.args, step.kwargs), value)
+                operation: Any = getattr(Tensor, str(step.target)) if step.op == "call_method" else step.target
+                step.meta, self.modes[step] = (
+                    place.meta | {"example_value": operation(*args, **kwargs)},
+                    self.modes[place],
+                )
+        return result
 
     def pick(self, call: Node, index: int) -> Node:
         """One of its further results."""

@@ -45,7 +45,7 @@ _CHANGING = (
     "stream",
 )
 _FRESH = frozenset(["linear", "matmul", "add", "sub", "mul", "div", "pow", "square", "mean", "var", "rsqrt", "sqrt"])
-_FRESH |= {"ones", "zeros", "full", "tril", "triu"}
+_FRESH |= {"ones", "zeros", "full", "ones_like", "zeros_like", "full_like", "tril", "triu"}
 _READ_SIZES = frozenset(["size", "dim", "numel", "empty_like", "zeros_like", "ones_like", "new_empty", "new_zeros"])
 _RESHAPE_IN_PLACE = frozenset(
     [
@@ -89,6 +89,8 @@ _SIGNATURES: dict[str, dict[str, Any]] = {
     "gelu": {"approximate": "none"},
     "leaky_relu": {"negative_slope": 0.01, "inplace": False},
     "linear": {"weight": _REQUIRED, "bias": None},
+    "embedding": {"weight": _REQUIRED, "padding_idx": None, "max_norm": None, "norm_type": 2.0}
+    | {"scale_grad_by_freq": False, "sparse": False},
     "layer_norm": {"normalized_shape": _REQUIRED, "weight": None, "bias": None, "eps": 1e-5},
     "rms_norm": {"normalized_shape": _REQUIRED, "weight": None, "eps": None},
     SDPA: {"key": _REQUIRED, "value": _REQUIRED, "attn_mask": None, "dropout_p": 0.0}
@@ -140,10 +142,11 @@ def is_marked_dynamic(size: Any) -> bool:
     """By `torch._dynamo.mark_dynamic`, which makes it an error to fix that size."""
     if not isinstance(size, torch.SymInt):
         return False
+    inputs: list[Any] = size.node.shape_env.tracked_fakes or []
     marked = [
         own.node.expr
-        for tracked in size.node.shape_env.tracked_fakes or ()
-        if isinstance(tracked.fake, Tensor)
+        for tracked in inputs
+        if isinstance(value(tracked.fake), Tensor)
         for own, constraint in zip(tracked.fake.shape, tracked.symbolic_context.constraint_sizes or (), strict=False)
         if constraint is not None and not constraint.warn_only and isinstance(own, torch.SymInt)
     ]
@@ -160,10 +163,17 @@ def number(argument: Any, *, fixes: bool = False) -> float | None:
     return float(example) if isinstance(example, (int, float)) and not isinstance(example, bool) else None
 
 
+def with_tokens_outermost(x: Tensor) -> Tensor:
+    """[B, S, N], laid out as `nn.MultiheadAttention` returns it. In a graph it counts as a copy."""
+    return x.transpose(0, 1).contiguous().transpose(0, 1)
+
+
 def spelling(node: Any) -> str:
     """The name of PyTorch's function or method, or "" for anything else."""
     if not isinstance(node, Node):
         return ""
+    if node.target is with_tokens_outermost:
+        return "contiguous"
     if node.op == "call_method":
         return str(node.target) if isinstance(value(node.args[0]), Tensor) else ""
     name: str = getattr(node.target, "__name__", "")
@@ -195,13 +205,15 @@ def name_of(node: Any, depth: int = 0) -> str:
 
 def changes_nothing(node: Node) -> bool:
     name = name_of(node)
+    if node.target is F.embedding and (found := match(node, "embedding")):
+        return found[3] is None  # `max_norm` rescales the weight
     return bool(name) and not name.startswith("_") and not any(word in name for word in _CHANGING)
 
 
 def is_pure(node: Node) -> bool:
     """Whether it is known to change nothing, and to draw no random numbers."""
     name = name_of(node)
-    return name in _PURE and (name != "dropout" or copied(node) is not None)
+    return name in _PURE and changes_nothing(node) and (name != "dropout" or copied(node) is not None)
 
 
 def match(node: Any, name: str) -> tuple[Any, ...] | None:
@@ -275,11 +287,21 @@ def reshaped(node: Any) -> Node | None:
     return first_operand(node, "getitem") if all(part in (None, ..., slice(None)) for part in index) else None
 
 
+def _times_1(node: Any) -> Node | None:
+    """Its operand, if it has a factor or a divisor of 1, as diffusers' attention does. No other number gets a guard."""
+    for x, factor in [*either_order(node, "mul"), *filter(None, [match(node, "div")])]:
+        example = value(factor)
+        is_1 = example.node.hint == 1 if isinstance(example, torch.SymFloat) else number(factor) == 1
+        if is_1 and is_float(x) and number(factor, fixes=True) == 1:
+            return x  # type: ignore[no-any-return]
+    return None
+
+
 def copied(node: Any) -> Node | None:
     """Its operand, if it has that operand's values and dtype."""
     if (dropout := match(node, "dropout")) and (dropout[2] is False or number(dropout[1], fixes=True) == 0):
         return dropout[0]  # type: ignore[no-any-return]
-    source = first_operand(node, "copy") or first_operand(node, "cast")
+    source = first_operand(node, "copy") or first_operand(node, "cast") or _times_1(node)
     return source if source is not None and value(source).dtype == value(node).dtype else None
 
 

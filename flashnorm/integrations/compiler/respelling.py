@@ -2,12 +2,12 @@
 
 import operator
 
-from torch._dispatch.python import enable_python_dispatcher
 from torch.fx import Node
 
 from flashnorm.integrations.compiler import nodes
 from flashnorm.integrations.compiler.graph import Graph
 from flashnorm.integrations.compiler.masks import causal_steps
+from flashnorm.integrations.compiler.multihead import write_out_multihead
 from flashnorm.integrations.compiler.nodes import match, same_sizes, shape, value
 
 
@@ -27,7 +27,7 @@ def _add_after_indexing(graph: Graph, node: Node) -> None:
     node.replace_input_with(total, scale)
     total.replace_input_with(scale, node)
     total.meta["example_value"], graph.modes[node] = value(node), graph.modes[total]
-    with value(scale).fake_mode, enable_python_dispatcher():
+    with graph.on_examples(node, value(scale)):
         node.meta["example_value"] = value(scale).view(shape(total))
 
 
@@ -37,13 +37,10 @@ def _product_and_sum(graph: Graph, node: Node) -> None:
     if not found or nodes.is_in_place(node) or not all(map(nodes.is_float, found)):
         return
     x, a, b = map(value, found)
-    with x.fake_mode, enable_python_dispatcher(), graph.modes[node].entered():
-        example = a * b
-        if example.dtype != value(node).dtype or not same_sizes((x + example).stride(), value(node).stride()):
+    with graph.on_examples(node, x):
+        if (a * b).dtype != value(node).dtype or not same_sizes((x + a * b).stride(), value(node).stride()):
             return
-    with graph.graph.inserting_before(node):
-        product = graph.graph.call_function(operator.mul, found[1:])
-    product.meta, graph.modes[product] = {**node.meta, "example_value": example}, graph.modes[node]
+    product = graph.write_out(node, operator.mul, *found[1:])
     node.op, node.target, node.args, node.kwargs = "call_function", operator.add, (found[0], product), {}
 
 
@@ -59,6 +56,8 @@ def _flag_for_causal_mask(graph: Graph, node: Node) -> None:
 
 
 def respell(graph: Graph) -> None:
+    for node in graph.steps:
+        write_out_multihead(graph, node)
     for node in graph.steps:
         _add_after_indexing(graph, node)
         _product_and_sum(graph, node)
