@@ -1,5 +1,6 @@
 """The emulator on hand-written PTX: what it reports, and the manual's corner cases."""
 
+import contextlib
 import re
 import struct
 
@@ -173,3 +174,22 @@ def test_an_access_to_a_cta_that_has_exited():
 def test_what_is_unknown_is_an_error_even_where_it_never_runs(instruction):
     with pytest.raises(Unsupported, match=r"line \d+"):
         run(f"bra end; {instruction} end:")
+
+
+@pytest.mark.parametrize(
+    ("bound", "grid", "block", "refusal"),
+    [
+        (".reqntid 32, 2, 1", (1, 1, 1), (32, 2, 1), None),
+        (".reqntid 32, 2, 1", (1, 1, 1), (64, 1, 1), "outside the kernel's bounds"),
+        (".maxntid 32, 2, 1", (1, 1, 1), (32, 1, 1), None),
+        (".maxntid 32, 2, 1", (1, 1, 1), (32, 3, 1), "outside the kernel's bounds"),
+        ("", (1, 1, 1), (32, 33, 1), "outside the kernel's bounds"),
+        ("", (1, 1, 1), (32, 0, 1), "outside the kernel's bounds"),
+        ("", (65536, 1, 1), (32, 1, 1), None),
+        ("", (1, 65536, 1), (32, 1, 1), "too large"),
+    ],
+)
+def test_a_launch_keeps_to_the_limits(bound, grid, block, refusal):
+    program = Program(parse(f".visible .entry test() {bound} {{ ret; }}")["test"])
+    with pytest.raises(Fault, match=refusal) if refusal else contextlib.nullcontext():
+        Gpu(program, Launch(grid, block, (1, 1, 1), 0, b""), [], Settings())

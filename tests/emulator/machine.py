@@ -16,6 +16,7 @@ from tests.emulator.values import LANE
 from tests.emulator.warp import Warp
 
 MOST_SHARED_BYTES = 227 * 1024
+_MOST_THREADS, _MOST_CTAS_ALONG_Y_OR_Z = 1024, 65535
 
 
 class Launch(NamedTuple):
@@ -90,6 +91,19 @@ class Cluster:
         self.warps = [warp for cta in self.ctas.values() for warp in cta.warps]
 
 
+def _check_limits(launch, bounds):
+    """Refuses what the driver would."""
+    if any(blocks % size or not blocks for blocks, size in zip(launch.grid, launch.cluster, strict=True)):
+        raise Fault(f"a grid of {launch.grid} does not divide into clusters of {launch.cluster}")
+    if max(launch.grid[1:]) > _MOST_CTAS_ALONG_Y_OR_Z:
+        raise Fault(f"a grid of {launch.grid} is too large")
+    most_threads = math.prod(bounds.get("maxntid", [_MOST_THREADS]))
+    if not 0 < math.prod(launch.block) <= most_threads or launch.block != bounds.get("reqntid", launch.block):
+        raise Fault(f"a CTA of {launch.block} threads is outside the kernel's bounds")
+    if launch.shared_bytes > MOST_SHARED_BYTES:
+        raise Fault(f"{launch.shared_bytes} bytes of shared memory do not fit")
+
+
 class Gpu:
     """Runs one launch.
 
@@ -98,10 +112,7 @@ class Gpu:
     """
 
     def __init__(self, program, launch, extents, settings):
-        if any(blocks % size or not blocks for blocks, size in zip(launch.grid, launch.cluster, strict=True)):
-            raise Fault(f"a grid of {launch.grid} does not divide into clusters of {launch.cluster}")
-        if launch.shared_bytes > MOST_SHARED_BYTES:
-            raise Fault(f"{launch.shared_bytes} bytes of shared memory do not fit")
+        _check_limits(launch, program.bounds)
         self.program, self.launch, self.patience = program, launch, settings.patience
         self.parameters, self.memory = Parameters(launch.parameters), Global(extents)
         self.clusters = tuple(blocks // size for blocks, size in zip(launch.grid, launch.cluster, strict=True))

@@ -12,6 +12,7 @@ DYNAMIC_SHARED = "%dynamic_shared"  # the array's address differs by CTA, so it 
 
 _ENTRY = re.compile(r"\.entry\s+(\w+)\s*\((.*?)\)([^{]*)\{", re.DOTALL)
 _PARAMETER = re.compile(r"\.param\s+(?:\.align\s+(\d+)\s+)?\.[busf](\d+)[^,]*?(\w+)(?:\[(\d+)\])?\s*(?:,|$)")
+_BOUND = re.compile(r"\.(reqntid|maxntid)\s+(\d+), (\d+), (\d+)")
 _STATEMENT = re.compile(r"\s*(?:([{}])|([\w$]+):(?!:)|([^;]*);)")
 _SPECIAL = re.compile(r"%(laneid|cluster_n?ctarank|n?(tid|ctaid|clusterid)\.[xyz]|cluster_n?ctaid\.[xyz])")
 _OPERAND_TOKEN = re.compile(r"[][{},|]|[^][{},|]+")
@@ -61,6 +62,7 @@ class Instruction:
 class Kernel(NamedTuple):
     parameters: list[slice]  # of the parameter block
     instructions: list[Instruction]
+    bounds: dict[str, tuple[int, ...]]  # on a CTA's threads, by directive
 
 
 def parse(ptx):
@@ -75,7 +77,8 @@ def parse(ptx):
             end = start + int(bits) // 8 * int(count or 1)
             parameters[name] = slice(start, end)
         symbols = shared | {name: place.start for name, place in parameters.items()}
-        kernels[entry[1]] = Kernel(list(parameters.values()), _body(ptx, entry.end(), ChainMap({}, symbols)))
+        bounds = {directive: tuple(map(int, sizes)) for directive, *sizes in _BOUND.findall(entry[3])}
+        kernels[entry[1]] = Kernel(list(parameters.values()), _body(ptx, entry.end(), ChainMap({}, symbols)), bounds)
     return kernels
 
 

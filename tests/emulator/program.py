@@ -19,7 +19,7 @@ class Step(NamedTuple):
 
 class Program:
     def __init__(self, kernel):
-        self.parameters = kernel.parameters
+        self.parameters, self.bounds = kernel.parameters, kernel.bounds
         self.steps = [_step(instruction, kernel.instructions) for instruction in kernel.instructions]
         self.post_dominators = _post_dominators(self.steps)
 
