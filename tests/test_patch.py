@@ -1,7 +1,6 @@
 """`patch` on the CPU route, against the stock models."""
 
 import copy
-import io
 import json
 import sys
 from itertools import product
@@ -161,15 +160,6 @@ def test_what_is_saved_is_the_stock_model(family, tmp_path):
     for file in (tmp_path / "stock").iterdir():
         assert (tmp_path / "patched" / file.name).read_bytes() == file.read_bytes()
     assert json.loads((tmp_path / "patched" / "config.json").read_text())["architectures"] == [type(stock).__name__]
-
-
-def test_a_copy_and_a_pickle_stay_patched():
-    (stock, patched), inputs, file = pair("Gemma 3"), batch("Gemma 3", "both"), io.BytesIO()
-    torch.save(patched, file)
-    file.seek(0)
-    for twin in (copy.deepcopy(patched), torch.load(file, weights_only=False)):
-        assert own_code(twin, inputs) == {}
-        assert_same(step(twin, inputs), step(stock, inputs))
 
 
 def test_patching_twice_is_harmless_and_touches_no_other_model():

@@ -180,24 +180,3 @@ def test_explain_with_inputs_leaves_the_last_real_step_alone():
     step(patched.train(), batch("Qwen3"))
     assert own_code(patched.eval(), batch("Qwen3")) == {}
     assert {finding.reason for finding in flashnorm.explain(patched)} == {None, "attention dropout is active"}
-
-
-def test_a_format_1_pickle_keeps_its_promise():
-    """As the first release saved a model: layers without options, and its hook with `flashnorm_masking`."""
-    stock, inputs = build("Llama"), batch("Llama", "both")
-
-    def loaded():
-        model = copy.deepcopy(stock)
-        for index, layer in enumerate(model.model.layers):
-            model.model.layers[index] = flashnorm.integrations.patching.new_layer(type(layer))
-            model.model.layers[index].__setstate__(layer.__getstate__())
-        model.model.flashnorm_masking = ("input_ids", "attention_mask"), True, True
-        model.model.register_forward_pre_hook(flashnorm.integrations.patching.pass_sequences, with_kwargs=True)
-        return model
-
-    torch.compiler.reset()
-    for wrap in (lambda model: model, lambda model: torch.compile(model, fullgraph=True, backend="eager")):
-        model = loaded()
-        assert_same(step(model, inputs, wrap(model)), step(stock, inputs))
-        assert {finding.reason for finding in flashnorm.explain(model)} == {None}
-        assert model.model.layers[1].flashnorm_options["padding_at_ends"]

@@ -15,6 +15,9 @@ from flashnorm.spec import require_type
 
 _Model = TypeVar("_Model", bound=nn.Module)
 
+# PyTorch numbers hooks from 0 in each process, so on a model from a pickle, a new hook can replace one that is there.
+_HOOK_ID = -1
+
 
 def _is_transformers_layer(module: nn.Module, is_listed: bool) -> bool:
     from flashnorm.integrations.transformers.modules import looks_like_norm, looks_linear  # noqa: PLC0415
@@ -173,6 +176,7 @@ def _watch_owner(model: nn.Module, name: str) -> None:
     for owner, child in reversed(list(itertools.pairwise(ancestors))):
         if isinstance(child, (nn.ModuleList, nn.ModuleDict)):
             if before_layers not in owner._forward_pre_hooks.values():
-                owner.register_forward_pre_hook(before_layers)
-                owner.register_forward_hook(after_layers, always_call=True)
+                owner._forward_pre_hooks[_HOOK_ID] = before_layers
+                owner._forward_hooks[_HOOK_ID] = after_layers
+                owner._forward_hooks_always_called[_HOOK_ID] = True
             return
