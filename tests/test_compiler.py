@@ -43,7 +43,7 @@ def test_explain_names_each_block_that_shares_a_graph():
     for block in model.blocks:
         block.compile(backend="flashnorm")
     findings = flashnorm.explain(model, *inputs)
-    assert {finding[:2] for finding in findings} == {(f"blocks.{i}", part) for i in range(2) for part in OF_A_BLOCK}
+    assert [finding[:2] for finding in findings] == [(f"blocks.{i}", part) for i in range(2) for part in OF_A_BLOCK]
 
 
 def test_explain_says_where_a_norm_was_left():

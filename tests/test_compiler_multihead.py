@@ -33,7 +33,7 @@ def uneven(model):
 def test_an_encoder_layer_is_fused_whole(batch_first, dynamic):
     layer = uneven(nn.TransformerEncoderLayer(WIDTH, HEADS, 48, 0.0, batch_first=batch_first, norm_first=True))
     findings = agrees(layer, tokens(batch_first), options={"dynamic": dynamic})
-    assert fused(findings).keys() == {"attention input", "attention", "attention output", "mlp input", "mlp output"}
+    assert [*fused(findings)] == ["attention input", "attention", "attention output", "mlp input", "mlp output"]
     assert not left(findings)
 
 

@@ -29,14 +29,14 @@ def _with_line(reason: str, node: fx.Node) -> str:
 
 
 def rewrite(module: fx.GraphModule, mode: Mode, host_is_free: bool) -> list[notes.Place]:
-    """In place. Returns what was fused and what was left."""
+    """In place. Returns what was fused and what was left, in the graph's order."""
     graph = Graph(module, mode, host_is_free)
     for node in graph.steps:
         if getattr(node.target, "__name__", "") in _HOLD_GRAPHS:
             body: Any = module.get_submodule(node.args[0].target)  # type: ignore[union-attr, arg-type]
             if "flashnorm" not in body.meta:  # several calls may share it
                 body.meta["flashnorm"] = rewrite(body, graph.modes[node], host_is_free)
-            graph.places += body.meta["flashnorm"]
+            graph.places += [(node, place) for place in body.meta["flashnorm"]]
     respell(graph)
     norms, misses = find_norms(graph.steps)
     attention = Attention(graph, norms)
@@ -48,7 +48,7 @@ def rewrite(module: fx.GraphModule, mode: Mode, host_is_free: bool) -> list[note
     for node, reason in (misses | left).items():
         graph.leave(node, notes.NORM, _with_line(reason, node))
     module.recompile()
-    return graph.places
+    return [place for _, place in sorted(graph.places, key=lambda pair: pair[0])]
 
 
 def compile_graph(

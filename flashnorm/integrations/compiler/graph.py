@@ -115,7 +115,7 @@ class Graph:
         """`host_is_free` says that CUDA graphs will replay it."""
         self.graph, self.host_is_free = module.graph, host_is_free
         self.input_storages = storages(self.graph.find_nodes(op="placeholder"))
-        self.places: list[Place] = []
+        self.places: list[tuple[Node, Place]] = []
         self.reasons: dict[Node, str] = {}  # why a norm was not fused, by its result
         self.modes: dict[Node, Mode] = {}
         for node in self.steps:
@@ -137,7 +137,7 @@ class Graph:
                 self.graph.erase_node(node)
 
     def leave(self, node: Node, part: str, reason: str) -> None:
-        self.places.append(Place(Notes((Site(part, reason),), on_gpu=False), _module_path(node)))
+        self.places.append((node, Place(Notes((Site(part, reason),), on_gpu=False), _module_path(node))))
 
     def _memory(self, candidates: Iterable[Node]) -> set[object]:
         found = storages(candidates)
@@ -229,7 +229,7 @@ class Graph:
             place.prepend(node)
         handle = notes.store(taken)
         call = self.add(place, fusion.function, (handle, *fusion.arguments), found)
-        self.places.append(Place(handle, _module_path(fusion.products[0])))
+        self.places.append((call, Place(handle, _module_path(fusion.products[0]))))
         for index, result in enumerate(fusion.results):
             picks = isinstance(found, tuple)
             self._redefine(result, self.add(result, operator.getitem, (call, index), found[index]) if picks else call)
