@@ -53,6 +53,7 @@ NORMS = {
 NEAR_NORMS = {
     "eps outside": (lambda x, w, b: w * x / (_squares(x).sqrt() + EPS), "outside the root"),
     "std": (lambda x, w, b: w * (x - x.mean(-1, True)) / (x.std(-1, keepdim=True) + EPS) + b, "outside the root"),
+    "normalize": (lambda x, w, b: F.normalize(x, dim=-1) * x.shape[-1] ** 0.5 * w, "clamps the length"),
     "unbiased": (lambda x, w, b: (x - x.mean(-1, True)) * (x.var(-1, keepdim=True) + EPS).rsqrt(), "unbiased"),
     "another axis": (lambda x, w, b: x * (x.pow(2).mean(-2, keepdim=True) + EPS).rsqrt(), "last dimension"),
     "two axes": (lambda x, w, b: F.layer_norm(x, x.shape[-2:]), "last dimension"),

@@ -51,6 +51,16 @@ def test_explain_says_where_a_norm_was_left():
     assert finding[:2] == ("1", "norm") and "nanogpt.py, line" in finding.reason
 
 
+def test_explain_names_a_graph_break():
+    def call(x, weight):
+        x = F.layer_norm(x, (8,))
+        torch._dynamo.graph_break()
+        return F.linear(x, weight)
+
+    (reason,) = left(agrees(call, torch.randn(3, 8), torch.randn(8, 8), options={"fullgraph": False}))
+    assert "graph break" in reason
+
+
 def test_check_judges_the_rewritten_graph():
     model, *inputs = gpt()
     report = flashnorm.check(compiled(model), *inputs)

@@ -19,7 +19,12 @@ from flashnorm.integrations.compiler.norms import find_norms
 from flashnorm.integrations.compiler.respelling import respell
 
 _HOLD_GRAPHS = ("tag_activation_checkpoint", "invoke_subgraph")  # whose bodies autograd differentiates as usual
-_NO_NEIGHBOUR = "no linear layer or attention beside it can take it"
+
+
+def _why_alone(result: fx.Node) -> str:
+    if all(reader.op == "output" for reader in result.users):
+        return "the graph ends there, perhaps at a graph break, and no layer before it can take it"
+    return "no linear layer or attention beside it can take it"
 
 
 def _with_line(reason: str, node: fx.Node) -> str:
@@ -44,7 +49,8 @@ def rewrite(module: fx.GraphModule, mode: Mode, host_is_free: bool) -> list[note
     for node in graph.steps:
         fuse_loss(graph, node)
     Linears(graph, norms, attention.calls).run()
-    left = {norm.statistic: graph.reasons.get(norm.result, _NO_NEIGHBOUR) for norm in norms if graph.has(norm.result)}
+    unfused = [norm for norm in norms if graph.has(norm.result)]
+    left = {norm.statistic: graph.reasons.get(norm.result) or _why_alone(norm.result) for norm in unfused}
     for node, reason in (misses | left).items():
         graph.leave(node, notes.NORM, _with_line(reason, node))
     module.recompile()

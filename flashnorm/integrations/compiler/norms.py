@@ -144,6 +144,8 @@ def _with_bias(norm: FoundNorm, term: Any) -> FoundNorm | None:
 
 
 def _pytorchs(node: Node) -> FoundNorm | None:
+    if nodes.name_of(node) == "normalize":
+        raise NearMiss("F.normalize clamps the length at its eps, where F.rms_norm adds it", node)
     if layer := match(node, "layer_norm"):
         x, spanned, weight, bias, eps = layer
     elif rms := match(node, "rms_norm"):
