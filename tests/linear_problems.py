@@ -56,7 +56,9 @@ def troubled(problem, trouble, device):
         rows[::3] = 100 if before or early_residual else 1
     elif trouble == "a large mean":
         rows += 100
-        rows[::2, 7] = 0
+        # In several channels: with one, a norm weight's gradient is one number, whose error is a matter of chance.
+        for channel in range(8):
+            rows[2 * channel :: 16, channel] = 0
     elif trouble == "outliers":
         rows[::2, 0] = rows[::5, 33] = 1e4
     elif trouble == "a large first block":
