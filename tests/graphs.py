@@ -43,5 +43,5 @@ def fused(findings):
     return Counter(finding.part for finding in findings if finding.route != "own code")
 
 
-def left(findings):
-    return [finding.reason for finding in findings if finding.part == "norm"]
+def left(findings, part="norm"):
+    return [finding.reason for finding in findings if finding.part == part and finding.route == "own code"]

@@ -360,7 +360,7 @@ def test_attention_that_is_not_ours_is_left(options, keys, reason):
         return F.scaled_dot_product_attention(RMS(q, w, b), k[:, :, :keys], v[:, :, :keys], **options)
 
     findings = agrees(model, *heads())
-    assert not fused(findings) and reason in findings[0].reason
+    assert not fused(findings) and reason in left(findings, "attention")[0]
 
 
 @pytest.mark.parametrize("name", CAUSAL_MASKS | NEAR_MASKS)
@@ -382,7 +382,7 @@ def test_a_head_size_that_is_marked_dynamic_stays_so():
     for x in given:
         torch._dynamo.mark_dynamic(x, 3)
     ours = compiled(model)
-    assert "marked as dynamic" in flashnorm.explain(ours, *given)[0].reason
+    assert "marked as dynamic" in left(flashnorm.explain(ours, *given), "attention")[0]
     torch.testing.assert_close(ours(*given), model(*given))
 
 
