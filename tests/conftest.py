@@ -1,4 +1,5 @@
 import pytest
+import torch
 
 from flashnorm.runtime.operator import forget_plans
 from tests import left_to_the_sweep
@@ -19,6 +20,15 @@ def pytest_runtest_call(item):
 def fresh_plans():
     """A test may change a heuristic."""
     forget_plans()
+
+
+@pytest.fixture
+def seeded_without_inductor():
+    from tests.graphs import without_inductor  # noqa: PLC0415 (it loads the compiler, which most tests do without)
+
+    torch.manual_seed(0)
+    with without_inductor():
+        yield
 
 
 def pytest_addoption(parser):

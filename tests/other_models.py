@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from torch.utils import _pytree as pytree
 
 from benchmarks import diffusion
 
@@ -31,3 +32,10 @@ def built(name, rows=2):
         for x in model.parameters():
             x.add_(0.2 * torch.randn_like(x) * (x.dim() == 1))
     return model, inputs
+
+
+def in_bf16(inputs, device):
+    def moved(x):
+        return x.to(device, torch.bfloat16 if x.is_floating_point() else None)
+
+    return pytree.tree_map_only(torch.Tensor, moved, inputs)

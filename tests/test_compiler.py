@@ -13,18 +13,13 @@ from torch.utils.checkpoint import checkpoint
 import flashnorm
 from examples.nanogpt import GPT, WORDS, Block, RMSNorm, rotate
 from flashnorm.integrations import parts
-from tests.graphs import agrees, assert_close, compiled, fused, left, without_inductor
+from tests.graphs import agrees, assert_close, compiled, fused, left
 from tests.other_models import MODELS, built
 from tests.stand_in import stand_in_gpu, traced_as_on_a_gpu
 
+pytestmark = pytest.mark.usefixtures("seeded_without_inductor")
+
 OF_A_BLOCK = ("attention input", "qk norm and rope", "attention", "attention output", "mlp input", "mlp output")
-
-
-@pytest.fixture(autouse=True)
-def quickly():
-    torch.manual_seed(0)
-    with without_inductor():
-        yield
 
 
 def gpt(layers=1):

@@ -4,18 +4,13 @@ import pytest
 import torch
 from torch import nn
 
-from tests.graphs import agrees, compiled, fused, left, without_inductor
+from tests.graphs import agrees, compiled, fused, left
+
+pytestmark = pytest.mark.usefixtures("seeded_without_inductor")
 
 WIDTH, HEADS, SAMPLES, TOKENS = 32, 4, 3, 7
 CAUSAL = nn.Transformer.generate_square_subsequent_mask(TOKENS)
 PADDING = torch.arange(TOKENS) >= torch.tensor([[7], [2], [5]])
-
-
-@pytest.fixture(autouse=True)
-def quickly():
-    torch.manual_seed(0)
-    with without_inductor():
-        yield
 
 
 def tokens(batch_first=True, count=TOKENS):

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import flashnorm
-from tests.graphs import agrees, compiled, fused, left, without_inductor
+from tests.graphs import agrees, compiled, fused, left
 from tests.spellings import (
     ACTIVATIONS,
     CAUSAL_MASKS,
@@ -20,15 +20,10 @@ from tests.spellings import (
     ROPES,
 )
 
+pytestmark = pytest.mark.usefixtures("seeded_without_inductor")
+
 WIDTH, HEADS, HEAD_DIM, TOKENS = 24, 4, 16, 7
 RMS = NORMS["F.rms_norm"]
-
-
-@pytest.fixture(autouse=True)
-def quickly():
-    torch.manual_seed(0)
-    with without_inductor():
-        yield
 
 
 def each(name, functions):

@@ -7,26 +7,24 @@ import pytest
 import torch
 
 from flashnorm.verify.invocation import Invocation
-from tests.graphs import agrees, assert_close, compiled, without_inductor
+from tests.graphs import agrees, assert_close, compiled
 from tests.joint_block import JointBlock, inputs
 
 JOINED, HANDED_ON = "project_jointly", "close_before_mlp"
 
 
 @pytest.fixture
-def calls():
+def calls(seeded_without_inductor):
     """Counts the functions in the rewritten graphs."""
-    torch.manual_seed(0)
     found = Counter()
-    with without_inductor():
-        lower = torch._inductor.compile
+    lower = torch._inductor.compile
 
-        def count(module, *rest):
-            found.update(getattr(node.target, "__name__", node.target) for node in module.graph.nodes)
-            return lower(module, *rest)
+    def count(module, *rest):
+        found.update(getattr(node.target, "__name__", node.target) for node in module.graph.nodes)
+        return lower(module, *rest)
 
-        with mock.patch.object(torch._inductor, "compile", count):
-            yield found
+    with mock.patch.object(torch._inductor, "compile", count):
+        yield found
 
 
 class JoinedBeforeTheHeads(JointBlock):

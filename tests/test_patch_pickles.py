@@ -1,7 +1,7 @@
 """Patched models that are copied, or saved whole and loaded by another process."""
 
 import copy
-import pickle
+import io
 
 import pytest
 import torch
@@ -18,8 +18,10 @@ def in_a_new_process(monkeypatch):
     monkeypatch.setattr(RemovableHandle, "next_id", 0)
 
     def reloaded(model):
+        torch.save(model, file := io.BytesIO())
+        file.seek(0)
         RemovableHandle.next_id = 0
-        return pickle.loads(pickle.dumps(model))
+        return torch.load(file, weights_only=False)
 
     return reloaded
 

@@ -2,7 +2,6 @@
 
 import pytest
 import torch
-from torch.utils import _pytree as pytree
 
 from flashnorm.verify.checking import InFloat64
 from flashnorm.verify.invocation import Invocation
@@ -12,14 +11,14 @@ from tests.graphs import compiled
 from tests.joint_block import JointBlock, inputs
 from tests.linear_problems import routed
 from tests.models import assert_accurate
-from tests.other_models import MODELS, built
+from tests.other_models import MODELS, built, in_bf16
 from tests.stand_in import traced_as_on_a_gpu
 
 pytestmark = [pytest.mark.emulated, pytest.mark.sweep]
 
 
 def launched_within_the_rule(model, given, **options):
-    model, given = model.bfloat16(), pytree.tree_map_only(torch.Tensor, _rounded, given)
+    model, given = model.bfloat16(), in_bf16(given, "cpu")
     stock, wide = Invocation(model, **given), InFloat64()
     plain = stock.train()
     with emulated_gpu(Settings(sms=4)) as launched, traced_as_on_a_gpu(), routed(fused=True):
@@ -28,10 +27,6 @@ def launched_within_the_rule(model, given, **options):
         exact = stock.train(wide.widened)
     assert_accurate(dict(zip(plain, results.values(), strict=True)), plain, exact)
     return {*launched}
-
-
-def _rounded(x):
-    return x.bfloat16() if x.is_floating_point() else x
 
 
 @pytest.mark.usefixtures("architecture")

@@ -5,7 +5,6 @@ import copy
 import pytest
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.utils import _pytree as pytree
 
 import flashnorm
 from examples.nanogpt import GPT, WORDS
@@ -14,14 +13,7 @@ from flashnorm.verify.invocation import Invocation
 from tests.graphs import compiled, fused
 from tests.linear_problems import routed
 from tests.models import assert_accurate
-from tests.other_models import MODELS, built
-
-
-def on_gpu(inputs):
-    def moved(x):
-        return x.to("cuda", torch.bfloat16 if x.is_floating_point() else None)
-
-    return pytree.tree_map_only(torch.Tensor, moved, inputs)
+from tests.other_models import MODELS, built, in_bf16
 
 
 def assert_rule_and_kernels(model, inputs, kernels, **options):
@@ -46,7 +38,7 @@ def test_other_peoples_models(name):
     model, inputs = built(name)
     model = model.cuda().bfloat16()
     assert_rule_and_kernels(
-        model, on_gpu(inputs), ("ActivationGradient", "NormGradient", "flashnormattention"), fullgraph=False
+        model, in_bf16(inputs, "cuda"), ("ActivationGradient", "NormGradient", "flashnormattention"), fullgraph=False
     )
 
 
@@ -54,7 +46,8 @@ def test_other_peoples_models(name):
 def test_pytorchs_encoder_layer(batch_first):
     torch.manual_seed(0)
     layer = torch.nn.TransformerEncoderLayer(256, 4, 512, 0.0, "gelu", batch_first=batch_first, norm_first=True)
-    inputs, kernels = on_gpu({"src": torch.randn(37, 53, 256)}), ("PreNorm", "ActivationGradient", "flashnormattention")
+    inputs = in_bf16({"src": torch.randn(37, 53, 256)}, "cuda")
+    kernels = ("PreNorm", "ActivationGradient", "flashnormattention")
     assert_rule_and_kernels(layer.cuda().bfloat16(), inputs, kernels)
 
 

@@ -254,10 +254,8 @@ class Graph:
             while (step := step.next) is not place:
                 args, kwargs = fx.map_arg((step.args, step.kwargs), value)
                 operation: Any = getattr(Tensor, str(step.target)) if step.op == "call_method" else step.target
-                step.meta, self.modes[step] = (
-                    place.meta | {"example_value": operation(*args, **kwargs)},
-                    self.modes[place],
-                )
+                step.meta = place.meta | {"example_value": operation(*args, **kwargs)}
+                self.modes[step] = self.modes[place]
         return result
 
     def pick(self, call: Node, index: int) -> Node:
