@@ -10,6 +10,8 @@ from torch.distributed.fsdp import fully_shard
 import flashnorm
 from examples.nanogpt import GPT, WORDS
 from tests.graphs import assert_close, fused, without_inductor
+from tests.linear_problems import routed
+from tests.models import assert_accurate
 
 
 def under_ddp(model, device, compiles):
@@ -32,19 +34,34 @@ def gradients(model, tokens):
     return {name: getattr(x.grad, "full_tensor", x.grad.clone)() for name, x in model.named_parameters()}
 
 
+def on_cpu(wrap, model, tokens):
+    ours, eager = (wrap(copy.deepcopy(model), "cpu", compiles) for compiles in (True, False))
+    with without_inductor():
+        assert_close(gradients(ours, tokens), gradients(eager, tokens))
+        return flashnorm.explain(ours, tokens, tokens)
+
+
+def on_gpu(wrap, model, tokens):
+    model, tokens = model.cuda().bfloat16(), tokens.cuda()
+    ours, eager = (wrap(copy.deepcopy(model), "cuda", compiles) for compiles in (True, False))
+    exact = gradients(wrap(copy.deepcopy(model).double(), "cuda", compiles=False), tokens)
+    with flashnorm.backend("fused"), routed(fused=True):
+        results = dict(zip(exact, gradients(ours, tokens).values(), strict=True))
+        assert_accurate(results, gradients(eager, tokens), exact)
+        return flashnorm.explain(ours, tokens, tokens)
+
+
 def main():
-    device = "cuda" if torch.cuda.is_available() else "cpu"
-    dist.init_process_group("nccl" if device == "cuda" else "gloo")
+    has_gpu = torch.cuda.is_available()
+    dist.init_process_group("nccl" if has_gpu else "gloo")
+    check, width, head_dim, length = (on_gpu, 256, 64, 300) if has_gpu else (on_cpu, 128, 16, 9)
     torch.manual_seed(0)
-    model = GPT(128, 16, 2, 9).to(device)
+    model = GPT(width, head_dim, 2, length)
     torch.manual_seed(dist.get_rank())
-    tokens = torch.randint(WORDS, (3, 9), device=device)
+    tokens = torch.randint(WORDS, (3, length))
     for wrap in (under_ddp, under_fsdp):
-        ours, eager = (wrap(copy.deepcopy(model), device, compiles) for compiles in (True, False))
-        with without_inductor():
-            assert_close(gradients(ours, tokens), gradients(eager, tokens))
-            findings = flashnorm.explain(ours, tokens, tokens)
-        assert findings and (device == "cuda" or fused(findings)["qk norm and rope"] > 0), findings
+        findings = check(wrap, model, tokens)
+        assert fused(findings)["qk norm and rope"] > 0, findings
     dist.destroy_process_group()
     print("All agree")
 
