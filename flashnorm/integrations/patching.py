@@ -75,6 +75,19 @@ def new_layer(base: type) -> nn.Module:
 
 
 @functools.cache
+def _norm_class(base: type) -> Any:
+    from flashnorm.integrations.transformers.outer_norms import patched_class  # noqa: PLC0415
+
+    return patched_class(base, new_norm)
+
+
+def new_norm(base: type) -> nn.Module:
+    """An empty patched norm, which a copy or a pickle then fills."""
+    norm: nn.Module = object.__new__(_norm_class(base))
+    return norm
+
+
+@functools.cache
 def _class_with_loss(base: type, head: str) -> Any:
     from flashnorm.integrations.transformers.model_with_loss import patched_class  # noqa: PLC0415
 
@@ -165,12 +178,14 @@ def patch(
             layer.__class__ = _patched_class(layer.__class__)
             adopt(layer)
         layer.flashnorm_options = options
-        _watch_owner(model, name)
+        _patch_owner(model, name)
     return model
 
 
-def _watch_owner(model: nn.Module, name: str) -> None:
+def _patch_owner(model: nn.Module, name: str) -> None:
     """The owner holds the list that the layer is in."""
+    from flashnorm.integrations.transformers.outer_norms import is_written_out  # noqa: PLC0415
+
     path = name.split(".")
     ancestors = [model.get_submodule(".".join(path[:depth])) for depth in range(len(path))]
     for owner, child in reversed(list(itertools.pairwise(ancestors))):
@@ -179,4 +194,6 @@ def _watch_owner(model: nn.Module, name: str) -> None:
                 owner._forward_pre_hooks[_HOOK_ID] = before_layers
                 owner._forward_hooks[_HOOK_ID] = after_layers
                 owner._forward_hooks_always_called[_HOOK_ID] = True
+            for norm in filter(is_written_out, owner.children()):
+                norm.__class__ = _norm_class(norm.__class__)  # type: ignore[arg-type]
             return
