@@ -88,3 +88,13 @@ def random_block_problem(seed, most=3000):
         # One product that rounds across a kink would decide both sides of the rule, in a row of only 8 gradients.
         shared["activation"] = "silu"
     return LayerProblem(rows, width, inner, first, **shared, rank=rank, out_norm=norm() if coin() else None)
+
+
+GATE_TROUBLES = {"zero": 0.0, "tiny": 1e-12, "huge": 300.0}
+
+
+def with_scaled_gate(problem, trouble, device):
+    """At 0, and far to the left, the hidden layer says nothing of up's product."""
+    tensors = problem.tensors(device)
+    tensors["gate_weight"] *= GATE_TROUBLES[trouble]
+    return tensors

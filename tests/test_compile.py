@@ -13,6 +13,7 @@ from flashnorm.verify.adaptive_problems import AdaptiveProblem, JointProblem
 from flashnorm.verify.block_problems import LayerProblem, LossProblem, MlpProblem
 from flashnorm.verify.linear_problems import BranchesProblem, LinearProblem
 from flashnorm.verify.problems import NormRopeProblem, Problem, RandomNorm, RandomRope, everywhere, pffn, qk_norm
+from flashnorm.verify.projected_problems import ProjectedProblem
 from tests.linear_problems import routed
 from tests.problems import AFFINE_LAYER, RESIDUALS
 from tests.stand_in import H100, plans_of, stand_in_gpu, without_extended_kernels
@@ -73,6 +74,7 @@ PROBLEMS = {
         "PostNorm|NormBackward",
     ),
     "joint": (JointProblem(2, (99, 99), 1536, 1536, RandomNorm("layer")), "Placed|PostNorm|SumParameter"),
+    "projected": (ProjectedProblem(Problem(16, 128, 9, 600), 1024, bias=True), "Delta|Sum$"),
     "per-channel": (
         Problem(1, 128, 600, 600, norms={"q": RMS}, ropes=dict.fromkeys("qk", RandomRope(per_channel=True))),
         "Streaming|Norm",
@@ -119,7 +121,7 @@ CASES = [
     pytest.param(name, architecture, marks=() if name in usual else [pytest.mark.sweep, pytest.mark.emulated])
     for architecture, usual in EVERY_RUN.items()
     for name, (problem, _) in PROBLEMS.items()
-    if architecture == "sm_90a" or getattr(problem, "head_dim", 64) <= 128
+    if architecture == "sm_90a" or (getattr(problem, "head_dim", 64) <= 128 and name != "projected")
 ]
 CASES += [
     pytest.param(name, architecture, marks=() if usual else [pytest.mark.sweep, pytest.mark.emulated])

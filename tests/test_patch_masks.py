@@ -43,7 +43,7 @@ def test_random_masks_and_their_mutations(seed, monkeypatch):
             read += 1
             q, k, v = torch.randn(3, len(mask), mask.shape[-1], 2, 8)
             group = tuple((x, None, None, None) for x in (q, k, v))
-            out = attending._fused(Notes((), False), 0, group, layout[1:], (None, 0.0, False, False, None))
+            (out,) = attending._fused(Notes((), False), 0, group, layout[1:], (None, 0.0, False, False, None), None)
             expected = F.scaled_dot_product_attention(*[x.transpose(1, 2) for x in (q, k, v)], mask)
             torch.testing.assert_close(out, expected.transpose(1, 2), msg=str(mask.int()))
     assert read > 70

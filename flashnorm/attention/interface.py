@@ -104,7 +104,10 @@ def flashnorm_attn_varlen_func(
     )
 
 
-def attend(q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions, packing: Packing | None) -> Any:
+def attend(
+    q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions, packing: Packing | None, kernels: Any = None
+) -> Any:
+    """`kernels` takes the place of `op.attend`, for a call on plain tensors that they serve."""
     check_floating("q", q)
     dtype = autocast_dtype(q)
     if dtype is not None:
@@ -119,7 +122,7 @@ def attend(q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions, packing: 
     steps = options.q_norm, options.k_norm, options.v_norm, options.out_norm, options.q_rope, options.k_rope
     if (mesh := mesh_of((q, k, v, options.learnable_sink), *steps)) is not None:
         return sharded.attend(_attend, mesh, q, k, v, options, packing)
-    return _attend(q, k, v, options, packing)
+    return _attend(q, k, v, options, packing, kernels)
 
 
 def _as_int(length: int) -> int:
@@ -127,10 +130,12 @@ def _as_int(length: int) -> int:
     return length if isinstance(length, (int, SymInt)) else int(length)
 
 
-def _attend(q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions, packing: Packing | None) -> Any:
+def _attend(
+    q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions, packing: Packing | None, kernels: Any = None
+) -> Any:
     route = choose_route(q, lambda: limits.obstacle(q, k, v, options))
     if route == "fused" and gating.is_trusted(q, k, v, options, packing):
-        return op.attend(q, k, v, options, packing)
+        return (kernels or op.attend)(q, k, v, options, packing)
     with without_autocast(q):
         if route == "fused":
             note_unfused("row-wise", trust.SWITCHED_OFF)

@@ -34,15 +34,25 @@ def _flops(call: Call, with_keys: int, with_values: int) -> int:
     return flops
 
 
+def forward_flops(call: Call) -> int:
+    return _flops(call, 1, 1)
+
+
+def backward_flops(call: Call) -> int:
+    return _flops(call, 3, 2)
+
+
+def gradient_shapes(call: Call) -> list[Shape | None]:
+    return shapes_like(call.q, call.k, call.v, *call.parameters, call.sinks)
+
+
 backward = Operator(
     "attention_backward",
     BackwardCall,
     Gradients,
-    shapes=lambda call: shapes_like(
-        call.forward.q, call.forward.k, call.forward.v, *call.forward.parameters, call.forward.sinks
-    ),
+    shapes=lambda call: gradient_shapes(call.forward),
     planner=plan.plan_backward,
-    flops=lambda call: _flops(call.forward, 3, 2),
+    flops=lambda call: backward_flops(call.forward),
 )
 
 
@@ -75,7 +85,7 @@ forward = Operator(
     shapes=_result_shapes,
     planner=plan.plan_forward,
     derivative=autograd.Derivative(_kept, _gradients, backward, _expected_call),
-    flops=lambda call: _flops(call, 1, 1),
+    flops=forward_flops,
 )
 
 

@@ -110,7 +110,17 @@ def plan_forward(build: Builder, call: Call, results: Results) -> Route:
     return Route(split.family.NAME, unfused | {f"{PLACES[place]}_norm": why for place, why in split.passes.items()})
 
 
-def plan_backward(build: Builder, backward: BackwardCall, gradients: Gradients) -> Route:
+def remainders_for_delta(build: Builder, backward: BackwardCall) -> View | None:
+    """Those of the output, if the backward's first pass needs nothing else for softmax's delta, and does no more."""
+    call, split = backward.forward, _Split(backward.forward, _family(build, backward.forward))
+    if split.family is not streaming_plan or split.after or call.only_streams or call.sequences == 0:
+        return None
+    saved = split.saved(build.contiguous(backward.saved, ALIGNMENT))
+    return saved["remainders"] if streaming_plan.reads_output(call) else None
+
+
+def plan_backward(build: Builder, backward: BackwardCall, gradients: Gradients, delta: View | None = None) -> Route:
+    """An earlier kernel may have computed `delta`: see `remainders_for_delta`."""
     call, upstream = backward.forward, backward.upstream
     split = _Split(call, _family(build, call))
     if call.q.numel() == 0 or call.sequences == 0:
@@ -126,7 +136,10 @@ def plan_backward(build: Builder, backward: BackwardCall, gradients: Gradients) 
     inner = {PLACES[place]: build.scratch_like(call.input(place)) for place in later}
     core_gradients = gradients.without(*split.passes)._replace(**inner)
     of_core = backward._replace(upstream=core_upstream, out=saved.get("out", backward.out), forward=core)
-    split.family.add_backward(build, of_core, saved, core_gradients)
+    if delta is None:
+        split.family.add_backward(build, of_core, saved, core_gradients)
+    else:
+        streaming_plan.add_backward(build, of_core, saved, core_gradients, delta)
     for place in later:
         own = place in split.passes
         rowwise.add_backward(

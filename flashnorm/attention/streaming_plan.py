@@ -248,13 +248,16 @@ def add_preprocess(
     return dout or upstream, delta
 
 
-def add_backward(build: Builder, backward: BackwardCall, saved: Mapping[str, View], gradients: Gradients) -> None:
-    call, upstream = backward.forward, backward.upstream
+def add_backward(
+    build: Builder, backward: BackwardCall, saved: Mapping[str, View], gradients: Gradients, delta: View | None = None
+) -> None:
+    call, upstream, dout = backward.forward, backward.upstream, backward.upstream
     queries, dq_accum = saved.get("normalised_q", call.q), build.scratch(call.q.shape, torch.float32)
     statistics, alike = _statistics(build, call, saved), upstream.shape == call.q.shape
-    if not alike:
+    if delta is not None or not alike:
         build.zero([dq_accum])
-    dout, delta = add_preprocess(build, backward, saved, gradients, dq_accum if alike else None)
+    if delta is None:
+        dout, delta = add_preprocess(build, backward, saved, gradients, dq_accum if alike else None)
     if call.sinks is not None:
         rate = abs(call.softcap or call.scale) * math.log2(math.e)
         build.call(functools.partial(_sink_gradient, rate), statistics, delta, call.sinks, gradients.sinks)

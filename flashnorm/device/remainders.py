@@ -72,6 +72,19 @@ def load_run(row: Int64, column: Int32, count: int, wanted: Boolean) -> list[Int
     return [ptx.load_half_or_zero(address, wanted) for address in _pair_addresses(row, column, count)]
 
 
+def trade_runs(words: list[Int32]) -> list[Int32]:
+    """What `load_run` would give for eight values, from the eight bytes at their place. A quad has a whole chunk."""
+
+    def swap(low: Int32, high: Int32, lane_bit: int) -> list[Int32]:
+        upper = (lane_index() & lane_bit) != 0
+        other = ptx.bits_of(ptx.butterfly(ptx.float_of(ptx.select(upper, low, high, Int32)), lane_bit))
+        return [ptx.select(upper, other, low, Int32), ptx.select(upper, high, other, Int32)]
+
+    first, second = swap(words[0], words[1], 2)
+    even, odd = swap(ptx.pick_bytes(first, second, 0x5410), ptx.pick_bytes(first, second, 0x7632), 1)
+    return [even, odd, even >> 16, odd >> 16]
+
+
 def restore(values: list[Float32], pairs: list[Int32], dtype: ptx.DType) -> list[Float32]:
     """From rounded values, and what `load_run` gave for them."""
     restored = []

@@ -122,7 +122,7 @@ def open_joint_branch(streams: Sequence[fused.Opening]) -> tuple[Tensor, list[tu
     return torch.cat([results[0] for results, _ in opened], 1), [(results[1:], x) for results, x in opened]
 
 
-def _closes_fused(
+def closes_fused(
     x: Tensor, layer: Layer, residual: Tensor, norm: Norm | None, gate: Tensor | None = None, *, enters_norm: bool
 ) -> bool:
     width = layer.weight.shape[0]
@@ -138,7 +138,7 @@ def close_branch(
 ) -> Tensor:
     """`norm(gate * linear(x) + residual)`, or with `norm_first` and no gate, `norm(linear(x)) + residual`."""
     enters_norm, norm_first = norm is not None and not norm_first, norm is not None and norm_first
-    if not (norm is None and is_decoding(x)) and _closes_fused(x, layer, residual, norm, gate, enters_norm=enters_norm):
+    if not (norm is None and is_decoding(x)) and closes_fused(x, layer, residual, norm, gate, enters_norm=enters_norm):
         is_public = norm is not None and layer.lora_a is None and residual.dtype == x.dtype
         kernels = "linear_norm" if is_public else "branches"
         results = fused.linear_norm(
@@ -157,7 +157,7 @@ def close_and_normalise(
     x: Tensor, layer: Layer, residual: Tensor, norm: Norm, gate: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:
     """The norm of `gate * linear(x) + residual`, and that sum."""
-    if _closes_fused(x, layer, residual, norm, gate, enters_norm=True):
+    if closes_fused(x, layer, residual, norm, gate, enters_norm=True):
         results = fused.linear_norm(x, layer, residual, norm, "linear_norm", gate, returns_prenorm=True)
         return results.normalised, results.prenorm
     total = reference.plus_residual(fused.linear(x, layer), residual, gate)
@@ -169,7 +169,7 @@ def close_before_mlp(
 ) -> tuple[Tensor, Ready]:
     """`gate * linear(x) + residual`, and its norm for `mlp_branch`. The norm's forward and backward are then both
     epilogues, although no GEMM could apply it lazily."""
-    if not _closes_fused(x, layer, residual, norm, gate, enters_norm=True):
+    if not closes_fused(x, layer, residual, norm, gate, enters_norm=True):
         return reference.plus_residual(fused.linear(x, layer), residual, gate), NOT_READY
     norm = norm.with_tensors(
         *[None if y is None else y.detach() for y in (norm.weight, norm.bias, norm.scale, norm.shift)]
@@ -181,7 +181,7 @@ def close_before_mlp(
 def join_branches(x: Tensor, closing: Layer, residual: Tensor, norm: Norm, opening: Layer) -> tuple[Tensor, Tensor]:
     """`opening`, which has no adapter, on the norm of `closing(x) + residual`; and that norm."""
     opens = layers_fit(x, [opening], closing.weight.shape[0])
-    if opens and _closes_fused(x, closing, residual, norm, enters_norm=True):
+    if opens and closes_fused(x, closing, residual, norm, enters_norm=True):
         results = fused.linear_norm(x, closing, residual, norm, "branches", second=opening, returns_normalised=True)
         return results.out, results.normalised
     normalised = close_branch(x, closing, residual, norm, norm_first=False)

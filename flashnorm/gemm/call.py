@@ -161,6 +161,7 @@ class GradientCall(NamedTuple):
     rebuilds_normalised: bool = False
     is_wide: bool = False  # the result, and `residual`
     bias_dtype: MaybeDtype = None  # asks for the gradients of the terms' biases
+    rounds: bool = False  # a wide result comes in x's dtype too
     first: Term = NO_TERM
     second: Term = NO_TERM
     third: Term = NO_TERM
@@ -178,6 +179,7 @@ class Gradients(NamedTuple):
     normalised: MaybeOperand
     biases: MaybeOperand  # each term's, in the room that `room_for_bias` gives it
     low_rank: MaybeOperand  # the gradient of each adapter's `x @ lora_a.T`, side by side
+    rounded: MaybeOperand = None
 
 
 def room_for_bias(layer: Layer) -> Any:

@@ -223,10 +223,11 @@ def add_gradient(build: Builder, product: Product, call: GradientCall, gradients
     gemm, norm = WholeRowsGemm(build, product), call.norm
     of_parameters = [x for x in (gradients.norm_weight, gradients.norm_bias) if x is not None]
     partials, terms = _parameter_partials(gemm, norm, of_parameters)
-    x, addend, dx, normalised = map(
-        build.matrix, (call.x, call.upstream or call.residual, gradients.x, gradients.normalised)
+    x, addend, dx, normalised, rounded = map(
+        build.matrix, (call.x, call.upstream or call.residual, gradients.x, gradients.normalised, gradients.rounded)
     )
-    tensors = kernels.GradientTensors(_settings(gemm, norm, call.statistics), x, addend, dx, normalised, partials)
+    settings = _settings(gemm, norm, call.statistics)
+    tensors = kernels.GradientTensors(settings, x, addend, dx, normalised, partials, rounded)
     options = kernels.NormOptions(norm.config(), call.upstream is not None, call.from_standardised)
     gemm.launch(GRADIENT, tensors, options, input_sums=gradients.biases)
     if terms is not None:

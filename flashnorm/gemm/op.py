@@ -88,6 +88,7 @@ def _gradient_shapes(call: GradientCall) -> list[Shape | None]:
         *shapes_like(call.norm.weight, call.norm.bias, x if call.rebuilds_normalised else None),
         biases_shape(layers, call.bias_dtype),
         low_rank_shape(x, layers, x.dtype),
+        Shape.like(x) if call.rounds else None,
     ]
 
 
@@ -132,7 +133,7 @@ def opening_backward_call(
     rebuilds = call.norm.present and not is_wide and reads_input(layers, wanted)
     return GradientCall(
         *(stand_in if is_wide else call.x, call.norm, call.gate, opened.statistics, None, residual),
-        *(is_wide, rebuilds, is_wide, bias_dtype(layers, wanted)),
+        *(is_wide, rebuilds, is_wide, bias_dtype(layers, wanted), is_wide and "x_tap" in wanted),
         *map(term, upstreams, with_rounded(layers.values(), opened.rounded)),
     )
 
@@ -146,7 +147,12 @@ def opening_gradients(
     gradients, normalised = {"x": residual}, call.x if opened.normalised is None else opened.normalised
     if backward.terms and not wanted.isdisjoint(_NEED_INPUT_GRADIENT):
         found = input_gradient(backward)
-        gradients = {"x": found.x, "norm_weight": found.norm_weight, "norm_bias": found.norm_bias}
+        gradients = {
+            "x": found.x,
+            "x_tap": found.rounded,
+            "norm_weight": found.norm_weight,
+            "norm_bias": found.norm_bias,
+        }
         normalised = normalised if found.normalised is None else found.normalised
     elif backward.rebuilds_normalised:
         normalised = rowwise.forward(RowwiseCall(call.x, call.norm, by_groups=True)).out

@@ -206,6 +206,8 @@ def plan_gradient(build: Builder, call: GradientCall, gradients: Gradients) -> R
         add_bias_gradients_by_pytorch(build, call.terms, gradients.biases)
         if call.norm.present:
             _add_norm_gradient(build, call, total, gradients)
+        if gradients.rounded is not None:
+            build.call(Tensor.copy_, gradients.rounded, gradients.x)
     elif call.norm.present:
         launches.add_gradient(build, product, call, gradients)
     else:

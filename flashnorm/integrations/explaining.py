@@ -126,7 +126,11 @@ def _outcomes(handle: Any) -> Iterator[tuple[str, _Outcome]]:
             elif part == notes.ATTENTION and plan is not None:
                 fused = _Outcome(FUSED, f"fused, in the {plan.route.name} kernels")
                 yield part, _without_kernels(plan, taken.on_gpu) or fused
-            elif part == notes.MLP_OUTPUT and plan is not None and plan.route.closing is not None:
+            elif (
+                part in (notes.ATTENTION_OUTPUT, notes.MLP_OUTPUT)
+                and plan is not None
+                and plan.route.closing is not None
+            ):
                 yield part, _of_linears(Plan(plan.route.closing), taken.on_gpu)
             else:
                 yield part, _of_linears(plan, taken.on_gpu)

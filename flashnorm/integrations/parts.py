@@ -40,7 +40,7 @@ def _as_one(adapters: Fields) -> Fields:
     return down, up, float(scale)
 
 
-def _layer(linear: Fields, *, adapted: bool = True) -> Layer:
+def as_layer(linear: Fields, *, adapted: bool = True) -> Layer:
     weight, bias, transposed, adapters = linear
     return Layer(weight.T if transposed else weight, bias, *_as_one(adapters if adapted else ()))
 
@@ -50,7 +50,7 @@ def _halves(layer: Layer) -> list[Layer]:
     return [layer._replace(weight=weights[i], bias=biases[i], lora_b=ups[i]) for i in range(2)]
 
 
-def _norm(fields: Fields | None) -> Norm | None:
+def as_norm(fields: Fields | None) -> Norm | None:
     return None if fields is None else Norm(*fields)
 
 
@@ -73,7 +73,7 @@ def project(
 ) -> tuple[Tensor, ...]:
     """The linear layers' results, and with `carries` also `x` for use as the residual."""
     take_latest()
-    results, residual = branches.open_branch(x, [_layer(linear) for linear in linears], _norm(norm), carries)
+    results, residual = branches.open_branch(x, [as_layer(linear) for linear in linears], as_norm(norm), carries)
     note(notes, site, take_latest())
     return (*results, residual) if carries else tuple(results)
 
@@ -85,7 +85,7 @@ def project_jointly(
     tensor along the tokens that is cut into `heads` and permuted. Then come the other layers', and then each `x`."""
     take_latest()
     joined, opened = branches.open_joint_branch(
-        [Opening(x, [*map(_layer, linears)], Norm(*norm), carries) for x, linears, norm, carries in streams]
+        [Opening(x, [*map(as_layer, linears)], Norm(*norm), carries) for x, linears, norm, carries in streams]
     )
     plan = take_latest()
     for site in range(len(streams)):
@@ -108,15 +108,17 @@ def mlp(
     norm_first: bool,
     gate: Tensor | None = None,
     ready: Fields = (),
+    taps: Fields = (),
 ) -> Tensor:
-    """See `mlps.Mlp` for `activated_half`, `close` for `residual` to `gate`, and `close_before_mlp` for `ready`."""
+    """See `mlps.Mlp` for `activated_half`, `close` for `residual` to `gate`, `close_before_mlp` for `ready`, and
+    `attending.attend_and_close` for `taps`."""
     take_latest()
-    layers = [_layer(linear) for linear in linears]
+    layers = [as_layer(linear) for linear in linears]
     if activated_half is not None:
         halves = _halves(layers[0])
         layers[:1] = halves[activated_half], halves[1 - activated_half]
-    closing = residual, _norm(out_norm), norm_first, _gate(gate, x)
-    result = mlp_branch(x, _norm(norm), activation, layers, *closing, Ready(*ready))
+    closing = residual, as_norm(out_norm), norm_first, _gate(gate, x)
+    result = mlp_branch(x, as_norm(norm), activation, layers, *closing, Ready(*ready), *taps)
     plan = take_latest()
     for site in sites:
         note(notes, site, plan)
@@ -156,13 +158,13 @@ def close(
 ) -> Tensor:
     """`norm(gate * linear(x) + residual)`, or with `norm_first`, `norm(linear(x)) + residual`."""
     take_latest()
-    layer = _layer(linear, adapted=not adapter_inputs)
+    layer = as_layer(linear, adapted=not adapter_inputs)
     if norm_first and adapter_inputs:
         adapted = _with_adapters(None, linear, adapter_inputs)
-        result = branches.close_branch(x, layer, adapted, _norm(norm), norm_first=False) + residual
+        result = branches.close_branch(x, layer, adapted, as_norm(norm), norm_first=False) + residual
     else:
         residual = _with_adapters(residual, linear, adapter_inputs)
-        result = branches.close_branch(x, layer, residual, _norm(norm), _gate(gate, x), norm_first=norm_first)
+        result = branches.close_branch(x, layer, residual, as_norm(norm), _gate(gate, x), norm_first=norm_first)
     note(notes, site, take_latest())
     return result
 
@@ -182,7 +184,7 @@ def close_and_normalise(
     take_latest()
     residual = _with_adapters(residual, linear, adapter_inputs)
     results = branches.close_and_normalise(
-        x, _layer(linear, adapted=not adapter_inputs), residual, Norm(*norm), _gate(gate, x)
+        x, as_layer(linear, adapted=not adapter_inputs), residual, Norm(*norm), _gate(gate, x)
     )
     note(notes, site, take_latest())
     return results
@@ -193,7 +195,7 @@ def close_before_mlp(
 ) -> tuple[Tensor, Fields]:
     """`gate * linear(x) + residual`, and what saves the next MLP the pass for its norm."""
     take_latest()
-    total, ready = branches.close_before_mlp(x, _layer(linear), residual, Norm(*norm), _gate(gate, x))
+    total, ready = branches.close_before_mlp(x, as_layer(linear), residual, Norm(*norm), _gate(gate, x))
     note(notes, site, take_latest())
     return total, tuple(ready)
 
@@ -201,7 +203,7 @@ def close_before_mlp(
 def normalise_after(notes: Handle, site: int, x: Tensor, linear: Fields, norm: Fields) -> Tensor:
     """`norm(linear(x))`"""
     take_latest()
-    layer = _layer(linear)
+    layer = as_layer(linear)
     result = linear_norm(x, layer.weight, layer.bias, norm=Norm(*norm))
     note(notes, site, take_latest())
     return cast(Tensor, result)
@@ -213,7 +215,7 @@ def join(
 ) -> tuple[Tensor, Tensor]:
     """`opening` on the norm of `closing(x) + residual`, and that norm."""
     take_latest()
-    results = branches.join_branches(x, _layer(closing), residual, Norm(*norm), _layer(opening))
+    results = branches.join_branches(x, as_layer(closing), residual, Norm(*norm), as_layer(opening))
     note(notes, site, take_latest())
     return results
 

@@ -46,8 +46,12 @@ def run_fused(
     norm_first: bool = False,
     residual_gate: Tensor | None = None,
     ready: Ready = NOT_READY,
+    tap: Tensor | None = None,
 ) -> Tensor:
-    """`layers` are the activated one, any that multiplies it, and the last. See `close_branch` for `norm_first`."""
+    """`layers` are the activated one, any that multiplies it, and the last. See `close_branch` for `norm_first`.
+
+    A `tap` came with x, which then has no other reader.
+    """
     is_public = out_norm is None and all([layer.lora_a is None for layer in layers])
     dtype, gate = product_dtype(x), trust.gate(x.get_device(), "norm_mlp" if is_public else "branches")
     x = x.to(dtype) if norm is None and x.dtype != dtype else x
@@ -67,7 +71,7 @@ def run_fused(
         norm_first and out_norm is not None,
         groups.as_table(residual_gate),
     )
-    return cast(Tensor, op.forward(Call(*inputs, layers[-1], *after, ready)).out)
+    return cast(Tensor, op.forward(Call(*inputs, layers[-1], *after, ready, tap if residual is x else None)).out)
 
 
 def activate(activation: str, products: Sequence[Tensor]) -> Tensor:
@@ -100,12 +104,13 @@ def mlp_branch(
     norm_first: bool = False,
     residual_gate: Tensor | None = None,
     ready: Ready = NOT_READY,
+    tap: Tensor | None = None,
 ) -> Tensor:
     """`run_fused` on arguments that nothing has checked. With `out_norm` there is a residual."""
     fits = not branches.is_decoding(x) and _fits(x, norm, layers, residual, out_norm, norm_first)
     fits = fits and (residual_gate is None or branches.tables_fit(x, layers[-1].weight.shape[0], residual_gate))
     if fits and is_served(x, norm, layers, out_norm, residual_gate):
-        return run_fused(x, norm, activation, layers, residual, out_norm, norm_first, residual_gate, ready)
+        return run_fused(x, norm, activation, layers, residual, out_norm, norm_first, residual_gate, ready, tap)
     hidden = activate(activation, branches.open_branch(x, layers[:-1], norm, carries=False)[0])
     if residual is None:
         return fused.linear(hidden, layers[-1])

@@ -24,6 +24,7 @@ from flashnorm.verify.problems import (
     pffn,
     qk_norm,
 )
+from flashnorm.verify.projected_problems import ProjectedProblem
 
 _QUERIES, _KEYS = (300, 1, 0, 129, 64, 1000, 77), (128, 5, 40, 0, 127, 128, 16)
 _LONG_KEYS = (700, 5, 40, 0, 129, 1000, 256)
@@ -114,7 +115,8 @@ BLOCK_CHECKS: dict[str, Runnable] = {
     "loss-softcap": LossProblem(5000, 256, 50257, _LAYER, bias=True, options={"softcap": 5.0, "reduction": "none"}),
     "loss-few-rows": LossProblem(_FEW_ROWS, 256, 50257, None, torch.float16, options={"label_smoothing": 0.1}),
 }
-ALL_CHECKS: dict[str, Runnable] = {**CHECKS, **LINEAR_CHECKS, **BLOCK_CHECKS}
+HOPPER_CHECKS = {"projected": ProjectedProblem(qk_norm(8, 1100, 1100, batch=8, options={"causal": True}), 1024)}
+ALL_CHECKS: dict[str, Runnable] = {**CHECKS, **LINEAR_CHECKS, **BLOCK_CHECKS, **HOPPER_CHECKS}
 _FAMILIES: dict[type, str] = {
     BranchesProblem: "branches",
     LayerProblem: "branches",
@@ -139,6 +141,8 @@ def gate_of(problem: Runnable) -> Gate:
     """On a Blackwell."""
     if _is_attention(problem):
         return gating.gate_of(_call_of(problem))
+    if isinstance(problem, ProjectedProblem):
+        return Gate("branches", "any")
     if isinstance(problem, (AdaptiveProblem, JointProblem)):
         kernels = problem.function if isinstance(problem, AdaptiveProblem) else "branches"
         return Gate(kernels, heuristics.size_class(problem.inner, problem.width))
@@ -151,6 +155,8 @@ def gate_of(problem: Runnable) -> Gate:
 
 
 def has_kernel(problem: Runnable, generation: str) -> bool:
+    if isinstance(problem, ProjectedProblem):
+        return generation == "sm90"
     if not _is_attention(problem) or max(problem.head_sizes) <= LARGEST_HEAD.get(generation, 0):
         return True
     return generation == "sm100" and problem.head_sizes in flash_attn_4.LARGE_HEADS and flash_attn_4.obstacle() is None

@@ -9,12 +9,14 @@ from flashnorm import reference
 from flashnorm.verify import accuracy
 from tests.block_problems import (
     BLOCK_FAMILIES,
+    GATE_TROUBLES,
     LOSS_TROUBLES,
     LOSSES,
     MLPS,
     random_block_problem,
     small_chunks,
     troubled_loss,
+    with_scaled_gate,
 )
 from tests.emulated.common import emulated_verdicts, run_emulated
 from tests.emulator.machine import Settings
@@ -89,6 +91,16 @@ def test_hard_values(problem, trouble):
     problem = replace(problem, rows=100)
     tensors = troubled(problem, trouble, "cpu")
     with routed(fused=True):
+        assert_passed(accuracy.judge(problem, tensors, run_emulated(problem, FEW_SMS, tensors)[0]))
+
+
+@pytest.mark.parametrize("architecture", ["sm_90a"], indirect=True)
+@pytest.mark.parametrize("activation", ["silu", "gelu", "gelu_tanh"])
+@pytest.mark.parametrize("trouble", GATE_TROUBLES)
+def test_hard_gates(trouble, activation):
+    problem = replace(MLPS["swiglu"], rows=40, activation=activation, residual=None)
+    tensors = with_scaled_gate(problem, trouble, "cpu")
+    with routed(fused=False):
         assert_passed(accuracy.judge(problem, tensors, run_emulated(problem, FEW_SMS, tensors)[0]))
 
 

@@ -13,12 +13,14 @@ from flashnorm.verify.block_problems import LossProblem, MlpProblem
 from flashnorm.verify.checks import BLOCK_CHECKS
 from tests.block_problems import (
     BLOCK_FAMILIES,
+    GATE_TROUBLES,
     LOSS_TROUBLES,
     LOSSES,
     MLPS,
     random_block_problem,
     small_chunks,
     troubled_loss,
+    with_scaled_gate,
 )
 from tests.gpu import test_linear as linear
 from tests.gpu import test_linear_pytorch as under_pytorch
@@ -76,6 +78,13 @@ def test_every_activation(activation, gated, either_route):
 @pytest.mark.parametrize("trouble", TROUBLES)
 def test_hard_values(problem, trouble, either_route):
     assert_rule(problem, troubled(problem, trouble, "cuda"))
+
+
+@pytest.mark.parametrize("activation", ["silu", "gelu", "gelu_tanh"])
+@pytest.mark.parametrize("trouble", GATE_TROUBLES)
+def test_hard_gates(trouble, activation, either_route):
+    problem = replace(MLPS["swiglu"], activation=activation, residual=None)
+    assert_rule(problem, with_scaled_gate(problem, trouble, "cuda"))
 
 
 @pytest.mark.parametrize("trouble", LOSS_TROUBLES)

@@ -8,6 +8,7 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 import flashnorm
+from flashnorm.runtime import gpu
 from tests.linear_problems import routed
 from tests.models import (
     DECODERS,
@@ -72,15 +73,17 @@ def test_our_kernels_are_in_the_profile_and_no_norm_of_pytorchs(family):
     with torch.profiler.profile() as profile:
         step(patched, inputs)
     events = [event.name for event in profile.events()]
-    # An eager RMSNorm has one rsqrt. Only the norms outside the layers may be PyTorch's.
+    # An eager RMSNorm has one rsqrt. Only the LayerNorms outside the layers may be PyTorch's.
     outside = sum(
-        "Norm" in type(module).__name__ and not re.search(r"\.\d+\.", name) for name, module in patched.named_modules()
+        isinstance(module, torch.nn.LayerNorm) and not re.search(r"\.\d+\.", name)
+        for name, module in patched.named_modules()
     )
     assert events.count("aten::rsqrt") + events.count("aten::native_layer_norm") == outside
     names = " ".join(events)
     attention = "resident" if family == "ViT" else "streaming"
     for kernel in (f"{attention}_forward", f"{attention}_backward", "ActivationGradient"):
         assert kernel in names
+    assert ("SoftmaxDelta" in names) == (family in DECODERS and family != "GPT-2" and gpu.generation(0) == "sm90")
     assert ("PreNorm" in names) == (family not in ("BERT", "OLMo 2"))
 
 

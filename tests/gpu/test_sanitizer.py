@@ -9,6 +9,7 @@ from unittest import mock
 
 import pytest
 import torch
+import torch.nn.functional as F
 
 import flashnorm
 from flashnorm.runtime import program
@@ -18,11 +19,13 @@ from tests.adaptive_problems import ADAPTIVE, JOINT
 from tests.block_problems import BLOCK_FAMILIES, LAYERS, LOSSES, MLPS
 from tests.linear_problems import LINEAR_FAMILIES, RMS, routed
 from tests.problems import FAMILIES, OPTIONS, SPLIT_KEYS
+from tests.projected_problems import WITH_EPILOGUE
 
 
 def on_cpu(product):
     def run(*matrices, out=None, out_dtype=None):
-        result = product(*(x.cpu().float() for x in matrices)).to(matrices[0].device, out_dtype or matrices[0].dtype)
+        result = product(*(x.cpu().float() for x in matrices if x is not None))
+        result = result.to(matrices[0].device, out_dtype or matrices[0].dtype)
         return result if out is None else out.copy_(result)
 
     return run
@@ -34,6 +37,7 @@ def without_cublas():
     with (
         mock.patch.object(torch, "mm", on_cpu(torch.mm)),
         mock.patch.object(torch, "addmm", on_cpu(torch.addmm)),
+        mock.patch.object(F, "linear", on_cpu(F.linear)),
     ):
         yield
 
@@ -45,6 +49,7 @@ PROBLEMS = (
     | BLOCK_FAMILIES
     | OPTIONS
     | JOINT
+    | {f"projected-{name}": problem for name, problem in WITH_EPILOGUE.items()}
     | {f"adaptive-{name}": problem for name, problem in ADAPTIVE.items()}
     | {f"split-{name}": problem for name, problem in SPLIT_KEYS.items()}
     | {
@@ -91,6 +96,7 @@ GROUPS = {
     "losses": list(LOSSES),
     "adaptive": [f"adaptive-{name}" for name in ADAPTIVE],
     "joint": list(JOINT),
+    "projected": [f"projected-{name}" for name in WITH_EPILOGUE],
     "per-channel": ["per-channel", "per-channel-resident"],
 }
 

@@ -173,17 +173,25 @@ class GradientTensors(NamedTuple):
     # [parameter, partial, channel], of the parameters' gradients. For an adaptive norm, a list with each one's partials
     # as `GroupSums` takes them, or with its whole gradient if each row is a group.
     partials: Array
+    rounded: Array | None  # an fp32 dx in 16 bits
 
 
 class ActivationTensors(NamedTuple):
     hidden: Array
-    kept: list[Array]  # for the backward: nothing, the activation's slope, or the gate's and up's products
+    kept: list[Array]  # for the backward: see `device/hidden.py`
 
 
 class ActivationGradientTensors(NamedTuple):
     kept: list[Array]
     gradients: list[Array]  # of the products
     hidden: Array | None  # is rebuilt here, for a gated layer
+
+
+class DeltaTensors(NamedTuple):
+    attended: Array
+    remainders: Array  # of its rounding
+    out: Array  # its gradient
+    delta: Array  # [sample, head, token]
 
 
 class ExponentialTensors(NamedTuple):

@@ -113,7 +113,7 @@ class Position(NamedTuple):
 class GlobalStrip:
     """Rows that do not exist read as the last, which costs no predicates. Columns that do not exist read as 0.
 
-    A row of a fragment of an fp32 matrix has eight words.
+    A row of a fragment has eight words in an fp32 matrix, and two in one of bytes.
     """
 
     def __init__(self, matrix: cute.Tensor, position: Position, rows: list[Int32] | None = None) -> None:
@@ -133,9 +133,10 @@ class GlobalStrip:
         return [(start + self.size * SUBTILE_COLUMNS * j, exists & self.columns.has(j)) for start, exists in self.rows]
 
     def _load(self, address: Int64, wanted: Boolean | None) -> list[Int32]:
+        count = min(2 * self.size, 4)
         if wanted is None:
-            return [x for at in self.offsets for x in ptx.load(f"global.nc{self.hint}", address + at, Int32, 4)]
-        return [x for at in self.offsets for x in ptx.load_or(0, address + at, wanted, Int32, 4)]
+            return [x for at in self.offsets for x in ptx.load(f"global.nc{self.hint}", address + at, Int32, count)]
+        return [x for at in self.offsets for x in ptx.load_or(0, address + at, wanted, Int32, count)]
 
     def read(self, j: int) -> Packed:
         wanted = None if self.columns.always_has(j) else self.columns.has(j)
@@ -154,15 +155,18 @@ class GlobalStrip:
         for at in self.offsets:
             ptx.store(f"global{self.hint}", address + at, words[at // 4 : at // 4 + 4], exists)
 
-    def write_sum(self, j: int, fragment: Fragment, addend: Callable[[], Packed] | None) -> None:
-        """`addend` reads words of this matrix's dtype."""
+    def write_sum(
+        self, j: int, fragment: Fragment, addend: Callable[[], Packed] | None, rounded: "GlobalStrip | None" = None
+    ) -> None:
+        """`addend` reads words of this matrix's dtype. If that is fp32, `rounded` may get the sum too."""
         if self.size == 2:
             words = pack(fragment, self.dtype)
             self.write(j, words if addend is None else add(words, addend(), self.dtype))
         else:
-            self.write(
-                j, fragment if addend is None else elementwise(lambda x, y: x + ptx.float_of(y), fragment, addend())
-            )
+            sums = fragment if addend is None else elementwise(lambda x, y: x + ptx.float_of(y), fragment, addend())
+            self.write(j, sums)
+            if rounded is not None:
+                rounded.write(j, pack(sums, rounded.dtype))
 
     def prefetch(self) -> None:
         for j in self.columns.fragments:

@@ -1,4 +1,4 @@
-"""What a patched layer calls in place of its QK-norm, RoPE and attention.
+"""What a patched layer calls in place of its QK-norm, RoPE and attention, and of the output projection after that.
 
 Until attention takes them, q, k and v are `Heads`, whose norm and rotation are still to be done. See `parts` for the
 form of a norm, and for why these are plain tuples.
@@ -17,10 +17,12 @@ from flashnorm.attention.families import keys_stay_on_chip
 from flashnorm.attention.gating import is_trusted
 from flashnorm.attention.interface import attend as attend_with
 from flashnorm.attention.limits import head_size_obstacle
+from flashnorm.integrations import parts
 from flashnorm.integrations.gains import NOTHING_TO_FUSE
 from flashnorm.integrations.notes import Handle, note
 from flashnorm.integrations.transformers import layouts, rotations
 from flashnorm.integrations.transformers.masks import Layout
+from flashnorm.projected import branch
 from flashnorm.rowwise.interface import norm_rope
 from flashnorm.runtime import gpu, trust
 from flashnorm.runtime.backend import autocast_dtype, known, runs_while_tracing
@@ -109,8 +111,17 @@ def _over_blocks(out: Tensor, inputs: list[Tensor], options: AttentionOptions, b
     return out.flatten(0, 1).index_copy(0, queries, again).view(out.shape)
 
 
+def _close(notes: Handle, x: Tensor, closing: tuple[Any, ...]) -> Tensor:
+    site, linear, residual, norm, norm_first = closing
+    out: Tensor = parts.close(notes, site, x, linear, (), residual, norm, norm_first)
+    return out
+
+
 @allow_in_graph
-def _fused(notes: Handle, site: int, group: tuple[Heads, ...], layout: tuple[Any, ...], settings: Any) -> Tensor:
+def _fused(
+    notes: Handle, site: int, group: tuple[Heads, ...], layout: tuple[Any, ...], settings: Any, closing: Any
+) -> tuple[Tensor, ...]:
+    """The result, then any tap. See `attend_and_close` for `closing`, which may be None."""
     (q, q_norm, q_rope), (k, k_norm, k_rope), (v, v_norm, _) = map(_unpacked, group)
     window, queries, keys, longest, blocks = layout
     left, right = [None if side is None else int(side) for side in window]  # a graph may have made them symbolic
@@ -124,15 +135,21 @@ def _fused(notes: Handle, site: int, group: tuple[Heads, ...], layout: tuple[Any
     window = left, None if right == 0 else right
     options = AttentionOptions(scale, right == 0, window, softcap, deterministic, q_norm, k_norm, v_norm)
     options = options._replace(q_rope=q_rope, k_rope=k_rope, top_left=top_left, learnable_sink=sinks)
+    packing = None if queries is None else Packing(queries, keys, longest, longest)
+    inputs: Any = (q, k, v) if packing is None else [x.flatten(0, 1) for x in (q, k, v)]
     take_latest()
-    out: Tensor
-    if queries is None:
-        out = attend_with(q, k, v, options, None)
+    if closing is not None and blocks is None and closing[2].shape[:-1] == q.shape[:2]:
+        end = branch.Closing(parts.as_layer(closing[1]), closing[2], parts.as_norm(closing[3]), closing[4])
+        found = branch.attend_and_close(inputs[0], inputs[1], inputs[2], options, packing, end)
     else:
-        packing = Packing(queries, keys, longest, longest)
-        out = attend_with(q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1), options, packing).unflatten(0, q.shape[:2])
-    note(notes, site, take_latest())
-    return out if blocks is None else _over_blocks(out, [q, k, v], options, blocks, q.shape[1])
+        found = attend_with(inputs[0], inputs[1], inputs[2], options, packing)
+    note(notes, site, plan := take_latest())
+    if isinstance(found, branch.Closed):
+        note(notes, closing[0], plan)
+        return found.out, *found.taps
+    out = found if packing is None else found.unflatten(0, q.shape[:2])
+    out = out if blocks is None else _over_blocks(out, [q, k, v], options, blocks, q.shape[1])
+    return (out if closing is None else _close(notes, out.flatten(2), closing),)
 
 
 @runs_while_tracing
@@ -183,8 +200,10 @@ def attend(
     autocast: bool,
     promised: bool,
     sequences: tuple[Any, ...],
+    closing: Any = None,
 ) -> Any:
-    """`own_code` is the model's function, its arguments before and after q, k and v, and its keywords."""
+    """`own_code` is the model's function, its arguments before and after q, k and v, and its keywords. It returns what
+    that would, unless attention is fused and has a `closing`."""
     q, k, v = group[0][0], group[1][0], group[2][0]
     obstacle, layout = _shape_obstacle(q, k, v, settings[-1], autocast), Layout()
     if obstacle is None and k.shape[1] != q.shape[1]:
@@ -210,10 +229,24 @@ def attend(
         if kind == SDPA:  # a compiled model makes a mask even where it hides nothing more, and that is slow
             after, kwargs = (None,), {**kwargs, "is_causal": layout.window[1] == 0}
     if obstacle is None:
-        out = _fused(notes, sites[1], group, (*layout[1:],), settings)
+        out, *taps = _fused(notes, sites[1], group, (*layout[1:],), settings, closing)
+        if closing is not None:
+            return branch.Closed(out, tuple(taps))
         return out.transpose(1, 2) if kind == PYTORCH else (out, None)
     note(notes, sites[1], obstacle)
     return function(*before, *[finish(notes, sites[0], x).transpose(1, 2) for x in group], *after, **kwargs)
+
+
+def attend_and_close(arguments: tuple[Any, ...], sizes: tuple[Any, ...], closing: tuple[Any, ...]) -> branch.Closed:
+    """`attend`, its output reshaped to `sizes`, and `parts.close` on that. `closing` has that function's site, linear
+    layer, residual, norm and `norm_first`."""
+    q, v = arguments[3][0][0], arguments[3][2][0]
+    merges_heads = q.dim() == 4 and len(sizes) == 3 and sizes[0] == q.shape[0] and sizes[1] == q.shape[1]
+    merges_heads = merges_heads and (sizes[2] == -1 or sizes[2] == q.shape[2] * v.shape[-1])
+    found = attend(*arguments, closing if merges_heads else None)  # type: ignore[call-arg]
+    if isinstance(found, branch.Closed):
+        return found
+    return branch.Closed(_close(arguments[0], found[0].reshape(*sizes), closing))
 
 
 def _gains_nothing(group: tuple[Heads, ...], layout: Layout) -> bool:

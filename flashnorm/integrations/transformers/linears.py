@@ -5,7 +5,8 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from flashnorm.integrations import notes, parts
-from flashnorm.integrations.reading.graph import Step
+from flashnorm.integrations.reading.graph import ITEM, Step
+from flashnorm.integrations.transformers import attending
 from flashnorm.integrations.transformers.mlps import input_of, mlp_before
 from flashnorm.integrations.transformers.modules import Linear, NormModule, is_linear_call, is_norm_call
 from flashnorm.integrations.transformers.rewrite import NOTES, Rewrite
@@ -171,6 +172,23 @@ class Linears:
     def sum_is_fp32(self) -> bool:
         return self.modules.dtypes.stream != self.modules.dtypes.compute
 
+    def attention_before(self, x: Step, *later: Step) -> list[Step]:
+        """If x is its reshaped output, and nothing else reads that: attention, the reshaping, and the other steps."""
+        only_user, copy = self.rewrite.only_user, x.calls_method("contiguous") and not x.args and not x.kwargs
+        reshaping = x.operands[0] if copy else x
+        if not isinstance(reshaping, Step) or not reshaping.calls_method("reshape", "view") or reshaping.kwargs:
+            return []
+        output = reshaping.operands[0]
+        call = output.operands[0] if isinstance(output, Step) and output.template == ITEM else None
+        if not isinstance(call, Step) or call.callee is None or call.callee.value is not attending.attend:
+            return []
+        others = [user for user in self.graph.users(call) if user is not output]
+        is_private = all(map(only_user, (x, reshaping, output))) and not any(map(self.graph.users, others))
+        is_output = output.operands[1] == 0 and attending.PYTORCH not in (call.args or ())
+        steps = [call, reshaping, output, x, *others]
+        are_items = all(other.template == ITEM for other in others)
+        return steps if is_private and is_output and are_items and self.are_consecutive(*steps, *later) else []
+
     def fuse_close(self, site: int, step: Step, linear: Linear, closing: _Closing) -> None:
         rewrite, x, (early, total, late, residual, norm, _) = self.rewrite, input_of(step), closing
         drops = any(adapter.dropout for adapter in linear.adapters)
@@ -187,6 +205,14 @@ class Linears:
             call = rewrite.call(total, parts.close_and_normalise, *given)
             results = {late: rewrite.item(total, call, 0), total: rewrite.item(total, call, 1)}
             self.normalised.add(results[late])
+        elif not dropped and (steps := self.attention_before(x, step, *closing.steps)):
+            end = site, _argument(linear), residual, norm and norm.argument, early is not None
+            call = rewrite.call(total, attending.attend_and_close, steps[0].args, steps[1].args, end)
+            results = {late or total: rewrite.item(total, call, 0)}
+            rewrite.replace({}, *steps)
+            readers = {*self.uses(late or total)}
+            if len(readers) == 1 and (mlp := readers.pop()).callee and mlp.callee.value is parts.mlp:
+                mlp.kwargs["taps"] = rewrite.item(total, call, 1)
         else:
             call = rewrite.call(total, parts.close, *given, early is not None)
             results = {late or total: call}

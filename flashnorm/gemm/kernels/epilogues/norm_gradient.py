@@ -17,7 +17,7 @@ from flashnorm.gemm.kernels.strips import GlobalStrip, HeldStrip, ParameterSums,
 
 class GradientEpilogue(EpilogueWithNorm):
     def start(self, first: Position) -> None:
-        _, self.mX, self.mResidual, self.mDx, self.mNormalised, self.mSums = self.tensors
+        _, self.mX, self.mResidual, self.mDx, self.mNormalised, self.mSums, self.mRounded = self.tensors
         self.has_mean = self.centred and not self.options.from_standardised
         self.sums = [None if staged is None else ParameterSums(self.columns) for staged in self.parameters]
         self.held = HeldStrip(self.mX, first)
@@ -86,10 +86,11 @@ class GradientEpilogue(EpilogueWithNorm):
         self.next_walk(strip)
         normalised = None if self.mNormalised is None or self.is_adaptive else GlobalStrip(self.mNormalised, strip.own)
         out, refill = GlobalStrip(self.mDx, strip.own), held.refill(strip.own, strip.next)
+        rounded = None if self.mRounded is None else GlobalStrip(self.mRounded, strip.own)
         for j, fragment in enumerate(
             ptx.paced(gradient, every=1 if self.has_parameters else 2, total=len(columns.fragments))
         ):
-            out.write_sum(j, fragment, None if residual is None else partial(residual.read, j))
+            out.write_sum(j, fragment, None if residual is None else partial(residual.read, j), rounded)
             if normalised is not None:
                 normalised.write(j, strips.pack(norm.apply(j, x(j), moments), dtype))
             refill(j)
