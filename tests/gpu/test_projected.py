@@ -83,11 +83,10 @@ def test_one_graph_serves_the_resident_and_the_streaming_kernels():
 
 
 def test_opcheck():
-    problem = resized(LLAMA, options={"deterministic": True})
     with OurOperators() as recorded:
-        problem.run(flashnorm, problem.tensors("cuda"))
+        LLAMA.run(flashnorm, LLAMA.tensors("cuda"))
     assert len(recorded.calls) == 2
     for operator, arguments in recorded.calls:
         fresh = [x.detach() if isinstance(x, torch.Tensor) else x for x in arguments]
-        tests = "test_schema", "test_faketensor"  # the others would compare the padding in `saved`
-        assert set(torch.library.opcheck(operator, tuple(fresh), test_utils=tests).values()) == {"SUCCESS"}
+        with accuracy.poisoned_allocations():  # so that the padding in the saved bytes is equal too
+            assert set(torch.library.opcheck(operator, tuple(fresh)).values()) == {"SUCCESS"}
