@@ -169,6 +169,18 @@ def with_liger(model: nn.Module) -> Callable[..., Any]:
     return call
 
 
+def stock_eager(model: nn.Module) -> nn.Module:
+    """Under torch 2.11, cuDNN's attention backward crashes on the strided gradient of FLUX's single blocks."""
+
+    def with_contiguous_gradient(_: nn.Module, __: object, out: Tensor) -> None:
+        if out.requires_grad:
+            out.register_hook(Tensor.contiguous)  # type: ignore[no-untyped-call]
+
+    for block in getattr(model, "single_transformer_blocks", ()):
+        block.attn.register_forward_hook(with_contiguous_gradient)
+    return model
+
+
 def compile_blocks(model: nn.Module, backend: str = "inductor") -> nn.Module:
     """Each block and the loss on its own, as torchtitan and diffusers advise."""
     if isinstance(model, PffnStack):
@@ -185,7 +197,7 @@ def compile_blocks(model: nn.Module, backend: str = "inductor") -> nn.Module:
 
 STOCK, OURS, BACKEND = "Stock, compiled", "flashnorm, compiled", "The backend"
 CONTENDERS: dict[str, Callable[[nn.Module], Callable[..., Any]]] = {
-    "Stock, eager": lambda model: model,
+    "Stock, eager": stock_eager,
     STOCK: compile_blocks,
     "Liger, eager": with_liger,
     "flashnorm, eager": fuse,

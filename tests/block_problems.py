@@ -94,7 +94,6 @@ GATE_TROUBLES = {"zero": 0.0, "tiny": 1e-12, "huge": 300.0}
 
 
 def with_scaled_gate(problem, trouble, device):
-    """At 0, and far to the left, the hidden layer says nothing of up's product."""
     tensors = problem.tensors(device)
     tensors["gate_weight"] *= GATE_TROUBLES[trouble]
     return tensors

@@ -135,7 +135,7 @@ def _attend(
 ) -> Any:
     route = choose_route(q, lambda: limits.obstacle(q, k, v, options))
     if route == "fused" and gating.is_trusted(q, k, v, options, packing):
-        return (kernels or op.attend)(q, k, v, options, packing)
+        return (op.attend if kernels is None else kernels)(q, k, v, options, packing)
     with without_autocast(q):
         if route == "fused":
             note_unfused("row-wise", trust.SWITCHED_OFF)

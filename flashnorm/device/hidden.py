@@ -1,11 +1,7 @@
 """An MLP's hidden units, forward and backward, on words that each hold two 16-bit values.
 
-The forward leaves two tensors for the backward:
-
-- Without a gate, the result and the activation's slope.
-- With one, the result and the gate's product. Up's product is then the result over the activation. That needs bf16's
-  range, and an activation that is 0 only at 0 or where it is flat.
-- Otherwise both products, from which the backward rebuilds the result.
+Without a gate, the forward keeps the activation's slope, and the backward is one multiplication. With one, it keeps
+both products, and the backward rebuilds the result: that takes two thirds of the memory.
 """
 
 from collections.abc import Sequence
@@ -16,9 +12,6 @@ from flashnorm.device import ptx
 from flashnorm.device.activations import ACTIVATIONS
 
 Words = list[Int32]
-
-_LEAST_GATE = 0x2380  # 2^-56 in bf16. At 0, the result would hold nothing of up's product.
-_BELOW_ZERO = -(2.0**-100)  # far to the left, an activation and its slope underflow to -0
 
 
 class HiddenUnits:
@@ -34,28 +27,19 @@ class HiddenUnits:
     def _times(self, a: Words, b: Words) -> Words:
         return [ptx.on_pairs("mul", x, y, self.dtype) for x, y in zip(a, b, strict=True)]
 
-    def forward(self, products: Sequence[Words], results: int) -> list[Words]:
-        """The result, then what is kept beside it, `results` in all. `products` is up's, after any gate's."""
-        if len(products) == results == 2:
-            products = [ptx.away_from_zero(word, _LEAST_GATE) for word in products[0]], products[1]
+    def forward(self, products: Sequence[Words], *, keeps: bool) -> list[Words]:
+        """The result, then with `keeps` what the backward needs. `products` is up's, or the gate's and up's."""
         values, slopes = zip(*map(self.activate, self._unpack(products[0])), strict=True)
         if len(products) == 2:
-            return [self._times(self._pack(values), products[1]), *products[: results - 1]]
-        return [self._pack(values), *([self._pack([slope() for slope in slopes])] if results > 1 else ())]
+            return [self._times(self._pack(values), products[1]), *(products if keeps else ())]
+        return [self._pack(values), *([self._pack([slope() for slope in slopes])] if keeps else ())]
 
-    def backward(self, upstream: Words, kept: Sequence[Words], *, from_result: bool, rebuilds: bool) -> list[Words]:
-        """The products' gradients, then with `rebuilds` the forward's result.
-
-        `kept` is the slope; or the gate's product, then up's or with `from_result` the result.
-        """
+    def backward(self, upstream: Words, kept: Sequence[Words], *, rebuilds: bool) -> list[Words]:
+        """The products' gradients, then with `rebuilds` the forward's result."""
         if len(kept) == 1:
             return [self._times(upstream, kept[0])]
-        gate, other = kept
+        gate, up = kept
         values, slopes = zip(*map(self.activate, self._unpack(gate)), strict=True)
-        activated, through = self._pack(values), self._unpack(self._times(upstream, other))
-        factors = [
-            slope() * ptx.reciprocal(value + _BELOW_ZERO) if from_result else slope()
-            for value, slope in zip(values, slopes, strict=True)
-        ]
-        gradients = [self._pack([x * factor for x, factor in zip(through, factors, strict=True)])]
-        return [*gradients, self._times(upstream, activated), *([self._times(activated, other)] if rebuilds else ())]
+        activated, through = self._pack(values), self._unpack(self._times(upstream, up))
+        gradients = [self._pack([x * slope() for x, slope in zip(through, slopes, strict=True)])]
+        return [*gradients, self._times(upstream, activated), *([self._times(activated, up)] if rebuilds else ())]

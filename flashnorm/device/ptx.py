@@ -144,12 +144,6 @@ def on_pairs(operation: str, a: Int32, b: Int32, dtype: DType) -> Int32:
     return asm(f"{operation}.rn.{_pair_type(dtype)} $0, $1, $2;", [Int32], a, b, pure=True)[0]
 
 
-def away_from_zero(word: Int32, least: int) -> Int32:
-    """A pair of bf16 values, each with its sign and at least the magnitude whose bits are `least`. NaN stays NaN."""
-    (magnitudes,) = asm("max.NaN.bf16x2 $0, $1, $2;", [Int32], word & 0x7FFF7FFF, Int32(least * 0x10001), pure=True)
-    return magnitudes | (word & ~0x7FFF7FFF)
-
-
 def unpack(word: Int32, dtype: DType) -> list[Float32]:
     if dtype is cutlass.BFloat16:
         text = "shl.b32 $0, $2, 16; and.b32 $1, $2, 0xffff0000;"

@@ -2,13 +2,10 @@
 
 from typing import Any, NamedTuple
 
-import torch
-
 from flashnorm.gemm.call import NO_LAYER, NOT_READY, Layer, PostNormCall, PreNormCall, Ready, Term
 from flashnorm.runtime.schema import NO_NORM, Dtype, MaybeDtype, MaybeOperand, NormFields, Operand
 
 OPENING = ("first", "second")
-_DIVISORS = ("silu", "gelu", "gelu_tanh")  # the activations that a backward may divide by
 
 
 class Call(NamedTuple):
@@ -39,11 +36,6 @@ class Call(NamedTuple):
         return self.second.weight is not None
 
     @property
-    def keeps_products(self) -> bool:
-        """In place of the hidden layer: see `device/hidden.py`."""
-        return self.is_gated and not (self.dtype == torch.bfloat16 and self.activation in _DIVISORS)
-
-    @property
     def opening(self) -> PreNormCall:
         layers = self.first, self.second, NO_LAYER, NO_LAYER
         return PreNormCall(self.x, self.norm, self.gate, self.dtype, False, *layers, self.for_backward)
@@ -62,9 +54,9 @@ class Results(NamedTuple):
     last_low_rank: MaybeOperand
     last_rounded: MaybeOperand
     branch: MaybeOperand  # the last layer's result, if it has a gate
-    hidden: MaybeOperand  # unless both products are kept
-    first_kept: MaybeOperand  # the activation's slope or, with a gate, that product
-    second_kept: MaybeOperand  # up's product
+    hidden: MaybeOperand  # without a gate
+    first_kept: MaybeOperand  # the activation's slope or, with a gate, the two products
+    second_kept: MaybeOperand
     statistics: MaybeOperand
     low_rank: MaybeOperand
     normalised: MaybeOperand
@@ -80,7 +72,6 @@ class GradientCall(NamedTuple):
     last: Term
     activation: str
     gate: str
-    from_hidden: bool  # which then stands in `second_kept`
     rebuilds_hidden: bool
     bias_dtype: MaybeDtype
 

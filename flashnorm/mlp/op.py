@@ -45,7 +45,7 @@ def _shapes(call: Call) -> list[Shape | None]:
         gemm.low_rank_shape(x, [call.last], dtype),
         gemm.rounded_shape([call.last], dtype, call.for_backward),
         gemm.result_shape(x, call.last, dtype, call.for_backward and call.residual_gate is not None),
-        *((None, hidden, hidden) if call.keeps_products else (hidden, hidden, None)),
+        *((None, hidden, hidden) if call.is_gated else (hidden, hidden, None)),
         statistics if call.ready.statistics is None else None,
         *opened,
     ]
@@ -65,9 +65,9 @@ def _kept(call: Call) -> autograd.Kept:
 
 def _backward_call(call: Call, results: Results, upstream: Any, wanted: Collection[str]) -> GradientCall:
     last, (layer,) = {"last": call.last}, with_rounded([call.last], results.last_rounded)
-    from_hidden, rebuilds = call.is_gated and not call.keeps_products, call.keeps_products and reads_input(last, wanted)
-    given = results.first_kept, results.hidden if from_hidden else results.second_kept, gemm.term(upstream, layer)
-    return GradientCall(*given, call.activation, call.gate, from_hidden, rebuilds, bias_dtype(last, wanted))
+    rebuilds, term = call.is_gated and reads_input(last, wanted), gemm.term(upstream, layer)
+    kept = results.first_kept, results.second_kept
+    return GradientCall(*kept, term, call.activation, call.gate, rebuilds, bias_dtype(last, wanted))
 
 
 def _gradients(restore: autograd.Restore, upstreams: Results, wanted: Set[str]) -> autograd.Gradients:
@@ -85,7 +85,7 @@ def _gradients(restore: autograd.Restore, upstreams: Results, wanted: Set[str]) 
         upstream, gradients["residual_gate"] = gate_backward(GateCall(upstream, results.branch, call.residual_gate))
     upstream = upstream if upstream.dtype == call.dtype else upstream.to(call.dtype)
     found = activation_gradient(_backward_call(call, results, upstream, wanted))
-    hidden, products = found.hidden if call.keeps_products else results.hidden, found[:2]
+    hidden, products = found.hidden if call.is_gated else results.hidden, found[:2]
     del results
     gradients |= parameter_gradients({"last": call.last}, {"last": upstream}, hidden, last_low_rank, found, wanted)
     del hidden, found, upstream

@@ -22,13 +22,13 @@ def _present(*views: View | None) -> list[View]:
     return [view for view in views if view is not None]
 
 
-def _add_pass(build: Builder, path: str, options: object, inputs: list[View], outs: list[View]) -> None:
+def _add_pass(build: Builder, path: str, activation: str, inputs: list[View], outs: list[View]) -> None:
     if outs[0].numel() > 0:
-        build.launch(path, options, inputs=[*map(build.matrix, inputs)], outs=[*map(build.matrix, outs)])
+        build.launch(path, activation, inputs=[*map(build.matrix, inputs)], outs=[*map(build.matrix, outs)])
 
 
 def _add_unfused(build: Builder, call: Call, products: list[Product], hidden: View, kept: list[View]) -> None:
-    keeps_products = call.keeps_products and bool(kept)
+    keeps_products = call.is_gated and bool(kept)
     inputs = kept if keeps_products else [build.scratch_like(hidden) for _ in products]
     for product, out in zip(products, inputs, strict=True):
         add_by_cublas(build, product, out)
@@ -78,15 +78,14 @@ def plan_gradient(build: Builder, call: GradientCall, gradients: Gradients) -> R
         _present(call.first_kept, call.second_kept),
     )
     outs, m = _present(gradients.first, gradients.second), count_tokens(call.first_kept, 1)
-    options = call.activation, call.from_hidden
     saved = 2 * len(product.inputs) * m * product.width + gemm.moves_for_biases([call.last.layer], m, gradients.biases)
     if (obstacle := obstacles.for_table(build, call.gate, m, [product.width], product.depths, saved)) is None:
         matrices = [*map(build.matrix, kept)], [*map(build.matrix, outs)], build.matrix(gradients.hidden)
         tensors = ActivationGradientTensors(*matrices)
-        launches.TableGemm(build, [product]).launch(GRADIENT, tensors, options, input_sums=gradients.biases)
+        launches.TableGemm(build, [product]).launch(GRADIENT, tensors, call.activation, input_sums=gradients.biases)
         return Route(gemm.FUSED)
     upstream = build.scratch_like(gradients.first)
     add_by_cublas(build, product, upstream)
     add_bias_gradients_by_pytorch(build, [call.last], gradients.biases)
-    _add_pass(build, GRADIENT_PASS, options, [upstream, *kept], _present(*outs, gradients.hidden))
+    _add_pass(build, GRADIENT_PASS, call.activation, [upstream, *kept], _present(*outs, gradients.hidden))
     return Route(gemm.CUBLAS, {"activation": obstacle})

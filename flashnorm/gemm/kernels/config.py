@@ -178,7 +178,7 @@ class GradientTensors(NamedTuple):
 
 class ActivationTensors(NamedTuple):
     hidden: Array
-    kept: list[Array]  # for the backward: see `device/hidden.py`
+    kept: list[Array]  # for the backward: nothing, the activation's slope, or the gate's and up's products
 
 
 class ActivationGradientTensors(NamedTuple):

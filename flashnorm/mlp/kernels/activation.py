@@ -38,12 +38,9 @@ class ActivationPass:
             ptx.store("global", address_of(out, row, column), words, exists)
 
     def compute(self, units: HiddenUnits, inputs: list[Words], results: int) -> list[Words]:
-        return units.forward(inputs, results)
+        return units.forward(inputs, keeps=results > 1)
 
 
 class ActivationGradientPass(ActivationPass):
-    def __init__(self, options: tuple[str, bool]) -> None:
-        self.activation, self.from_result = options
-
     def compute(self, units: HiddenUnits, inputs: list[Words], results: int) -> list[Words]:
-        return units.backward(inputs[0], inputs[1:], from_result=self.from_result, rebuilds=results > 2)
+        return units.backward(inputs[0], inputs[1:], rebuilds=results > 2)

@@ -20,7 +20,7 @@ class ActivationEpilogue(Epilogue):
             if j == self.fragments[-1]:
                 strip.release()
             for row, inputs in enumerate(zip(*products, strict=True)):
-                for out, words in zip(outs, units.forward(inputs, len(outs)), strict=True):
+                for out, words in zip(outs, units.forward(inputs, keeps=bool(kept)), strict=True):
                     out.write_row(j, row, words)
 
 
@@ -29,8 +29,8 @@ class ActivationGradientEpilogue(Epilogue):
         self.held = [HeldStrip(x, first, halved=len(self.tensors.kept) > 1) for x in self.tensors.kept]
 
     def run(self, strip: Strip) -> None:
-        (activation, from_result), (_, gradients, mHidden) = self.options, self.tensors
-        units, rebuilds = HiddenUnits(activation, self.dtype), mHidden is not None
+        _, gradients, mHidden = self.tensors
+        units, rebuilds = HiddenUnits(self.options, self.dtype), mHidden is not None
         outs = [GlobalStrip(x, strip.own) for x in (*gradients, *[mHidden] * rebuilds)]
         refills = [held.refill(strip.own, strip.next) for held in self.held]
         strip.wait()
@@ -39,8 +39,7 @@ class ActivationGradientEpilogue(Epilogue):
             if j == self.fragments[-1]:
                 strip.release()
             for row, (upstream, *kept) in enumerate(inputs):
-                results = units.backward(upstream, kept, from_result=from_result, rebuilds=rebuilds)
-                for out, words in zip(outs, results, strict=True):
+                for out, words in zip(outs, units.backward(upstream, kept, rebuilds=rebuilds), strict=True):
                     out.write_row(j, row, words)
             for refill in refills:
                 refill(j)
