@@ -11,6 +11,7 @@ from torch import Tensor
 from flashnorm import reference
 from flashnorm.attention import chunks, pytorch_packed
 from flashnorm.attention.kernels.config import NO_LIMIT
+from flashnorm.runtime.revision import OVERLOAD
 from flashnorm.runtime.schema import Length, MaybeOperand, Operand, Schema
 from flashnorm.spec import AttentionOptions, Packing, sides_of
 
@@ -124,10 +125,11 @@ for _name, _signature, _run, _fake in (
         _fake_backward,
     ),
 ):
-    _LIBRARY.define(_name + _signature, tags=(torch.Tag.pt2_compliant_tag,))
-    _LIBRARY.impl(_name, _run, "CompositeExplicitAutograd")
-    torch.library.register_fake(f"flashnorm::{_name}", _fake, lib=_LIBRARY)
-torch.library.register_autograd("flashnorm::linear_memory", _differentiate, setup_context=_save, lib=_LIBRARY)
+    _LIBRARY.define(f"{_name}.{OVERLOAD}{_signature}", tags=(torch.Tag.pt2_compliant_tag,))
+    _LIBRARY.impl(f"{_name}.{OVERLOAD}", _run, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"flashnorm::{_name}.{OVERLOAD}", _fake, lib=_LIBRARY)
+_OPERATOR = getattr(torch.ops.flashnorm.linear_memory, OVERLOAD)
+torch.library.register_autograd(_OPERATOR, _differentiate, setup_context=_save, lib=_LIBRARY)
 
 
 def as_packed(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor, Packing]:
@@ -152,7 +154,7 @@ def _packed_core(
     if by_pytorch and has_dropout and not options.return_lse and options.learnable_sink is None:
         out, lse = pytorch_packed.attend(q, k, v, options, packing)
         return reference.owned_rows(out, *sides_of(packing)[0]), lse
-    results: tuple[Tensor, Tensor] = torch.ops.flashnorm.linear_memory(
+    results: tuple[Tensor, Tensor] = _OPERATOR(
         q, k, v, options.learnable_sink,
         packing.cu_seqlens_q, packing.cu_seqlens_k, packing.seqused_q, packing.seqused_k,
         torch.randint(2**62, (), device="cpu") if has_dropout else None,

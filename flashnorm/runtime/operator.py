@@ -17,6 +17,7 @@ from flashnorm.runtime import gpu
 from flashnorm.runtime.autograd import Autograd, Derivative, no_second_derivative
 from flashnorm.runtime.plan import Plan, Route, latest, note
 from flashnorm.runtime.program import Builder
+from flashnorm.runtime.revision import OVERLOAD
 from flashnorm.runtime.schema import Schema, traced_flatten
 from flashnorm.runtime.signature import Kernel
 from flashnorm.runtime.views import View, misalignment_of
@@ -127,11 +128,11 @@ class Operator:
         self.shapes, self.planner, self.derivative = shapes, planner, derivative
         # A result of None is an undefined tensor. PyTorch's fallback for batched gradients takes no other kind.
         returned = ", ".join(["Tensor"] * len(results._fields))
-        _LIBRARY.define(f"{name}({self.arguments}) -> ({returned})", tags=(torch.Tag.pt2_compliant_tag,))
-        self.registered = getattr(torch.ops.flashnorm, name).default
+        _LIBRARY.define(f"{name}.{OVERLOAD}({self.arguments}) -> ({returned})", tags=(torch.Tag.pt2_compliant_tag,))
+        self.registered = getattr(getattr(torch.ops.flashnorm, name), OVERLOAD)
         if flops is not None:
             _FLOP_FORMULAS[self.registered.overloadpacket] = lambda *flat, **_: flops(self.arguments.unflatten(flat))
-        _LIBRARY.impl(name, self._run, "CompositeExplicitAutograd")
+        _LIBRARY.impl(self.registered, self._run, "CompositeExplicitAutograd")
         torch.library.register_fake(self.registered, self._fake, lib=_LIBRARY)
         self.for_backward = None if derivative is None else self.arguments.names.index("for_backward")
         self.autograd = None if derivative is None else Autograd(name, self, derivative)
