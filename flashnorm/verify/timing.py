@@ -59,9 +59,12 @@ def host_microseconds(steps: dict[str, Step], calls: int = 40, rounds: int = 25)
 
 
 def wall_microseconds(steps: dict[str, Step], rounds: int = 9) -> dict[str, float]:
-    """From an idle GPU until the GPU is idle again."""
+    """From an idle GPU until the GPU is idle again. A timed step follows one of its own kind, as in training: the clock
+    that a GPU at its power limit allows itself depends on the step before."""
 
     def seconds(step: Step) -> float:
+        step()
+        torch.cuda.synchronize()
         start = time.perf_counter()
         step()
         torch.cuda.synchronize()
