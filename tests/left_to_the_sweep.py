@@ -20,6 +20,7 @@ PATTERN = re.compile(
             r"test_compiler.py::test_other_peoples_models_equal_eager\[(Wan|Qwen)",
             r"test_compiler_patterns.py::test_an_mlp_is_fused\[(?!silu in|.*None)",
             r"emulated/test_patch.py",
+            r"emulated/test_rounding.py::(?!.*held\[sm_90a-mlp)",
             r"emulated/test_projected.py::test_the_rule_holds\[(?!.*llama)",
             r"changes_both_alike\[(?!a hook edits the mask-|the scale-|RoPE-).*-(whole|blocks)\]",
             rf"(compiles_whole_with_padding|fuses_without_a_promise|graphs_as_the_stock_ones){_OTHER_FAMILIES}",

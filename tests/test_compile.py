@@ -65,6 +65,7 @@ PROBLEMS = {
     "lora": (LayerProblem(9, 1024, 3072, RMS, rank=16), "Activation$|Linear|Gradient$|Convert"),
     "autocast": (LayerProblem(9, 1024, 3072, RMS, bias=True, autocast=True, out_norm=RMS), "Norm$|NormGradient|Linear"),
     "autocast-layernorm": (MlpProblem(9, 768, 3072, AFFINE_LAYER, bias=True, autocast=True), "Sum$|NormGradient"),
+    "rounding": (LayerProblem(9, 1024, 3072, RMS, autocast=True), "Activation|Sum$|Linear"),
     "loss": (LossProblem(9, 1024, 151936, None), "Exponential|Target|Finish"),
     "capped-loss": (LossProblem(9, 1024, 50257, None, bias=True, options={"softcap": 30.0}), "Exponential|Target"),
     "fp16-loss": (LossProblem(9, 1024, 50257, RMS, FP16, options={"softcap": 30.0}), ""),

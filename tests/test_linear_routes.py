@@ -12,6 +12,7 @@ from flashnorm.verify.checks import BLOCK_CHECKS, LINEAR_CHECKS, gate_of
 from flashnorm.verify.linear_problems import LinearProblem
 from tests.linear_problems import LAYER, RMS, each_linear, routed
 from tests.problems import each, leaves_of
+from tests.rounding_problems import converted_in, rounding
 from tests.stand_in import B200, H100, kernels_in, on_meta, plans_of, stand_in_gpu
 
 BOTH_FUSED, FORWARD_FUSED, BACKWARD_FUSED = ["gemm", "gemm"], ["gemm", "cublas"], ["cublas", "gemm"]
@@ -80,16 +81,24 @@ def test_a_joint_block_takes_a_pass_only_for_the_norms_that_open_it():
     assert (opening, closing, mlp) == (["NormForward", "GemmPlaced"] * 2, ["PostNorm"], ["Activation", "GemmSum"])
 
 
+def values_converted(plans):
+    return sum(view.numel() for view in converted_in(plans))
+
+
 @pytest.mark.parametrize("transposed", [False, True])
 @pytest.mark.parametrize("kind", [MlpProblem, LayerProblem])
 def test_fp32_weights_are_rounded_in_the_forward_alone(kind, transposed):
     problem = kind(300, 64, 72, RMS, transposed=transposed, autocast=True)
     tensors = problem.tensors("cpu")
-    with stand_in_gpu(), routed(fused=True), plan.recording() as forward:
+    with stand_in_gpu(), routed(fused=True), rounding(inside=False), plan.recording() as forward:
         problem.call(flashnorm, tensors | leaves_of(tensors))
-    with stand_in_gpu(), routed(fused=True):
+    with stand_in_gpu(), routed(fused=True), rounding(inside=False):
         both = plans_of(problem, tensors)
-    assert 0 < kernels_in(forward).count("Convert") == kernels_in(both).count("Convert")
+    weights = sum(x.numel() for name, x in tensors.items() if name.endswith("weight") and x.dim() == 2)
+    assert values_converted(forward) == weights
+    assert values_converted(both) == weights + tensors["x"].numel() * (
+        1 + (kind is LayerProblem)
+    )  # the stream's gradient
 
 
 @each_linear

@@ -1,6 +1,7 @@
 """The passes that a patched model's step is spared on a GPU, and when it must keep them."""
 
 import copy
+import math
 import pickle
 
 import pytest
@@ -11,6 +12,7 @@ import flashnorm
 from flashnorm.runtime.plan import recording
 from tests.linear_problems import routed
 from tests.models import batch, build, step, with_lora
+from tests.rounding_problems import converted_in, launches_in, rounding
 from tests.stand_in import B200, H100, kernels_in, stand_in_gpu
 
 TOKENS = 300
@@ -56,14 +58,34 @@ def test_a_hook_on_the_projection_or_a_blackwell_keeps_the_pass():
     assert "BackwardPreprocess" in kernels_of(model, "Llama")
 
 
-def test_an_fp32_streams_gradient_is_rounded_only_where_it_enters_a_layer():
-    model, inputs = patched("Qwen3").float(), batch("Qwen3", tokens=TOKENS)
-    with stand_in_gpu(), routed(fused=True):
+def rounded_by_passes(family, card=H100):
+    """The shapes of what a step of one layer under autocast rounds outside its GEMMs and norms."""
+    model, inputs = patched(family).float(), batch(family, tokens=TOKENS)
+    with stand_in_gpu(card), flashnorm.backend("fused"), routed(fused=True), recording() as plans:
         with torch.autocast("cpu"):
-            loss = model.model(**inputs)[0].sum()
+            loss = model.base_model(**inputs)[0].sum()
         with Calls() as calls:
             loss.backward()
-    assert calls.rounded.count((3, TOKENS, model.config.hidden_size)) == 1
+    by_pytorch = [shape for shape in calls.rounded if math.prod(shape[:-1]) == 3 * TOKENS]
+    return [view.shape for view in converted_in(plans)] + by_pytorch
+
+
+@pytest.mark.parametrize("card", [H100, B200])
+@pytest.mark.parametrize("family", ["Qwen3", "Llama", "GPT-2"])
+def test_autocast_takes_no_pass_to_round_a_weight_or_the_streams_gradient(family, card):
+    assert rounded_by_passes(family, card) == []
+
+
+def test_a_large_gradient_takes_a_pass_only_where_it_enters_a_layer():
+    with rounding(inside=False):
+        assert rounded_by_passes("Qwen3").count((3 * TOKENS, 256)) == 1
+
+
+def test_a_weight_of_the_other_half_dtype_is_not_read_as_fp32():
+    x, up, down = torch.ones(300, 64), torch.ones(128, 64).half(), torch.ones(64, 128).half()
+    with stand_in_gpu(), routed(fused=True), recording() as plans, torch.autocast("cpu"):
+        flashnorm.norm_mlp(x, up, down, norm=flashnorm.Norm("rms"), activation="silu", residual=x)
+    assert not any(dict(launch.kernel.parameters).get("rounding") for launch in launches_in(plans))
 
 
 def takes_kernel(norm):

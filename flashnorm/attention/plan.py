@@ -119,8 +119,10 @@ def remainders_for_delta(build: Builder, backward: BackwardCall) -> View | None:
     return saved["remainders"] if streaming_plan.reads_output(call) else None
 
 
-def plan_backward(build: Builder, backward: BackwardCall, gradients: Gradients, delta: View | None = None) -> Route:
-    """An earlier kernel may have computed `delta`: see `remainders_for_delta`."""
+def plan_backward(
+    build: Builder, backward: BackwardCall, gradients: Gradients, prepared: streaming_plan.Prepared | None = None
+) -> Route:
+    """See `remainders_for_delta` for when it may be `prepared`."""
     call, upstream = backward.forward, backward.upstream
     split = _Split(call, _family(build, call))
     if call.q.numel() == 0 or call.sequences == 0:
@@ -136,10 +138,10 @@ def plan_backward(build: Builder, backward: BackwardCall, gradients: Gradients, 
     inner = {PLACES[place]: build.scratch_like(call.input(place)) for place in later}
     core_gradients = gradients.without(*split.passes)._replace(**inner)
     of_core = backward._replace(upstream=core_upstream, out=saved.get("out", backward.out), forward=core)
-    if delta is None:
+    if prepared is None:
         split.family.add_backward(build, of_core, saved, core_gradients)
     else:
-        streaming_plan.add_backward(build, of_core, saved, core_gradients, delta)
+        streaming_plan.add_backward(build, of_core, saved, core_gradients, prepared)
     for place in later:
         own = place in split.passes
         rowwise.add_backward(

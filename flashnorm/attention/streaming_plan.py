@@ -4,7 +4,7 @@ import functools
 import math
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -248,13 +248,25 @@ def add_preprocess(
     return dout or upstream, delta
 
 
+class Prepared(NamedTuple):
+    """What an earlier kernel has done in the first pass's place."""
+
+    delta: View
+    dq_accum: View | None  # zeros
+
+
 def add_backward(
-    build: Builder, backward: BackwardCall, saved: Mapping[str, View], gradients: Gradients, delta: View | None = None
+    build: Builder,
+    backward: BackwardCall,
+    saved: Mapping[str, View],
+    gradients: Gradients,
+    prepared: Prepared | None = None,
 ) -> None:
     call, upstream, dout = backward.forward, backward.upstream, backward.upstream
-    queries, dq_accum = saved.get("normalised_q", call.q), build.scratch(call.q.shape, torch.float32)
+    delta, zeros = prepared or (None, None)
+    queries, dq_accum = saved.get("normalised_q", call.q), zeros or build.scratch(call.q.shape, torch.float32)
     statistics, alike = _statistics(build, call, saved), upstream.shape == call.q.shape
-    if delta is not None or not alike:
+    if zeros is None and (delta is not None or not alike):
         build.zero([dq_accum])
     if delta is None:
         dout, delta = add_preprocess(build, backward, saved, gradients, dq_accum if alike else None)

@@ -175,11 +175,13 @@ def load(space: str, address: Int32 | Int64, dtype: DType, count: int) -> list[A
     return asm(f"ld.{space}{width} {values}, [${count}];", [dtype] * count, address)
 
 
-def load_or(default: float, address: Int64, wanted: Boolean, dtype: DType = Float32, count: int = 1) -> list[Any]:
+def load_or(
+    default: float, address: Int64, wanted: Boolean, dtype: DType = Float32, count: int = 1, hint: str = ""
+) -> list[Any]:
     """Reads global memory only where `wanted`."""
     width, values = _vector(count, 0)
     preset = "".join(f"mov.b32 ${i}, ${count + 2}; " for i in range(count))
-    text = f"{preset}@${count + 1} ld.global.nc{width} {values}, [${count}];"
+    text = f"{preset}@${count + 1} ld.global.nc{hint}{width} {values}, [${count}];"
     return asm(text, [dtype] * count, address, Boolean(wanted), dtype(default))
 
 
@@ -224,6 +226,11 @@ def wait_for_count(counter: Int64, count: Int32) -> None:
 def signal_counter(counter: Int64) -> None:
     """After this thread's bulk writes have completed."""
     asm("fence.proxy.async.global; red.release.gpu.global.add.u32 [$0], 1;", [], counter)
+
+
+def signal_stores(counter: Int64, wanted: Boolean) -> None:
+    """After plain stores of this thread, or of those that it has synchronised with."""
+    asm("@$0 red.release.gpu.global.add.u32 [$1], 1;", [], Boolean(wanted), counter)
 
 
 def poll(address: Int64, count: int, tag: Int32) -> list[Int32]:

@@ -139,7 +139,7 @@ class PostNormResults(NamedTuple):
 
 
 class Term(NamedTuple):
-    """The gradient of a layer's input, from that of its result."""
+    """The gradient of a layer's input, from that of its result. That may be wide if there is no other term."""
 
     upstream: MaybeOperand = None
     layer: Layer = NO_LAYER
@@ -180,6 +180,7 @@ class Gradients(NamedTuple):
     biases: MaybeOperand  # each term's, in the room that `room_for_bias` gives it
     low_rank: MaybeOperand  # the gradient of each adapter's `x @ lora_a.T`, side by side
     rounded: MaybeOperand = None
+    rounded_upstream: MaybeOperand = None  # as a matrix, if the only term's is wide
 
 
 def room_for_bias(layer: Layer) -> Any:

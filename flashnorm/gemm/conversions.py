@@ -22,18 +22,23 @@ def _by_pytorch(scale: float, source: Tensor, destination: Tensor, factors: Tens
     torch.mul(source, scale if factors is None else factors * scale, out=destination)
 
 
-def _suits_kernel(conversion: Conversion) -> bool:
+def suits_kernel(conversion: Conversion) -> bool:
     source, destination = conversion[:2]
     is_aligned = source.has_aligned_rows(ALIGNMENT) and destination.has_aligned_rows(ALIGNMENT)
     return bool(is_aligned and source.shape[1] % 8 == 0 and 0 < source.numel() < _MOST_VALUES)
+
+
+def as_stored(conversion: Conversion) -> Conversion:
+    source, destination, _, factors = conversion
+    flips = factors is None and is_transposed(source)
+    return conversion._replace(source=source.T, destination=destination.T) if flips else conversion
 
 
 def add_conversions(build: Builder, conversions: Sequence[Conversion]) -> None:
     launched = []
     for given in conversions:
         source, destination, scale, factors = given
-        flipped = given._replace(source=source.T, destination=destination.T)
-        if _suits_kernel(own := flipped if factors is None and is_transposed(source) else given):
+        if suits_kernel(own := as_stored(given)):
             launched.append(Conversion(build.matrix(own.source), build.matrix(own.destination), scale, factors))
         else:
             build.call(partial(_by_pytorch, scale), source, destination, *([factors] if factors else []))

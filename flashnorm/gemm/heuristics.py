@@ -9,6 +9,7 @@ from flashnorm.runtime.gpu import Gpu
 from flashnorm.runtime.trust import Costs
 
 MOST_PARTS = 32  # tiles of a row that swap moments
+MOST_VALUES_TO_ROUND = 2**23  # inside a GEMM. Up to here that ties with a pass, and saves the host its launch.
 _COLUMNS, _GATED_COLUMNS = (256, 192, 128, 64), (256, 128)
 _BAND, _WEIGHT_BYTES_IN_L2 = 8, 16 * 2**20
 _DEEPEST_PREFETCH = 1024

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from flashnorm.gemm import launches, obstacles, op, plan
 from flashnorm.gemm.call import LAYERS, Opened, PreNormCall, PreNormResults, opened_in
-from flashnorm.gemm.products import Product, add_by_cublas
+from flashnorm.gemm.products import Product, add_by_cublas, rounded_first
 from flashnorm.rowwise.plan import count_tokens
 from flashnorm.runtime import autograd
 from flashnorm.runtime.operator import Operator
@@ -76,7 +76,7 @@ def _add_in_place(build: Builder, gate: str, product: Product, out: View) -> Non
 def _plan(build: Builder, call: Call, results: Any) -> Route:
     count_tokens(results.leading_first, 1)
     for stream, own in zip(call.streams, _with_own_tokens(results, call.leading.x.shape[1]), strict=True):
-        first, *others = plan.open_products(build, stream, opened_in(own), lazily=False)
+        first, *others = rounded_first(build, plan.open_products(build, stream, opened_in(own), lazily=False))
         _add_in_place(build, stream.gate, first, own.first)
         for product, out in zip(others, own[1:], strict=False):
             add_by_cublas(build, product, out)

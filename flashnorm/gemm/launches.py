@@ -7,9 +7,9 @@ import torch
 
 from flashnorm.gemm import heuristics
 from flashnorm.gemm.call import GradientCall, Gradients, PostNormCall, PostNormResults
-from flashnorm.gemm.conversions import is_transposed
+from flashnorm.gemm.conversions import add_conversions, as_stored, is_transposed, suits_kernel
 from flashnorm.gemm.kernels import config as kernels
-from flashnorm.gemm.products import Product
+from flashnorm.gemm.products import Product, has_little_to_round
 from flashnorm.rowwise.plan import add_reduction, count_tokens
 from flashnorm.runtime import gpu
 from flashnorm.runtime.groups import group_count
@@ -43,9 +43,9 @@ def _or_no_statistics(build: Builder, statistics: View | None) -> View:
 def _fold(build: Builder, products: Sequence[Product], norm: NormFields) -> list[tuple[list[View], kernels.Terms]]:
     """For each product, the weights to multiply by, and what each of the result's columns then needs."""
     if not (norm.centred or norm.parameters):
-        return [(weights, kernels.Terms(biases=build.vector(bias))) for _, weights, bias in products]
+        return [(weights, kernels.Terms(biases=build.vector(bias))) for _, weights, bias, _ in products]
     config, arguments, results = kernels.FoldConfig(products[0].weights[0].dtype, norm.config()), [], []
-    for _, (weight,), given_bias in products:
+    for _, (weight,), given_bias, _ in products:
         folded, bias = None if norm.weight is None else build.scratch_like(weight), build.vector(given_bias)
         terms = build.scratch((3, weight.shape[0]), torch.float32)
         arguments.append(kernels.FoldLayer(build.matrix(weight), norm.bias and bias, build.matrix(folded), terms))
@@ -94,6 +94,22 @@ class _Gemm:
             layers.append(kernels.LayerTensors(inputs, stored, list(terms), build.matrix(outs[i]) if outs else None))
         return layers, not transposed
 
+    def _rounding(self) -> kernels.RoundingTensors | None:
+        """Large operands take a pass. So do those that the kernel cannot read, or that `_layers` would copy."""
+        build, unrounded = self.build, [x for product in self.products for x in product.unrounded]
+        is_uniform = len({is_transposed(product.weights[0]) for product in self.products}) == 1
+        own = [x for x in unrounded if is_uniform and x.source.dtype == torch.float32]
+        own = [x for x in own if suits_kernel(as_stored(x))] if has_little_to_round(self.products) else []
+        add_conversions(build, [x for x in unrounded if x not in own])
+        if not own:
+            return None
+        slabs = -(-self.depth // kernels.SLAB)
+        tensors = kernels.RoundingTensors([], [], build.scratch((slabs + 1,), torch.int32, zeroed=True))
+        for source, destination, _, _ in map(as_stored, own):
+            pairs = tensors.inputs if destination == self.x else tensors.weights
+            pairs.append((build.matrix(source), build.matrix(destination)))
+        return tensors
+
     def launch(
         self,
         path: str,
@@ -108,6 +124,7 @@ class _Gemm:
         """It takes an epilogue's `tensors` and `options`, or `outs`. `input_sums` gets the sums of the inputs' columns,
         each input's padded to whole steps. See `Grid` for `wanted`."""
         build, x, norm = self.build, self.x, lazy.norm if lazy else NormFields()
+        rounding = self._rounding()
         layers, k_major = self._layers(norm, outs)
         config = kernels.Config(
             kernels.Gemm(build.gpu.generation, x.dtype, k_major, self.tiling, self.gated),
@@ -123,6 +140,7 @@ class _Gemm:
             config,
             layers=layers,
             lazy=lazy and kernels.LazyTensors(build.matrix(x), _or_no_statistics(build, lazy.statistics), norm.eps),
+            rounding=rounding,
             column_sums=partials,
             tensors=tensors,
             exchange_buffer=self.exchange_buffer(),

@@ -67,6 +67,18 @@ def rounded_shape(layers: Collection[Layer], dtype: torch.dtype, wanted: bool) -
     return Shape(sizes, dtype, transposed=is_transposed(weights[0]))
 
 
+def rounded_upstream_shape(term: Term, dtype: torch.dtype) -> Shape | None:
+    upstream = term.upstream
+    return None if upstream is None or upstream.dtype == dtype else Shape((_rows(upstream), upstream.shape[-1]), dtype)
+
+
+def as_multiplied(upstream: Tensor, found: Any, dtype: torch.dtype) -> Tensor:
+    """For the parameters' gradients. `found` is from the GEMM for the input's gradient, if that has run."""
+    if upstream.dtype == dtype:
+        return upstream
+    return upstream.to(dtype) if found is None else found.rounded_upstream
+
+
 def biases_shape(layers: Iterable[Layer], dtype: torch.dtype | None) -> Shape | None:
     return None if dtype is None else Shape((sum(map(room_for_bias, layers)),), dtype)
 
@@ -89,6 +101,7 @@ def _gradient_shapes(call: GradientCall) -> list[Shape | None]:
         biases_shape(layers, call.bias_dtype),
         low_rank_shape(x, layers, x.dtype),
         Shape.like(x) if call.rounds else None,
+        rounded_upstream_shape(call.first, x.dtype),
     ]
 
 
@@ -255,14 +268,16 @@ def _first_layer_gradients(
     call: PostNormCall, low_rank: Any, rounded: Any, dh: Tensor, wanted: Set[str]
 ) -> dict[str, Tensor]:
     x, (layer,), layers, found = call.x, with_rounded([call.first], rounded), {"first": call.first}, None
-    dh, sums, gradients = as_matrix(dh if dh.dtype == x.dtype else dh.to(x.dtype)), bias_dtype(layers, wanted), {}
-    if "x" in wanted and sums is None and layer.lora_a is None and layer.weight.dtype == x.dtype:
+    dh, sums, gradients = as_matrix(dh), bias_dtype(layers, wanted), {}
+    if "x" in wanted and sums is None and layer.lora_a is None and layer.weight.dtype == dh.dtype == x.dtype:
         dx = torch.mm(dh, layer.weight)
         gradients["x"] = dx if x.dim() == 2 else dx.view(x.shape)
     elif "x" in wanted or "first_lora_a" in wanted:
         found = input_gradient(GradientCall(x, NO_NORM, call.gate, bias_dtype=sums, first=term(dh, layer)))
         gradients["x"] = found.x
-    return gradients | parameter_gradients(layers, {"first": dh}, x, low_rank, found, wanted)
+    return gradients | parameter_gradients(
+        layers, {"first": as_multiplied(dh, found, x.dtype)}, x, low_rank, found, wanted
+    )
 
 
 def _post_norm_gradients(restore: autograd.Restore, upstream: PostNormResults, wanted: Set[str]) -> autograd.Gradients:

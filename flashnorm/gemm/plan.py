@@ -27,6 +27,8 @@ from flashnorm.gemm.products import (
     are_ready,
     backward_product,
     forward_products,
+    has_little_to_round,
+    rounded_first,
 )
 from flashnorm.rowwise import call as rowwise_call
 from flashnorm.rowwise import plan as rowwise
@@ -96,12 +98,14 @@ def plan_pre_norm(build: Builder, call: PreNormCall, results: PreNormResults) ->
             return Route(FUSED)
         unfused["norm"] = obstacle
     products = open_products(build, call, opened_in(results), lazily=False)
-    if results.low_rank is not None:
-        if (obstacle := obstacles.for_table(build, call.gate, m, ns, products[0].depths, 2 * m * sum(ns))) is None:
+    if results.low_rank is not None or any([product.unrounded for product in products]):
+        saved = 2 * m * sum(ns) * (results.low_rank is not None)
+        if (obstacle := obstacles.for_table(build, call.gate, m, ns, products[0].depths, saved)) is None:
             launches.TableGemm(build, products).launch(launches.LINEAR, outs=outs)
             return Route(FUSED, unfused)
-        unfused["adapters"] = obstacle
-    for product, out in zip(products, outs, strict=True):
+        if results.low_rank is not None:
+            unfused["adapters"] = obstacle
+    for product, out in zip(rounded_first(build, products), outs, strict=True):
         add_by_cublas(build, product, out)
     return Route(CUBLAS, unfused)
 
@@ -112,7 +116,7 @@ def _sum_obstacle(
     """cuBLAS reads and writes the result again for each further term, and for a residual. `saved` comes on top."""
     m, n = rowwise.count_tokens(out, 1), out.shape[-1]
     saved += 2 * m * n * (len(product.inputs) - 1 + (residual is not None))
-    if saved == 0:
+    if saved == 0 and not has_little_to_round([product]):
         return obstacles.SLOWER
     return obstacles.for_table(build, gate, m, [n], product.depths, saved)
 
@@ -199,11 +203,11 @@ def plan_gradient(build: Builder, call: GradientCall, gradients: Gradients) -> R
     if not call.terms:
         _add_norm_gradient(build, call, call.upstream, gradients)
         return _route(call.norm, "no GEMM comes before it")
-    product = backward_product(build, call.terms, gradients.low_rank)
+    product = backward_product(build, call.terms, gradients.low_rank, gradients.rounded_upstream)
     if (obstacle := _gradient_obstacle(build, call, product, gradients)) is not None:
         total = build.scratch_like(call.x) if call.norm.present else gradients.x
         add_by_cublas(build, product, total, call.upstream if call.norm.present else call.residual)
-        add_bias_gradients_by_pytorch(build, call.terms, gradients.biases)
+        add_bias_gradients_by_pytorch(build, product, call.terms, gradients.biases)
         if call.norm.present:
             _add_norm_gradient(build, call, total, gradients)
         if gradients.rounded is not None:

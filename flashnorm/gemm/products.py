@@ -9,6 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from flashnorm.gemm import heuristics
 from flashnorm.gemm.call import Layer, Term, room_for_bias, total_rank, with_rounded
 from flashnorm.gemm.conversions import add_conversions, is_transposed
 from flashnorm.gemm.kernels.config import Conversion
@@ -17,11 +18,12 @@ from flashnorm.runtime.views import View
 
 
 class Product(NamedTuple):
-    """The sum of `input @ weight.T`, and the bias."""
+    """The sum of `input @ weight.T`, and the bias. Whatever computes it must first fill the `unrounded` operands."""
 
     inputs: list[View]
     weights: list[View]
     bias: View | None = None
+    unrounded: tuple[Conversion, ...] = ()  # only in a product of one term
 
     @property
     def width(self) -> int:
@@ -52,6 +54,35 @@ class _Rounding:
             return weight
         return self.put(weight, self.room(weight.shape[0], weight.shape[1], like=weight), scale)
 
+    def left_to(self, products: Sequence[Product]) -> list[Product]:
+        """Each product of one term takes over its own operands' conversions. Others need a launch first."""
+        if any([len(product.inputs) > 1 for product in products]):
+            add_conversions(self.build, self.conversions)
+            return list(products)
+        return [
+            x._replace(unrounded=tuple([y for y in self.conversions if _is_operand(y.destination, x)]))
+            for x in products
+        ]
+
+
+def _is_operand(matrix: View, product: Product) -> bool:
+    return matrix in (product.inputs[0], product.weights[0], product.weights[0].T)
+
+
+def has_little_to_round(products: Sequence[Product]) -> bool:
+    """Whether a GEMM of ours would spare them a pass."""
+    return (
+        0
+        < sum([x.source.numel() for product in products for x in product.unrounded])
+        <= heuristics.MOST_VALUES_TO_ROUND
+    )
+
+
+def rounded_first(build: Builder, products: Sequence[Product]) -> list[Product]:
+    """In one launch for all of them."""
+    add_conversions(build, [conversion for product in products for conversion in product.unrounded])
+    return [product._replace(unrounded=()) for product in products]
+
 
 def _adapters(layers: Sequence[Layer]) -> list[tuple[int, int]]:
     """The number of each layer that has one, and its first column among the low ranks."""
@@ -66,7 +97,7 @@ def are_ready(layers: Sequence[Layer], dtype: torch.dtype) -> bool:
 def forward_products(
     build: Builder, x: View, layers: Sequence[Layer], low_rank: View | None = None, rounded: View | None = None
 ) -> list[Product]:
-    """This fills `rounded` and `low_rank`. A layer's second term reads all of that, with zeros for the others' part."""
+    """These fill `rounded` and `low_rank`. A layer's second term reads all of that, with zeros for the others' part."""
     rounding, rank = _Rounding(build, x.dtype), total_rank(layers)
     if rounded is not None:
         given, layers = layers, with_rounded(layers, rounded)
@@ -74,8 +105,7 @@ def forward_products(
             rounding.put(source.weight, destination.weight)
     products = [Product([x], [rounding.rounded(layer.weight)], layer.bias) for layer in layers]
     if low_rank is None:
-        add_conversions(build, rounding.conversions)
-        return products
+        return rounding.left_to(products)
     stacked = build.scratch((rank, x.shape[-1]), x.dtype)
     for product in products:
         product.inputs.append(low_rank)
@@ -88,13 +118,22 @@ def forward_products(
     return products
 
 
-def backward_product(build: Builder, terms: Sequence[Term], low_rank: View | None) -> Product:
-    """The gradient of the layers' input. With adapters, this computes `low_rank`."""
+def backward_product(
+    build: Builder, terms: Sequence[Term], low_rank: View | None, rounded_upstream: View | None = None
+) -> Product:
+    """The gradient of the layers' input. With adapters, this computes `low_rank`.
+
+    `rounded_upstream` is for one term whose upstream gradient is wide, and gets that.
+    """
+    wide = terms[0].upstream
+    if rounded_upstream is not None:
+        terms = [terms[0]._replace(upstream=rounded_upstream)]
     layers, rounding = [term.layer for term in terms], _Rounding(build, terms[0].upstream.dtype)
+    if rounded_upstream is not None:
+        rounding.put(build.flattened(wide), rounded_upstream)
     product = Product([term.upstream for term in terms], [rounding.rounded(layer.weight).T for layer in layers])
     if low_rank is None:
-        add_conversions(build, rounding.conversions)
-        return product
+        return rounding.left_to([product])[0]
     stacked, pending = rounding.room(total_rank(layers), product.width, like=layers[0].weight), []
     for i, first in _adapters(layers):
         rounding.put(layers[i].lora_a, stacked.narrow(0, first, layers[i].rank))
@@ -125,6 +164,7 @@ def _add(a: Tensor, b: Tensor, out: Tensor) -> None:
 
 def add_by_cublas(build: Builder, product: Product, out: View, residual: View | None = None) -> None:
     """`residual` has out's dtype, which may be wide."""
+    add_conversions(build, product.unrounded)
     dtype, out, residual = product.inputs[0].dtype, build.flattened(out), residual and build.flattened(residual)
     adds_later = residual is not None and (product.bias is not None or out.dtype != dtype)
     total = out if out.dtype == dtype else build.scratch(out.shape, dtype)
@@ -142,11 +182,12 @@ def _sum_rows(x: Tensor, out: Tensor) -> None:
     torch.sum(x, 0, dtype=out.dtype, out=out)
 
 
-def add_bias_gradients_by_pytorch(build: Builder, terms: Sequence[Term], biases: View | None) -> None:
+def add_bias_gradients_by_pytorch(build: Builder, product: Product, terms: Sequence[Term], biases: View | None) -> None:
+    """After the terms' `backward_product` has been computed."""
     if biases is None:
         return
     build.zero([biases])  # the room between them too
     first = 0
-    for upstream, layer in terms:
+    for upstream, (_, layer) in zip(product.inputs, terms, strict=False):
         build.call(_sum_rows, build.flattened(upstream), biases.narrow(0, first, upstream.shape[-1]))
         first += room_for_bias(layer)

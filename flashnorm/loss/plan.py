@@ -10,7 +10,7 @@ from flashnorm.gemm.call import Layer
 from flashnorm.gemm.conversions import add_conversions
 from flashnorm.gemm.kernels.config import Conversion, ExponentialTensors, column_tiles
 from flashnorm.gemm.plan import CUBLAS, FUSED
-from flashnorm.gemm.products import Product, add_by_cublas, for_cublas, forward_products
+from flashnorm.gemm.products import Product, add_by_cublas, for_cublas, forward_products, rounded_first
 from flashnorm.loss.call import BOOSTS, Call, Results, ScaleCall, Scaled
 from flashnorm.loss.kernels.config import Exponentials, Rows
 from flashnorm.rowwise.plan import add_reduction, count_tokens
@@ -59,7 +59,7 @@ class _Chunks:
     def __init__(self, build: Builder, call: Call, results: Results, losses: View) -> None:
         self.build, self.call, self.results = build, call, results
         self.whole_x, self.words = build.matrix(call.x).view, call.weight.shape[0]  # type: ignore[union-attr]
-        (self.head,) = forward_products(build, self.whole_x, [Layer(call.weight, call.bias)])
+        (self.head,) = rounded_first(build, forward_products(build, self.whole_x, [Layer(call.weight, call.bias)]))
         self.weight, self.size = build.matrix(self.head.weights[0]).view, chunk_rows(call.x.shape[0], self.words)  # type: ignore[union-attr]
         vectors = build.vector(call.targets), build.vector(call.row_weights), losses, results.factors
         self.whole_rows = Rows(*vectors, call.softcap or None)

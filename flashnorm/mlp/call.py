@@ -82,3 +82,4 @@ class Gradients(NamedTuple):
     hidden: MaybeOperand
     biases: MaybeOperand
     low_rank: MaybeOperand
+    rounded_upstream: MaybeOperand

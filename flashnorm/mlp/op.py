@@ -22,6 +22,7 @@ def _gradient_shapes(call: GradientCall) -> list[Shape | None]:
         *shapes_like(like, call.second_kept, like if call.rebuilds_hidden else None),
         gemm.biases_shape(layers, call.bias_dtype),
         gemm.low_rank_shape(like, layers, like.dtype),
+        gemm.rounded_upstream_shape(call.last, like.dtype),
     ]
 
 
@@ -83,9 +84,9 @@ def _gradients(restore: autograd.Restore, upstreams: Results, wanted: Set[str]) 
         upstream, residual = found.x, residual if call.residual_after_norm else found.x
     if results.branch is not None:
         upstream, gradients["residual_gate"] = gate_backward(GateCall(upstream, results.branch, call.residual_gate))
-    upstream = upstream if upstream.dtype == call.dtype else upstream.to(call.dtype)
     found = activation_gradient(_backward_call(call, results, upstream, wanted))
     hidden, products = found.hidden if call.is_gated else results.hidden, found[:2]
+    upstream = gemm.as_multiplied(upstream, found, call.dtype)
     del results
     gradients |= parameter_gradients({"last": call.last}, {"last": upstream}, hidden, last_low_rank, found, wanted)
     del hidden, found, upstream
@@ -95,7 +96,7 @@ def _gradients(restore: autograd.Restore, upstreams: Results, wanted: Set[str]) 
 
 def _expected_backward(call: Call, results: Results) -> GradientCall | None:
     upstream = results.prenorm or results.out
-    if not call.for_backward or upstream.dtype != call.dtype:
+    if not call.for_backward:
         return None
     return _backward_call(call, results, upstream, gemm.likely_wanted({"last": call.last}))
 

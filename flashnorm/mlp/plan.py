@@ -4,7 +4,13 @@ from flashnorm.gemm import launches, obstacles
 from flashnorm.gemm import plan as gemm
 from flashnorm.gemm.call import PostNormResults, opened_in, total_rank, with_width
 from flashnorm.gemm.kernels.config import ActivationGradientTensors, ActivationTensors
-from flashnorm.gemm.products import Product, add_bias_gradients_by_pytorch, add_by_cublas, backward_product
+from flashnorm.gemm.products import (
+    Product,
+    add_bias_gradients_by_pytorch,
+    add_by_cublas,
+    backward_product,
+    rounded_first,
+)
 from flashnorm.mlp.call import Call, GradientCall, Gradients, Results
 from flashnorm.rowwise.plan import count_tokens
 from flashnorm.runtime.plan import Route
@@ -30,7 +36,7 @@ def _add_pass(build: Builder, path: str, activation: str, inputs: list[View], ou
 def _add_unfused(build: Builder, call: Call, products: list[Product], hidden: View, kept: list[View]) -> None:
     keeps_products = call.is_gated and bool(kept)
     inputs = kept if keeps_products else [build.scratch_like(hidden) for _ in products]
-    for product, out in zip(products, inputs, strict=True):
+    for product, out in zip(rounded_first(build, products), inputs, strict=True):
         add_by_cublas(build, product, out)
     _add_pass(build, PASS, call.activation, inputs, [hidden] if keeps_products else [hidden, *kept])
 
@@ -73,10 +79,8 @@ def plan_forward(build: Builder, call: Call, results: Results) -> Route:
 
 
 def plan_gradient(build: Builder, call: GradientCall, gradients: Gradients) -> Route:
-    product, kept = (
-        backward_product(build, [call.last], gradients.low_rank),
-        _present(call.first_kept, call.second_kept),
-    )
+    product = backward_product(build, [call.last], gradients.low_rank, gradients.rounded_upstream)
+    kept = _present(call.first_kept, call.second_kept)
     outs, m = _present(gradients.first, gradients.second), count_tokens(call.first_kept, 1)
     saved = 2 * len(product.inputs) * m * product.width + gemm.moves_for_biases([call.last.layer], m, gradients.biases)
     if (obstacle := obstacles.for_table(build, call.gate, m, [product.width], product.depths, saved)) is None:
@@ -86,6 +90,6 @@ def plan_gradient(build: Builder, call: GradientCall, gradients: Gradients) -> R
         return Route(gemm.FUSED)
     upstream = build.scratch_like(gradients.first)
     add_by_cublas(build, product, upstream)
-    add_bias_gradients_by_pytorch(build, [call.last], gradients.biases)
+    add_bias_gradients_by_pytorch(build, product, [call.last], gradients.biases)
     _add_pass(build, GRADIENT_PASS, call.activation, [upstream, *kept], _present(*outs, gradients.hidden))
     return Route(gemm.CUBLAS, {"activation": obstacle})

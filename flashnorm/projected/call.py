@@ -55,4 +55,5 @@ class BackwardCall(NamedTuple):
     bias_dtype: MaybeDtype
 
 
-Gradients = namedtuple("Gradients", [*attention.Gradients._fields, "biases", "low_rank"])  # type: ignore[misc]
+OF_THE_LAYER = ("biases", "low_rank", "rounded_upstream")
+Gradients = namedtuple("Gradients", [*attention.Gradients._fields, *OF_THE_LAYER])  # type: ignore[misc]

@@ -24,6 +24,7 @@ def _gradient_shapes(call: BackwardCall) -> list[Shape | None]:
         *attention.gradient_shapes(call.attention),
         gemm.biases_shape(layers, call.bias_dtype),
         gemm.low_rank_shape(call.attended, layers, call.attended.dtype),
+        gemm.rounded_upstream_shape(call.last, call.attended.dtype),
     ]
 
 
@@ -63,10 +64,11 @@ def _gradients(restore: autograd.Restore, upstreams: Results, wanted: Set[str]) 
     if call.norm.present:
         through = gemm.input_gradient(GradientCall(results.prenorm, call.norm, call.gate, upstream=upstream))
         upstream, gradients["norm_weight"], gradients["norm_bias"] = through[:3]
-    upstream = as_matrix(upstream if upstream.dtype == results.attended.dtype else upstream.to(results.attended.dtype))
+    upstream = as_matrix(upstream)
     if "last_lora_a" in wanted or not wanted.isdisjoint(_ATTENTION_TENSORS):
         found = backward(_backward_call(call, results, upstream, wanted))
         gradients |= {f"attention_{name}": gradient for name, gradient in found._asdict().items()}
+    upstream = gemm.as_multiplied(upstream, found, results.attended.dtype)
     layers, given = {"last": call.last}, (results.attended, results.low_rank, found, wanted)
     return gradients | parameter_gradients(layers, {"last": upstream}, *given)
 

@@ -2,22 +2,25 @@
 
 from typing import Any
 
+import torch
+
 from flashnorm.attention import call as attention_call
 from flashnorm.attention import operands
 from flashnorm.attention import plan as attention
 from flashnorm.attention.kernels.config import OUT
+from flashnorm.attention.streaming_plan import Prepared
 from flashnorm.gemm import call as gemm_call
 from flashnorm.gemm import heuristics, launches, obstacles
 from flashnorm.gemm import plan as gemm
 from flashnorm.gemm.kernels.config import TILE_K, DeltaTensors
 from flashnorm.gemm.products import backward_product
-from flashnorm.projected.call import BackwardCall, Call, Results
+from flashnorm.projected.call import OF_THE_LAYER, BackwardCall, Call, Results
 from flashnorm.rowwise.plan import count_tokens
 from flashnorm.runtime import trust
 from flashnorm.runtime.plan import Route
 from flashnorm.runtime.program import Builder
 from flashnorm.runtime.schema import NO_NORM
-from flashnorm.runtime.views import View
+from flashnorm.runtime.views import Shape, View
 
 DELTA = "flashnorm.gemm.kernels.epilogues.delta:SoftmaxDelta"
 _SHORTEST_SUM = 1024  # with less, the epilogue would take longer than the products
@@ -43,23 +46,37 @@ def _has_epilogue(build: Builder, call: BackwardCall) -> bool:
     return obstacles.for_table(build, call.gate, rows, [width], depths, (2 * len(depths) - 1) * rows * width) is None
 
 
-def _add_product_and_delta(build: Builder, call: BackwardCall, remainders: View, dout: View, gradients: Any) -> View:
-    product = backward_product(build, [call.last], gradients.low_rank)
+def _sums_to_zero(build: Builder, call: BackwardCall) -> View | None:
+    """dQ's, if there are as many as the product has results."""
+    q = call.attention.q
+    return build.scratch(q.shape, torch.float32) if q.numel() == call.attended.numel() else None
+
+
+def _add_product_and_delta(
+    build: Builder, call: BackwardCall, remainders: View, dout: View, gradients: Any
+) -> Prepared:
+    product = backward_product(build, [call.last], gradients.low_rank, gradients.rounded_upstream)
     delta, remainders = build.allocate(operands.statistics_shape(call.attention, 1)), remainders.view(*dout.shape)
-    tensors = DeltaTensors(build.matrix(call.attended), build.matrix(remainders), build.matrix(dout), delta.unbind()[0])
+    sums = _sums_to_zero(build, call)
+    halves = [] if sums is None else sums.carved(0, Shape((2, *dout.shape), dout.dtype)).unbind()
+    matrices = map(build.matrix, (call.attended, remainders, dout))
+    tensors = DeltaTensors._make([*matrices, delta.unbind()[0], [*map(build.matrix, halves)]])
     launches.TableGemm(build, [product], sums=True).launch(
         DELTA, tensors, call.attention.v.shape[-1], input_sums=gradients.biases
     )
-    return delta
+    return Prepared(delta, sums)
 
 
 def plan_backward(build: Builder, call: BackwardCall, gradients: Any) -> Route:
-    dout, heads, delta = build.scratch_like(call.attended), call.attention.shape(OUT).sizes, None
+    dout, heads, prepared = build.scratch_like(call.attended), call.attention.shape(OUT).sizes, None
     out = build.contiguous(call.attended).view(*heads)
     backward = attention_call.BackwardCall(dout.view(*heads), None, out, call.saved, call.attention)
     if (remainders := attention.remainders_for_delta(build, backward)) is not None and _has_epilogue(build, call):
-        delta = _add_product_and_delta(build, call, remainders, dout, gradients)
+        prepared = _add_product_and_delta(build, call, remainders, dout, gradients)
     else:
         product = gemm_call.GradientCall(call.attended, NO_NORM, call.gate, first=call.last)
-        gemm.plan_gradient(build, product, gemm_call.Gradients(dout, None, None, None, *gradients[-2:]))
-    return attention.plan_backward(build, backward, attention_call.Gradients(*gradients[:-2]), delta)
+        own = {name: getattr(gradients, name) for name in OF_THE_LAYER}
+        gemm.plan_gradient(build, product, gemm_call.Gradients(dout, None, None, None, **own))
+    return attention.plan_backward(
+        build, backward, attention_call.Gradients(*gradients[: -len(OF_THE_LAYER)]), prepared
+    )

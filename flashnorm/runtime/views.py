@@ -122,7 +122,7 @@ class View:
         return math.gcd(unit, self.misalignment + self.offset, *steps) == unit
 
     def carved(self, offset: int, shape: Shape) -> "View":
-        """A tensor inside this buffer of bytes."""
+        """A tensor that starts `offset` bytes into this one's memory."""
         return View(self.buffer, shape.dtype, shape.sizes, shape.strides, self.misalignment, self.offset + offset)
 
 

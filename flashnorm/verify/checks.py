@@ -108,6 +108,7 @@ BLOCK_CHECKS: dict[str, Runnable] = {
     "geglu-autocast": MlpProblem(_ROWS, 512, 1024, _WEIGHTED_RMS, autocast=True, activation="gelu_tanh"),
     "mlp-few-rows": MlpProblem(_FEW_ROWS, 256, 4096, _WEIGHTED_RMS),
     "lora-autocast": LayerProblem(_ROWS, 768, 1024, _WEIGHTED_RMS, autocast=True, rank=16, out_norm=_WEIGHTED_RMS),
+    "layer-autocast": LayerProblem(_ROWS, 128, 1024, _WEIGHTED_RMS, autocast=True, out_norm=_WEIGHTED_RMS),
     "adaptive-mlp": AdaptiveProblem("norm_mlp", 45, 1111, 768, 1024, RandomNorm("layer")),
     "adaptive-per-token": AdaptiveProblem("linear_norm_linear", 3, 16667, 768, 512, _WEIGHTED_RMS, per_token=True),
     "joint-streams": JointProblem(45, (333, 1111), 768, 768, RandomNorm("layer")),

@@ -20,6 +20,7 @@ from tests.block_problems import BLOCK_FAMILIES, LAYERS, LOSSES, MLPS
 from tests.linear_problems import LINEAR_FAMILIES, RMS, routed
 from tests.problems import FAMILIES, OPTIONS, SPLIT_KEYS
 from tests.projected_problems import WITH_EPILOGUE
+from tests.rounding_problems import ROUNDED
 
 
 def on_cpu(product):
@@ -50,6 +51,7 @@ PROBLEMS = (
     | OPTIONS
     | JOINT
     | {f"projected-{name}": problem for name, problem in WITH_EPILOGUE.items()}
+    | {f"rounding-{name}": problem for name, problem in ROUNDED.items()}
     | {f"adaptive-{name}": problem for name, problem in ADAPTIVE.items()}
     | {f"split-{name}": problem for name, problem in SPLIT_KEYS.items()}
     | {
@@ -95,6 +97,7 @@ GROUPS = {
     "layers": list(LAYERS),
     "losses": list(LOSSES),
     "adaptive": [f"adaptive-{name}" for name in ADAPTIVE],
+    "rounding": [f"rounding-{name}" for name in ROUNDED],
     "joint": list(JOINT),
     "projected": [f"projected-{name}" for name in WITH_EPILOGUE],
     "per-channel": ["per-channel", "per-channel-resident"],

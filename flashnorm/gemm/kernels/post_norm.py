@@ -85,4 +85,5 @@ class PostNormCta(GemmCta):
         return strips.StripPeers(MemoryRound(start, group + self.epilogue_warp, self.parts, rank, index))
 
     def finish_strips(self, wait: Callable[[Int32], None]) -> None:
+        self.round_operands()
         StripWalk(self.config, self.epilogue, self.schedule, self.staged, wait, self.peers).run(self.epilogue_warp)

@@ -1,6 +1,7 @@
 """Softmax's delta, on the product that gives the gradient of attention's output: each head's sum of `dO * O`.
 
-A head is whole fragments of one tile, and the option is its size. O comes with the remainders of its rounding.
+A head is whole fragments of one tile, and the option is its size. O comes with the remainders of its rounding. The
+epilogue may also zero dQ's sums.
 """
 
 from cutlass import Float32, Int32
@@ -27,6 +28,7 @@ class DeltaEpilogue(Epilogue):
 
     def run(self, strip: Strip) -> None:
         out, products = GlobalStrip(self.tensors.out, strip.own), RowSums()
+        zeroed = [GlobalStrip(x, strip.own) for x in self.tensors.zeroed]
         refills = [held.refill(strip.own, strip.next) for held in self.held]
         strip.wait()
         for j in ptx.paced(self.fragments, every=1, total=len(self.fragments)):
@@ -34,6 +36,8 @@ class DeltaEpilogue(Epilogue):
             if j == self.fragments[-1]:
                 strip.release()
             out.write(j, words)
+            for half in zeroed:
+                half.write(j, [[Int32(0)] * 4] * ROWS)
             products.add(values_of(words, self.dtype), times=self.attended(j))
             for refill in refills:
                 refill(j)
