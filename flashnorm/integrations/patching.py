@@ -1,4 +1,4 @@
-"""`patch`, which gives a model's layers a subclass with our forward. Pickles name this module's public functions.
+"""`patch`, which gives a model's layers a subclass with our forward. Pickles name this module's public names.
 
 What it imports late loads torch.compile's tracer, which `import flashnorm` must not.
 """
@@ -9,8 +9,9 @@ from collections.abc import Collection, Iterator, Mapping
 from typing import Any, TypeVar
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
+from flashnorm.integrations import image_patches
 from flashnorm.spec import require_type
 
 _Model = TypeVar("_Model", bound=nn.Module)
@@ -85,6 +86,15 @@ def new_norm(base: type) -> nn.Module:
     """An empty patched norm, which a copy or a pickle then fills."""
     norm: nn.Module = object.__new__(_norm_class(base))
     return norm
+
+
+class Conv2d(nn.Conv2d):
+    """A vision model's patch embedding. The name stays, since other libraries go by it."""
+
+    def _conv_forward(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        if image_patches.is_one_product(self, input, weight, bias):
+            return image_patches.embed(input, weight, bias)
+        return super()._conv_forward(input, weight, bias)  # type: ignore[no-any-return]
 
 
 @functools.cache
@@ -179,6 +189,8 @@ def patch(
             adopt(layer)
         layer.flashnorm_options = options
         _patch_owner(model, name)
+    for embedding in image_patches.embeddings_in(model):
+        embedding.__class__ = Conv2d
     return model
 
 

@@ -1,0 +1,46 @@
+"""A vision model's patch embedding as a matrix product.
+
+It is a convolution whose windows do not overlap. cuDNN pads the few colour channels and changes the layout, in passes
+that take several times as long as the product.
+"""
+
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from flashnorm.runtime.backend import HALF_DTYPES, current_backend, product_dtype
+
+_MOST_CHANNELS = 4
+_PLAIN = (Tensor, nn.Parameter)
+
+
+def _cuts_into_patches(conv: nn.Conv2d) -> bool:
+    is_dense = conv.groups == 1 and conv.dilation == (1, 1) and conv.padding in ("valid", (0, 0))
+    return is_dense and conv.stride == conv.kernel_size and conv.in_channels <= _MOST_CHANNELS
+
+
+def embeddings_in(model: nn.Module) -> list[nn.Conv2d]:
+    owners = [x for x in model.modules() if type(x).__module__.startswith("transformers.models.")]
+    children = [child for owner in owners if "Embed" in type(owner).__name__ for child in owner.children()]
+    return [child for child in children if type(child) is nn.Conv2d and _cuts_into_patches(child)]
+
+
+def is_one_product(conv: nn.Conv2d, images: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
+    """Any other call, a wrong one too, is left to the convolution."""
+    if type(images) is not Tensor or not all([type(x) in _PLAIN for x in (weight, bias) if x is not None]):
+        return False
+    if not images.is_cuda or product_dtype(images) not in HALF_DTYPES or current_backend() == "reference":
+        return False
+    if images.dim() != 4 or not _cuts_into_patches(conv) or weight.shape[1:] != (images.shape[1], *conv.stride):
+        return False
+    return images.shape[2] >= weight.shape[2] and images.shape[3] >= weight.shape[3]
+
+
+def embed(images: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """The convolution's result, stored with its channels last, as the layers want their tokens."""
+    (height, width), matrix = weight.shape[2:], weight.flatten(1)
+    rows, columns = images.shape[2] // height, images.shape[3] // width
+    grid = images[:, :, : rows * height, : columns * width].unflatten(3, (columns, width)).unflatten(2, (rows, height))
+    patches = grid.permute(0, 2, 4, 1, 3, 5).flatten(3)
+    if spare := -matrix.shape[1] % 8:  # cuBLAS is several times slower on rows that are not aligned
+        patches, matrix = F.pad(patches, (0, spare)), F.pad(matrix, (0, spare))
+    return F.linear(patches, matrix, bias).permute(0, 3, 1, 2)
