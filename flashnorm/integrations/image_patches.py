@@ -4,6 +4,7 @@ It is a convolution whose windows do not overlap. cuDNN pads the few colour chan
 that take several times as long as the product.
 """
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
@@ -11,6 +12,7 @@ from flashnorm.runtime.backend import HALF_DTYPES, current_backend, product_dtyp
 
 _MOST_CHANNELS = 4
 _PLAIN = (Tensor, nn.Parameter)
+_CONVOLVE = nn.Conv2d._conv_forward
 
 
 def _cuts_into_patches(conv: nn.Conv2d) -> bool:
@@ -24,23 +26,37 @@ def embeddings_in(model: nn.Module) -> list[nn.Conv2d]:
     return [child for child in children if type(child) is nn.Conv2d and _cuts_into_patches(child)]
 
 
+def _takes_cublas(images: Tensor) -> bool:
+    return images.is_cuda and product_dtype(images) in HALF_DTYPES and current_backend() != "reference"
+
+
+def _has_fixed_size(images: Tensor) -> bool:
+    """Cutting an image of a traced size would put guards on the graph that the convolution does not."""
+    if not torch.compiler.is_compiling():
+        return not torch._C._is_tracing()
+    from torch.fx.experimental.symbolic_shapes import has_static_value  # noqa: PLC0415
+
+    return has_static_value(images.shape[2]) and has_static_value(images.shape[3])
+
+
 def is_one_product(conv: nn.Conv2d, images: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
     """Any other call, a wrong one too, is left to the convolution."""
     if type(images) is not Tensor or not all([type(x) in _PLAIN for x in (weight, bias) if x is not None]):
         return False
-    if not images.is_cuda or product_dtype(images) not in HALF_DTYPES or current_backend() == "reference":
+    if not _takes_cublas(images) or nn.Conv2d._conv_forward is not _CONVOLVE or F.conv2d is not torch.conv2d:
         return False
-    if images.dim() != 4 or not _cuts_into_patches(conv) or weight.shape[1:] != (images.shape[1], *conv.stride):
+    if images.dim() != 4 or not _has_fixed_size(images) or not (images.is_contiguous() and weight.is_contiguous()):
+        return False  # other layouts decide the layout of a convolution's result
+    if not _cuts_into_patches(conv) or weight.shape[1:] != (images.shape[1], *conv.stride):
         return False
     return images.shape[2] >= weight.shape[2] and images.shape[3] >= weight.shape[3]
 
 
 def embed(images: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """The convolution's result, stored with its channels last, as the layers want their tokens."""
     (height, width), matrix = weight.shape[2:], weight.flatten(1)
     rows, columns = images.shape[2] // height, images.shape[3] // width
     grid = images[:, :, : rows * height, : columns * width].unflatten(3, (columns, width)).unflatten(2, (rows, height))
     patches = grid.permute(0, 2, 4, 1, 3, 5).flatten(3)
     if spare := -matrix.shape[1] % 8:  # cuBLAS is several times slower on rows that are not aligned
         patches, matrix = F.pad(patches, (0, spare)), F.pad(matrix, (0, spare))
-    return F.linear(patches, matrix, bias).permute(0, 3, 1, 2)
+    return F.linear(patches, matrix, bias).permute(0, 3, 1, 2).contiguous()

@@ -1,4 +1,4 @@
-"""`patch`, which gives a model's layers a subclass with our forward. Pickles name this module's public names.
+"""`patch`, which gives a model's layers a subclass with our forward. Pickles name this module's public functions.
 
 What it imports late loads torch.compile's tracer, which `import flashnorm` must not.
 """
@@ -88,13 +88,11 @@ def new_norm(base: type) -> nn.Module:
     return norm
 
 
-class Conv2d(nn.Conv2d):
-    """A vision model's patch embedding. The name stays, since other libraries go by it."""
-
-    def _conv_forward(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        if image_patches.is_one_product(self, input, weight, bias):
-            return image_patches.embed(input, weight, bias)
-        return super()._conv_forward(input, weight, bias)  # type: ignore[no-any-return]
+def embed_patches(conv: nn.Conv2d, images: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """Stands in for one module's `_conv_forward`. Its class stays, since quantisers and tracers go by the exact one."""
+    if image_patches.is_one_product(conv, images, weight, bias):
+        return image_patches.embed(images, weight, bias)
+    return nn.Conv2d._conv_forward(conv, images, weight, bias)  # type: ignore[no-any-return]
 
 
 @functools.cache
@@ -190,7 +188,7 @@ def patch(
         layer.flashnorm_options = options
         _patch_owner(model, name)
     for embedding in image_patches.embeddings_in(model):
-        embedding.__class__ = Conv2d
+        vars(embedding).setdefault("_conv_forward", functools.partial(embed_patches, embedding))
     return model
 
 

@@ -7,6 +7,6 @@ an upgraded flashnorm would run with the shapes and derivatives that the old one
 import hashlib
 from pathlib import Path
 
-_SOURCES = sorted(Path(__file__).parent.parent.rglob("*.py"))
+_SOURCES = sorted(Path(__file__).parent.parent.rglob("[!.]*.py"))  # an editor's lock file starts with a dot
 
 OVERLOAD = "v" + hashlib.sha256(b"".join(map(Path.read_bytes, _SOURCES))).hexdigest()[:12]

@@ -84,6 +84,7 @@ def test_our_kernels_are_in_the_profile_and_no_norm_of_pytorchs(family):
     for kernel in (f"{attention}_forward", f"{attention}_backward", "ActivationGradient"):
         assert kernel in names
     assert ("SoftmaxDelta" in names) == (family in DECODERS and family != "GPT-2" and gpu.generation(0) == "sm90")
+    assert events.count("aten::conv2d") == (family == "ViT")  # its decoder's, and not its patch embedding's
     assert ("PreNorm" in names) == (family not in ("BERT", "OLMo 2"))
 
 
