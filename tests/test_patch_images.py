@@ -8,11 +8,12 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.testing._internal.two_tensor import TwoTensor
+from torch.utils.flop_counter import FlopCounterMode
 
 import flashnorm
 from flashnorm.integrations import image_patches
 from tests import architectures
-from tests.models import build
+from tests.models import build, pair
 from tests.stand_in import stand_in_gpu
 from tests.test_patch_passes import Calls
 
@@ -72,6 +73,15 @@ def test_a_replaced_convolution_is_called(owner, name, monkeypatch):
     conv, stock = embedding_of(flashnorm.patch(build("ViT"))).bfloat16(), getattr(owner, name)
     monkeypatch.setattr(owner, name, lambda *args: 2 * stock(*args))
     assert is_convolved(conv, torch.ones(2, 3, 24, 24, dtype=torch.bfloat16))
+
+
+def test_flops_are_counted_as_for_the_convolution():
+    counts = []
+    for model in pair("ViT"):
+        with stand_in_gpu(), FlopCounterMode(display=False) as counter:
+            embedding_of(model).bfloat16()(torch.ones(2, 3, 24, 24, dtype=torch.bfloat16)).sum().backward()
+        counts.append(counter.get_flop_counts()["Global"])
+    assert counts[0].keys() != counts[1].keys() and sum(counts[0].values()) == sum(counts[1].values())
 
 
 def graphs_for(conv, sizes, **options):

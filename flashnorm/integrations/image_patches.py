@@ -53,10 +53,8 @@ def is_one_product(conv: nn.Conv2d, images: Tensor, weight: Tensor, bias: Tensor
 
 
 def embed(images: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    (height, width), matrix = weight.shape[2:], weight.flatten(1)
+    height, width = weight.shape[2:]
     rows, columns = images.shape[2] // height, images.shape[3] // width
     grid = images[:, :, : rows * height, : columns * width].unflatten(3, (columns, width)).unflatten(2, (rows, height))
     patches = grid.permute(0, 2, 4, 1, 3, 5).flatten(3)
-    if spare := -matrix.shape[1] % 8:  # cuBLAS is several times slower on rows that are not aligned
-        patches, matrix = F.pad(patches, (0, spare)), F.pad(matrix, (0, spare))
-    return F.linear(patches, matrix, bias).permute(0, 3, 1, 2).contiguous()
+    return F.linear(patches, weight.flatten(1), bias).permute(0, 3, 1, 2).contiguous()
