@@ -86,4 +86,10 @@ def _loss(rows: int, width: int, words: int) -> tuple[Calls, list[Tensor]]:
 
 
 def losses() -> Table:
-    return {name: timing.side_by_side(_training_steps(*_loss(*shape)), 7) for name, shape in HEADS.items()}
+    """After a slow peer the card is below its power limit, so the two close contenders take turns alone."""
+    table = {}
+    for name, shape in HEADS.items():
+        others = _training_steps(*_loss(*shape))
+        close = {contender: others.pop(contender) for contender in ("flashnorm", "quack")}
+        table[name] = timing.side_by_side(close, 15) | timing.side_by_side(others, 7)
+    return table
