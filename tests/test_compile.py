@@ -76,6 +76,7 @@ PROBLEMS = {
     ),
     "joint": (JointProblem(2, (99, 99), 1536, 1536, RandomNorm("layer")), "Placed|PostNorm|SumParameter"),
     "projected": (ProjectedProblem(Problem(16, 128, 9, 600), 1024, bias=True), "Delta|Sum$"),
+    "projected-zeros": (ProjectedProblem(Problem(16, 128, 9, 600), 1024), "Delta|Sum$"),
     "per-channel": (
         Problem(1, 128, 600, 600, norms={"q": RMS}, ropes=dict.fromkeys("qk", RandomRope(per_channel=True))),
         "Streaming|Norm",
@@ -108,6 +109,8 @@ SPILLED_BYTES = {
     ("autocast-layernorm", "sm_90a"): 16,
     ("capped-loss", "sm_90a"): 12,  # a softcap over a vocabulary that ends inside a tile
     ("per-channel", "sm_90a"): 16,  # twice the angles are in flight
+    # A GEMM that rounds its weight and adds a bias parks its cell's number, and reads it once for each tile.
+    **{("autocast-layernorm", target): 12 for target in ("sm_100a", "sm_103a")},
     # Blackwell's warps have fewer registers.
     **{(name, target): size for name, size in _SPILLED_ON_BLACKWELL.items() for target in ("sm_100a", "sm_103a")},
 }
@@ -122,7 +125,7 @@ CASES = [
     pytest.param(name, architecture, marks=() if name in usual else [pytest.mark.sweep, pytest.mark.emulated])
     for architecture, usual in EVERY_RUN.items()
     for name, (problem, _) in PROBLEMS.items()
-    if architecture == "sm_90a" or (getattr(problem, "head_dim", 64) <= 128 and name != "projected")
+    if architecture == "sm_90a" or (getattr(problem, "head_dim", 64) <= 128 and "projected" not in name)
 ]
 CASES += [
     pytest.param(name, architecture, marks=() if usual else [pytest.mark.sweep, pytest.mark.emulated])
