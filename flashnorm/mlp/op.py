@@ -95,9 +95,9 @@ def _gradients(restore: autograd.Restore, upstreams: Results, wanted: Set[str]) 
 
 
 def _expected_backward(call: Call, results: Results) -> GradientCall | None:
-    upstream = results.prenorm or results.out
     if not call.for_backward:
         return None
+    upstream = results.prenorm or results.branch or results.out  # a norm's or a gate's backward rounds a wide gradient
     return _backward_call(call, results, upstream, gemm.likely_wanted({"last": call.last}))
 
 
