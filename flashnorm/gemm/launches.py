@@ -9,7 +9,7 @@ from flashnorm.gemm import heuristics
 from flashnorm.gemm.call import GradientCall, Gradients, PostNormCall, PostNormResults
 from flashnorm.gemm.conversions import add_conversions, as_stored, is_transposed, suits_kernel
 from flashnorm.gemm.kernels import config as kernels
-from flashnorm.gemm.products import Product, has_little_to_round
+from flashnorm.gemm.products import Product, has_little_to_round, unrounded_in
 from flashnorm.rowwise.plan import add_reduction, count_tokens
 from flashnorm.runtime import gpu
 from flashnorm.runtime.groups import group_count
@@ -96,10 +96,10 @@ class _Gemm:
 
     def _rounding(self) -> kernels.RoundingTensors | None:
         """Large operands take a pass. So do those that the kernel cannot read, or that `_layers` would copy."""
-        build, unrounded = self.build, [x for product in self.products for x in product.unrounded]
+        build, unrounded = self.build, unrounded_in(self.products)
         is_uniform = len({is_transposed(product.weights[0]) for product in self.products}) == 1
-        own = [x for x in unrounded if is_uniform and x.source.dtype == torch.float32]
-        own = [x for x in own if suits_kernel(as_stored(x))] if has_little_to_round(self.products) else []
+        readable = [x for x in unrounded if x.source.dtype == torch.float32 and suits_kernel(as_stored(x))]
+        own = readable if is_uniform and has_little_to_round(self.products) else []
         add_conversions(build, [x for x in unrounded if x not in own])
         if not own:
             return None

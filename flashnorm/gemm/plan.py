@@ -29,6 +29,7 @@ from flashnorm.gemm.products import (
     forward_products,
     has_little_to_round,
     rounded_first,
+    unrounded_in,
 )
 from flashnorm.rowwise import call as rowwise_call
 from flashnorm.rowwise import plan as rowwise
@@ -98,7 +99,7 @@ def plan_pre_norm(build: Builder, call: PreNormCall, results: PreNormResults) ->
             return Route(FUSED)
         unfused["norm"] = obstacle
     products = open_products(build, call, opened_in(results), lazily=False)
-    if results.low_rank is not None or any([product.unrounded for product in products]):
+    if results.low_rank is not None or unrounded_in(products):
         saved = 2 * m * sum(ns) * (results.low_rank is not None)
         if (obstacle := obstacles.for_table(build, call.gate, m, ns, products[0].depths, saved)) is None:
             launches.TableGemm(build, products).launch(launches.LINEAR, outs=outs)

@@ -69,18 +69,18 @@ def _is_operand(matrix: View, product: Product) -> bool:
     return matrix in (product.inputs[0], product.weights[0], product.weights[0].T)
 
 
+def unrounded_in(products: Sequence[Product]) -> list[Conversion]:
+    return [conversion for product in products for conversion in product.unrounded]
+
+
 def has_little_to_round(products: Sequence[Product]) -> bool:
     """Whether a GEMM of ours would spare them a pass."""
-    return (
-        0
-        < sum([x.source.numel() for product in products for x in product.unrounded])
-        <= heuristics.MOST_VALUES_TO_ROUND
-    )
+    return 0 < sum([x.source.numel() for x in unrounded_in(products)]) <= heuristics.MOST_VALUES_TO_ROUND
 
 
 def rounded_first(build: Builder, products: Sequence[Product]) -> list[Product]:
     """In one launch for all of them."""
-    add_conversions(build, [conversion for product in products for conversion in product.unrounded])
+    add_conversions(build, unrounded_in(products))
     return [product._replace(unrounded=()) for product in products]
 
 
@@ -125,12 +125,9 @@ def backward_product(
 
     `rounded_upstream` is for one term whose upstream gradient is wide, and gets that.
     """
-    wide = terms[0].upstream
+    layers, rounding = [term.layer for term in terms], _Rounding(build, (rounded_upstream or terms[0].upstream).dtype)
     if rounded_upstream is not None:
-        terms = [terms[0]._replace(upstream=rounded_upstream)]
-    layers, rounding = [term.layer for term in terms], _Rounding(build, terms[0].upstream.dtype)
-    if rounded_upstream is not None:
-        rounding.put(build.flattened(wide), rounded_upstream)
+        terms = [Term(rounding.put(build.flattened(terms[0].upstream), rounded_upstream), layers[0])]
     product = Product([term.upstream for term in terms], [rounding.rounded(layer.weight).T for layer in layers])
     if low_rank is None:
         return rounding.left_to([product])[0]

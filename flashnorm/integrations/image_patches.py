@@ -9,9 +9,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from flashnorm.runtime.backend import HALF_DTYPES, current_backend, product_dtype
+from flashnorm.runtime.operator import PLAIN_TYPES
 
 _MOST_CHANNELS = 4
-_PLAIN = (Tensor, nn.Parameter)
 _CONVOLVE = nn.Conv2d._conv_forward
 
 
@@ -41,7 +41,7 @@ def _has_fixed_size(images: Tensor) -> bool:
 
 def is_one_product(conv: nn.Conv2d, images: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
     """Any other call, a wrong one too, is left to the convolution."""
-    if type(images) is not Tensor or not all([type(x) in _PLAIN for x in (weight, bias) if x is not None]):
+    if type(images) is not Tensor or not all([type(x) in PLAIN_TYPES for x in (weight, bias) if x is not None]):
         return False
     if not _takes_cublas(images) or nn.Conv2d._conv_forward is not _CONVOLVE or F.conv2d is not torch.conv2d:
         return False

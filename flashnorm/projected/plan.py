@@ -49,11 +49,9 @@ def _has_epilogue(build: Builder, call: BackwardCall) -> bool:
 def _sums_to_zero(build: Builder, call: BackwardCall) -> View | None:
     """dQ's, if there are as many as the product has results. Beside a bias's sums, the zeros would spill."""
     q = call.attention.q
-    return (
-        build.scratch(q.shape, torch.float32)
-        if q.numel() == call.attended.numel() and call.bias_dtype is None
-        else None
-    )
+    if q.numel() != call.attended.numel() or call.bias_dtype is not None:
+        return None
+    return build.scratch(q.shape, torch.float32)
 
 
 def _add_product_and_delta(

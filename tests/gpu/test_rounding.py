@@ -22,7 +22,6 @@ QWEN3 = LayerProblem(8192, 1024, 3072, RMS, autocast=True)
 def fused():
     with routed(fused=True):
         yield
-    operator.forget_plans()
 
 
 def run(problem, tensors, *, inside):
