@@ -1,16 +1,18 @@
 """Families of problems for `norm_mlp`, the loss and whole layers, and their hard values."""
 
 import random
+from dataclasses import replace
 from unittest import mock
 
 import torch
 
 from flashnorm import reference
 from flashnorm.loss import plan
+from flashnorm.verify import accuracy
 from flashnorm.verify.block_problems import LayerProblem, LossProblem, MlpProblem
 from flashnorm.verify.problems import RandomNorm
 from tests.linear_problems import FP16, LAYER, RMS
-from tests.problems import AFFINE_LAYER
+from tests.problems import AFFINE_LAYER, assert_identical, assert_passed
 
 GELU = {"activation": "gelu", "gated": False}
 
@@ -35,27 +37,45 @@ LOSSES = {
     "fp16": LossProblem(40, 72, 333, RMS, FP16, transposed=True, options={"reduction": "none"}),
 }
 BLOCK_FAMILIES = MLPS | LAYERS | LOSSES
-LOSS_TROUBLES = ("confident", "confidently wrong", "large logits", "masked words")
+LOSS_TROUBLES = ("confident", "confidently wrong", "large logits", "huge logits", "masked words")
 
 
 def small_chunks():
-    return mock.patch.multiple(plan, USUAL_ROWS=256, FEW_LOGITS=0)
+    return mock.patch.multiple(plan, USUAL_ROWS=128, FEW_LOGITS=0)
+
+
+def with_common_targets(problem, device):
+    """As in text, most of the vocabulary's tiles have no target. The epilogue walks those another way."""
+    tensors = problem.tensors(device)
+    tensors["target"] = torch.where(tensors["target"] < 0, tensors["target"], tensors["target"] % 250)
+    return tensors
 
 
 def troubled_loss(problem, trouble, device):
-    tensors = problem.tensors(device)
+    tensors = with_common_targets(problem, device)
     x, weight, target = (tensors[name] for name in ("x", "weight", "target"))
-    if trouble == "large logits":
-        weight *= 30
+    if trouble in ("large logits", "huge logits"):
+        weight *= 30 if trouble == "large logits" else 1e12
     elif trouble == "masked words":
         tensors["bias"] = torch.zeros_like(weight[:, 0]).index_fill(
             0, torch.arange(0, 300, 2, device=device), -torch.inf
         )
         target |= (target >= 0) & (target < 300)
     else:
-        likeliest = target.clamp(min=0) if trouble == "confident" else (target + 1) % len(weight)
+        likeliest = target.clamp(min=0) if trouble == "confident" else torch.arange(len(x), device=device) * 7 % 997
         x[::2] = weight[likeliest[::2]] * 8
     return tensors
+
+
+def assert_rows_are_independent(run, device):
+    """Every other row keeps its bits when the targets of the rest move to other tiles."""
+    problem = replace(LOSSES["mean"], rows=40, options={"reduction": "none"})
+    tensors = with_common_targets(problem, device)
+    moved = tensors["target"].clone()
+    moved[1::2] = torch.arange(20, device=device) * 397 % problem.inner
+    first, second = run(problem, tensors), run(problem, tensors | {"target": moved})
+    assert_passed(accuracy.judge(problem, tensors, first))
+    assert_identical(*[{name: results[name][::2] for name in ("out0", "dx")} for results in (first, second)])
 
 
 def random_block_problem(seed, most=3000):

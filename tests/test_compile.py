@@ -100,14 +100,13 @@ EXTENDED = {
     ),
 }
 
-_SPILLED_ON_BLACKWELL = {"gelu": 84, "geglu": 140, "capped-loss": 48, "per-channel": 28, "adaptive-mlp": 52}
+_SPILLED_ON_BLACKWELL = {"gelu": 84, "geglu": 140, "capped-loss": 16, "per-channel": 28, "adaptive-mlp": 52}
 SPILLED_BYTES = {
     ("everything-128", "sm_90a"): 4,  # this backward parks one scalar for the length of a sequence
     ("extended-packed", "sm_103a"): 112,  # flash-attn's own forward keeps so many on its stack
     # An affine LayerNorm's backward holds the sums for two parameters, in the registers of an epilogue warp.
     ("gelu", "sm_90a"): 112,
     ("autocast-layernorm", "sm_90a"): 16,
-    ("capped-loss", "sm_90a"): 12,  # a softcap over a vocabulary that ends inside a tile
     ("per-channel", "sm_90a"): 16,  # twice the angles are in flight
     # A GEMM that rounds its weight and adds a bias parks its cell's number, and reads it once for each tile.
     **{("autocast-layernorm", target): 12 for target in ("sm_100a", "sm_103a")},

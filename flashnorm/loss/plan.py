@@ -23,16 +23,18 @@ TARGET_LOGITS = "flashnorm.loss.kernels.targets:TargetLogits"
 FINISH = "flashnorm.loss.kernels.targets:FinishRows"
 SOFTMAX = "flashnorm.loss.kernels.softmax:SoftmaxLoss"
 
-# Each chunk reads and writes the weight's fp32 gradient, which its product hides from about this many rows on.
+# Each chunk reads and writes the weight's fp32 gradient. That costs about 3% at this many rows, and half at twice.
 USUAL_ROWS = 4096
 FEW_LOGITS = 2**25  # a chunk may always have so many
+_MANY_LOGITS = 2**30  # twice the rows must stay below so many
 _ROWS_OF_A_CLUSTER = 256
 
 
-def chunk_rows(rows: int, words: int) -> int:
+def chunk_rows(rows: int, words: int, has_weight_gradient: bool) -> int:
     if rows * words <= FEW_LOGITS:
         return rows
-    chunks = max(-(-rows // max(USUAL_ROWS, FEW_LOGITS // words)), 2)
+    most_rows = 2 * USUAL_ROWS if has_weight_gradient and 2 * USUAL_ROWS * words < _MANY_LOGITS else USUAL_ROWS
+    chunks = max(-(-rows // max(most_rows, FEW_LOGITS // words)), 2)
     return min(-(-rows // (chunks * _ROWS_OF_A_CLUSTER)) * _ROWS_OF_A_CLUSTER, rows)
 
 
@@ -60,7 +62,8 @@ class _Chunks:
         self.build, self.call, self.results = build, call, results
         self.whole_x, self.words = build.matrix(call.x).view, call.weight.shape[0]  # type: ignore[union-attr]
         (self.head,) = rounded_first(build, forward_products(build, self.whole_x, [Layer(call.weight, call.bias)]))
-        self.weight, self.size = build.matrix(self.head.weights[0]).view, chunk_rows(call.x.shape[0], self.words)  # type: ignore[union-attr]
+        self.weight = build.matrix(self.head.weights[0]).view  # type: ignore[union-attr]
+        self.size = chunk_rows(call.x.shape[0], self.words, results.weight_gradient is not None)
         vectors = build.vector(call.targets), build.vector(call.row_weights), losses, results.factors
         self.whole_rows = Rows(*vectors, call.softcap or None)
         self.room = build.scratch((self.size, -(-self.words // 64) * 64), call.x.dtype)  # rows start on whole lines

@@ -13,6 +13,7 @@ from tests.block_problems import (
     LOSS_TROUBLES,
     LOSSES,
     MLPS,
+    assert_rows_are_independent,
     random_block_problem,
     small_chunks,
     troubled_loss,
@@ -67,6 +68,11 @@ def test_hard_logits(trouble, fused):
     tensors = troubled_loss(problem, trouble, "cpu")
     with routed(fused=fused):
         assert_passed(accuracy.judge(problem, tensors, run_emulated(problem, FEW_SMS, tensors)[0]))
+
+
+def test_a_rows_loss_does_not_depend_on_other_targets():
+    with routed(fused=True):
+        assert_rows_are_independent(lambda problem, tensors: run_emulated(problem, FEW_SMS, tensors)[0], "cpu")
 
 
 @pytest.mark.parametrize("fused", [True, False])

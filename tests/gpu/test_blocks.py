@@ -17,6 +17,7 @@ from tests.block_problems import (
     LOSS_TROUBLES,
     LOSSES,
     MLPS,
+    assert_rows_are_independent,
     random_block_problem,
     small_chunks,
     troubled_loss,
@@ -91,6 +92,10 @@ def test_hard_gates(trouble, activation, either_route):
 def test_hard_logits(trouble, either_route):
     problem = replace(LOSSES["mean"], options={"reduction": "none"})
     assert_rule(problem, troubled_loss(problem, trouble, "cuda"))
+
+
+def test_a_rows_loss_does_not_depend_on_other_targets(either_route):
+    assert_rows_are_independent(lambda problem, tensors: problem.run(flashnorm, tensors), "cuda")
 
 
 @pytest.mark.parametrize(("width", "words"), [(72, 1), (72, 7), (100, 9), (64, 262_147)])

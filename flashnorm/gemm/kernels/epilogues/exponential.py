@@ -2,13 +2,20 @@
 
 A row's shift is its target's logit, which is known before the GEMM. bf16 has the range to hold the results, unless a
 logit is far above the shift. Then the row's peak is noted, and a second launch takes that as the shift.
+
+Most strips have no target and nothing to note. A plain walk takes those in half the instructions of the careful one.
 """
 
 import math
+import operator
+from collections.abc import Callable
+from functools import partial, reduce
 
-from cutlass import Float32, Int32, cute
+from cutlass import Boolean, Float32, Int32, cute
 
 from flashnorm.device import logits, ptx
+from flashnorm.device.activations import LOG2_E
+from flashnorm.device.control import when
 from flashnorm.device.fragments import RowSums, across_lanes
 from flashnorm.device.tiles import lane_index
 from flashnorm.device.vectors import address_of
@@ -18,10 +25,31 @@ from flashnorm.gemm.kernels.launchers import Linear
 from flashnorm.gemm.kernels.strips import SUBTILE_COLUMNS, Columns, GlobalStrip
 
 _MOST_ABOVE_SHIFT = 40.0  # a row's sum stays under 2⁹⁰, which leaves room for the products that follow
+_MOST_PLAIN_SUM = math.exp(_MOST_ABOVE_SHIFT - 1)
+_MOST_PLAIN_SHIFT = 256.0
+
+Exponent = Callable[[Float32, int, int], Float32]  # to base 2, from a logit, its row, and its column in the lane's own
 
 
 def _read(vector: cute.Tensor, rows: list[Int32]) -> list[Int32]:
     return [ptx.load_or(0, address_of(vector, row), row < vector.shape[0], Int32)[0] for row in rows]
+
+
+def _is_large(shift: Float32) -> Boolean:
+    """Then it must be subtracted before the change of base, which would round it. An ignored row's is +inf."""
+    return (ptx.absolute(shift) > _MOST_PLAIN_SHIFT) & (shift < math.inf)
+
+
+def _in_any_row(conditions: list[Boolean]) -> Int32:
+    return Int32(cute.arch.vote_any_sync(reduce(operator.or_, conditions)))
+
+
+def _unless_left_out(x: Float32, columns: Columns, target: Int32, column: int) -> Float32:
+    """`target` and `column` count from the lane's first. The vocabulary may end anywhere."""
+    counts = target != column
+    if not columns.always_has(column // SUBTILE_COLUMNS):
+        counts &= columns.own() + column < columns.width
+    return ptx.select(counts, x, -math.inf)
 
 
 class ExponentialEpilogue(Epilogue):
@@ -30,43 +58,63 @@ class ExponentialEpilogue(Epilogue):
         target_logits, peaks = map(ptx.float_of, _read(tensors.target_logits, rows)), _read(tensors.peaks, rows)
         shifts = list(map(logits.shift_of, target_logits, peaks))
         targets = [target - columns.own() for target in _read(tensors.targets, rows)]
-        out = None if tensors.out is None else GlobalStrip(tensors.out, strip.own)
-        sums, largest = RowSums(chains=2), [Float32(-math.inf)] * len(rows)
+        carefully = partial(self.walk_carefully, strip, shifts, targets)
         strip.wait()
-        for j in self.fragments:
+        if tensors.softcap is None:
+            has_target = [(target >= 0) & (target < columns.count) for target in targets]
+            is_ragged, needs_care = columns.first + columns.count > columns.width, cute.make_rmem_tensor(1, Int32)
+            needs_care[0] = _in_any_row([is_ragged, *has_target, *map(_is_large, shifts)])
+            when(needs_care[0] == 0, partial(self.walk_plainly, strip, shifts, needs_care))
+            when(needs_care[0] != 0, carefully)
+        else:
+            carefully()  # beside a softcap, a plain walk would save few of the instructions
+        strip.release()
+
+    def walk_plainly(self, strip: Strip, shifts: list[Float32], needs_care: cute.Tensor) -> None:
+        offsets = [shift * -LOG2_E for shift in shifts]
+        sums = self.walk(strip, lambda x, row, _: ptx.fma(x, LOG2_E, offsets[row]))
+        needs_care[0] = _in_any_row([total > _MOST_PLAIN_SUM for total in sums])
+
+    def walk_carefully(self, strip: Strip, shifts: list[Float32], targets: list[Int32]) -> None:
+        tensors, largest = self.tensors, [Float32(-math.inf)] * len(shifts)
+        before = [ptx.select(_is_large(shift), shift, 0.0) for shift in shifts]
+        offsets = [ptx.select(_is_large(shift), 0.0, shift * -LOG2_E) for shift in shifts]
+
+        def exponent(x: Float32, row: int, column: int) -> Float32:
+            x = _unless_left_out(x, strip.own.columns, targets[row], column)
+            largest[row] = ptx.maximum(largest[row], x)
+            if tensors.softcap is not None:
+                return (x - shifts[row]) * LOG2_E
+            # Rounded as in the plain walk, so that a row's bits do not depend on its neighbours' targets.
+            return ptx.fma(x - before[row], LOG2_E, offsets[row])
+
+        self.walk(strip, exponent)
+        peaks = across_lanes(largest, 8, ptx.maximum)
+        for row, peak, shift in zip(strips.own_rows(strip.own.row), peaks, shifts, strict=True):
+            overflows = self.reports(row) & (peak - shift > _MOST_ABOVE_SHIFT)
+            ptx.raise_to(address_of(tensors.new_peaks, row), logits.as_peak(peak), overflows)
+            ptx.raise_to(address_of(tensors.overflowed, 0), Int32(1), overflows)
+
+    def walk(self, strip: Strip, exponent: Exponent) -> list[Float32]:
+        """Writes the exponentials and their sums, and returns the sums."""
+        tensors, columns, sums = self.tensors, strip.own.columns, RowSums(chains=2)
+        out = None if tensors.out is None else GlobalStrip(tensors.out, strip.own)
+        for j in ptx.paced(self.fragments, every=1, total=len(self.fragments)):
             fragment, terms, results = strips.unpack(strip.read(j, Int32(0)), self.dtype, Int32(0)), [], []
-            if j == self.fragments[-1]:
-                strip.release()
             for row, products in enumerate(fragment):
                 values, slopes = zip(*[logits.capped(x, tensors.softcap) for x in products], strict=True)
-                counted = [self.unless_left_out(x, columns, targets[row], j, i) for i, x in enumerate(values)]
-                for x in counted:
-                    largest[row] = ptx.maximum(largest[row], x)
-                terms.append([logits.exp(x - shifts[row]) for x in counted])
+                terms.append([ptx.exp2(exponent(x, row, j * SUBTILE_COLUMNS + i)) for i, x in enumerate(values)])
                 results.append([x if slope is None else x * slope for x, slope in zip(terms[row], slopes, strict=True)])
             sums.add(terms)
             if out is not None:
                 out.write(j, strips.pack(results, self.dtype))
-        self.report(rows, columns, strips.total(sums.result()), across_lanes(largest, 8, ptx.maximum), shifts)
+        totals, tile = strips.total(sums.result()), ptx.divide(columns.first, columns.count)[0]
+        for row, total in zip(strips.own_rows(strip.own.row), totals, strict=True):
+            ptx.store("global", address_of(tensors.partials, tile, row), [total], self.reports(row))
+        return totals
 
-    def unless_left_out(self, x: Float32, columns: Columns, target: Int32, j: int, i: int) -> Float32:
-        """`target` counts from the lane's first column. The vocabulary may end anywhere."""
-        column = j * SUBTILE_COLUMNS + i
-        counts = target != column
-        if not columns.always_has(j):
-            counts &= columns.own() + column < columns.width
-        return ptx.select(counts, x, -math.inf)
-
-    def report(
-        self, rows: list[Int32], columns: Columns, sums: list[Float32], largest: list[Float32], shifts: list[Float32]
-    ) -> None:
-        tensors, tile = self.tensors, ptx.divide(columns.first, columns.count)[0]
-        for row, total, peak, shift in zip(rows, sums, largest, shifts, strict=True):
-            reports = (row < tensors.partials.shape[1]) & (lane_index() & 7 == 0)
-            overflows = reports & (peak - shift > _MOST_ABOVE_SHIFT)
-            ptx.store("global", address_of(tensors.partials, tile, row), [total], reports)
-            ptx.raise_to(address_of(tensors.new_peaks, row), logits.as_peak(peak), overflows)
-            ptx.raise_to(address_of(tensors.overflowed, 0), Int32(1), overflows)
+    def reports(self, row: Int32) -> Boolean:
+        return (row < self.tensors.partials.shape[1]) & (lane_index() & 7 == 0)
 
 
 class Exponential(Linear):
