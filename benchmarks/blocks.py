@@ -73,10 +73,14 @@ def _loss(rows: int, width: int, words: int) -> tuple[Calls, list[Tensor]]:
     x, weight, gamma = random_leaf(rows, width), random_leaf(words, width, deviation=0.02), random_leaf(width)
     target, norm = torch.randint(words, (rows,), device="cuda"), Norm("rms", gamma)
     normalise = partial(F.rms_norm, x, (width,), gamma, EPS)
+
+    def by_quack(chunk_size: int) -> Tensor:
+        return chunked_linear_cross_entropy(normalise(), weight, target, chunk_size, use_scaled_exp=True)
+
     calls = {
         "flashnorm": partial(flashnorm.norm_linear_cross_entropy, x, weight, target, norm=norm),
         "torch.compile": partial(compiled(reference.norm_linear_cross_entropy), x, weight, target, norm=norm),
-        "quack": lambda: chunked_linear_cross_entropy(normalise(), weight, target, tuned=False, use_scaled_exp=True),
+        **{f"quack, chunks of {size}": partial(compiled(by_quack), size) for size in (4096, 8192)},
     }
     if importlib.util.find_spec("liger_kernel") is not None:
         from liger_kernel.transformers import LigerFusedLinearCrossEntropyLoss  # noqa: PLC0415
@@ -86,10 +90,4 @@ def _loss(rows: int, width: int, words: int) -> tuple[Calls, list[Tensor]]:
 
 
 def losses() -> Table:
-    """After a slow peer the card is below its power limit, so the two close contenders take turns alone."""
-    table = {}
-    for name, shape in HEADS.items():
-        others = _training_steps(*_loss(*shape))
-        close = {contender: others.pop(contender) for contender in ("flashnorm", "quack")}
-        table[name] = timing.side_by_side(close, 15) | timing.side_by_side(others, 7)
-    return table
+    return {name: timing.sustained_microseconds(_training_steps(*_loss(*shape))) for name, shape in HEADS.items()}

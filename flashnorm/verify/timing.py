@@ -11,6 +11,7 @@ import torch
 Step = Callable[[], object]
 
 _SPIN_CYCLES = 4_000_000  # about 2 ms: long enough for the host to queue a whole training step
+_SETTLING_STEPS = 3
 
 
 def _rotated(names: list[str], turn: int) -> list[str]:
@@ -40,7 +41,12 @@ def gpu_microseconds(step: Step, runs: int = 30) -> float:
     return side_by_side({"": step}, runs)[""]
 
 
-def _in_turns(steps: dict[str, Step], rounds: int, seconds: Callable[[Step], float]) -> dict[str, float]:
+def _in_turns(
+    steps: dict[str, Step],
+    rounds: int,
+    seconds: Callable[[Step], float],
+    average: Callable[[list[float]], float] = statistics.median,
+) -> dict[str, float]:
     times: dict[str, list[float]] = {name: [] for name in steps}
     for step in [*steps.values()] * 3:
         step()
@@ -48,7 +54,7 @@ def _in_turns(steps: dict[str, Step], rounds: int, seconds: Callable[[Step], flo
         for name in _rotated([*steps], number):
             torch.cuda.synchronize()
             times[name].append(seconds(steps[name]))
-    return {name: 1e6 * statistics.median(values) for name, values in times.items()}
+    return {name: 1e6 * average(values) for name, values in times.items()}
 
 
 def host_microseconds(steps: dict[str, Step], calls: int = 40, rounds: int = 25) -> dict[str, float]:
@@ -71,6 +77,23 @@ def wall_microseconds(steps: dict[str, Step], rounds: int = 9) -> dict[str, floa
         return time.perf_counter() - start
 
     return _in_turns(steps, rounds, seconds)
+
+
+def sustained_microseconds(steps: dict[str, Step], rounds: int = 10, timed: int = 6) -> dict[str, float]:
+    """Each step's mean µs when it runs back to back, for one that holds the GPU at its power limit. The clock follows
+    the power some tens of ms late, so in `side_by_side` such a step would pay for what its neighbour drew."""
+
+    def seconds(step: Step) -> float:
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        for number in range(-_SETTLING_STEPS, timed):
+            if number == 0:
+                start.record()
+            step()
+        end.record()
+        end.synchronize()
+        return float(start.elapsed_time(end)) / 1e3 / timed
+
+    return _in_turns(steps, rounds, seconds, statistics.mean)
 
 
 def cpu_microseconds(steps: dict[str, Step]) -> dict[str, float]:
