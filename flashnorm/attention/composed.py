@@ -83,13 +83,12 @@ def _flash_attn_takes(q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions
 def _by_a_peer(q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions, packing: Packing | None) -> Attended:
     left, right = options.window()
     maskless = packing is None and left is None and (right is None or (right == 0 and q.shape[1] == k.shape[1]))
-    # Where its flash kernels do not serve, sdpa may hold all scores.
-    if _is_usual(q, k, v, options) and maskless and pytorch_packed.serves(q, k, v, options):
+    # Where its flash kernels do not serve, sdpa may hold all scores. By cuDNN, four queries would share a dropout mask.
+    if _is_usual(q, k, v, options) and maskless and options.dropout_p == 0 and pytorch_packed.serves(q, k, v, options):
         out = F.scaled_dot_product_attention(
             q.transpose(1, 2),
             k.transpose(1, 2),
             v.transpose(1, 2),
-            dropout_p=options.dropout_p,
             is_causal=right is not None,
             scale=options.scale(q.shape[-1]),
             enable_gqa=operator.index(q.shape[2]) != operator.index(k.shape[2]),

@@ -19,6 +19,15 @@ from tests.problems import CAUSAL, LSE, assert_passed, each
 
 NORMS = everywhere(RandomNorm("rms", weight=True))
 JAGGED = (300, 0, 70, 9), (129, 50, 0, 400)
+each_layout = pytest.mark.parametrize("lengths", [(64, 64), ((64, 64), (64, 64))], ids=["dense", "packed"])
+
+
+def library_of(compiled):
+    if not compiled:
+        return flashnorm
+    torch.compiler.reset()
+    names = "flashnorm_attn_func", "flashnorm_attn_varlen_func"
+    return SimpleNamespace(**{x: torch.compile(getattr(flashnorm, x), fullgraph=True) for x in names})
 
 
 @pytest.fixture(autouse=True)
@@ -66,27 +75,42 @@ def test_fp32_is_refused():
     }
 )
 def test_options_on_the_composed_route(problem, compiled):
-    torch.compiler.reset()
-    tensors, names = problem.tensors("cuda"), ("flashnorm_attn_func", "flashnorm_attn_varlen_func")
-    library = SimpleNamespace(**{x: torch.compile(getattr(flashnorm, x), fullgraph=True) for x in names})
+    tensors = problem.tensors("cuda")
     with flashnorm.backend("auto"):
-        results = problem.run(library if compiled else flashnorm, tensors)
+        results = problem.run(library_of(compiled), tensors)
     assert_passed(accuracy.judge(problem, tensors, results))
 
 
 @pytest.mark.filterwarnings("ignore::flashnorm.FallbackWarning")
-@pytest.mark.parametrize("lengths", [(64, 64), ((64, 64), (64, 64))], ids=["dense", "packed"])
-def test_dropout_is_composed_and_the_backward_drops_the_same_weights(lengths):
+@pytest.mark.parametrize("compiled", [False, True])
+@each_layout
+def test_dropout_is_composed_and_the_backward_drops_the_same_weights(lengths, compiled):
+    torch.manual_seed(0)
     problem = Problem(1, 64, *lengths, options={"dropout_p": 0.25})
     tensors = problem.tensors("cuda")
     with pytest.raises(NotImplementedError, match="dropout"):
         problem.call(flashnorm, tensors)
     identity = torch.eye(64).repeat(2, 1).to(tensors["v"]).view_as(tensors["v"])
     with flashnorm.backend("auto"):
-        results = problem.run(flashnorm, tensors | {"v": identity, "upstream": identity})
+        results = problem.run(library_of(compiled), tensors | {"v": identity, "upstream": identity})
     weights = results["out"].view(2, 64, 64)
     assert float((weights == 0).float().mean()) == pytest.approx(0.25, abs=0.03)
     torch.testing.assert_close(results["dv"].view(2, 64, 64), weights.mT, rtol=2e-2, atol=1e-5)
+
+
+@pytest.mark.filterwarnings("ignore::flashnorm.FallbackWarning")
+@pytest.mark.parametrize("options", [{}, LSE], ids=["flash", "chunks"])
+@pytest.mark.parametrize("chance", [0.02, 0.1, 0.25])
+@each_layout
+def test_dropout_drops_each_weight_on_its_own_at_the_given_rate(lengths, chance, options):
+    torch.manual_seed(0)
+    problem = Problem(1, 64, *lengths, options={"dropout_p": chance} | options)
+    tensors = problem.tensors("cuda")
+    tensors["v"] = torch.eye(64).repeat(2, 1).to(tensors["v"]).view_as(tensors["v"])
+    with flashnorm.backend("auto"):
+        shares = torch.stack([(problem.run(flashnorm, tensors)["out"] == 0).float().mean() for _ in range(200)])
+    assert float(shares.mean()) == pytest.approx(chance, abs=1 / 256)  # flash-attn draws a byte for each weight
+    assert float(shares.std()) == pytest.approx((chance * (1 - chance) / (2 * 64 * 64)) ** 0.5, rel=0.25)
 
 
 @pytest.mark.filterwarnings("ignore::flashnorm.FallbackWarning")
