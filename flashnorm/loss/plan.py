@@ -23,7 +23,7 @@ TARGET_LOGITS = "flashnorm.loss.kernels.targets:TargetLogits"
 FINISH = "flashnorm.loss.kernels.targets:FinishRows"
 SOFTMAX = "flashnorm.loss.kernels.softmax:SoftmaxLoss"
 
-# Each chunk reads and writes the weight's fp32 gradient. That costs about 3% at this many rows, and half at twice.
+# Each chunk reads and writes the weight's fp32 gradient. Twice this many rows still save about 1% of the time.
 USUAL_ROWS = 4096
 FEW_LOGITS = 2**25  # a chunk may always have so many
 _MANY_LOGITS = 2**30  # twice the rows must stay below so many
