@@ -7,6 +7,7 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+import flashnorm
 from flashnorm import reference
 from flashnorm.verify import accuracy
 from flashnorm.verify.problems import (
@@ -102,6 +103,13 @@ NORM_ROPE = {
         ("norm-alone", (1, 1024, 9), torch.bfloat16, AFFINE_LAYER, None),
     ]
 }
+
+
+class Compiled:
+    """flashnorm's functions under torch.compile, as a problem's library."""
+
+    def __getattr__(self, name):
+        return torch.compile(getattr(flashnorm, name), fullgraph=True)
 
 
 def each(problems):

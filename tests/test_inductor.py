@@ -13,12 +13,7 @@ from tests.block_problems import random_block_problem
 from tests.graphs import agrees, assert_close, fused
 from tests.linear_problems import random_linear_problem
 from tests.other_models import MODELS, built
-from tests.problems import random_problem_of_any_size
-
-
-class Compiled:
-    def __getattr__(self, name):
-        return torch.compile(getattr(flashnorm, name), fullgraph=True)
+from tests.problems import Compiled, random_problem_of_any_size
 
 
 def assert_equals_eager(problem):

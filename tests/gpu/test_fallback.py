@@ -15,19 +15,11 @@ from flashnorm.runtime.plan import recording
 from flashnorm.verify import accuracy, races, timing
 from flashnorm.verify.checks import CHECKS
 from flashnorm.verify.problems import Problem, RandomNorm, everywhere
-from tests.problems import CAUSAL, LSE, assert_passed, each
+from tests.problems import CAUSAL, LSE, Compiled, assert_passed, each
 
 NORMS = everywhere(RandomNorm("rms", weight=True))
 JAGGED = (300, 0, 70, 9), (129, 50, 0, 400)
 each_layout = pytest.mark.parametrize("lengths", [(64, 64), ((64, 64), (64, 64))], ids=["dense", "packed"])
-
-
-def library_of(compiled):
-    if not compiled:
-        return flashnorm
-    torch.compiler.reset()
-    names = "flashnorm_attn_func", "flashnorm_attn_varlen_func"
-    return SimpleNamespace(**{x: torch.compile(getattr(flashnorm, x), fullgraph=True) for x in names})
 
 
 @pytest.fixture(autouse=True)
@@ -75,9 +67,10 @@ def test_fp32_is_refused():
     }
 )
 def test_options_on_the_composed_route(problem, compiled):
+    torch.compiler.reset()
     tensors = problem.tensors("cuda")
     with flashnorm.backend("auto"):
-        results = problem.run(library_of(compiled), tensors)
+        results = problem.run(Compiled() if compiled else flashnorm, tensors)
     assert_passed(accuracy.judge(problem, tensors, results))
 
 
@@ -85,6 +78,7 @@ def test_options_on_the_composed_route(problem, compiled):
 @pytest.mark.parametrize("compiled", [False, True])
 @each_layout
 def test_dropout_is_composed_and_the_backward_drops_the_same_weights(lengths, compiled):
+    torch.compiler.reset()
     torch.manual_seed(0)
     problem = Problem(1, 64, *lengths, options={"dropout_p": 0.25})
     tensors = problem.tensors("cuda")
@@ -92,7 +86,7 @@ def test_dropout_is_composed_and_the_backward_drops_the_same_weights(lengths, co
         problem.call(flashnorm, tensors)
     identity = torch.eye(64).repeat(2, 1).to(tensors["v"]).view_as(tensors["v"])
     with flashnorm.backend("auto"):
-        results = problem.run(library_of(compiled), tensors | {"v": identity, "upstream": identity})
+        results = problem.run(Compiled() if compiled else flashnorm, tensors | {"v": identity, "upstream": identity})
     weights = results["out"].view(2, 64, 64)
     assert float((weights == 0).float().mean()) == pytest.approx(0.25, abs=0.03)
     torch.testing.assert_close(results["dv"].view(2, 64, 64), weights.mT, rtol=2e-2, atol=1e-5)
