@@ -51,8 +51,8 @@ def with_common_targets(problem, device):
     return tensors
 
 
-def troubled_loss(problem, trouble, device):
-    tensors = with_common_targets(problem, device)
+def troubled_loss(problem, trouble, device, common_targets):
+    tensors = with_common_targets(problem, device) if common_targets else problem.tensors(device)
     x, weight, target = (tensors[name] for name in ("x", "weight", "target"))
     if trouble in ("large logits", "huge logits"):
         weight *= 30 if trouble == "large logits" else 1e12
@@ -62,7 +62,8 @@ def troubled_loss(problem, trouble, device):
         )
         target |= (target >= 0) & (target < 300)
     else:
-        likeliest = target.clamp(min=0) if trouble == "confident" else torch.arange(len(x), device=device) * 7 % 997
+        wrong = torch.arange(len(x), device=device) * 7 % 997 if common_targets else (target + 1) % len(weight)
+        likeliest = target.clamp(min=0) if trouble == "confident" else wrong
         x[::2] = weight[likeliest[::2]] * 8
     return tensors
 

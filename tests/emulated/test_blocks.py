@@ -62,10 +62,11 @@ def test_the_same_bits_in_any_order(problem):
 
 
 @pytest.mark.parametrize("fused", [True, False])
+@pytest.mark.parametrize("common_targets", [False, True])
 @pytest.mark.parametrize("trouble", LOSS_TROUBLES)
-def test_hard_logits(trouble, fused):
+def test_hard_logits(trouble, common_targets, fused):
     problem = replace(LOSSES["mean"], rows=40, options={"reduction": "none"})
-    tensors = troubled_loss(problem, trouble, "cpu")
+    tensors = troubled_loss(problem, trouble, "cpu", common_targets)
     with routed(fused=fused):
         assert_passed(accuracy.judge(problem, tensors, run_emulated(problem, FEW_SMS, tensors)[0]))
 

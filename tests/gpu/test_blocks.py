@@ -88,10 +88,11 @@ def test_hard_gates(trouble, activation, either_route):
     assert_rule(problem, with_scaled_gate(problem, trouble, "cuda"))
 
 
+@pytest.mark.parametrize("common_targets", [False, True])
 @pytest.mark.parametrize("trouble", LOSS_TROUBLES)
-def test_hard_logits(trouble, either_route):
+def test_hard_logits(trouble, common_targets, either_route):
     problem = replace(LOSSES["mean"], options={"reduction": "none"})
-    assert_rule(problem, troubled_loss(problem, trouble, "cuda"))
+    assert_rule(problem, troubled_loss(problem, trouble, "cuda", common_targets))
 
 
 def test_a_rows_loss_does_not_depend_on_other_targets(either_route):
