@@ -17,6 +17,7 @@ from tests.emulator.warp import Warp
 
 MOST_SHARED_BYTES = 227 * 1024
 _MOST_THREADS, _MOST_CTAS_ALONG_Y_OR_Z = 1024, 65535
+_TICK_NANOSECONDS, _MOST_IDLE_TICKS = 6_000_000, 1000
 
 
 class Launch(NamedTuple):
@@ -32,6 +33,8 @@ class Settings(NamedTuple):
     sms: int = 8  # so many CTAs run at once
     patience: int = 5_000_000  # instructions of one warp
     held: int = 0  # SMs that another kernel holds throughout
+    any_order: bool = False  # whether the clusters start in a seeded order, and not by their numbers
+    haste: float = 0.0  # the chance, at each turn, that the clock ticks although some warp can run
 
 
 def _points(sizes):
@@ -116,9 +119,10 @@ class Gpu:
         self.program, self.launch, self.patience = program, launch, settings.patience
         self.parameters, self.memory = Parameters(launch.parameters), Global(extents)
         self.clusters = tuple(blocks // size for blocks, size in zip(launch.grid, launch.cluster, strict=True))
-        self.unstarted = deque(_points(self.clusters))
         self._room = max((settings.sms - settings.held) // math.prod(launch.cluster), 1)
         self._random = random.Random(settings.seed)
+        self.unstarted = deque((self.shuffled if settings.any_order else list)(_points(self.clusters)))
+        self.nanoseconds, self.has_sleepers, self._haste, self._idle_ticks = 0, False, settings.haste, 0
         # The chances, at each turn, that asynchronous work completes before it must, and that a warp changes place.
         self._eagerness, self._churn = (0.0, 0.02, 0.3)[settings.seed % 3], (0.02, 0.3)[settings.seed % 2]
         self._warps, self._pending = [], []
@@ -140,8 +144,11 @@ class Gpu:
                 warp = next((warp for warp in self._warps if warp.wait.over()), None)
                 if self._pending and (warp is None or self._random.random() < self._eagerness):
                     self._complete_something()
-                elif warp is None:
+                elif warp is None and not (self.has_sleepers and self._idle_ticks < _MOST_IDLE_TICKS):
                     raise Deadlock(self._who_waits())
+                elif warp is None or (self.has_sleepers and self._random.random() < self._haste):
+                    self._idle_ticks += warp is None
+                    self.nanoseconds, self.has_sleepers = self.nanoseconds + _TICK_NANOSECONDS, False
                 else:
                     self._give_turn(warp)
 

@@ -14,7 +14,9 @@ _ENTRY = re.compile(r"\.entry\s+(\w+)\s*\((.*?)\)([^{]*)\{", re.DOTALL)
 _PARAMETER = re.compile(r"\.param\s+(?:\.align\s+(\d+)\s+)?\.[busf](\d+)[^,]*?(\w+)(?:\[(\d+)\])?\s*(?:,|$)")
 _BOUND = re.compile(r"\.(reqntid|maxntid)\s+(\d+), (\d+), (\d+)")
 _STATEMENT = re.compile(r"\s*(?:([{}])|([\w$]+):(?!:)|([^;]*);)")
-_SPECIAL = re.compile(r"%(laneid|cluster_n?ctarank|n?(tid|ctaid|clusterid)\.[xyz]|cluster_n?ctaid\.[xyz])")
+_SPECIAL = re.compile(
+    r"%(laneid|globaltimer_lo|cluster_n?ctarank|n?(tid|ctaid|clusterid)\.[xyz]|cluster_n?ctaid\.[xyz])"
+)
 _OPERAND_TOKEN = re.compile(r"[][{},|]|[^][{},|]+")
 
 

@@ -136,6 +136,23 @@ def _atomic(instruction, opcode):
     return step
 
 
+@decodes("atom.relaxed.gpu.global.cas.b32")
+def _compare_and_swap(instruction, _):
+    result, address, *sources = instruction.operands
+    locate, write, reads = locator("global", address), writer(result), [reader(x, "b32") for x in sources]
+
+    def step(warp, lanes):
+        (space, addresses), (expected, new) = locate(warp, lanes), [x(warp.registers)[lanes, None] for x in reads]
+        if len(addresses) > 1:
+            raise Unsupported("only one lane may swap")
+        old = space.read(addresses, TYPES["b32"], 1)
+        space.store(addresses, np.where(old == expected, new, old))
+        write(warp.registers, lanes, _spread(old, lanes)[0])
+        return PAUSE
+
+    return step
+
+
 @decodes("ldmatrix.sync.aligned", "stmatrix.sync.aligned")
 def _move_matrices(instruction, opcode):
     """Lane 8m + r gives the address of matrix m's row r. Lane l holds elements 2(l % 4) and the next of row l // 4."""

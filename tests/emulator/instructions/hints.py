@@ -1,7 +1,7 @@
 """Instructions that change timing or the order of memory accesses, neither of which the emulator models."""
 
 from tests.emulator.instructions.registry import decodes
-from tests.emulator.warp import PAUSE
+from tests.emulator.warp import Wait
 
 SCOPES = ("cta", "cluster", "gpu", "sys")
 ORDERS = ("weak", "relaxed", "acquire", "release", "acq_rel", "sc", "volatile")
@@ -36,4 +36,9 @@ def _for_the_whole_warp(instruction, _):
 
 @decodes("nanosleep.u32")
 def _sleep(instruction, _):
-    return lambda warp, lanes: PAUSE
+    def step(warp, lanes):
+        gpu, since = warp.gpu, warp.gpu.nanoseconds
+        gpu.has_sleepers = True
+        return Wait(lambda: "the clock", lambda: gpu.nanoseconds > since)
+
+    return step

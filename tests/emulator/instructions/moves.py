@@ -5,7 +5,7 @@ import numpy as np
 from tests.emulator.errors import Fault, Unsupported
 from tests.emulator.instructions.registry import decodes
 from tests.emulator.memory import OFFSET_MASK, RANK_SHIFT, WINDOWS
-from tests.emulator.values import FLOAT_PAIRS, FLOATS, INTEGERS, TYPES, from_float, reader, to_float, writer
+from tests.emulator.values import FLOAT_PAIRS, FLOATS, INTEGERS, TYPES, filled, from_float, reader, to_float, writer
 
 
 def computation(instruction, kinds, function):
@@ -30,6 +30,9 @@ def computation(instruction, kinds, function):
 def _move(instruction, _):
     kind = instruction.need(*TYPES)
     destination, source = instruction.operands
+    if getattr(source, "key", "").startswith("%globaltimer_lo"):
+        write = writer(destination)
+        return lambda warp, lanes: write(warp.registers, lanes, filled(warp.gpu.nanoseconds % 2**32, TYPES[kind]))
     if not isinstance(destination, list) and not isinstance(source, list):
         return computation(instruction, [kind], lambda x: x)
     parts = destination if isinstance(destination, list) else source
