@@ -53,7 +53,7 @@ def test_each_variant_is_compiled_once(compiles):
 @pytest.mark.parametrize("damage", [lambda b: b"", lambda b: b[: len(b) // 2], lambda b: b[:999] + b"?!" + b[1001:]])
 def test_a_damaged_entry_is_replaced(compiles, tmp_path, damage):
     compiles()
-    (entry,) = (tmp_path / "cache").iterdir()
+    (entry,) = (tmp_path / "cache").glob("*.o")
     entry.write_bytes(damage(entry.read_bytes()))
     assert [compiles(), compiles()] == [True, False]
 
@@ -64,11 +64,39 @@ def test_an_unwritable_directory_costs_only_the_caching(compiles, tmp_path):
         assert compiles()
 
 
-def test_several_processes_on_a_cold_cache(compiles, tmp_path):
-    children = [subprocess.Popen([sys.executable, "-c", PROGRAM]) for _ in range(3)]
-    assert [child.wait() for child in children] == [0, 0, 0]
-    assert len(list((tmp_path / "cache").iterdir())) == 1
+def started(program):
+    """Once it has said that it is ready."""
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    child = subprocess.Popen([sys.executable, "-u", "-c", f"from tests.test_cache import *\n{program}"], **pipes)
+    assert child.stdout.readline() == "ready\n"
+    return child
+
+
+def test_one_of_several_processes_compiles_even_after_another_was_killed_at_it(compiles):
+    killed = started("held = cache.entries.claim(cache.entry_of(kernel_for()), waits=True); print('ready'); input()")
+    telling = "real = cache._compile; cache._compile = lambda *given: print('compiled') or real(*given)"
+    ranks = [started(f"{telling}; cache.fingerprint(); print('ready'); cache.load(kernel_for())") for _ in range(2)]
+    killed.kill()
+    killed.communicate()
+    assert sorted(rank.communicate()[0] for rank in ranks) == ["", "compiled\n"]
+    assert [rank.returncode for rank in ranks] == [0, 0]
     assert not compiles()
+
+
+def test_no_worker_starts_on_an_entry_that_is_claimed(compiles, monkeypatch):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda process: {0, 1})
+    with cache.entries.claim(cache.entry_of(kernel_for(torch.float16)), waits=False):
+        cache.start_compiling([kernel_for(), kernel_for(torch.float16)])
+    assert not cache._workers
+
+
+@pytest.mark.parametrize("executable", ["/absent/python", None, shutil.which("false")])
+def test_a_worker_that_cannot_start_is_no_error(compiles, monkeypatch, executable):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda process: {0, 1})
+    monkeypatch.setattr(sys, "path", [Path("ignored by Python"), *sys.path])
+    monkeypatch.setattr(sys, "executable", executable)
+    cache.start_compiling([kernel_for(), kernel_for(torch.float16)])
+    assert compiles(torch.float16)
 
 
 @pytest.mark.parametrize(
@@ -84,7 +112,7 @@ def test_only_an_edited_kernel_source_is_compiled_again(compiles, tmp_path, edit
     subprocess.run(
         [sys.executable, "-c", PROGRAM], cwd=tmp_path, env=os.environ | {"PYTHONPATH": str(root)}, check=True
     )
-    assert len(list((tmp_path / "cache").iterdir())) == entries
+    assert len(list((tmp_path / "cache").glob("*.o"))) == entries
 
 
 def test_the_key_has_the_compiler_that_the_dsl_chose(monkeypatch):

@@ -3,6 +3,7 @@
 An entry's name hashes everything that went into it, so a stale one is never found.
 """
 
+import contextlib
 import functools
 import hashlib
 import importlib.metadata
@@ -70,14 +71,18 @@ def _announce(kernels: list[Kernel]) -> None:
 
 
 def _start_worker(kernel: Kernel) -> None:
-    """If it fails, the kernel is compiled here when it is needed, and the error shows then."""
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "CUDA_VISIBLE_DEVICES": ""}
-    command = [sys.executable, "-P", "-m", "flashnorm.runtime.compiler", str(entry_of(kernel))]
-    silent = subprocess.DEVNULL
-    worker = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=silent, stderr=silent, env=environment)
-    with worker.stdin as pipe:  # type: ignore[union-attr]
-        pickle.dump(kernel, pipe)
-    _workers[kernel] = worker
+    """Unless another process is compiling it. If it fails, `load` compiles it here, and any error shows then."""
+    entry, silent = entry_of(kernel), subprocess.DEVNULL
+    paths = [path for path in sys.path if isinstance(path, str)]  # Python ignores the others
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(paths), "CUDA_VISIBLE_DEVICES": ""}
+    command = [sys.executable or "", "-P", "-m", "flashnorm.runtime.compiler", str(entry)]
+    with contextlib.suppress(OSError, ValueError), entries.claim(entry, waits=False) as claim:
+        # The worker inherits the claim, and holds it until it ends.
+        _workers[kernel] = worker = subprocess.Popen(
+            command, stdin=subprocess.PIPE, stdout=silent, stderr=silent, env=environment, pass_fds=[claim.fileno()]
+        )
+        with worker.stdin as pipe:  # type: ignore[union-attr]
+            pickle.dump(kernel, pipe)
 
 
 def start_compiling(kernels: Iterable[Kernel]) -> None:
@@ -99,8 +104,10 @@ def load(kernel: Kernel) -> Callable[..., None]:
     if kernel not in _loaded:
         if (worker := _workers.pop(kernel, None)) is not None:
             worker.wait()
-        entry = entry_of(kernel)
-        _loaded[kernel] = entries.load(entry) if entries.is_whole(entry) else _compile(kernel, entry)
+        if entries.is_whole(entry := entry_of(kernel)):
+            return _loaded.setdefault(kernel, entries.load(entry))
+        with entries.alone_with(entry):
+            _loaded[kernel] = entries.load(entry) if entries.is_whole(entry) else _compile(kernel, entry)
     return _loaded[kernel]
 
 

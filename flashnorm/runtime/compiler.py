@@ -73,4 +73,5 @@ def compile_kernel(kernel: Kernel, options: str = "") -> Any:
 
 
 if __name__ == "__main__":
-    entries.save(compile_kernel(pickle.load(sys.stdin.buffer)), Path(sys.argv[1]))
+    if not entries.is_whole(Path(sys.argv[1])):  # another process may have finished it just before the claim
+        entries.save(compile_kernel(pickle.load(sys.stdin.buffer)), Path(sys.argv[1]))
