@@ -26,7 +26,7 @@ class Call(NamedTuple):
     smoothing: float
     sums: bool
     frozen_weight: bool
-    row_weights: MaybeOperand = None  # fp32, and at most 1 in size
+    row_weights: MaybeOperand = None  # fp32, and at most 1 in size where they are finite
     for_backward: bool = False
 
     @property

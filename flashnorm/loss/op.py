@@ -33,9 +33,12 @@ def _shapes(call: Call) -> list[Shape | None]:
 
 def _gradients(restore: autograd.Restore, upstreams: Results, wanted: Set[str]) -> autograd.Gradients:
     (call, results), upstream = restore(), upstreams.loss
-    frozen, row_weights = "weight" not in wanted, None
+    frozen, row_weights, counted = "weight" not in wanted, None, call.targets >= 0
+    # As in PyTorch, an ignored row's upstream gradient reaches nothing, even if it is NaN.
+    upstream = torch.where(counted.any() if call.sums else counted, upstream, 0.0)
     if not call.sums:
-        largest = F.pad(upstream.abs(), (0, 1), value=torch.finfo(torch.float32).tiny).amax()
+        sizes = upstream.abs().nan_to_num(0.0, 0.0)  # so that a row that is not finite spoils no other
+        largest = F.pad(sizes, (0, 1), value=torch.finfo(torch.float32).tiny).amax()
         row_weights, upstream = upstream / largest, largest
     if not call.sums or (call.frozen_weight and not frozen):
         results = forward(call._replace(sums=True, frozen_weight=frozen, row_weights=row_weights))
@@ -46,7 +49,8 @@ def _gradients(restore: autograd.Restore, upstreams: Results, wanted: Set[str]) 
         return result
 
     if "x" in wanted:
-        gradients["x"] = scaled(results.x_gradient, (results.factors * upstream).unsqueeze(1), call.x)
+        factors = torch.where(counted, results.factors * upstream, 0.0)
+        gradients["x"] = scaled(results.x_gradient, factors.unsqueeze(1), call.x)
     if "weight" in wanted:
         gradients["weight"] = scaled(results.weight_gradient, upstream.expand(len(call.weight), 1), call.weight)
     if "bias" in wanted:

@@ -12,7 +12,7 @@ from flashnorm.gemm.kernels.config import Conversion, ExponentialTensors, column
 from flashnorm.gemm.plan import CUBLAS, FUSED
 from flashnorm.gemm.products import Product, add_by_cublas, for_cublas, forward_products, rounded_first
 from flashnorm.loss.call import BOOSTS, Call, Results, ScaleCall, Scaled
-from flashnorm.loss.kernels.config import Exponentials, Rows
+from flashnorm.loss.kernels.config import Exponentials, Rows, SortedTargets, TargetTerms
 from flashnorm.rowwise.plan import add_reduction, count_tokens
 from flashnorm.runtime.plan import Route
 from flashnorm.runtime.program import Builder
@@ -21,6 +21,7 @@ from flashnorm.runtime.views import View
 EXPONENTIAL = "flashnorm.gemm.kernels.epilogues.exponential:Exponential"
 TARGET_LOGITS = "flashnorm.loss.kernels.targets:TargetLogits"
 FINISH = "flashnorm.loss.kernels.targets:FinishRows"
+ADD_TARGETS = "flashnorm.loss.kernels.targets:AddTargets"
 SOFTMAX = "flashnorm.loss.kernels.softmax:SoftmaxLoss"
 
 # Each chunk reads and writes the weight's fp32 gradient. Twice this many rows still save about 1% of the time.
@@ -55,6 +56,10 @@ def _sum(losses: Tensor, out: Tensor) -> None:
     torch.sum(losses, 0, out=out)
 
 
+def _sort(targets: Tensor, words: Tensor, rows: Tensor) -> None:
+    torch.sort(targets, stable=True, out=(words, rows))
+
+
 class _Chunks:
     """Of one call. The methods work on the rows that `select` has chosen."""
 
@@ -67,6 +72,7 @@ class _Chunks:
         vectors = build.vector(call.targets), build.vector(call.row_weights), losses, results.factors
         self.whole_rows = Rows(*vectors, call.softcap or None)
         self.room = build.scratch((self.size, -(-self.words // 64) * 64), call.x.dtype)  # rows start on whole lines
+        self.slopes = build.scratch(losses.shape, torch.float32)
         self.kept: dict[str, View] = {}
 
     def scratch(self, name: str, columns: int, dtype: torch.dtype) -> View:
@@ -100,8 +106,9 @@ class _Chunks:
             gemm.launch(EXPONENTIAL, ExponentialTensors(*vectors, matrix, partials, rows.softcap), wanted=wanted)
         add_reduction(build, partials.unsqueeze(1).unsqueeze(0), [sums])
         scaled = self.results.weight_gradient and self.scratch("scaled", self.x.shape[1], self.x.dtype)
-        found = Exponentials(target_logits, peaks, sums, matrix)
-        build.launch(FINISH, None, x=x, scaled=build.matrix(scaled), rows=rows, found=found)
+        found, dx = Exponentials(target_logits, peaks, sums), self.results.x_gradient
+        terms = dx and TargetTerms(weight, build.matrix(self.own(dx)), self.own(self.slopes))
+        build.launch(FINISH, None, x=x, scaled=build.matrix(scaled), rows=rows, found=found, terms=terms)
         return scaled or self.x
 
     def add_unfused(self) -> View:
@@ -113,14 +120,15 @@ class _Chunks:
         self.build.launch(SOFTMAX, None, matrix=self.build.matrix(self.matrix), rows=self.rows, **settings)
         return self.x
 
-    def add_gradients(self, scaled: View) -> None:
+    def add_gradients(self, scaled: View, *, after_targets: bool) -> None:
         build, results, over_rows = self.build, self.results, _add_product if self.first else _set_product
         if results.bias_gradient is not None:
             factors = self.scratch("factors", 1, self.x.dtype).view(self.count)
             build.call(Tensor.copy_, factors, self.own(results.factors))
         for first, count in _aligned_stretches(self.words):
             matrix, weight = self.matrix.narrow(1, first, count), for_cublas(build, self.weight.narrow(0, first, count))
-            build.call(_add_product if first else _set_product, matrix, weight, self.own(results.x_gradient))
+            over_words = _add_product if first or after_targets else _set_product
+            build.call(over_words, matrix, weight, self.own(results.x_gradient))
             if results.weight_gradient is not None:
                 build.call(
                     over_rows, matrix.T, for_cublas(build, scaled), results.weight_gradient.narrow(0, first, count)
@@ -129,6 +137,22 @@ class _Chunks:
                 build.call(
                     over_rows, factors.view(1, self.count), matrix, results.bias_gradient.narrow(1, first, count)
                 )
+
+    def add_targets(self) -> None:
+        """After the last chunk."""
+        build, targets, results = self.build, self.whole_rows.targets, self.results
+        order = SortedTargets(build.scratch_like(targets), build.scratch(targets.shape, torch.int64), self.slopes)
+        build.call(_sort, targets, order.words, order.rows)
+        x, weight, bias = *map(build.matrix, (self.whole_x, results.weight_gradient)), results.bias_gradient
+        build.launch(
+            ADD_TARGETS,
+            None,
+            x=x,
+            order=order,
+            words=self.words,
+            weight_gradient=weight,
+            bias_gradient=build.vector(bias),
+        )
 
 
 def _obstacle(build: Builder, call: Call, rows: int) -> str | None:
@@ -151,7 +175,9 @@ def plan_forward(build: Builder, call: Call, results: Results) -> Route:
         chunks.select(first)
         scaled = chunks.add_unfused() if obstacle else chunks.add_fused()
         if call.differentiates:
-            chunks.add_gradients(scaled)
+            chunks.add_gradients(scaled, after_targets=obstacle is None)
+    if obstacle is None and (results.weight_gradient or results.bias_gradient):
+        chunks.add_targets()
     if call.sums:
         build.call(_sum, losses, results.loss)
     return Route(FUSED) if obstacle is None else Route(CUBLAS, {"softmax": obstacle})

@@ -21,4 +21,15 @@ class Exponentials(NamedTuple):
     target_logits: Array
     peaks: Array
     sums: Array
-    matrix: Array | None  # with its padding
+
+
+class TargetTerms(NamedTuple):
+    weight: Array
+    x_gradient: Array  # starts as the target's term
+    slopes: Array  # get the gradient of each row's target's logit
+
+
+class SortedTargets(NamedTuple):
+    words: Array  # the targets, in rising order
+    rows: Array  # int64: where each came from
+    slopes: Array  # by row
