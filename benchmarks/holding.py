@@ -41,3 +41,18 @@ def holding(sms: int) -> Iterator[None]:
         torch.cuda.synchronize()
     if flags.tolist()[2]:
         raise RuntimeError(f"the work waited for a kernel that held {sms} SMs")
+
+
+@triton.jit
+def _spin_by_number(steps, nanoseconds):
+    turn = tl.program_id(0) * steps // tl.num_programs(0) + 1
+    deadline = tl.extra.cuda.globaltimer() + turn.to(tl.int64) * nanoseconds
+    while tl.extra.cuda.globaltimer() < deadline:
+        pass
+
+
+def release_in_steps(steps: int, seconds: float) -> None:
+    """Takes every SM, and hands back an equal share each time that `seconds` have passed."""
+    sms = torch.cuda.get_device_properties(0).multi_processor_count
+    with torch.cuda.stream(torch.cuda.Stream()):
+        _spin_by_number[(sms,)](steps, 16 * (1 + int(seconds * 1e9) // 16), num_warps=16)

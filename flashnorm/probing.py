@@ -141,7 +141,7 @@ def _try_forms(cls: type[nn.Module], settings: dict[str, Any], shapes: dict[str,
     return None
 
 
-@functools.cache
+@functools.lru_cache(maxsize=1024)  # a setting may change at every step
 def _norm_form(cls: type[nn.Module], settings: Any, shapes: Any, code: object) -> NormForm | None:
     return probe(lambda: _try_forms(cls, dict(settings), dict(shapes)))
 

@@ -242,8 +242,8 @@ def _for_owned_rows(norm: Norm | None, cu_seqlens: Tensor | None) -> Norm | None
     return Norm(norm.kind, norm.weight, norm.bias, 1e-25, norm.weight_offset, norm.across_heads)
 
 
-def flashnorm_attn_func(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Any:
-    return attention(q, k, v, AttentionOptions(**options), None)
+def flashnorm_attn_func(q: Tensor, k: Tensor, v: Tensor, *, core: Core = plain_core, **options: Any) -> Any:
+    return attention(q, k, v, AttentionOptions(**options), None, core)
 
 
 def flashnorm_attn_varlen_func(
@@ -257,10 +257,11 @@ def flashnorm_attn_varlen_func(
     *,
     seqused_q: Tensor | None = None,
     seqused_k: Tensor | None = None,
+    core: Core = plain_core,
     **options: Any,
 ) -> Any:
     packing = Packing(cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, seqused_q, seqused_k)
-    return attention(q, k, v, AttentionOptions(**options), packing)
+    return attention(q, k, v, AttentionOptions(**options), packing, core)
 
 
 def norm_linear(

@@ -79,6 +79,27 @@ def assert_rows_are_independent(run, device):
     assert_identical(*[{name: results[name][::2] for name in ("out0", "dx")} for results in (first, second)])
 
 
+def assert_ignored_rows_have_no_say(run, device, upstream):
+    """Whatever gradient arrives at them, with any reduction."""
+    problem = replace(LOSSES["mean"], rows=40, bias=True, options={"reduction": "none"})
+    tensors = problem.tensors(device)
+    spoiled = tensors["out0_upstream"].masked_fill(tensors["target"] < 0, upstream)
+    assert_identical(run(problem, tensors | {"out0_upstream": spoiled}), run(problem, tensors))
+    problem = replace(problem, options={"reduction": "sum"})
+    nothing = {"target": torch.full_like(tensors["target"], -100), "out0_upstream": spoiled.new_tensor(upstream)}
+    assert not any(x.any() for x in run(problem, tensors | nothing).values())
+
+
+def early_in_training(problem, device, seed=0):
+    """Every word is about as likely, so that a row of the head's gradient is its targets' rows and little else."""
+    tensors = problem.tensors(device, seed)
+    generator = torch.Generator(device).manual_seed(seed)
+    tensors["x"].normal_(generator=generator)
+    tensors["weight"].normal_(0, 0.02, generator=generator)
+    tensors["target"].random_(problem.inner, generator=generator)
+    return tensors | {"out0_upstream": torch.ones((), device=device)}
+
+
 def random_block_problem(seed, most=3000):
     draw = random.Random(seed)
 

@@ -214,3 +214,19 @@ class OurOperators(TorchDispatchMode):
         if operator.namespace == "flashnorm":
             self.calls.append((operator, args))
         return operator(*args, **(kwargs or {}))
+
+
+def with_offset_keys_and_values(problem, device, seed=0):
+    """The output is then far larger than what it varies by, and dq multiplies its error by the keys' mean."""
+    tensors = problem.tensors(device, seed)
+    return tensors | {"k": tensors["k"] + 8, "v": tensors["v"] + 20}
+
+
+def assert_an_empty_rows_lse_gradient_reaches_nothing(run, device):
+    """Merging partial results by their LSEs gives NaN there."""
+    problem = Problem(2, 64, (50, 9), (40, 0), options={"return_lse": True, "deterministic": True})
+    tensors = problem.tensors(device)
+    expected = run(problem, tensors)
+    spoiled = tensors["lse_upstream"].masked_fill(expected["lse"] == -torch.inf, torch.nan)
+    assert spoiled.isnan().any()
+    assert_identical(run(problem, tensors | {"lse_upstream": spoiled}), expected)

@@ -16,6 +16,7 @@ from flashnorm.verify.adaptive_problems import AdaptiveProblem
 from flashnorm.verify.block_problems import LossProblem, MlpProblem
 from flashnorm.verify.linear_problems import LinearProblem
 from flashnorm.verify.problems import NormRopeProblem, Problem, RandomNorm, RandomRope, everywhere, pffn, qk_norm
+from tests.autocast_problems import with_large_means
 from tests.linear_problems import routed
 from tests.problems import AFFINE_LAYER, LSE, assert_passed, leaves_of
 
@@ -63,6 +64,10 @@ CASES = {
     ),
     "linear_norm_linear over rows": (BOTH, {"x": 0, "residual": 0}, 0, 0),
     "linear_norm_linear, row- then column-parallel": (BOTH, {"x": 1, "weight0": 1, "weight1": 0, "bias1": 0}, 1, 1),
+    "norm_linear under autocast": (replace(PRE, autocast=True), COLUMNS | {"x": 0}, 1, 1),
+    "linear_norm under autocast": (replace(POST, autocast=True), {"x": 0, "residual": 0}, 0, 0),
+    "linear_norm under autocast, row-parallel": (replace(POST, autocast=True), {"x": 1, "weight0": 1}, None, 1),
+    "heads under autocast": (replace(DENSE, autocast=True), qkv(2), 2, 0),
     "norm_mlp over rows": (MLP, {"x": 0}, 0, 0),
     "norm_mlp, tensor-parallel": (MLP, HIDDEN, None, 1),
     "norm_mlp, tensor- and sequence-parallel": (MLP, HIDDEN | {"x": 0}, 0, 2),
@@ -84,7 +89,8 @@ def placed(dimension):
 
 
 def check(mesh, problem, sharded, result_dimension, collectives, wrap=lambda call: call):
-    tensors = problem.tensors(mesh.device_type)
+    has_means = getattr(problem, "autocast", False)
+    tensors = with_large_means(problem, mesh.device_type) if has_means else problem.tensors(mesh.device_type)
     leaves = {
         n: distribute_tensor(x, mesh, placed(sharded.get(n))).requires_grad_() for n, x in leaves_of(tensors).items()
     }

@@ -203,3 +203,11 @@ def test_info(capsys):
     assert main(["info"]) == 0
     printed = capsys.readouterr().out
     assert torch.__version__ in printed and "flash-attn-4" in printed and "GPU" in printed
+
+
+def test_the_plain_run_shares_no_cast_with_ours(monkeypatch):
+    x, weight = 100 + torch.randn(64, 256), torch.randn(32, 256) / 16
+    with torch.autocast("cpu", torch.bfloat16):
+        assert flashnorm.check(flashnorm.norm_linear, x, weight, norm=flashnorm.Norm("layer"))
+        monkeypatch.setattr("flashnorm.gemm.checks.checked_input", lambda x: x.bfloat16())
+        assert not flashnorm.check(flashnorm.norm_linear, x, weight, norm=flashnorm.Norm("layer"))

@@ -57,6 +57,10 @@ PROBLEMS = {
     "rms-linear": (LinearProblem("norm_linear", 9, 1024, (512, 64), RMS), "Fold|PreNorm|Gradient$"),
     "layernorm-linear": (LinearProblem("norm_linear", 9, 264, (256,), AFFINE_LAYER, FP16, bias=True), "Fold|PreNorm"),
     "linear-norm": (LinearProblem("linear_norm", 9, 2048, (4096,), AFFINE_LAYER, bias=True, residual=True), "Norm"),
+    "wide-norm": (
+        LinearProblem("linear_norm", 9, 3072, (768,), AFFINE_LAYER, bias=True, residual=True, autocast=True),
+        "Norm",
+    ),
     "linear-norm-linear": (LinearProblem("linear_norm_linear", 9, 512, (512, 512), RandomNorm("layer")), "Norm"),
     "branches": (BranchesProblem("linear_norm_linear", 9, 256, (256, 512), RMS, bias=True), "Sum$|Gradient$"),
     "swiglu": (MlpProblem(9, 1024, 3072, RMS), "Activation|Sum$"),

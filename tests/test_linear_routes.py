@@ -135,7 +135,7 @@ def test_the_widths_that_no_kernel_takes(width):
 def test_the_ctas_that_share_a_row_always_run_together(card, sms):
     card = card._replace(sms=sms)
     for width in range(8, 16385, 8):
-        if heuristics.post_norm_wave(512, width, card).ctas:
+        if heuristics.post_norm_wave(512, width, card, is_wide=False).ctas:
             grid = heuristics.post_norm_grid(heuristics.post_norm_tiling(512, width, card), 10**6, width, sms - 2)
             assert grid.clusters > 0
             assert grid.clusters % grid.columns == 0

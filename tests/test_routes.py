@@ -16,12 +16,14 @@ from flashnorm.gemm import branches
 from flashnorm.gemm.call import Layer
 from flashnorm.runtime import backend as routes
 from flashnorm.spec import AttentionOptions, Packing
+from flashnorm.verify import accuracy
 from flashnorm.verify.checks import CHECKS
 from flashnorm.verify.problems import Problem, RandomNorm, RandomRope, everywhere, pffn, qk_norm
 from tests.adaptive_problems import ADAPTIVE
+from tests.autocast_problems import UNDER_AUTOCAST, with_large_means
 from tests.block_problems import BLOCK_FAMILIES
 from tests.linear_problems import LINEAR_FAMILIES
-from tests.problems import each
+from tests.problems import assert_passed, each
 from tests.stand_in import plans_of, stand_in_gpu
 
 X = torch.ones(1, 2, 1, 4)
@@ -157,15 +159,18 @@ def test_the_composed_route_agrees_with_the_reference(lengths, options):
     torch.testing.assert_close(problem.run(library, tensors), problem.run(reference, tensors))
 
 
-def test_autocast_casts_the_activations_and_keeps_fp32_parameters():
-    x, weight = torch.randn(2, 3, 2, 4), torch.randn(4, requires_grad=True)
-    norm = flashnorm.Norm("rms", weight)
+@each(UNDER_AUTOCAST)
+def test_under_autocast_fp32_inputs_reach_norms_and_sums_unrounded(problem):
+    tensors = with_large_means(problem, "cpu")
+    assert_passed(accuracy.judge(problem, tensors, problem.run(flashnorm, tensors)))
+
+
+def test_under_autocast_the_other_16_bit_dtype_keeps_its_digits():
+    x, weight, norm = (100 + torch.randn(9, 2, 64)).half(), torch.randn(8, 64), flashnorm.Norm("layer")
     with torch.autocast("cpu", torch.bfloat16):
-        out = flashnorm.flashnorm_attn_func(x, x.bfloat16(), x, q_norm=norm)
-        linear = flashnorm.linear_norm(x, torch.eye(4), norm=norm, residual=x)
-    assert torch.equal(out, flashnorm.flashnorm_attn_func(*[x.bfloat16()] * 3, q_norm=norm))
-    assert linear.dtype == torch.bfloat16
-    assert torch.autograd.grad(out.sum() + linear.sum(), weight)[0].dtype == torch.float32
+        assert torch.equal(*[flashnorm.norm_linear(y, weight, norm=norm) for y in (x, x.float())])
+        q = x[None]
+        assert torch.equal(*[flashnorm.flashnorm_attn_func(y, q - 100, q, q_norm=norm) for y in (q, q.float())])
 
 
 @pytest.mark.parametrize("name", ["pffn", "layernorm-window-softcap"])

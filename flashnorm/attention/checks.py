@@ -39,8 +39,6 @@ def checked_options(
     q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions, packing: Packing | None
 ) -> AttentionOptions:
     """In the result, RoPE's tables have a row for each token."""
-    checks.check_companion("k", k, "q", q)
-    checks.check_companion("v", v, "q", q)
     _check_shapes(q, k, v, packed=packing is not None)
     check_scalar_options(options)
     checks.check_head_norm("q_norm", options.q_norm, "q", q)

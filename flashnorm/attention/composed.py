@@ -21,23 +21,36 @@ from flashnorm.spec import AttentionOptions, Norm, Packing, Rope, Side, sides_of
 _FLASH_ATTN_HEAD_DIMS = (32, 64, 96, 128)
 
 
+def as_pass(
+    x: Tensor,
+    norm: Norm | None,
+    rope: Rope | None,
+    side: Side,
+    plus: Tensor | None = None,
+    dtype: torch.dtype | None = None,
+) -> Tensor:
+    """By our row-wise kernels, with 0 outside the sequences."""
+    if norm is None and rope is None:
+        return reference.owned_rows(x if plus is None else x + plus, *side).to(dtype=dtype)
+    return norm_rope(x, norm, rope, *side, plus, dtype)
+
+
+def after_attention(out: Tensor, q1: Tensor, q: Tensor, options: AttentionOptions, side: Side) -> Tensor:
+    out = out + q1 if options.inner_residual else out
+    if options.out_norm is not None or options.outer_residual:
+        out = as_pass(out, options.out_norm, None, side, q if options.outer_residual else None)
+    return out.contiguous()
+
+
 def attention(q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions, packing: Packing | None) -> Any:
     """For bf16 or fp16 on a GPU. The norms are our row-wise kernels, where those can run."""
     if not limits.takes_passes(q, k, v, options):
         return reference.attention(q, k, v, options, packing, fastest_core)
     queries, keys = sides_of(packing)
-
-    def step(x: Tensor, norm: Norm | None, rope: Rope | None, side: Side, plus: Tensor | None = None) -> Tensor:
-        if norm is None and rope is None:
-            return reference.owned_rows(x if plus is None else x + plus, *side)
-        return norm_rope(x, norm, rope, *side, plus)
-
-    q1, k1 = step(q, options.q_norm, options.q_rope, queries), step(k, options.k_norm, options.k_rope, keys)
-    out, lse = fastest_core(q1, k1, step(v, options.v_norm, None, keys), options, packing)
-    out = out + q1 if options.inner_residual else out
-    if options.out_norm is not None or options.outer_residual:
-        out = step(out, options.out_norm, None, queries, q if options.outer_residual else None)
-    return out.contiguous() if lse is None else (out.contiguous(), lse.contiguous())
+    q1, k1 = as_pass(q, options.q_norm, options.q_rope, queries), as_pass(k, options.k_norm, options.k_rope, keys)
+    out, lse = fastest_core(q1, k1, as_pass(v, options.v_norm, None, keys), options, packing)
+    out = after_attention(out, q1, q, options, queries)
+    return out if lse is None else (out, lse.contiguous())
 
 
 def reference_core(q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions, packing: Packing | None) -> Attended:

@@ -5,16 +5,17 @@ from typing import Any
 from torch import SymInt, Tensor
 
 from flashnorm import reference
-from flashnorm.attention import composed, gating, limits, op, sharded
+from flashnorm.attention import autocast, composed, gating, limits, op, sharded
 from flashnorm.attention.checks import checked_options
 from flashnorm.runtime import trust
-from flashnorm.runtime.backend import autocast_dtype, cast_for_autocast, choose_route, substitute, without_autocast
+from flashnorm.runtime.backend import choose_route, product_dtype, public, substitute, without_autocast
 from flashnorm.runtime.checks import check_floating
 from flashnorm.runtime.plan import note_unfused
 from flashnorm.runtime.sharding import mesh_of
 from flashnorm.spec import AttentionOptions, Norm, Packing, Rope
 
 
+@public
 def flashnorm_attn_func(
     q: Tensor,
     k: Tensor,
@@ -59,6 +60,7 @@ def flashnorm_attn_func(
     return attend(q, k, v, options, None)
 
 
+@public
 def flashnorm_attn_varlen_func(
     q: Tensor,
     k: Tensor,
@@ -109,11 +111,7 @@ def attend(
 ) -> Any:
     """`kernels` takes the place of `op.attend`, for a call on plain tensors that they serve."""
     check_floating("q", q)
-    dtype = autocast_dtype(q)
-    if dtype is not None:
-        check_floating("k", k)
-        check_floating("v", v)
-        q, k, v = cast_for_autocast(q, dtype), cast_for_autocast(k, dtype), cast_for_autocast(v, dtype)
+    q, k, v = autocast.checked_inputs(q, k, v, options)
     options = checked_options(q, k, v, options, packing)
     if packing is not None:
         packing = packing._replace(
@@ -133,7 +131,13 @@ def _as_int(length: int) -> int:
 def _attend(
     q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions, packing: Packing | None, kernels: Any = None
 ) -> Any:
-    route = choose_route(q, lambda: limits.obstacle(q, k, v, options))
+    dtype = product_dtype(q)
+    route = choose_route(q, lambda: limits.obstacle(q, k, v, options), dtype)
+    if substitute.value is not None:
+        return substitute.value.attention(q, k, v, options, packing)
+    if not q.dtype == k.dtype == v.dtype == dtype:
+        takes_passes = route != "reference" and limits.takes_passes(q, k, v, options)
+        return autocast.attend_unrounded(_attend, (q, k, v), options, packing, dtype, takes_passes)
     if route == "fused" and gating.is_trusted(q, k, v, options, packing):
         return (op.attend if kernels is None else kernels)(q, k, v, options, packing)
     with without_autocast(q):
@@ -141,6 +145,4 @@ def _attend(
             note_unfused("row-wise", trust.SWITCHED_OFF)
         if route != "reference":
             return composed.attention(q, k, v, options, packing)
-        if substitute.value is not None:
-            return substitute.value.attention(q, k, v, options, packing)
         return reference.attention(q, k, v, options, packing, composed.reference_core)

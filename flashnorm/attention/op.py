@@ -57,15 +57,15 @@ backward = Operator(
 
 
 def _kept(call: Call) -> autograd.Kept:
-    return autograd.Kept(results=("saved",), returned=("out",) if plan.may_read_output(call) else ())
+    return autograd.Kept(results=("saved",), returned=("out", "lse") if plan.may_read_output(call) else ("lse",))
 
 
 def _gradients(restore: autograd.Restore, upstream: Results, wanted: Collection[str]) -> autograd.Gradients:
     call, results = restore()
     dout = call.q.new_zeros(call.shape(OUT).sizes) if upstream.out is None else upstream.out
-    gradients: dict[str, Tensor] = backward(
-        BackwardCall(dout, upstream.lse, results.out, results.saved, call)
-    )._asdict()
+    # Merging partial results can give NaN for the gradient of an LSE that is -inf. As in the reference, it stops here.
+    dlse = None if upstream.lse is None else upstream.lse.masked_fill(results.lse == -torch.inf, 0.0)
+    gradients: dict[str, Tensor] = backward(BackwardCall(dout, dlse, results.out, results.saved, call))._asdict()
     return gradients
 
 

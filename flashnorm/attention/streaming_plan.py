@@ -135,10 +135,15 @@ def with_keys_normalised(build: Builder, call: Call) -> Call:
     )
 
 
+def _sums_rounded(call: Call, splits: int) -> bool:
+    return call.softmax
+
+
 def _launch_forward(
     build: Builder, call: Call, out: View, lse: View | None, saved: Mapping[str, View], splits: int = 0
 ) -> None:
-    config, heads, sms = replace(_forward_config(build, call), splits_keys=splits > 0), out.shape[-2], build.gpu.sms
+    config = replace(_forward_config(build, call), splits_keys=splits > 0, sums_rounded=_sums_rounded(call, splits))
+    heads, sms = out.shape[-2], build.gpu.sms
     columns, slots = _table(call.q, call.sequences, heads * max(splits, 1), config.rows)
     no_rows = (*out.shape[:-3], 0, *out.shape[-2:])
     absent = {
@@ -324,6 +329,7 @@ def _add_main(
         handed_over=build.scratch((split_blocks * (splitting.splits - 1), 2 * config.keys * head_dim), torch.float32),
         semaphores=build.scratch(semaphores, torch.int32, zeroed=True),
         handovers=build.scratch((split_blocks, 1), torch.int32, zeroed=True),
+        tickets=build.scratch((int(in_order or split_blocks > 0),), torch.int32, zeroed=True),
         settings=operands.settings_of(build, call),
         order=streaming_grid.backward_order(columns, slots, sms, even=even),
         splitting=splitting,

@@ -13,7 +13,7 @@ from flashnorm.device.barriers import Barriers
 from flashnorm.device.fragments import quad_total
 
 _QUAD_BYTES = 16  # two values for each of a quad's two rows
-_WARP_BYTES = 8 * _QUAD_BYTES
+WARP_BYTES = 8 * _QUAD_BYTES
 
 
 def _ranks(lane: Int32, count: int) -> list[Int32]:
@@ -32,7 +32,7 @@ class ClusterExchange:
     """The shared memory for `warps` warps. No CTA may exit before a cluster barrier that follows the last round."""
 
     def __init__(self, smem: cutlass.memory.SmemAllocator, warps: int, size: int, *, sends: bool = True) -> None:
-        self.size, self.sends, self.rank_bytes = size, sends, warps * _WARP_BYTES
+        self.size, self.sends, self.rank_bytes = size, sends, warps * WARP_BYTES
         self.slots = Int32(smem.allocate(self.rank_bytes * (size if sends else 1), byte_alignment=16).toint())
         self.arrived, self.consumed = Barriers(smem, warps, 1 if sends else size), Barriers(smem, warps, size)
 
@@ -84,23 +84,21 @@ class Round:
 
 
 class MemoryRound:
-    """The same among `count` CTAs that all run at once, through global memory that starts as zeros.
+    """The same through `count` slots in global memory. A value's lowest bit is the `tag` once it has arrived.
 
-    Each `group` of warps has two sets of slots, which take turns. A value's lowest bit flips with each use of its
-    slot, and so tells that it has arrived. A slot is free again, since its readers have joined the round in between.
+    Unless it `waits`, a warp takes whatever the slots hold.
     """
 
-    def __init__(self, memory: Int64, group: Int32, count: int, rank: Int32, number: Int32) -> None:
-        self.count, self.rank, self.tag = count, rank, ((number >> 1) & 1) ^ 1
-        self.slots = memory + Int64((2 * group + (number & 1)) * (count * _WARP_BYTES))
+    def __init__(self, slots: Int64, count: int, rank: Int32, tag: Int32, waits: cutlass.Boolean) -> None:
+        self.slots, self.count, self.rank, self.tag, self.waits = slots, count, rank, tag, waits
 
     def gather(self, values: list[Float32]) -> list[list[Float32]]:
         lane = ptx.opaque(Int32(cute.arch.lane_idx()))
         slots = self.slots + Int64((lane >> 2) * _QUAD_BYTES)
         words = [ptx.bits_of(x) & -2 | self.tag for x in values]
-        ptx.store("relaxed.gpu.global", slots + Int64(self.rank * _WARP_BYTES), words, (lane & 3) == 0)
+        ptx.store("relaxed.gpu.global", slots + Int64(self.rank * WARP_BYTES), words, (lane & 3) == 0)
         ranks = [cutlass.min(rank, self.count - 1) for rank in _ranks(lane, self.count)]
-        parts = [ptx.poll(slots + Int64(rank * _WARP_BYTES), len(values), self.tag) for rank in ranks]
+        parts = [ptx.poll(slots + Int64(rank * WARP_BYTES), len(values), self.tag, self.waits) for rank in ranks]
         return [[ptx.float_of(word & -2) for word in part] for part in parts]
 
     def total(self, parts: list[list[Float32]]) -> list[Float32]:

@@ -214,6 +214,15 @@ def fetch_and_increment(counter: Int64, wanted: Boolean) -> Int32:
     return asm(text, [Int32], counter, Boolean(wanted))[0]
 
 
+def swap_if_equal(address: Int64, expected: Int32, word: Int32, wanted: Boolean) -> None:
+    text = "{ .reg .b32 found; @$0 atom.relaxed.gpu.global.cas.b32 found, [$1], $2, $3; }"
+    asm(text, [], Boolean(wanted), address, expected, word)
+
+
+def sleep(nanoseconds: int) -> None:
+    asm(f"nanosleep.u32 {nanoseconds};", [])
+
+
 def wait_for_count(counter: Int64, count: Int32) -> None:
     text = """{ .reg .pred early; .reg .b32 now;
         retry: ld.acquire.gpu.global.b32 now, [$0];
@@ -233,16 +242,16 @@ def signal_stores(counter: Int64, wanted: Boolean) -> None:
     asm("@$0 red.release.gpu.global.add.u32 [$1], 1;", [], Boolean(wanted), counter)
 
 
-def poll(address: Int64, count: int, tag: Int32) -> list[Int32]:
+def poll(address: Int64, count: int, tag: Int32, waits: Boolean | bool = True) -> list[Int32]:
     """For a whole warp. Reads one, two or four words of global memory, once the lowest bit of each is `tag`."""
     width, values = _vector(count, 0)
     compare = "".join(f"xor.b32 own, ${i}, ${count + 1}; or.b32 any, any, own; " for i in range(count))
     text = f"""{{ .reg .pred early; .reg .b32 own, any;
         retry: ld.relaxed.gpu.global{width} {values}, [${count}];
-        mov.b32 any, 0; {compare} and.b32 any, any, 1;
+        mov.b32 any, 0; {compare} and.b32 any, any, ${count + 2};
         setp.ne.b32 early, any, 0; vote.sync.any.pred early, early, -1;
         @early bra.uni retry; }}"""
-    return asm(text, [Int32] * count, address, tag)
+    return asm(text, [Int32] * count, address, tag, Int32(waits))
 
 
 def prefetch_to_l2(address: Int64, wanted: Boolean) -> None:

@@ -84,10 +84,11 @@ def normalise_by_pytorch(x: Tensor, norm: Norm) -> Tensor:
     return F.rms_norm(x, x.shape[-1:], norm.weight, norm.eps)
 
 
-def normalise(x: Tensor, norm: Norm) -> Tensor:
-    if not _is_fused(x, norm, x.shape[-1], x.dtype):
+def normalise(x: Tensor, norm: Norm, dtype: torch.dtype | None = None) -> Tensor:
+    """A kernel gives its result in `dtype`, if there is one."""
+    if not _is_fused(x, norm, x.shape[-1], product_dtype(x)):
         return _unfused(x, norm)
-    return normalise_rows(x, norm)
+    return normalise_rows(x, norm, dtype)
 
 
 def open_branch(
@@ -105,7 +106,7 @@ def open_branch(
             return fused.norm_linear(x.to(dtype), layers, None)[0], x
         return fused.norm_linear(x, layers, norm, carries, dtype)
     elif norm is not None:
-        inner = normalise(x, norm) if len(layers) > len(LAYERS) and x.dtype == dtype else _unfused(x, norm)
+        inner = normalise(x, norm, dtype) if len(layers) > len(LAYERS) else _unfused(x, norm)
     return [fused.linear(inner, layer) for layer in layers], x
 
 

@@ -101,7 +101,7 @@ NOT_READY = Ready()
 class PostNormCall(NamedTuple):
     """`prenorm = residual_gate * first(x) + residual`, then any norm of that, then any second layer.
 
-    The residual may be wide unless it enters a norm. The second layer has no adapter.
+    The residual may be wide if there is no second layer, and that has no adapter.
     """
 
     x: Operand
@@ -116,6 +116,10 @@ class PostNormCall(NamedTuple):
     residual_gate: MaybeOperand = None
     for_backward: bool = False
     hands_on_norm: bool = False  # as a `Ready`, to an operator that has the norm's backward
+
+    @property
+    def normalises_wide_sum(self) -> bool:
+        return self.residual is not None and self.residual.dtype != self.x.dtype and not self.residual_after_norm
 
     @property
     def backward_reads_normalised(self) -> bool:

@@ -77,7 +77,7 @@ def norm_linear(
     """Also returns `x`. With `carries`, that is for use as a residual. `dtype` is the products', if x is wide."""
     if len(layers) > len(LAYERS):
         note_unfused("cublas", f"one kernel takes up to {len(LAYERS)} weights")
-        inner = x if norm is None else normalise_rows(x, norm)
+        inner = x if norm is None else normalise_rows(x, norm, dtype)
         return [linear(inner, layer) for layer in layers], x
     is_public = norm is not None and are_ready(layers, x.dtype) and dtype in (None, x.dtype)
     results = op.pre_norm(

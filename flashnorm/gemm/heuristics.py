@@ -11,6 +11,7 @@ from flashnorm.runtime.trust import Costs
 MOST_PARTS = 32  # tiles of a row that swap moments
 MOST_VALUES_TO_ROUND = 2**23  # inside a GEMM. Up to here that ties with a pass, and saves the host its launch.
 _COLUMNS, _GATED_COLUMNS = (256, 192, 128, 64), (256, 128)
+_WIDE_COLUMNS = {"sm90": (192, 128, 64), "sm100": (128, 64)}  # for an epilogue that holds its strip in fp32
 _BAND, _WEIGHT_BYTES_IN_L2 = 8, 16 * 2**20
 _DEEPEST_PREFETCH = 1024
 _FEWEST_TEAMS = 4
@@ -63,8 +64,8 @@ def table_tiling(widths: tuple[int, ...], card: Gpu, gated: bool = False, k_of_s
     return Tiling(columns, cluster=2, spans_row=False, prefetches=prefetches, paired=_can_pair(columns, card))
 
 
-def post_norm_tiling(k: int, width: int, card: Gpu) -> Tiling:
-    columns, sms = _columns((width,)), card.sms
+def post_norm_tiling(k: int, width: int, card: Gpu, is_wide: bool = False) -> Tiling:
+    columns, sms = _columns((width,), _WIDE_COLUMNS.get(card.generation, _COLUMNS) if is_wide else _COLUMNS), card.sms
     parts, prefetches = -(-width // columns), k <= _DEEPEST_PREFETCH
     chosen = next(x for x in _CLUSTERINGS if parts <= x.most_parts and k <= x.most_k)
     if chosen.spans_row:
@@ -92,8 +93,8 @@ def table_wave(widths: tuple[int, ...], card: Gpu, gated: bool = False) -> Wave:
     return Wave(sms, sum([column_tiles(width, tiling) for width in widths]), tiling.columns, sms)
 
 
-def post_norm_wave(k: int, width: int, card: Gpu) -> Wave:
-    tiling, sms = post_norm_tiling(k, width, card), card.sms
+def post_norm_wave(k: int, width: int, card: Gpu, is_wide: bool) -> Wave:
+    tiling, sms = post_norm_tiling(k, width, card, is_wide), card.sms
     parts = column_tiles(width, tiling)
     together = parts if tiling.spans_row else parts * tiling.cluster
     fits = parts <= MOST_PARTS and together <= max(sms // 2, 2)
@@ -132,6 +133,7 @@ def table_grid(tiling: Tiling, rows: int, k: int, widths: tuple[int, ...], ctas:
 
 
 def post_norm_grid(tiling: Tiling, rows: int, width: int, ctas: int) -> Grid:
-    """With whole rows of clusters, so that the CTAs that share a row reach it together."""
+    """Whole teams, and if they are more than a cluster, a spare one: see `kernels/team.py`."""
     height, columns = _cells(tiling, rows, column_tiles(width, tiling))
-    return Grid(min(ctas // tiling.cluster // columns, height) * columns, height, columns, band=1, queue=None)
+    teams = min(ctas // tiling.cluster // columns, height) + (columns > 1)
+    return Grid(teams * columns, height, columns, band=1, queue=None)

@@ -26,7 +26,7 @@ POST_NORM = "flashnorm.gemm.kernels.epilogues.norm:PostNorm"
 GRADIENT = "flashnorm.gemm.kernels.epilogues.norm_gradient:NormGradient"
 
 STRIP_ROWS = kernels.TILE_M // kernels.STRIPS
-_EXCHANGE_WORDS = 64  # for each epilogue warp: see exchange.MemoryRound
+_SLOT_WORDS = 32  # see exchange.MemoryRound
 
 
 class Lazy(NamedTuple):
@@ -80,7 +80,7 @@ class _Gemm:
         """With any that a cluster has past the last row."""
         return int(self.grid.rows * (1 if self.tiling.spans_row else self.tiling.cluster))
 
-    def exchange_buffer(self) -> View | None:
+    def team_tensors(self) -> kernels.TeamTensors | None:
         return None
 
     def _layers(self, norm: NormFields, outs: Sequence[View]) -> tuple[list[kernels.LayerTensors], bool]:
@@ -143,7 +143,7 @@ class _Gemm:
             rounding=rounding,
             column_sums=partials,
             tensors=tensors,
-            exchange_buffer=self.exchange_buffer(),
+            team=self.team_tensors(),
             grid=self.grid._replace(queue=queue, wanted=wanted),
         )
         if partials and input_sums:
@@ -165,18 +165,24 @@ class TableGemm(_Gemm):
 class WholeRowsGemm(_Gemm):
     """For an epilogue with a norm."""
 
-    def __init__(self, build: Builder, product: Product) -> None:
+    def __init__(self, build: Builder, product: Product, is_wide: bool = False) -> None:
         super().__init__(build, [product])
-        self.width, self.tiling = product.width, heuristics.post_norm_tiling(self.depth, product.width, build.gpu)
+        self.width = product.width
+        self.tiling = heuristics.post_norm_tiling(self.depth, self.width, build.gpu, is_wide)
         self.ctas = gpu.concurrent_ctas(build.gpu, self.tiling.cluster)
         self.grid = heuristics.post_norm_grid(self.tiling, self.rows, self.width, self.ctas)
         self.epilogue_warps = kernels.EPILOGUE_WARPS[build.gpu.generation]
 
-    def exchange_buffer(self) -> View | None:
+    def team_tensors(self) -> kernels.TeamTensors | None:
         if not kernels.exchanges_in_memory(self.width, self.tiling):
             return None
-        self.build.needs_whole_team = True
-        return self.build.scratch((self.ctas * self.epilogue_warps * _EXCHANGE_WORDS,), torch.int32, zeroed=True)
+        build = self.build
+        build.depends_on_sms = True
+        return kernels.TeamTensors(
+            build.scratch((2,), torch.int32, zeroed=True),
+            build.scratch((2 * self.ctas * self.epilogue_warps * _SLOT_WORDS,), torch.int32, zeroed=True),
+            build.scratch((self.row_tiles * kernels.STRIPS, self.grid.columns * _SLOT_WORDS), torch.int32),
+        )
 
 
 def _settings(gemm: _Gemm, norm: NormFields, statistics: View | None) -> kernels.Settings:
@@ -216,7 +222,8 @@ def add_placed(build: Builder, product: Product, out: View) -> None:
 
 
 def add_post_norm(build: Builder, product: Product, call: PostNormCall, results: PostNormResults) -> None:
-    gemm, prenorm = WholeRowsGemm(build, product), results.prenorm or build.scratch((0, product.width), call.x.dtype)
+    gemm = WholeRowsGemm(build, product, is_wide := call.normalises_wide_sum)
+    prenorm = results.prenorm or build.scratch((0, product.width), torch.float32 if is_wide else call.x.dtype)
     residual, out, kept = map(build.matrix, (call.residual, results.normalised, prenorm))
     settings, gate = _settings(gemm, call.norm, results.statistics), _gate(gemm, call.residual_gate, results.branch)
     options = kernels.NormOptions(call.norm.config(), call.residual_after_norm)

@@ -34,8 +34,11 @@ def for_table(
     return _obstacle(build, gate, m, ns, ks, wave, saved)
 
 
-def for_whole_rows(build: Builder, gate: str, m: int, n: int, ks: Sequence[int], saved: int) -> str | None:
-    return _obstacle(build, gate, m, [n], ks, heuristics.post_norm_wave(sum(ks), max(n, 1), build.gpu), saved)
+def for_whole_rows(
+    build: Builder, gate: str, m: int, n: int, ks: Sequence[int], saved: int, is_wide: bool = False
+) -> str | None:
+    wave = heuristics.post_norm_wave(sum(ks), max(n, 1), build.gpu, is_wide)
+    return _obstacle(build, gate, m, [n], ks, wave, saved)
 
 
 def for_lazy_norm(build: Builder, gate: str, saved: int, multiply_adds: int, centred: bool) -> str | None:

@@ -215,7 +215,7 @@ def post_norm_shapes(call: PostNormCall) -> list[Shape | None]:
     stream = x.dtype if call.residual is None else call.residual.dtype
     has_prenorm = call.returns_prenorm or (for_backward and call.backward_reads_prenorm)
     return [
-        result_shape(x, call.first, x.dtype if norm.present else stream, has_prenorm),
+        result_shape(x, call.first, x.dtype if call.residual_after_norm else stream, has_prenorm),
         result_shape(x, call.first, stream, norm.present),
         result_shape(x, call.second, x.dtype),
         _statistics(call, call.hands_on_norm or (for_backward and call.second.weight is not None)),

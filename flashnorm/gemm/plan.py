@@ -24,7 +24,6 @@ from flashnorm.gemm.products import (
     Product,
     add_bias_gradients_by_pytorch,
     add_by_cublas,
-    are_ready,
     backward_product,
     forward_products,
     has_little_to_round,
@@ -67,9 +66,8 @@ def why_never_lazy(call: PreNormCall) -> str | None:
         return NOT_FOLDED
     if call.x.dtype != call.dtype:
         return "the pass also rounds the fp32 stream"
-    if not are_ready(list(call.layers.values()), call.dtype):
-        return "the adapters read its result, or the weights are fp32"
-    return None
+    has_adapters = any([layer.lora_a is not None for layer in call.layers.values()])
+    return "the adapters read its result" if has_adapters else None
 
 
 def moves_saved_lazily(call: PreNormCall) -> int:
@@ -85,7 +83,8 @@ def open_products(build: Builder, call: PreNormCall, opened: Opened, *, lazily: 
     if call.norm.present and not lazily:
         out = opened.normalised or build.scratch(x.shape, call.dtype)
         x = _add_norm(build, x, call.norm, out, opened.statistics, standardised=opened.standardised)
-    return forward_products(build, x, list(call.layers.values()), opened.low_rank, opened.rounded)
+    products = forward_products(build, x, list(call.layers.values()), opened.low_rank, opened.rounded)
+    return rounded_first(build, products) if lazily else products  # the fold reads the weights
 
 
 def plan_pre_norm(build: Builder, call: PreNormCall, results: PreNormResults) -> Route:
@@ -141,14 +140,14 @@ def plan_post_norm(build: Builder, call: PostNormCall, results: PostNormResults)
     early_residual = None if late else call.residual
     if norm.present:
         m, passes = rowwise.count_tokens(result, 1), 2 * (len(product.inputs) + (early_residual is not None))
-        obstacle = obstacles.for_whole_rows(
-            build, call.gate, m, product.width, product.depths, passes * m * product.width
-        )
+        is_wide = call.normalises_wide_sum
+        saved = (passes + 2 * is_wide) * m * product.width
+        obstacle = obstacles.for_whole_rows(build, call.gate, m, product.width, product.depths, saved, is_wide)
     else:
         gating = 0 if call.residual_gate is None else result.numel()
         obstacle = _sum_obstacle(build, call.gate, product, call.residual, result, gating)
     if obstacle is not None:
-        prenorm = results.prenorm or build.scratch(result.shape, call.x.dtype)
+        prenorm = results.prenorm or build.scratch(result.shape, call.x.dtype if late else result.dtype)
         if call.residual_gate is None:
             add_by_cublas(build, product, prenorm, early_residual)
         else:

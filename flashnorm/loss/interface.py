@@ -14,7 +14,7 @@ from flashnorm.loss import op
 from flashnorm.loss.call import Call
 from flashnorm.rowwise.limits import common_obstacle
 from flashnorm.runtime import trust
-from flashnorm.runtime.backend import choose_route, product_dtype, substitute
+from flashnorm.runtime.backend import choose_route, product_dtype, public, substitute
 from flashnorm.runtime.checks import check_device, check_shape, is_readable
 from flashnorm.runtime.sharding import Shards, mesh_of, own_dimensions
 from flashnorm.spec import Norm, require_finite, require_integer, require_type
@@ -53,6 +53,7 @@ def _checked_target(target: Tensor, x: Tensor, words: int, ignore_index: int) ->
     return target
 
 
+@public
 def norm_linear_cross_entropy(
     x: Tensor,
     weight: Tensor,
@@ -70,9 +71,9 @@ def norm_linear_cross_entropy(
     The kernels hold only a chunk of the logits. For them, a target that is out of range gives NaN.
     """
     x, options = checks.checked_input(x), _Options(softcap, ignore_index, reduction, label_smoothing)
-    checks.check_optional_norm(norm, x)
+    checks.check_norm(norm, x.shape[-1], x, optional=True)
     _check_options(options)
-    head = checks.checked_layer("", weight, bias, x.shape[-1], x)
+    head = checks.checked_layer("{}", weight, bias, x.shape[-1], x)
     target = _checked_target(target, x, weight.shape[0], ignore_index)
     if (mesh := mesh_of([x, target, weight, bias], norm)) is not None:
         return _on_mesh(mesh, x, norm, head, target, options)
@@ -95,7 +96,7 @@ def _local(x: Tensor, norm: Norm | None, head: Layer, target: Tensor, options: _
         function = (substitute.value or reference).norm_linear_cross_entropy
         return function(x, weight, target, norm=norm, bias=bias, **options._asdict())  # type: ignore[no-any-return]
     if norm is not None:  # folding its weight into the head's would move more than this pass does
-        x = branches.normalise(x, norm) if x.dtype == dtype else branches.normalise_by_pytorch(x, norm).to(dtype)
+        x = branches.normalise(x, norm, dtype)
     x, words, counted = x.to(dtype).reshape(-1, x.shape[-1]), weight.shape[0], target != options.ignore_index
     if spare := -x.shape[1] % 8:
         x, weight = F.pad(x, (0, spare)), F.pad(weight, (0, spare))

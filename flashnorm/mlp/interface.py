@@ -10,8 +10,8 @@ from flashnorm.gemm import checks, sharded
 from flashnorm.gemm.call import Layer, with_width
 from flashnorm.gemm.interface import norm_linear
 from flashnorm.mlp import branch
-from flashnorm.runtime.backend import substitute
-from flashnorm.runtime.checks import check_gate, check_shape
+from flashnorm.runtime.backend import public, substitute
+from flashnorm.runtime.checks import check_shape
 from flashnorm.runtime.sharding import Shards, distributed, mesh_of, own_dimensions
 from flashnorm.spec import Norm, require_type
 
@@ -22,6 +22,7 @@ def check_activation(activation: str) -> None:
         raise ValueError(f"activation must be one of {tuple(reference.ACTIVATIONS)}, got {activation!r}")
 
 
+@public
 def norm_mlp(
     x: Tensor,
     up_weight: Tensor,
@@ -42,20 +43,16 @@ def norm_mlp(
     Under autocast, an fp32 `x` reaches the norm unrounded, and an fp32 `residual` gives an fp32 result.
     """
     adds_x, x = residual is x, checks.checked_input(x)
-    checks.check_optional_norm(norm, x)
+    checks.check_norm(norm, x.shape[-1], x, optional=True)
     check_activation(activation)
-    layers = [checks.checked_layer("up_", up_weight, up_bias, x.shape[-1], x)]
+    layers = [checks.checked_layer("up_{}", up_weight, up_bias, x.shape[-1], x)]
     if gate_weight is not None:
-        layers.insert(0, checks.checked_layer("gate_", gate_weight, gate_bias, x.shape[-1], x))
+        layers.insert(0, checks.checked_layer("gate_{}", gate_weight, gate_bias, x.shape[-1], x))
         check_shape("gate_weight", gate_weight, [tuple(up_weight.shape)])
     elif gate_bias is not None:
         raise ValueError("gate_bias must be None, since gate_weight is None")
-    layers.append(checks.checked_layer("down_", down_weight, down_bias, up_weight.shape[0], x))
-    if residual is not None:
-        residual = x if adds_x else checks.checked_companion("residual", residual, x)
-        check_shape("residual", residual, [with_width(x, down_weight.shape[0])])
-    if residual_gate is not None:
-        check_gate(residual_gate, residual, x)
+    layers.append(checks.checked_layer("down_{}", down_weight, down_bias, up_weight.shape[0], x))
+    residual = checks.checked_residual(x if adds_x else residual, residual_gate, down_weight.shape[0], x)
     mesh = mesh_of([x, residual, residual_gate, *[tensor for layer in layers for tensor in layer[:2]]], norm)
     if mesh is None:
         return _local(x, norm, activation, layers, residual, residual_gate)

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from flashnorm.runtime.schema import MaybeOperand, NormFields, Operand, RopeFields
+from flashnorm.runtime.schema import MaybeDtype, MaybeOperand, NormFields, Operand, RopeFields
 
 
 class Call(NamedTuple):
@@ -15,6 +15,7 @@ class Call(NamedTuple):
     residual: MaybeOperand = None
     seqused: MaybeOperand = None
     by_groups: bool = False  # then x is [..., D], and the norm is as `groups.norm_fields` gives it
+    dtype: MaybeDtype = None  # of the result, if it is not x's
     for_backward: bool = False
 
 

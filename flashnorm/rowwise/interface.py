@@ -10,12 +10,13 @@ from flashnorm import reference
 from flashnorm.rowwise import limits, op
 from flashnorm.rowwise.call import Call, JoinCall
 from flashnorm.runtime import checks
-from flashnorm.runtime.backend import choose_route, substitute
+from flashnorm.runtime.backend import choose_route, public, substitute
 from flashnorm.runtime.schema import NormFields, RopeFields
 from flashnorm.runtime.sharding import Shards, mesh_of, own_dimensions, sharded_dimensions
 from flashnorm.spec import Norm, Rope
 
 
+@public
 def norm_rope(x: Tensor, norm: Norm | None = None, rope: Rope | None = None) -> Tensor:
     """The norm and rotation that attention applies to q and k, alone. `x` is [B, S, H, D] or [T, H, D]."""
     checks.check_floating("x", x)

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection
 
+import torch
 from torch import Tensor
 
 from flashnorm import reference
@@ -36,7 +37,7 @@ forward = Operator(
     "norm_rope",
     Call,
     Results,
-    shapes=lambda call: [Shape.like(call.x)],
+    shapes=lambda call: [Shape(tuple(call.x.shape), call.dtype or call.x.dtype)],
     planner=plan.plan_forward,
     derivative=autograd.Derivative(
         lambda call: _KEPT, _gradients, backward, lambda call, results: BackwardCall(results.out, call)
@@ -76,9 +77,9 @@ gate_backward = Operator(
 )
 
 
-def normalise_rows(x: Tensor, norm: Norm) -> Tensor:
+def normalise_rows(x: Tensor, norm: Norm, dtype: torch.dtype | None = None) -> Tensor:
     """Over the last dimension. The norm may be adaptive."""
-    out: Tensor = forward(Call(x, groups.norm_fields(norm), by_groups=True)).out
+    out: Tensor = forward(Call(x, groups.norm_fields(norm), by_groups=True, dtype=dtype)).out
     return out
 
 
@@ -89,6 +90,8 @@ def norm_rope(
     cu_seqlens: Tensor | None = None,
     seqused: Tensor | None = None,
     residual: Tensor | None = None,
+    dtype: torch.dtype | None = None,
 ) -> Tensor:
-    out: Tensor = forward(Call(x, NormFields.of(norm), RopeFields.of(rope, norm), cu_seqlens, residual, seqused)).out
+    steps = NormFields.of(norm), RopeFields.of(rope, norm)
+    out: Tensor = forward(Call(x, *steps, cu_seqlens, residual, seqused, dtype=dtype)).out
     return out

@@ -88,10 +88,11 @@ class Autograd:
             [names[i] for i in self.arguments.tensors],
         )
         saved = present([*(tensors if kept.arguments is None else kept.arguments), *kept.results])
-        spare = [i for i in present(tensors) if i not in saved] if kept.returned else []
+        returned = present(kept.returned)
+        spare = [i for i in present(tensors) if i not in saved] if returned else []
         scalars = [None if name in tensors else x for name, x in zip(names, flat, strict=True)] + [None] * len(results)
         inputs = ["plan", "flat", *[names[i] for i in present(tensors)]] if direct else names
-        return Keeping(saved, present(kept.returned), spare, present(self.derivative.constant_results), scalars, inputs)
+        return Keeping(saved, returned, spare, present(self.derivative.constant_results), scalars, inputs)
 
     def _forward(self, ctx: Any, plan: Plan, flat: Sequence[Any], *_: Tensor) -> tuple[Tensor | None, ...]:
         results: tuple[Tensor | None, ...] = plan.program.run(flat)

@@ -1,16 +1,18 @@
 """The backend switch, and what happens to a call that no kernel serves."""
 
 import contextlib
+import functools
 import threading
 import warnings
 from collections.abc import Callable, Iterator
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, TypeVar, cast
 
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
 from flashnorm.runtime.plan import note_unfused
+from flashnorm.runtime.recomputation import decided
 
 BACKENDS = ("auto", "fused", "reference")
 HALF_DTYPES = (torch.bfloat16, torch.float16)
@@ -46,6 +48,7 @@ class Switch:
 _backend = Switch("auto")
 # `compare` puts a peer here, under backend("reference"). It has the reference's functions, and runs in their place.
 substitute = Switch(None)
+plain_library = Switch(None)  # `check` puts one here, which takes a public function's arguments before we touch them
 _warned: set[str] = set()
 
 
@@ -66,7 +69,17 @@ def backend(name: str) -> contextlib.AbstractContextManager[None]:
 
 def current_backend() -> str:
     name: str = _backend.value
-    return name
+    return name if torch.compiler.is_compiling() else decided("backend", name)
+
+
+def public(function: _Function) -> _Function:
+    name = function.__name__
+
+    @functools.wraps(function)
+    def checked_or_ours(*args: Any, **kwargs: Any) -> Any:
+        return (function if plain_library.value is None else getattr(plain_library.value, name))(*args, **kwargs)
+
+    return cast(_Function, checked_or_ours)
 
 
 def runs_while_tracing(function: _Function) -> _Function:
@@ -101,7 +114,7 @@ def choose_route(x: Tensor, obstacle: Callable[[], str | None], dtype: torch.dty
     """`obstacle` says why no kernel serves this half-precision GPU call, or returns None if one does. `dtype` is that
     of the products, if it is not x's."""
     dtype = dtype or x.dtype
-    name, eligible = _backend.value, x.is_cuda and dtype in HALF_DTYPES
+    name, eligible = current_backend(), x.is_cuda and dtype in HALF_DTYPES
     route: Route = "reference"
     if name == "reference":
         reason = 'the backend is "reference"'
@@ -126,11 +139,6 @@ def autocast_dtype(x: Tensor) -> torch.dtype | None:
     device = "cuda" if x.is_cuda else x.device.type  # a device object takes the host longer to make
     active = device != "meta" and torch.is_autocast_enabled(device)
     return torch.get_autocast_dtype(device) if active else None
-
-
-def cast_for_autocast(x: Tensor, dtype: torch.dtype | None) -> Tensor:
-    """Like PyTorch's own matrix products, this leaves fp64 alone."""
-    return x.to(dtype) if dtype is not None and x.is_floating_point() and x.dtype != torch.float64 else x
 
 
 def without_autocast(x: Tensor) -> contextlib.AbstractContextManager[Any]:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from flashnorm.runtime.backend import autocast_dtype
+from flashnorm.runtime.backend import autocast_dtype, product_dtype
 from flashnorm.runtime.groups import is_table_for, table_shapes
 from flashnorm.runtime.sharding import with_whole_tensors
 from flashnorm.spec import Norm, Rope, require_type
@@ -28,7 +28,7 @@ def check_device(name: str, x: Tensor, like_name: str, like: Tensor) -> None:
 
 
 def check_companion(name: str, x: Tensor, like_name: str, like: Tensor, *, or_fp32: bool = False) -> None:
-    """`x` must share `like`'s device and dtype."""
+    """`x` must share `like`'s device and dtype. With `or_fp32` it may also be fp32, or have autocast's dtype."""
     if (
         isinstance(x, Tensor)
         and x.dtype == like.dtype
@@ -39,9 +39,21 @@ def check_companion(name: str, x: Tensor, like_name: str, like: Tensor, *, or_fp
         return  # the usual case, in one step; `like` has been checked
     check_floating(name, x)
     check_device(name, x, like_name, like)
-    if x.dtype != like.dtype and not (or_fp32 and x.dtype == torch.float32):
+    if x.dtype != like.dtype and not (or_fp32 and x.dtype in (torch.float32, product_dtype(like))):
         expected = f"{like_name}'s dtype, {like.dtype}{', or torch.float32' if or_fp32 else ''}"
         raise TypeError(f"{name} must have {expected}, got {x.dtype}")
+
+
+def checked_operand(name: str, x: Tensor, like_name: str, like: Tensor, *, unrounded: bool = False) -> Tensor:
+    """A companion that autocast may convert. An `unrounded` one feeds a norm or a sum, and so keeps its digits."""
+    if (dtype := autocast_dtype(like)) is None or like.dtype == torch.float64:
+        check_companion(name, x, like_name, like)
+        return x
+    check_floating(name, x)
+    check_device(name, x, like_name, like)
+    if x.dtype == torch.float64:
+        raise TypeError(f"{name} must have a dtype that autocast converts, as {like_name} has, got {x.dtype}")
+    return x if x.dtype == dtype else x.to(torch.float32 if unrounded else dtype)
 
 
 def check_shape(name: str, x: Tensor, allowed: Sequence[tuple[int, ...]]) -> None:
@@ -61,8 +73,7 @@ def check_parameters(name: str, norm: Norm, like_name: str, like: Tensor, shapes
 
 def check_table(name: str, table: Tensor, x: Tensor, shape: tuple[int, ...]) -> None:
     """A scale, a shift or a gate, for activations of `shape` that are otherwise like `x`."""
-    if not (isinstance(table, Tensor) and table.dtype == autocast_dtype(x) and table.device == x.device):
-        check_companion(name, table, "x", x, or_fp32=True)
+    check_companion(name, table, "x", x, or_fp32=True)
     if not is_table_for(table.shape, shape):
         check_shape(name, table, table_shapes(shape))
 

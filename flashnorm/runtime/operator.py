@@ -162,7 +162,7 @@ class Operator:
         device, deterministic = flat[0].device, torch._C._get_deterministic_algorithms()
         card = gpu.describe(device.index)
         plan = _plan(self, card, device, deterministic, tuple(fields))
-        if plan.program.needs_whole_team and (sms := gpu.available_sms(card)) < card.sms:
+        if plan.program.depends_on_sms and (sms := gpu.available_sms(card)) < card.sms:
             plan = _plan(self, card._replace(sms=sms), device, deterministic, tuple(fields))
         note(plan)
         if plan.program.actions is None:

@@ -90,10 +90,10 @@ Step = Launch | TorchCall | Allocation | Release
 
 class Program:
     def __init__(
-        self, steps: list[Step], blank: Buffers, results: list[int | None], device: int, needs_whole_team: bool
+        self, steps: list[Step], blank: Buffers, results: list[int | None], device: int, depends_on_sms: bool
     ) -> None:
         self.steps, self.blank, self.results, self.device = steps, blank, results, device
-        self.needs_whole_team = needs_whole_team
+        self.depends_on_sms = depends_on_sms
         self.actions: list[Action] | None = None
 
     @property
@@ -121,7 +121,7 @@ class Builder:
 
     def __init__(self, card: gpu.Gpu, device: torch.device, arguments: int, deterministic: bool) -> None:
         self.gpu, self.device, self.deterministic = card, device, deterministic
-        self.needs_whole_team = False  # set for a kernel that would hang in a context with too few SMs
+        self.depends_on_sms = False  # set for a kernel that is slow in a context with too few SMs
         self._null = arguments  # the buffer of tensors that do not exist
         self._allocations: dict[int, Allocation] = {}
         self._workspaces: dict[bool, int] = {}  # by whether it is zeroed
@@ -238,6 +238,4 @@ class Builder:
             if step is not self._steps[-1]:
                 steps += [Release(buffer) for buffer in own if last_use[buffer] is step and buffer not in returned]
         steps += [waiting[buffer] for buffer in returned if buffer in waiting]
-        return Program(
-            steps, [_NULL, *[None] * len(self._allocations)], returned, self.gpu.number, self.needs_whole_team
-        )
+        return Program(steps, [_NULL, *[None] * len(self._allocations)], returned, self.gpu.number, self.depends_on_sms)

@@ -12,7 +12,7 @@ from flashnorm.gemm.call import Layer
 from flashnorm.mlp.branch import activate, mlp_branch
 from flashnorm.spec import Norm, Rope
 from flashnorm.verify.linear_problems import CallProblem, Sampler, norm_from
-from flashnorm.verify.problems import RandomNorm, Tensors
+from flashnorm.verify.problems import RandomNorm, Tensors, under_autocast
 
 _HEAD_DIM = 8  # for norm_rope
 _STREAMS = ("text", "image")
@@ -81,8 +81,8 @@ class AdaptiveProblem(CallProblem):
             *[[tensors[f"{x}{i}"] for i in range(len(self._weights()))] for x in ("weight", "bias")],
         )
         norm = _adaptive(self.norm, tensors, tensors.get("scale"), tensors.get("shift"))
-        gate, device = tensors.get("residual_gate"), "cuda" if x.device.type == "cuda" else "cpu"
-        with torch.autocast(device, self.dtype, enabled=self.autocast):
+        gate = tensors.get("residual_gate")
+        with under_autocast(x, self.dtype, self.autocast):
             if self.function == "norm_rope":
                 angles = (
                     torch.arange(self.tokens * _HEAD_DIM // 2, device=x.device)
@@ -152,7 +152,7 @@ class JointProblem(CallProblem):
         streams, gate = [opening("text", "text_v"), opening("image", "image_v", "image_q")], tensors["image_gate"]
         (closing, *mlp), norm, words = layers("o", "up", "down"), streams[1].norm, tensors["text"].shape[1]
         assert norm is not None
-        with torch.autocast("cuda" if gate.device.type == "cuda" else "cpu", self.dtype, enabled=self.autocast):
+        with under_autocast(gate, self.dtype, self.autocast):
             if library is not reference:
                 v, (_, ((q,), x)) = branches.open_joint_branch(streams)
                 x, ready = branches.close_before_mlp(q * v[:, words:].tanh(), closing, x, norm, gate)

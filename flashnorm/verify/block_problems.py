@@ -15,7 +15,7 @@ from flashnorm.gemm import branches, fused
 from flashnorm.gemm.call import Layer
 from flashnorm.mlp.branch import activate, mlp_branch
 from flashnorm.verify.linear_problems import CallProblem, Sampler, norm_from
-from flashnorm.verify.problems import RandomNorm, Tensors
+from flashnorm.verify.problems import RandomNorm, Tensors, under_autocast
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,8 +34,7 @@ class _Problem(CallProblem):
         return sampler, {"x": sampler.normal((self.rows, self.width), 0.25, 1.5)} | sampler.norm(self.norm, self.width)
 
     def call(self, library: Any, tensors: Tensors) -> tuple[Tensor, ...]:
-        device, is_half = "cuda" if tensors["x"].device.type == "cuda" else "cpu", self.dtype != torch.float32
-        with torch.autocast(device, self.dtype if is_half else None, enabled=self.autocast and is_half):
+        with under_autocast(tensors["x"], self.dtype, self.autocast):
             return (self.result(library, tensors),)
 
     def result(self, library: Any, tensors: Tensors) -> Tensor:

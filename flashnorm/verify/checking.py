@@ -10,10 +10,10 @@ from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 
 from flashnorm.integrations.explaining import OWN_CODE, explain_graphs
-from flashnorm.runtime.backend import backend
 from flashnorm.runtime.plan import recording
 from flashnorm.verify.accuracy import Error, Verdict
 from flashnorm.verify.invocation import Invocation
+from flashnorm.verify.plain import in_plain_pytorch
 from flashnorm.verify.problems import Tensors
 from flashnorm.verify.tables import aligned
 
@@ -133,7 +133,7 @@ def check(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Check:
     results, routes, is_random, device = _compiled_run(invocation) or first_run(invocation)
     if is_random:
         raise ValueError("function must draw no random numbers, which differ between routes: turn dropout off")
-    with backend("reference"), torch.compiler.set_stance("force_eager"):
+    with in_plain_pytorch():
         plain = invocation.train()
         with wide:
             exact = invocation.train(wide.widened)

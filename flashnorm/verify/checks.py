@@ -99,6 +99,7 @@ LINEAR_CHECKS = {
     "layernorm-linear-fp16": LinearProblem("norm_linear", _ROWS, 776, (1000,), _LAYER, torch.float16, bias=True),
     "linear-layernorm": LinearProblem("linear_norm", _ROWS, 1024, (768,), _LAYER, bias=True, residual=True),
     "linear-norm-linear": LinearProblem("linear_norm_linear", _ROWS, 256, (512, 256), RandomNorm("layer")),
+    "linear-norm-autocast": LinearProblem("linear_norm", _ROWS, 256, (768,), _LAYER, residual=True, autocast=True),
     "branches": BranchesProblem("linear_norm_linear", _ROWS, 768, (768, 1536), _LAYER, bias=True),
     "linear-norm-few-rows": LinearProblem("linear_norm", _FEW_ROWS, 256, (4096,), _WEIGHTED_RMS),
 }

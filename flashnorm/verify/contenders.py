@@ -13,7 +13,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from flashnorm import reference
 from flashnorm.attention import composed, linear_memory, op
 from flashnorm.reference import Attended
-from flashnorm.runtime.backend import HALF_DTYPES, backend, substitute
+from flashnorm.runtime.backend import HALF_DTYPES, backend, product_dtype, substitute, without_autocast
 from flashnorm.spec import AttentionOptions, Norm, Packing, Rope, sides_of
 from flashnorm.verify.invocation import Invocation
 from flashnorm.verify.problems import Tensors
@@ -94,8 +94,8 @@ CORES = {
 }
 
 
-def _prepared(steps: list[tuple[Tensor, Norm | None, Rope | None]]) -> list[Tensor]:
-    return [reference.norm_rope(*step) for step in steps]
+def _prepared(steps: list[tuple[Tensor, Norm | None, Rope | None]], dtype: torch.dtype | None = None) -> list[Tensor]:
+    return [reference.norm_rope(*step).to(dtype=dtype) for step in steps]
 
 
 def _finished(
@@ -148,11 +148,15 @@ class Peer:
         queries, keys = sides_of(packing if self.masks_unowned_rows else None)
         inputs = [q := reference.owned_rows(q, *queries), *(reference.owned_rows(x, *keys) for x in (k, v))]
         norms, ropes = (options.q_norm, options.k_norm, options.v_norm), (options.q_rope, options.k_rope, None)
+        dtype = product_dtype(q)
         if places := [i for i in range(3) if not self.bare and (norms[i] or ropes[i])]:
             steps = [(inputs[i], norms[i], ropes[i]) for i in places]
-            for place, x in zip(places, _passes(_prepared, q)(steps), strict=True):
+            for place, x in zip(
+                places, _passes(_prepared, q)(steps, None if options.inner_residual else dtype), strict=True
+            ):
                 inputs[place] = x
-        out, lse = self.core(inputs[0], inputs[1], inputs[2], options, packing)
+        with without_autocast(q):
+            out, lse = self.core(inputs[0].to(dtype), inputs[1].to(dtype), inputs[2].to(dtype), options, packing)
         out = reference.owned_rows(out, *queries)
         if not self.bare and (options.out_norm or options.inner_residual or options.outer_residual):
             before, after = inputs[0] if options.inner_residual else None, q if options.outer_residual else None

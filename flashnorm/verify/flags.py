@@ -39,6 +39,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     functions = ["attention", "norm_rope", *_LINEAR_FUNCTIONS, _MLP, _LOSS]
     parser.add_argument("--function", choices=functions, help="default: attention")
     parser.add_argument("--dtype", choices=_DTYPES, help="default: bf16")
+    parser.add_argument("--autocast", **switch, help="with fp32 inputs and parameters")
     parser.add_argument("--seed", **count)
 
     add = parser.add_argument_group("the shape of attention, or of norm_rope's q").add_argument
@@ -98,7 +99,6 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add("--reduction", choices=REDUCTIONS)
     add("--label-smoothing", type=float, metavar="X")
     add("--ignore-index", type=int, metavar="N", help="of every seventh target")
-    add("--autocast", **switch, help="with an fp32 input and fp32 parameters")
 
 
 class _Flags:
@@ -157,6 +157,7 @@ def _attention(flag: _Flags, function: str, dtype: torch.dtype) -> Problem:
     options = {keyword: flag(name) for name, keyword in names.items() if name in flag.given}
     options = {keyword: tuple(x) if isinstance(x, list) else x for keyword, x in options.items()}
     shared |= {"group": heads // key_heads, "value_dim": flag("value_dim", None), "sinks": flag("sinks")}
+    shared["autocast"] = flag("autocast")
     return Problem(heads, head_dim, queries, keys, options=options, **shared, **_steps(flag, _PLACES, head_dim))
 
 
@@ -165,7 +166,9 @@ def _linear(flag: _Flags, function: str, dtype: torch.dtype) -> LinearProblem:
     widths = tuple(flag("out_features", [1024] * (weights or 1)))
     if weights not in (None, len(widths)):
         raise ValueError(f"--out-features must have {weights} for {function}, got {len(widths)} numbers")
-    names = ["bias"] + ["residual", "return_prenorm"] * bool(weights) + ["residual_after_norm"] * (weights == 1)
+    names = (
+        ["bias", "autocast"] + ["residual", "return_prenorm"] * bool(weights) + ["residual_after_norm"] * (weights == 1)
+    )
     sizes, norm = (flag("rows", 16384), flag("in_features", 1024), widths), flag.norm(flag("norm", "rms"))
     return LinearProblem(function, *sizes, norm, dtype, **{name: flag(name) for name in names})
 

@@ -11,7 +11,7 @@ from flashnorm import reference
 from flashnorm.gemm import branches
 from flashnorm.gemm.call import Layer
 from flashnorm.spec import Norm
-from flashnorm.verify.problems import RandomNorm, Tensors, is_differentiable
+from flashnorm.verify.problems import RandomNorm, Tensors, is_differentiable, under_autocast
 
 
 class Sampler:
@@ -71,6 +71,7 @@ class LinearProblem(CallProblem):
     residual_after_norm: bool = False
     return_prenorm: bool = False
     transposed: bool = False  # the weights' layout
+    autocast: bool = False  # then all inputs are fp32, and `dtype` is the products'
 
     @property
     def norm_width(self) -> int:
@@ -78,7 +79,10 @@ class LinearProblem(CallProblem):
 
     def tensors(self, device: str, seed: int = 0) -> Tensors:
         """The inputs, and an upstream gradient for each result."""
-        sampler, chained = Sampler(device, seed, self.dtype), self.function == "linear_norm_linear"
+        sampler, chained = (
+            Sampler(device, seed, torch.float32 if self.autocast else self.dtype),
+            self.function == "linear_norm_linear",
+        )
         normal, tensors = sampler.normal, {"x": sampler.normal((self.rows, self.depth), 0.25, 1.5)}
         for index, width in enumerate(self.widths):
             depth = self.widths[0] if chained and index else self.depth
@@ -92,6 +96,10 @@ class LinearProblem(CallProblem):
 
     def call(self, library: Any, tensors: Tensors) -> tuple[Tensor, ...]:
         """`library` is flashnorm or its reference."""
+        with under_autocast(tensors["x"], self.dtype, self.autocast):
+            return self.results(library, tensors)
+
+    def results(self, library: Any, tensors: Tensors) -> tuple[Tensor, ...]:
         norm = norm_from(self.norm, tensors)
         weights, biases = ([tensors.get(f"{name}{i}") for i in range(len(self.widths))] for name in ("weight", "bias"))
         options = {"norm": norm, "residual": tensors.get("residual"), "return_prenorm": self.return_prenorm}

@@ -1,5 +1,6 @@
 """Calls with seeded random inputs."""
 
+import contextlib
 import dataclasses
 import itertools
 from collections.abc import Mapping
@@ -43,6 +44,12 @@ class RandomRope(NamedTuple):
     per_channel: bool = False  # with another angle for each of a pair
 
 
+def under_autocast(x: Tensor, dtype: torch.dtype, enabled: bool) -> contextlib.AbstractContextManager[Any]:
+    """On x's device. Unless `enabled`, the caller's autocast stays as it is."""
+    device = "cuda" if x.device.type == "cuda" else "cpu"
+    return torch.autocast(device, dtype) if enabled and dtype != torch.float32 else contextlib.nullcontext()
+
+
 def is_differentiable(name: str) -> bool:
     return not name.endswith(("upstream", "_cos", "_sin", "_positions", "target"))
 
@@ -65,6 +72,7 @@ class Problem:
     value_dim: int | None = None  # if it is not `head_dim`
     sinks: bool = False
     unused: tuple[int | None, int | None] = (None, None)  # rows at the end of each packed sequence, on either side
+    autocast: bool = False  # then all inputs are fp32, and `dtype` is the products'
 
     @property
     def head_sizes(self) -> tuple[int, int]:
@@ -78,7 +86,8 @@ class Problem:
         generator = torch.Generator("cpu" if device == "meta" else device).manual_seed(seed)
 
         def normal(shape: tuple[int, ...], mean: float, deviation: float, dtype: torch.dtype = self.dtype) -> Tensor:
-            return (mean + deviation * torch.randn(shape, generator=generator, device=device)).to(dtype)
+            values = mean + deviation * torch.randn(shape, generator=generator, device=device)
+            return values if self.autocast else values.to(dtype)
 
         key_heads = self.heads // self.group
         queries, keys, value_dim = self._rows(self.queries), self._rows(self.keys), self.head_sizes[1]
@@ -153,7 +162,8 @@ class Problem:
         """`library` is flashnorm or its reference."""
         packing = self.packing(tensors["q"].device) if packing is None else packing
         function = library.flashnorm_attn_varlen_func if packing else library.flashnorm_attn_func
-        return function(tensors["q"], tensors["k"], tensors["v"], *packing, **self.keywords(tensors))
+        with under_autocast(tensors["q"], self.dtype, self.autocast):
+            return function(tensors["q"], tensors["k"], tensors["v"], *packing, **self.keywords(tensors))
 
     def run(self, library: Any, tensors: Tensors, packing: tuple[Any, ...] | None = None) -> Tensors:
         """The output and every gradient."""

@@ -12,7 +12,7 @@ from flashnorm.gemm.call import Layer
 from flashnorm.projected.branch import Closed, Closing, attend_and_close
 from flashnorm.spec import AttentionOptions, Packing
 from flashnorm.verify.linear_problems import CallProblem, Sampler, norm_from
-from flashnorm.verify.problems import Problem, RandomNorm, Tensors
+from flashnorm.verify.problems import Problem, RandomNorm, Tensors, under_autocast
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,8 +38,7 @@ class ProjectedProblem(CallProblem):
         return tensors | stream | sampler.norm(self.norm, self.width)
 
     def call(self, library: Any, tensors: Tensors) -> tuple[Tensor, ...]:
-        device = "cuda" if tensors["q"].device.type == "cuda" else "cpu"
-        with torch.autocast(device, self.attention.dtype, enabled=self.autocast):
+        with under_autocast(tensors["q"], self.attention.dtype, self.autocast):
             return (self._result(library, tensors),)
 
     def _result(self, library: Any, tensors: Tensors) -> Tensor:

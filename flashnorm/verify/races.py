@@ -95,6 +95,6 @@ def costs_here(_: str) -> bool:
     }
     with flashnorm.backend("fused"), trust.forced():
         times = timing.side_by_side(steps)
-    wave_work = heuristics.wave_work(heuristics.post_norm_wave(k, n, gpu.describe(0)), m, k)
+    wave_work = heuristics.wave_work(heuristics.post_norm_wave(k, n, gpu.describe(0), is_wide=False), m, k)
     print(json.dumps(costs_from(times, timing.copy_bytes_per_microsecond(), m * n * k, wave_work)._asdict()))
     return True

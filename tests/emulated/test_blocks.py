@@ -7,13 +7,16 @@ import torch
 
 from flashnorm import reference
 from flashnorm.verify import accuracy
+from flashnorm.verify.block_problems import LossProblem
 from tests.block_problems import (
     BLOCK_FAMILIES,
     GATE_TROUBLES,
     LOSS_TROUBLES,
     LOSSES,
     MLPS,
+    assert_ignored_rows_have_no_say,
     assert_rows_are_independent,
+    early_in_training,
     random_block_problem,
     small_chunks,
     troubled_loss,
@@ -74,6 +77,21 @@ def test_hard_logits(trouble, common_targets, fused):
 def test_a_rows_loss_does_not_depend_on_other_targets():
     with routed(fused=True):
         assert_rows_are_independent(lambda problem, tensors: run_emulated(problem, FEW_SMS, tensors)[0], "cpu")
+
+
+@pytest.mark.parametrize(("fused", "upstream"), [(True, torch.nan), (False, torch.inf)])
+@pytest.mark.parametrize("architecture", ["sm_90a"], indirect=True)
+def test_an_ignored_rows_upstream_gradient_reaches_nothing(fused, upstream):
+    with routed(fused=fused):
+        assert_ignored_rows_have_no_say(lambda *given: run_emulated(given[0], FEW_SMS, given[1])[0], "cpu", upstream)
+
+
+@pytest.mark.parametrize("architecture", ["sm_90a"], indirect=True)
+def test_the_rule_holds_early_in_training():
+    problem = LossProblem(128, 256, 1201, None)
+    tensors = early_in_training(problem, "cpu")
+    with routed(fused=True):
+        assert_passed(accuracy.judge(problem, tensors, run_emulated(problem, FEW_SMS, tensors)[0]))
 
 
 @pytest.mark.parametrize("fused", [True, False])

@@ -24,7 +24,7 @@ from tests.linear_problems import (
     routed,
     troubled,
 )
-from tests.problems import assert_identical, assert_passed
+from tests.problems import AFFINE_LAYER, assert_identical, assert_passed
 
 pytestmark = [pytest.mark.emulated, pytest.mark.usefixtures("architecture")]
 
@@ -63,6 +63,24 @@ def test_the_same_bits_while_another_kernel_holds_most_sms(family):
     settings = on_few_sms(problem, 0)
     held = settings._replace(held=settings.sms // 2 - 1)
     assert_identical(run_emulated(problem, held)[0], run_emulated(problem, settings)[0])
+
+
+ORDERS = {
+    "no team fits": Settings(0, sms=8, held=7, any_order=True),
+    "one team fits": Settings(1, sms=8, held=3, any_order=True),
+    **{f"hasty {seed}": Settings(seed, sms=8, held=seed % 4, any_order=True, haste=0.5) for seed in range(2, 8)},
+}
+
+
+@pytest.mark.parametrize("order", ORDERS)
+@pytest.mark.parametrize("width", [384, 1024])
+def test_the_same_bits_although_a_team_never_runs_together(width, order):
+    """The wider rows take clusters. The clock runs so fast in the hasty orders that any team may give up."""
+    problem = LinearProblem("linear_norm_linear", 900 if width == 384 else 600, 64, (width, 64), AFFINE_LAYER)
+    settings = ORDERS[order]._replace(sms=8 * (1 + 3 * (width > 384)))
+    settings = settings._replace(held=settings.held * settings.sms // 8)
+    usual = run_emulated(problem, Settings(0, settings.sms))[0]
+    assert_identical(run_emulated(problem, settings)[0], usual)
 
 
 @pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.sweep) for seed in range(1, 6))])

@@ -18,11 +18,13 @@ from tests.problems import (
     OPTIONS,
     RESIDUALS,
     SPLIT_KEYS,
+    assert_an_empty_rows_lse_gradient_reaches_nothing,
     assert_identical,
     assert_passed,
     each,
     random_problem,
     random_problem_of_any_size,
+    with_offset_keys_and_values,
     with_options,
 )
 from tests.stand_in import without_extended_kernels
@@ -72,6 +74,24 @@ def test_head_sizes_and_options(name, architecture):
     results, launched = run_emulated(problem, Settings(1, sms=12 if name in SPLIT_KEYS else 2), tensors)
     assert ("CombineSplits" in launched) == (name in SPLIT_KEYS)
     assert_passed(accuracy.judge(problem, tensors, results))
+
+
+def test_keys_and_values_with_large_means():
+    problem = Problem(3, 64, 3, 2100, batch=1, group=3, sinks=True)
+    tensors = with_offset_keys_and_values(problem, "cpu")
+    assert_passed(accuracy.judge(problem, tensors, run_emulated(problem, Settings(0, sms=12), tensors)[0]))
+
+
+@pytest.mark.parametrize("architecture", ["sm_90a"], indirect=True)
+def test_an_empty_rows_lse_gradient_reaches_nothing():
+    assert_an_empty_rows_lse_gradient_reaches_nothing(lambda *given: run_emulated(given[0], tensors=given[1])[0], "cpu")
+
+
+@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.sweep) for seed in (1, 2))])
+def test_the_deterministic_backward_ends_in_whatever_order_its_ctas_start(seed):
+    problem = Problem(1, 64, 130, 400, batch=1)
+    usual = run_emulated(problem, Settings(0, sms=2))[0]
+    assert_identical(run_emulated(problem, Settings(seed, sms=2, held=1, any_order=True))[0], usual)
 
 
 def test_the_last_wave_splits_its_queries(monkeypatch, architecture):

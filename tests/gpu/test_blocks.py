@@ -17,7 +17,9 @@ from tests.block_problems import (
     LOSS_TROUBLES,
     LOSSES,
     MLPS,
+    assert_ignored_rows_have_no_say,
     assert_rows_are_independent,
+    early_in_training,
     random_block_problem,
     small_chunks,
     troubled_loss,
@@ -97,6 +99,21 @@ def test_hard_logits(trouble, common_targets, either_route):
 
 def test_a_rows_loss_does_not_depend_on_other_targets(either_route):
     assert_rows_are_independent(lambda problem, tensors: problem.run(flashnorm, tensors), "cuda")
+
+
+@pytest.mark.parametrize("upstream", [torch.nan, torch.inf])
+def test_an_ignored_rows_upstream_gradient_reaches_nothing(upstream, either_route):
+    assert_ignored_rows_have_no_say(lambda problem, tensors: problem.run(flashnorm, tensors), "cuda", upstream)
+
+
+@pytest.mark.parametrize("in_epilogue", [True, False])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize(("rows", "words"), [(2048, 20011), (3000, 50257), (9000, 1000)])
+def test_the_rule_holds_early_in_training(rows, words, dtype, in_epilogue):
+    problem = LossProblem(rows, 1024, words, None, dtype)
+    with routed(fused=in_epilogue):
+        for seed in range(4):
+            assert_rule(problem, early_in_training(problem, "cuda", seed))
 
 
 @pytest.mark.parametrize(("width", "words"), [(72, 1), (72, 7), (100, 9), (64, 262_147)])

@@ -37,7 +37,9 @@ def test_autocast_with_fp32_parameters():
     with torch.autocast("cuda", torch.bfloat16):
         out = module(q, k, v)
     out.float().square().sum().backward()
-    assert torch.equal(out, module(q.bfloat16(), k.bfloat16(), v.bfloat16()))
+    assert out.dtype == torch.float32  # as its residual is
+    with torch.autocast("cuda", torch.bfloat16):
+        assert flashnorm.check(module, q, k, v)
     for x in (q, k, v, *module.parameters()):
         assert x.grad.dtype == torch.float32
         assert x.grad.isfinite().all()

@@ -3,6 +3,7 @@
 import contextlib
 import subprocess
 import sys
+import time
 from dataclasses import replace
 
 import pytest
@@ -29,6 +30,13 @@ PROBLEMS = {
 }
 
 
+def assert_ends_well(call):
+    """In a process of its own, which a hang would take with it."""
+    program = f"from tests.gpu.test_sharing import *; {call}"
+    child = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, timeout=400, check=False)
+    assert child.returncode == 0, child.stderr[-3000:]
+
+
 @each(PROBLEMS)
 def test_no_kernel_waits_for_another_stream_and_the_bits_are_the_same(problem):
     from benchmarks.holding import holding  # noqa: PLC0415
@@ -43,6 +51,45 @@ def test_no_kernel_waits_for_another_stream_and_the_bits_are_the_same(problem):
             assert_identical(results, runs[0])
 
 
+@pytest.mark.parametrize("name", ["8192-wide", "branches", "rounding"])
+@pytest.mark.parametrize("free_sms", [4, 20])
+def test_the_same_bits_with_fewer_free_sms_than_a_team(name, free_sms):
+    from benchmarks.holding import holding  # noqa: PLC0415
+
+    problem = PROBLEMS[name]
+    tensors = problem.tensors("cuda")
+    with routed(fused=True):
+        expected = problem.run(flashnorm, tensors)
+        with holding(torch.cuda.get_device_properties(0).multi_processor_count - free_sms):
+            results = problem.run(flashnorm, tensors)
+    assert_identical(results, expected)
+
+
+def run_on_streams_of_rising_priority():
+    """Each launch takes SMs as a spinning kernel hands them back, until the next one has the better claim to them."""
+    from benchmarks.holding import release_in_steps  # noqa: PLC0415
+
+    problem = replace(PROBLEMS["8192-wide"], depth=1024)
+    tensors, streams = problem.tensors("cuda"), [torch.cuda.Stream(priority=-i) for i in range(4)]
+    with flashnorm.backend("fused"), routed(fused=True):
+        (expected,) = problem.call(flashnorm, tensors)
+        for seconds in (0.0, 0.2):  # the first lap loads the kernels and fills the allocator
+            results = []
+            torch.cuda.synchronize()
+            release_in_steps(5, seconds)
+            for stream in streams:
+                time.sleep(seconds / 2)
+                with torch.cuda.stream(stream):
+                    results += problem.call(flashnorm, tensors)
+                time.sleep(seconds / 2)
+            torch.cuda.synchronize()
+            assert all(torch.equal(x, expected) for x in results)
+
+
+def test_streams_of_rising_priority():
+    assert_ends_well("run_on_streams_of_rising_priority()")
+
+
 @contextlib.contextmanager
 def as_the_current_context(context):
     """It is this thread's alone. Autograd's thread would run beside it on another stream, and race."""
@@ -54,7 +101,6 @@ def as_the_current_context(context):
 
 
 def run_in_green_context(sms, by_stream):
-    """In a process of its own, which a hang would take with it."""
     tensors = {name: problem.tensors("cuda") for name, problem in PROBLEMS.items()}
     torch.cuda.synchronize()
     context = torch.cuda.green_contexts.GreenContext.create(num_sms=sms, device_id=0)
@@ -72,6 +118,4 @@ def run_in_green_context(sms, by_stream):
 @pytest.mark.parametrize("by_stream", [False, True])
 @pytest.mark.parametrize("sms", [8, 64])
 def test_a_green_context(sms, by_stream):
-    program = f"from tests.gpu.test_sharing import *; run_in_green_context({sms}, {by_stream})"
-    child = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, timeout=400, check=False)
-    assert child.returncode == 0, child.stderr[-3000:]
+    assert_ends_well(f"run_in_green_context({sms}, {by_stream})")

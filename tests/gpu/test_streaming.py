@@ -13,7 +13,16 @@ from flashnorm.attention.kernels.resident.config import MAX_KEYS
 from flashnorm.runtime.plan import recording
 from flashnorm.verify import accuracy
 from flashnorm.verify.problems import Problem, RandomNorm, RandomRope, everywhere, qk_norm
-from tests.problems import AFFINE_LAYER, RESIDUALS, assert_identical, assert_rule, random_problem, with_options
+from tests.problems import (
+    AFFINE_LAYER,
+    RESIDUALS,
+    assert_an_empty_rows_lse_gradient_reaches_nothing,
+    assert_identical,
+    assert_rule,
+    random_problem,
+    with_offset_keys_and_values,
+    with_options,
+)
 
 RMS = RandomNorm("rms", weight=True)
 QUERIES, KEYS = (700, 1, 0, 129, 1300), (900, 300, 50, 0, 1300)
@@ -98,6 +107,18 @@ def test_the_rows_after_a_sequence_change_none_of_its_bits():
     expected = problem.run(flashnorm, tensors)
     tensors["q"][5:] *= 100
     assert_identical(problem.run(flashnorm, tensors), expected)
+
+
+@pytest.mark.parametrize("sinks", [False, True])
+@pytest.mark.parametrize(("queries", "keys"), [(3, 20_001), (40, 3000), (600, 600)])
+def test_keys_and_values_with_large_means(queries, keys, sinks):
+    problem = Problem(12, 128, queries, keys, batch=1, group=3, sinks=sinks, options={"causal": True})
+    for seed in range(4):
+        assert_rule(problem, with_offset_keys_and_values(problem, "cuda", seed))
+
+
+def test_an_empty_rows_lse_gradient_reaches_nothing():
+    assert_an_empty_rows_lse_gradient_reaches_nothing(lambda problem, tensors: problem.run(flashnorm, tensors), "cuda")
 
 
 def test_memory_is_linear_in_the_length_up_to_64k():

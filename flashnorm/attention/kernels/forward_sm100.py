@@ -86,10 +86,10 @@ class Job(NamedTuple):
 class Weighing(Invariant):
     """A row's maximum moves so rarely that these warps also rescale the output, and need no others for it."""
 
-    def __init__(self, products: Products, settings: Settings, warp: Int32) -> None:
+    def __init__(self, products: Products, settings: Settings, warp: Int32, sums_rounded: bool = False) -> None:
         self.products, self.config, self.window = products, products.config, settings.window
         self.strip, self.function = mma.strip_of(warp), ScoreFunction(self.config, settings.scale, settings.softcap)
-        self.softmax = LazySoftmax(self.function.rate) if self.config.softmax else None
+        self.softmax = LazySoftmax(self.function.rate, sums_rounded) if self.config.softmax else None
 
     @cute.jit
     def run(self, job: cutlass.Constexpr[Job]) -> None:
@@ -103,14 +103,14 @@ class Weighing(Invariant):
         products.scores_ready.wait(step)
         scores = products.scores.rows(self.strip).load()
         products.scores_empty.arrive(step)
-        zero = products.memory.zero()
+        zero, dtype = products.memory.zero(), DSL_DTYPES[self.config.dtype]
         position = job.position + self.strip * WARP_ROWS + zero
         self.function.prepare(scores, Visibility(position, job.keys + zero, self.window, block * KEYS, KEYS), rarely)
         if self.softmax is None:
             fragments = [*map(self.function.activate, ptx.paced(tiles.read_accumulator(scores), every=2))]
+            words = [tiles.pack_fragment(fragment, dtype) for fragment in fragments]
         else:
-            fragments = self.softmax.weights(scores, first=first)
-        words = [tiles.pack_fragment(fragment, DSL_DTYPES[self.config.dtype]) for fragment in fragments]
+            words = self.softmax.rounded(self.softmax.weights(scores, first=first), dtype, first=first)
         products.weights_empty.wait_for_previous(step)
         products.weights.nth(step & 1).rows(self.strip).write_operand(words)
         output = products.output(job.tile, self.strip)

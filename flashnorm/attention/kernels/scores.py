@@ -21,7 +21,16 @@ from flashnorm.device.fragments import (
     subtract_from_rows,
 )
 from flashnorm.device.jagged import Span, clamp
-from flashnorm.device.tiles import WARP_ROWS, lane_index, read_accumulator, thread_rows, update_accumulator
+from flashnorm.device.tiles import (
+    WARP_ROWS,
+    Words,
+    lane_index,
+    pack_fragment,
+    read_accumulator,
+    thread_rows,
+    unpack_fragment,
+    update_accumulator,
+)
 
 
 def standing(config: AttentionConfig, row: Int32 | int, queries: Span, keys: Span) -> Int32:
@@ -230,15 +239,16 @@ class LazySoftmax(OnlineSoftmax):
 
     HEADROOM = 8.0
 
-    def __init__(self, rate: Float32) -> None:
+    def __init__(self, rate: Float32, sums_rounded: bool = False) -> None:
         super().__init__(rate)
+        self.sums_rounded = sums_rounded
         self.limit, self.shift, self.factor = (cute.make_rmem_tensor(2, Float32) for _ in range(3))
         self.moved = cute.make_rmem_tensor(1, Int32)
         for state in (self.row_max, self.sum, self.limit, self.shift):
             state.fill(0.0)
 
     def weights(self, scores: cute.Tensor, *, first: bool) -> list[Fragment]:
-        """The unnormalised weights for prepared scores. Unless it is the first block, `catch_up` must follow."""
+        """The unnormalised weights for prepared scores. `rounded` must follow, and after the first block `catch_up`."""
         own = self._own_peaks(scores, [])
 
         def move() -> None:
@@ -266,9 +276,23 @@ class LazySoftmax(OnlineSoftmax):
             self.factor.fill(1.0)
             when(moves, move)
         weights, totals = self._exponentiate(scores, [self.shift[row] for row in (0, 1)])
+        if not self.sums_rounded:
+            self._count(totals, first)
+        return weights
+
+    def _count(self, totals: list[Float32], first: bool) -> None:
         for row in (0, 1):
             self.sum[row] = totals[row] if first else self.sum[row] + totals[row]
-        return weights
+
+    def rounded(self, weights: list[Fragment], dtype: ptx.DType, *, first: bool) -> list[Words]:
+        """Divided by their own sum, the rounded weights add up to 1. Any other sum leaves an error in the output that
+        grows with the values' mean, and through delta one in dq that grows with the keys' mean too."""
+        words, sums = [pack_fragment(fragment, dtype) for fragment in weights], RowSums(chains=2)
+        if self.sums_rounded:
+            for own in words:
+                sums.add(unpack_fragment(own, dtype))
+            self._count(sums.result(), first)
+        return words
 
     def catch_up(self, output: cute.Tensor) -> None:
         factors = [self.factor[row] for row in (0, 1)]

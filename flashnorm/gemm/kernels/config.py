@@ -81,6 +81,14 @@ class Grid(NamedTuple):
     wanted: Array | None = None  # int32. If it has an entry and that is 0, the kernel does nothing.
 
 
+class TeamTensors(NamedTuple):
+    """For CTAs that swap moments through L2: see `team.py`. A set of slots has one for each tile of a row."""
+
+    counters: Array  # zeroed int32 [2]
+    slots: Array  # zeroed: two sets for each epilogue warp of a team's column
+    slots_apart: Array  # a set for each strip
+
+
 class FoldLayer(NamedTuple):
     weight: Array
     bias: Array | None
@@ -167,7 +175,7 @@ class PlacedTensors(NamedTuple):
 
 class PostNormTensors(NamedTuple):
     settings: Settings
-    residual: Array | None  # it may be fp32 if it comes after the norm, and then so is `out`
+    residual: Array | None  # it may be fp32, and then so is all that it is added to
     out: Array
     prenorm: Array  # the norm's input; it has no rows unless it is wanted
     gate: Gate | None = None

@@ -11,7 +11,16 @@ from flashnorm.device import ptx, tma
 from flashnorm.device.control import Invariant
 from flashnorm.device.tiles import WARP_ROWS, WIDEST_BLOCK
 from flashnorm.gemm.kernels.column_sums import ColumnSums
-from flashnorm.gemm.kernels.config import Config, Gemm, Grid, LayerTensors, LazyTensors, RoundingTensors, Terms
+from flashnorm.gemm.kernels.config import (
+    Config,
+    Gemm,
+    Grid,
+    LayerTensors,
+    LazyTensors,
+    RoundingTensors,
+    TeamTensors,
+    Terms,
+)
 from flashnorm.gemm.kernels.pipeline import Ahead, Operands
 from flashnorm.gemm.kernels.rounding import Rounding
 from flashnorm.gemm.kernels.schedule import TileCoord
@@ -38,7 +47,7 @@ class Arguments(NamedTuple):
     rounding: RoundingTensors | None
     column_sums: cute.Tensor | None
     tensors: Any  # the epilogue's
-    exchange_buffer: cute.Tensor | None
+    team: TeamTensors | None
     grid: Grid
 
 

@@ -42,7 +42,7 @@ class Epilogue(Invariant):
         self.dtype, self.fragments = DSL_DTYPES[config.gemm.dtype], columns.fragments
 
     def stage_parameters(self) -> None:
-        """For a whole CTA, before its first barrier."""
+        """For a CTA's first 256 threads or more, before any strip."""
 
     def start(self, first: Position) -> None:
         """Before a warp's first strip."""
@@ -104,7 +104,7 @@ class StripWalk(Invariant):
         schedule: Schedule,
         staged: StagedTile,
         wait: Callable[[Int32], None],
-        peers: Callable[[Int32], Peers | None] = lambda use: None,
+        peers: Callable[[Int32, Int32], Peers | None] = lambda use, row: None,
     ) -> None:
         self.config, self.epilogue, self.schedule, self.staged = config, epilogue, schedule, staged
         self.wait, self.peers, self.warps = wait, peers, EPILOGUE_WARPS[config.gemm.generation]
@@ -118,9 +118,9 @@ class StripWalk(Invariant):
         stays, beyond = index + self.warps < STRIPS, following._replace(row=following.row - TILE_M)
         later = TileCoord(*[ptx.select(stays, own, other, Int32) for own, other in zip(coord, beyond, strict=True)])
         return Strip(
-            self._position(coord, index),
+            own := self._position(coord, index),
             self._position(later, index + self.warps),
-            self.peers(use),
+            self.peers(use, own.row),
             wait=lambda: self.wait(use),
             read=lambda j, zero: strips.read_staged(tile, index, j, zero),
             write=lambda j, words: strips.write_staged(tile, index, j, words),

@@ -72,7 +72,7 @@ class LinearCta(GemmCta):
 
     def start(self, loading_warp: int) -> None:
         """Before the CTA's first barrier."""
-        when(self.warp == loading_warp, self.schedule.draw_second_cell)
+        when(self.warp == loading_warp, self.schedule.start)
         if self.has_epilogue:
             self.epilogue.stage_parameters()
 

@@ -1,44 +1,48 @@
 """The GEMM whose rows go through a norm, or through a norm's backward: what both architectures share.
 
-A CTA keeps its columns for life. The CTAs that share a row are a cluster, or else meet in global memory. Those are
-neighbours in the grid, and CTAs start in order. So they all get an SM once the teams before them are through.
+A CTA keeps its columns for life. The CTAs that share a row are a cluster, or else a team of `team.py`.
 """
 
 from collections.abc import Callable, Iterable
 from typing import Any
 
 import cutlass
-from cutlass import Int32, Int64
+from cutlass import Int32, cute
 
 from flashnorm.device import ptx
 from flashnorm.device.affine import StagedChannels
 from flashnorm.device.control import when
-from flashnorm.device.exchange import ClusterExchange, MemoryRound, Round
+from flashnorm.device.exchange import ClusterExchange, Round
 from flashnorm.device.fragments import Fragment, add
 from flashnorm.device.norm import Peers
 from flashnorm.device.smem import most_stages
 from flashnorm.gemm.kernels import strips
-from flashnorm.gemm.kernels.config import EPILOGUE_WARPS, Config, column_tiles, exchanges_in_memory
+from flashnorm.gemm.kernels.config import EPILOGUE_WARPS, Config, column_tiles
 from flashnorm.gemm.kernels.cta import Arguments, GemmCta
 from flashnorm.gemm.kernels.epilogue import StripWalk
 from flashnorm.gemm.kernels.pipeline import MOST_STAGES, Ahead
 from flashnorm.gemm.kernels.schedule import ColumnSchedule
+from flashnorm.gemm.kernels.team import TeamSchedule
+
+_PARAMETERS_STAGED = 1  # a named barrier
 
 
 class PostNormCta(GemmCta):
     warps = 12
+    parameter_warps: int  # the first so many, which stage the bias and the norm's parameters, or read them
     epilogue_warp: Int32
     make_staged_tile: Any
 
     def __init__(self, config: Config, make_epilogue: Any, arguments: Arguments) -> None:
         super().__init__(config, make_epilogue, arguments)
-        is_team = exchanges_in_memory(config.width, self.tiling)
-        self.schedule = ColumnSchedule(arguments.grid, self.tiling, row_is_a_team=is_team)
         self.parts, self.epilogue_warps = column_tiles(config.width, self.tiling), EPILOGUE_WARPS[self.gemm.generation]
+        if arguments.team is None:
+            self.schedule = ColumnSchedule(arguments.grid, self.tiling)
+        else:
+            self.schedule = TeamSchedule(arguments.grid, self.tiling, arguments.team, self.epilogue_warps)
         self.columns = strips.Columns(config.width, self.tiling.columns, self.schedule.column_tile)
         self.mBias = self.layers[0].terms[0].biases
         self.allocate(cutlass.memory.SmemAllocator(), most_stages(self.allocate, MOST_STAGES))
-        self.epilogue.stage_parameters()
 
     def allocate(self, smem: cutlass.memory.SmemAllocator, stages: int) -> None:
         self.staged = self.make_staged_tile(self.gemm, smem)
@@ -53,9 +57,20 @@ class PostNormCta(GemmCta):
 
     def start(self) -> None:
         """Before the CTA's first barrier."""
+        when(self.warp == self.warps - 1, self.schedule.start)
+
+    def take_place(self) -> None:
+        """After that barrier. The loading warp does not wait for the parameters."""
+        self.schedule.take_place()
+        self.columns.first = self.schedule.column_tile * self.columns.count
+        when(self.warp < self.parameter_warps, self.stage_parameters)
+
+    def stage_parameters(self) -> None:
+        self.epilogue.stage_parameters()
         if (bias := self.bias) is not None:
             when(self.warp == 1, lambda: bias.stage_stretch(self.mBias, self.columns.first))
-        when(self.warp == 11, self.schedule.draw_second_cell)
+        cute.arch.sync_warp()
+        cute.arch.barrier(barrier_id=_PARAMETERS_STAGED, number_of_threads=32 * self.parameter_warps)
 
     def tiles_in_row(self) -> int:
         return self.parts
@@ -72,18 +87,16 @@ class PostNormCta(GemmCta):
         ahead = ptx.select(fetches, self.schedule.first_row(following), -1, Int32) if self.tiling.prefetches else None
         self.load_tile(number, self.schedule.first_row(cell), Ahead(ahead), self.layers[0], self.columns.first)
 
-    def peers(self, use: Int32) -> Peers | None:
+    def peers(self, use: Int32, row: Int32) -> Peers | None:
         if self.parts == 1:
             return None
-        index, buffer = ptx.divide(use, self.epilogue_warps)[0], self.arguments.exchange_buffer
+        index = ptx.divide(use, self.epilogue_warps)[0]
         if self.exchange is not None:
             return strips.StripPeers(Round(self.exchange, self.epilogue_warp, index))
-        assert buffer is not None
-        rank = ptx.divide(self.columns.first, self.columns.count)[0]
-        group = (self.schedule.first_cell * self.tiling.cluster + self.schedule.rank) * self.epilogue_warps
-        start = Int64(buffer.iterator.toint())
-        return strips.StripPeers(MemoryRound(start, group + self.epilogue_warp, self.parts, rank, index))
+        return strips.StripPeers(self.schedule.round(self.epilogue_warp, index, row, self.parts))
 
     def finish_strips(self, wait: Callable[[Int32], None]) -> None:
         self.round_operands()
         StripWalk(self.config, self.epilogue, self.schedule, self.staged, wait, self.peers).run(self.epilogue_warp)
+        if self.arguments.team is not None:
+            self.schedule.finish()

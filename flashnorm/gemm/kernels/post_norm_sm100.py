@@ -19,7 +19,7 @@ SUMMING_WARPS = 2  # the last
 
 
 class Cta(PostNormCta):
-    make_staged_tile = StagedTile
+    make_staged_tile, parameter_warps = StagedTile, mma.STRIPS
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
@@ -32,6 +32,7 @@ class Cta(PostNormCta):
     def run(self) -> None:
         self.start()
         self.mainloop.begin(self.barriers)
+        self.take_place()
         if self.warp < self.epilogue_warps:
             set_registers(REGISTERS, 0)
             self.finish_strips(self.drain)

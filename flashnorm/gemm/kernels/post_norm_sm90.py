@@ -9,7 +9,7 @@ from cutlass import Int32, const_expr, cute
 from flashnorm.device import tiles
 from flashnorm.device.barriers import initialise_barriers, sync_cluster
 from flashnorm.device.registers import set_registers
-from flashnorm.gemm.kernels.config import MMA_WARPS
+from flashnorm.gemm.kernels.config import EPILOGUE_WARPS, MMA_WARPS
 from flashnorm.gemm.kernels.epilogue import HandedOverTile
 from flashnorm.gemm.kernels.mainloop_sm90 import Mainloop
 from flashnorm.gemm.kernels.post_norm import PostNormCta
@@ -19,7 +19,7 @@ REGISTERS = (160, 160, 184)
 
 
 class Cta(PostNormCta):
-    make_staged_tile = HandedOverTile
+    make_staged_tile, parameter_warps = HandedOverTile, MMA_WARPS + EPILOGUE_WARPS["sm90"]
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
@@ -33,6 +33,7 @@ class Cta(PostNormCta):
         initialise_barriers([self.mainloop.full, self.mainloop.empty, *self.barriers])
         self.start()
         sync_cluster(self.tiling.cluster)
+        self.take_place()
         if self.warp < MMA_WARPS:
             set_registers(REGISTERS, 0)
             self.schedule.for_each_tile(self.multiply)

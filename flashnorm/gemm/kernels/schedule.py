@@ -3,9 +3,9 @@
 The grid is persistent. A team starts on the cell of its own number, and draws the rest from a counter. So if another
 kernel holds some SMs, the teams that run do the work of those that must wait.
 
-A team is one cluster, or all the clusters that swap a row's moments through L2. Its first CTA draws a cell ahead, and
-posts it in global memory. Each CTA's loading warp reads it there, and publishes it to the CTA's other warps. Neither
-ring needs a barrier to free an entry: the pipeline's stages and the exchange keep all readers within ten cells.
+A team is one cluster, or in `team.py` several. Its first CTA draws a cell ahead, and posts it in global memory. Each
+CTA's loading warp reads it there, and publishes it to the CTA's other warps. Neither ring needs a barrier to free an
+entry: the pipeline's stages and the exchange keep all readers within ten cells.
 """
 
 from collections.abc import Callable
@@ -21,7 +21,7 @@ from flashnorm.device.records import SharedInt
 from flashnorm.device.tiles import lane_index
 from flashnorm.gemm.kernels.config import QUEUE_WORDS, TILE_M, Grid, Tiling
 
-_RING = 16  # entries; in a cluster's row of the queue, a counter follows them
+_RING = 16  # entries; in the queue's first row, the counter follows them
 
 
 def launch_shape(grid: Grid, tiling: Tiling, warps: int) -> dict[str, object]:
@@ -38,15 +38,13 @@ class TileCoord(NamedTuple):
 class Schedule(Invariant):
     """`number` counts the CTA's tiles."""
 
-    first_cell: Int32
-    teams: Int32  # that draw from the same counter
     cells: Int32
-    leader: Int32  # the team's first cluster
-    counter: Int32  # the cluster whose row of the queue holds it
 
     def __init__(self, grid: Grid, tiling: Tiling) -> None:
         self.grid, self.tiling = grid, tiling
         self.cluster, self.rank = ptx.divide(cute.arch.block_idx()[0], tiling.cluster)
+        self.first_cell, self.teams = self.cluster, grid.clusters
+        self.leader = self.cluster  # the team's first cluster
 
     def allocate(self, smem: cutlass.memory.SmemAllocator) -> None:
         self.published = Barriers(smem, _RING, 1, every_lane=True)
@@ -67,27 +65,36 @@ class Schedule(Invariant):
     def _leads(self) -> cutlass.Boolean:
         return (self.cluster == self.leader) & (self.rank == 0) & (lane_index() == 0)
 
+    def counter(self) -> Int64:
+        return self._in_queue(Int32(0), _RING)
+
     def _draw(self) -> Int32:
-        return ptx.fetch_and_increment(self._in_queue(self.counter, _RING), self._leads())
+        return ptx.fetch_and_increment(self.counter(), self._leads())
 
     def _post(self, number: Int32, drawn: Int32) -> None:
         entry = self._in_queue(self.leader, number & (_RING - 1))
         ptx.store("relaxed.gpu.global", entry, [(drawn + self.teams) << 1 | self._tag(number)], self._leads())
 
     def draw_second_cell(self) -> None:
-        """For one warp, before the CTA's first barrier, which hides its latency."""
         self._post(Int32(1), self._draw())
 
-    def _publish(self, number: Int32, cell: Int32) -> None:
+    def start(self) -> None:
+        """For one warp, before the CTA's first barrier, which hides its latency."""
+        self.draw_second_cell()
+
+    def take_place(self) -> None:
+        """For all warps, after that barrier."""
+
+    def publish(self, number: Int32, cell: Int32) -> None:
         SharedInt(self.ring + 4 * (number & (_RING - 1))).write(cell)
         self.published.arrive(number)
 
-    def _advance(self, number: Int32) -> Int32:
+    def advance(self, number: Int32) -> Int32:
         """Both trips to L2 are under way at once, while the stages are full."""
         drawn = self._draw()
         (word,) = ptx.poll(self._in_queue(self.leader, number & (_RING - 1)), 1, self._tag(number))
         cell: Int32 = cute.arch.make_warp_uniform(word >> 1)
-        self._publish(number, cell)
+        self.publish(number, cell)
         self._post(number + 1, drawn)
         return cell
 
@@ -95,11 +102,11 @@ class Schedule(Invariant):
     def produce(self, load: cutlass.Constexpr[Callable[[Int32, Int32], None]]) -> Int32:
         """For the loading warp. `load` takes the number and the cell. Returns how many there were."""
         number, cell = Int32(0), Int32(self.first_cell)
-        self._publish(number, cell)
+        self.publish(number, cell)
         while cell < self.cells:
             load(number, cell)
             number += 1
-            cell = self._advance(number)
+            cell = self.advance(number)
         return number
 
     def coord_of(self, cell: Int32) -> TileCoord:
@@ -131,8 +138,7 @@ class TableSchedule(Schedule):
 
     def __init__(self, grid: Grid, tiling: Tiling) -> None:
         super().__init__(grid, tiling)
-        self.first_cell, self.teams, self.cells = self.cluster, grid.clusters, grid.rows * grid.columns
-        self.leader, self.counter = self.cluster, Int32(0)
+        self.cells = grid.rows * grid.columns
         if grid.wanted is not None:
             (wanted,) = ptx.load_or(1, Int64(grid.wanted.iterator.toint()), cute.size(grid.wanted) > 0, Int32)
             self.cells = cute.arch.make_warp_uniform(self.cells * wanted)
@@ -157,14 +163,11 @@ class TableSchedule(Schedule):
 
 
 class ColumnSchedule(Schedule):
-    """A cluster keeps its column, so a cell is given by its row."""
+    """A CTA keeps its column, so a cell is given by its row. Here a cluster holds whole rows."""
 
-    def __init__(self, grid: Grid, tiling: Tiling, *, row_is_a_team: bool) -> None:
+    def __init__(self, grid: Grid, tiling: Tiling) -> None:
         super().__init__(grid, tiling)
-        self.first_cell, column = ptx.divide(self.cluster, grid.columns)
-        self.teams, self.cells = ptx.divide(grid.clusters, grid.columns)[0], grid.rows
-        self.leader, self.counter = (self.cluster - column, Int32(0)) if row_is_a_team else (self.cluster, column)
-        self.column_tile = self.rank if tiling.spans_row else column
+        self.cells, self.column_tile = grid.rows, self.rank if tiling.spans_row else Int32(0)
 
     def coord_of(self, cell: Int32) -> TileCoord:
         return TileCoord(self.first_row(cell), self.column_tile)

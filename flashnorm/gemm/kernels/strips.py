@@ -215,7 +215,7 @@ class StagedParameter(Invariant):
         self.address, self.columns = Int32(smem.allocate(4 * columns.count, byte_alignment=16).toint()), columns
 
     def stage(self, source: cute.Tensor, offset: Float32) -> None:
-        """For a whole CTA."""
+        """A thread takes a column."""
         thread, columns = Int32(cute.arch.thread_idx()[0]), self.columns
         value = Float32(source[cutlass.min(columns.first + thread, columns.width - 1)]) + offset
         position = (thread & ~60) | ((thread & 56) >> 1) | ((thread & 4) << 3)

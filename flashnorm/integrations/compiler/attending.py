@@ -10,7 +10,7 @@ from flashnorm.integrations import notes, parts
 from flashnorm.integrations.compiler.layouts import Order
 from flashnorm.integrations.compiler.rotations import rope_for
 from flashnorm.rowwise.interface import joined_norm_rope
-from flashnorm.runtime.backend import autocast_dtype, cast_for_autocast
+from flashnorm.runtime.backend import product_dtype
 from flashnorm.runtime.plan import take_latest
 from flashnorm.spec import AttentionOptions, Norm, Packing, Rope
 
@@ -44,7 +44,7 @@ def _unpacked(heads: Heads) -> Steps:
     if isinstance(heads.x, tuple):
         return _joined(heads), None, None
     x = heads.x if heads.head_dim is None else heads.x.unflatten(-1, (-1, heads.head_dim))
-    x = cast_for_autocast(x.permute(*heads.order, -1), autocast_dtype(x))
+    x = x.permute(*heads.order, -1).to(product_dtype(x))  # a norm's input has that dtype already
     norm = None if heads.norm is None else replace(Norm(*heads.norm), across_heads=heads.head_dim is not None)
     return x, norm, None if heads.rope is None else rope_for(x, *heads.rope)
 

@@ -22,7 +22,7 @@ from flashnorm.attention.kernels.extended import common, output, queries
 from flashnorm.attention.kernels.extended.config import TILE_ROWS, ForwardConfig, Scores, Side
 from flashnorm.attention.kernels.extended.tile_rows import TileRows, tile_at
 from flashnorm.device import ptx, tcgen05
-from flashnorm.device.control import when
+from flashnorm.device.control import Invariant, when
 from flashnorm.device.tiles import lane_index
 from flashnorm.rowwise.kernels.config import Settings
 from flashnorm.rowwise.kernels.thread import all_rows_first
@@ -31,6 +31,7 @@ from flashnorm.rowwise.kernels.thread import all_rows_first
 _BUFFER_FREE = max(NamedBarrierFwdSm100) + 1
 _QUERIES_SAVED = _BUFFER_FREE + 2
 _LINE_CHANNELS = 64
+_PIPELINE_Q = 8  # among the arguments of flash-attn's `mma`
 
 
 class Fusion(NamedTuple):
@@ -49,6 +50,25 @@ class _AsScales(DescaleTensors):
 
     def __new_from_mlir_values__(self, values: list[Any]) -> "_AsScales":
         return _AsScales(cutlass.new_from_mlir_values(self.q_descale, values))
+
+
+class _QueriesOfPair(Invariant):
+    """q's pipeline, where the first CTA starts the MMA on what both have written. flash-attn's own arrivals and waits
+    have a CTA's scope, and so would not order the second CTA's stores before that MMA."""
+
+    def __init__(self, pipeline: Any) -> None:
+        self.pipeline, self.consumer_release_w_index = pipeline, pipeline.consumer_release_w_index
+
+    def _full(self, stage: Int32 | int) -> Int32:
+        return Int32(self.pipeline.sync_object_full.get_barrier(stage).toint())
+
+    def commit(self, stage: Int32, wanted: cutlass.Boolean) -> None:
+        ptx.release_shared_to_cluster()
+        ptx.arrive_in_peer(self._full(stage), Int32(0), wanted)
+
+    def consumer_wait_w_index_phase(self, stage: int, phase: Int32) -> None:
+        ptx.wait_for_peers(self._full(stage), phase)
+        ptx.acquire_shared_from_cluster()
 
 
 class FusedAttention(FlashAttentionForwardSm100):
@@ -124,6 +144,12 @@ class FusedAttention(FlashAttentionForwardSm100):
                     ptx.prefetch_to_l2(start + 2 * column, row < length * self.heads_in_rows)
                 ptx.stop_reordering()
 
+    def mma(self, *args: Any, **named: Any) -> None:
+        given = list(args)
+        if self.prepares_queries and self.use_2cta_instrs:
+            given[_PIPELINE_Q] = _QueriesOfPair(given[_PIPELINE_Q])
+        super().mma(*given, **named)
+
     def softmax_step(self, *state: Any, is_first: bool = False, **named: Any) -> Any:
         if is_first and self.prepares_queries:
             block = named["m_block"] + named["thr_mma_qk"].thr_idx
@@ -139,11 +165,12 @@ class FusedAttention(FlashAttentionForwardSm100):
         ahead = 3 if self.num_regs_softmax >= 192 else 2
         queries.prepare(self.fused.queries, fusion.q_settings, rows, fusion.q, fusion.normalised_q, tile, wait, ahead)
         cute.arch.sync_warp()
-        if self.use_2cta_instrs:
-            ptx.release_shared_to_cluster()  # the first CTA starts the MMA for both
         # The barrier counts a CTA's loading threads. The softmax warps of both CTAs share those arrivals out.
         arrivals = 32 * len(self.load_warp_ids) // (queries.THREADS // 32 * self.cta_group_size)
-        when(lane_index() < arrivals, lambda: self.pipeline_q.producer_commit_w_index(stage))
+        if self.use_2cta_instrs:
+            _QueriesOfPair(self.pipeline_q).commit(stage, lane_index() < arrivals)
+        else:
+            when(lane_index() < arrivals, lambda: self.pipeline_q.producer_commit_w_index(stage))
         if fusion.out_tensors.inner_residual is not None:
             # A correction warp reads rows that other warps saved, and meets only one of them.
             cute.arch.sync_warp()

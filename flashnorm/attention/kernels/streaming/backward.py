@@ -41,6 +41,7 @@ class Tensors(NamedTuple):
     handed_over: cute.Tensor  # [split, value]: the dK and dV of all but the last split of each split block
     semaphores: cute.Tensor  # [head, tile]: how many CTAs have added to a tile of dQ. Empty if any order will do.
     handovers: cute.Tensor  # [split block, 1]: how many threads have handed over
+    tickets: cute.Tensor  # [1], zeroed
 
 
 class Shares(NamedTuple):
@@ -100,6 +101,7 @@ class BackwardKernel:
         handed_over: cute.Tensor,
         semaphores: cute.Tensor,
         handovers: cute.Tensor,
+        tickets: cute.Tensor,
         settings: Settings,
         order: Order,
         splitting: Splitting,
@@ -110,7 +112,7 @@ class BackwardKernel:
         loads = tuple(map(tma.describe, (mQ, mK, mV, mDo), sizes, map(self.config.tile_width, (Q, K, V, UPSTREAM))))
         shares = Shares(mQ.shape[2] // mDk.shape[2], mDk.shape[2] // mK.shape[2], splitting.whole, splitting.splits)
         additions = SumTile.describe(mDq, self.config.share[0])
-        tensors = Tensors(mDk, mDv, statistics, delta, parameter_sums, handed_over, semaphores, handovers)
+        tensors = Tensors(mDk, mDv, statistics, delta, parameter_sums, handed_over, semaphores, handovers, tickets)
         ctas = shares.whole + (order.columns * order.slots - shares.whole) * shares.splits
         self.streaming_backward(loads, additions, mQ, tensors, settings, order, shares).launch(
             grid=(ctas, 1, 1), block=(32 * self.cta.warps, 1, 1), min_blocks_per_mp=1, stream=stream
@@ -207,9 +209,17 @@ class BackwardCta(Invariant):
 
     # The schedule
 
+    def own_number(self) -> Int32:
+        """A CTA waits only for lower numbers, and CUDA may start CTAs in any order. So all that take turns at dQ, or
+        split a block, are numbered as they start."""
+        number, first = cute.arch.block_idx()[0], ptx.select(self.tensors.semaphores.shape[0] > 0, 0, self.whole, Int32)
+        counter = Int64(self.tensors.tickets.iterator.toint())
+        ticket = ptx.fetch_and_increment(counter, (number >= first) & (tiles.lane_index() == 0))
+        return cute.arch.make_warp_uniform(Int32(cutlass.min(number, first)) + ticket)
+
     def find_work(self) -> None:
         rows, width, (left, right) = self.config.rows, self.config.keys, self.settings.window
-        number, parts = cute.arch.block_idx()[0], self.tensors.dk.shape[2]
+        number, parts = self.own_number(), self.tensors.dk.shape[2]
         split_block, split = divide(Int32(cutlass.max(number - self.whole, 0)), self.splits)
         splits = ptx.select(number < self.whole, 1, self.splits, Int32)
         self.work.write(
@@ -306,7 +316,7 @@ class BackwardCta(Invariant):
             Int64(head) * semaphores.stride[0] + work.first_semaphore + tile
         )
         if semaphores.shape[0] > 0:
-            # The blocks of keys take turns from the first that this tile sees. CTAs start in that order too.
+            # The blocks of keys take turns from the first that this tile sees. That is their numbers' order too.
             reach = work.position + work.block * self.config.keys + row
             left = self.settings.window[0]
             ptx.wait_for_count(

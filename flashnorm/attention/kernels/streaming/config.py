@@ -34,6 +34,7 @@ class ForwardConfig(AttentionConfig):
     query_stages: int
     producers_take_queries: bool  # to normalise and rotate, one tile ahead; otherwise each warpgroup does its own
     splits_keys: bool = False  # over several CTAs, whose results have a batch entry each
+    sums_rounded: bool = False  # see `LazySoftmax.rounded`
 
     @classmethod
     def of(cls, features: AttentionConfig, by_head: tuple[bool, ...], blackwell: bool) -> "ForwardConfig":

@@ -92,7 +92,7 @@ class Cta(ForwardCta):
         mma.commit(self.products.output_ready, tile)
 
     def weigh_tiles(self) -> None:
-        weighing = Weighing(self.products, self.settings, self.warp)
+        weighing = Weighing(self.products, self.settings, self.warp, self.config.sums_rounded)
 
         def weigh(tile: Int32, first: Int32, blocks: Int32) -> None:
             close = functools.partial(self.close_softmax, tile, weighing.strip)

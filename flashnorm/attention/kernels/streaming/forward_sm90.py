@@ -35,7 +35,7 @@ class Consumer(Invariant):
     def __init__(self, cta: ForwardCta) -> None:
         self.cta, self.config, self.warpgroup = cta, cta.config, cta.warp >> 2
         self.function = ScoreFunction(cta.config, cta.settings.scale, cta.settings.softcap)
-        self.softmax = LazySoftmax(self.function.rate) if cta.config.softmax else None
+        self.softmax = LazySoftmax(self.function.rate, cta.config.sums_rounded) if cta.config.softmax else None
         self.output = tiles.accumulator(cta.config.value_dim)
         self.weights = tiles.operand_registers([[Int32(0)] * 4] * (cta.config.keys // FRAGMENT_COLUMNS), cta.dtype)
 
@@ -112,9 +112,12 @@ class Consumer(Invariant):
             ptx.stop_reordering()
             mma.wait()
             cta.empty.arrive(item - 1)
-        tiles.write_operand(self.weights, [tiles.pack_fragment(fragment, cta.dtype) for fragment in fragments])
-        if self.softmax is not None and not starts_tile:
-            self.softmax.catch_up(self.output)
+        if self.softmax is None:
+            tiles.write_operand(self.weights, [tiles.pack_fragment(fragment, cta.dtype) for fragment in fragments])
+        else:
+            tiles.write_operand(self.weights, self.softmax.rounded(fragments, cta.dtype, first=starts_tile))
+            if not starts_tile:
+                self.softmax.catch_up(self.output)
 
     def close_softmax(self, tile: Int32) -> list[Float32] | None:
         return None if self.softmax is None else self.cta.close_softmax(tile, self.cta.warp, self.softmax)

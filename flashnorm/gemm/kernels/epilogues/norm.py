@@ -8,7 +8,7 @@ from cutlass import Float32, Int32, cute
 
 from flashnorm.device import ptx, statistics
 from flashnorm.device.control import when
-from flashnorm.device.fragments import Fragment, elementwise
+from flashnorm.device.fragments import Fragment, add, elementwise
 from flashnorm.device.norm import AdaptiveNorm, RowNorm, UnevenParts
 from flashnorm.device.tiles import lane_index
 from flashnorm.gemm.kernels import strips
@@ -75,7 +75,8 @@ class EpilogueWithNorm(Epilogue):
 class NormEpilogue(EpilogueWithNorm):
     def start(self, first: Position) -> None:
         _, self.mResidual, self.mOut, self.mInput, self.gate = self.tensors
-        self.held = HeldStrip(self.mResidual, first, halved=self.mOut.element_type is Float32)
+        self.is_wide = self.mInput.element_type is Float32
+        self.held = HeldStrip(self.mResidual, first, halved=self.mOut.element_type is Float32 and not self.is_wide)
 
     def run(self, strip: Strip) -> None:
         held, columns, dtype, norm = self.held, self.columns, self.dtype, self.norm(strip.own)
@@ -85,7 +86,11 @@ class NormEpilogue(EpilogueWithNorm):
         if not late:
             for j in columns.fragments:
                 words = strip.read(j, self.zero)
-                if gated:
+                if self.is_wide:
+                    residual = values_of(held.read(j), Float32)
+                    total = gated(j, words, residual) if gated else add(values_of(words, dtype), residual)
+                    held.write(j, elementwise(ptx.bits_of, total))
+                elif gated:
                     held.write(j, strips.pack(gated(j, words, values_of(held.read(j), dtype)), dtype))
                 else:
                     held.write(j, strips.add(words, held.read(j), dtype) if has_residual else words)
@@ -108,7 +113,7 @@ class NormEpilogue(EpilogueWithNorm):
             # With nothing else to hold, the strip fits in fp32.
             if j == 0 and (has_residual or self.has_parameters):
                 self.next_walk(strip)
-            return strips.unpack(read(j), dtype, self.zero)
+            return values_of(read(j), Float32) if self.is_wide else strips.unpack(read(j), dtype, self.zero)
 
         moments = norm.statistics(x, strip.peers, drop_padding=drop_padding, read_ahead=1)
         saved, rows = self.settings.statistics, strips.own_rows(strip.own.row)
