@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.fx import Node
 
@@ -19,6 +20,10 @@ from flashnorm.integrations.compiler.rotations import rope_at
 from flashnorm.runtime.backend import autocast_dtype
 
 _HEADS_FIRST = (0, 2, 1)
+_RARE_MULTIHEAD = (
+    "nn.MultiheadAttention has no batch, a mask for each head, kdim, add_bias_kv or add_zero_attn, or its weights are "
+    "read, or it has a mask without need_weights=False"
+)
 
 
 def _before_repeats(heads: Heads) -> Heads:
@@ -60,6 +65,8 @@ class Attention:
             elif node.target is op.forward.registered:
                 self.calls.add(node)
                 self.ours(node)
+            elif node.target is F.multi_head_attention_forward:  # `respell` has written out the others
+                self.graph.leave(node, notes.ATTENTION, _RARE_MULTIHEAD)
 
     def with_rope(self, heads: Heads, *, before_norm: bool) -> Heads:
         x, order = before_moves(*heads[:2])
@@ -142,6 +149,7 @@ class Attention:
     def pytorchs(self, node: Node) -> None:
         found = match(node, nodes.SDPA)
         if not found or not all(nodes.is_float(x) and len(shape(x)) == 4 for x in found[:3]):
+            self.graph.leave(node, notes.ATTENTION, "q, k and v are not plain tensors of [batch, heads, tokens, size]")
             return
         q, k, v, mask, dropout, causal, scale, _ = found
         if (obstacle := _obstacle(q, k, v, mask, dropout, causal, scale)) is not None:

@@ -58,9 +58,14 @@ def rewrite(module: fx.GraphModule, mode: Mode, host_is_free: bool) -> list[note
 
 
 def compile_graph(
-    module: fx.GraphModule, examples: list[Any], mode: str | None = None, options: dict[str, Any] | None = None
+    module: fx.GraphModule,
+    examples: list[Any],
+    mode: str | None = None,
+    options: dict[str, Any] | None = None,
+    name: str | None = None,
 ) -> Callable[..., Any]:
-    settings = {name.replace("-", "_"): x for name, x in (options or {}).items()}
+    """`name` is PyTorch's label for the region, which has no bearing on the code."""
+    settings = {key.replace("-", "_"): x for key, x in (options or {}).items()}
     settings = torch._inductor.list_mode_options(mode or "default") | settings
     host_is_free = settings.get("triton.cudagraphs", torch._inductor.config.triton.cudagraphs)
     places = rewrite(module, Mode(differentiates=torch.is_grad_enabled()), host_is_free)

@@ -131,6 +131,7 @@ class Linears:
         self.has_rms_norm = any(norm.kind == "rms" for norm in norms)
         self.residuals: dict[Node, Node] = {}  # by a call of ours that adds it, and reads it for nothing else
         self.adaptive_mlps: dict[Node, tuple[Node, FoundNorm]] = {}  # each call and its norm, by its input
+        self.refusals: dict[Node, tuple[str, str]] = {}  # the part and the reason, by the step that a call would take
 
     def run(self) -> None:
         for find in (self.mlp, self.close):
@@ -143,6 +144,9 @@ class Linears:
         for norm in self.norms.values():
             if self.graph.has(norm.result):
                 self.open(norm)
+        for node, refusal in self.refusals.items():
+            if self.graph.has(node) and not node._erased:
+                self.graph.leave(node, *refusal)
 
     def fuse(
         self,
@@ -159,6 +163,8 @@ class Linears:
         products, present = [layer.result for layer in layers], [norm for norm in norms if norm is not None]
         node = self.graph.fuse(Fusion(sites, call[0], call[1:], results, products, small, present, later_readers))
         if isinstance(node, str):
+            if not present:  # a norm's own line has the reason
+                self.refusals[layers[-1].x if len(layers) > 1 else layers[0].result] = sites[0], node
             return None
         node.meta["linear"] = True
         return node

@@ -64,21 +64,32 @@ def _step_back(logits: _Logits) -> _Logits | None:
     return logits._replace(node=terms[0][0], scale=logits.scale * scale) if is_scaled else None
 
 
-def fuse_loss(graph: Graph, node: Node) -> None:
-    if not (found := match(node, "cross_entropy")) or not nodes.is_float(found[0]) or not nodes.is_tensor(found[1]):
-        return
+def _fused(graph: Graph, node: Node, found: tuple[Any, ...]) -> Node | str:
+    """The new call, or why there is none."""
     logits, target, weight, size_average, ignore_index, reduce, reduction, smoothing = found
-    if len(shape(logits)) != 2 or value(target).dtype != torch.int64 or (weight, size_average, reduce) != (None,) * 3:
-        return
+    if not nodes.is_float(logits) or not nodes.is_tensor(target):
+        return "its logits or its targets are no plain tensors"
+    if len(shape(logits)) != 2 or value(target).dtype != torch.int64:
+        return "its logits are not [rows, classes], or its targets are not class numbers"
+    if (weight, size_average, reduce) != (None,) * 3:
+        return "it is given weight, size_average or reduce"
     formula = _Logits(logits)
     while (earlier := _step_back(formula)) is not None:
         formula = earlier
     source, rows, scale, softcap = formula
     if (head := linear_at(source)) is None or not math.isfinite(scale):
-        return
+        if any(isinstance(value(x), torch.SymFloat) for x in source.all_input_nodes):
+            return "a number that scales its logits is symbolic, as a module's floats are under dynamic=True"
+        step = nodes.spelling(source) or "outside the graph"
+        return f"its logits come from {step}, and not from a linear layer with at most a scale and a softcap by tanh"
     ignored = ignore_index if type(ignore_index) is int else int(value(ignore_index))
     options = {"ignore_index": ignored, "reduction": reduction, "label_smoothing": nodes.number(smoothing, fixes=True)}
     arguments = head.x, head.fields, rows, target, scale, softcap, options, value(node).dtype
-    call = graph.fuse(Fusion((notes.LOSS,), head_and_loss, arguments, [node], [source], is_small(head.x, True)))
-    if isinstance(call, str):
+    return graph.fuse(Fusion((notes.LOSS,), head_and_loss, arguments, [node], [source], is_small(head.x, True)))
+
+
+def fuse_loss(graph: Graph, node: Node) -> None:
+    if (found := match(node, "cross_entropy")) and isinstance(call := _fused(graph, node, found), str):
         graph.leave(node, notes.LOSS, call)
+    elif nodes.spelling(node) == "nll_loss":
+        graph.leave(node, notes.LOSS, "it is nll_loss, and only cross_entropy is fused")
