@@ -23,6 +23,12 @@ def fresh_plans():
 
 
 @pytest.fixture
+def fresh_warnings(monkeypatch):
+    """Each is given once in a process."""
+    monkeypatch.setattr("flashnorm.runtime.backend._warned", set())
+
+
+@pytest.fixture
 def seeded_without_inductor():
     from tests.graphs import without_inductor  # noqa: PLC0415 (it loads the compiler, which most tests do without)
 

@@ -1,12 +1,15 @@
 """Patched models under torch.compile, on the CPU route."""
 
+import copy
+
 import pytest
 import torch
+import transformers as hf
 from torch._dynamo.testing import CompileCounterWithBackend
 
 import flashnorm
 from tests import architectures
-from tests.models import assert_same, batch, compile_blocks, each_family, pair, step
+from tests.models import VOCABULARY, assert_same, batch, compile_blocks, each_family, pair, step
 
 
 def kept(model):
@@ -64,6 +67,30 @@ def test_a_window_longer_than_the_first_batch():
         inputs = batch("Qwen3", tokens=tokens)
         assert_same(step(patched, inputs, call), step(stock, inputs))
         assert kept(patched) == {}
+
+
+def with_a_limit_that_attention_is_not_told(model_type):
+    sizes = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 4}
+    sizes |= {"vocab_size": VOCABULARY, "num_key_value_heads": 2, "num_local_experts": 2, "num_experts_per_tok": 2}
+    chunked = {"head_dim": 16, "intermediate_size_mlp": 64, "attention_chunk_size": 12, "moe_layers": []}
+    config = hf.AutoConfig.for_model(
+        model_type, **sizes | ({"sliding_window": 12} if model_type == "phimoe" else chunked)
+    )
+    torch.manual_seed(0)
+    return hf.AutoModel.from_config(config, experts_implementation="batched_mm").eval()
+
+
+@pytest.mark.parametrize("kind", ["plain", "left padding"])
+@pytest.mark.parametrize("model_type", ["phimoe", "llama4_text"])
+def test_batches_that_grow_past_a_window_or_a_chunk(model_type, kind):
+    stock = with_a_limit_that_attention_is_not_told(model_type)
+    patched = flashnorm.patch(copy.deepcopy(stock), padding_at_ends=True)
+    torch.compiler.reset()
+    call = torch.compile(patched, backend="eager")
+    for tokens in (7, 9, 12, 13, 30):
+        inputs = batch("Llama", kind, tokens)
+        torch.testing.assert_close(call(**inputs)[0], stock(**inputs)[0], rtol=0, atol=1e-4)
+        assert ("attention" in kept(patched)) == (model_type == "llama4_text" and tokens > 12)
 
 
 @pytest.mark.parametrize("checkpoints", [False, True])

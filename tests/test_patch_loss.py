@@ -3,11 +3,15 @@
 import copy
 import inspect
 import pickle
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
+import peft
 import pytest
 import torch
 import torch.nn.functional as F
 import transformers as hf
+from torch._dynamo.testing import CompileCounterWithBackend
 
 import flashnorm
 from flashnorm.integrations.notes import Notes
@@ -64,6 +68,55 @@ def test_under_peft_and_compiled_whole():
     torch.compiler.reset()
     assert_same(step(patched, inputs, torch.compile(patched, backend="aot_eager", fullgraph=True)), step(stock, inputs))
     assert reason_of(patched) is None
+
+
+@pytest.mark.parametrize("path", ["model.embed_tokens", "model.layers.0.mlp", "model.norm"])
+def test_a_graph_break_before_the_head(path):
+    (stock, patched), counter = with_loss(build("Llama", layers=1)), CompileCounterWithBackend("eager")
+    patched.get_submodule(path).register_forward_hook(lambda *_: torch._dynamo.graph_break())
+    torch.compiler.reset()
+    compiled, frames = torch.compile(patched, backend=counter), []
+    for _ in range(4):
+        assert_same(step(patched, labelled(), compiled), step(stock, labelled()))
+        assert reason_of(patched) is None
+        frames.append(counter.frame_count)
+    assert frames[1] == frames[-1]
+
+
+def test_replicas_in_threads_share_no_call():
+    """As under nn.DataParallel. The first ends while the second is still in its layers."""
+    (stock, patched), inputs = with_loss(build("Llama")), labelled()
+    started, first_ended = threading.Barrier(2), threading.Event()
+
+    def wait(*_):
+        started.wait(30)
+        assert threading.current_thread() is threading.main_thread() or first_ended.wait(30)
+
+    patched.model.embed_tokens.register_forward_hook(wait)
+    with ThreadPoolExecutor(1) as pool:
+        second = pool.submit(patched._replicate_for_data_parallel(), **inputs)
+        first = patched._replicate_for_data_parallel()(**inputs)
+        assert type(patched.lm_head) is torch.nn.Linear
+        first_ended.set()
+    for output in (first, second.result()):
+        assert output.logits is None
+        torch.testing.assert_close(output.loss, stock(**inputs).loss)
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize("patches_first", [False, True])
+def test_pefts_cpt_gets_its_logits(patches_first, compiled):
+    def tuned(model):
+        tokens = {"cpt_token_ids": [5, 6, 7, 8], "cpt_mask": [1] * 4, "cpt_tokens_type_mask": [1, 2, 3, 4]}
+        return peft.get_peft_model(model, peft.CPTConfig(task_type="CAUSAL_LM", **tokens))
+
+    stock, inputs = tuned(build("Llama", layers=1)), labelled()
+    own = build("Llama", layers=1)
+    patched = tuned(flashnorm.patch(own, loss=True)) if patches_first else flashnorm.patch(tuned(own), loss=True)
+    torch.compiler.reset()
+    call = torch.compile(patched, backend="eager") if compiled else None
+    assert_same(step(patched, inputs, call), step(stock, inputs))
+    assert "CPT" in reason_of(patched)
 
 
 def test_other_calls_return_logits():

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from flashnorm.integrations.patching import known_layers, overrides_forward
+from flashnorm.integrations.patching import REPLACED, known_layers, overrides_forward
 from flashnorm.runtime.plan import Plan
 from flashnorm.spec import require_type
 
@@ -136,13 +136,16 @@ def _outcomes(handle: Any) -> Iterator[tuple[str, _Outcome]]:
                 yield part, _of_linears(plan, taken.on_gpu)
 
 
+def _of_last_call(name: str, module: nn.Module, state: Any, whole: str) -> list[Finding]:
+    if state.last is None:
+        return [_finding(name, whole, OWN_CODE, OWN_CODE, REPLACED if "forward" in vars(module) else "it did not run")]
+    return [_finding(name, part, *outcome) for part, outcome in _outcomes(state.last)]
+
+
 def _findings(name: str, layer: Any) -> list[Finding]:
-    if not hasattr(layer, "flashnorm_recipe"):
-        reason = "its forward has been replaced" if overrides_forward(layer) else "it is not patched"
-    elif layer.flashnorm_state.last is None:
-        reason = "its forward has been replaced" if "forward" in layer.__dict__ else "it did not run"
-    else:
-        return [_finding(name, part, *outcome) for part, outcome in _outcomes(layer.flashnorm_state.last)]
+    if hasattr(layer, "flashnorm_recipe"):
+        return _of_last_call(name, layer, layer.flashnorm_state, "whole layer")
+    reason = REPLACED if "forward" in vars(layer) or overrides_forward(layer) else "it is not patched"
     return [_finding(name, "whole layer", OWN_CODE, OWN_CODE, reason)]
 
 
@@ -199,8 +202,8 @@ def explain(model: nn.Module, *args: Any, **kwargs: Any) -> Report:
     states = {
         layer.flashnorm_state: layer.flashnorm_state.last for _, layer in layers if hasattr(layer, "flashnorm_state")
     }
-    losses = [(name or "model", x.flashnorm_loss) for name, x in model.named_modules() if "flashnorm_loss" in vars(x)]
-    states |= {state: state.last for _, state in losses}
+    losses = [(name or "model", x) for name, x in model.named_modules() if "flashnorm_loss" in vars(x)]
+    states |= {x.flashnorm_loss: x.flashnorm_loss.last for _, x in losses}
     if not args and not kwargs and not any(states.values()):
         raise ValueError("explain needs the model's inputs too, as in explain(model, **batch), until it has run")
     try:
@@ -210,10 +213,8 @@ def explain(model: nn.Module, *args: Any, **kwargs: Any) -> Report:
             with torch.no_grad(), torch.compiler.set_stance("force_eager"):
                 model(*args, **kwargs)
         findings = [finding for name, layer in layers for finding in _findings(name, layer)]
-        for name, state in losses:
-            findings += (
-                [_finding(name, part, *outcome) for part, outcome in _outcomes(state.last)] if state.last else []
-            )
+        for name, module in losses:
+            findings += _of_last_call(name, module, module.flashnorm_loss, "loss")
         return Report(findings)
     finally:
         for state, last in states.items():

@@ -69,7 +69,7 @@ def _is_exporting() -> bool:
 
 def mark_as_last(state: LayerState, handle: Handle) -> None:
     """torch.compile repeats the store after each run of its graph. A recomputation would store the same."""
-    if not _is_exporting():
+    if not (torch.compiler.is_compiling() and _is_exporting()):
         _despite_checkpointing(_set_last, state, handle)
 
 

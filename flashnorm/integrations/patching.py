@@ -5,6 +5,7 @@ What it imports late loads torch.compile's tracer, which `import flashnorm` must
 
 import functools
 import itertools
+import weakref
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any, TypeVar
 
@@ -12,12 +13,14 @@ import torch
 from torch import Tensor, nn
 
 from flashnorm.integrations import image_patches
+from flashnorm.runtime.backend import warn_once
 from flashnorm.spec import require_type
 
 _Model = TypeVar("_Model", bound=nn.Module)
 
 # PyTorch numbers hooks from 0 in each process, so on a model from a pickle, a new hook can replace one that is there.
 _HOOK_ID = -1
+REPLACED = "its forward has been replaced"
 
 
 def _is_transformers_layer(module: nn.Module, is_listed: bool) -> bool:
@@ -95,6 +98,19 @@ def embed_patches(conv: nn.Conv2d, images: Tensor, weight: Tensor, bias: Tensor 
     return nn.Conv2d._conv_forward(conv, images, weight, bias)  # type: ignore[no-any-return]
 
 
+class PatchEmbedding:
+    """`embed_patches` for the module that holds this. A strong reference would keep that alive until a collection."""
+
+    def __init__(self, conv: nn.Conv2d) -> None:
+        self.conv = weakref.ref(conv)
+
+    def __call__(self, images: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        return embed_patches(self.conv(), images, weight, bias)  # type: ignore[arg-type]
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return PatchEmbedding, (self.conv(),)
+
+
 @functools.cache
 def _class_with_loss(base: type, head: str) -> Any:
     from flashnorm.integrations.transformers.model_with_loss import patched_class  # noqa: PLC0415
@@ -102,16 +118,13 @@ def _class_with_loss(base: type, head: str) -> Any:
     return patched_class(base, head, new_model_with_loss)
 
 
-def _fuse_loss(model: nn.Module, base: type, head: str) -> nn.Module:
-    from flashnorm.integrations.transformers.model_with_loss import LossState  # noqa: PLC0415
-
-    model.__dict__["flashnorm_loss"], model.__class__ = LossState(), _class_with_loss(base, head)
-    return model
-
-
 def new_model_with_loss(base: type, head: str) -> nn.Module:
     """An empty model whose loss is fused, which a copy or a pickle then fills."""
-    return _fuse_loss(object.__new__(base), base, head)
+    from flashnorm.integrations.notes import LayerState  # noqa: PLC0415
+
+    model: nn.Module = object.__new__(_class_with_loss(base, head))
+    vars(model)["flashnorm_loss"] = LayerState()
+    return model
 
 
 def _models_with_heads(model: nn.Module) -> list[tuple[nn.Module, str]]:
@@ -134,9 +147,9 @@ def after_layers(owner: nn.Module, args: object, output: object) -> None:
 
 @functools.cache
 def _eager_hooks() -> tuple[Any, Any]:
-    from flashnorm.integrations.transformers import compiled_blocks, contents  # noqa: PLC0415
+    from flashnorm.integrations.transformers import compiled_blocks  # noqa: PLC0415
 
-    return compiled_blocks.before_layers, contents.end_forward
+    return compiled_blocks.before_layers, compiled_blocks.after_layers
 
 
 def pass_sequences(model: Any, args: object, kwargs: object) -> None:
@@ -166,6 +179,8 @@ def patch(
 
     With `loss`, a language model's training call with labels fuses the head into the loss, and returns no logits.
     """
+    from flashnorm.integrations.notes import LayerState  # noqa: PLC0415
+    from flashnorm.integrations.reading.wrappers import change_class  # noqa: PLC0415
     from flashnorm.integrations.transformers.layer import adopt, new_options  # noqa: PLC0415
     from flashnorm.integrations.transformers.own_layers import check_descriptions  # noqa: PLC0415
 
@@ -175,20 +190,27 @@ def patch(
     own = check_descriptions(model, {} if layers is None else layers)
     found = known_layers(model, own)
     for module, head in _models_with_heads(model) if loss else ():
-        if "flashnorm_loss" not in module.__dict__:
-            _fuse_loss(module, type(module), head)
+        if "flashnorm_loss" in vars(module):
+            continue
+        base: type = type(module)
+        if change_class(module, _class_with_loss(base, head)):
+            vars(module)["flashnorm_loss"] = LayerState()
+        else:
+            warn_once(f"flashnorm is leaving the loss to {type(module).__name__}, since {REPLACED}")
     promised = any(getattr(layer, "flashnorm_options", {}).get("padding_at_ends") for _, layer in found)
     options = new_options(padding_at_ends or promised, len(found))
     for name, layer in found:
         if not hasattr(layer, "flashnorm_recipe"):
             if not isinstance(layer, own) and overrides_forward(layer):
                 continue
-            layer.__class__ = _patched_class(layer.__class__)
+            if not change_class(layer, _patched_class(layer.__class__)):
+                warn_once(f"flashnorm is leaving a {type(layer).__name__} as it is, since {REPLACED}")
+                continue
             adopt(layer)
         layer.flashnorm_options = options
         _patch_owner(model, name)
     for embedding in image_patches.embeddings_in(model):
-        vars(embedding).setdefault("_conv_forward", functools.partial(embed_patches, embedding))
+        vars(embedding).setdefault("_conv_forward", PatchEmbedding(embedding))
     return model
 
 

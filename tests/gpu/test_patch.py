@@ -139,6 +139,30 @@ def test_capture_by_hand(family):
         assert_accurate(results, run(stock), run(exact))
 
 
+@pytest.mark.parametrize("loss", [False, True])
+@pytest.mark.parametrize("kind", ["plain", "right padding"])
+def test_pytorchs_recipe_for_capturing_a_step(kind, loss):
+    (stock, patched, exact), inputs = on_gpu("Qwen3"), batch("Qwen3", kind, TOKENS, "cuda")
+    inputs |= {"labels": inputs["input_ids"]}
+    flashnorm.patch(patched, loss=loss)
+    side = torch.cuda.Stream()
+    side.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(side):
+        for _ in range(3):
+            patched.zero_grad()
+            patched(**inputs).loss.backward()
+    torch.cuda.current_stream().wait_stream(side)
+    patched.zero_grad()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        patched(**inputs).loss.backward()
+    inputs["input_ids"].copy_(inputs["input_ids"].flip(1))
+    graph.replay()
+    with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
+        for model in (stock, exact):
+            model(**inputs).loss.backward()
+    assert_accurate(*[{name: x.grad for name, x in model.named_parameters()} for model in (patched, stock, exact)])
+
+
 @each_decoder
 def test_decoding_from_the_cache(family):
     ids = batch(family, tokens=TOKENS + 2, device="cuda")["input_ids"]

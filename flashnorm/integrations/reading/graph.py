@@ -6,6 +6,7 @@ A value is a `Known`, a `Step`, a literal, or a tuple, slice, `Star` or dict of 
 import linecache
 import math
 import re
+import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -27,6 +28,10 @@ class Known:
     source: str
     value: Any
     path: str | None = None  # of a module, from the layer
+
+    @property
+    def name(self) -> str:
+        return self.path or self.source.rsplit(".", 1)[-1]
 
 
 @dataclass(eq=False)
@@ -221,4 +226,6 @@ class Graph:
         file, namespace = f"<flashnorm: {title}>", dict(self._constants)
         linecache.cache[file] = len(source), None, source.splitlines(keepends=True), file  # for tracebacks
         exec(compile(source, file, "exec"), namespace)
-        return Functions(*[namespace[name] for name in Functions._fields])
+        functions = Functions(*[namespace.pop(name) for name in Functions._fields])  # so that they are in no cycle
+        weakref.finalize(functions.holds, linecache.cache.pop, file, None)
+        return functions

@@ -7,6 +7,7 @@ from torch import nn
 
 from flashnorm.integrations.reading.graph import Graph, Known
 from flashnorm.integrations.reading.source import REPLACED, closure_of, is_from
+from flashnorm.integrations.reading.wrappers import wrapper_is_idle
 
 WEIGHTS_WANTED = "attention weights were asked for"
 _CAPTURING = "transformers.utils.output_capturing"
@@ -54,7 +55,10 @@ def _watcher(graph: Graph, module: Known) -> str | None:
 def call_obstacle(graph: Graph, module: Known) -> str | None:
     """It completes a sentence that starts with the module's name."""
     fields = graph.fields(module)
-    if type(module.value).__call__ is not nn.Module.__call__ or graph.assume(f"'forward' in {fields}"):
+    if type(module.value).__call__ is not nn.Module.__call__:
+        return REPLACED
+    is_idle = f"{graph.constant(wrapper_is_idle).source}({module.source}, layer)"
+    if graph.assume(f"'forward' in {fields}") and not graph.assume(is_idle):
         return REPLACED
     others = " or ".join(f"{fields}['_{kind}']" for kind in _KINDS if kind != "forward_hooks")
     return "has hooks" if graph.assume(others) else _watcher(graph, module)

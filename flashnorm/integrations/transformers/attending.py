@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.compiler import allow_in_graph
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from flashnorm import reference
 from flashnorm.attention.families import keys_stay_on_chip
@@ -20,7 +21,7 @@ from flashnorm.attention.limits import head_size_obstacle
 from flashnorm.integrations import parts
 from flashnorm.integrations.gains import NOTHING_TO_FUSE
 from flashnorm.integrations.notes import Handle, note
-from flashnorm.integrations.transformers import layouts, rotations
+from flashnorm.integrations.transformers import contents, layouts, rotations
 from flashnorm.integrations.transformers.masks import Layout
 from flashnorm.projected import branch
 from flashnorm.rowwise.interface import norm_rope
@@ -234,7 +235,12 @@ def attend(
             return branch.Closed(out, tuple(taps))
         return out.transpose(1, 2) if kind == PYTORCH else (out, None)
     note(notes, sites[1], obstacle)
-    return function(*before, *[finish(notes, sites[0], x).transpose(1, 2) for x in group], *after, **kwargs)
+    inputs = [finish(notes, sites[0], x).transpose(1, 2) for x in group]
+    if layout.obstacle is None or torch.compiler.is_compiling() or not contents.is_captured(q):
+        return function(*before, *inputs, *after, **kwargs)
+    # The warm-up could read the mask, and fused. cuDNN would start only now, which it cannot do in a capture.
+    with sdpa_kernel([SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]):
+        return function(*before, *inputs, *after, **kwargs)
 
 
 def attend_and_close(arguments: tuple[Any, ...], sizes: tuple[Any, ...], closing: tuple[Any, ...]) -> branch.Closed:

@@ -5,11 +5,11 @@ from types import FunctionType
 from typing import Any
 
 from flashnorm.integrations import notes
-from flashnorm.integrations.reading.graph import ITEM, Known, Step, Unreadable, is_static
+from flashnorm.integrations.reading.graph import ITEM, Known, Step, Unreadable, inputs_of, is_static
 from flashnorm.integrations.reading.source import is_from, plain_function
 from flashnorm.integrations.transformers import attending, rotations
 from flashnorm.integrations.transformers.attention_functions import Settings, first_tensor, settings_of
-from flashnorm.integrations.transformers.modules import NormModule, assume_dependencies, is_norm_call
+from flashnorm.integrations.transformers.modules import NormModule, assume_dependencies, is_linear_call, is_norm_call
 from flashnorm.integrations.transformers.rewrite import NOTES, READINGS, Rewrite
 
 
@@ -37,12 +37,15 @@ def _source_of_item(step: Step) -> tuple[Step, int] | None:
     return (step.operands[0], step.operands[1]) if is_item else None
 
 
+def _is_named_rope(step: Step) -> bool:
+    return step.callee is not None and any(word in step.callee.name.lower() for word in ("rotary", "rope"))
+
+
 def _rotated_count(step: Step) -> int:
     """How many tensors stand before cos and sin, if the step looks like RoPE."""
-    name = "" if step.callee is None or step.callee.path is not None else step.callee.source.rsplit(".", 1)[-1].lower()
     args = step.args or ()
     count = next((i for i, x in enumerate(args) if not isinstance(x, Step)), len(args)) - 2
-    return count if ("rotary" in name or "rope" in name) and count in (1, 2) else 0
+    return count if _is_named_rope(step) and step.operands[0].path is None and count in (1, 2) else 0
 
 
 def _reading(value: Any) -> Any:
@@ -131,7 +134,7 @@ class Attention:
         assert call.callee is not None and call.args is not None
         graph, count, heads_first = self.graph, len(group), group[0].rope_heads_first
         function, (cos, sin, *args) = plain_function(graph.assume_same(call.callee.source)), call.args[count:]
-        name = call.callee.source.rsplit(".", 1)[-1]
+        name = call.callee.name
         is_own = isinstance(function, FunctionType) and is_from(function, function.__module__, name)
         number = None
         if not is_own or function.__closure__:
@@ -139,13 +142,15 @@ class Attention:
         elif not is_static((tuple(args), call.kwargs)):
             self.obstacles.append(f"{name} takes more than cos and sin")
         else:
-            assume_dependencies(graph, function)
+            helpers = tuple([x.function for x in assume_dependencies(graph, function)])
             plain = [
                 graph.assume_same(graph.render(x)) if isinstance(x, Known) else x
                 for x in (*args, *call.kwargs.values())
             ]
             rest, keywords = plain[: len(args)], dict(zip(call.kwargs, plain[len(args) :], strict=True))
-            number = rotations.register(lambda *tensors: function(*tensors, *rest, **keywords), count, heads_first)
+            number = rotations.register(
+                rotations.Rotation(function, tuple(rest), keywords, count, heads_first, helpers)
+            )
         tables = [_source_of_item(x) for x in (cos, sin)]
         is_pair = tables[0] and tables[1] and tables[0][0] is tables[1][0] and (tables[0][1], tables[1][1]) == (0, 1)
         reading = _reading(tables[0][0]) if is_pair and tables[0] else None
@@ -163,6 +168,16 @@ class Attention:
         reads_weights = any(item is None or (item[1] != 0 and self.graph.users(x)) for item, x in uses)
         return "attention weights are returned" if settings.kind == attending.EAGER and reads_weights else settings
 
+    def out_of_reach(self, chains: list[_Chain]) -> list[str]:
+        """A reason for each norm or rotation that lies between the linear layers and the chains."""
+        found, pending = list[Step](), [chain.start for chain in chains]
+        while pending:
+            if (step := pending.pop()) not in found and step.owner == self.step.owner and not is_linear_call(step):
+                found.append(step)
+                pending += inputs_of(step)
+        left = [step.operands[0].name for step in found if _is_named_rope(step) or is_norm_call(step)]
+        return [f"{name} does not stand right before attention, in a form that the kernels take" for name in left]
+
     def run(self) -> Step:
         """Returns the step that computes attention now."""
         rewrite, step, start = self.rewrite, self.step, first_tensor(self.step)
@@ -175,7 +190,7 @@ class Attention:
             group = sorted([chain for chain in prepared if chain.rope is call], key=lambda chain: chain.place)
             pending |= dict(zip([x.end for x in group], self.rotated(call, group, (qk, own_rope)), strict=True))
         pending |= {chain.end: self.heads(chain.end, chain) for chain in prepared if not chain.rope}
-        for obstacle in dict.fromkeys(self.obstacles):
+        for obstacle in dict.fromkeys(self.obstacles or self.out_of_reach(chains)):
             rewrite.site(notes.QK, obstacle)
         site = rewrite.site(notes.ATTENTION, settings if isinstance(settings, str) else None)
         for chain in prepared:

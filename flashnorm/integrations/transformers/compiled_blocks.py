@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch._dynamo import OptimizedModule
 
 from flashnorm.integrations.reading.hooks import has_foreign_hooks
-from flashnorm.integrations.transformers import contents, layouts, masks, rotations
+from flashnorm.integrations.transformers import captured_masks, contents, layouts, masks, rotations
 from flashnorm.integrations.transformers.layer import KEYWORD, PROGRAM, choose_before_graph
 
 WRAPPED = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
@@ -50,6 +50,7 @@ class _Informed:
         x = args[0] if args else kwargs.get("hidden_states")
         if torch.compiler.is_compiling() or type(x) is not Tensor or x.dim() == 0:
             return self.call(*args, **kwargs)
+        captured_masks.stop()
         # A hook runs later. A user's could change what is read here, and FSDP's changes the parameters.
         hooked = [module for module in self.nesting if module._forward_pre_hooks or module._forward_hooks]
         if any(map(has_foreign_hooks, hooked)):
@@ -78,3 +79,9 @@ def before_layers(owner: nn.Module) -> None:
                 module.__dict__[name] = call if isinstance(call, _Informed) else _Informed(call, nesting)
                 break
     contents.start_forward(torch.is_inference_mode_enabled() and not any(map(has_foreign_hooks, blocks)))
+    captured_masks.start()
+
+
+def after_layers() -> None:
+    captured_masks.stop()
+    contents.end_forward()

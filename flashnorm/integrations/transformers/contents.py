@@ -9,6 +9,8 @@ import torch
 from torch import Tensor, fx
 from torch._dynamo.comptime import comptime
 
+from flashnorm.integrations.transformers.mask_limits import Limit, limits_in
+
 _Result = TypeVar("_Result")
 
 _MOST_NODES = 200  # a mask or a table takes some dozens
@@ -37,12 +39,16 @@ def forget() -> None:
     _readings.clear()
 
 
+def is_captured(x: Tensor) -> bool:
+    return x.device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+
+
 def can_read(x: Tensor) -> bool:
     if torch.compiler.is_compiling() or torch._C._get_tracing_state() or type(x) is not Tensor or x.is_meta:
         return False
     if torch._C._functorch.is_functorch_wrapped_tensor(x):
         return False
-    return not (x.device.type == "cuda" and torch.cuda.is_current_stream_capturing())
+    return not is_captured(x)
 
 
 @torch.compiler.disable
@@ -66,6 +72,7 @@ def read(reader: Callable[..., _Result], *tensors: Tensor) -> _Result:
 class Example(NamedTuple):
     values: tuple[Tensor, ...] | None  # on the inputs that the graph is traced with, if they can be worked out
     inputs: frozenset[str]  # the names of the graph's tensors that they depend on
+    limits: tuple[Limit, ...] | None = None  # None unless all the code that makes them is in sight
 
 
 def _evaluate(node: fx.Node, values: dict[fx.Node, Any], inputs: set[str]) -> Any:
@@ -97,10 +104,12 @@ def _look_at_graph(context: Any) -> None:
             found = tuple([_evaluate(node, values, inputs) for node in nodes])
     except Exception:
         found, changed = (), True
-    _scope.traced = Example(None, frozenset(["unknown"])) if changed else Example(found, frozenset(inputs))
+    is_whole = not changed and all(node.op != "placeholder" for node in nodes)
+    limits = limits_in([*values]) if is_whole and context.get_local("with_limits").as_python_constant() else None
+    _scope.traced = Example(None, frozenset(["unknown"])) if changed else Example(found, frozenset(inputs), limits)
 
 
-def look_at(*tensors: Tensor) -> None:
+def look_at(*tensors: Tensor, with_limits: bool = False) -> None:
     """While torch.compile traces, for a function that it runs at that time to `take_example` next."""
     comptime(_look_at_graph)
 

@@ -6,7 +6,8 @@ the model's own operations and in their order, and from then on each stands for 
 """
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -19,25 +20,30 @@ from flashnorm.runtime.backend import autocast_dtype
 _OPERATORS = ("add", "radd", "sub", "rsub", "rtruediv", "neg", "pow", "matmul", "setitem", "len", "iter", "bool")
 _IN_PLACE = ("iadd", "isub", "imul", "itruediv")
 _COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
+# After a graph break each call has notes of its own, and a graph that took them would be compiled for each.
+_cross_entropy_outside_graphs = torch.compiler.disable(parts.cross_entropy)
 
 
 class Family:
-    """The logits that come from one call of the head."""
+    """The logits that come from one call of the head. It refers to none of them, or a cycle would hold their graph."""
 
-    def __init__(self, head: nn.Linear, notes: Handle) -> None:
-        self.head, self.notes, self.differentiates = head, notes, torch.is_grad_enabled()
-        self.steps: list[Callable[[list[Tensor]], Tensor]] = []
-        self.values: list[Tensor] = []
+    def __init__(self, head: nn.Linear, rows: Tensor, notes: Handle) -> None:
+        self.head, self.rows, self.notes, self.differentiates = head, rows, notes, torch.is_grad_enabled()
+        self.steps: list[tuple[int, Callable[[Tensor], Tensor]]] = []  # each on the value of that number
+        self.values: list[Tensor] = []  # the head's result, then the steps'
         self.is_fused = False  # whether a loss has been computed without them
 
     def compute(self) -> list[Tensor]:
         with torch.set_grad_enabled(self.differentiates):
-            for step in self.steps[len(self.values) :]:
-                self.values.append(step(self.values))
+            if not self.values:
+                self.values.append(self.head(self.rows))
+            for source, action in self.steps[len(self.values) - 1 :]:
+                self.values.append(action(self.values[source]))
         return self.values
 
 
-class _Formula(NamedTuple):
+@dataclass  # not a named tuple, whose `_replace` torch 2.11's compiler gets wrong at a graph break
+class _Formula:
     """`head(rows) * scale`, or with a cap, `cap * tanh(head(rows) * scale)`."""
 
     rows: Tensor
@@ -53,9 +59,8 @@ def _computed(value: Any) -> Any:
 
 
 class Logits:
-    def __init__(self, family: Family, formula: _Formula, step: Callable[[list[Tensor]], Tensor]) -> None:
+    def __init__(self, family: Family, formula: _Formula) -> None:
         self.family, self.formula, self.number = family, formula, len(family.steps)
-        family.steps.append(step)
 
     def tensor(self) -> Tensor:
         return self.family.compute()[self.number]
@@ -64,13 +69,14 @@ class Logits:
         """`formula` is that of the action's result, if it has one."""
         if formula is None or self.family.values:
             return action(self.tensor())
-        return Logits(self.family, formula, lambda values: action(values[self.number]))
+        self.family.steps.append((self.number, action))
+        return Logits(self.family, formula)
 
     def _scaled(self, factor: Any, inverse: bool = False) -> _Formula | None:
         if not isinstance(factor, (int, float)) or not 0 < factor < 2**20:
             return None
         factor, own = 1 / factor if inverse else factor, self.formula
-        return own._replace(scale=own.scale * factor) if own.cap is None else own._replace(cap=own.cap * factor)
+        return replace(own, scale=own.scale * factor) if own.cap is None else replace(own, cap=own.cap * factor)
 
     def __mul__(self, factor: Any) -> Any:
         return self._then(lambda x: x * _computed(factor), self._scaled(factor))
@@ -81,17 +87,17 @@ class Logits:
         return self._then(lambda x: x / _computed(divisor), self._scaled(divisor, inverse=True))
 
     def tanh(self) -> Any:
-        return self._then(torch.tanh, self.formula._replace(cap=1.0) if self.formula.cap is None else None)
+        return self._then(torch.tanh, replace(self.formula, cap=1.0) if self.formula.cap is None else None)
 
     def float(self) -> Any:
-        return self._then(lambda x: x.float(), self.formula._replace(is_fp32=True))
+        return self._then(lambda x: x.float(), replace(self.formula, is_fp32=True))
 
     def contiguous(self) -> Any:
         return self._then(lambda x: x.contiguous(), self.formula)
 
     def _as_matrix(self, sizes: tuple[Any, ...]) -> _Formula | None:
         rows, is_matrix = self.formula.rows, len(sizes) == 2 and sizes[0] == -1 and sizes[1] == self.shape[-1]
-        return self.formula._replace(rows=rows.reshape(-1, rows.shape[-1])) if is_matrix else None
+        return replace(self.formula, rows=rows.reshape(-1, rows.shape[-1])) if is_matrix else None
 
     def view(self, *sizes: Any) -> Any:
         return self._then(lambda x: x.view(*sizes), self._as_matrix(sizes))
@@ -107,7 +113,7 @@ class Logits:
             slices = isinstance(index, tuple) and all([x is ... or isinstance(x, slice) for x in index])
             reaches_last = slices and (len(index) == rows.dim() or index[0] is ...)
             picks_rows = reaches_last and index[-1] == slice(None)
-        return self._then(lambda x: x[index], self.formula._replace(rows=rows[index]) if picks_rows else None)
+        return self._then(lambda x: x[index], replace(self.formula, rows=rows[index]) if picks_rows else None)
 
     @property
     def shape(self) -> torch.Size:
@@ -134,14 +140,15 @@ class Logits:
     def _cross_entropy(
         self, target: Any, weight: Any = None, size_average: Any = None, reduce: Any = None, **options: Any
     ) -> Tensor | None:
-        (rows, scale, cap, is_fp32), head = self.formula, self.family.head
+        rows, scale, cap, head = self.formula.rows, self.formula.scale, self.formula.cap, self.family.head
         is_plain = weight is None and size_average is None and reduce is None and not self.family.values
         has_classes = isinstance(target, Tensor) and target.dtype == torch.int64 and target.dim() == 1
         if not (is_plain and has_classes and rows.dim() == 2):
             return None
         self.family.is_fused, scaling = True, (scale * (cap or 1.0), cap or 0.0)
-        loss: Tensor = parts.cross_entropy(self.family.notes, rows, head.weight, head.bias, target, *scaling, **options)
-        return loss.to(torch.float32 if is_fp32 or autocast_dtype(rows) else rows.dtype)
+        fused = parts.cross_entropy if isinstance(self.family.notes, str) else _cross_entropy_outside_graphs
+        loss: Tensor = fused(self.family.notes, rows, head.weight, head.bias, target, *scaling, **options)
+        return loss.to(torch.float32 if self.formula.is_fp32 or autocast_dtype(rows) else rows.dtype)
 
 
 def _on_the_tensor(name: str) -> Callable[..., Any]:
@@ -159,7 +166,9 @@ class Head:
         self.head, self.notes = head, notes
 
     def __call__(self, rows: Tensor) -> Logits:
-        return Logits(Family(self.head, self.notes), _Formula(rows), lambda _: self.head(rows))
+        if "forward" in vars(self.head):
+            rows = rows.to(self.head.weight.device)  # as accelerate's hook would
+        return Logits(Family(self.head, rows, self.notes), _Formula(rows))
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.head, name)

@@ -14,7 +14,7 @@ from flashnorm.integrations import gains, notes
 from flashnorm.integrations.notes import LayerState, Notes, Site
 from flashnorm.integrations.reading import hooks
 from flashnorm.integrations.reading.source import without_checkpointing
-from flashnorm.integrations.transformers import contents
+from flashnorm.integrations.transformers import captured_masks, contents
 from flashnorm.integrations.transformers.modules import looks_like_norm
 from flashnorm.integrations.transformers.programs import Program, Signature, make_program
 from flashnorm.runtime import gpu
@@ -24,9 +24,11 @@ from flashnorm.runtime.backend import (
     autocast_dtype,
     current_backend,
     known,
+    plain_library,
     runs_while_tracing,
 )
 from flashnorm.runtime.operator import PLAIN_TYPES
+from flashnorm.runtime.recomputation import current_region, decided
 
 KEYWORD, PROGRAM = "flashnorm_readings", "the program"  # see `compiled_blocks`
 _MOST_PROGRAMS = 256  # for a signature. Layers may differ, as in their scale.
@@ -54,7 +56,10 @@ class Recipe:
         found = next((program for program in reversed(programs) if program.functions.holds(layer)), None)
         if found is None:
             programs.append(found := make_program(layer, self.base, Signature(*signature)))
-            del programs[:-_MOST_PROGRAMS]
+            if len(programs) > _MOST_PROGRAMS:
+                oldest = programs.pop(0).name
+                for table in (_programs, _holds, _runs):
+                    table.pop(oldest, None)
             if found.signature.compiled:
                 _programs[found.name] = found
                 _holds[found.name], _runs[found.name] = found.functions.holds, found.functions.run_unchecked
@@ -82,6 +87,8 @@ def least_work(recipe_name: str, compiled: bool, dtype: torch.dtype) -> int:
 
 def _obstacle(recipe_name: str, x: Any, compiled: bool) -> str | None:
     """Why no program is looked for. On a CPU the reference runs, so that a patched model can be checked anywhere."""
+    if plain_library.value is not None:
+        return "check runs the model's own code too"
     if type(x) not in PLAIN_TYPES:
         return f"its input is a {type(x).__name__}"
     if current_backend() == "auto" and x.is_cuda and x.dim() > 1:
@@ -113,36 +120,54 @@ def _count_idle_call(options: dict[str, Any], sites: tuple[Site, ...], calls: in
 
 def _run_eagerly(recipe: Recipe, layer: Any, x: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """None if the layer is to run its own forward."""
-    state, options = layer.flashnorm_state, layer.flashnorm_options
-    if (obstacle := _obstacle(recipe.name, x, False)) is not None:
-        state.last = Notes((Site(notes.WHOLE_LAYER, obstacle),), on_gpu=False)
-        _count_idle_call(options, state.last.sites)
+    captured_masks.stop()
+    obstacle, region = _obstacle(recipe.name, x, False), current_region()
+    if region is None or not region.is_recomputation:
+        program, result = _choose_and_run(recipe, layer, obstacle, x, args, kwargs)
+        if region is not None:
+            region.decide(id(layer), program)
+        return result
+    # Hooks and settings may have changed since the forward. This run may stop early, so `explain` gets no notes of it.
+    program = region.decide(id(layer), None)
+    if program is None or not program.fused:
         return None
+    return program.functions.run_unchecked(layer, args, kwargs, Notes(program.sites, x.is_cuda), {})
+
+
+def _choose_and_run(
+    recipe: Recipe, layer: Any, obstacle: str | None, x: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> tuple[Program | None, Any]:
+    state, options = layer.flashnorm_state, layer.flashnorm_options
+    if obstacle is not None:
+        state.last = taken = Notes((Site(notes.WHOLE_LAYER, obstacle),), on_gpu=False)
+        _count_idle_call(options, taken.sites)
+        return None, None
     if (layer._forward_pre_hooks or layer._forward_hooks) and hooks.has_foreign_hooks(layer):
         contents.forget()
     signature = _signature(x, args, kwargs, False)
     program, result = state.programs.get(signature), None
     if program is not None and program.fused:
-        state.last = Notes(program.sites, x.is_cuda)
-        result = program.functions.run(layer, args, kwargs, state.last, {})
+        state.last = taken = Notes(program.sites, x.is_cuda)
+        result = program.functions.run(layer, args, kwargs, taken, {})
     if result is None:
         if program is None or not program.functions.holds(layer):
             program = state.programs[signature] = recipe.program(layer, signature)
-        state.last = Notes(program.sites, x.is_cuda)
+        state.last = taken = Notes(program.sites, x.is_cuda)
         if not program.fused:
             _count_idle_call(options, program.sites)
-            return None
-        result = program.functions.run(layer, args, kwargs, state.last, {})
+            return program, None
+        result = program.functions.run(layer, args, kwargs, taken, {})
     options["calls_before_warning"] = 0
-    return result
+    return program, result
 
 
 def choose_before_graph(layer: Any, x: Tensor, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str:
     """The name of the program. Checking its assumptions here takes the host less time than a graph's guards would."""
     signature, programs = _signature(x, args, kwargs, True), layer.flashnorm_state.programs
-    if (program := programs.get(signature)) is None or not program.functions.holds(layer):
+    program = programs.get(signature)
+    if program is None or program.name not in _programs or not program.functions.holds(layer):
         program = programs[signature] = layer.flashnorm_recipe.program(layer, signature)
-    name: str = program.name
+    name: str = decided((id(layer), PROGRAM), program.name)
     return name
 
 

@@ -5,12 +5,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from flashnorm.integrations.transformers import contents, masks
+from flashnorm.integrations.transformers import captured_masks, contents, masks
+from flashnorm.integrations.transformers.mask_limits import Limit
 from flashnorm.integrations.transformers.masks import Layout, Window
 from flashnorm.runtime.backend import runs_while_tracing, warn_once
 
 _PROMISE = "call patch(model, padding_at_ends=True) if no row has padding between two real tokens"
 _BOUNDARIES = "pass cu_seq_lens_q with packed sequences, and no position_ids otherwise"
+_UNFORESEEN = "it is not one that can be foreseen"
 _BROKEN = "flashnorm: padding_at_ends=True, but a row has padding between real tokens, or the mask is of another kind"
 _DENSE, _PADDED, _PACKED = "dense", "padded", "packed"
 
@@ -22,33 +24,45 @@ def _unreadable(what: str, remedy: str) -> str:
     return reason
 
 
+def _hint(limits: tuple[Limit, ...] | None, given: int | None) -> int | None:
+    """A window's size, from the mask's own code where that is in sight."""
+    return given if limits is None else min([x.reach + 1 for x in limits if x.reach is not None], default=None)
+
+
 @runs_while_tracing
 def _foresee(causal: bool, hint: int | None, promised: bool, has_boundaries: bool) -> tuple[Any, ...]:
-    """The obstacle, the window and the kind of every mask that this graph will see, from the one it is traced with."""
-    values, inputs = contents.take_example()
+    """The obstacle, the window and the kind of every mask that this graph will see, from the one it is traced with.
+    Last comes any length up to which that holds."""
+    values, inputs, limits = contents.take_example()
     from_padding = all(["mask" in name or name == "unknown" for name in inputs])
     if inputs and not has_boundaries and not (promised and from_padding):
         what = ("attention_mask", _PROMISE) if from_padding else ("position_ids", _BOUNDARIES)
-        return _unreadable(*what), None, None
+        return _unreadable(*what), None, None, None
     kind = _DENSE if not inputs else _PACKED if has_boundaries else _PADDED
     if values is None:
         reach = None if hint is None else hint - 1
-        return None, (reach, 0 if causal else reach), kind
-    example = masks.read_mask(values[0], hint)
+        return None, (reach, 0 if causal else reach), kind, None
+    example = masks.read_mask(values[0], _hint(limits, hint))
     if example.obstacle == masks.HOLES and kind == _PADDED:
-        return None, (None, 0 if causal else None), kind  # the promise is broken, and the assertion will say so
+        return None, (None, 0 if causal else None), kind, None  # the promise is broken, and the assertion will say so
     is_packed = example.queries is not None and torch.equal(example.queries, example.keys)  # type: ignore[arg-type]
+    remedy = _BOUNDARIES if is_packed and kind != _DENSE else _UNFORESEEN
     if example.blocks or (example.queries is not None and (kind == _DENSE or is_packed != (kind == _PACKED))):
-        return _unreadable("mask", _BOUNDARIES if is_packed else "it is not one that can be foreseen"), None, None
-    return example.obstacle, example.window, kind
+        return _unreadable("mask", remedy), None, None, None
+    longest = min([x.size for x in limits or () if x.reach is None or x.reach not in example.window], default=None)
+    if example.obstacle is None and longest is not None and values[0].shape[-1] > longest:
+        return _unreadable("mask", _UNFORESEEN), None, None, None
+    return example.obstacle, example.window, kind, longest
 
 
 def _in_graph(mask: Tensor, rows: int, causal: bool, hint: int | None, promised: bool, boundaries: Any) -> Layout:
     """It cannot wait for the mask's values, so it checks its layout against them on the device."""
-    contents.look_at(mask)
-    obstacle, window, kind = _foresee(causal, hint, promised, boundaries is not None)
+    contents.look_at(mask, with_limits=True)
+    obstacle, window, kind, longest = _foresee(causal, hint, promised, boundaries is not None)
     if obstacle is not None:
         return Layout(obstacle)
+    if longest is not None and mask.shape[-1] > longest:  # never true here, but it gives longer batches another graph
+        return Layout(_UNFORESEEN)
     width, layout, message = mask.shape[-1], Layout(None, window), "flashnorm: the mask has changed its kind"
     if kind == _PADDED:
         real = masks.visible_in(mask).diagonal(dim1=1, dim2=2).expand(rows, width)
@@ -77,6 +91,11 @@ def of_mask(
     if not is_square(mask) or mask.shape[2] != width or (mask.shape[0] != 1 and mask.shape[0] != rows):
         return Layout("the mask is not [batch, 1, tokens, tokens]")
     if reading is None and not contents.can_read(mask):
+        twin = None if torch.compiler.is_compiling() else captured_masks.twin_of(mask)
+        if twin is not None:
+            layout = contents.read(masks.read_mask, twin)
+            if layout.queries is None and layout.blocks is None:
+                return layout
         return _in_graph(mask, rows, causal, hint, promised, boundaries)
     layout = contents.read(masks.read_mask, mask) if reading is None else reading
     if mask.shape[0] != rows and (layout.queries is not None or layout.blocks is not None):

@@ -2,8 +2,9 @@
 
 from typing import NamedTuple
 
+from flashnorm.integrations import notes
 from flashnorm.integrations.reading.graph import ITEM, Step
-from flashnorm.integrations.transformers.modules import is_linear_call
+from flashnorm.integrations.transformers.modules import is_linear_call, is_norm_call
 from flashnorm.integrations.transformers.rewrite import Rewrite
 
 _PRODUCT = "{} * {}"
@@ -46,6 +47,8 @@ def _with_factors(rewrite: Rewrite, activated: Step, factors: list[Step], rest: 
     else:
         return None
     name = rewrite.modules.activation(activated)
+    if name is None and activated.callee is not None and not is_norm_call(activated):
+        rewrite.site(notes.MLP_INPUT, f"{activated.callee.name} is no activation that the kernels have, or has hooks")
     return None if name is None else Mlp(opening, half, name, [*steps, activated, *rest])
 
 

@@ -2,6 +2,8 @@
 
 import functools
 import inspect
+import threading
+import traceback
 from collections.abc import Callable
 from typing import Any
 
@@ -12,12 +14,23 @@ from transformers.loss.loss_utils import ForCausalLMLoss
 
 from flashnorm.integrations import notes
 from flashnorm.integrations.notes import Handle, Notes, Site
+from flashnorm.integrations.reading.wrappers import wrapper_is_idle
 from flashnorm.integrations.transformers.deferred_logits import Head, Logits
 from flashnorm.runtime.backend import runs_while_tracing
 from flashnorm.runtime.operator import PLAIN_TYPES
 
 _HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 _NEEDS_LOGITS = "its forward does more with the logits than scale and cap them"
+
+
+class _Call(threading.local):
+    """The one in progress. It is not the model's to keep: threads and DataParallel's replicas share that."""
+
+    def __init__(self) -> None:
+        self.head: Head | None = None  # the stand-in
+
+
+_call = _Call()
 
 
 def head_name(module: Any) -> str | None:
@@ -42,7 +55,15 @@ def _obstacle(model: Any, base: Any, head: Any) -> str | None:
     if any([getattr(head, kind) or getattr(nn.modules.module, f"_global{kind}") for kind in _HOOKS]):
         return "its head has hooks"
     is_stock = nn.Linear.forward.__module__ == nn.Linear.__module__ and F.linear is torch._C._nn.linear
-    return None if is_stock and "forward" not in head.__dict__ else "its head's forward has been replaced"
+    is_stock = is_stock and ("forward" not in head.__dict__ or wrapper_is_idle(head, None))
+    return None if is_stock else "its head's forward has been replaced"
+
+
+@runs_while_tracing
+def _is_called_by_cpt() -> bool:
+    """That method of PEFT's passes labels, and then reads the logits. It leaves no mark on the model."""
+    frames = [frame for frame, _ in traceback.walk_stack(inspect.currentframe())]
+    return any("_cpt_forward" in x.f_code.co_name and x.f_globals.get("__name__") == "peft.peft_model" for x in frames)
 
 
 def _new_notes(obstacle: str | None, on_gpu: bool) -> Notes:
@@ -83,23 +104,24 @@ def patched_class(base: Any, name: str, rebuild: Callable[[type, str], nn.Module
             if self.training and labels is not None
             else "it is no training call with labels"
         )
+        if obstacle is None and kwargs.get("inputs_embeds") is not None and _is_called_by_cpt():
+            obstacle = "PEFT's CPT reads the logits"
         given = obstacle, obstacle is None and head.weight.is_cuda
         handle: Handle = _stored_notes(*given) if torch.compiler.is_compiling() else _new_notes(*given)
-        state = self.flashnorm_loss
-        notes.mark_as_last(state, handle)
-        state.deferring = None if obstacle else handle
+        notes.mark_as_last(self.flashnorm_loss, handle)
+        outer, _call.head = _call.head, None if obstacle else Head(head, handle)
         try:
             return _without_stand_ins(base.forward(self, *args, **kwargs))
         finally:
-            state.deferring = None
+            _call.head = outer
 
     def head(self: Any) -> Any:
-        handle = self.flashnorm_loss.deferring
-        return self._modules[name] if handle is None else Head(self._modules[name], handle)
+        own, stand_in = self._modules[name], _call.head
+        return stand_in if stand_in is not None and stand_in.head is own else own
 
     def loss_function(self: Any) -> Any:
         function = own_loss_function(self)
-        return function if self.flashnorm_loss.deferring is None else _uncompiled(function)
+        return function if _call.head is None else _uncompiled(function)
 
     def reduce(self: nn.Module, protocol: int) -> tuple[object, ...]:
         return rebuild, (base, name), {key: x for key, x in self.__getstate__().items() if key != "flashnorm_loss"}
@@ -107,7 +129,3 @@ def patched_class(base: Any, name: str, rebuild: Callable[[type, str], nn.Module
     # transformers looks for a model's source file by its module.
     members = {"forward": forward, "__reduce_ex__": reduce, "__module__": base.__module__, name: property(head)}
     return type(base.__name__, (base,), members | {"loss_function": base.loss_function.getter(loss_function)})
-
-
-class LossState(notes.LayerState):
-    deferring: Handle | None = None  # the notes of the call in progress, if its head has a stand-in

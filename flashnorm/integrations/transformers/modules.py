@@ -36,7 +36,7 @@ class Dtypes(NamedTuple):
 class Adapter(NamedTuple):
     down: Known
     up: Known
-    scale: float
+    scale: Known  # read at each call, since a schedule may change it
     dropout: Known | None  # if it is active
 
 
@@ -202,11 +202,8 @@ class Modules:
             down, up = (self._plain(child(child(module, side), name), or_fp32) for side in ("lora_A", "lora_B"))
             if down.bias or up.bias:
                 raise Unreadable("has an adapter with a bias")
-            scale, dropout = (
-                graph.assume_same(f"{fields}['scaling'][{name!r}]"),
-                child(child(module, "lora_dropout"), name),
-            )
-            if type(scale) not in (int, float):
+            scale, dropout = graph.hoisted(f"{fields}['scaling'][{name!r}]"), child(child(module, "lora_dropout"), name)
+            if not graph.assume(f"isinstance({scale.source}, (int, float))"):
                 raise Unreadable("has an adapter whose scale is no number")
             adapters.append(Adapter(down.weight, up.weight, scale, None if self.reader.is_idle(dropout) else dropout))
         return base._replace(adapters=tuple(adapters))

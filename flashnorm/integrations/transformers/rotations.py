@@ -4,7 +4,7 @@ import functools
 import itertools
 import operator
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -20,13 +20,26 @@ ONCE, IN_HALVES, IN_PAIRS = "once", "in both halves", "in pairs"
 
 Form = tuple[str, bool]  # that, and whether the rotation is interleaved
 
-_functions: list[tuple[Callable[..., Any], int, bool]] = []
+
+class Rotation(NamedTuple):
+    """`function` takes so many `tensors`, each [B, H, S, D] if `heads_first`, then cos, sin and the other arguments."""
+
+    function: Callable[..., Any]
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    tensors: int
+    heads_first: bool
+    helpers: tuple[Any, ...]  # that it calls
 
 
-def register(function: Callable[..., Any], count: int, heads_first: bool) -> int:
-    """`function` takes `count` tensors, each [B, H, S, D] if `heads_first`, then cos and sin."""
-    _functions.append((function, count, heads_first))
-    return len(_functions) - 1
+_rotations: list[Rotation] = []
+
+
+def register(rotation: Rotation) -> int:
+    """A graph takes its number."""
+    if rotation not in _rotations:
+        _rotations.append(rotation)
+    return _rotations.index(rotation)
 
 
 def _copies(table: Tensor, storage: str) -> tuple[Tensor, ...]:
@@ -49,7 +62,7 @@ def rope_for(x: Tensor, cos: Tensor, sin: Tensor, form: Form) -> Rope:
 
 
 def _try_form(number: int, head_dim: int, shape: tuple[int, ...], prefix: int, form: Form) -> bool:
-    function, count, heads_first = _functions[number]
+    function, args, kwargs, count, heads_first, _ = _rotations[number]
     scales = torch.tensor(probing.SCALES).view(-1, 1, 1, 1)
     xs = [
         (scales * probing.noise(len(scales), 5 + prefix, 3 - i, head_dim, seed=i)).requires_grad_()
@@ -62,7 +75,7 @@ def _try_form(number: int, head_dim: int, shape: tuple[int, ...], prefix: int, f
         IN_PAIRS: lambda x: x.repeat_interleave(2, -1),
     }
     cos, sin = map(spread[form[0]], angles)
-    found = function(*[x.transpose(1, 2) if heads_first else x for x in xs], cos, sin)
+    found = function(*[x.transpose(1, 2) if heads_first else x for x in xs], cos, sin, *args, **kwargs)
     results = [x.transpose(1, 2) if heads_first else x for x in (found if count > 1 else [found])]
     expected = [reference.rotate(x, rope_for(x, cos, sin, form)) for x in xs]
     return all(probing.agree(result, exact, [x]) for result, exact, x in zip(results, expected, xs, strict=True))
