@@ -44,7 +44,11 @@ def reasons(model):
 
 
 @pytest.mark.parametrize("patches_first", [False, True])
-@pytest.mark.parametrize("wrappers", [[dispatched], [prepared], [dispatched, prepared], [undone]], ids=str)
+@pytest.mark.parametrize(
+    "wrappers",
+    [[dispatched], [prepared], [dispatched, prepared], [undone]],
+    ids=lambda steps: "-".join(step.__name__ for step in steps),
+)
 def test_it_is_fused_and_still_checkpoints(wrappers, patches_first):
     def wrapped(model):
         return functools.reduce(lambda inner, wrap: wrap(inner), wrappers, model)
