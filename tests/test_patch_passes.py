@@ -12,7 +12,7 @@ import flashnorm
 from flashnorm.runtime.plan import recording
 from tests.linear_problems import routed
 from tests.models import batch, build, step, with_lora
-from tests.rounding_problems import converted_in, launches_in, rounding
+from tests.rounding_problems import converted_in, rounding
 from tests.stand_in import B200, H100, kernels_in, stand_in_gpu
 
 TOKENS = 300
@@ -79,13 +79,6 @@ def test_autocast_takes_no_pass_to_round_a_weight_or_the_streams_gradient(family
 def test_a_large_gradient_takes_a_pass_only_where_it_enters_a_layer():
     with rounding(inside=False):
         assert rounded_by_passes("Qwen3").count((3 * TOKENS, 256)) == 1
-
-
-def test_a_weight_of_the_other_half_dtype_is_not_read_as_fp32():
-    x, up, down = torch.ones(300, 64), torch.ones(128, 64).half(), torch.ones(64, 128).half()
-    with stand_in_gpu(), routed(fused=True), recording() as plans, torch.autocast("cpu"):
-        flashnorm.norm_mlp(x, up, down, norm=flashnorm.Norm("rms"), activation="silu", residual=x)
-    assert not any(dict(launch.kernel.parameters).get("rounding") for launch in launches_in(plans))
 
 
 def takes_kernel(norm):

@@ -1,4 +1,4 @@
-"""The eight bits that follow a 16-bit value's last, kept as a signed byte.
+"""What rounding to 16 bits loses, kept as a byte: the last bit that the value has before it is rounded, and seven more.
 
 Softmax's backward subtracts `dO · O` from every dP. For a query with few keys the difference is small, and O's rounding
 would swamp it. A row's bytes lie in whole chunks of 32 channels, in the order that a quad of the MMA's layout stores
@@ -17,12 +17,16 @@ from flashnorm.device.tiles import FRAGMENT_COLUMNS, GlobalRows, lane_index, thr
 
 def _first_bit(dtype: ptx.DType) -> int:
     """Of the byte, in an fp32 word."""
-    return 8 if dtype is cutlass.BFloat16 else 5
+    return 9 if dtype is cutlass.BFloat16 else 6
 
 
 def _word(values: Sequence[Float32], dtype: ptx.DType) -> Int32:
-    a, b, c, d = (ptx.bits_of(x) << (8 - _first_bit(dtype)) for x in values)
-    return ptx.pick_bytes(ptx.pick_bytes(a, b, 0x51), ptx.pick_bytes(c, d, 0x51), 0x5410)
+    a, b, c, d = map(ptx.bits_of, values)
+    byte, shift = divmod(_first_bit(dtype), 8)
+    halves = 0x5410 + 0x1111 * byte  # of each value, the two bytes that hold its eight bits
+    to_nearest = 0x10001 << (shift - 1)
+    low, high = ((ptx.pick_bytes(x, y, halves) + to_nearest) >> shift for x, y in ((a, b), (c, d)))
+    return ptx.pick_bytes(low, high, 0x6420)
 
 
 def store(fragments: Sequence[Fragment], dtype: ptx.DType, rows: GlobalRows) -> None:
@@ -89,8 +93,7 @@ def restore(values: list[Float32], pairs: list[Int32], dtype: ptx.DType) -> list
     """From rounded values, and what `load_run` gave for them."""
     restored = []
     for i, x in enumerate(values):
-        byte = (pairs[i // 2] << (24 - i % 2 * 8)) >> 24
-        # Towards 0, so that an exact value stays so. The lowest byte may be a tie, which can have gone either way.
-        steps = ptx.select(byte == -128, 0, byte - (byte >> 7), Int32)
+        # The last bit has changed if rounding went up, so the difference in that bit is the sign.
+        steps = ((pairs[i // 2] << (24 - i % 2 * 8)) ^ (ptx.bits_of(x) << (24 - _first_bit(dtype)))) >> 24
         restored.append(ptx.float_of(ptx.bits_of(x) + (ptx.select(x == 0.0, 0, steps, Int32) << _first_bit(dtype))))
     return restored

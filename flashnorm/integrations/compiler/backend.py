@@ -1,9 +1,7 @@
 """`torch.compile(model, backend="flashnorm")`: it rewrites Dynamo's graph, and hands that to Inductor."""
 
 import functools
-import re
 from collections.abc import Callable
-from pathlib import PurePath
 from typing import Any
 
 import torch
@@ -27,12 +25,6 @@ def _why_alone(result: fx.Node) -> str:
     return "no linear layer or attention beside it can take it"
 
 
-def _with_line(reason: str, node: fx.Node) -> str:
-    frames = re.findall(r'File "(.+?)", line (\d+)', node.meta.get("stack_trace") or "")
-    frames = [frame for frame in frames if not PurePath(frame[0]).is_relative_to(torch.__path__[0])]
-    return f"{reason} ({PurePath(frames[-1][0]).name}, line {frames[-1][1]})" if frames else reason
-
-
 def rewrite(module: fx.GraphModule, mode: Mode, host_is_free: bool) -> list[notes.Place]:
     """In place. Returns what was fused and what was left, in the graph's order."""
     graph = Graph(module, mode, host_is_free)
@@ -52,7 +44,7 @@ def rewrite(module: fx.GraphModule, mode: Mode, host_is_free: bool) -> list[note
     unfused = [norm for norm in norms if graph.has(norm.result)]
     left = {norm.statistic: graph.reasons.get(norm.result) or _why_alone(norm.result) for norm in unfused}
     for node, reason in (misses | left).items():
-        graph.leave(node, notes.NORM, _with_line(reason, node))
+        graph.leave(node, notes.NORM, reason)
     module.recompile()
     return [place for _, place in sorted(graph.places, key=lambda pair: pair[0])]
 

@@ -5,6 +5,7 @@ import math
 import operator
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import PurePath
 from typing import Any, NamedTuple
 
 import torch
@@ -110,6 +111,12 @@ def _module_path(node: Node) -> str:
     return ".".join(word for word in words if not word.startswith("_"))
 
 
+def _with_line(reason: str, node: Node) -> str:
+    frames = re.findall(r'File "(.+?)", line (\d+)', node.meta.get("stack_trace") or "")
+    frames = [frame for frame in frames if not PurePath(frame[0]).is_relative_to(torch.__path__[0])]
+    return f"{reason} ({PurePath(frames[-1][0]).name}, line {frames[-1][1]})" if frames else reason
+
+
 class Graph:
     def __init__(self, module: fx.GraphModule, mode: Mode, host_is_free: bool) -> None:
         """`host_is_free` says that CUDA graphs will replay it."""
@@ -137,7 +144,8 @@ class Graph:
                 self.graph.erase_node(node)
 
     def leave(self, node: Node, part: str, reason: str) -> None:
-        self.places.append((node, Place(Notes((Site(part, reason),), on_gpu=False), _module_path(node))))
+        site = Site(part, _with_line(reason, node))
+        self.places.append((node, Place(Notes((site,), on_gpu=False), _module_path(node))))
 
     def _memory(self, candidates: Iterable[Node]) -> set[object]:
         found = storages(candidates)

@@ -51,6 +51,10 @@ class Step:
         called = self.template == CALL and self.args is not None and isinstance(self.operands[0], Known)
         return self.operands[0] if called else None
 
+    @property
+    def reads_sizes(self) -> bool:
+        return self.template in ("{}.shape", "{}.device", "{}.ndim") or self.calls_method("size", "dim")
+
     def calls_method(self, *names: str) -> bool:
         return self.args is not None and self.template.removeprefix("{}.") in names
 

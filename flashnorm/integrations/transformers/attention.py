@@ -172,7 +172,8 @@ class Attention:
         """A reason for each norm or rotation that lies between the linear layers and the chains."""
         found, pending = list[Step](), [chain.start for chain in chains]
         while pending:
-            if (step := pending.pop()) not in found and step.owner == self.step.owner and not is_linear_call(step):
+            step = pending.pop()
+            if step not in found and step.owner == self.step.owner and not (is_linear_call(step) or step.reads_sizes):
                 found.append(step)
                 pending += inputs_of(step)
         left = [step.operands[0].name for step in found if _is_named_rope(step) or is_norm_call(step)]

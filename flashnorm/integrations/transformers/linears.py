@@ -19,10 +19,6 @@ def is_attention_path(path: str) -> bool:
     return any(word in path.split(".", maxsplit=1)[0].lower() for word in ("attn", "attention", "mixer"))
 
 
-def _reads_sizes(step: Step) -> bool:
-    return step.template in ("{}.shape", "{}.device", "{}.ndim") or step.calls_method("size", "dim")
-
-
 def _first_obstacle(*found: object) -> str | None:
     return next((x for x in found if isinstance(x, str)), None)
 
@@ -64,7 +60,7 @@ class Linears:
                     find(step)
 
     def uses(self, value: Step) -> list[Step]:
-        return [step for step in self.graph.users(value) if not _reads_sizes(step)]
+        return [step for step in self.graph.users(value) if not step.reads_sizes]
 
     def feeds_only_linears(self, value: Step) -> bool:
         return all(map(is_linear_call, self.uses(value)))
@@ -126,7 +122,7 @@ class Linears:
     def are_consecutive(self, *steps: Step) -> bool:
         """Then no other step can change a value that they read."""
         places = [self.graph.steps.index(step) for step in steps]
-        return all(step in steps or _reads_sizes(step) for step in self.graph.steps[min(places) : max(places)])
+        return all(step in steps or step.reads_sizes for step in self.graph.steps[min(places) : max(places)])
 
     def closing_of_mlp(self, last: Step, steps: list[Step]) -> _Closing | None:
         """As much of it as can join the MLP's `steps`."""
