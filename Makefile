@@ -15,7 +15,7 @@ sweep: $(INSTALLED)
 	$(BIN)/python -m pytest -n logical --dist worksteal --sweep -m "emulated or sweep"
 
 families: $(INSTALLED)
-	$(BIN)/python -m tests.families_table docs/families.md
+	$(BIN)/python -m tests.support.families_table docs/families.md
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

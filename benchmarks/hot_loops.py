@@ -16,7 +16,7 @@ from flashnorm.runtime.gpu import Gpu
 from flashnorm.verify.linear_problems import LinearProblem
 from flashnorm.verify.problems import Problem, RandomNorm, Runnable, everywhere, qk_norm
 from tests.emulator import upstream
-from tests.stand_in import B200, plans_of, stand_in_gpu
+from tests.support.stand_in import B200, plans_of, stand_in_gpu
 
 RMS, CAUSAL = RandomNorm("rms", weight=True), {"causal": True}
 ATTENTION = {

@@ -36,10 +36,16 @@ class Case(NamedTuple):
     inputs: Inputs
     autocast: bool = False  # with fp32 weights
     is_patchable: bool = True
+    trains: bool = True  # otherwise its step is the forward alone
 
 
 def _tokens(rows: int, length: int) -> Tensor:
     return torch.randint(1000, 30000, (rows, length))
+
+
+def _padding(rows: int, length: int) -> Tensor:
+    """Each row has from a quarter of the tokens to all of them."""
+    return (torch.arange(length) < torch.randint(length // 4, length + 1, (rows, 1))).long()
 
 
 def qwen3_config(layers: int = 28) -> Any:
@@ -52,8 +58,8 @@ def _language_model(model: nn.Module, rows: int, length: int) -> Case:
     return Case(model, {"input_ids": ids, "labels": ids, "use_cache": False})
 
 
-def qwen3(rows: int = 8, layers: int = 28) -> Case:
-    return _language_model(hf.Qwen3ForCausalLM(qwen3_config(layers)), rows, 2048)
+def qwen3(rows: int = 8, layers: int = 28, length: int = 2048) -> Case:
+    return _language_model(hf.Qwen3ForCausalLM(qwen3_config(layers)), rows, length)
 
 
 def qwen3_lora(layers: int = 28) -> Case:
@@ -79,8 +85,28 @@ def bert(rows: int = 128, layers: int = 12, *, padded: bool = False) -> Case:
     config = hf.BertConfig(num_hidden_layers=layers, hidden_dropout_prob=0.0, attention_probs_dropout_prob=0.0)
     inputs = {"input_ids": _tokens(rows, 512), "labels": torch.randint(2, (rows,))}
     if padded:
-        inputs["attention_mask"] = (torch.arange(512) < torch.randint(128, 513, (rows, 1))).long()
+        inputs["attention_mask"] = _padding(rows, 512)
     return Case(hf.BertForSequenceClassification(config), inputs)
+
+
+def bert_embedding(layers: int = 12) -> Case:
+    inputs = {"input_ids": _tokens(256, 128), "attention_mask": _padding(256, 128)}
+    return Case(hf.BertModel(hf.BertConfig(num_hidden_layers=layers)).eval(), inputs, trains=False)
+
+
+def modernbert(layers: int = 22) -> Case:
+    inputs = {"input_ids": _tokens(32, 512), "attention_mask": _padding(32, 512), "labels": torch.randint(2, (32,))}
+    config = hf.ModernBertConfig(num_hidden_layers=layers)
+    return Case(hf.ModernBertForSequenceClassification(config), inputs, autocast=True)
+
+
+def whisper(layers: int = 12) -> Case:
+    sizes = {"layers": layers, "attention_heads": 12, "ffn_dim": 3072}
+    config = hf.WhisperConfig(
+        d_model=768, **{f"{x}_{name}": n for x in ("encoder", "decoder") for name, n in sizes.items()}
+    )
+    inputs = {"input_features": torch.randn(16, 80, 3000).bfloat16(), "labels": _tokens(16, 96), "use_cache": False}
+    return Case(hf.WhisperForConditionalGeneration(config), inputs)
 
 
 def vit(rows: int = 256, layers: int = 12) -> Case:
@@ -127,10 +153,14 @@ CASES: dict[str, Callable[..., Case]] = {
     "qwen3-autocast": lambda **size: qwen3(**size)._replace(autocast=True),
     "qwen3-lora": qwen3_lora,
     "qwen3-small": partial(qwen3, rows=2),
+    "qwen3-tiny": partial(qwen3, rows=1, length=512),
     "llama": llama,
     "qwen3-8b": qwen3_8b,
     "bert": bert,
     "bert-padded": partial(bert, padded=True),
+    "bert-embedding": bert_embedding,
+    "modernbert": modernbert,
+    "whisper": whisper,
     "vit": vit,
     "pffn": pffn,
     **{build.__name__: partial(_of_diffusers, build) for build in (diffusion.sd3, diffusion.wan, diffusion.flux)},
@@ -216,7 +246,8 @@ def steps_of(case: Case, contender: str) -> tuple[timing.Step, timing.Step]:
             result = call(**case.inputs)[0]
         return result if result.dim() == 0 else result.mean()
 
-    return lambda: torch.autograd.grad(forward(), parameters), torch.no_grad()(forward)
+    alone = torch.no_grad()(forward)
+    return (lambda: torch.autograd.grad(forward(), parameters)) if case.trains else alone, alone
 
 
 def _on_gpu(name: str) -> Case:

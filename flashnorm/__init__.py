@@ -1,14 +1,15 @@
 """LayerNorm and RMSNorm, fused into the attention or GEMM kernel beside them."""
 
 from flashnorm import nn
-from flashnorm.attention.interface import flashnorm_attn_func, flashnorm_attn_varlen_func
-from flashnorm.gemm.interface import linear_norm, linear_norm_linear, norm_linear
+from flashnorm.functional.attention.interface import flashnorm_attn_func, flashnorm_attn_varlen_func
+from flashnorm.functional.linear import linear_norm, linear_norm_linear, norm_linear
+from flashnorm.functional.loss import norm_linear_cross_entropy
+from flashnorm.functional.mlp import norm_mlp
+from flashnorm.functional.norm_rope import norm_rope
 from flashnorm.integrations.compiler import registration as _registration
 from flashnorm.integrations.explaining import explain
 from flashnorm.integrations.patching import patch
-from flashnorm.loss.interface import norm_linear_cross_entropy
-from flashnorm.mlp.interface import norm_mlp
-from flashnorm.rowwise.interface import norm_rope
+from flashnorm.integrations.unpatching import unpatch
 from flashnorm.runtime.backend import FallbackWarning, backend
 from flashnorm.spec import Norm, Rope
 from flashnorm.verify.checking import check
@@ -32,6 +33,8 @@ __all__ = [
     "norm_mlp",
     "norm_rope",
     "patch",
+    "unpatch",
 ]
+__version__ = "0.1.0"
 
 _registration.register()

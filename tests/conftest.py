@@ -1,25 +1,37 @@
+from unittest import mock
+
 import pytest
 import torch
 
+from flashnorm.attention import limits
+from flashnorm.attention.limits import head_size_obstacle
+from flashnorm.runtime import ahead, gpu
 from flashnorm.runtime.operator import forget_plans
-from tests import left_to_the_sweep
+from tests.support import left_to_the_sweep
 
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_call(item):
-    """Blackwell has fewer head sizes than the tests use. On Hopper the same refusal is a failure."""
-    try:
+    """Blackwell has fewer head sizes than the tests of the GPU use. Any other refusal is a failure."""
+    if "tests/gpu/" not in item.nodeid or gpu.missing() or gpu.generation(0) != "sm100":
         return (yield)
-    except NotImplementedError as error:
-        if str(error).endswith(("multiples of 8, up to 128", "at head sizes beyond 128")):
+
+    def skip_large_heads(index, head_dim, value_dim, suits=True):
+        if (obstacle := head_size_obstacle(index, head_dim, value_dim, suits)) and 128 < max(
+            head_dim, value_dim
+        ) <= 256:
             pytest.skip("Blackwell has no kernel for this head size")
-        raise
+        return obstacle
+
+    with mock.patch.object(limits, "head_size_obstacle", skip_large_heads):
+        return (yield)
 
 
 @pytest.fixture(autouse=True)
-def fresh_plans():
-    """A test may change a heuristic."""
+def fresh_plans(monkeypatch):
+    """A test may change a heuristic. Its lengths are no reason to compile other routes."""
     forget_plans()
+    monkeypatch.setattr(ahead, "note_new_plan", lambda request: None)
 
 
 @pytest.fixture
@@ -30,7 +42,7 @@ def fresh_warnings(monkeypatch):
 
 @pytest.fixture
 def seeded_without_inductor():
-    from tests.graphs import without_inductor  # noqa: PLC0415 (it loads the compiler, which most tests do without)
+    from tests.support.graphs import without_inductor  # noqa: PLC0415 (it loads the compiler, which most tests do without)
 
     torch.manual_seed(0)
     with without_inductor():

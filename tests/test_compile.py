@@ -14,9 +14,9 @@ from flashnorm.verify.block_problems import LayerProblem, LossProblem, MlpProble
 from flashnorm.verify.linear_problems import BranchesProblem, LinearProblem
 from flashnorm.verify.problems import NormRopeProblem, Problem, RandomNorm, RandomRope, everywhere, pffn, qk_norm
 from flashnorm.verify.projected_problems import ProjectedProblem
-from tests.linear_problems import routed
-from tests.problems import AFFINE_LAYER, RESIDUALS
-from tests.stand_in import H100, plans_of, stand_in_gpu, without_extended_kernels
+from tests.support.linear_problems import routed
+from tests.support.problems import AFFINE_LAYER, RESIDUALS
+from tests.support.stand_in import H100, plans_of, stand_in_gpu, without_extended_kernels
 
 pytest.importorskip("cutlass", reason="the CuTe DSL is for Linux only")
 
@@ -69,7 +69,6 @@ PROBLEMS = {
     "lora": (LayerProblem(9, 1024, 3072, RMS, rank=16), "Activation$|Linear|Gradient$|Convert"),
     "autocast": (LayerProblem(9, 1024, 3072, RMS, bias=True, autocast=True, out_norm=RMS), "Norm$|NormGradient|Linear"),
     "autocast-layernorm": (MlpProblem(9, 768, 3072, AFFINE_LAYER, bias=True, autocast=True), "Sum$|NormGradient"),
-    "rounding": (LayerProblem(9, 1024, 3072, RMS, autocast=True), "Activation|Sum$|Linear"),
     "loss": (LossProblem(9, 1024, 151936, None), "Exponential|Target|Finish"),
     "capped-loss": (LossProblem(9, 1024, 50257, None, bias=True, options={"softcap": 30.0}), "Exponential|Target"),
     "fp16-loss": (LossProblem(9, 1024, 50257, RMS, FP16, options={"softcap": 30.0}), ""),
@@ -112,8 +111,6 @@ SPILLED_BYTES = {
     ("gelu", "sm_90a"): 112,
     ("autocast-layernorm", "sm_90a"): 16,
     ("per-channel", "sm_90a"): 16,  # twice the angles are in flight
-    # A GEMM that rounds its weight and adds a bias parks its cell's number, and reads it once for each tile.
-    **{("autocast-layernorm", target): 12 for target in ("sm_100a", "sm_103a")},
     # Blackwell's warps have fewer registers.
     **{(name, target): size for name, size in _SPILLED_ON_BLACKWELL.items() for target in ("sm_100a", "sm_103a")},
 }

@@ -53,7 +53,7 @@ def torchrun(*program):
 
 
 def test_dtensors():
-    assert "All agree" in torchrun("-m", "tests.sharded_program").stdout
+    assert "All agree" in torchrun("-m", "tests.support.sharded_program").stdout
 
 
 @pytest.mark.parametrize("parallel", ["ddp", "fsdp"])
@@ -65,7 +65,7 @@ def test_distributed_training(parallel):
 
 
 def test_the_compiler_backend_under_ddp_and_fsdp():
-    assert "All agree" in torchrun("-m", "tests.compiled_program").stdout
+    assert "All agree" in torchrun("-m", "tests.support.compiled_program").stdout
 
 
 def test_ring_attention():

@@ -1,12 +1,14 @@
-"""The attention operators' calls and results."""
+"""An attention call, its results and its gradients."""
 
+import operator
 from typing import Any, NamedTuple
 
-from flashnorm.attention.kernels.config import NO_LIMIT, OUT, AttentionConfig, K, Q, V
+from flashnorm.attention.kernels.config import NO_LIMIT, OUT, AttentionConfig, K, Q, Scores, V
 from flashnorm.attention.kernels.streaming.config import tile_widths
 from flashnorm.rowwise import call as rowwise
-from flashnorm.runtime.schema import Length, MaybeOperand, NormFields, Operand, RopeFields
+from flashnorm.runtime.fields import Length, MaybeOperand, NormFields, Operand, RopeFields
 from flashnorm.runtime.views import Shape
+from flashnorm.spec import AttentionOptions, Packing
 
 PLACES = {Q: "q", K: "k", V: "v", OUT: "out"}
 
@@ -29,8 +31,7 @@ class Call(NamedTuple):
     max_seqlen_q: Length
     max_seqlen_k: Length
     activation: str
-    scale: float
-    softcap: float
+    scores: Scores
     window_left: Length
     window_right: Length
     inner_residual: bool
@@ -38,7 +39,37 @@ class Call(NamedTuple):
     top_left: bool
     deterministic: bool
     return_lse: bool
-    for_backward: bool = False
+
+    @staticmethod
+    def of(q: Any, k: Any, v: Any, options: AttentionOptions, packing: Packing | None) -> "Call":
+        left, right = options.window()
+        return Call(
+            q,
+            k,
+            v,
+            q_norm=NormFields.of(options.q_norm),
+            k_norm=NormFields.of(options.k_norm),
+            v_norm=NormFields.of(options.v_norm),
+            out_norm=NormFields.of(options.out_norm),
+            q_rope=RopeFields.of(options.q_rope, options.q_norm),
+            k_rope=RopeFields.of(options.k_rope, options.k_norm),
+            cu_seqlens_q=None if packing is None else packing.cu_seqlens_q,
+            cu_seqlens_k=None if packing is None else packing.cu_seqlens_k,
+            seqused_q=None if packing is None else packing.seqused_q,
+            seqused_k=None if packing is None else packing.seqused_k,
+            sinks=options.learnable_sink,
+            max_seqlen_q=q.shape[1] if packing is None else packing.max_seqlen_q,
+            max_seqlen_k=k.shape[1] if packing is None else packing.max_seqlen_k,
+            activation=options.activation,
+            scores=Scores.of(options, operator.index(q.shape[-1])),
+            window_left=NO_LIMIT if left is None else left,
+            window_right=NO_LIMIT if right is None else right,
+            inner_residual=bool(options.inner_residual),
+            outer_residual=bool(options.outer_residual),
+            top_left=options.top_left,
+            deterministic=bool(options.deterministic),
+            return_lse=bool(options.return_lse),
+        )
 
     @property
     def softmax(self) -> bool:
@@ -50,7 +81,7 @@ class Call(NamedTuple):
 
     @property
     def masked(self) -> bool:
-        return min(self.window_left, self.window_right) < NO_LIMIT
+        return bool(min(self.window_left, self.window_right) < NO_LIMIT)
 
     @property
     def sequences(self) -> int:
@@ -117,7 +148,7 @@ class Call(NamedTuple):
             tuple([norm.config(self.shape(place).sizes[-2]) for place, norm in enumerate(self.norms)]),
             (self.q_rope.config(), self.k_rope.config()),
             self.activation,
-            self.softcap > 0,
+            self.scores.config(),
             self.inner_residual,
             self.outer_residual,
             self.top_left,

@@ -164,7 +164,7 @@ def _add_finish(
         FinishConfig(rowwise.config_of(rows, addends[1] is not None), layout),
         x=build.rows(rows.x) if rows.norm.present else None,
         sums=sums,
-        scale=1.0 if place == V else call.scale,
+        scale=1.0 if place == V else call.scores.softmax_scale,
         inner_addend=build.rows(addends[0]),
         outer_addend=build.rows(addends[1]),
         dx=build.rows(gradients.of_pass(place).x),

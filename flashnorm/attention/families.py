@@ -56,12 +56,12 @@ def on_blackwell(call: Call, resident: bool, few_queries: bool) -> str:
     """The caller answers the two questions that depend on the lengths."""
     if resident:
         return RESIDENT
-    if few_queries or not suits_flash_attn(call.activation, call.scale, call.top_left):
+    if few_queries or not suits_flash_attn(call.activation, call.scores.softmax_scale, call.top_left):
         return STREAMING
     return EXTENDED if flash_attn_4.is_usable() else STREAMING
 
 
-def family_of(call: Call, generation: str) -> str:
-    if is_resident(call):
+def family_of(call: Call, generation: str, resident: bool) -> str:
+    if resident:
         return RESIDENT
     return on_blackwell(call, False, has_few_queries(call)) if generation == "sm100" else STREAMING

@@ -9,8 +9,9 @@ from flashnorm.attention.call import Call
 from flashnorm.attention.kernels.config import NO_LIMIT
 from flashnorm.attention.kernels.extended.config import Attention, Scores
 from flashnorm.rowwise.plan import count_tokens
-from flashnorm.runtime.backend import runs_while_tracing, warn_once
+from flashnorm.runtime.backend import warn_once
 from flashnorm.runtime.gpu import Gpu
+from flashnorm.runtime.torch_private import runs_while_tracing
 
 VERSION = "4.0.0b43"  # our subclass overrides its methods, which any release may change
 LARGE_HEADS = ((192, 128), (256, 256))  # beyond 128, as the sizes of q and of v
@@ -49,7 +50,7 @@ def scores_of(call: Call) -> Scores:
     left, right = (None if side >= NO_LIMIT else side for side in (call.window_left, call.window_right))
     left = left and min(left, call.k.shape[-3])
     right = None if (left, right) == (None, 0) else right and min(right, call.q.shape[-3])
-    return Scores(call.scale, call.softcap or None, left, right)
+    return Scores(call.scores.softmax_scale, call.scores.softcap or None, left, right)
 
 
 def _facts(call: Call, card: Gpu) -> dict[str, Any]:
@@ -106,7 +107,10 @@ def backward(call: Call, card: Gpu, deterministic: bool) -> Attention:
     from flash_attn.cute import config  # noqa: PLC0415
 
     inputs = config.BwdHeuristicInputs(
-        **_facts(call, card), has_cu_seqlens=call.packed, deterministic=deterministic, has_softcap=call.softcap > 0
+        **_facts(call, card),
+        has_cu_seqlens=call.packed,
+        deterministic=deterministic,
+        has_softcap=call.scores.config().softcap,
     )
     return _attention(inputs, config.select_bwd_config(inputs))
 

@@ -48,8 +48,7 @@ def settings_of(build: Builder, call: Call) -> Settings:
         (tables_of(build, call.q_rope), tables_of(build, call.k_rope)),
         [norm.eps for norm in call.norms],
         [norm.weight_offset for norm in call.norms],
-        call.scale,
-        call.softcap,
+        call.scores,
         (call.window_left, call.window_right),
         call.k.shape[-3],
     )
@@ -59,7 +58,9 @@ def key_partials(build: Builder, call: Call, gradient: View, splits: int, heads:
     """Where a kernel writes dK or dV: [split and batch, row, head, channel], with `heads` a multiple of k's."""
     sizes = (splits * (1 if call.packed else call.k.shape[0]), key_rows(call), heads, gradient.shape[-1])
     whole = Shape(sizes, gradient.dtype).nbytes == Shape.like(gradient).nbytes
-    return gradient.view(*sizes) if whole else build.scratch(sizes, gradient.dtype)
+    if not whole:
+        return build.scratch(sizes, gradient.dtype)
+    return gradient.view(*sizes) if gradient.is_contiguous() else gradient.unsqueeze(0) if call.packed else gradient
 
 
 def add_key_sum(build: Builder, partials: View, splits: int, gradient: View) -> None:

@@ -23,7 +23,8 @@ _FAMILIES = {family.NAME: family for family in (resident_plan, streaming_plan, e
 
 
 def _family(build: Builder, call: Call) -> ModuleType:
-    return _FAMILIES[families.family_of(call, build.gpu.generation)]
+    resident = families.may_be_resident(call) and build.by_size(("resident", call.packed), families.is_resident(call))
+    return _FAMILIES[families.family_of(call, build.gpu.generation, resident)]
 
 
 def pass_reason(spanned_heads: int, half: int, interleaved: bool, heads_on_chip: int) -> str | None:
@@ -87,7 +88,18 @@ def may_read_output(call: Call) -> bool:
     return streaming_plan.reads_output(call) and not known(families.is_resident(call))
 
 
+def _for_this_batch(build: Builder, call: Call, *views: Any) -> tuple[Any, ...]:
+    """A model's padded batch is packed, and one that happens to need no padding is not. Only the search for such a
+    batch's kernels gets it here: the call and `views` as one row."""
+    if not call.packed or call.only_streams or build.by_size("packed", True):
+        return call, *views
+    q, k, v, *views = [x and x.unsqueeze(0) for x in (call.q, call.k, call.v, *views)]  # type: ignore[assignment]
+    return call._replace(q=q, k=k, v=v, cu_seqlens_q=None, cu_seqlens_k=None, top_left=False), *views
+
+
 def plan_forward(build: Builder, call: Call, results: Results) -> Route:
+    call, out = _for_this_batch(build, call, results.out)
+    results = results._replace(out=out)
     split = _Split(call, _family(build, call))
     if rowwise.count_tokens(call.q) == 0 or call.sequences == 0:
         build.zero([results.out, results.saved])
@@ -123,7 +135,10 @@ def plan_backward(
     build: Builder, backward: BackwardCall, gradients: Gradients, prepared: streaming_plan.Prepared | None = None
 ) -> Route:
     """See `remainders_for_delta` for when it may be `prepared`."""
-    call, upstream = backward.forward, backward.upstream
+    call, upstream, out, *inputs = _for_this_batch(
+        build, backward.forward, backward.upstream, backward.out, *gradients[:3]
+    )
+    backward, gradients = backward._replace(out=out), Gradients._make([*inputs, *gradients[3:]])
     split = _Split(call, _family(build, call))
     if call.q.numel() == 0 or call.sequences == 0:
         build.zero(gradients)

@@ -111,13 +111,13 @@ def _splits(build: Builder, call: Call) -> int:
         _query_tiles(core, config) * core.sequences, rowwise.count_tokens(core.q) // config.rows + core.sequences
     )
     splits = streaming_grid.key_splits(tiles * core.q.shape[-2], _key_blocks(core, config), build.gpu.sms)
-    return splits if splits > 1 or core is not bare else 0
+    return splits if build.by_size("split keys", splits > 1) or core is not bare else 0
 
 
 def _with_keys_prepared(build: Builder, call: Call, unfused: dict[str, str]) -> Call:
     """After the passes that are faster than normalising K and V on load, which it adds to `unfused`."""
     reads = call.q.shape[-2] // call.k.shape[-2] * _query_tiles(call, _forward_config(build, call))
-    if streaming_grid.normalises_on_load(reads, call.k_rope.present):
+    if build.by_size(("keys on load", call.packed), streaming_grid.normalises_on_load(reads, call.k_rope.present)):
         return call
     unfused |= key_pass_reasons(call)
     return with_keys_normalised(build, call)
@@ -193,7 +193,7 @@ def _add_split_forward(
     attended = (saved.get("attended") or build.scratch_like(out)) if _keeps_attended(call) else out
     build.launch(
         COMBINE,
-        CombineConfig(out.dtype, out.shape[-1], call.softcap > 0),
+        CombineConfig(out.dtype, out.shape[-1], call.scores.config()),
         partials=_add_partials(build, core, splits, unfused),
         results=(build.rows(attended), build.rows(saved.get("remainders")), _statistics(build, call, saved), lse),
         sinks=build.vector(call.sinks),
@@ -276,7 +276,7 @@ def add_backward(
     if delta is None:
         dout, delta = add_preprocess(build, backward, saved, gradients, dq_accum if alike else None)
     if call.sinks is not None:
-        rate = abs(call.softcap or call.scale) * math.log2(math.e)
+        rate = abs(call.scores.softcap or call.scores.softmax_scale) * math.log2(math.e)
         build.call(functools.partial(_sink_gradient, rate), statistics, delta, call.sinks, gradients.sinks)
 
     if call.k.numel() == 0:

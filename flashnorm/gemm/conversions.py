@@ -8,7 +8,7 @@ from torch import Tensor
 
 from flashnorm.gemm.kernels.config import Conversion
 from flashnorm.runtime.program import Builder
-from flashnorm.runtime.views import ALIGNMENT, View
+from flashnorm.runtime.views import ALIGNMENT, Shape, View
 
 CONVERT = "flashnorm.gemm.kernels.convert:Convert"
 _MOST_VALUES = 2**33  # the kernel counts vectors in 32 bits
@@ -22,23 +22,32 @@ def _by_pytorch(scale: float, source: Tensor, destination: Tensor, factors: Tens
     torch.mul(source, scale if factors is None else factors * scale, out=destination)
 
 
-def suits_kernel(conversion: Conversion) -> bool:
+def _suits_kernel(conversion: Conversion) -> bool:
     source, destination = conversion[:2]
     is_aligned = source.has_aligned_rows(ALIGNMENT) and destination.has_aligned_rows(ALIGNMENT)
     return bool(is_aligned and source.shape[1] % 8 == 0 and 0 < source.numel() < _MOST_VALUES)
 
 
-def as_stored(conversion: Conversion) -> Conversion:
+def _as_stored(conversion: Conversion) -> Conversion:
     source, destination, _, factors = conversion
     flips = factors is None and is_transposed(source)
     return conversion._replace(source=source.T, destination=destination.T) if flips else conversion
+
+
+def rounded(build: Builder, matrix: View, dtype: torch.dtype) -> View:
+    """The matrix, or a copy that has the dtype."""
+    if matrix.dtype == dtype:
+        return matrix
+    copy = build.allocate(Shape(matrix.shape, dtype, transposed=is_transposed(matrix)))
+    add_conversions(build, [Conversion(matrix, copy, 1.0, None)])
+    return copy
 
 
 def add_conversions(build: Builder, conversions: Sequence[Conversion]) -> None:
     launched = []
     for given in conversions:
         source, destination, scale, factors = given
-        if suits_kernel(own := as_stored(given)):
+        if _suits_kernel(own := _as_stored(given)):
             launched.append(Conversion(build.matrix(own.source), build.matrix(own.destination), scale, factors))
         else:
             build.call(partial(_by_pytorch, scale), source, destination, *([factors] if factors else []))

@@ -9,9 +9,8 @@ from flashnorm.runtime.gpu import Gpu
 from flashnorm.runtime.trust import Costs
 
 MOST_PARTS = 32  # tiles of a row that swap moments
-MOST_VALUES_TO_ROUND = 2**23  # inside a GEMM. Up to here that ties with a pass, and saves the host its launch.
 _COLUMNS, _GATED_COLUMNS = (256, 192, 128, 64), (256, 128)
-_WIDE_COLUMNS = {"sm90": (192, 128, 64), "sm100": (128, 64)}  # for an epilogue that holds its strip in fp32
+_FP32_COLUMNS = {"sm90": (192, 128, 64), "sm100": (128, 64)}  # for an epilogue that holds its strip in fp32
 _BAND, _WEIGHT_BYTES_IN_L2 = 8, 16 * 2**20
 _DEEPEST_PREFETCH = 1024
 _FEWEST_TEAMS = 4
@@ -64,8 +63,8 @@ def table_tiling(widths: tuple[int, ...], card: Gpu, gated: bool = False, k_of_s
     return Tiling(columns, cluster=2, spans_row=False, prefetches=prefetches, paired=_can_pair(columns, card))
 
 
-def post_norm_tiling(k: int, width: int, card: Gpu, is_wide: bool = False) -> Tiling:
-    columns, sms = _columns((width,), _WIDE_COLUMNS.get(card.generation, _COLUMNS) if is_wide else _COLUMNS), card.sms
+def post_norm_tiling(k: int, width: int, card: Gpu, is_fp32: bool = False) -> Tiling:
+    columns, sms = _columns((width,), _FP32_COLUMNS.get(card.generation, _COLUMNS) if is_fp32 else _COLUMNS), card.sms
     parts, prefetches = -(-width // columns), k <= _DEEPEST_PREFETCH
     chosen = next(x for x in _CLUSTERINGS if parts <= x.most_parts and k <= x.most_k)
     if chosen.spans_row:
@@ -93,8 +92,8 @@ def table_wave(widths: tuple[int, ...], card: Gpu, gated: bool = False) -> Wave:
     return Wave(sms, sum([column_tiles(width, tiling) for width in widths]), tiling.columns, sms)
 
 
-def post_norm_wave(k: int, width: int, card: Gpu, is_wide: bool) -> Wave:
-    tiling, sms = post_norm_tiling(k, width, card, is_wide), card.sms
+def post_norm_wave(k: int, width: int, card: Gpu, is_fp32: bool) -> Wave:
+    tiling, sms = post_norm_tiling(k, width, card, is_fp32), card.sms
     parts = column_tiles(width, tiling)
     together = parts if tiling.spans_row else parts * tiling.cluster
     fits = parts <= MOST_PARTS and together <= max(sms // 2, 2)

@@ -1,20 +1,21 @@
 """Adds the fused GEMM kernels to a program. There is at least one row."""
 
+import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 
 from flashnorm.gemm import heuristics
-from flashnorm.gemm.call import GradientCall, Gradients, PostNormCall, PostNormResults
-from flashnorm.gemm.conversions import add_conversions, as_stored, is_transposed, suits_kernel
+from flashnorm.gemm.call import NormGradientCall, PostNormCall
+from flashnorm.gemm.conversions import is_transposed
 from flashnorm.gemm.kernels import config as kernels
-from flashnorm.gemm.products import Product, has_little_to_round, unrounded_in
+from flashnorm.gemm.products import Product
 from flashnorm.rowwise.plan import add_reduction, count_tokens
 from flashnorm.runtime import gpu
+from flashnorm.runtime.fields import NormFields
 from flashnorm.runtime.groups import group_count
 from flashnorm.runtime.program import Builder
-from flashnorm.runtime.schema import NormFields
 from flashnorm.runtime.views import View
 
 FOLD = "flashnorm.gemm.kernels.fold:FoldWeight"
@@ -23,7 +24,11 @@ PRE_NORM = "flashnorm.gemm.kernels.launchers:PreNorm"
 SUM = "flashnorm.gemm.kernels.epilogues.residual:GemmSum"
 PLACED = "flashnorm.gemm.kernels.epilogues.placed:GemmPlaced"
 POST_NORM = "flashnorm.gemm.kernels.epilogues.norm:PostNorm"
-GRADIENT = "flashnorm.gemm.kernels.epilogues.norm_gradient:NormGradient"
+NORM_GRADIENT = "flashnorm.gemm.kernels.epilogues.norm_gradient:NormGradient"
+ACTIVATION = "flashnorm.gemm.kernels.epilogues.activation:Activation"
+ACTIVATION_GRADIENT = "flashnorm.gemm.kernels.epilogues.activation:ActivationGradient"
+ACTIVATION_PASS = "flashnorm.gemm.kernels.activation_pass:ActivationPass"
+ACTIVATION_GRADIENT_PASS = "flashnorm.gemm.kernels.activation_pass:ActivationGradientPass"
 
 STRIP_ROWS = kernels.TILE_M // kernels.STRIPS
 _SLOT_WORDS = 32  # see exchange.MemoryRound
@@ -94,22 +99,6 @@ class _Gemm:
             layers.append(kernels.LayerTensors(inputs, stored, list(terms), build.matrix(outs[i]) if outs else None))
         return layers, not transposed
 
-    def _rounding(self) -> kernels.RoundingTensors | None:
-        """Large operands take a pass. So do those that the kernel cannot read, or that `_layers` would copy."""
-        build, unrounded = self.build, unrounded_in(self.products)
-        is_uniform = len({is_transposed(product.weights[0]) for product in self.products}) == 1
-        readable = [x for x in unrounded if x.source.dtype == torch.float32 and suits_kernel(as_stored(x))]
-        own = readable if is_uniform and has_little_to_round(self.products) else []
-        add_conversions(build, [x for x in unrounded if x not in own])
-        if not own:
-            return None
-        slabs = -(-self.depth // kernels.SLAB)
-        tensors = kernels.RoundingTensors([], [], build.scratch((slabs + 1,), torch.int32, zeroed=True))
-        for source, destination, _, _ in map(as_stored, own):
-            pairs = tensors.inputs if destination == self.x else tensors.weights
-            pairs.append((build.matrix(source), build.matrix(destination)))
-        return tensors
-
     def launch(
         self,
         path: str,
@@ -118,13 +107,10 @@ class _Gemm:
         *,
         outs: Sequence[View] = (),
         lazy: Lazy | None = None,
-        input_sums: View | None = None,
         wanted: View | None = None,
     ) -> None:
-        """It takes an epilogue's `tensors` and `options`, or `outs`. `input_sums` gets the sums of the inputs' columns,
-        each input's padded to whole steps. See `Grid` for `wanted`."""
+        """It takes an epilogue's `tensors` and `options`, or `outs`. See `Grid` for `wanted`."""
         build, x, norm = self.build, self.x, lazy.norm if lazy else NormFields()
-        rounding = self._rounding()
         layers, k_major = self._layers(norm, outs)
         config = kernels.Config(
             kernels.Gemm(build.gpu.generation, x.dtype, k_major, self.tiling, self.gated),
@@ -133,21 +119,36 @@ class _Gemm:
             options,
         )
         steps = sum([-(-depth // kernels.TILE_K) for depth in self.products[0].depths])
-        partials = input_sums and build.scratch((self.row_tiles, steps * kernels.TILE_K), torch.float32)
+        has_sums = any(self.products[0].input_sums)
+        partials = build.scratch((self.row_tiles, steps * kernels.TILE_K), torch.float32) if has_sums else None
         queue = build.scratch((self.grid.clusters, kernels.QUEUE_WORDS), torch.int32, zeroed=True)
         build.launch(
             path,
             config,
             layers=layers,
             lazy=lazy and kernels.LazyTensors(build.matrix(x), _or_no_statistics(build, lazy.statistics), norm.eps),
-            rounding=rounding,
             column_sums=partials,
             tensors=tensors,
             team=self.team_tensors(),
             grid=self.grid._replace(queue=queue, wanted=wanted),
         )
-        if partials and input_sums:
-            add_reduction(build, partials.narrow(1, 0, input_sums.numel()).unsqueeze(1).unsqueeze(0), [input_sums])
+        if partials is not None:
+            _add_input_sums(build, self.products[0], partials)
+
+
+def _add_input_sums(build: Builder, product: Product, partials: View) -> None:
+    """`partials` has a row for each tile of rows, in which each input is padded to whole steps."""
+    rooms = [-(-depth // kernels.TILE_K) * kernels.TILE_K for depth in product.depths]
+    sums, first = product.input_sums, 0
+    for shape, alike in itertools.groupby(range(len(sums)), lambda i: (x := sums[i]) and x.shape):
+        numbers = [*alike]
+        if shape is not None:
+            sizes, strides = (
+                (len(numbers), partials.shape[0], 1, *shape),
+                (rooms[numbers[0]], *partials.strides[:1] * 2, 1),
+            )
+            add_reduction(build, partials.as_strided(sizes, strides, first), [sums[i] for i in numbers])
+        first += sum([rooms[i] for i in numbers])
 
 
 class TableGemm(_Gemm):
@@ -165,10 +166,10 @@ class TableGemm(_Gemm):
 class WholeRowsGemm(_Gemm):
     """For an epilogue with a norm."""
 
-    def __init__(self, build: Builder, product: Product, is_wide: bool = False) -> None:
+    def __init__(self, build: Builder, product: Product, is_fp32: bool = False) -> None:
         super().__init__(build, [product])
         self.width = product.width
-        self.tiling = heuristics.post_norm_tiling(self.depth, self.width, build.gpu, is_wide)
+        self.tiling = heuristics.post_norm_tiling(self.depth, self.width, build.gpu, is_fp32)
         self.ctas = gpu.concurrent_ctas(build.gpu, self.tiling.cluster)
         self.grid = heuristics.post_norm_grid(self.tiling, self.rows, self.width, self.ctas)
         self.epilogue_warps = kernels.EPILOGUE_WARPS[build.gpu.generation]
@@ -199,18 +200,26 @@ def _gate(gemm: _Gemm, table: View | None, branch: View | None) -> kernels.Gate 
     return kernels.Gate(gemm.build.matrix(table), gemm.rows // table.shape[0], gemm.build.matrix(kept))
 
 
-def add_sum(build: Builder, product: Product, residual: View | None, out: View, input_sums: View | None = None) -> None:
+def add_pass(build: Builder, path: str, activation: str, inputs: list[View], outs: list[View]) -> None:
+    if outs[0].numel() > 0:
+        build.launch(path, activation, inputs=[*map(build.matrix, inputs)], outs=[*map(build.matrix, outs)])
+
+
+def add_sum(
+    build: Builder,
+    product: Product,
+    residual: View | None,
+    out: View,
+    residual_gate: View | None = None,
+    branch: View | None = None,
+) -> None:
     if residual is None:
-        TableGemm(build, [product]).launch(LINEAR, outs=[out], input_sums=input_sums)
+        TableGemm(build, [product]).launch(LINEAR, outs=[out])
     else:
-        tensors = kernels.SumTensors(build.matrix(residual), build.matrix(out))
-        TableGemm(build, [product], sums=True).launch(SUM, tensors, input_sums=input_sums)
-
-
-def add_gated_sum(build: Builder, product: Product, call: PostNormCall, results: PostNormResults) -> None:
-    gemm = TableGemm(build, [product], sums=True)
-    gate = _gate(gemm, call.residual_gate, results.branch)
-    gemm.launch(SUM, kernels.SumTensors(build.matrix(call.residual), build.matrix(results.prenorm), gate))
+        gemm = TableGemm(build, [product], sums=True)
+        gemm.launch(
+            SUM, kernels.SumTensors(build.matrix(residual), build.matrix(out), _gate(gemm, residual_gate, branch))
+        )
 
 
 def add_placed(build: Builder, product: Product, out: View) -> None:
@@ -221,11 +230,11 @@ def add_placed(build: Builder, product: Product, out: View) -> None:
     TableGemm(build, [product]).launch(PLACED, kernels.PlacedTensors(rows, samples, tokens, gap))
 
 
-def add_post_norm(build: Builder, product: Product, call: PostNormCall, results: PostNormResults) -> None:
-    gemm = WholeRowsGemm(build, product, is_wide := call.normalises_wide_sum)
-    prenorm = results.prenorm or build.scratch((0, product.width), torch.float32 if is_wide else call.x.dtype)
-    residual, out, kept = map(build.matrix, (call.residual, results.normalised, prenorm))
-    settings, gate = _settings(gemm, call.norm, results.statistics), _gate(gemm, call.residual_gate, results.branch)
+def add_post_norm(build: Builder, product: Product, call: PostNormCall) -> None:
+    gemm = WholeRowsGemm(build, product, call.normalises_fp32)
+    prenorm = call.prenorm or build.scratch((0, product.width), torch.float32 if call.normalises_fp32 else call.x.dtype)
+    residual, out, kept = map(build.matrix, (call.residual, call.out, prenorm))
+    settings, gate = _settings(gemm, call.norm, call.statistics), _gate(gemm, call.residual_gate, call.branch)
     options = kernels.NormOptions(call.norm.config(), call.residual_after_norm)
     gemm.launch(POST_NORM, kernels.PostNormTensors(settings, residual, out, kept, gate), options)
 
@@ -243,17 +252,17 @@ def _parameter_partials(gemm: WholeRowsGemm, norm: NormFields, gradients: list[V
     return partials.unbind(), partials.permute(0, 2, 1, 3)
 
 
-def add_gradient(build: Builder, product: Product, call: GradientCall, gradients: Gradients) -> None:
+def add_norm_gradient(build: Builder, product: Product, call: NormGradientCall) -> None:
     """The call has `upstream` or `residual`, but not both."""
     gemm, norm = WholeRowsGemm(build, product), call.norm
-    of_parameters = [x for x in (gradients.norm_weight, gradients.norm_bias) if x is not None]
+    of_parameters = [x for x in (call.dweight, call.dbias) if x is not None]
     partials, terms = _parameter_partials(gemm, norm, of_parameters)
     x, addend, dx, normalised, rounded = map(
-        build.matrix, (call.x, call.upstream or call.residual, gradients.x, gradients.normalised, gradients.rounded)
+        build.matrix, (call.x, call.upstream or call.residual, call.dx, call.normalised, call.rounded_dx)
     )
     settings = _settings(gemm, norm, call.statistics)
     tensors = kernels.GradientTensors(settings, x, addend, dx, normalised, partials, rounded)
     options = kernels.NormOptions(norm.config(), call.upstream is not None, call.from_standardised)
-    gemm.launch(GRADIENT, tensors, options, input_sums=gradients.biases)
+    gemm.launch(NORM_GRADIENT, tensors, options)
     if terms is not None:
         add_reduction(build, terms, of_parameters)

@@ -43,16 +43,19 @@ def _finding(layer: str, part: str, route: str, text: str, reason: str | None = 
 
 
 class Report(tuple[Finding, ...]):
-    """Prints a line for each kind of finding."""
+    """Prints a line for each kind of finding, and for each list of layers if the model has several."""
 
     def __str__(self) -> str:
-        names: dict[tuple[str, str], list[str]] = {}
+        towers = {finding.layer: re.sub(r"\.?\d+$", "", finding.layer) for finding in self}
+        has_towers = len({tower for layer, tower in towers.items() if tower != layer}) > 1
+        names: dict[tuple[str, str, str], list[str]] = {}
         for finding in self:
-            names.setdefault((finding.part, finding.text), []).append(finding.layer)
-        return "\n".join(
-            f"{part:<17} {f'{len(alike)} layers' if len(alike) > 1 else alike[0]}: {text}"
-            for (part, text), alike in names.items()
-        )
+            names.setdefault((towers[finding.layer] * has_towers, finding.part, finding.text), []).append(finding.layer)
+        lines = []
+        for (tower, part, text), alike in names.items():
+            layers = f"{len(alike)} layers{' of ' * bool(tower)}{tower}" if len(alike) > 1 else alike[0]
+            lines.append(f"{part:<17} {layers}: {text}")
+        return "\n".join(lines)
 
     __repr__ = __str__
 
@@ -105,7 +108,7 @@ def _outcomes(handle: Any) -> Iterator[tuple[str, _Outcome]]:
     from flashnorm.integrations import notes  # noqa: PLC0415
 
     taken = notes.resolve(handle)
-    found = {site: outcome() if callable(outcome) else outcome for site, outcome in taken.outcomes.items()}
+    found = {site: x if isinstance(x, str) else notes.plan_in(x) for site, x in taken.outcomes.items()}
     by_part: dict[str, list[tuple[str | None, Plan | None]]] = {}
     for number, site in enumerate(taken.sites):
         outcome = found.get(number)
@@ -126,12 +129,6 @@ def _outcomes(handle: Any) -> Iterator[tuple[str, _Outcome]]:
             elif part == notes.ATTENTION and plan is not None:
                 fused = _Outcome(FUSED, f"fused, in the {plan.route.name} kernels")
                 yield part, _without_kernels(plan, taken.on_gpu) or fused
-            elif (
-                part in (notes.ATTENTION_OUTPUT, notes.MLP_OUTPUT)
-                and plan is not None
-                and plan.route.closing is not None
-            ):
-                yield part, _of_linears(Plan(plan.route.closing), taken.on_gpu)
             else:
                 yield part, _of_linears(plan, taken.on_gpu)
 

@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from flashnorm.runtime import torch_private
 from flashnorm.runtime.backend import HALF_DTYPES, current_backend, product_dtype
 from flashnorm.runtime.operator import PLAIN_TYPES
 
@@ -33,7 +34,7 @@ def _takes_cublas(images: Tensor) -> bool:
 def _has_fixed_size(images: Tensor) -> bool:
     """Cutting an image of a traced size would put guards on the graph that the convolution does not."""
     if not torch.compiler.is_compiling():
-        return not torch._C._is_tracing()
+        return not torch_private.is_jit_tracing()
     from torch.fx.experimental.symbolic_shapes import has_static_value  # noqa: PLC0415
 
     return has_static_value(images.shape[2]) and has_static_value(images.shape[3])

@@ -1,12 +1,14 @@
 """What a layer's last call did, for `explain`. A compiled call takes its notes while it is traced."""
 
 import itertools
+import weakref
 from typing import Any, NamedTuple
 
 import torch
-from torch._dynamo.utils import _disable_side_effect_safety_checks_for_current_subtracer as _despite_checkpointing
 
-from flashnorm.runtime.backend import runs_while_tracing
+from flashnorm.integrations.graph_calls import cache_key
+from flashnorm.runtime.plan import Plan
+from flashnorm.runtime.torch_private import current_trace, despite_checkpointing, runs_while_tracing
 
 PARTS = ("attention input", "qk norm and rope", "attention", "attention output", "mlp input", "mlp output")
 ATTENTION_INPUT, QK, ATTENTION, ATTENTION_OUTPUT, MLP_INPUT, MLP_OUTPUT = PARTS
@@ -25,21 +27,33 @@ class Site(NamedTuple):
 class Notes:
     def __init__(self, sites: tuple[Site, ...], on_gpu: bool) -> None:
         self.sites, self.on_gpu = sites, on_gpu
-        self.outcomes: dict[int, Any] = {}  # by site: a plan, a function that gives one, or why it kept its code
+        self.outcomes: dict[int, Any] = {}  # by site: why it kept its code, or see `plan_in`
 
 
 Handle = Notes | str  # a graph holds the key of its notes, since it takes no objects
 
+_NOWHERE = "no notes"
 _traced: dict[str, Notes] = {}
 _keys = itertools.count()
+_stored_in_trace: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
 
 
 def resolve(handle: Handle) -> Notes:
-    return _traced[handle] if isinstance(handle, str) else handle
+    if isinstance(handle, str):
+        return Notes((), on_gpu=False) if handle.startswith(_NOWHERE) else _traced[handle]
+    return handle
 
 
-def store(notes: Notes) -> str:
-    _traced[key := f"notes {next(_keys)}"] = notes
+def nowhere() -> str:
+    """The handle for a graph whose notes have been taken already."""
+    return f"{_NOWHERE} {cache_key()}"
+
+
+def store(notes: Notes, subject: str) -> str:
+    """The key stands in the graph. So it is the same in each start, or PyTorch's cache would not find the graph."""
+    context, trace = current_trace() or (store, str(next(_keys)))
+    _stored_in_trace[context] = count = _stored_in_trace.get(context, 0) + 1
+    _traced[key := f"{subject} {trace} {count} {cache_key()}"] = notes
     return key
 
 
@@ -47,6 +61,13 @@ def store(notes: Notes) -> str:
 def note(handle: Handle, site: int, outcome: Any) -> bool:
     resolve(handle).outcomes[site] = outcome
     return True
+
+
+def plan_in(outcome: Any, *, whole: bool = False) -> Plan | None:
+    """An outcome is a plan or a function that gives one, perhaps paired with the number of the site's fusion."""
+    plan, fusion = outcome if type(outcome) is tuple else (outcome, 0)
+    plan = plan() if callable(plan) else plan
+    return plan if plan is None or whole else plan.part(fusion)  # type: ignore[no-any-return]
 
 
 class LayerState:
@@ -70,7 +91,7 @@ def _is_exporting() -> bool:
 def mark_as_last(state: LayerState, handle: Handle) -> None:
     """torch.compile repeats the store after each run of its graph. A recomputation would store the same."""
     if not (torch.compiler.is_compiling() and _is_exporting()):
-        _despite_checkpointing(_set_last, state, handle)
+        despite_checkpointing(_set_last, state, handle)
 
 
 class Place(NamedTuple):

@@ -1,31 +1,39 @@
 """What a patched layer or a rewritten graph calls in place of its norms, linear layers and residual sums.
 
 torch.compile puts each call into its graph without tracing it, and so checks no guards for it in every step. For that,
-the arguments are tensors, literals and plain tuples of them:
+the arguments are tensors, literals and plain tuples of them. A front end's nodes hold:
 
-    a norm       None, or the first fields of a `Norm`
+    a norm       the first fields of a `Norm`
     a linear     (weight, bias, whether the weight is [K, N], adapters)
     an adapter   (down weight, up weight, scale), as in LoRA
 """
 
-from typing import Any, cast
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.compiler import allow_in_graph
 
-from flashnorm.gemm import branches
-from flashnorm.gemm.call import Layer, Ready
-from flashnorm.gemm.fused import Opening
-from flashnorm.gemm.interface import linear_norm
-from flashnorm.integrations.notes import Handle, note
-from flashnorm.loss.interface import norm_linear_cross_entropy
-from flashnorm.mlp.branch import mlp_branch
+from flashnorm.functional.loss import norm_linear_cross_entropy
+from flashnorm.fusion import chains, nodes
+from flashnorm.fusion.chooser import Chain
+from flashnorm.fusion.nodes import BranchEnd, BranchStart
+from flashnorm.fusion.replay import replayed
+from flashnorm.gemm.call import Layer
+from flashnorm.integrations.graph_calls import in_graph
+from flashnorm.integrations.notes import Handle, Notes, note, resolve
+from flashnorm.runtime.descriptions import mapped, pack, unpack
 from flashnorm.runtime.plan import take_latest
 from flashnorm.spec import Norm
 
 Fields = tuple[Any, ...]
+
+
+def arguments_of(chain: Chain) -> tuple[Any, ...]:
+    """The last ones of `run`: the description, then the values that the chain reads."""
+    names = {id(node.result): f"%t{i}" for i, node in enumerate(nodes.all_nodes(chain.fusions))}
+    operands, description = pack(mapped((chain.fusions, chain.outputs + chain.carried), lambda x: names.get(id(x), x)))
+    return tuple(description), *operands
 
 
 def _as_one(adapters: Fields) -> Fields:
@@ -40,187 +48,80 @@ def _as_one(adapters: Fields) -> Fields:
     return down, up, float(scale)
 
 
-def as_layer(linear: Fields, *, adapted: bool = True) -> Layer:
+def as_layer(linear: Fields) -> Layer:
     weight, bias, transposed, adapters = linear
-    return Layer(weight.T if transposed else weight, bias, *_as_one(adapters if adapted else ()))
+    return Layer(weight.T if transposed else weight, bias, *_as_one(adapters))
 
 
-def _halves(layer: Layer) -> list[Layer]:
-    weights, biases, ups = [(None, None) if x is None else x.chunk(2) for x in (layer.weight, layer.bias, layer.lora_b)]
-    return [layer._replace(weight=weights[i], bias=biases[i], lora_b=ups[i]) for i in range(2)]
+def _with_halves_apart(start: BranchStart, activation: nodes.Activation, half: int) -> BranchStart:
+    """One layer gives both of the activation's operands."""
+    ((result, x, layer),) = start.linears
+    weights, biases, ups = [(None, None) if y is None else y.chunk(2) for y in (layer.weight, layer.bias, layer.lora_b)]
+    linears = [
+        nodes.Linear(f"{result}_{i}", x, layer._replace(weight=weights[i], bias=biases[i], lora_b=ups[i]))
+        for i in (half, 1 - half)
+    ]
+    both = nodes.Activation(activation.result, linears[0].result, linears[1].result, activation.name)
+    return BranchStart(start.norm, tuple(linears), both)
 
 
-def as_norm(fields: Fields | None) -> Norm | None:
-    return None if fields is None else Norm(*fields)
+def _with_objects(fusion: Any, rank: int) -> Any:
+    """A `Layer` for each linear, and a `Norm` for its norm. A gate may have been a vector, as in LayerScale."""
+    if isinstance(fusion, nodes.Join):
+        return fusion
+    fusion = fusion._replace(norm=fusion.norm and fusion.norm._replace(norm=Norm(*fusion.norm.norm)))
+    if isinstance(fusion, BranchEnd):
+        linear, gate = fusion.linear._replace(layer=as_layer(fusion.linear.layer)), fusion.gate
+        if gate is not None and gate.table.dim() < rank:
+            gate = gate._replace(table=gate.table[(None,) * (rank - gate.table.dim())])
+        return fusion._replace(linear=linear, gate=gate)
+    start = fusion._replace(linears=tuple([linear._replace(layer=as_layer(linear.layer)) for linear in fusion.linears]))
+    half = start.activation and start.activation.half
+    return start if half is None else _with_halves_apart(start, start.activation, half)
 
 
-def _gate(gate: Tensor | None, x: Tensor) -> Tensor | None:
-    """It may be a vector, as in LayerScale."""
-    return None if gate is None else gate[(None,) * (x.dim() - gate.dim())]
+@replayed
+def _run(sites: tuple[tuple[int, int], ...], description: Fields, operands: Fields) -> tuple[Any, ...]:
+    fusions, outputs = unpack(operands, *description)
+    rank = nodes.nodes_of(fusions[0])[0].x.dim()
+    results, outcomes = chains.run([_with_objects(fusion, rank) for fusion in fusions], outputs)
+    taken = Notes((), on_gpu=False)
+    taken.outcomes = {site: outcomes[fusion] for site, fusion in sites}
+    return *results, taken
 
 
-def _plus_adapter(total: Tensor, low_rank: Tensor, up: Tensor, scale: float) -> Tensor:
-    up = up.to(low_rank.dtype)
-    if total.dtype != low_rank.dtype or total.shape != (*low_rank.shape[:-1], len(up)):
-        return total + F.linear(low_rank, up) * scale  # a wider residual stream, or one that broadcasts
-    rows = total.reshape(-1, len(up))
-    return torch.addmm(rows, low_rank.reshape(len(rows), -1), up.T, alpha=scale).view(total.shape)
+@in_graph
+def run(notes: Handle, sites: tuple[tuple[int, int], ...], description: Fields, *operands: Any) -> tuple[Tensor, ...]:
+    """A chain's outputs, then what it carries. `sites` pairs each with the number of its fusion."""
+    *results, taken = _run(sites, description, operands)
+    resolve(notes).outcomes.update(taken.outcomes)
+    return tuple(results)
 
 
-@allow_in_graph
-def project(
-    notes: Handle, site: int, x: Tensor, linears: tuple[Fields, ...], norm: Fields | None, carries: bool
-) -> tuple[Tensor, ...]:
-    """The linear layers' results, and with `carries` also `x` for use as the residual."""
-    take_latest()
-    results, residual = branches.open_branch(x, [as_layer(linear) for linear in linears], as_norm(norm), carries)
-    note(notes, site, take_latest())
-    return (*results, residual) if carries else tuple(results)
-
-
-def project_jointly(
-    notes: Handle, streams: tuple[Fields, ...], heads: tuple[Any, ...], order: tuple[int, ...]
-) -> tuple[Tensor, ...]:
-    """Each of two streams is `project`'s last four arguments. The results of their first layers come first, as one
-    tensor along the tokens that is cut into `heads` and permuted. Then come the other layers', and then each `x`."""
-    take_latest()
-    joined, opened = branches.open_joint_branch(
-        [Opening(x, [*map(as_layer, linears)], Norm(*norm), carries) for x, linears, norm, carries in streams]
-    )
-    plan = take_latest()
-    for site in range(len(streams)):
-        note(notes, site, plan)
-    others = [result for results, _ in opened for result in results]
-    return joined.unflatten(-1, heads).permute(order), *others, *[x for _, x in opened]
-
-
-@allow_in_graph
-def mlp(
-    notes: Handle,
-    sites: tuple[int, ...],
-    x: Tensor,
-    norm: Fields | None,
-    linears: tuple[Fields, ...],
-    activated_half: int | None,
-    activation: str,
-    residual: Tensor | None,
-    out_norm: Fields | None,
-    norm_first: bool,
-    gate: Tensor | None = None,
-    ready: Fields = (),
-    taps: Fields = (),
-) -> Tensor:
-    """See `mlps.Mlp` for `activated_half`, `close` for `residual` to `gate`, `close_before_mlp` for `ready`, and
-    `attending.attend_and_close` for `taps`."""
-    take_latest()
-    layers = [as_layer(linear) for linear in linears]
-    if activated_half is not None:
-        halves = _halves(layers[0])
-        layers[:1] = halves[activated_half], halves[1 - activated_half]
-    closing = residual, as_norm(out_norm), norm_first, _gate(gate, x)
-    result = mlp_branch(x, as_norm(norm), activation, layers, *closing, Ready(*ready), *taps)
-    plan = take_latest()
-    for site in sites:
-        note(notes, site, plan)
-    return result
-
-
-@allow_in_graph
+@in_graph
 def normalise(notes: Handle, site: int, x: Tensor, norm: Fields) -> Tensor:
     take_latest()
-    result = branches.normalise(x, Norm(*norm))
+    result = chains.normalise(x, Norm(*norm))
     note(notes, site, take_latest())
     return result
 
 
-def _with_adapters(total: Tensor | None, linear: Fields, inputs: tuple[Tensor, ...]) -> Any:
-    """`inputs` has what each adapter's dropout left, or nothing if the layer itself can take the adapters."""
-    for (down, up, scale), x in zip(linear[3], inputs, strict=False):
-        low_rank = F.linear(x, down.to(linear[0].dtype))
+def plus_adapters(total: Tensor | None, adapters: Fields, inputs: tuple[Tensor, ...], weight: Tensor) -> Any:
+    """`inputs` has what each adapter's dropout left. `weight` is their layer's."""
+    for (down, up, scale), x in zip(adapters, inputs, strict=True):
+        low_rank = F.linear(x, down.to(weight.dtype))
+        up = up.to(low_rank.dtype)  # noqa: PLW2901
         if total is None:
-            total = F.linear(low_rank * scale, up.to(low_rank.dtype))
+            total = F.linear(low_rank * scale, up)
+        elif total.dtype != low_rank.dtype or total.shape != (*low_rank.shape[:-1], len(up)):
+            total = total + F.linear(low_rank, up) * scale  # an fp32 residual stream, or one that broadcasts
         else:
-            total = _plus_adapter(total, low_rank, up, scale)
+            rows = total.reshape(-1, len(up))
+            total = torch.addmm(rows, low_rank.reshape(len(rows), -1), up.T, alpha=scale).view(total.shape)
     return total
 
 
-@allow_in_graph
-def close(
-    notes: Handle,
-    site: int,
-    x: Tensor,
-    linear: Fields,
-    adapter_inputs: tuple[Tensor, ...],
-    residual: Tensor,
-    norm: Fields | None,
-    norm_first: bool,
-    gate: Tensor | None = None,
-) -> Tensor:
-    """`norm(gate * linear(x) + residual)`, or with `norm_first`, `norm(linear(x)) + residual`."""
-    take_latest()
-    layer = as_layer(linear, adapted=not adapter_inputs)
-    if norm_first and adapter_inputs:
-        adapted = _with_adapters(None, linear, adapter_inputs)
-        result = branches.close_branch(x, layer, adapted, as_norm(norm), norm_first=False) + residual
-    else:
-        residual = _with_adapters(residual, linear, adapter_inputs)
-        result = branches.close_branch(x, layer, residual, as_norm(norm), _gate(gate, x), norm_first=norm_first)
-    note(notes, site, take_latest())
-    return result
-
-
-@allow_in_graph
-def close_and_normalise(
-    notes: Handle,
-    site: int,
-    x: Tensor,
-    linear: Fields,
-    adapter_inputs: Fields,
-    residual: Tensor,
-    norm: Fields,
-    gate: Tensor | None = None,
-) -> tuple[Tensor, Tensor]:
-    """The norm of `gate * linear(x) + residual`, and that sum."""
-    take_latest()
-    residual = _with_adapters(residual, linear, adapter_inputs)
-    results = branches.close_and_normalise(
-        x, as_layer(linear, adapted=not adapter_inputs), residual, Norm(*norm), _gate(gate, x)
-    )
-    note(notes, site, take_latest())
-    return results
-
-
-def close_before_mlp(
-    notes: Handle, site: int, x: Tensor, linear: Fields, residual: Tensor, norm: Fields, gate: Tensor | None
-) -> tuple[Tensor, Fields]:
-    """`gate * linear(x) + residual`, and what saves the next MLP the pass for its norm."""
-    take_latest()
-    total, ready = branches.close_before_mlp(x, as_layer(linear), residual, Norm(*norm), _gate(gate, x))
-    note(notes, site, take_latest())
-    return total, tuple(ready)
-
-
-def normalise_after(notes: Handle, site: int, x: Tensor, linear: Fields, norm: Fields) -> Tensor:
-    """`norm(linear(x))`"""
-    take_latest()
-    layer = as_layer(linear)
-    result = linear_norm(x, layer.weight, layer.bias, norm=Norm(*norm))
-    note(notes, site, take_latest())
-    return cast(Tensor, result)
-
-
-@allow_in_graph
-def join(
-    notes: Handle, site: int, x: Tensor, closing: Fields, residual: Tensor, norm: Fields, opening: Fields
-) -> tuple[Tensor, Tensor]:
-    """`opening` on the norm of `closing(x) + residual`, and that norm."""
-    take_latest()
-    results = branches.join_branches(x, as_layer(closing), residual, Norm(*norm), as_layer(opening))
-    note(notes, site, take_latest())
-    return results
-
-
-@allow_in_graph
+@in_graph
 def cross_entropy(
     notes: Handle,
     x: Tensor,

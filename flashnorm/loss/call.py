@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import torch
 
-from flashnorm.runtime.schema import Dtype, MaybeOperand, Operand
+from flashnorm.runtime.fields import MaybeOperand, Operand
 
 # Few of fp16's logit gradients would be normal numbers without this factor, and none is past 1.
 BOOSTS = {torch.bfloat16: 1.0, torch.float16: 2.0**14}
@@ -21,7 +21,7 @@ class Call(NamedTuple):
     weight: Operand  # it and the bias may be fp32
     bias: MaybeOperand
     targets: Operand  # see `kernels.config.Rows`
-    gate: str
+    clearance: str
     softcap: float
     smoothing: float
     sums: bool
@@ -50,8 +50,4 @@ class ScaleCall(NamedTuple):
     matrix: Operand
     factors: Operand  # fp32 [rows, 1]
     scale: float
-    dtype: Dtype
-
-
-class Scaled(NamedTuple):
-    matrix: Operand
+    dtype: torch.dtype

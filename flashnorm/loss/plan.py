@@ -5,18 +5,17 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from flashnorm.gemm import launches, obstacles
-from flashnorm.gemm.call import Layer
-from flashnorm.gemm.conversions import add_conversions
+from flashnorm.gemm import launches, limits
+from flashnorm.gemm.conversions import add_conversions, rounded
+from flashnorm.gemm.forward import CUBLAS, FUSED
 from flashnorm.gemm.kernels.config import Conversion, ExponentialTensors, column_tiles
-from flashnorm.gemm.plan import CUBLAS, FUSED
-from flashnorm.gemm.products import Product, add_by_cublas, for_cublas, forward_products, rounded_first
-from flashnorm.loss.call import BOOSTS, Call, Results, ScaleCall, Scaled
+from flashnorm.gemm.products import Product, add_by_cublas, for_cublas, multiply_into_fp32, sum_rows
+from flashnorm.loss.call import BOOSTS, Call, Results, ScaleCall
 from flashnorm.loss.kernels.config import Exponentials, Rows, SortedTargets, TargetTerms
 from flashnorm.rowwise.plan import add_reduction, count_tokens
 from flashnorm.runtime.plan import Route
 from flashnorm.runtime.program import Builder
-from flashnorm.runtime.views import View
+from flashnorm.runtime.views import Shape, View
 
 EXPONENTIAL = "flashnorm.gemm.kernels.epilogues.exponential:Exponential"
 TARGET_LOGITS = "flashnorm.loss.kernels.targets:TargetLogits"
@@ -44,16 +43,8 @@ def _aligned_stretches(words: int) -> Sequence[tuple[int, int]]:
     return [(first, count) for first, count in ((0, words // 8 * 8), (words // 8 * 8, words % 8)) if count]
 
 
-def _set_product(a: Tensor, b: Tensor, out: Tensor) -> None:
-    torch.mm(a, b, out_dtype=torch.float32, out=out)
-
-
 def _add_product(a: Tensor, b: Tensor, out: Tensor) -> None:
     torch.addmm(out, a, b, out_dtype=torch.float32, out=out)
-
-
-def _sum(losses: Tensor, out: Tensor) -> None:
-    torch.sum(losses, 0, out=out)
 
 
 def _sort(targets: Tensor, words: Tensor, rows: Tensor) -> None:
@@ -66,8 +57,7 @@ class _Chunks:
     def __init__(self, build: Builder, call: Call, results: Results, losses: View) -> None:
         self.build, self.call, self.results = build, call, results
         self.whole_x, self.words = build.matrix(call.x).view, call.weight.shape[0]  # type: ignore[union-attr]
-        (self.head,) = rounded_first(build, forward_products(build, self.whole_x, [Layer(call.weight, call.bias)]))
-        self.weight = build.matrix(self.head.weights[0]).view  # type: ignore[union-attr]
+        self.weight = build.matrix(rounded(build, call.weight, call.x.dtype)).view  # type: ignore[union-attr]
         self.size = chunk_rows(call.x.shape[0], self.words, results.weight_gradient is not None)
         vectors = build.vector(call.targets), build.vector(call.row_weights), losses, results.factors
         self.whole_rows = Rows(*vectors, call.softcap or None)
@@ -94,9 +84,9 @@ class _Chunks:
         build, rows, count = self.build, self.rows, self.count
         x, matrix = build.matrix(self.x), build.matrix(self.matrix) if self.call.differentiates else None
         target_logits, sums = (self.scratch(name, 1, torch.float32).view(count) for name in ("logits", "sums"))
-        weight, bias = build.matrix(self.weight), build.vector(self.head.bias)
+        weight, bias = build.matrix(self.weight), build.vector(self.call.bias)
         build.launch(TARGET_LOGITS, None, x=x, weight=weight, bias=bias, rows=rows, out=target_logits)
-        gemm = launches.TableGemm(build, [Product([self.x], [self.weight], self.head.bias)])
+        gemm = launches.TableGemm(build, [Product([self.x], [self.weight], self.call.bias)])
         tiles = column_tiles(self.words, gemm.tiling)
         partials = self.scratch("partials", tiles, torch.float32).view(tiles, count)
         peaks, overflowed = (build.scratch((size,), torch.int32, zeroed=True) for size in (count, 1))
@@ -113,7 +103,7 @@ class _Chunks:
 
     def add_unfused(self) -> View:
         for first, count in _aligned_stretches(self.words):
-            bias = self.head.bias and self.head.bias.narrow(0, first, count)
+            bias = self.call.bias and self.call.bias.narrow(0, first, count)
             product = Product([self.x], [self.weight.narrow(0, first, count)], bias)
             add_by_cublas(self.build, product, self.matrix.narrow(1, first, count))
         settings = {"width": self.words, "smoothing": self.call.smoothing, "boost": BOOSTS[self.x.dtype]}
@@ -121,13 +111,13 @@ class _Chunks:
         return self.x
 
     def add_gradients(self, scaled: View, *, after_targets: bool) -> None:
-        build, results, over_rows = self.build, self.results, _add_product if self.first else _set_product
+        build, results, over_rows = self.build, self.results, _add_product if self.first else multiply_into_fp32
         if results.bias_gradient is not None:
             factors = self.scratch("factors", 1, self.x.dtype).view(self.count)
             build.call(Tensor.copy_, factors, self.own(results.factors))
         for first, count in _aligned_stretches(self.words):
             matrix, weight = self.matrix.narrow(1, first, count), for_cublas(build, self.weight.narrow(0, first, count))
-            over_words = _add_product if first or after_targets else _set_product
+            over_words = _add_product if first or after_targets else multiply_into_fp32
             build.call(over_words, matrix, weight, self.own(results.x_gradient))
             if results.weight_gradient is not None:
                 build.call(
@@ -161,7 +151,7 @@ def _obstacle(build: Builder, call: Call, rows: int) -> str | None:
     if call.smoothing > 0:
         return "label smoothing needs the logits themselves"
     words = -(-call.weight.shape[0] // 8) * 8
-    return obstacles.for_table(build, call.gate, rows, [words], [call.x.shape[1]], 3 * rows * words)
+    return limits.for_table(build, call.clearance, rows, [words], [call.x.shape[1]], 3 * rows * words)
 
 
 def plan_forward(build: Builder, call: Call, results: Results) -> Route:
@@ -179,10 +169,11 @@ def plan_forward(build: Builder, call: Call, results: Results) -> Route:
     if obstacle is None and (results.weight_gradient or results.bias_gradient):
         chunks.add_targets()
     if call.sums:
-        build.call(_sum, losses, results.loss)
+        build.call(sum_rows, losses, results.loss)
     return Route(FUSED) if obstacle is None else Route(CUBLAS, {"softmax": obstacle})
 
 
-def plan_scale(build: Builder, call: ScaleCall, scaled: Scaled) -> Route:
-    add_conversions(build, [Conversion(call.matrix, scaled.matrix, call.scale, call.factors)])
-    return Route("row-wise")
+def plan_scale(build: Builder, call: ScaleCall) -> tuple[list[View], list[Route]]:
+    scaled = build.tensor(Shape(call.matrix.shape, call.dtype))
+    add_conversions(build, [Conversion(call.matrix, scaled, call.scale, call.factors)])
+    return [scaled], [Route("row-wise")]

@@ -5,10 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from flashnorm.attention.checks import check_scalar_options
-from flashnorm.attention.interface import attend
+from flashnorm.functional.arguments import check_floating, check_shape, parameter_shapes
+from flashnorm.functional.attention.arguments import check_scalar_options
+from flashnorm.functional.attention.interface import attend
 from flashnorm.nn.norms import NormParameters, as_template
-from flashnorm.runtime.checks import check_floating, check_shape, parameter_shapes
 from flashnorm.spec import AttentionOptions, Norm, Packing, Rope, as_bool, require_integer
 
 

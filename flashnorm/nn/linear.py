@@ -12,10 +12,10 @@ import torch
 from torch import Tensor
 from torch.nn import Parameter, ParameterList
 
-from flashnorm.gemm.interface import linear_norm, linear_norm_linear, norm_linear
-from flashnorm.mlp.interface import check_activation, norm_mlp
+from flashnorm.functional.arguments import check_has_no_heads
+from flashnorm.functional.linear import linear_norm, linear_norm_linear, norm_linear
+from flashnorm.functional.mlp import check_activation, norm_mlp
 from flashnorm.nn.norms import NormParameters, as_template
-from flashnorm.runtime.checks import check_has_no_heads
 from flashnorm.spec import Norm, as_bool, require_integer
 
 

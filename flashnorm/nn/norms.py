@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from flashnorm.runtime.checks import check_shape
+from flashnorm.functional.arguments import check_shape
 from flashnorm.spec import NORM_KINDS, Norm, require_type
 
 

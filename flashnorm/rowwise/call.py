@@ -1,8 +1,10 @@
-"""The row-wise operators' calls and results."""
+"""The call that the row-wise kernels' planners take, and its gradients."""
 
 from typing import NamedTuple
 
-from flashnorm.runtime.schema import MaybeDtype, MaybeOperand, NormFields, Operand, RopeFields
+import torch
+
+from flashnorm.runtime.fields import MaybeOperand, NormFields, Operand, RopeFields
 
 
 class Call(NamedTuple):
@@ -15,41 +17,10 @@ class Call(NamedTuple):
     residual: MaybeOperand = None
     seqused: MaybeOperand = None
     by_groups: bool = False  # then x is [..., D], and the norm is as `groups.norm_fields` gives it
-    dtype: MaybeDtype = None  # of the result, if it is not x's
-    for_backward: bool = False
-
-
-class Results(NamedTuple):
-    out: Operand
-
-
-class BackwardCall(NamedTuple):
-    upstream: Operand
-    forward: Call
+    dtype: torch.dtype | None = None  # of the result, if it is not x's
 
 
 class Gradients(NamedTuple):
     x: Operand
     norm_weight: MaybeOperand
     norm_bias: MaybeOperand
-
-
-class JoinCall(NamedTuple):
-    """Two calls on [B, S, H, D], whose results follow each other along the tokens."""
-
-    first: Call
-    second: Call
-    for_backward: bool = False
-
-
-class GateCall(NamedTuple):
-    """The backward of `gate * branch`. The gate is a table of groups, and `upstream` may be fp32."""
-
-    upstream: Operand
-    branch: Operand
-    gate: Operand
-
-
-class GateGradients(NamedTuple):
-    branch: Operand
-    gate: Operand

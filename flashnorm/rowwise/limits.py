@@ -6,15 +6,16 @@ import operator
 
 from torch import Tensor
 
-from flashnorm.rowwise.kernels.config import MAX_ROWS, Layout
+from flashnorm.rowwise.kernels.config import MAX_ROWS, MAX_WIDTH, Layout
 from flashnorm.rowwise.plan import TOO_MANY_TOKENS
 from flashnorm.runtime import gpu, groups, trust
-from flashnorm.runtime.backend import known, runs_while_tracing
+from flashnorm.runtime.backend import known
+from flashnorm.runtime.torch_private import runs_while_tracing
 from flashnorm.spec import Norm, Rope
 
 # A CTA keeps a weight and a bias for each of its threads' values, and some GPUs have only 99 KiB of shared memory.
-_MOST_VALUES_ON_OTHER_GPUS, WIDEST_ON_OTHER_GPUS = 12288, 8192
-TOO_WIDE_FOR_GPU = f"on this GPU, a norm takes up to {WIDEST_ON_OTHER_GPUS} channels"
+_MOST_VALUES_ON_OTHER_GPUS, _WIDEST_ON_OTHER_GPUS = 12288, 8192
+_TOO_WIDE_FOR_GPU = f"on this GPU, a norm takes up to {_WIDEST_ON_OTHER_GPUS} channels"
 
 
 @runs_while_tracing
@@ -22,7 +23,7 @@ def _layout_obstacle(index: int, spanned_heads: int, head_dim: int, half: int, i
     if (layout := Layout.of(spanned_heads, head_dim, half, interleaved)) is None:
         return "a norm or rotation takes up to 16384 channels, and across heads up to 1024 in each"
     values = layout.threads * layout.units * 2 * layout.vector
-    return TOO_WIDE_FOR_GPU if values > _MOST_VALUES_ON_OTHER_GPUS and not gpu.describe(index).fuses else None
+    return _TOO_WIDE_FOR_GPU if values > _MOST_VALUES_ON_OTHER_GPUS and not gpu.describe(index).fuses else None
 
 
 def common_obstacle(x: Tensor, token_dimensions: int = 2) -> str | None:
@@ -55,3 +56,13 @@ def obstacle(x: Tensor, norm: Norm | None, rope: Rope | None) -> str | None:
     if norm is not None and norm.is_adaptive and (reason := _adaptive_obstacle(x, norm)):
         return reason
     return common_obstacle(x) or width_obstacle(x.get_device(), x.shape[-2], x.shape[-1], norm, rope)
+
+
+def obstacle_for_rows(x: Tensor, width: int, norm: Norm | None = None, gate: Tensor | None = None) -> str | None:
+    """For a norm over whole rows of so many channels, in a pass or in a GEMM."""
+    if width % 8 != 0 or not 0 < width <= MAX_WIDTH:
+        return f"the kernels take norms over a multiple of 8 channels, from 8 to {MAX_WIDTH}"
+    if reason := groups.size_obstacle(norm, gate):
+        return reason
+    too_wide = width > _WIDEST_ON_OTHER_GPUS and not gpu.fuses(x.get_device())
+    return common_obstacle(x, token_dimensions=1) or (_TOO_WIDE_FOR_GPU if too_wide else None)

@@ -7,12 +7,11 @@ from typing import Any
 import torch
 
 from flashnorm.device.config import Tables
-from flashnorm.rowwise.call import BackwardCall, Call, GateCall, GateGradients, Gradients, JoinCall, Results
+from flashnorm.rowwise.call import Call, Gradients
 from flashnorm.rowwise.kernels.config import MAX_ROWS, MOST_SUMMING_WARPS, TERMS_IN_FLIGHT, Config, Settings
+from flashnorm.runtime.fields import NormFields, RopeFields
 from flashnorm.runtime.groups import group_count
-from flashnorm.runtime.plan import Route
 from flashnorm.runtime.program import Builder
-from flashnorm.runtime.schema import NormFields, RopeFields
 from flashnorm.runtime.views import View
 from flashnorm.spec import Norm
 
@@ -141,46 +140,46 @@ def add_reduction(build: Builder, partials: View, gradients: Sequence[View | Non
             for gradient, term in zip(present, partials.unbind(), strict=True):  # each token has its own parameters
                 build.call(torch.Tensor.copy_, gradient.view(1, heads, channels), term)
             return
-        if terms * heads * channels > _MOST_TERMS * min([gradient.numel() for gradient in present]):
+        is_long = terms * heads * channels > _MOST_TERMS * min([gradient.numel() for gradient in present])
+        if build.by_size("long sums", is_long):
             fewer = build.scratch((count, -(-_FIRST_RESULTS // (heads * channels)), heads, channels), torch.float32)
             launch(partials, fewer.unbind())
             partials = fewer
         launch(partials, present)
 
 
-def _with_heads(build: Builder, call: Call, *others: View) -> tuple[Any, ...]:
+def with_heads(build: Builder, call: Call, *others: View | None) -> tuple[Any, ...]:
     """The call, and other views like its x."""
     x, *rest = [as_heads(build, view, call.norm) if call.by_groups else view for view in (call.x, *others)]
     return call._replace(x=x), *rest
 
 
-def plan_forward(build: Builder, call: Call, results: Results) -> Route:
-    add_forward(build, *_with_heads(build, call, results.out))
-    return Route("row-wise")
+def add_norm(
+    build: Builder,
+    x: View,
+    norm: NormFields,
+    out: View,
+    statistics: View | None = None,
+    *,
+    residual: View | None = None,
+    standardised: View | None = None,
+) -> View:
+    """Over whole rows. Returns `out`."""
+    x, residual, result, standardised = [as_heads(build, y, norm) for y in (x, residual, out, standardised)]
+    add_forward(build, Call(x, norm, residual=residual), result, statistics, standardised)
+    return out
 
 
-def plan_backward(build: Builder, call: BackwardCall, gradients: Gradients) -> Route:
-    forward, upstream, dx = _with_heads(build, call.forward, call.upstream, gradients.x)
-    add_backward(build, forward, upstream, gradients._replace(x=dx))
-    return Route("row-wise")
-
-
-def plan_join(build: Builder, call: JoinCall, results: Results) -> Route:
-    for stream, first in ((call.first, 0), (call.second, call.first.x.shape[1])):
-        add_forward(build, stream, results.out.narrow(1, first, stream.x.shape[1]))
-    return Route("row-wise", {"q_norm": "each stream has its own norms, whose passes also join the streams"})
-
-
-def plan_gate(build: Builder, call: GateCall, gradients: GateGradients) -> Route:
-    if call.branch.numel() == 0:
-        build.zero(gradients)
-        return Route("row-wise")
-    norm = NormFields.of(Norm("rms"))._replace(weight=call.gate)
-    branch, upstream, gradient = [as_heads(build, x, norm) for x in (call.branch, call.upstream, gradients.branch)]
+def add_gate_gradients(build: Builder, upstream: View, branch: View, gate: View, dbranch: View, dgate: View) -> None:
+    """The backward of `gate * branch`. The gate is a table of groups, and `upstream` may be fp32."""
+    if branch.numel() == 0:
+        build.zero([dgate])
+        return
+    norm = NormFields.of(Norm("rms"))._replace(weight=gate)
+    branch, upstream, gradient = [as_heads(build, x, norm) for x in (branch, upstream, dbranch)]
     rows = Call(branch, norm)
     settings = settings_of(build, rows)
     partials = partials_of(build, rows, settings)
     tensors = {"branch": build.rows(branch), "upstream": build.rows(upstream), "gradient": build.rows(gradient)}
     build.launch(GATE_BACKWARD, config_of(rows, False), **tensors, partials=partials, settings=settings)
-    add_reduction(build, partials, [gradients.gate])
-    return Route("row-wise")
+    add_reduction(build, partials, [dgate])

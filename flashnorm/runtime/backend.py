@@ -9,10 +9,11 @@ from typing import Any, Literal, TypeVar, cast
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
+from flashnorm.runtime.placeholders import end_rehearsal, scope
 from flashnorm.runtime.plan import note_unfused
 from flashnorm.runtime.recomputation import decided
+from flashnorm.runtime.torch_private import runs_while_tracing, under_transform
 
 BACKENDS = ("auto", "fused", "reference")
 HALF_DTYPES = (torch.bfloat16, torch.float16)
@@ -69,7 +70,9 @@ def backend(name: str) -> contextlib.AbstractContextManager[None]:
 
 def current_backend() -> str:
     name: str = _backend.value
-    return name if torch.compiler.is_compiling() else decided("backend", name)
+    if torch.compiler.is_compiling():
+        return name
+    return decided("backend", name) if scope.rehearsal is None else str(scope.rehearsal.backend)
 
 
 def public(function: _Function) -> _Function:
@@ -80,12 +83,6 @@ def public(function: _Function) -> _Function:
         return (function if plain_library.value is None else getattr(plain_library.value, name))(*args, **kwargs)
 
     return cast(_Function, checked_or_ours)
-
-
-def runs_while_tracing(function: _Function) -> _Function:
-    """torch.compiler.assume_constant_result, without that function's import of the whole compiler."""
-    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
-    return function
 
 
 @runs_while_tracing
@@ -105,11 +102,6 @@ def known(condition: Any) -> bool:
     return statically_known_true(condition)
 
 
-def under_transform() -> bool:
-    """The operators have only a first derivative in reverse mode, and would drop a tangent without a word."""
-    return forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active()
-
-
 def choose_route(x: Tensor, obstacle: Callable[[], str | None], dtype: torch.dtype | None = None) -> Route:
     """`obstacle` says why no kernel serves this half-precision GPU call, or returns None if one does. `dtype` is that
     of the products, if it is not x's."""
@@ -120,12 +112,13 @@ def choose_route(x: Tensor, obstacle: Callable[[], str | None], dtype: torch.dty
         reason = 'the backend is "reference"'
     elif not eligible:
         reason = f"the kernels take bf16 or fp16 on a GPU, not {dtype} on {x.device.type}"
-    elif under_transform():
+    elif under_transform():  # the operators would drop a tangent without a word
         reason = "the kernels do not run under torch.func or forward-mode derivatives"
     elif (found := obstacle()) is not None:
         route, reason = "composed", found
     else:
         return "fused"
+    end_rehearsal()
     if name == "fused":
         raise NotImplementedError(f"no fused kernel serves this call: {reason}")
     if eligible and name == "auto":

@@ -13,6 +13,7 @@ import platform
 import subprocess
 import sys
 import threading
+import time
 import warnings
 from collections.abc import Callable, Iterable
 from pathlib import Path
@@ -25,6 +26,7 @@ from flashnorm.runtime.signature import Kernel
 _PACKAGE = Path(__file__).parent.parent
 KERNEL_SOURCES = ("device/*.py", "*/kernels/**/*.py", "runtime/compiler.py", "runtime/signature.py")
 _MOST_WORKERS = 8
+_BACKGROUND_NICENESS, _POLLING_SECONDS = 10, 0.2
 
 _loaded: dict[Kernel, Callable[..., None]] = {}
 _workers: dict[Kernel, subprocess.Popen[bytes]] = {}  # the DSL compiles one kernel at a time in a process
@@ -70,7 +72,7 @@ def _announce(kernels: list[Kernel]) -> None:
     _announced.update(kernels)
 
 
-def _start_worker(kernel: Kernel) -> None:
+def _start_worker(kernel: Kernel, niceness: int = 0) -> None:
     """Unless another process is compiling it. If it fails, `load` compiles it here, and any error shows then."""
     entry, silent = entry_of(kernel), subprocess.DEVNULL
     paths = [path for path in sys.path if isinstance(path, str)]  # Python ignores the others
@@ -81,8 +83,14 @@ def _start_worker(kernel: Kernel) -> None:
         _workers[kernel] = worker = subprocess.Popen(
             command, stdin=subprocess.PIPE, stdout=silent, stderr=silent, env=environment, pass_fds=[claim.fileno()]
         )
+        os.setpriority(os.PRIO_PROCESS, worker.pid, os.nice(0) + niceness)
         with worker.stdin as pipe:  # type: ignore[union-attr]
             pickle.dump(kernel, pipe)
+
+
+def _free_cores() -> int:
+    busy = sum(worker.poll() is None for worker in [*_workers.values()])
+    return min(len(os.sched_getaffinity(0)), _MOST_WORKERS) - busy
 
 
 def start_compiling(kernels: Iterable[Kernel]) -> None:
@@ -91,9 +99,26 @@ def start_compiling(kernels: Iterable[Kernel]) -> None:
         new = [x for x in dict.fromkeys(kernels) if x not in _loaded and x not in _announced]
         new = [kernel for kernel in new if not entries.is_whole(entry_of(kernel))]
         _announce(new)
-        busy = sum(worker.poll() is None for worker in _workers.values())
-        for kernel in new[1 : max(min(len(os.sched_getaffinity(0)), _MOST_WORKERS) - busy, 0)]:
-            _start_worker(kernel)
+        for kernel in new[1 : max(_free_cores(), 0)]:
+            if kernel not in _workers:
+                _start_worker(kernel)
+
+
+def compile_in_background(kernels: Iterable[Kernel]) -> None:
+    """Those that are not cached, at a low priority and without a word. One core is left to the caller."""
+    waiting = [kernel for kernel in kernels if not is_loaded(kernel) and not entries.is_whole(entry_of(kernel))]
+
+    def start_in_turn() -> None:
+        while waiting:
+            with _lock:
+                if _free_cores() > 1:
+                    if (kernel := waiting.pop(0)) not in _workers and not entries.is_whole(entry_of(kernel)):
+                        _start_worker(kernel, _BACKGROUND_NICENESS)
+                    continue
+            time.sleep(_POLLING_SECONDS)
+
+    if waiting and len(os.sched_getaffinity(0)) > 1:
+        threading.Thread(target=start_in_turn, name="flashnorm compiles ahead", daemon=True).start()
 
 
 def is_loaded(kernel: Kernel) -> bool:

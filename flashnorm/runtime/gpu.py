@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from flashnorm.runtime.backend import runs_while_tracing
+from flashnorm.runtime import torch_private
+from flashnorm.runtime.torch_private import runs_while_tracing
 
 ARCHITECTURES = {(9, 0): "sm_90a", (10, 0): "sm_100a", (10, 3): "sm_103a"}
 ARCHITECTURES |= {
@@ -86,11 +87,11 @@ def missing(*, fused: bool = True) -> str | None:
 
 
 def current_stream(index: int) -> int:
-    return torch._C._cuda_getCurrentRawStream(index)
+    return torch_private.current_stream(index)
 
 
 def is_current(index: int) -> bool:
-    return torch._C._cuda_getDevice() == index
+    return torch_private.current_device() == index
 
 
 @functools.cache

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from flashnorm.runtime.backend import known
-from flashnorm.runtime.schema import NormFields
+from flashnorm.runtime.fields import NormFields
 from flashnorm.spec import Norm
 
 TOO_LARGE = "the kernels take a scale, a shift or a gate of under 2³¹ values"

@@ -1,28 +1,27 @@
-"""Operators in the `flashnorm` namespace. Each describes its call, looks up the plan, and runs it.
+"""Operators in the `flashnorm` namespace. Each takes tensors and a description, looks up its plan, and runs it.
 
 Whatever depends on a length is decided in the plan, so a traced graph has no guard on it.
 """
 
 import functools
 import sys
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Collection, Hashable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, is_grad_enabled
 from torch.compiler import is_compiling
-from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
-from flashnorm.runtime import gpu
+from flashnorm.runtime import ahead, gpu, torch_private
 from flashnorm.runtime.autograd import Autograd, Derivative, no_second_derivative
+from flashnorm.runtime.descriptions import SIGNATURE, Description, pack, unpack
 from flashnorm.runtime.plan import Plan, Route, latest, note
 from flashnorm.runtime.program import Builder
 from flashnorm.runtime.revision import OVERLOAD
-from flashnorm.runtime.schema import Schema, traced_flatten
-from flashnorm.runtime.signature import Kernel
-from flashnorm.runtime.views import View, misalignment_of
+from flashnorm.runtime.views import Shape, View, misalignment_of
 
 PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+Planner = Callable[[Builder, Any], tuple[Sequence[View], Sequence[Route]]]  # gives the results
 
 _LIBRARY = torch.library.Library("flashnorm", "FRAGMENT")
 _FLOP_FORMULAS: dict[object, Callable[..., int]] = {}
@@ -34,179 +33,222 @@ def wants_gradient(tensors: Sequence[Tensor | None]) -> bool:
     return is_grad_enabled() and any([x is not None and x.requires_grad for x in tensors])
 
 
-def _differentiates(tensors: list[Tensor]) -> bool:
-    """`wants_gradient`, in a form that is quicker but that torch.compile cannot follow."""
-    return is_grad_enabled() and torch._C._any_requires_grad(*tensors)
-
-
-def _is_observed(tensors: list[Tensor]) -> bool:
+def _is_observed(tensors: Sequence[Tensor]) -> bool:
     """Whether a mode, a tracer, a transform or a tensor subclass needs to see the call."""
     return (
         not _PLAIN_TYPES.issuperset(map(type, tensors))
         or not tensors[0].is_cuda
-        or not all(map(torch._C._has_storage, tensors))  # a batched gradient has none
-        or torch._C._len_torch_dispatch_stack() > 0
-        or torch._C._is_torch_function_mode_enabled()
-        or torch._C._are_functorch_transforms_active()
-        or torch._C._is_tracing()
+        or not all(map(torch_private.has_storage, tensors))  # a batched gradient has none
+        or torch_private.is_any_mode_active()
     )
 
 
 def _teach_flop_counters() -> None:
     """Those that are active. Registering the formulas on import would load Triton."""
     if "torch.utils.flop_counter" in sys.modules:
-        for mode in _get_current_dispatch_mode_stack():
+        for mode in torch_private.dispatch_modes():
             counter = getattr(mode, "counter", None)
             if isinstance(counter, sys.modules["torch.utils.flop_counter"].FlopCounterMode):
                 counter.flop_registry = _FLOP_FORMULAS | counter.flop_registry
 
 
+class Request(NamedTuple):
+    """All that a plan depends on."""
+
+    operator: "Operator"
+    description: Description
+    for_backward: bool
+    layouts: tuple[tuple[Any, ...], ...]  # of each tensor: its dtype, shape, strides and misalignment
+    device: torch.device
+    card: gpu.Gpu
+    deterministic: bool
+
+    def written(self, reversed_choices: Collection[Hashable] = ()) -> tuple[Builder, Any, Any, Any]:
+        """A builder with its program, the call, its results and its routes. See `Builder.by_size`."""
+        views = [View(i, dtype, tuple(shape), *rest) for i, (dtype, shape, *rest) in enumerate(self.layouts)]
+        call = _unpacked(views, *self.description, self.for_backward)
+        build = Builder(self.card, self.device, views, self.deterministic, reversed_choices)
+        return build, call, *self.operator.planner(build, call)
+
+    def backward(self, call: Any, results: Sequence[View]) -> "Request | None":
+        """For contiguous gradients of all results."""
+        derivative = self.operator.derivative
+        if derivative is None or not self.for_backward or (expected := derivative.expected(call, results)) is None:
+            return None
+        views, description = pack(expected)
+        layouts = tuple([(x.dtype, x.shape, x.strides, x.misalignment) for x in views])
+        return self._replace(operator=derivative.operator, description=description, for_backward=False, layouts=layouts)
+
+
+def _unpacked(operands: Sequence[Any], sizes: Any, reals: Any, text: str, for_backward: bool) -> Any:
+    call = unpack(operands, sizes, reals, text)
+    return call._replace(for_backward=True) if for_backward else call
+
+
+def _views_of(tensors: Sequence[Tensor]) -> list[View]:
+    return [View(i, x.dtype, tuple(x.shape), x.stride()) for i, x in enumerate(tensors)]
+
+
 @functools.lru_cache(maxsize=_MOST_PLANS)
-def _plan(
-    operator: "Operator", card: gpu.Gpu, device: torch.device, deterministic: bool, fields: tuple[Any, ...]
-) -> Plan:
-    """Each tensor among `fields` is given by its dtype, shape, strides and misalignment."""
-    flat = list(fields)
-    for i in operator.arguments.tensors:
-        if flat[i] is not None:
-            dtype, shape, strides, misalignment = flat[i]
-            flat[i] = View(i, dtype, tuple(shape), strides, misalignment)
-    call, build = operator.arguments.unflatten(flat), Builder(card, device, len(flat), deterministic)
-    results = operator.results._make([shape and build.tensor(shape) for shape in operator.shapes(call)])
-    route = operator.planner(build, call, results)
+def _plan(request: Request) -> Plan:
+    operator, (build, call, results, routes) = request.operator, request.written()
 
     def backward() -> Plan | None:
-        if operator.derivative is None:
-            return None
-        expected = operator.derivative.expected_call(call, results)
-        if expected is None:
-            return None
-        fields = [
-            (x.dtype, x.shape, x.strides, x.misalignment) if isinstance(x, View) else x
-            for x in traced_flatten(expected)
-        ]
-        return _plan(operator.derivative.operator, card, device, deterministic, tuple(fields))
+        following = request.backward(call, results)
+        return None if following is None else _plan(following)
 
-    keeping = operator.autograd.keeping(flat, results, direct=True) if operator.autograd and call.for_backward else None
-    return Plan(route, build.finish(results), backward, keeping)
+    keeping = operator.autograd.keeping(call, request.description, build.arguments) if request.for_backward else None
+    return Plan(tuple(routes), build.finish(results), backward, keeping, request)
 
 
-def _traced(sizes: Sequence[Any]) -> tuple[Any, ...]:
-    return tuple([size.node.hint if isinstance(size, torch.SymInt) else size for size in sizes])
+caches_of_plans: list[Callable[[], None]] = [_plan.cache_clear]
 
 
-def _backward_kernels(plan: Plan) -> list[Kernel]:
-    backward = plan.backward() if plan.keeping else None
-    return [] if backward is None else list(backward.program.kernels)
+def forget_plans() -> None:
+    for clear in caches_of_plans:
+        clear()
 
 
-forget_plans = _plan.cache_clear
+def ready(plan: Plan) -> Plan:
+    """The plan for the current stream, with its kernels loaded."""
+    if plan.program.depends_on_sms and (sms := gpu.available_sms(card := plan.request.card)) < card.sms:
+        plan = _plan(plan.request._replace(card=card._replace(sms=sms)))
+    note(plan)
+    if plan.program.actions is None:
+        plan.program.load(lambda: backward.program.kernels if (backward := plan.backward()) else [])
+        ahead.note_new_plan(plan.request)
+    return plan
+
+
+def _hints(sizes: Sequence[Any]) -> tuple[Any, ...]:
+    return tuple([size.node.hint if isinstance(size, (torch.SymInt, torch.SymFloat)) else size for size in sizes])
+
+
+class _Carried(torch.autograd.Function):
+    """`x`, with its gradient sent to `result`. That is what a registered operator returns in place of an argument."""
+
+    @staticmethod
+    def forward(ctx: object, x: Tensor, result: Tensor) -> Tensor:
+        return x.view_as(x)
+
+    @staticmethod
+    def backward(ctx: object, upstream: Tensor) -> tuple[None, Tensor]:
+        return None, upstream
 
 
 class Operator:
     """A `torch.library` operator with its fake implementation and its derivative.
 
-    With as many arguments as ours have, the dispatcher and its autograd wrapper cost the host more than the rest of
-    a call. So a call that nothing observes, eager or from a compiled graph, skips them and runs the same functions.
+    The dispatcher and its autograd wrapper cost the host more than the rest of a call. So a call that nothing observes,
+    eager or from a compiled graph, skips them and runs the same functions.
     """
 
     def __init__(
         self,
         name: str,
-        call: Any,
-        results: Any,
         *,
-        shapes: Callable[[Any], Any],
-        planner: Callable[[Builder, Any, Any], Route],
+        shapes: Callable[[Any], Sequence[Shape]],
+        planner: Planner,
         derivative: Derivative | None = None,
-        flops: Callable[[Any], int] | None = None,
+        flops: Callable[[Any, Sequence[Tensor]], int] | None = None,
     ) -> None:
-        """`call` and `results` are named tuples, and the call's first field is a tensor. `shapes` gives a Shape or None
-        for each result. With a `derivative`, the call has a field `for_backward`, which is set here. Like PyTorch's own
-        formulas, `flops` counts matrix products only."""
-        self.arguments, self.results = Schema(call), results
+        """The functions get the call with views for its tensors. With a `derivative`, a call has a field
+        `for_backward`, which is set here. Like PyTorch's own formulas, `flops` counts matrix products only."""
         self.shapes, self.planner, self.derivative = shapes, planner, derivative
-        # A result of None is an undefined tensor. PyTorch's fallback for batched gradients takes no other kind.
-        returned = ", ".join(["Tensor"] * len(results._fields))
-        _LIBRARY.define(f"{name}.{OVERLOAD}({self.arguments}) -> ({returned})", tags=(torch.Tag.pt2_compliant_tag,))
+        schema = f"{name}.{OVERLOAD}(Tensor[] tensors, {SIGNATURE}, bool for_backward) -> Tensor[]"
+        _LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
         self.registered = getattr(getattr(torch.ops.flashnorm, name), OVERLOAD)
         if flops is not None:
-            _FLOP_FORMULAS[self.registered.overloadpacket] = lambda *flat, **_: flops(self.arguments.unflatten(flat))
+            _FLOP_FORMULAS[self.registered.overloadpacket] = lambda *flat, **_: flops(self.call_of(*flat), flat[0])
         _LIBRARY.impl(self.registered, self._run, "CompositeExplicitAutograd")
         torch.library.register_fake(self.registered, self._fake, lib=_LIBRARY)
-        self.for_backward = None if derivative is None else self.arguments.names.index("for_backward")
-        self.autograd = None if derivative is None else Autograd(name, self, derivative)
+        torch.library.register_vmap(self.registered, self._for_each_sample, lib=_LIBRARY)
+        self.autograd: Any = None if derivative is None else Autograd(name, self, derivative)
         torch.library.register_autograd(
             self.registered,
-            no_second_derivative if self.autograd is None else self.autograd.backward,
+            no_second_derivative if self.autograd is None else self.autograd.registered_backward,
             setup_context=None if self.autograd is None else self.autograd.setup_context,
             lib=_LIBRARY,
         )
-        # A compiled graph calls `registered`, which hands its arguments to `_op`.
-        self._dispatch, self.registered._op = self.registered._op, self._from_graph
+        self._dispatch = torch_private.intercept(self.registered, self._from_graph)
 
-    def _fake(self, *flat: Any) -> Any:
-        def allocate(shape: Any) -> Tensor:
-            if shape.hollow or shape.transposed:
-                return flat[0].new_empty_strided(shape.sizes, shape.strides, dtype=shape.dtype)  # type: ignore[no-any-return]
-            return flat[0].new_empty(shape.sizes, dtype=shape.dtype)  # type: ignore[no-any-return]
+    @staticmethod
+    def call_of(tensors: Sequence[Tensor], *rest: Any) -> Any:
+        """From the registered operator's arguments."""
+        return _unpacked(_views_of(tensors), *rest)
 
-        results = [shape and allocate(shape) for shape in self.shapes(self.arguments.unflatten(flat))]
-        return tuple(results) if len(results) > 1 else results[0]
-
-    def _loaded_plan(self, flat: Sequence[Any]) -> Plan:
-        fields = list(flat)
-        for i in self.arguments.tensors:
-            if (x := flat[i]) is not None:
-                fields[i] = x.dtype, x.shape, x.stride(), misalignment_of(x)
-        device, deterministic = flat[0].device, torch._C._get_deterministic_algorithms()
-        card = gpu.describe(device.index)
-        plan = _plan(self, card, device, deterministic, tuple(fields))
-        if plan.program.depends_on_sms and (sms := gpu.available_sms(card)) < card.sms:
-            plan = _plan(self, card._replace(sms=sms), device, deterministic, tuple(fields))
-        note(plan)
-        if plan.program.actions is None:
-            plan.program.load(lambda: _backward_kernels(plan))
-        return plan
-
-    def _plan_later(self, flat: Sequence[Any]) -> Callable[[], Plan]:
-        """For a tracer's tensors, at the sizes that they are traced with."""
-        fields = [
-            (x.dtype, _traced(x.shape), _traced(x.stride()), 0) if isinstance(x, Tensor) else _traced([x])[0]
-            for x in flat
+    def _fake(self, tensors: list[Tensor], *rest: Any) -> list[Tensor]:
+        return [
+            tensors[0].new_empty_strided(shape.sizes, shape.strides, dtype=shape.dtype)
+            if shape.broadcast or shape.transposed
+            else tensors[0].new_empty(shape.sizes, dtype=shape.dtype)
+            for shape in self.shapes(self.call_of(tensors, *rest))
         ]
-        device, deterministic = flat[0].device, torch._C._get_deterministic_algorithms()
-        return lambda: _plan(self, gpu.describe(device.index), device, deterministic, tuple(fields))
 
-    def _run(self, *flat: Any) -> Any:
-        results = self._loaded_plan(flat).program.run(flat)
-        return results if len(results) > 1 else results[0]
+    def _for_each_sample(self, batch: Any, axes: Any, tensors: list[Tensor], *rest: Any) -> tuple[Any, Any]:
+        """Only a backward gets here, under `torch.vmap` of `autograd.grad`."""
+        pairs = list(zip(tensors, axes[0], strict=True))
+        samples = [[x if axis is None else x.select(axis, i) for x, axis in pairs] for i in range(batch.batch_size)]
+        results = [torch.stack(each) for each in zip(*[self.registered(x, *rest) for x in samples], strict=True)]
+        return results, [0] * len(results)
+
+    def plan_for(self, tensors: Sequence[Tensor], description: Description, for_backward: bool) -> Plan:
+        layouts, device = (
+            tuple([(x.dtype, x.shape, x.stride(), misalignment_of(x)) for x in tensors]),
+            tensors[0].device,
+        )
+        card, deterministic = gpu.describe(device.index), torch_private.is_deterministic()
+        return _plan(tuple.__new__(Request, (self, description, for_backward, layouts, device, card, deterministic)))
+
+    def _plan_later(
+        self, tensors: Sequence[Tensor], description: Description, for_backward: bool
+    ) -> Callable[[], Plan]:
+        """For a tracer's tensors, at the sizes that they are traced with."""
+        layouts = tuple([(x.dtype, _hints(x.shape), _hints(x.stride()), 0) for x in tensors])
+        traced = Description(_hints(description.sizes), _hints(description.reals), description.text)
+        device, deterministic = tensors[0].device, torch_private.is_deterministic()
+        return lambda: _plan(
+            Request(self, traced, for_backward, layouts, device, gpu.describe(device.index), deterministic)
+        )
+
+    def _run(self, tensors: list[Tensor], sizes: Any, reals: Any, text: str, for_backward: bool) -> list[Tensor]:
+        """A registered operator may not return an argument, so a tensor with no values takes the place of one."""
+        program = ready(self.plan_for(tensors, Description(tuple(sizes), tuple(reals), text), for_backward)).program
+        results: list[Tensor] = program.run([*tensors])
+        for i in program.returned_arguments:
+            results[i] = results[i].new_empty_strided(results[i].shape, [0] * results[i].dim())
+        return results
 
     def _from_graph(self, *flat: Any, **keywords: Any) -> Any:
-        if not keywords and len(flat) == len(self.arguments.names):
-            tensors = self.arguments.tensors_in(flat)
-            if not (_is_observed(tensors) or _differentiates(tensors)):
-                return self._run(*flat)
-        return self._dispatch(*flat, **keywords)
+        if keywords or len(flat) != 5 or _is_observed(flat[0]) or wants_gradient(flat[0]):
+            return self._dispatch(*flat, **keywords)
+        return self._run(*flat)
 
-    def _through_dispatcher(self, flat: list[Any]) -> Any:
-        if self.for_backward is not None and wants_gradient([x for x in flat if isinstance(x, Tensor)]):
-            flat[self.for_backward] = True
-        if not torch.compiler.is_dynamo_compiling():
-            latest.plan = self._plan_later(flat)
-        results = self.registered(*flat)
-        return self.results(results) if isinstance(results, Tensor) else self.results(*results)
+    def execute(self, plan: Plan, tensors: list[Tensor]) -> Sequence[Tensor]:
+        """For a call that nothing observes. It takes over the list, and frees each tensor after its last use."""
+        plan = ready(plan)
+        results: Sequence[Tensor] = (
+            plan.program.run(tensors) if plan.keeping is None else self.autograd.apply(plan, *tensors)
+        )
+        return results
 
-    def __call__(self, call: Any) -> Any:
-        if is_compiling():
-            return self._through_dispatcher(traced_flatten(call))
-        flat = list(self.arguments.flatten(call))
-        tensors = self.arguments.tensors_in(flat)
-        differentiates = _differentiates(tensors)
-        if _is_observed(tensors) or (differentiates and self.autograd is None):
+    def run(
+        self, tensors: list[Tensor], description: Description, returned: Sequence[tuple[int, int]] = ()
+    ) -> Sequence[Tensor]:
+        """It may take over the list. `returned` pairs each result that is one of the tensors with that tensor."""
+        if not is_compiling():
+            differentiates = is_grad_enabled() and torch_private.any_requires_grad(*tensors)
+            if not _is_observed(tensors) and not (differentiates and self.autograd is None):
+                return self.execute(self.plan_for(tensors, description, differentiates), tensors)
             _teach_flop_counters()
-            return self._through_dispatcher(flat)
-        if not differentiates:
-            return tuple.__new__(self.results, self._loaded_plan(flat).program.run(flat))
-        flat[self.for_backward] = True  # type: ignore[index]
-        return tuple.__new__(self.results, self.autograd.apply(self._loaded_plan(flat), flat, *tensors))  # type: ignore[union-attr]
+        for_backward = self.derivative is not None and wants_gradient(tensors)
+        if not torch.compiler.is_dynamo_compiling():
+            latest.plan = self._plan_later(tensors, description, for_backward)
+        sizes, reals, text = description
+        results: list[Tensor] = [*self.registered(tensors, [*sizes], [*reals], text, for_backward)]
+        for result, argument in returned:
+            results[result] = _Carried.apply(tensors[argument].detach(), results[result])  # type: ignore[no-untyped-call]
+        return results
+
+    def __call__(self, call: Any) -> Sequence[Tensor]:
+        return self.run(*pack(call))

@@ -7,20 +7,33 @@ from typing import Any, NamedTuple
 
 import torch
 
+from flashnorm.runtime.placeholders import end_rehearsal
+
 
 class Route(NamedTuple):
     """What a planner decides, besides the program that it writes."""
 
     name: str  # "resident", "streaming", "gemm", "cublas" or "row-wise"; with no operator, "composed" or "reference"
     unfused: Mapping[str, str] = {}  # the norms and sums that take a pass of their own, and why
-    closing: "Route | None" = None  # of an MLP's last layer
 
 
 class Plan(NamedTuple):
-    route: Route
+    routes: tuple[Route, ...]  # one for each of a block's fusions
     program: Any = None  # a program.Program, unless PyTorch runs the whole call
     backward: Callable[[], "Plan | None"] = lambda: None  # for contiguous gradients of all results
     keeping: Any = None  # an autograd.Keeping, for a forward that has a backward
+    request: Any = None  # the operator.Request that it answers
+
+    @property
+    def route(self) -> Route:
+        return self.routes[0]
+
+    def part(self, first: int, count: int = 1) -> "Plan":
+        """With only these fusions' routes."""
+        if self.program is None:
+            return self
+        routes = self.routes[first : first + count]
+        return self._replace(routes=routes, backward=lambda: (whole := self.backward()) and whole.part(first, count))
 
     @property
     def kernels(self) -> list[str]:
@@ -51,6 +64,8 @@ latest = _Latest()
 
 def take_latest() -> Plan | Callable[[], Plan] | None:
     """The plan of this thread's last call, if it has not been taken."""
+    if torch.compiler.is_dynamo_compiling():
+        return None
     plan, latest.plan = latest.plan, None
     return plan
 
@@ -64,4 +79,5 @@ def note(plan: Plan) -> None:
 def note_unfused(route: str, reason: str) -> None:
     """For a call whose route is decided before any operator."""
     if not torch.compiler.is_dynamo_compiling():
-        note(Plan(Route(route, {"norm": reason})))
+        end_rehearsal()
+        note(Plan((Route(route, {"norm": reason}),)))

@@ -4,21 +4,23 @@ It works on numbered buffers. The first are the operator's arguments.
 """
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from flashnorm.runtime import cache, gpu
+from flashnorm.runtime import cache, gpu, torch_private
 from flashnorm.runtime.signature import Kernel, TensorType, rebuilt
-from flashnorm.runtime.views import ALIGNMENT, Aligned, Shape, View, padded
+from flashnorm.runtime.views import ALIGNMENT, LAZY, Aligned, Shape, View, padded
 
 Buffers = list[Any]
-Action = Callable[[Buffers, int], None]  # takes the stream too
+Action = Callable[[Buffers, int], object]  # takes the stream too
 
 # Smaller scratch tensors share one allocation. A larger one has its own, which lasts only while it is in use.
 LARGEST_SHARED_BYTES = 2**23
+_FEWEST_VALUES_TO_RELEASE = 2**12  # a smaller buffer goes with the rest, at the end
 ZERO = "flashnorm.device.zero:Zero"
 _NULL = torch.empty(0, device="cpu")
 
@@ -36,24 +38,29 @@ class Launch(NamedTuple):
         return lambda buffers, stream: function([buffers[i].data_ptr() + at for i, at in starts], constants, stream)
 
 
-def _tensor(buffers: Buffers, view: View) -> Tensor:
-    whole: Tensor = buffers[view.buffer]
-    if whole.dtype != view.dtype:
-        whole = whole.view(view.dtype)
-    if view.offset == 0 and whole.shape == view.shape and whole.stride() == view.strides:
-        return whole
-    return whole.as_strided(view.shape, view.strides, whole.storage_offset() + view.offset // view.dtype.itemsize)
+def _viewer(view: View, whole: View) -> Callable[[Buffers], Tensor]:
+    """A function that gives the view as a tensor. `whole` is its buffer."""
+    buffer, dtype, shape, strides, offset = view.buffer, view.dtype, view.shape, view.strides, view.offset
+    if view == whole:
+        return itemgetter(buffer)
+    if whole.misalignment == LAZY:
+        return lambda buffers: (x := buffers[buffer]).as_strided(
+            shape, strides, x.storage_offset() + offset // dtype.itemsize
+        )
+    first, reinterpret = offset // dtype.itemsize, torch_private.reinterpret
+    if whole.dtype != dtype:
+        return lambda buffers: reinterpret(buffers[buffer].view(dtype), shape, strides, first)
+    return lambda buffers: reinterpret(buffers[buffer], shape, strides, first)
 
 
 class TorchCall(NamedTuple):
     function: Callable[..., object]
     views: list[View]
+    wholes: Sequence[View] = ()  # the program's buffers
 
     def action(self) -> Action:
-        def run(buffers: Buffers, _: int) -> None:
-            self.function(*[_tensor(buffers, view) for view in self.views])
-
-        return run
+        function, viewers = self.function, [_viewer(view, self.wholes[view.buffer]) for view in self.views]
+        return lambda buffers, _: function(*[viewer(buffers) for viewer in viewers])
 
 
 class Allocation(NamedTuple):
@@ -68,9 +75,8 @@ class Allocation(NamedTuple):
         def by_dispatcher(sizes: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> Tensor:
             return torch.empty_strided(sizes, strides, dtype=dtype, device=self.device)
 
-        # Inductor's allocation, on the current GPU, takes the host a third of the time.
         is_plain = self.device.type == "cuda" and not self.poisoned
-        allocate = torch._C._dynamo.guards._empty_strided_cuda if is_plain else by_dispatcher  # type: ignore[attr-defined]
+        allocate = torch_private.empty_strided_on_gpu if is_plain else by_dispatcher
 
         def run(buffers: Buffers, _: int) -> None:
             buffers[buffer] = allocate(sizes, strides, dtype)
@@ -82,18 +88,19 @@ class Release(NamedTuple):
     buffer: int
 
     def action(self) -> Action:
-        return lambda buffers, _: buffers.__setitem__(self.buffer, None)
+        buffer = self.buffer
+        return lambda buffers, _: buffers.__setitem__(buffer, None)
 
 
 Step = Launch | TorchCall | Allocation | Release
 
 
 class Program:
-    def __init__(
-        self, steps: list[Step], blank: Buffers, results: list[int | None], device: int, depends_on_sms: bool
-    ) -> None:
-        self.steps, self.blank, self.results, self.device = steps, blank, results, device
-        self.depends_on_sms = depends_on_sms
+    def __init__(self, steps: list[Step], results: Sequence[View], build: "Builder") -> None:
+        self.steps, self.device, self.depends_on_sms = steps, build.gpu.number, build.depends_on_sms
+        self.blank = [_NULL, *[None] * (len(build.wholes) - build.arguments - 1)]
+        self.results = [_viewer(view, build.wholes[view.buffer]) for view in results]
+        self.returned_arguments = [i for i, view in enumerate(results) if view.buffer < build.arguments]
         self.actions: list[Action] | None = None
 
     @property
@@ -106,49 +113,70 @@ class Program:
             cache.start_compiling([*self.kernels, *ahead()])
         self.actions = [step.action() for step in self.steps]
 
-    def run(self, arguments: Sequence[Any]) -> tuple[Tensor | None, ...]:
+    def run(self, buffers: Buffers) -> list[Tensor]:
+        """It takes over the list of the arguments."""
         if not gpu.is_current(self.device):
             with torch.cuda.device(self.device):
-                return self.run(arguments)
-        buffers, stream = [*arguments, *self.blank], gpu.current_stream(self.device)
+                return self.run(buffers)
+        stream = gpu.current_stream(self.device)
+        buffers += self.blank
         for action in self.actions:  # type: ignore[union-attr]
             action(buffers, stream)
-        return tuple([None if i is None else buffers[i] for i in self.results])
+        return [viewer(buffers) for viewer in self.results]
 
 
 class Builder:
     """Writes a program. An input that a kernel cannot read in place is copied first."""
 
-    def __init__(self, card: gpu.Gpu, device: torch.device, arguments: int, deterministic: bool) -> None:
+    def __init__(
+        self,
+        card: gpu.Gpu,
+        device: torch.device,
+        arguments: Sequence[View],
+        deterministic: bool,
+        reversed_choices: Collection[Hashable] = (),
+    ) -> None:
         self.gpu, self.device, self.deterministic = card, device, deterministic
         self.depends_on_sms = False  # set for a kernel that is slow in a context with too few SMs
-        self._null = arguments  # the buffer of tensors that do not exist
+        self.arguments = len(arguments)  # also the number of the buffer for tensors that do not exist
+        self.wholes = [*arguments, View(self.arguments, _NULL.dtype, (0,), (1,))]  # by buffer
+        self.choices, self._reversed_choices = dict[Hashable, None](), reversed_choices
         self._allocations: dict[int, Allocation] = {}
-        self._workspaces: dict[bool, int] = {}  # by whether it is zeroed
+        self._workspaces: dict[torch.dtype | None, int] = {}  # None is the one that is zeroed
         self._copies: dict[View, View] = {}
         self._steps: list[Launch | TorchCall] = []
 
+    def by_size(self, subject: Hashable, choice: bool) -> bool:
+        """Marks a choice that another length could make the other way. To find the kernels that such a length would
+        need, a builder reverses the choices on some subjects."""
+        self.choices[subject] = None
+        return choice != (subject in self._reversed_choices)
+
+    def _reserve(self, buffer: int, shape: Shape) -> View:
+        self._allocations[buffer] = Allocation(buffer, shape, self.device, self.deterministic)
+        self.wholes[buffer : buffer + 1] = [View(buffer, shape.dtype, shape.sizes, shape.strides)]
+        return self.wholes[buffer]
+
     def tensor(self, shape: Shape) -> View:
         """With an allocation of its own."""
-        buffer = self._null + 1 + len(self._allocations)
-        self._allocations[buffer] = Allocation(buffer, shape, self.device, self.deterministic)
-        return View(buffer, shape.dtype, shape.sizes, shape.strides)
+        return self._reserve(len(self.wholes), shape)
 
     def scratch(self, sizes: tuple[int, ...], dtype: torch.dtype, *, zeroed: bool = False) -> View:
-        shape = Shape(sizes, dtype)
-        if shape.nbytes == 0:
-            return View(self._null, dtype, sizes, shape.strides)
-        if shape.nbytes > LARGEST_SHARED_BYTES and not zeroed:
+        shape, kind = Shape(sizes, dtype), None if zeroed else dtype
+        if (size := shape.nbytes) == 0:
+            return View(self.arguments, dtype, sizes, shape.strides)
+        if size > LARGEST_SHARED_BYTES and not zeroed:
             return self.tensor(shape)
-        if zeroed not in self._workspaces:
-            self._workspaces[zeroed] = self.tensor(Shape((0,), torch.uint8)).buffer
-        workspace = self._allocations[self._workspaces[zeroed]]
-        used = workspace.shape.nbytes
-        grown = Shape((used + padded(shape.nbytes),), torch.uint8)
-        self._allocations[workspace.buffer] = workspace._replace(shape=grown)
-        return View(workspace.buffer, dtype, sizes, shape.strides, offset=used)
+        if kind not in self._workspaces:
+            self._workspaces[kind] = self.tensor(Shape((0,), kind or torch.uint8)).buffer
+        workspace = self.wholes[self._workspaces[kind]]
+        used, unit = workspace.shape[0], workspace.dtype.itemsize
+        self._reserve(workspace.buffer, Shape((used + padded(size) // unit,), workspace.dtype))
+        return View(workspace.buffer, dtype, sizes, shape.strides, offset=used * unit)
 
     def allocate(self, shape: Shape) -> View:
+        if shape.transposed:
+            return self.scratch(shape.sizes[::-1], shape.dtype).T
         return self.scratch(shape.sizes, shape.dtype)
 
     def scratch_like(self, x: View) -> View:
@@ -156,7 +184,8 @@ class Builder:
 
     def call(self, function: Callable[..., object], *views: View) -> None:
         """`function` gets the views as tensors."""
-        self._steps.append(TorchCall(function, [x if x.numel() else self.tensor(Shape.like(x)) for x in views]))
+        present = [x if x.numel() else self.tensor(Shape.like(x)) for x in views]
+        self._steps.append(TorchCall(function, present, self.wholes))
 
     def zero(self, views: Iterable[View | None]) -> None:
         for view in views:
@@ -225,17 +254,19 @@ class Builder:
         self.launch(ZERO, None, vectors=self.rows(View(buffer, torch.int32, (count, 4), (4, 1))))
         self._steps.insert(first, self._steps.pop())
 
-    def finish(self, results: Iterable[View | None]) -> Program:
-        if True in self._workspaces:
-            self._zero_workspace(self._workspaces[True])
-        returned = [None if view is None else view.buffer for view in results]
+    def finish(self, results: Sequence[View]) -> Program:
+        """Each buffer lasts from its first use to its last."""
+        if None in self._workspaces:
+            self._zero_workspace(self._workspaces[None])
+        returned = {view.buffer for view in results}
         last_use = {view.buffer: step for step in self._steps for view in step.views}
         waiting, steps = dict(self._allocations), list[Step]()
         for step in self._steps:
-            own = [buffer for buffer in dict.fromkeys(view.buffer for view in step.views) if buffer > self._null]
+            own = dict.fromkeys([view.buffer for view in step.views])
             steps += [waiting.pop(buffer) for buffer in own if buffer in waiting]
             steps.append(step)
             if step is not self._steps[-1]:
-                steps += [Release(buffer) for buffer in own if last_use[buffer] is step and buffer not in returned]
+                done = [buffer for buffer in own if last_use[buffer] is step and buffer not in returned]
+                steps += [Release(x) for x in done if self.wholes[x].numel() > _FEWEST_VALUES_TO_RELEASE]
         steps += [waiting[buffer] for buffer in returned if buffer in waiting]
-        return Program(steps, [_NULL, *[None] * len(self._allocations)], returned, self.gpu.number, self.depends_on_sms)
+        return Program(steps, results, self)

@@ -9,10 +9,9 @@ from collections import defaultdict
 from collections.abc import Hashable
 from typing import Any, TypeVar
 
-import torch
+from flashnorm.runtime.torch_private import saved_tensor_hooks
 
 _Decision = TypeVar("_Decision")
-_top_hooks = torch._C._autograd._top_saved_tensors_default_hooks
 
 
 class Region:
@@ -43,7 +42,7 @@ def _region_of(pack: Any) -> Region | None:
 
 def current_region() -> Region | None:
     """For eager code. Each run pushes a hook of its own, which packs what is saved."""
-    if (hooks := _top_hooks(True)) is None or getattr(hooks[0], "__module__", None) != "torch.utils.checkpoint":
+    if (hooks := saved_tensor_hooks(True)) is None or getattr(hooks[0], "__module__", None) != "torch.utils.checkpoint":
         return None
     if "flashnorm_region" not in (fields := vars(hooks[0])):
         fields["flashnorm_region"] = _region_of(inspect.unwrap(hooks[0]))

@@ -15,7 +15,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from flashnorm.runtime import cache, gpu
-from flashnorm.runtime.backend import Switch, current_backend, runs_while_tracing, warn_once
+from flashnorm.runtime.backend import Switch, current_backend, warn_once
+from flashnorm.runtime.torch_private import runs_while_tracing
 
 PASSED, FAILED, FASTER, SLOWER = "passed", "failed", "faster", "slower"
 COSTS = "costs"
@@ -24,7 +25,7 @@ ROWWISE = "row-wise"  # these use nothing that is new in Blackwell, so they run 
 NEVER, ALWAYS, OPEN = "never", "always", "open"
 SWITCHED_OFF = "`python -m flashnorm verify` has not switched its kernel on for this GPU"
 
-_override = Switch("")
+override = Switch("")
 
 
 class Costs(NamedTuple):
@@ -94,34 +95,40 @@ def _is_verified(index: int, kernels: str, shapes: str | None) -> bool:
 
 def withheld() -> contextlib.AbstractContextManager[None]:
     """On any GPU, takes the route of a Blackwell that has no record."""
-    return _override.set_to(NEVER)
+    return override.set_to(NEVER)
 
 
 def forced() -> contextlib.AbstractContextManager[None]:
     """Takes the fused GEMMs wherever they can run, whatever they cost. Tests reach them so with small problems."""
-    return _override.set_to(ALWAYS)
+    return override.set_to(ALWAYS)
 
 
-def gate(index: int, kernels: str) -> str:
+def clearance(index: int, kernels: str) -> str:
     """What stands between a call and a family of kernels: NEVER, ALWAYS, OPEN, or the name to look up in the record.
 
-    An operator takes it as an argument, so that its backward sees what its forward saw.
+    It is part of an operator's description, so that its backward sees what its forward saw.
     """
-    if _override.value == NEVER:
+    if override.value == NEVER:
         return OPEN if kernels == ROWWISE else NEVER
-    if _override.value == ALWAYS:
+    if override.value == ALWAYS:
         return ALWAYS
     return kernels if gpu.generation(index) == "sm100" and current_backend() != "fused" else OPEN
 
 
-def is_open(index: int, gate: str, shapes: str | None) -> bool:
+def is_open(index: int, clearance: str, shapes: str | None) -> bool:
     """With no class of `shapes`, it is enough that the kernels passed."""
-    return gate in (OPEN, ALWAYS) or (gate != NEVER and _is_verified(index, gate, shapes))
+    return clearance in (OPEN, ALWAYS) or (clearance != NEVER and _is_verified(index, clearance, shapes))
 
 
 def allows_all(index: int) -> bool:
-    return gate(index, "any") in (OPEN, ALWAYS)
+    return clearance(index, "any") in (OPEN, ALWAYS)
 
 
 def allows(index: int, kernels: str, shapes: str | None = None) -> bool:
-    return is_open(index, gate(index, kernels), shapes)
+    return is_open(index, clearance(index, kernels), shapes)
+
+
+def fingerprint(index: int) -> str:
+    """Of all that decides which kernels this GPU may use."""
+    card = gpu.describe(index)
+    return f"{card} {recorded(index) if card.generation == 'sm100' else ''}"

@@ -23,7 +23,7 @@ class Shape(NamedTuple):
 
     sizes: tuple[int, ...]
     dtype: torch.dtype
-    hollow: bool = False  # its strides are 0, so it takes no memory
+    broadcast: bool = False  # its strides are 0, so it takes no memory
     transposed: bool = False  # a matrix that is stored column by column
 
     @classmethod
@@ -35,7 +35,7 @@ class Shape(NamedTuple):
     def strides(self) -> tuple[int, ...]:
         if self.transposed:
             return contiguous_strides(self.sizes[::-1])[::-1]
-        return (0,) * len(self.sizes) if self.hollow else contiguous_strides(self.sizes)
+        return (0,) * len(self.sizes) if self.broadcast else contiguous_strides(self.sizes)
 
     @property
     def nbytes(self) -> int:
@@ -93,9 +93,13 @@ class View:
             (*shape[:axis], 1, *shape[axis:]), (*strides[:axis], shape[axis] * strides[axis], *strides[axis:])
         )
 
+    def has_strides(self, strides: tuple[int, ...]) -> bool:
+        """Where they count."""
+        steps = zip(self.shape, self.strides, strides, strict=True)
+        return self.numel() == 0 or all([size == 1 or own == expected for size, own, expected in steps])
+
     def is_contiguous(self) -> bool:
-        steps = zip(self.shape, self.strides, contiguous_strides(self.shape), strict=True)
-        return self.numel() == 0 or all(size == 1 or stride == expected for size, stride, expected in steps)
+        return self.strides == (strides := contiguous_strides(self.shape)) or self.has_strides(strides)
 
     def view(self, *shape: int) -> "View":
         assert self.is_contiguous() and math.prod(shape) == self.numel()
@@ -132,10 +136,6 @@ class Aligned(NamedTuple):
     view: View
     unit: int  # bytes, on whose multiples its rows start
     fixed_width: bool  # whether the kernel is compiled for the last size
-
-
-def shapes_like(*tensors: Any) -> list[Shape | None]:
-    return [None if x is None else Shape.like(x) for x in tensors]
 
 
 def packed_offsets(shapes: Mapping[str, Shape]) -> tuple[dict[str, int], int]:

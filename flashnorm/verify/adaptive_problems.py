@@ -6,12 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from flashnorm import reference
-from flashnorm.gemm import branches, fused
+from flashnorm.fusion import nodes
 from flashnorm.gemm.call import Layer
-from flashnorm.mlp.branch import activate, mlp_branch
 from flashnorm.spec import Norm, Rope
-from flashnorm.verify.linear_problems import CallProblem, Sampler, norm_from
+from flashnorm.verify.linear_problems import CallProblem, Sampler, branch_start, norm_from, run_chain
 from flashnorm.verify.problems import RandomNorm, Tensors, under_autocast
 
 _HEAD_DIM = 8  # for norm_rope
@@ -53,15 +51,17 @@ class AdaptiveProblem(CallProblem):
         return self.function in ("linear_norm", "linear_norm_linear", "norm_mlp")
 
     def _weights(self) -> dict[str, tuple[int, int]]:
-        opening, closing = (self.inner, self.width), (self.width, self.inner)
-        shapes = {"norm_linear": [opening], "linear_norm": [closing], "linear_norm_linear": [closing, opening]}
-        return {f"{{}}{i}": x for i, x in enumerate((shapes | {"norm_mlp": [opening, closing]}).get(self.function, []))}
+        up_shape, down_shape = (self.inner, self.width), (self.width, self.inner)
+        shapes = {"norm_linear": [up_shape], "linear_norm": [down_shape], "linear_norm_linear": [down_shape, up_shape]}
+        return {
+            f"{{}}{i}": x for i, x in enumerate((shapes | {"norm_mlp": [up_shape, down_shape]}).get(self.function, []))
+        }
 
     def tensors(self, device: str, seed: int = 0) -> Tensors:
         sampler = Sampler(device, seed, torch.float32 if self.autocast else self.dtype)
-        rows, closes = (self.samples, self.tokens), self.function.startswith("linear")
-        tensors = {"x": sampler.normal((*rows, self.inner if closes else self.width), 0.25, 1.5)}
-        tensors |= {"residual": sampler.normal((*rows, self.width), -0.2, 1.0)} if closes else {}
+        rows, is_post_norm = (self.samples, self.tokens), self.function.startswith("linear")
+        tensors = {"x": sampler.normal((*rows, self.inner if is_post_norm else self.width), 0.25, 1.5)}
+        tensors |= {"residual": sampler.normal((*rows, self.width), -0.2, 1.0)} if is_post_norm else {}
         for name, shape in self._weights().items():
             tensors |= sampler.layer(name, *shape, bias=True)
         for name in self.tables:
@@ -72,7 +72,7 @@ class AdaptiveProblem(CallProblem):
         out = sampler.normal(
             (*rows, self.inner if is_inner else self.width), 0.0, 1.0, self.dtype if is_inner else None
         )
-        prenorm = {"out1_upstream": sampler.normal((*rows, self.width), 0.0, 1.0)} if closes else {}
+        prenorm = {"out1_upstream": sampler.normal((*rows, self.width), 0.0, 1.0)} if is_post_norm else {}
         return tensors | sampler.norm(self.norm, self.width) | {"out0_upstream": out} | prenorm
 
     def call(self, library: Any, tensors: Tensors) -> tuple[Tensor, ...]:
@@ -145,19 +145,20 @@ class JointProblem(CallProblem):
         def layers(*names: str) -> list[Layer]:
             return [Layer(tensors[f"{name}_weight"], tensors[f"{name}_bias"]) for name in names]
 
-        def opening(stream: str, *names: str) -> fused.Opening:
-            norm = _adaptive(self.norm, tensors, tensors[f"{stream}_scale"], tensors[f"{stream}_shift"])
-            return fused.Opening(tensors[stream], layers(*names), norm, carries=stream == "image")
+        def norm(stream: str) -> Norm:
+            return _adaptive(self.norm, tensors, tensors[f"{stream}_scale"], tensors[f"{stream}_shift"])
 
-        streams, gate = [opening("text", "text_v"), opening("image", "image_v", "image_q")], tensors["image_gate"]
-        (closing, *mlp), norm, words = layers("o", "up", "down"), streams[1].norm, tensors["text"].shape[1]
-        assert norm is not None
+        x, gate, (out, up, down) = tensors["image"], tensors["image_gate"], layers("o", "up", "down")
+        text = branch_start(tensors["text"], norm("text"), layers("text_v"), "%text_")
+        image = branch_start(x, norm("image"), layers("image_v", "image_q"), "%image_")
+        join = nodes.Join("%v", ("%text_out0", "%image_out0"))
         with under_autocast(gate, self.dtype, self.autocast):
-            if library is not reference:
-                v, (_, ((q,), x)) = branches.open_joint_branch(streams)
-                x, ready = branches.close_before_mlp(q * v[:, words:].tanh(), closing, x, norm, gate)
-                return v, mlp_branch(x, norm, "gelu_tanh", mlp, x, residual_gate=gate, ready=ready)
-            text, image, q = [fused.linear(reference.normalise(y.x, y.norm), own) for y in streams for own in y.layers]
-            x = reference.plus_residual(fused.linear(q * image.tanh(), closing), tensors["image"], gate)
-            hidden = activate("gelu_tanh", [fused.linear(reference.normalise(x, norm), mlp[0])])
-            return torch.cat([text, image], 1), reference.plus_residual(fused.linear(hidden, mlp[1]), x, gate)
+            v, q, x = run_chain(library, [text, image, join], ["%v", "%image_out1", x])
+            attended, on_the_way = q * v[:, tensors["text"].shape[1] :].tanh(), x.dtype == v.dtype
+            first = nodes.branch_end("%", attended, out, x, gate, norm("image") if on_the_way else None)
+            source = ("%normalised", None) if on_the_way else ("%sum", norm("image"))
+            mlp = (
+                nodes.start_of_mlp(source[0], source[1], "gelu_tanh", [up]),
+                nodes.branch_end("%mlp_", "%hidden", down, "%sum", gate),
+            )
+            return v, *run_chain(library, [first, *mlp], ["%mlp_sum"])

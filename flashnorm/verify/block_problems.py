@@ -10,11 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from flashnorm import reference
-from flashnorm.gemm import branches, fused
+from flashnorm.fusion import nodes
 from flashnorm.gemm.call import Layer
-from flashnorm.mlp.branch import activate, mlp_branch
-from flashnorm.verify.linear_problems import CallProblem, Sampler, norm_from
+from flashnorm.verify.linear_problems import CallProblem, Sampler, branch_start, norm_from, run_chain
 from flashnorm.verify.problems import RandomNorm, Tensors, under_autocast
 
 
@@ -89,25 +87,17 @@ class LayerProblem(MlpProblem):
         def layer(name: str) -> Layer:
             return Layer._make([*[tensors.get(f"{name}_{part}") for part in ("weight", "bias", "a", "b")], 1.5])
 
-        x, opening, mlp = tensors["x"], [*map(layer, "qkv")], [*map(layer, ("gate", "up", "down")[not self.gated :])]
+        x, qkv, mlp = tensors["x"], [*map(layer, "qkv")], [*map(layer, ("gate", "up", "down")[not self.gated :])]
         norm, out_norm = norm_from(self.norm, tensors), norm_from(self.out_norm, tensors, "out_norm")
-        if library is not reference:
-            (q, k, v), x = branches.open_branch(x, opening, norm)
-            x = branches.close_branch(q * k.tanh() + v, layer("o"), x, out_norm, norm_first=norm is not None)
-            return mlp_branch(x, norm, self.activation, mlp, x, out_norm, norm is not None)
+        q, k, v, x = run_chain(library, [branch_start(x, norm, qkv)], ["%out0", "%out1", "%out2", x])
 
-        def close(product: Tensor, residual: Tensor) -> Tensor:
-            if norm is None:
-                return reference.normalise(product + residual, out_norm)
-            return reference.normalise(product, out_norm) + residual
+        def end(prefix: str, x: Any, own: Layer, residual: Any) -> tuple[nodes.BranchEnd, str]:
+            found = nodes.branch_end(prefix, x, own, residual, None, out_norm, residual_after_norm=norm is not None)
+            return found, nodes.nodes_of(found)[-1].result
 
-        normalised = reference.normalise(x, norm)
-        q, k, v = (fused.linear(normalised, own) for own in opening)
-        x = close(fused.linear(q * k.tanh() + v, layer("o")), x)
-        normalised = reference.normalise(x, norm)
-        return close(
-            fused.linear(activate(self.activation, [fused.linear(normalised, y) for y in mlp[:-1]]), mlp[-1]), x
-        )
+        first, stream = end("%attention_", q * k.tanh() + v, layer("o"), x)
+        last, out = end("%mlp_", "%hidden", mlp[-1], stream)
+        return run_chain(library, [first, nodes.start_of_mlp(stream, norm, self.activation, mlp[:-1]), last], [out])[0]
 
 
 @dataclasses.dataclass(frozen=True)

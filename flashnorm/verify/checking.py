@@ -7,10 +7,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
-from torch.utils import _pytree as pytree
 
 from flashnorm.integrations.explaining import OWN_CODE, explain_graphs
+from flashnorm.runtime import torch_private
 from flashnorm.runtime.plan import recording
+from flashnorm.runtime.torch_private import pytree
 from flashnorm.verify.accuracy import Error, Verdict
 from flashnorm.verify.invocation import Invocation
 from flashnorm.verify.plain import in_plain_pytorch
@@ -31,7 +32,7 @@ class InFloat64(TorchFunctionMode):
     def widened(self, x: Any) -> Any:
         if isinstance(x, torch.dtype):
             return torch.float64 if x.is_floating_point else x
-        with torch._C.DisableTorchFunction():
+        with torch_private.without_torch_function():
             if not isinstance(x, Tensor) or not x.is_floating_point() or x.dtype == torch.float64:
                 return x
             if id(x) not in self._copies:
@@ -129,14 +130,14 @@ def check(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Check:
     `backend="flashnorm"`. The result prints as a table, and is true if each output and gradient is within twice the
     plain error, plus 1e-4.
     """
-    invocation, wide = Invocation(function, *args, **kwargs), InFloat64()
+    invocation, in_fp64 = Invocation(function, *args, **kwargs), InFloat64()
     results, routes, is_random, device = _compiled_run(invocation) or first_run(invocation)
     if is_random:
         raise ValueError("function must draw no random numbers, which differ between routes: turn dropout off")
     with in_plain_pytorch():
         plain = invocation.train()
-        with wide:
-            exact = invocation.train(wide.widened)
+        with in_fp64:
+            exact = invocation.train(in_fp64.widened)
     verdicts = {}
     for name in dict.fromkeys([*results, *exact]):
         like = results[name] if name in results else exact[name]

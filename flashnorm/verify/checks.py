@@ -4,10 +4,11 @@ from typing import TypeGuard
 
 import torch
 
-from flashnorm.attention import flash_attn_4, gating, op
+from flashnorm.attention import flash_attn_4
 from flashnorm.attention.call import Call
-from flashnorm.attention.gating import Gate
 from flashnorm.attention.kernels.streaming.config import LARGEST_HEAD
+from flashnorm.functional.attention import clearance
+from flashnorm.functional.attention.clearance import Race
 from flashnorm.gemm import heuristics
 from flashnorm.runtime import trust
 from flashnorm.spec import AttentionOptions, Packing
@@ -136,24 +137,24 @@ def _call_of(problem: Problem) -> Call:
     keywords = problem.keywords(tensors)
     lengths = *packing, keywords.pop("seqused_q", None), keywords.pop("seqused_k", None)
     options = AttentionOptions(**keywords)
-    return op.call_of(tensors["q"], tensors["k"], tensors["v"], options, Packing(*lengths) if packing else None)
+    return Call.of(tensors["q"], tensors["k"], tensors["v"], options, Packing(*lengths) if packing else None)
 
 
-def gate_of(problem: Runnable) -> Gate:
+def race_of(problem: Runnable) -> Race:
     """On a Blackwell."""
     if _is_attention(problem):
-        return gating.gate_of(_call_of(problem))
+        return clearance.race_of(_call_of(problem))
     if isinstance(problem, ProjectedProblem):
-        return Gate("branches", "any")
+        return Race("branches", "any")
     if isinstance(problem, (AdaptiveProblem, JointProblem)):
         kernels = problem.function if isinstance(problem, AdaptiveProblem) else "branches"
-        return Gate(kernels, heuristics.size_class(problem.inner, problem.width))
+        return Race(kernels, heuristics.size_class(problem.inner, problem.width))
     if not isinstance(problem, (LinearProblem, MlpProblem, LossProblem)) or problem.rows == _FEW_ROWS:
-        return Gate(trust.ROWWISE, "any")
+        return Race(trust.ROWWISE, "any")
     if not isinstance(problem, LinearProblem):
-        return Gate(_FAMILIES[type(problem)], heuristics.size_class(problem.inner, problem.width))
+        return Race(_FAMILIES[type(problem)], heuristics.size_class(problem.inner, problem.width))
     kernels = _FAMILIES.get(type(problem), problem.function)
-    return Gate(kernels, heuristics.size_class(max(problem.widths), problem.depth))
+    return Race(kernels, heuristics.size_class(max(problem.widths), problem.depth))
 
 
 def has_kernel(problem: Runnable, generation: str) -> bool:

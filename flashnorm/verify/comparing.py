@@ -11,7 +11,8 @@ from typing import Any
 
 import torch
 
-from flashnorm.verify import chart, timing
+from flashnorm.integrations.unpatching import is_patched
+from flashnorm.verify import chart, model_steps, timing
 from flashnorm.verify.accuracy import Error
 from flashnorm.verify.chart import MODES, best
 from flashnorm.verify.checking import FirstRun, first_run, heading, saw_only_the_reference
@@ -47,6 +48,7 @@ class Comparison:
     differences: dict[str, dict[str, float]]  # relative L2, of each output and gradient
     agree: bool
     notes: dict[str, str]  # why a peer is missing, or what it computes instead
+    model: model_steps.ModelSteps | None = None  # for a patched model: its step beside the stock model's
 
     def speedup(self, mode: str) -> float:
         """Over the fastest peer with compiled norms."""
@@ -69,7 +71,7 @@ class Comparison:
 
     @property
     def verdict(self) -> str:
-        lines = [self._verdict_on(mode) for mode in MODES]
+        lines = [self._verdict_on(mode) for mode in MODES] + ([self.model.verdict] if self.model else [])
         if saw_only_the_reference(self.routes):
             lines = ["This saw the reference, and no kernel ran, so the times say nothing about flashnorm's speed."]
         differ = "The values DIFFER by more than rounding explains: flashnorm.check tells whether ours are right."
@@ -88,12 +90,15 @@ class Comparison:
             columns = self.differences.values()
             rows = [[name, *(f"{column[name]:.1e}" for column in columns)] for name in next(iter(columns))]
             sections.insert(1, aligned([["difference from", *map(_label, self.differences)], *rows]))
+        sections += [aligned(self.model.rows())] if self.model else []
         notes = "\n".join(f"{name}: {note}" for name, note in self.notes.items())
         return "\n\n".join(filter(None, [*sections, notes, self.verdict]))
 
     def write_json(self, path: str | os.PathLike[str]) -> None:
         ratios = {name: {mode: getattr(self, name)(mode) for mode in MODES} for name in ("speedup", "hidden")}
-        figures = dataclasses.asdict(self) | ratios | {"verdict": self.verdict}
+        figures = (
+            dataclasses.asdict(self) | ratios | {"verdict": self.verdict, "model": self.model and self.model._asdict()}
+        )
         Path(path).write_text(json.dumps(figures, indent=1) + "\n", encoding="utf-8")
 
     def plot(self, path: str | os.PathLike[str]) -> None:
@@ -174,15 +179,16 @@ def compare_invocation(invocation: Invocation, *, with_own_attention: bool = Fal
         field.notes["values"] = "not compared, since the call draws random numbers"
     _progress(f"timing {len(field.names)} contenders in turns")
     times, peaks = measure(field.contenders, field.names)
-    return Comparison(
-        str(invocation), ours.device, ours.routes, times, peaks, field.differences, field.agree, field.notes
-    )
+    steps = model_steps.measure(invocation) if is_patched(invocation.function) else None
+    figures = times, peaks, field.differences, field.agree, field.notes, steps
+    return Comparison(str(invocation), ours.device, ours.routes, *figures)
 
 
 def compare(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Comparison:
     """Runs `function(*args, **kwargs)` as it is, and with flash-attn, cuDNN or cuBLAS in place of our functions.
 
     Each peer runs bare, and with its norms under torch.compile. The result prints as tables of differences, times and
-    memory, and ends with a verdict. Progress goes to stderr, unless FLASHNORM_QUIET is set.
+    memory, and ends with a verdict. For a patched model it also times the stock model's step by the wall clock.
+    Progress goes to stderr, unless FLASHNORM_QUIET is set.
     """
     return compare_invocation(Invocation(function, *args, **kwargs))

@@ -11,8 +11,10 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from flashnorm import reference
-from flashnorm.attention import composed, linear_memory, op
+from flashnorm.functional.attention import composed, linear_memory
+from flashnorm.fusion import calls
 from flashnorm.reference import Attended
+from flashnorm.runtime import torch_private
 from flashnorm.runtime.backend import HALF_DTYPES, backend, product_dtype, substitute, without_autocast
 from flashnorm.spec import AttentionOptions, Norm, Packing, Rope, sides_of
 from flashnorm.verify.invocation import Invocation
@@ -74,7 +76,7 @@ def _pytorch(q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions, packing
 
 def _own(q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions, packing: Packing | None) -> Attended:
     steps = dict.fromkeys(("q_norm", "k_norm", "v_norm", "out_norm", "q_rope", "k_rope"))
-    found = op.attend(q, k, v, options._replace(**steps, inner_residual=False, outer_residual=False), packing)  # type: ignore[arg-type]
+    found = calls.attend(q, k, v, options._replace(**steps, inner_residual=False, outer_residual=False), packing)  # type: ignore[arg-type]
     return found if options.return_lse else (found, None)
 
 
@@ -127,7 +129,7 @@ class _InPlaceOfPass(torch.autograd.Function):
 
 @functools.cache
 def _compiled(function: Callable[..., Any]) -> Callable[..., Any]:
-    limits = torch._dynamo.config.patch(recompile_limit=_MOST_GRAPHS, accumulated_recompile_limit=_MOST_GRAPHS)
+    limits = torch_private.dynamo.config.patch(recompile_limit=_MOST_GRAPHS, accumulated_recompile_limit=_MOST_GRAPHS)
     return limits(torch.compile(function, dynamic=False, fullgraph=True))  # type: ignore[no-any-return]
 
 

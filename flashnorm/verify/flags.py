@@ -8,8 +8,8 @@ from typing import Any
 import torch
 
 import flashnorm
-from flashnorm.attention.checks import ACTIVATIONS
-from flashnorm.loss.interface import REDUCTIONS
+from flashnorm.functional.attention.arguments import ACTIVATIONS
+from flashnorm.functional.loss import REDUCTIONS
 from flashnorm.spec import NORM_KINDS
 from flashnorm.verify.adaptive_problems import AdaptiveProblem
 from flashnorm.verify.block_problems import LossProblem, MlpProblem

@@ -9,8 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
-from torch.utils import _pytree as pytree
 
+from flashnorm.runtime import torch_private
+from flashnorm.runtime.torch_private import pytree
 from flashnorm.spec import Norm, Rope
 from flashnorm.verify.problems import Tensors
 
@@ -122,7 +123,7 @@ class Invocation:
             return results
         # With edges in place of tensors, a torch function mode stays on while a checkpoint recomputes.
         # An autograd.Function passes the mode by, and so may reach a leaf itself as well as what stands for it.
-        with torch._C.DisableTorchFunction():
+        with torch_private.without_torch_function():
             edges = [(name, get_gradient_edge(x)) for name, x in self.leaves.items()]
             if own is not None:
                 edges += [(name, get_gradient_edge(own(x))) for name, x in self.leaves.items() if own(x) is not x]

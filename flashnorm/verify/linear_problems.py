@@ -4,11 +4,10 @@ import dataclasses
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from flashnorm import reference
-from flashnorm.gemm import branches
+from flashnorm.fusion import chains, nodes
 from flashnorm.gemm.call import Layer
 from flashnorm.spec import Norm
 from flashnorm.verify.problems import RandomNorm, Tensors, is_differentiable, under_autocast
@@ -42,6 +41,18 @@ def norm_from(norm: RandomNorm | None, tensors: Tensors, name: str = "norm") -> 
     """A Norm, or None."""
     parameters = tensors.get(f"{name}_weight"), tensors.get(f"{name}_bias")
     return None if norm is None else Norm(norm.kind, *parameters, norm.eps, norm.weight_offset)
+
+
+def run_chain(library: Any, fusions: list[Any], outputs: list[Any]) -> list[Tensor]:
+    """As a patched layer does, or for the reference by PyTorch."""
+    return chains.run_plain(fusions, outputs) if library is reference else chains.run(fusions, outputs)[0]
+
+
+def branch_start(x: Any, norm: Norm | None, layers: list[Layer], prefix: str = "%") -> nodes.BranchStart:
+    """Its results are named by the prefix, "out" and their number."""
+    before = None if norm is None else nodes.Norm(f"{prefix}input", x, norm)
+    source = x if before is None else before.result
+    return nodes.BranchStart(before, tuple([nodes.Linear(f"{prefix}out{i}", source, y) for i, y in enumerate(layers)]))
 
 
 class CallProblem:
@@ -120,14 +131,11 @@ class BranchesProblem(LinearProblem):
         x, weights = tensors["x"], [tensors["weight0"], tensors["weight1"]]
         biases = [tensors.get("bias0"), tensors.get("bias1")]
         norm = Norm(self.norm.kind, tensors.get("norm_weight"), tensors.get("norm_bias"))
-        if library is reference:
-            first = reference.linear_norm(F.linear(x, weights[0]), weights[0], biases[0], norm=norm, residual=x)
-            assert isinstance(first, Tensor)
-            return (F.linear(F.linear(first, weights[1], biases[1]), weights[1].T) + first,)
-        (opened,), residual = branches.open_branch(x, [Layer(weights[0])], None)
-        closing, opening = map(Layer, weights, biases)
-        hidden, residual = branches.join_branches(opened, closing, residual, norm, opening)
-        return (branches.close_branch(hidden, Layer(weights[1].T), residual, None, norm_first=False),)
+        opened, residual = run_chain(library, [branch_start(x, None, [Layer(weights[0])])], ["%out0", x])
+        end = nodes.branch_end("%", opened, Layer(weights[0], biases[0]), residual, norm=norm)
+        start = branch_start("%normalised", None, [Layer(weights[1], biases[1])])
+        hidden, residual = run_chain(library, [end, start], ["%out0", "%normalised"])
+        return (*run_chain(library, [nodes.branch_end("%", hidden, Layer(weights[1].T), residual)], ["%sum"]),)
 
     def tensors(self, device: str, seed: int = 0) -> Tensors:
         tensors = super().tensors(device, seed)

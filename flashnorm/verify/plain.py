@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from flashnorm import reference
-from flashnorm.attention import composed
+from flashnorm.functional.attention import composed
 from flashnorm.runtime.backend import backend, plain_library, product_dtype, without_autocast
 from flashnorm.spec import AttentionOptions, Packing
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from flashnorm.runtime.checks import parameter_shapes
+from flashnorm.functional.arguments import parameter_shapes
 from flashnorm.spec import Norm, Rope
 
 Tensors = dict[str, Tensor]

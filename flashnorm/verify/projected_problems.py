@@ -7,12 +7,24 @@ import torch
 from torch import Tensor
 
 from flashnorm import reference
-from flashnorm.gemm import branches, fused
+from flashnorm.functional.attention.interface import attend
+from flashnorm.fusion import nodes
+from flashnorm.fusion.replay import replayed
 from flashnorm.gemm.call import Layer
-from flashnorm.projected.branch import Closed, Closing, attend_and_close
 from flashnorm.spec import AttentionOptions, Packing
-from flashnorm.verify.linear_problems import CallProblem, Sampler, norm_from
+from flashnorm.verify.linear_problems import CallProblem, Sampler, norm_from, run_chain
 from flashnorm.verify.problems import Problem, RandomNorm, Tensors, under_autocast
+
+
+def _project(library: Any, heads: Tensor, layer: Layer, residual: Tensor, norm: Any, norm_first: bool) -> Tensor:
+    end = nodes.branch_end("%", heads.flatten(-2), layer, residual, None, norm, residual_after_norm=norm_first)
+    return run_chain(library, [end], [nodes.nodes_of(end)[-1].result])[0]
+
+
+@replayed
+def _attend_and_project(q: Tensor, k: Tensor, v: Tensor, options: Any, packing: Any, after: Any) -> Tensor:
+    """As one block."""
+    return _project(None, attend(q, k, v, options, packing), *after)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,16 +55,9 @@ class ProjectedProblem(CallProblem):
 
     def _result(self, library: Any, tensors: Tensors) -> Tensor:
         layer = Layer._make([*map(tensors.get, ("weight", "bias", "a", "b")), 1.5])
-        residual, norm = tensors["residual"], norm_from(self.norm, tensors)
+        after = layer, tensors["residual"], norm_from(self.norm, tensors), self.norm_first
         if library is reference:
-            product = fused.linear(self.attention.call(reference, tensors).flatten(-2), layer)
-            if self.norm_first:
-                return reference.normalise(product, norm) + residual
-            return reference.normalise(product + residual, norm)
+            return _project(reference, self.attention.call(reference, tensors), *after)
         q, k, v = [tensors[name] for name in "qkv"]
         options, lengths = AttentionOptions(**self.attention.keywords(tensors)), self.attention.packing(q.device)
-        closing = Closing(layer, residual, norm, self.norm_first)
-        found = attend_and_close(q, k, v, options, Packing(*lengths) if lengths else None, closing)
-        if isinstance(found, Closed):
-            return found.out
-        return branches.close_branch(found.flatten(-2), layer, residual, norm, norm_first=self.norm_first)
+        return _attend_and_project(q, k, v, options, Packing(*lengths) if lengths else None, after)

@@ -10,7 +10,7 @@ from flashnorm.gemm import heuristics
 from flashnorm.runtime import gpu, trust
 from flashnorm.verify import accuracy, timing
 from flashnorm.verify.block_problems import LossProblem, MlpProblem
-from flashnorm.verify.checks import gate_of, has_kernel
+from flashnorm.verify.checks import has_kernel, race_of
 from flashnorm.verify.linear_problems import BranchesProblem, LinearProblem
 from flashnorm.verify.problems import Problem, RandomNorm, Runnable, Tensors, everywhere, qk_norm
 
@@ -53,7 +53,7 @@ _PROBLEMS = [
 
 def races() -> dict[str, Runnable]:
     """By their names in the record."""
-    return {trust.race_name(*gate_of(problem)): problem for problem in _PROBLEMS if has_kernel(problem, "sm100")}
+    return {trust.race_name(*race_of(problem)): problem for problem in _PROBLEMS if has_kernel(problem, "sm100")}
 
 
 def race_here(name: str) -> bool:
@@ -95,6 +95,6 @@ def costs_here(_: str) -> bool:
     }
     with flashnorm.backend("fused"), trust.forced():
         times = timing.side_by_side(steps)
-    wave_work = heuristics.wave_work(heuristics.post_norm_wave(k, n, gpu.describe(0), is_wide=False), m, k)
+    wave_work = heuristics.wave_work(heuristics.post_norm_wave(k, n, gpu.describe(0), is_fp32=False), m, k)
     print(json.dumps(costs_from(times, timing.copy_bytes_per_microsecond(), m * n * k, wave_work)._asdict()))
     return True

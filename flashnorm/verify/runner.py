@@ -13,7 +13,7 @@ from typing import Any
 import flashnorm
 from flashnorm.runtime import gpu, trust
 from flashnorm.verify import accuracy
-from flashnorm.verify.checks import ALL_CHECKS, CHECKS, checks_for, gate_of
+from flashnorm.verify.checks import ALL_CHECKS, CHECKS, checks_for, race_of
 from flashnorm.verify.info import facts
 from flashnorm.verify.races import costs_here, race_here, races
 
@@ -21,7 +21,7 @@ from flashnorm.verify.races import costs_here, race_here, races
 def check_here(name: str) -> bool:
     problem = ALL_CHECKS[name]
     # A Blackwell's measured costs must not send a family's check to cuBLAS.
-    is_gemm = name not in CHECKS and gate_of(problem).kernels != trust.ROWWISE
+    is_gemm = name not in CHECKS and race_of(problem).kernels != trust.ROWWISE
     with flashnorm.backend("fused"), trust.forced() if is_gemm else contextlib.nullcontext():
         verdicts = accuracy.check(problem, problem.tensors("cuda"))
     print(*verdicts, sep="\n")
@@ -84,7 +84,7 @@ class _Run:
     def judge(self, passed: dict[str, bool], every_check: list[str]) -> None:
         """One failure condemns a family. It is timed only if all of its checks ran and passed."""
         every_race = races()
-        family = {name: gate_of(problem).kernels for name, problem in (ALL_CHECKS | every_race).items()}
+        family = {name: race_of(problem).kernels for name, problem in (ALL_CHECKS | every_race).items()}
         for kernels in dict.fromkeys(family[name] for name in passed):
             results = [passed.get(name) for name in every_check if family[name] == kernels]
             if False in results:

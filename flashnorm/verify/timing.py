@@ -8,6 +8,8 @@ from collections.abc import Callable
 
 import torch
 
+from flashnorm.runtime.torch_private import spin_on_gpu
+
 Step = Callable[[], object]
 
 _SPIN_CYCLES = 4_000_000  # about 2 ms: long enough for the host to queue a whole training step
@@ -29,7 +31,7 @@ def side_by_side(steps: dict[str, Step], runs: int = 30, spins: int = 1) -> dict
     events = {name: [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in range(runs)] for name in names}
     for run in range(runs):
         for name in _rotated(names, run):
-            torch.cuda._sleep(spins * _SPIN_CYCLES)
+            spin_on_gpu(spins * _SPIN_CYCLES)
             events[name][run][0].record()
             steps[name]()
             events[name][run][1].record()

@@ -2,11 +2,11 @@
 
 import pytest
 
-from tests.adaptive_problems import ADAPTIVE, JOINT, random_adaptive_problem
 from tests.emulated.common import emulated_verdicts, run_emulated
 from tests.emulator.machine import Settings
-from tests.linear_problems import routed
-from tests.problems import assert_passed, each
+from tests.support.adaptive_problems import ADAPTIVE, JOINT, random_adaptive_problem
+from tests.support.linear_problems import routed
+from tests.support.problems import assert_passed, each
 
 pytestmark = [pytest.mark.emulated, pytest.mark.usefixtures("architecture")]
 

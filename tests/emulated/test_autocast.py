@@ -4,12 +4,12 @@ import pytest
 
 import flashnorm
 from flashnorm.verify import accuracy
-from tests.autocast_problems import UNDER_AUTOCAST, with_large_means
 from tests.emulated.common import run_emulated
 from tests.emulator.launches import emulated_gpu
 from tests.emulator.machine import Settings
-from tests.linear_problems import routed
-from tests.problems import assert_passed, each
+from tests.support.autocast_problems import UNDER_AUTOCAST, with_large_means
+from tests.support.linear_problems import routed
+from tests.support.problems import assert_passed, each
 
 pytestmark = [pytest.mark.emulated, pytest.mark.usefixtures("architecture")]
 

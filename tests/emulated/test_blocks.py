@@ -8,7 +8,9 @@ import torch
 from flashnorm import reference
 from flashnorm.verify import accuracy
 from flashnorm.verify.block_problems import LossProblem
-from tests.block_problems import (
+from tests.emulated.common import emulated_verdicts, run_emulated
+from tests.emulator.machine import Settings
+from tests.support.block_problems import (
     BLOCK_FAMILIES,
     GATE_TROUBLES,
     LOSS_TROUBLES,
@@ -22,10 +24,8 @@ from tests.block_problems import (
     troubled_loss,
     with_scaled_gate,
 )
-from tests.emulated.common import emulated_verdicts, run_emulated
-from tests.emulator.machine import Settings
-from tests.linear_problems import TROUBLES, routed, troubled
-from tests.problems import assert_identical, assert_passed, each
+from tests.support.linear_problems import TROUBLES, routed, troubled
+from tests.support.problems import assert_identical, assert_passed, each
 
 pytestmark = [pytest.mark.emulated, pytest.mark.usefixtures("architecture")]
 

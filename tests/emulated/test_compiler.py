@@ -7,14 +7,14 @@ from flashnorm.verify.checking import InFloat64
 from flashnorm.verify.invocation import Invocation
 from tests.emulator.launches import emulated_gpu
 from tests.emulator.machine import Settings
-from tests.graphs import compiled
-from tests.joint_block import JointBlock, inputs
-from tests.linear_problems import routed
-from tests.models import assert_accurate
-from tests.other_models import MODELS, built, in_bf16
-from tests.stand_in import traced_as_on_a_gpu
+from tests.support.graphs import compiled
+from tests.support.joint_block import JointBlock, inputs
+from tests.support.linear_problems import routed
+from tests.support.models import assert_accurate
+from tests.support.other_models import MODELS, built, in_bf16
+from tests.support.stand_in import traced_as_on_a_gpu
 
-pytestmark = [pytest.mark.emulated, pytest.mark.sweep]
+pytestmark = pytest.mark.emulated
 
 
 def launched_within_the_rule(model, given, **options):

@@ -12,7 +12,7 @@ from flashnorm.verify.problems import Problem, RandomNorm, RandomRope, everywher
 from tests.emulated.common import WRONG_RESULT, dropped, emulated_verdicts, first_symptom, run_emulated
 from tests.emulator.launches import emulated_gpu
 from tests.emulator.machine import Settings
-from tests.problems import (
+from tests.support.problems import (
     AFFINE_LAYER,
     CAUSAL,
     LSE,

@@ -14,7 +14,7 @@ from flashnorm.verify.linear_problems import LinearProblem
 from tests.emulated.common import emulated_verdicts, run_emulated
 from tests.emulator.launches import emulated_gpu
 from tests.emulator.machine import Settings
-from tests.linear_problems import (
+from tests.support.linear_problems import (
     LAYER,
     LINEAR_FAMILIES,
     RMS,
@@ -24,7 +24,7 @@ from tests.linear_problems import (
     routed,
     troubled,
 )
-from tests.problems import AFFINE_LAYER, assert_identical, assert_passed
+from tests.support.problems import AFFINE_LAYER, assert_identical, assert_passed
 
 pytestmark = [pytest.mark.emulated, pytest.mark.usefixtures("architecture")]
 

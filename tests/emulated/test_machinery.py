@@ -8,12 +8,12 @@ import torch
 
 import flashnorm
 from flashnorm.verify.problems import Problem, RandomNorm
-from tests import machinery
 from tests.emulator.launches import emulated_gpu
 from tests.emulator.machine import Settings
-from tests.linear_problems import LINEAR_FAMILIES, routed
-from tests.problems import each, leaves_of
-from tests.stand_in import stand_in_gpu
+from tests.support import machinery
+from tests.support.linear_problems import LINEAR_FAMILIES, routed
+from tests.support.problems import each, leaves_of
+from tests.support.stand_in import stand_in_gpu
 
 pytestmark = [
     pytest.mark.emulated,

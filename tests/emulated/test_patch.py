@@ -1,28 +1,23 @@
 """Patched models on the kernels: a residual's gradient, sums with no norm, padding, and the final norm."""
 
+import contextlib
 import copy
-import itertools
 
 import pytest
 import torch
 
+import flashnorm
 from tests.emulator.launches import emulated_gpu
 from tests.emulator.machine import Settings
-from tests.linear_problems import routed
-from tests.models import FAMILIES, assert_accurate, batch, compile_blocks, pair, step
-from tests.stand_in import traced_as_on_a_gpu
+from tests.support import architectures
+from tests.support.linear_problems import routed
+from tests.support.models import FAMILIES, assert_accurate, batch, compile_blocks, pair, step, with_lora
+from tests.support.stand_in import traced_as_on_a_gpu
 
 pytestmark = pytest.mark.emulated
 
 
-@pytest.mark.parametrize(
-    ("architecture", "family"),
-    [
-        pytest.param(*case, marks=() if case == ("sm_90a", "BERT") else pytest.mark.sweep)
-        for case in itertools.product(("sm_90a", "sm_100a"), FAMILIES)
-    ],
-    indirect=["architecture"],
-)
+@pytest.mark.parametrize("family", FAMILIES)
 def test_the_rule_holds_with_padding(architecture, family):
     stock, patched = (model.bfloat16() for model in pair(family, head_dim=64, window=20, layers=1))
     inputs = batch(family, "both", tokens=140 if family in ("Qwen3", "Gemma 3") else 40)
@@ -48,5 +43,35 @@ def test_the_rule_holds_under_autocast(architecture, compiled, request):
         compile_blocks(patched, backend="aot_eager", fullgraph=True)
     with emulated_gpu(Settings(sms=4)) as launched, routed(fused=True), traced_as_on_a_gpu():
         results = step(patched, inputs, torch.autocast("cpu")(patched.__call__))
-    assert "SoftmaxDelta" in launched
+    assert ("SoftmaxDelta" in launched) != compiled  # a graph has attention as a call of its own
     assert_accurate(results, *expected)
+
+
+@pytest.mark.parametrize("architecture", ["sm_90a"], indirect=True)
+@pytest.mark.parametrize("model_type", ["modernbert", "phi3", "gpt_neox", "whisper", "dinov2"])
+def test_layers_with_joined_projections_scales_and_gates(architecture, model_type):
+    stock = architectures.build(model_type, head_dim=64)
+    inputs = next(architectures.batches(stock))[0] | ({} if model_type == "dinov2" else {"use_cache": False})
+
+    def run(model, dtype):
+        given = {name: x.to(dtype) if torch.is_tensor(x) and x.is_floating_point() else x for name, x in inputs.items()}
+        return architectures.step(model.to(dtype), given)
+
+    plain, exact = run(stock, torch.bfloat16), run(copy.deepcopy(stock), torch.float64)
+    with emulated_gpu(Settings(sms=4)) as launched, routed(fused=True):
+        results = run(flashnorm.patch(copy.deepcopy(stock)), torch.bfloat16)
+    assert "NormGradient" in launched
+    assert_accurate(results, plain, exact)
+
+
+@pytest.mark.parametrize("architecture", ["sm_90a"], indirect=True)
+@pytest.mark.parametrize("fused", [False, True])
+@pytest.mark.parametrize("trained", ["lora", "bias", "norm", "down_proj.weight", "k_proj.weight"])
+def test_any_parameters_may_be_the_only_trained_ones(architecture, trained, fused):
+    stock, patched = (with_lora(model, r=8).bfloat16() for model in pair("Llama", head_dim=64, layers=1))
+    for name, parameter in (*stock.named_parameters(), *patched.named_parameters()):
+        parameter.requires_grad_(trained in name.replace(".base_layer", ""))
+    inputs = batch("Llama", tokens=40)
+    with emulated_gpu(Settings(sms=4)), routed(fused=True) if fused else contextlib.nullcontext():
+        results = step(patched, inputs)
+    assert_accurate(results, step(stock, inputs), step(copy.deepcopy(stock).double(), inputs))

@@ -5,9 +5,9 @@ import pytest
 from flashnorm.verify import accuracy
 from tests.emulated.common import emulated_verdicts, run_emulated
 from tests.emulator.machine import Settings
-from tests.linear_problems import routed
-from tests.problems import assert_identical, assert_passed, each
-from tests.projected_problems import PROJECTED, WITH_EPILOGUE, random_projected_problem
+from tests.support.linear_problems import routed
+from tests.support.problems import assert_identical, assert_passed, each
+from tests.support.projected_problems import PROJECTED, WITH_EPILOGUE, random_projected_problem
 
 pytestmark = [pytest.mark.emulated, pytest.mark.parametrize("architecture", ["sm_90a"], indirect=True)]
 

@@ -12,7 +12,15 @@ from flashnorm.verify.checks import CHECKS
 from flashnorm.verify.problems import Problem, RandomRope, everywhere, pffn, qk_norm
 from tests.emulated.common import emulated_verdicts, run_emulated
 from tests.emulator.machine import Settings
-from tests.problems import AFFINE_LAYER, RESIDUALS, assert_identical, assert_passed, each, random_problem, with_options
+from tests.support.problems import (
+    AFFINE_LAYER,
+    RESIDUALS,
+    assert_identical,
+    assert_passed,
+    each,
+    random_problem,
+    with_options,
+)
 
 pytestmark = [pytest.mark.emulated, pytest.mark.usefixtures("architecture")]
 

@@ -7,14 +7,14 @@ import torch
 
 import flashnorm
 from flashnorm import Norm, norm_rope
-from flashnorm.rowwise.interface import joined_norm_rope
+from flashnorm.functional.norm_rope import joined_norm_rope
 from flashnorm.verify import accuracy
 from flashnorm.verify.linear_problems import LinearProblem
 from flashnorm.verify.problems import RandomNorm
 from tests.emulated.common import emulated_verdicts
 from tests.emulator.launches import emulated_gpu
 from tests.emulator.machine import Settings
-from tests.problems import NORM_ROPE, OPTIONS, assert_passed, each
+from tests.support.problems import NORM_ROPE, OPTIONS, assert_passed, each
 
 pytestmark = pytest.mark.emulated
 

@@ -7,7 +7,7 @@ import pytest
 from flashnorm.verify.problems import Problem, RandomNorm, everywhere, qk_norm
 from tests.emulated.common import run_emulated
 from tests.emulator.machine import MOST_SHARED_BYTES, Gpu
-from tests.problems import AFFINE_LAYER, each
+from tests.support.problems import AFFINE_LAYER, each
 
 pytestmark = [pytest.mark.emulated, pytest.mark.sweep, pytest.mark.usefixtures("architecture")]
 

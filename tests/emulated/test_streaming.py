@@ -13,7 +13,7 @@ from flashnorm.verify.problems import Problem, RandomNorm, everywhere, qk_norm
 from tests.emulated.common import emulated_verdicts, run_emulated
 from tests.emulator.launches import emulated_gpu
 from tests.emulator.machine import Settings
-from tests.problems import (
+from tests.support.problems import (
     AFFINE_LAYER,
     OPTIONS,
     RESIDUALS,
@@ -27,7 +27,7 @@ from tests.problems import (
     with_offset_keys_and_values,
     with_options,
 )
-from tests.stand_in import without_extended_kernels
+from tests.support.stand_in import without_extended_kernels
 
 pytestmark = [pytest.mark.emulated, pytest.mark.usefixtures("architecture")]
 

@@ -16,7 +16,7 @@ from tests.emulated.common import (
 )
 from tests.emulator import upstream
 from tests.emulator.machine import Settings
-from tests.problems import assert_passed
+from tests.support.problems import assert_passed
 
 pytestmark = pytest.mark.emulated
 sweep = pytest.mark.sweep

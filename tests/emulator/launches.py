@@ -10,7 +10,7 @@ import flashnorm
 from flashnorm.runtime import cache, compiler, gpu
 from tests.emulator import host
 from tests.emulator.machine import Settings
-from tests.stand_in import stand_in_gpu
+from tests.support.stand_in import stand_in_gpu
 
 ARCHITECTURE = "sm_90a"  # the `architecture` fixture changes it
 _BUILDS = Path(__file__).parents[2] / "build" / "emulator"

@@ -10,7 +10,7 @@ from flashnorm import reference
 from flashnorm.attention.kernels.resident.config import MAX_KEYS
 from flashnorm.verify.checks import CHECKS
 from flashnorm.verify.problems import Problem, everywhere, pffn
-from tests.problems import (
+from tests.support.problems import (
     AFFINE_LAYER,
     KEYS,
     QUERIES,

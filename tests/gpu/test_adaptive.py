@@ -7,10 +7,10 @@ import torch
 
 import flashnorm
 from flashnorm.verify import accuracy
-from tests.adaptive_problems import ADAPTIVE, JOINT, random_adaptive_problem
 from tests.gpu import test_linear_pytorch as under_pytorch
-from tests.linear_problems import routed
-from tests.problems import assert_identical, assert_passed, assert_rule, each, leaves_of
+from tests.support.adaptive_problems import ADAPTIVE, JOINT, random_adaptive_problem
+from tests.support.linear_problems import routed
+from tests.support.problems import assert_identical, assert_passed, assert_rule, each, leaves_of
 
 pytestmark = pytest.mark.usefixtures("either_route")
 

@@ -5,9 +5,9 @@ from dataclasses import replace
 import pytest
 
 from flashnorm.verify.linear_problems import LinearProblem
-from tests.autocast_problems import UNDER_AUTOCAST, with_large_means
-from tests.linear_problems import RMS, routed
-from tests.problems import AFFINE_LAYER, assert_rule, each
+from tests.support.autocast_problems import UNDER_AUTOCAST, with_large_means
+from tests.support.linear_problems import RMS, routed
+from tests.support.problems import AFFINE_LAYER, assert_rule, each
 
 
 @each(UNDER_AUTOCAST)

@@ -11,7 +11,9 @@ from flashnorm.runtime import cache
 from flashnorm.verify import accuracy
 from flashnorm.verify.block_problems import LossProblem, MlpProblem
 from flashnorm.verify.checks import BLOCK_CHECKS
-from tests.block_problems import (
+from tests.gpu import test_linear as linear
+from tests.gpu import test_linear_pytorch as under_pytorch
+from tests.support.block_problems import (
     BLOCK_FAMILIES,
     GATE_TROUBLES,
     LOSS_TROUBLES,
@@ -25,10 +27,8 @@ from tests.block_problems import (
     troubled_loss,
     with_scaled_gate,
 )
-from tests.gpu import test_linear as linear
-from tests.gpu import test_linear_pytorch as under_pytorch
-from tests.linear_problems import RMS, TROUBLES, routed, troubled
-from tests.problems import OurOperators, assert_identical, assert_passed, assert_rule, each, leaves_of
+from tests.support.linear_problems import RMS, TROUBLES, routed, troubled
+from tests.support.problems import OurOperators, assert_identical, assert_passed, assert_rule, each, leaves_of
 
 PUBLIC = MLPS | LOSSES
 

@@ -6,7 +6,7 @@ import torch
 import flashnorm
 from flashnorm.__main__ import main
 from flashnorm.verify.contenders import OURS
-from tests.test_check_and_compare import Skewed
+from tests.verify.test_check_and_compare import Skewed
 
 LLM = "--heads 4 --kv-heads 2 --head-dim 128 --causal --q-norm rms --k-norm rms --rope"
 

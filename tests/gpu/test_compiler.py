@@ -10,10 +10,10 @@ import flashnorm
 from examples.nanogpt import GPT, WORDS, RMSNorm, rotate
 from flashnorm.verify.checking import InFloat64
 from flashnorm.verify.invocation import Invocation
-from tests.graphs import compiled, fused
-from tests.linear_problems import routed
-from tests.models import assert_accurate
-from tests.other_models import MODELS, built, in_bf16
+from tests.support.graphs import compiled, fused
+from tests.support.linear_problems import routed
+from tests.support.models import assert_accurate
+from tests.support.other_models import MODELS, built, in_bf16
 
 
 def assert_rule_and_kernels(model, inputs, kernels, **options):

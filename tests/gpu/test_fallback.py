@@ -15,7 +15,7 @@ from flashnorm.runtime.plan import recording
 from flashnorm.verify import accuracy, races, timing
 from flashnorm.verify.checks import CHECKS
 from flashnorm.verify.problems import Problem, RandomNorm, everywhere
-from tests.problems import CAUSAL, LSE, Compiled, assert_passed, each
+from tests.support.problems import CAUSAL, LSE, Compiled, assert_passed, each
 
 NORMS = everywhere(RandomNorm("rms", weight=True))
 JAGGED = (300, 0, 70, 9), (129, 50, 0, 400)

@@ -10,7 +10,7 @@ from flashnorm.attention.kernels.resident.config import MAX_KEYS
 from flashnorm.runtime import cache
 from flashnorm.verify import accuracy
 from flashnorm.verify.problems import Problem
-from tests.problems import (
+from tests.support.problems import (
     FAMILIES,
     assert_identical,
     assert_passed,

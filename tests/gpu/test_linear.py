@@ -13,7 +13,7 @@ from flashnorm.runtime import cache
 from flashnorm.verify import accuracy
 from flashnorm.verify.checks import LINEAR_CHECKS
 from flashnorm.verify.linear_problems import LinearProblem
-from tests.linear_problems import (
+from tests.support.linear_problems import (
     LAYER,
     LINEAR_FAMILIES,
     RMS,
@@ -23,7 +23,7 @@ from tests.linear_problems import (
     routed,
     troubled,
 )
-from tests.problems import AFFINE_LAYER, assert_identical, assert_passed, assert_rule, each, leaves_of
+from tests.support.problems import AFFINE_LAYER, assert_identical, assert_passed, assert_rule, each, leaves_of
 
 
 @pytest.fixture

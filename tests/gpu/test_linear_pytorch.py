@@ -9,8 +9,8 @@ from torch.utils.checkpoint import checkpoint
 
 import flashnorm
 from flashnorm.verify import accuracy
-from tests.linear_problems import LINEAR_FAMILIES, each_linear, routed
-from tests.problems import OurOperators, assert_identical, assert_passed, leaves_of
+from tests.support.linear_problems import LINEAR_FAMILIES, each_linear, routed
+from tests.support.problems import OurOperators, assert_identical, assert_passed, leaves_of
 
 
 @pytest.fixture(autouse=True)

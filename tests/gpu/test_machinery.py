@@ -10,9 +10,9 @@ import flashnorm
 from flashnorm.runtime import trust
 from flashnorm.runtime.plan import recording
 from flashnorm.verify.problems import Problem, qk_norm
-from tests import machinery
-from tests.linear_problems import LINEAR_FAMILIES, each_linear, routed
-from tests.problems import FAMILIES, NORM_ROPE, each, leaves_of
+from tests.support import machinery
+from tests.support.linear_problems import LINEAR_FAMILIES, each_linear, routed
+from tests.support.problems import FAMILIES, NORM_ROPE, each, leaves_of
 
 pytestmark = pytest.mark.filterwarnings("ignore::flashnorm.FallbackWarning", "ignore:There is a performance drop")
 

@@ -7,7 +7,7 @@ import torch
 
 import flashnorm
 from flashnorm.verify import accuracy
-from tests.problems import NORM_ROPE, assert_identical, assert_passed, assert_rule, each, leaves_of
+from tests.support.problems import NORM_ROPE, assert_identical, assert_passed, assert_rule, each, leaves_of
 
 each_kind = each(NORM_ROPE)
 

@@ -13,7 +13,7 @@ from flashnorm.verify import accuracy
 from flashnorm.verify.problems import Problem, RandomNorm, RandomRope, everywhere, qk_norm
 from tests.gpu import test_hard_inputs as hard
 from tests.gpu import test_pytorch as under_pytorch
-from tests.problems import (
+from tests.support.problems import (
     AFFINE_LAYER,
     CAUSAL,
     KEYS,

@@ -9,8 +9,8 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import flashnorm
 from flashnorm.runtime import gpu
-from tests.linear_problems import routed
-from tests.models import (
+from tests.support.linear_problems import routed
+from tests.support.models import (
     DECODERS,
     FAMILIES,
     VOCABULARY,
@@ -192,8 +192,8 @@ def test_flops_are_counted_as_for_the_stock_model(family):
 
 def test_by_default_what_gains_nothing_keeps_its_code():
     with flashnorm.backend("auto"):
-        for family, dtype, reason in (("Llama", torch.float32, "bf16 or fp16"), ("BERT", torch.bfloat16, "too small")):
-            assert reason in own_code(on_gpu(family, dtype)[1], batch(family, device="cuda"))["whole layer"]
+        reasons = own_code(on_gpu("Llama", torch.float32)[1], batch("Llama", device="cuda"))
+    assert "bf16 or fp16" in reasons["whole layer"]
     assert "no norm" in own_code(on_gpu("BERT")[1], batch("BERT", "plain", TOKENS, "cuda"))["attention"]
 
 

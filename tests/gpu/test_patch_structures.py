@@ -6,9 +6,9 @@ import pytest
 import torch
 
 import flashnorm
-from tests import architectures
-from tests.linear_problems import routed
-from tests.models import assert_accurate, batch, build, compile_blocks, step, with_lora
+from tests.support import architectures
+from tests.support.linear_problems import routed
+from tests.support.models import assert_accurate, batch, build, compile_blocks, step, with_lora
 
 TOKENS = 300
 GEMMS, ATTENTION = ("PreNorm", "kernelsepilogues"), ("_forward_flashnormattention", "_backward_flashnormattention")

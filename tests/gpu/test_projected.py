@@ -11,10 +11,10 @@ from flashnorm.runtime.plan import recording
 from flashnorm.verify import accuracy
 from flashnorm.verify.checks import HOPPER_CHECKS
 from tests.gpu import test_linear_pytorch as under_pytorch
-from tests.linear_problems import routed
-from tests.problems import OurOperators, assert_identical, assert_passed, assert_rule, each, leaves_of
-from tests.projected_problems import PROJECTED, WITH_EPILOGUE, random_projected_problem
-from tests.stand_in import kernels_in
+from tests.support.linear_problems import routed
+from tests.support.problems import OurOperators, assert_identical, assert_passed, assert_rule, each, leaves_of
+from tests.support.projected_problems import PROJECTED, WITH_EPILOGUE, random_projected_problem
+from tests.support.stand_in import kernels_in
 
 LLAMA = PROJECTED["llama"]
 

@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 import flashnorm
 from flashnorm.verify import accuracy
 from flashnorm.verify.problems import pffn
-from tests.problems import (
+from tests.support.problems import (
     FAMILIES,
     KEYS,
     QUERIES,
@@ -200,7 +200,7 @@ def test_a_second_process_compiles_nothing():
     program = """
 import flashnorm
 from cutlass import cute
-from tests.problems import FAMILIES, assert_rule
+from tests.support.problems import FAMILIES, assert_rule
 cute.compile = None
 with flashnorm.backend("fused"):
     assert_rule(FAMILIES["pffn-packed"])

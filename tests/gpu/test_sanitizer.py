@@ -15,12 +15,11 @@ import flashnorm
 from flashnorm.runtime import program
 from flashnorm.verify.linear_problems import BranchesProblem
 from flashnorm.verify.problems import Problem, everywhere, qk_norm
-from tests.adaptive_problems import ADAPTIVE, JOINT
-from tests.block_problems import BLOCK_FAMILIES, LAYERS, LOSSES, MLPS
-from tests.linear_problems import LINEAR_FAMILIES, RMS, routed
-from tests.problems import FAMILIES, OPTIONS, SPLIT_KEYS
-from tests.projected_problems import WITH_EPILOGUE
-from tests.rounding_problems import ROUNDED
+from tests.support.adaptive_problems import ADAPTIVE, JOINT
+from tests.support.block_problems import BLOCK_FAMILIES, LAYERS, LOSSES, MLPS
+from tests.support.linear_problems import LINEAR_FAMILIES, RMS, routed
+from tests.support.problems import FAMILIES, OPTIONS, SPLIT_KEYS
+from tests.support.projected_problems import WITH_EPILOGUE
 
 
 def on_cpu(product):
@@ -51,7 +50,6 @@ PROBLEMS = (
     | OPTIONS
     | JOINT
     | {f"projected-{name}": problem for name, problem in WITH_EPILOGUE.items()}
-    | {f"rounding-{name}": problem for name, problem in ROUNDED.items()}
     | {f"adaptive-{name}": problem for name, problem in ADAPTIVE.items()}
     | {f"split-{name}": problem for name, problem in SPLIT_KEYS.items()}
     | {
@@ -97,7 +95,6 @@ GROUPS = {
     "layers": list(LAYERS),
     "losses": list(LOSSES),
     "adaptive": [f"adaptive-{name}" for name in ADAPTIVE],
-    "rounding": [f"rounding-{name}" for name in ROUNDED],
     "joint": list(JOINT),
     "projected": [f"projected-{name}" for name in WITH_EPILOGUE],
     "per-channel": ["per-channel", "per-channel-resident"],

@@ -15,13 +15,13 @@ from flashnorm.verify import accuracy
 from flashnorm.verify.checks import LINEAR_CHECKS
 from flashnorm.verify.linear_problems import LinearProblem
 from flashnorm.verify.problems import pffn
-from tests.linear_problems import LINEAR_FAMILIES, RMS, routed
-from tests.problems import FAMILIES, assert_identical, assert_passed, each
-from tests.rounding_problems import ROUNDED
+from tests.support.linear_problems import LINEAR_FAMILIES, RMS, routed
+from tests.support.problems import FAMILIES, assert_identical, assert_passed, each
+from tests.support.rounding_problems import ROUNDED
 
 PROBLEMS = {
     **{name: replace(problem, rows=20_001) for name, problem in LINEAR_FAMILIES.items()},
-    "rounding": replace(ROUNDED["post-norm"], rows=20_001),
+    "autocast": replace(ROUNDED["post-norm"], rows=20_001),
     "branches": LINEAR_CHECKS["branches"],
     "8192-wide": LinearProblem("linear_norm", 4000, 64, (8192,), RMS),
     "pffn": replace(FAMILIES["pffn-dense"], batch=900, queries=500),

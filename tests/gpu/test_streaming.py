@@ -13,7 +13,7 @@ from flashnorm.attention.kernels.resident.config import MAX_KEYS
 from flashnorm.runtime.plan import recording
 from flashnorm.verify import accuracy
 from flashnorm.verify.problems import Problem, RandomNorm, RandomRope, everywhere, qk_norm
-from tests.problems import (
+from tests.support.problems import (
     AFFINE_LAYER,
     RESIDUALS,
     assert_an_empty_rows_lse_gradient_reaches_nothing,

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -16,6 +16,32 @@ SOFTMAX_STATISTICS = ["row_max", "log_sum"]  # the two terms of the LSE
 
 
 @dataclass(frozen=True)
+class ScoreConfig:
+    """Which changes a score takes before softmax or the activation. `scores.ScoreFunction` makes them."""
+
+    softcap: bool
+
+    @property
+    def is_linear(self) -> bool:
+        """Then softmax's backward needs no slope beside the weight."""
+        return not self.softcap
+
+
+class Scores(NamedTuple):
+    """The numbers in those changes, under the names of the public options. They reach the kernel as one."""
+
+    softmax_scale: Float
+    softcap: Float
+
+    @staticmethod
+    def of(options: Any, head_dim: int) -> "Scores":
+        return Scores(options.scale(head_dim), float(options.softcap))
+
+    def config(self) -> ScoreConfig:
+        return ScoreConfig(self.softcap > 0)
+
+
+@dataclass(frozen=True)
 class AttentionConfig:
     dtype: torch.dtype
     head_dim: int  # of a tile of q or k, which is padded with zeros
@@ -25,7 +51,7 @@ class AttentionConfig:
     norms: tuple[NormConfig | None, ...]  # by place
     ropes: tuple[RopeConfig | None, ...]  # of q and k
     activation: str
-    softcap: bool
+    scores: ScoreConfig
     inner_residual: bool
     outer_residual: bool
     top_left: bool  # query i stands at key i; otherwise the last query stands at the last key
@@ -37,7 +63,7 @@ class AttentionConfig:
     @property
     def is_bare(self) -> bool:
         """Whether it is plain softmax attention and no more."""
-        extras = self.softcap, self.inner_residual, self.outer_residual, *self.norms, *self.ropes
+        extras = not self.scores.is_linear, self.inner_residual, self.outer_residual, *self.norms, *self.ropes
         return self.softmax and not any(extras)
 
     @property
@@ -74,7 +100,6 @@ class Settings(NamedTuple):
     tables: tuple[Tables, Tables]
     eps: Sequence[Float]
     weight_offsets: Sequence[Float]
-    scale: Float
-    softcap: Float
+    scores: Scores
     window: tuple[Int, Int]
     key_rows: Int  # not k's own size, which is never 0: TMA cannot describe an empty tensor

@@ -88,7 +88,7 @@ class Weighing(Invariant):
 
     def __init__(self, products: Products, settings: Settings, warp: Int32, sums_rounded: bool = False) -> None:
         self.products, self.config, self.window = products, products.config, settings.window
-        self.strip, self.function = mma.strip_of(warp), ScoreFunction(self.config, settings.scale, settings.softcap)
+        self.strip, self.function = mma.strip_of(warp), ScoreFunction(self.config, settings.scores)
         self.softmax = LazySoftmax(self.function.rate, sums_rounded) if self.config.softmax else None
 
     @cute.jit

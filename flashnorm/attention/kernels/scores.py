@@ -8,7 +8,7 @@ import cutlass
 from cutlass import Boolean, Float32, Int32, cute
 
 from flashnorm.attention.kernels.common import SavedStatistics
-from flashnorm.attention.kernels.config import AttentionConfig
+from flashnorm.attention.kernels.config import AttentionConfig, ScoreConfig, Scores
 from flashnorm.device import activations, ptx
 from flashnorm.device.control import when
 from flashnorm.device.fragments import (
@@ -78,13 +78,18 @@ def softmax_rate(scale: Float32) -> Float32:
     return ptx.maximum(ptx.absolute(scale) * activations.LOG2_E, 1e-30)
 
 
+def last_factor(config: ScoreConfig, scores: Scores) -> Float32:
+    """Of a changed score. Softmax or the activation applies it on its way."""
+    return scores.softcap if config.softcap else scores.softmax_scale
+
+
 class ScoreFunction:
     """Softmax works in base 2, on `exp2((sign * argument - row_max) * rate)`. The rate is positive."""
 
-    def __init__(self, config: AttentionConfig, scale: Float32, softcap: Float32) -> None:
-        self.softmax = config.softmax
-        self.cap = activations.soft_cap(scale * ptx.reciprocal(softcap)) if config.softcap else None
-        scale = softcap if config.softcap else scale
+    def __init__(self, config: AttentionConfig, scores: Scores) -> None:
+        self.softmax, scale, self.cap = config.softmax, last_factor(config.scores, scores), None
+        if config.scores.softcap:
+            self.cap = activations.soft_cap(scores.softmax_scale * ptx.reciprocal(scores.softcap))
         if self.softmax:
             self.sign = ptx.select(scale > 0.0, 1.0, ptx.select(scale < 0.0, -1.0, 0.0))
             self.rate = softmax_rate(scale)

@@ -9,7 +9,6 @@ from flashnorm.device.config import Array, Float, Int, NormConfig
 TILE_M, TILE_K = 128, 64
 STRIPS = MMA_WARPS = 8  # of 16 rows in a tile; on Hopper, each has a warp that multiplies
 QUEUE_WORDS = 32
-SLAB = 128  # terms of the sum whose fp32 operands are rounded together
 EPILOGUE_WARPS = {"sm90": 3, "sm100": 8}
 
 
@@ -126,17 +125,6 @@ class Conversion(NamedTuple):
     destination: Array
     scale: Float
     factors: Array | None  # fp32 [rows, 1]
-
-
-class RoundingTensors(NamedTuple):
-    """For a GEMM of one term. Each pair has an fp32 matrix, and the operand that gets it rounded: see `rounding.py`."""
-
-    inputs: list[tuple[Array, Array]]
-    weights: list[tuple[Array, Array]]
-    progress: Array  # zeroed int32 [slabs + 1]
-
-
-# The epilogues' tensors
 
 
 class Settings(NamedTuple):

@@ -11,18 +11,8 @@ from flashnorm.device import ptx, tma
 from flashnorm.device.control import Invariant
 from flashnorm.device.tiles import WARP_ROWS, WIDEST_BLOCK
 from flashnorm.gemm.kernels.column_sums import ColumnSums
-from flashnorm.gemm.kernels.config import (
-    Config,
-    Gemm,
-    Grid,
-    LayerTensors,
-    LazyTensors,
-    RoundingTensors,
-    TeamTensors,
-    Terms,
-)
+from flashnorm.gemm.kernels.config import Config, Gemm, Grid, LayerTensors, LazyTensors, TeamTensors, Terms
 from flashnorm.gemm.kernels.pipeline import Ahead, Operands
-from flashnorm.gemm.kernels.rounding import Rounding
 from flashnorm.gemm.kernels.schedule import TileCoord
 
 
@@ -44,7 +34,6 @@ class Layer(NamedTuple):
 class Arguments(NamedTuple):
     layers: tuple[Layer, ...]  # side by side. They have equally many steps, and there is only one before an epilogue.
     lazy: LazyTensors | None
-    rounding: RoundingTensors | None
     column_sums: cute.Tensor | None
     tensors: Any  # the epilogue's
     team: TeamTensors | None
@@ -60,7 +49,6 @@ class GemmCta(Invariant):
         self.config, self.gemm, self.tiling = config, config.gemm, config.gemm.tiling
         self.make_epilogue, self.arguments, self.layers = make_epilogue, arguments, arguments.layers
         self.warp = cute.arch.make_warp_uniform(cute.arch.warp_idx())
-        self.rounding = arguments.rounding and Rounding(self.gemm, arguments.rounding)
 
     def make_mainloop(self, smem: cutlass.memory.SmemAllocator, stages: int) -> Any:
         raise NotImplementedError
@@ -71,15 +59,10 @@ class GemmCta(Invariant):
     def steps(self) -> Int32:
         return sum((operands.steps for operands in self.layers[0].operands), Int32(0))
 
-    def round_operands(self) -> None:
-        """For the warps that have nothing else to do until the first tile is multiplied."""
-        if self.rounding is not None:
-            self.rounding.work()
-
     def load_tile(self, number: Int32, row: Int32, ahead: Ahead, layer: Layer, column: Int32) -> None:
         use = number * self.steps()
         for operands in layer.operands:
-            self.mainloop.load(operands, row, column, use, ahead, self.rounding)
+            self.mainloop.load(operands, row, column, use, ahead)
             use += operands.steps
 
     def column_sums(self, number: Int32, vectors: Iterable[Int32]) -> ColumnSums | None:

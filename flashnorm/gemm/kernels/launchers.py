@@ -8,7 +8,7 @@ from cuda.bindings.driver import CUstream
 from cutlass import cute
 
 from flashnorm.gemm.kernels import linear_sm90, linear_sm100, post_norm_sm90, post_norm_sm100
-from flashnorm.gemm.kernels.config import Config, Grid, LayerTensors, LazyTensors, RoundingTensors, TeamTensors
+from flashnorm.gemm.kernels.config import Config, Grid, LayerTensors, LazyTensors, TeamTensors
 from flashnorm.gemm.kernels.cta import Arguments, Layer
 from flashnorm.gemm.kernels.schedule import launch_shape
 
@@ -27,7 +27,6 @@ class Linear:
         self,
         layers: Sequence[LayerTensors],
         lazy: LazyTensors | None,
-        rounding: RoundingTensors | None,
         column_sums: cute.Tensor | None,
         tensors: Any,
         team: TeamTensors | None,
@@ -35,7 +34,7 @@ class Linear:
         stream: CUstream,
     ) -> None:
         described = tuple(map(partial(Layer.describe, self.config.gemm), layers))
-        self.gemm(Arguments(described, lazy, rounding, column_sums, tensors, team, grid)).launch(
+        self.gemm(Arguments(described, lazy, column_sums, tensors, team, grid)).launch(
             **launch_shape(grid, self.config.gemm.tiling, self.cta.warps), stream=stream
         )
 

@@ -98,7 +98,6 @@ class Cta(LinearCta):
                 when(moved, partial(rows.write_words, words))
 
     def finish_tiles(self) -> None:
-        self.round_operands()
         if self.has_epilogue:
             walk = StripWalk(self.config, self.epilogue, self.schedule, self.output, self.stage_strip)
             walk.run(mma.strip_of(self.warp))

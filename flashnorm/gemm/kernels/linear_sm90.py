@@ -16,7 +16,6 @@ from flashnorm.gemm.kernels.schedule import TileCoord
 
 # For each warpgroup
 DIRECT_REGISTERS, EPILOGUE_REGISTERS, LAZY_EPILOGUE_REGISTERS = (232, 232, 40), (160, 160, 184), (192, 192, 120)
-DIRECT_ROUNDING_REGISTERS = (168, 168, 168)
 
 
 class Cta(LinearCta):
@@ -27,7 +26,7 @@ class Cta(LinearCta):
 
     def registers(self) -> tuple[int, ...]:
         if not self.has_epilogue:
-            return DIRECT_REGISTERS if self.rounding is None else DIRECT_ROUNDING_REGISTERS
+            return DIRECT_REGISTERS
         return EPILOGUE_REGISTERS if self.lazy is None else LAZY_EPILOGUE_REGISTERS
 
     @cute.jit
@@ -56,11 +55,9 @@ class Cta(LinearCta):
         elif producer == 0:
             self.schedule.produce(self.load)
         else:
-            self.round_operands()
             self.stage_ahead(producer)
 
     def finish_strips(self, warp: Int32) -> None:
-        self.round_operands()
         StripWalk(self.config, self.epilogue, self.schedule, self.output, self.output.wait).run(warp)
 
     def load_and_stage(self, number: Int32, cell: Int32) -> None:

@@ -18,7 +18,6 @@ from flashnorm.device.control import Invariant, when
 from flashnorm.device.dtypes import DSL_DTYPES
 from flashnorm.device.tiles import Tile
 from flashnorm.gemm.kernels.config import TILE_K, TILE_M, Gemm
-from flashnorm.gemm.kernels.rounding import Rounding
 
 MOST_STAGES = 6
 
@@ -65,19 +64,11 @@ class Pipeline(Invariant):
 
     @cute.jit
     def load(
-        self,
-        operands: Operands,
-        row: Int32,
-        column: Int32,
-        first_use: Int32,
-        ahead: cutlass.Constexpr[Ahead],
-        rounding: cutlass.Constexpr[Rounding | None],
+        self, operands: Operands, row: Int32, column: Int32, first_use: Int32, ahead: cutlass.Constexpr[Ahead]
     ) -> None:
         if cutlass.const_expr(self.gemm.tiling.paired and not self.gemm.gated):
             column += cute.arch.block_idx_in_cluster() * (self.gemm.tiling.columns // 2)
         for step in cutlass.range(operands.steps, unroll=1):
-            if cutlass.const_expr(rounding is not None):
-                rounding.wait(first_use + step)
             self._load_step(operands, row, column, step * TILE_K, first_use + step)
             self._prefetch_step(operands, ahead, step * TILE_K)
 

@@ -96,7 +96,6 @@ class PostNormCta(GemmCta):
         return strips.StripPeers(self.schedule.round(self.epilogue_warp, index, row, self.parts))
 
     def finish_strips(self, wait: Callable[[Int32], None]) -> None:
-        self.round_operands()
         StripWalk(self.config, self.epilogue, self.schedule, self.staged, wait, self.peers).run(self.epilogue_warp)
         if self.arguments.team is not None:
             self.schedule.finish()

@@ -5,11 +5,12 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from flashnorm.attention.interface import attend
+from flashnorm.functional.attention.interface import attend
+from flashnorm.functional.norm_rope import joined_norm_rope
 from flashnorm.integrations import notes, parts
 from flashnorm.integrations.compiler.layouts import Order
 from flashnorm.integrations.compiler.rotations import rope_for
-from flashnorm.rowwise.interface import joined_norm_rope
+from flashnorm.integrations.graph_calls import in_graph
 from flashnorm.runtime.backend import product_dtype
 from flashnorm.runtime.plan import take_latest
 from flashnorm.spec import AttentionOptions, Norm, Packing, Rope
@@ -49,6 +50,7 @@ def _unpacked(heads: Heads) -> Steps:
     return x, norm, None if heads.rope is None else rope_for(x, *heads.rope)
 
 
+@in_graph
 def attend_to_heads(
     handle: notes.Handle,
     site: int,

@@ -7,17 +7,20 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.fx import Node
 
-from flashnorm.attention import op
 from flashnorm.attention.families import keys_stay_on_chip
+from flashnorm.fusion import nodes as fusion_nodes
+from flashnorm.fusion import op
+from flashnorm.fusion.block import input_names
 from flashnorm.integrations import gains, notes
 from flashnorm.integrations.compiler import nodes
 from flashnorm.integrations.compiler.attending import Heads, attend_to_heads
-from flashnorm.integrations.compiler.graph import READ_ELSEWHERE, Fusion, Graph, is_private, is_small, tensors_in
+from flashnorm.integrations.compiler.graph import READ_ELSEWHERE, Graph, Replacement, is_private, tensors_in
 from flashnorm.integrations.compiler.layouts import Order, before_moves
 from flashnorm.integrations.compiler.nodes import match, same_sizes, shape, uncast, value
 from flashnorm.integrations.compiler.norms import FoundNorm
 from flashnorm.integrations.compiler.rotations import rope_at
 from flashnorm.runtime.backend import autocast_dtype
+from flashnorm.runtime.descriptions import mapped, unpack
 
 _HEADS_FIRST = (0, 2, 1)
 _RARE_MULTIHEAD = (
@@ -47,13 +50,23 @@ def _before_repeats(heads: Heads) -> Heads:
     return heads
 
 
+def _call_of_ours(node: Node) -> Any:
+    """If the graph calls `flashnorm_attn_func` there: that call, with nodes for its tensors."""
+    if node.target is not op.forward.registered:
+        return None
+    block = unpack(*node.args[:-1])  # type: ignore[arg-type]
+    inputs, (first, *others) = dict(zip(input_names(block), block.inputs, strict=True)), block.fusions
+    is_attention = isinstance(first, fusion_nodes.Attention) and not others
+    return mapped(first.call, lambda x: inputs.get(x, x) if isinstance(x, str) else x) if is_attention else None
+
+
 def _head_count(heads: Heads) -> Any:
     return shape(heads.x)[heads.order[-1]]
 
 
 class Attention:
     def __init__(self, graph: Graph, norms: list[FoundNorm]) -> None:
-        self.graph, self.has_rms_norm = graph, any(norm.kind == "rms" for norm in norms)
+        self.graph = graph
         self.norms = {uncast(norm.result): norm for norm in norms if not norm.is_adaptive}
         self.calls: set[Node] = set()  # of attention, fused or not
 
@@ -62,9 +75,9 @@ class Attention:
             if nodes.name_of(node) == nodes.SDPA:
                 self.calls.add(node)
                 self.pytorchs(node)
-            elif node.target is op.forward.registered:
+            elif (call := _call_of_ours(node)) is not None:
                 self.calls.add(node)
-                self.ours(node)
+                self.ours(node, call)
             elif node.target is F.multi_head_attention_forward:  # `respell` has written out the others
                 self.graph.leave(node, notes.ATTENTION, _RARE_MULTIHEAD)
 
@@ -125,7 +138,6 @@ class Attention:
 
     def fuse(self, out: Node, group: list[Heads], settings: dict[str, Any], packing: Any, *, is_ours: bool) -> None:
         order, keys, norms = group[0].order, shape(group[1].x)[group[1].order[-2]], list[FoundNorm]()
-        small = not is_ours and is_small(group[0].x, self.has_rms_norm, order[-1])
         is_short = keys_stay_on_chip(gains.hint(keys), int(shape(group[1].x)[-1]))
         if len({heads.x for heads in group}) == len(group):
             found = [self.with_steps(heads, out, rotates=index < 2) for index, heads in enumerate(group)]
@@ -139,8 +151,8 @@ class Attention:
         outcome: Node | str = gains.NOTHING_TO_FUSE
         for last, layout in choices:
             arguments, result = (*given, last and last.fields, layout), last.result if last else out
-            fusion = Fusion(sites, attend_to_heads, arguments, [result], [out], small, [*norms, *filter(None, [last])])
-            if isinstance(outcome := self.graph.fuse(fusion), Node):
+            call = Replacement(sites, attend_to_heads, arguments, [result], [out], [*norms, *filter(None, [last])])
+            if isinstance(outcome := self.graph.fuse(call), Node):
                 self.calls.add(outcome)
                 return
         if not is_ours:
@@ -166,16 +178,16 @@ class Attention:
             node, group, {"softmax_scale": nodes.number(scale, fixes=True), "causal": causal}, None, is_ours=False
         )
 
-    def ours(self, node: Node) -> None:
+    def ours(self, node: Node, call: Any) -> None:
         """A call that has no steps of its own yet, and no residual, which would see those."""
-        call, out = op.forward.arguments.unflatten(node.args), nodes.only_reader(node)
+        out = nodes.only_reader(node)
         steps = call.q_norm, call.k_norm, call.v_norm, call.out_norm, call.q_rope, call.k_rope
         if any(step.present for step in steps) or call.inner_residual or call.outer_residual or call.return_lse:
             return
         if out is None or not all(nodes.is_float(x) for x in (out, call.q, call.k, call.v)):
             return
-        settings = {"softmax_scale": call.scale, "window_size": (call.window_left, call.window_right)}
-        settings |= {name: getattr(call, name) for name in ("softcap", "deterministic", "activation", "top_left")}
+        settings = call.scores._asdict() | {"window_size": (call.window_left, call.window_right)}
+        settings |= {name: getattr(call, name) for name in ("deterministic", "activation", "top_left")}
         lengths = call.max_seqlen_q, call.max_seqlen_k, call.seqused_q, call.seqused_k
         packing = None if call.cu_seqlens_q is None else (call.cu_seqlens_q, call.cu_seqlens_k, *lengths)
         group = [Heads(x, tuple(range(len(shape(x)) - 1))) for x in (call.q, call.k, call.v)]

@@ -5,7 +5,6 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-import torch._inductor
 from torch import fx
 
 from flashnorm.integrations import notes
@@ -15,6 +14,7 @@ from flashnorm.integrations.compiler.linears import Linears
 from flashnorm.integrations.compiler.loss import fuse_loss
 from flashnorm.integrations.compiler.norms import find_norms
 from flashnorm.integrations.compiler.respelling import respell
+from flashnorm.runtime.torch_private import inductor
 
 _HOLD_GRAPHS = ("tag_activation_checkpoint", "invoke_subgraph")  # whose bodies autograd differentiates as usual
 
@@ -25,14 +25,14 @@ def _why_alone(result: fx.Node) -> str:
     return "no linear layer or attention beside it can take it"
 
 
-def rewrite(module: fx.GraphModule, mode: Mode, host_is_free: bool) -> list[notes.Place]:
+def rewrite(module: fx.GraphModule, mode: Mode) -> list[notes.Place]:
     """In place. Returns what was fused and what was left, in the graph's order."""
-    graph = Graph(module, mode, host_is_free)
+    graph = Graph(module, mode)
     for node in graph.steps:
         if getattr(node.target, "__name__", "") in _HOLD_GRAPHS:
             body: Any = module.get_submodule(node.args[0].target)  # type: ignore[union-attr, arg-type]
             if "flashnorm" not in body.meta:  # several calls may share it
-                body.meta["flashnorm"] = rewrite(body, graph.modes[node], host_is_free)
+                body.meta["flashnorm"] = rewrite(body, graph.modes[node])
             graph.places += [(node, place) for place in body.meta["flashnorm"]]
     respell(graph)
     norms, misses = find_norms(graph.steps)
@@ -58,10 +58,9 @@ def compile_graph(
 ) -> Callable[..., Any]:
     """`name` is PyTorch's label for the region, which has no bearing on the code."""
     settings = {key.replace("-", "_"): x for key, x in (options or {}).items()}
-    settings = torch._inductor.list_mode_options(mode or "default") | settings
-    host_is_free = settings.get("triton.cudagraphs", torch._inductor.config.triton.cudagraphs)
-    places = rewrite(module, Mode(differentiates=torch.is_grad_enabled()), host_is_free)
-    compiled: Callable[..., Any] = torch._inductor.compile(module, examples, settings)
+    settings = inductor.list_mode_options(mode or "default") | settings
+    places = rewrite(module, Mode(differentiates=torch.is_grad_enabled()))
+    compiled: Callable[..., Any] = inductor.compile(module, examples, settings)
 
     @functools.wraps(compiled)
     def run(*arguments: Any) -> Any:

@@ -1,7 +1,6 @@
 """A graph that is being rewritten. `Graph.fuse` puts a call in the place of some nodes, if that is safe and gains."""
 
 import contextlib
-import math
 import operator
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -10,7 +9,6 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx
-from torch._dispatch.python import enable_python_dispatcher
 from torch.fx import Node
 
 from flashnorm.integrations import gains, notes
@@ -19,6 +17,8 @@ from flashnorm.integrations.compiler.layouts import laid_out_as, storages
 from flashnorm.integrations.compiler.nodes import value
 from flashnorm.integrations.compiler.norms import FoundNorm
 from flashnorm.integrations.notes import Notes, Place, Site
+from flashnorm.runtime import torch_private
+from flashnorm.runtime.torch_private import enable_python_dispatcher
 
 READ_ELSEWHERE = "something else reads or changes a value in between"
 _MAY_CHANGE = "a step in between may change its inputs"
@@ -48,7 +48,7 @@ class Mode(NamedTuple):
             yield
 
 
-class Fusion(NamedTuple):
+class Replacement(NamedTuple):
     """`function(notes, *arguments)` gives a tensor for each of `results`, and any after those."""
 
     parts: tuple[str, ...]
@@ -56,7 +56,6 @@ class Fusion(NamedTuple):
     arguments: tuple[Any, ...]
     results: Sequence[Node]
     products: Sequence[Node]  # its linear layers or attention
-    is_small: bool  # so that the host's time for the call outweighs its gain
     norms: Sequence[FoundNorm] = ()
     later_readers: Sequence[Node] = ()  # of further results, which stand for its inputs as they are then
 
@@ -96,15 +95,6 @@ def is_private(results: Sequence[Node], inputs: Iterable[Node]) -> bool:
     )
 
 
-def is_small(x: Node, has_rms_norm: bool, heads_at: int | None = None) -> bool:
-    """For the activations that a call takes."""
-    example, sizes = value(x), [*map(gains.hint, value(x).shape)]
-    width = sizes[-1] * (1 if heads_at is None else sizes[heads_at])
-    return gains.is_too_small(
-        math.prod(sizes) // max(width, 1), width, gains.least_work(has_rms_norm, True, example.dtype), example
-    )
-
-
 def _module_path(node: Node) -> str:
     paths = [path for path, _ in node.meta.get("nn_module_stack", {}).values()]
     words = re.findall(r"\w+", paths[-1].partition("]")[2]) if paths else []  # after Dynamo's name for the root
@@ -118,9 +108,8 @@ def _with_line(reason: str, node: Node) -> str:
 
 
 class Graph:
-    def __init__(self, module: fx.GraphModule, mode: Mode, host_is_free: bool) -> None:
-        """`host_is_free` says that CUDA graphs will replay it."""
-        self.graph, self.host_is_free = module.graph, host_is_free
+    def __init__(self, module: fx.GraphModule, mode: Mode) -> None:
+        self.graph = module.graph
         self.input_storages = storages(self.graph.find_nodes(op="placeholder"))
         self.places: list[tuple[Node, Place]] = []
         self.reasons: dict[Node, str] = {}  # why a norm was not fused, by its result
@@ -184,24 +173,26 @@ class Graph:
                 pending += node.all_input_nodes
         return late
 
-    def _obstacle(self, fusion: Fusion, inputs: list[Node], members: set[Node], late: set[Node]) -> str | None:
-        mode, dtype = self.modes[min(fusion.results)], value(fusion.products[0]).dtype
-        has_norms = all(members >= between([norm.result], norm.inputs) for norm in fusion.norms)
-        if any(node._erased for node in inputs) or not (has_norms and is_private(fusion.results, inputs)):
+    def _obstacle(
+        self, replacement: Replacement, inputs: list[Node], members: set[Node], late: set[Node]
+    ) -> str | None:
+        mode, dtype = self.modes[min(replacement.results)], value(replacement.products[0]).dtype
+        has_norms = all(members >= between([norm.result], norm.inputs) for norm in replacement.norms)
+        if any(map(torch_private.is_erased, inputs)) or not (has_norms and is_private(replacement.results, inputs)):
             return READ_ELSEWHERE
         if any(self.modes[node].differentiates != mode.differentiates for node in members) or any(
-            self.modes[node] != mode for node in (*fusion.products, *late)
+            self.modes[node] != mode for node in (*replacement.products, *late)
         ):
             return "autocast or the gradient mode changes in between"
-        dtypes = {value(node).dtype for node in members if nodes.is_tensor(node)} - {*nodes.WIDE}
-        if dtypes | {value(node).dtype for node in fusion.products} != {dtype}:
+        dtypes = {value(node).dtype for node in members if nodes.is_tensor(node)} - {*nodes.FULL_PRECISION}
+        if dtypes | {value(node).dtype for node in replacement.products} != {dtype}:
             return "it rounds to another dtype in between"
         if not late.isdisjoint(members) or not all(nodes.is_pure(x) or x.op == "placeholder" for x in late):
             return "one of its inputs is not ready in time"
         touched = members | late | {x for node in late for x in node.all_input_nodes}
-        if self.may_change([*inputs, *touched], members, max([*members, *fusion.later_readers])):
+        if self.may_change([*inputs, *touched], members, max([*members, *replacement.later_readers])):
             return _MAY_CHANGE
-        return gains.TOO_SMALL if fusion.is_small and not self.host_is_free else None
+        return None
 
     @contextlib.contextmanager
     def on_examples(self, place: Node, example: Any) -> Iterator[None]:
@@ -209,12 +200,12 @@ class Graph:
         with example.fake_mode, enable_python_dispatcher(), self.modes[place].entered():
             yield
 
-    def _try(self, fusion: Fusion, taken: Notes) -> Any:
+    def _try(self, replacement: Replacement, taken: Notes) -> Any:
         """The results on Dynamo's examples, or why the call cannot stand for them."""
-        examples = [value(node) for node in fusion.results]
+        examples = [value(node) for node in replacement.results]
         try:
-            with self.on_examples(min(fusion.results), examples[0]):
-                found = fusion.function(taken, *fx.map_arg(fusion.arguments, value))
+            with self.on_examples(min(replacement.results), examples[0]):
+                found = replacement.function(taken, *fx.map_arg(replacement.arguments, value))
         except Exception as refusal:  # the stock code can still run
             return str(refusal).partition("\n")[0]
         for ours, example in zip(found if isinstance(found, tuple) else (found,), examples, strict=False):
@@ -222,28 +213,27 @@ class Graph:
                 return "its result has another dtype or shape than the kernel's"
         return gains.why_no_gain(taken) or found
 
-    def fuse(self, fusion: Fusion) -> Node | str:
+    def fuse(self, replacement: Replacement) -> Node | str:
         """The new call, or why the graph stays as it is. Each node of a result lives on, and picks that result."""
-        if not all(map(nodes.is_tensor, fusion.results)):
+        if not all(map(nodes.is_tensor, replacement.results)):
             return "its result is no plain tensor, or is reshaped in place"
-        inputs, place = tensors_in(fusion.arguments), min(fusion.results)
-        members, late = between(fusion.results, inputs), self._late_inputs(inputs, place)
-        taken = Notes(tuple(map(Site, fusion.parts)), value(place).is_cuda)
-        found = self._obstacle(fusion, inputs, members, late) or self._try(fusion, taken)
+        inputs, place = tensors_in(replacement.arguments), min(replacement.results)
+        members, late = between(replacement.results, inputs), self._late_inputs(inputs, place)
+        taken = Notes(tuple(map(Site, replacement.parts)), value(place).is_cuda)
+        found = self._obstacle(replacement, inputs, members, late) or self._try(replacement, taken)
         if isinstance(found, str):
-            self.reasons |= {norm.result: found for norm in fusion.norms}
+            self.reasons |= {norm.result: found for norm in replacement.norms}
             return found
         for node in sorted(late):
             place.prepend(node)
-        handle = notes.store(taken)
-        call = self.add(place, fusion.function, (handle, *fusion.arguments), found)
-        self.places.append((call, Place(handle, _module_path(fusion.products[0]))))
-        for index, result in enumerate(fusion.results):
+        call = self.add(place, replacement.function, (notes.nowhere(), *replacement.arguments), found)
+        self.places.append((call, Place(taken, _module_path(replacement.products[0]))))
+        for index, result in enumerate(replacement.results):
             picks = isinstance(found, tuple)
             self._redefine(result, self.add(result, operator.getitem, (call, index), found[index]) if picks else call)
         for node in members:
             node.meta["replaced"] = True  # it stays for as long as something reads its sizes
-        self.prune(members - set(fusion.results))
+        self.prune(members - set(replacement.results))
         return call
 
     def add(self, place: Node, function: Callable[..., Any], arguments: tuple[Any, ...], example: Any) -> Node:

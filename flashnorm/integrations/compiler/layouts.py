@@ -9,6 +9,8 @@ from torch.fx import Node
 from flashnorm.integrations import gains
 from flashnorm.integrations.compiler import nodes
 from flashnorm.integrations.compiler.nodes import same_sizes, shape, value
+from flashnorm.integrations.graph_calls import in_graph
+from flashnorm.runtime import torch_private
 from flashnorm.runtime.views import contiguous_strides
 
 Order = tuple[int, ...]  # the dimensions that hold any batch, the tokens and the heads
@@ -71,7 +73,7 @@ def _is_contiguous(x: Tensor, dims: Sequence[int]) -> bool:
 
 def storages(candidates: Iterable[Node]) -> set[object]:
     examples = [x for found in map(value, candidates) for x in (found if isinstance(found, (tuple, list)) else [found])]
-    return {x.untyped_storage()._cdata for x in examples if nodes.is_tensor(x)}
+    return {torch_private.storage_key(x) for x in examples if nodes.is_tensor(x)}
 
 
 def _may_keep_layout(result: Node, ours: Tensor) -> bool:
@@ -88,10 +90,12 @@ def _may_keep_layout(result: Node, ours: Tensor) -> bool:
     return False
 
 
+@in_graph
 def _same(x: Tensor) -> Tensor:
     return x
 
 
+@in_graph
 def _with_layout(x: Tensor, dims: tuple[int, ...]) -> Tensor:
     """Dense, with its dimensions in this order in memory."""
     return x.permute(dims).contiguous().permute([dims.index(dim) for dim in range(len(dims))])

@@ -1,20 +1,26 @@
-"""Finds the norms, activations and sums beside the linear layers, and puts calls of `parts` in their place."""
+"""Translates a graph's linear layers, norms, activations and sums to nodes, and the chooser's chains back to calls."""
 
-import itertools
-from collections.abc import Callable, Iterable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
+from torch import Tensor
 from torch.fx import Node
 
-from flashnorm.gemm.call import LAYERS
-from flashnorm.integrations import gains, notes, parts
+from flashnorm.fusion import nodes as fusion
+from flashnorm.fusion.chooser import Chain, Chooser, activations_of
+from flashnorm.gemm.call import MOST_LAYERS
+from flashnorm.integrations import notes, parts
 from flashnorm.integrations.compiler import nodes
 from flashnorm.integrations.compiler.activations import activation_at
-from flashnorm.integrations.compiler.graph import READ_ELSEWHERE, Fusion, Graph, is_private, is_small, tensors_in
+from flashnorm.integrations.compiler.graph import READ_ELSEWHERE, Graph, Replacement, between, tensors_in
 from flashnorm.integrations.compiler.layouts import Join, join_before
 from flashnorm.integrations.compiler.nodes import match, shape, uncast, value
 from flashnorm.integrations.compiler.norms import FoundNorm, is_table
+from flashnorm.integrations.graph_calls import in_graph
+from flashnorm.runtime import torch_private
 from flashnorm.runtime.backend import product_dtype
+from flashnorm.runtime.descriptions import mapped
 
 
 class Linear(NamedTuple):
@@ -55,40 +61,15 @@ def _half_of(node: Node) -> tuple[Node, int] | None:
     return (uncast(pieces[0]), item[1]) if is_half else None
 
 
-def _opening(products: list[Node]) -> tuple[list[Linear], int | None] | None:
-    """The layers that give them and, if one layer gives both, which half is activated."""
-    halves, half = [_half_of(node) for node in products], None
+def _activation_before(last: Linear) -> fusion.Activation | None:
+    if (found := activation_at(last.x)) is None:
+        return None
+    name, products = found
+    halves = [_half_of(node) for node in products]
     if len(halves) == 2 and halves[0] and halves[1] and halves[0][0] is halves[1][0] and halves[0] != halves[1]:
-        products, half = [halves[0][0]], halves[0][1]
-    layers = [layer for node in products if (layer := linear_at(node)) is not None]
-    alike = all(x.x is layers[0].x and nodes.same_sizes(shape(x.result), shape(layers[0].result)) for x in layers)
-    return (layers, half) if len({*products}) == len(layers) == len(products) and alike else None
-
-
-class _Closing(NamedTuple):
-    """What follows a branch's last linear layer."""
-
-    result: Node
-    residual: Node
-    gate: Node | None = None
-    norm: FoundNorm | None = None
-    norm_first: bool = False
-
-    @property
-    def fields(self) -> tuple[Any, ...]:
-        return self.residual, self.norm and self.norm.fields, self.norm_first, self.gate
-
-
-class _Stream(NamedTuple):
-    """A norm, and the linear layers on it."""
-
-    norm: FoundNorm
-    layers: list[Linear]
-    sums: list[Node]  # the one that adds the norm's input as a residual, if nothing else reads that later
-
-    @property
-    def fields(self) -> tuple[Any, ...]:
-        return self.norm.x, tuple([layer.fields for layer in self.layers]), self.norm.fields, bool(self.sums)
+        return fusion.Activation(last.x, halves[0][0], halves[0][0], name, halves[0][1])
+    are_alike = len({*products}) == len(products) and nodes.same_sizes(shape(products[0]), shape(products[-1]))
+    return fusion.Activation(last.x, products[0], (*products, None)[1], name) if are_alike else None
 
 
 def _next_operation(node: Node, name: str) -> tuple[Node, Node] | None:
@@ -99,17 +80,34 @@ def _next_operation(node: Node, name: str) -> tuple[Node, Node] | None:
     return (reader, others[0]) if reader is not None and others and nodes.is_float(others[0]) else None
 
 
-def _sum_with(branch: Node) -> _Closing | None:
+def _sum_after(branch: Node) -> list[Any]:
+    """With any gate before it."""
     gated, gate = _next_operation(branch, "mul") or (branch, None)
     is_gate = gate is None or is_table(gate, branch) or nodes.same_sizes(shape(gate), shape(branch)[-1:])
     if not is_gate or (found := _next_operation(gated, "add")) is None:
-        return None
+        return []
     (total, residual), rounded = found, nodes.only_reader(found[0])
     is_rounded = nodes.converted(rounded) and not nodes.copied(rounded)  # after a sum in fp32
     if rounded and is_rounded and value(rounded).dtype == value(narrow := uncast(residual, widening=True)).dtype:
         total, residual = rounded, narrow
-    is_alike = nodes.same_sizes(shape(residual), shape(branch))
-    return _Closing(total, residual, gate and uncast(gate, widening=True)) if is_alike else None
+    if not nodes.same_sizes(shape(residual), shape(branch)):
+        return []
+    gates = [] if gate is None else [fusion.Gate(gated, branch, uncast(gate, widening=True))]
+    return [*gates, fusion.Add(total, gated, residual)]
+
+
+def _any_sum(node: Node) -> fusion.Add | None:
+    """It may stay, and still take its residual from a call of ours."""
+    operands = node.all_input_nodes
+    is_sum = nodes.spelling(node) == "add" and len(operands) == 2 and all(map(nodes.is_float, operands))
+    return fusion.Add(node, *operands) if is_sum else None
+
+
+@in_graph
+def _run_and_cut(notes: Any, heads: tuple[int, ...], dims: tuple[int, ...], *arguments: Any) -> tuple[Tensor, ...]:
+    """`parts.run` for a chain whose first output is a join."""
+    joined, *others = parts.run(notes, *arguments)
+    return joined.unflatten(-1, heads).permute(dims), *others
 
 
 def _reaches_attention(starts: Iterable[Node], neighbours: Callable[[Node], Iterable[Node]], goals: set[Node]) -> bool:
@@ -127,189 +125,102 @@ def _reaches_attention(starts: Iterable[Node], neighbours: Callable[[Node], Iter
 class Linears:
     def __init__(self, graph: Graph, norms: list[FoundNorm], attention: set[Node]) -> None:
         self.graph, self.attention = graph, attention
-        self.norms = {norm.result: norm for norm in norms}
-        self.has_rms_norm = any(norm.kind == "rms" for norm in norms)
-        self.residuals: dict[Node, Node] = {}  # by a call of ours that adds it, and reads it for nothing else
-        self.adaptive_mlps: dict[Node, tuple[Node, FoundNorm]] = {}  # each call and its norm, by its input
+        self.norms = {norm.result: norm for norm in norms if graph.has(norm.result)}
+        self.joins: dict[Node, Join] = {}
+        self.carried: dict[Node, Node] = {}  # what a later sum takes in place of each
         self.refusals: dict[Node, tuple[str, str]] = {}  # the part and the reason, by the step that a call would take
 
     def run(self) -> None:
-        for find in (self.mlp, self.close):
-            for node in self.graph.steps:
-                if self.graph.has(node) and (linear := linear_at(node)) is not None:
-                    find(linear)
-        for heads in [x for node in self.graph.steps if node in self.attention for x in node.all_input_nodes]:
-            if self.graph.has(heads) and (join := join_before(heads)) is not None:
-                self.open_jointly(join)
+        found = self.translate()
+        members = defaultdict[Node, set[Node]](set)  # the steps of the nodes that read each value
+        for node in found:
+            steps = between([node.result], tensors_in(tuple(node[1:])))
+            for x in activations_of(node):
+                members[x] |= steps
+        values = {x for node in found for x in (node.result, *activations_of(node))}
+        shared = {x for x in values if not members[x].issuperset(nodes.readers(x))}
+        Chooser(found, shared.__contains__).run(self.take, across_sums=False)
         for norm in self.norms.values():
-            if self.graph.has(norm.result):
-                self.open(norm)
+            if self.graph.has(norm.result) and (reason := self.why_no_pre_norm(norm)) is not None:
+                self.graph.reasons.setdefault(norm.result, reason)
         for node, refusal in self.refusals.items():
-            if self.graph.has(node) and not node._erased:
+            if self.graph.has(node) and not torch_private.is_erased(node):
                 self.graph.leave(node, *refusal)
 
-    def fuse(
-        self,
-        sites: tuple[str, ...],
-        call: tuple[Any, ...],
-        results: list[Node],
-        layers: list[Linear],
-        *norms: FoundNorm | None,
-        later_readers: Sequence[Node] = (),
-    ) -> Node | None:
-        """`call` is a function of `parts` and its arguments."""
-        stream = layers[0].x if sites[0].endswith("input") else layers[-1].result
-        small = is_small(stream, self.has_rms_norm)
-        products, present = [layer.result for layer in layers], [norm for norm in norms if norm is not None]
-        node = self.graph.fuse(Fusion(sites, call[0], call[1:], results, products, small, present, later_readers))
-        if isinstance(node, str):
-            if not present:  # a norm's own line has the reason
-                self.refusals[layers[-1].x if len(layers) > 1 else layers[0].result] = sites[0], node
+    def why_no_pre_norm(self, norm: FoundNorm) -> str | None:
+        layers = [linear_at(reader) for reader in nodes.readers(norm.result)]
+        if not any(layers):
             return None
-        node.meta["linear"] = True
-        return node
+        return READ_ELSEWHERE if len(layers) <= MOST_LAYERS else f"one kernel takes up to {MOST_LAYERS} weights"
 
-    def note_residual(self, call: Node, closing: _Closing | None) -> None:
-        if closing is not None and tensors_in(call.args).count(closing.residual) == 1:
-            self.residuals[call] = closing.residual
+    def norm_node(self, norm: FoundNorm) -> fusion.Norm:
+        with self.graph.modes[norm.result].entered():
+            is_rounded = product_dtype(value(norm.x)) != value(norm.x).dtype
+        return fusion.Norm(norm.result, norm.x, norm.fields, not is_rounded, norm.is_adaptive)
 
-    def norm_of(self, x: Node) -> FoundNorm | None:
-        """One that reads this."""
-        x = uncast(x, widening=True)
-        found = [norm for norm in self.norms.values() if norm.x is x and self.graph.has(norm.result)]
-        return found[0] if len(found) == 1 else None
+    def translate(self) -> list[Any]:
+        """In the graph's order."""
+        linears = [x for node in self.graph.steps if self.graph.has(node) and (x := linear_at(node)) is not None]
+        found: list[Any] = [fusion.Linear(x.result, x.x, x.fields) for x in linears]
+        found += map(self.norm_node, self.norms.values())
+        products = {linear.result for linear in linears}
+        branches = [*[x.result for x in linears], *[x.result for x in self.norms.values() if x.x in products]]
+        found += [*filter(None, map(_activation_before, linears)), *[x for y in branches for x in _sum_after(y)]]
+        for heads in [x for node in self.graph.steps if node in self.attention for x in node.all_input_nodes]:
+            if self.graph.has(heads) and (join := join_before(heads)) is not None:
+                self.joins[join.result] = join
+                found.append(fusion.Join(join.result, tuple(join.streams)))
+        by_result = {node.result: node for node in reversed(found)}
+        inner = {x for node in by_result.values() for x in between([node.result], tensors_in(tuple(node[1:])))}
+        sums = filter(None, [_any_sum(node) for node in self.graph.steps if node not in inner])
+        return sorted([*by_result.values(), *sums], key=lambda node: node.result)
 
-    def takes(self, norm: FoundNorm, linear: Linear) -> bool:
-        """Whether the norm's input may meet the layer's weight."""
-        with self.graph.modes[linear.result].entered():
-            return bool(product_dtype(value(norm.x)) == value(linear.result).dtype)
-
-    def closings(self, product: Node) -> list[_Closing]:
-        """From the most that could be fused to the least."""
-        if (plain := _sum_with(product)) is not None:
-            norm = self.norm_of(plain.result)
-            if norm is None or not is_private([norm.result], [*norm.x.all_input_nodes, *norm.inputs[1:]]):
-                return [plain]
-            return [plain._replace(result=norm.result, norm=norm), plain]
-        norm = self.norm_of(product)
-        closing = norm and _sum_with(norm.result)
-        return [closing._replace(norm=norm, norm_first=True)] if closing and closing.gate is None else []
-
-    def mlp(self, last: Linear) -> None:
-        activation = activation_at(last.x)
-        if activation is None or (opening := _opening(activation[1])) is None:
-            return
-        (first, half), norm = opening, self.norms.get(opening[0][0].x)
-        has_norm, layers = norm and self.graph.has(norm.result) and self.takes(norm, first[0]), [*first, last]
-        for before, closing in itertools.product(
-            [norm, None] if has_norm else [None], [*self.closings(last.result), None]
-        ):
-            sites = (notes.MLP_INPUT, notes.MLP_OUTPUT) if closing else (notes.MLP_INPUT,)
-            x = (before.x, before.fields) if before else (first[0].x, None)
-            given = parts.mlp, (*range(len(sites)),), *x, tuple([layer.fields for layer in layers]), half, activation[0]
-            given += closing.fields if closing else (None, None, False)
-            result = closing.result if closing else last.result
-            if (call := self.fuse(sites, given, [result], layers, before, closing and closing.norm)) is not None:
-                self.note_residual(call, closing)
-                if before is not None and before.is_adaptive:
-                    self.adaptive_mlps[before.x] = call, before
-                return
-
-    def close_before_mlp(self, sites: tuple[str, ...], linear: Linear, closing: _Closing) -> Node | None:
-        """An adaptive norm would be a pass in the MLP, so this layer's epilogue computes it."""
-        if closing.norm is not None or closing.result not in self.adaptive_mlps:
+    def part_of(self, found: Any, before: Any) -> str | None:
+        """`before` is the fusion before it in its chain."""
+        if isinstance(found, fusion.BranchStart):
+            is_attentions = _reaches_attention([x.result for x in found.linears], nodes.readers, self.attention)
+            return (
+                notes.MLP_INPUT if found.activation else notes.ATTENTION_INPUT if is_attentions else notes.LINEAR_INPUT
+            )
+        if not isinstance(found, fusion.BranchEnd) or (found.add is None and found.norm is None):
             return None
-        mlp, norm = self.adaptive_mlps[closing.result]
-        given = parts.close_before_mlp, 0, linear.x, linear.fields, closing.residual, norm.fields, closing.gate
-        if (call := self.fuse(sites, given, [closing.result], [linear], later_readers=[mlp])) is not None:
-            mlp.update_kwarg("ready", self.graph.pick(call, 1))
-        return call
+        if isinstance(before, fusion.BranchStart) and before.activation is not None:
+            return notes.MLP_OUTPUT
+        is_attentions = _reaches_attention([found.linear.result], nodes.operands, self.attention)
+        return notes.ATTENTION_OUTPUT if is_attentions else notes.LINEAR_OUTPUT
 
-    def close(self, linear: Linear) -> None:
-        is_attentions = _reaches_attention([linear.result], nodes.operands, self.attention)
-        sites, given = (notes.ATTENTION_OUTPUT if is_attentions else notes.LINEAR_OUTPUT,), (0, linear.x, linear.fields)
-        closings, call = self.closings(linear.result), None
-        for closing in closings:
-            # A pre-norm costs less in the linear layers after it.
-            if closing.norm is None and (norm := self.norm_of(closing.result)) and self.layers_on(norm) is None:
-                both = parts.close_and_normalise, *given, (), closing.residual, norm.fields, closing.gate
-                call = self.fuse(sites, both, [norm.result, closing.result], [linear], norm)
-            call = call or self.close_before_mlp(sites, linear, closing)
-            alone = parts.close, *given, (), *closing.fields
-            if (call := call or self.fuse(sites, alone, [closing.result], [linear], closing.norm)) is not None:
-                self.note_residual(call, closing)
-                return
-        if not closings and (norm := self.norm_of(linear.result)) and self.layers_on(norm) is None:
-            self.fuse(sites, (parts.normalise_after, *given, norm.fields), [norm.result], [linear], norm)
-
-    def layers_on(self, norm: FoundNorm) -> list[Linear] | None:
-        """If nothing else reads its result."""
-        found = [linear_at(reader) for reader in nodes.readers(norm.result)]
-        layers = [x for x in found if x is not None and x.x is norm.result and norm.result not in (x.weight, x.bias)]
-        return layers if layers and len(layers) == len(found) else None
-
-    def adds_as_residual(self, reader: Node, x: Node) -> bool:
-        is_sum = nodes.spelling(reader) == "add" and len(reader.all_input_nodes) == 2
-        return is_sum or self.residuals.get(reader) is x
-
-    def layers_to_open(self, norm: FoundNorm) -> list[Linear]:
-        """All that read its result, or none if one call cannot take them."""
-        if (layers := self.layers_on(norm)) is None:
-            if any(map(linear_at, nodes.readers(norm.result))):
-                self.graph.reasons[norm.result] = READ_ELSEWHERE
-            return []
-        if len(layers) > len(LAYERS) or not self.takes(norm, layers[0]):
-            too_many = f"one kernel takes up to {len(LAYERS)} weights"
-            self.graph.reasons[norm.result] = too_many if len(layers) > len(LAYERS) else "it changes the dtype"
-            return []
-        return layers
-
-    def stream(self, norm: FoundNorm, layers: list[Linear], place: Node) -> _Stream:
-        """For a call that goes before `place`."""
-        later = [reader for reader in nodes.readers(norm.x) if reader > max(place, norm.result)]
-        is_carried = len(later) == 1 and self.adds_as_residual(later[0], norm.x)
-        if is_carried and self.graph.modes[later[0]].differentiates == self.graph.modes[place].differentiates:
-            return _Stream(norm, layers, later)
-        return _Stream(norm, layers, [])
-
-    def carry(self, call: Node, streams: list[_Stream]) -> None:
-        """The call's last results are the streams' inputs, for use as residuals."""
-        for index, (norm, _, sums) in enumerate(streams, -len(streams)):
-            for total in sums:
-                total.replace_input_with(norm.x, self.graph.pick(call, index))
-
-    def open(self, norm: FoundNorm) -> None:
-        """A norm, and all the linear layers that read its result."""
-        if not (layers := self.layers_to_open(norm)):
-            return
-        results = [layer.result for layer in layers]
-        stream, is_attentions = (
-            self.stream(norm, layers, min(results)),
-            _reaches_attention(results, nodes.readers, self.attention),
+    def take(self, offered: Chain) -> bool:
+        chain: Chain = mapped(offered, lambda x: self.carried.get(x, x) if isinstance(x, Node) else x)
+        own, join = (
+            fusion.all_nodes(chain.fusions),
+            self.joins.get(chain.fusions[-1][0]) if isinstance(chain.fusions[-1], fusion.Join) else None,
         )
-        sites, given = (
-            (notes.ATTENTION_INPUT if is_attentions else notes.LINEAR_INPUT,),
-            (parts.project, 0, *stream.fields),
+        named = [
+            (self.part_of(*pair), i) for i, pair in enumerate(zip(chain.fusions, (None, *chain.fusions), strict=False))
+        ]
+        names, sites = [part for part, _ in named if part], tuple(enumerate([i for part, i in named if part]))
+        chain = chain._replace(outputs=tuple(sorted(chain.outputs, key=lambda x: x not in self.joins)))
+        call = (parts.run, sites) if join is None else (_run_and_cut, join.heads, join.dims, sites)
+        products = [node.result for node in own if isinstance(node, fusion.Linear)]
+        norms = [self.norms[node.result] for node in own if isinstance(node, fusion.Norm)]
+        steps = between(chain.outputs, tensors_in(arguments := parts.arguments_of(chain)))
+        sums = {x: [y for y in nodes.readers(x) if y not in steps] for x in chain.carried}
+        later = [y for readers in sums.values() for y in readers]
+        if any(self.graph.modes[y].differentiates != self.graph.modes[products[0]].differentiates for y in later):
+            return self.take(offered._replace(carried=()))
+        made = self.graph.fuse(
+            Replacement(tuple(names), call[0], (*call[1:], *arguments), chain.outputs, products, norms, later)
         )
-        if (call := self.fuse(sites, given, results, layers, norm, later_readers=stream.sums)) is not None:
-            self.carry(call, [stream])
-
-    def open_jointly(self, join: Join) -> None:
-        """Two streams' adaptive norms, and their linear layers. Two of those write their parts of the joined tensor."""
-        opened: list[tuple[FoundNorm, list[Linear]]] = []
-        for joined in map(linear_at, join.streams):
-            norm = joined and self.norms.get(joined.x)
-            if not norm or not norm.is_adaptive or not self.graph.has(norm.result):
-                return
-            layers = self.layers_to_open(norm)
-            if joined not in layers or any(norm.x is other.x for other, _ in opened):
-                return
-            opened.append((norm, sorted(layers, key=lambda layer: layer != joined)))
-        results = [join.result, *[layer.result for _, layers in opened for layer in layers[1:]]]
-        streams = [self.stream(*pair, min(results)) for pair in opened]
-        given = parts.project_jointly, tuple([stream.fields for stream in streams]), join.heads, join.dims
-        longer_first = sorted(streams, key=lambda stream: -gains.hint(shape(stream.norm.x)[1]))
-        layers, norms = [x for stream in longer_first for x in stream.layers], [stream.norm for stream in streams]
-        sites, sums = (notes.ATTENTION_INPUT,) * 2, [total for stream in streams for total in stream.sums]
-        if (call := self.fuse(sites, given, results, layers, *norms, later_readers=sums)) is not None:
-            self.carry(call, streams)
+        if isinstance(made, str):
+            if later and self.take(offered._replace(carried=())):
+                return True
+            if not norms and not isinstance(chain.fusions[-1], fusion.BranchStart):  # a norm's own line has the reason
+                last = chain.fusions[-1].linear
+                self.refusals[last.x if len(products) > 1 else last.result] = names[0], made
+            return False
+        made.meta["linear"] = True
+        for index, (x, readers) in enumerate(sums.items(), len(chain.outputs)):
+            self.carried[x] = self.graph.pick(made, index)
+            for reader in readers:
+                reader.replace_input_with(x, self.carried[x])
+        return True

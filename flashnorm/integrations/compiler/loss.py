@@ -9,11 +9,13 @@ from torch.fx import Node
 
 from flashnorm.integrations import notes, parts
 from flashnorm.integrations.compiler import nodes
-from flashnorm.integrations.compiler.graph import Fusion, Graph, is_small
+from flashnorm.integrations.compiler.graph import Graph, Replacement
 from flashnorm.integrations.compiler.linears import linear_at
 from flashnorm.integrations.compiler.nodes import match, shape, value
+from flashnorm.integrations.graph_calls import in_graph
 
 
+@in_graph
 def head_and_loss(
     handle: notes.Handle,
     x: Tensor,
@@ -85,7 +87,7 @@ def _fused(graph: Graph, node: Node, found: tuple[Any, ...]) -> Node | str:
     ignored = ignore_index if type(ignore_index) is int else int(value(ignore_index))
     options = {"ignore_index": ignored, "reduction": reduction, "label_smoothing": nodes.number(smoothing, fixes=True)}
     arguments = head.x, head.fields, rows, target, scale, softcap, options, value(node).dtype
-    return graph.fuse(Fusion((notes.LOSS,), head_and_loss, arguments, [node], [source], is_small(head.x, True)))
+    return graph.fuse(Replacement((notes.LOSS,), head_and_loss, arguments, [node], [source]))
 
 
 def fuse_loss(graph: Graph, node: Node) -> None:

@@ -7,13 +7,14 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch._subclasses import FakeTensor
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols, statically_known_true
 
+from flashnorm.runtime.torch_private import FakeTensor
+
 FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 SDPA = "scaled_dot_product_attention"
-WIDE = (torch.float32, torch.float64, torch.complex64, torch.complex128)
+FULL_PRECISION = (torch.float32, torch.float64, torch.complex64, torch.complex128)
 
 _SPELLINGS = {
     "add": "__add__ __radd__",
@@ -310,7 +311,7 @@ def converted(node: Any, *, widening: bool = False) -> Node | None:
     if (source := copied(node)) is not None:
         return source
     source = first_operand(node, "cast")
-    is_allowed = is_float(source) and is_float(node) and (not widening or value(node).dtype in WIDE)
+    is_allowed = is_float(source) and is_float(node) and (not widening or value(node).dtype in FULL_PRECISION)
     return source if is_allowed else None
 
 

@@ -3,6 +3,8 @@
 A value is a `Known`, a `Step`, a literal, or a tuple, slice, `Star` or dict of values.
 """
 
+import copy
+import itertools
 import linecache
 import math
 import re
@@ -15,10 +17,17 @@ from torch import Tensor
 
 LITERALS = (bool, int, float, str, type(None), type(...))
 CALL, ITEM, STORE = "{}", "{}[{}]", "{}[{}] = {}"
+_VIEWS = ("view", "reshape", "flatten", "unflatten", "contiguous", "transpose", "permute", "split", "chunk", "unbind")
+_numbers = itertools.count()
 
 
 class Unreadable(Exception):
     """Its text completes a sentence that starts with a module's name."""
+
+    line = ""  # where in the model's code, if that is known
+
+    def __str__(self) -> str:
+        return f"{self.args[0]} ({self.line})" if self.line else str(self.args[0])
 
 
 @dataclass(eq=False)
@@ -45,6 +54,7 @@ class Step:
     owner: str = ""  # the path of the module in whose forward it stands
     kind: type | None = None  # of one of the layer's own arguments
     name: str | None = None  # that argument's
+    line: str = ""  # where it stands in the model's code
 
     @property
     def callee(self) -> Known | None:
@@ -53,7 +63,19 @@ class Step:
 
     @property
     def reads_sizes(self) -> bool:
-        return self.template in ("{}.shape", "{}.device", "{}.ndim") or self.calls_method("size", "dim")
+        return self.template in ("{}.shape", "{}.shape[-1]", "{}.device", "{}.ndim") or self.calls_method("size", "dim")
+
+    @property
+    def is_view(self) -> bool:
+        """Or it reads sizes, or picks an item."""
+        return self.reads_sizes or self.template == ITEM or self.calls_method(*_VIEWS)
+
+    @property
+    def is_arithmetic(self) -> bool:
+        return self.args is None and re.fullmatch(r"-?\{\}( (\+|-|\*|//|/|\*\*) \{\})?", self.template) is not None
+
+    def located(self, reason: str) -> str:
+        return f"{reason} ({self.line})" if self.line else reason
 
     def calls_method(self, *names: str) -> bool:
         return self.args is not None and self.template.removeprefix("{}.") in names
@@ -124,6 +146,9 @@ class Graph:
         self._constants[name] = self._values[name] = value
         return Known(name, value)
 
+    def is_constant(self, value: Any) -> bool:
+        return isinstance(value, Known) and value.source in self._constants
+
     def known(self, source: str) -> Known:
         try:
             return Known(source, eval(source, self._values))
@@ -178,7 +203,7 @@ class Graph:
         return step
 
     def insert(self, before: Step, step: Step) -> Step:
-        step.owner = before.owner
+        step.owner, step.line = before.owner, before.line
         self.steps.insert(self.steps.index(before), step)
         return step
 
@@ -226,10 +251,29 @@ class Graph:
         run = [f"def run(layer, {parameters}):", *self._prologue, *self._body()]
         fetches = [line for line in self._prologue if not line.startswith("if ")]
         unchecked = [f"def run_unchecked(layer, {parameters}):", *_needed(fetches, [*self._body()])]
-        source = "\n".join("\n    ".join(lines) for lines in (holds, run, unchecked)) + "\n"
+        return Functions(*self._defined(title, holds, run, unchecked))
+
+    def outlined(self, steps: list[Step], parameters: list[Any], results: list[Step]) -> Callable[..., Any]:
+        """A function of the parameters that runs these steps alone, and returns the results as a tuple."""
+        inner = copy.copy(self)
+        inner.steps, inner.result = [], ()
+        values: dict[Any, Any] = {x: Known(f"a{i}", None) for i, x in enumerate(parameters)}
+        for step in steps:
+            fields = _mapped(
+                (step.operands, step.args, step.kwargs),
+                lambda x: values.get(x, x) if isinstance(x, (Step, Known)) else x,
+            )
+            values[step] = inner.append(Step(step.template, *fields))
+        inner.result = tuple([values[step] for step in results])
+        header = f"def run({', '.join(values[x].source for x in parameters)}):"
+        return inner._defined(f"run {next(_numbers)}", [header, *inner._body()])[0]
+
+    def _defined(self, title: str, *definitions: list[str]) -> list[Callable[..., Any]]:
+        source = "\n".join("\n    ".join(lines) for lines in definitions) + "\n"
         file, namespace = f"<flashnorm: {title}>", dict(self._constants)
         linecache.cache[file] = len(source), None, source.splitlines(keepends=True), file  # for tracebacks
         exec(compile(source, file, "exec"), namespace)
-        functions = Functions(*[namespace.pop(name) for name in Functions._fields])  # so that they are in no cycle
-        weakref.finalize(functions.holds, linecache.cache.pop, file, None)
+        names = [lines[0].removeprefix("def ").partition("(")[0] for lines in definitions]
+        functions = [namespace.pop(name) for name in names]  # so that they are in no cycle
+        weakref.finalize(functions[0], linecache.cache.pop, file, None)
         return functions

@@ -10,6 +10,7 @@ import inspect
 import operator
 import sys
 from collections.abc import Callable, Collection
+from pathlib import PurePath
 from types import FunctionType, MethodType
 from typing import Any, cast
 
@@ -50,7 +51,7 @@ def _is_plain(value: Any) -> bool:
 def _require_no_keywords(*values: Any) -> None:
     """The `**kwargs` stay out of other code's reach, which could change them unseen."""
     if any(isinstance(x, dict) for x in values):
-        raise Unreadable("hands its keywords to code that may change them")
+        raise Unreadable("passes its `**kwargs` on as one dict, to code that could change it")
 
 
 class Reader:
@@ -60,6 +61,7 @@ class Reader:
         self.kept: dict[str, str] = {}  # the modules that could not be followed, and why
         self.entered: set[str] = set()  # those that were, and gave steps
         self.called: set[str] = set()  # these may have changed their attributes
+        self.line = ""  # of the statement that it is at
 
     def child(self, module: Known, name: str) -> Known:
         found = self.graph.hoisted(
@@ -79,20 +81,23 @@ class Reader:
 
     def call_module(self, owner: str, module: Known, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         assert module.path is not None
+        line = self.line
         if len(args) == 1 and not kwargs and not isinstance(args[0], Star) and self.is_idle(module):
             return args[0]
         if self.enters(module):
             count = len(self.graph.steps)
             try:
                 result = self._enter(module, args, kwargs)
+                self.line = line
             except Unreadable as error:
+                self.line = line
                 self.kept[module.path] = f"{module.path} {error}"
                 del self.graph.steps[count:]
             else:
                 self.entered |= {module.path} if len(self.graph.steps) > count else set()
                 return result
         self.called.add(module.path)
-        return self.graph.append(Step(CALL, (module,), args, kwargs, owner))
+        return self.graph.append(Step(CALL, (module,), args, kwargs, owner, line=line))
 
     def _enter(self, module: Known, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if (obstacle := hooks.call_obstacle(self.graph, module)) is not None:
@@ -133,9 +138,12 @@ class _Frame:
     def block(self, statements: list[ast.stmt]) -> None:
         for statement in statements:
             count, variables = len(self.graph.steps), dict(self.variables)
+            code = self.function.__code__
+            self.reader.line = line = f"{PurePath(code.co_filename).name}, line {statement.lineno}"
             try:
                 self.statement(statement)
-            except Unreadable:
+            except Unreadable as error:
+                error.line = error.line or line
                 del self.graph.steps[count:]
                 self.variables = variables
                 if not self.run_as_it_is(statement):
@@ -214,7 +222,7 @@ class _Frame:
         args: tuple[Any, ...] | None = None,
         kwargs: dict[str, Any] | None = None,
     ) -> Step:
-        step = Step(template, operands, args, kwargs or {}, self.owner)
+        step = Step(template, operands, args, kwargs or {}, self.owner, line=self.reader.line)
         cache = getattr(operands[0], "kind", None) if step.calls_method("update") else None
         if cache is None or cache.__name__ != "DynamicCache":  # that one only stores what it is given
             _require_no_keywords(*operands, *(args or ()), *step.kwargs.values())
@@ -229,7 +237,7 @@ class _Frame:
         if isinstance(value, Known) and is_static(value):
             return self.graph.assume(value.source)
         if isinstance(value, (Known, Step)) or (isinstance(value, tuple) and not _is_plain(value)):
-            raise Unreadable("branches on a value that it computes")
+            raise Unreadable("has an `if` on a tensor or on a size, which only a run could decide")
         return bool(value)
 
     def variable(self, name: str) -> Any:

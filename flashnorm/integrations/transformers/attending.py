@@ -1,4 +1,4 @@
-"""What a patched layer calls in place of its QK-norm, RoPE and attention, and of the output projection after that.
+"""What a patched layer calls in place of its QK-norm, RoPE and attention.
 
 Until attention takes them, q, k and v are `Heads`, whose norm and rotation are still to be done. See `parts` for the
 form of a norm, and for why these are plain tuples.
@@ -10,24 +10,24 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.compiler import allow_in_graph
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from flashnorm import reference
 from flashnorm.attention.families import keys_stay_on_chip
-from flashnorm.attention.gating import is_trusted
-from flashnorm.attention.interface import attend as attend_with
 from flashnorm.attention.limits import head_size_obstacle
-from flashnorm.integrations import parts
+from flashnorm.functional.attention.clearance import is_trusted
+from flashnorm.functional.attention.interface import attend as attend_with
+from flashnorm.functional.norm_rope import norm_rope
 from flashnorm.integrations.gains import NOTHING_TO_FUSE
+from flashnorm.integrations.graph_calls import in_graph
 from flashnorm.integrations.notes import Handle, note
 from flashnorm.integrations.transformers import contents, layouts, rotations
 from flashnorm.integrations.transformers.masks import Layout
-from flashnorm.projected import branch
-from flashnorm.rowwise.interface import norm_rope
 from flashnorm.runtime import gpu, trust
-from flashnorm.runtime.backend import autocast_dtype, known, runs_while_tracing
+from flashnorm.runtime.backend import autocast_dtype, known
+from flashnorm.runtime.placeholders import end_rehearsal, in_every_call
 from flashnorm.runtime.plan import take_latest
+from flashnorm.runtime.torch_private import runs_while_tracing
 from flashnorm.spec import AttentionOptions, Norm, Packing, Rope
 
 # x of [B, S, H, D]; its norm and the width of that norm's input; and (cos, sin, form). The last three may be None.
@@ -37,8 +37,8 @@ SDPA, EAGER, FLASH_ATTN, PYTORCH = "sdpa", "eager", "flash-attn", "pytorch"
 _HAS_HISTORY = "the cache holds earlier tokens"
 
 
-def _unpacked(heads: Heads) -> tuple[Tensor, Norm | None, Rope | None]:
-    """A norm that no kernel takes is applied here."""
+def _unpacked(heads: Heads, flat: bool = False) -> tuple[Tensor, Norm | None, Rope | None]:
+    """A norm that no kernel takes is applied here. With `flat`, the tables are for the batch's tokens in one row."""
     x, fields, width, tables = heads
     norm = None
     if fields is not None:
@@ -52,10 +52,10 @@ def _unpacked(heads: Heads) -> tuple[Tensor, Norm | None, Rope | None]:
     if tables is None:
         return x, norm, None
     x = x if x.dtype == torch.float64 else x.to(autocast_dtype(x) or x.dtype)
-    return x, norm, rotations.rope_for(x, *tables)
+    return x, norm, rotations.rope_for(x, *tables, flat=flat)
 
 
-@allow_in_graph
+@in_graph
 def finish(notes: Handle, site: int, heads: Heads) -> Tensor:
     """The norm and the rotation as a pass of their own."""
     x, norm, rope = _unpacked(heads)
@@ -84,23 +84,17 @@ def rotate(
         obstacle = "the model's RoPE is not one that the kernels have"
     elif cos.requires_grad or sin.requires_grad:
         obstacle = "RoPE's tables need gradients"
-    elif not rotations.tables_repeat(cos, sin, form[0], reading):
+    elif not in_every_call(rotations.tables_repeat, cos, sin, form[0], reading):
         obstacle = "RoPE's tables have two angles for a pair of channels"
     else:
         return [(heads[0], heads[1], heads[2], (cos, sin, form)) for heads in group]
+    end_rehearsal()
     if number is not None:  # otherwise the program has the reason
         note(notes, sites[1], obstacle)
     function, args, kwargs, heads_first = own_code
     xs = [finish(notes, sites[0], heads) for heads in group]
     found = function(*[x.transpose(1, 2) if heads_first else x for x in xs], cos, sin, *args, **kwargs)
     return [(x.transpose(1, 2) if heads_first else x, None, None, None) for x in (found if len(xs) > 1 else [found])]
-
-
-def _flat(rope: Rope | None, rows: int) -> Rope | None:
-    if rope is None:
-        return None
-    cos, sin = [table.expand(rows, -1, -1).flatten(0, 1) for table in (rope.cos, rope.sin)]
-    return Rope(cos, sin, rope.interleaved)
 
 
 def _over_blocks(out: Tensor, inputs: list[Tensor], options: AttentionOptions, blocks: Any, width: int) -> Tensor:
@@ -112,26 +106,16 @@ def _over_blocks(out: Tensor, inputs: list[Tensor], options: AttentionOptions, b
     return out.flatten(0, 1).index_copy(0, queries, again).view(out.shape)
 
 
-def _close(notes: Handle, x: Tensor, closing: tuple[Any, ...]) -> Tensor:
-    site, linear, residual, norm, norm_first = closing
-    out: Tensor = parts.close(notes, site, x, linear, (), residual, norm, norm_first)
-    return out
-
-
-@allow_in_graph
-def _fused(
-    notes: Handle, site: int, group: tuple[Heads, ...], layout: tuple[Any, ...], settings: Any, closing: Any
-) -> tuple[Tensor, ...]:
-    """The result, then any tap. See `attend_and_close` for `closing`, which may be None."""
-    (q, q_norm, q_rope), (k, k_norm, k_rope), (v, v_norm, _) = map(_unpacked, group)
+@in_graph
+def _fused(notes: Handle, site: int, group: tuple[Heads, ...], layout: tuple[Any, ...], settings: Any) -> Tensor:
     window, queries, keys, longest, blocks = layout
+    flat = queries is not None and blocks is None
+    (q, q_norm, q_rope), (k, k_norm, k_rope), (v, v_norm, _) = [_unpacked(heads, flat) for heads in group]
     left, right = [None if side is None else int(side) for side in window]  # a graph may have made them symbolic
     scale, softcap, deterministic, bottom_right, sinks = settings
     if blocks is not None:
         q, k, v = norm_rope(q, q_norm, q_rope), norm_rope(k, k_norm, k_rope), norm_rope(v, v_norm)
         q_norm = k_norm = v_norm = q_rope = k_rope = None
-    if queries is not None:
-        q_rope, k_rope = _flat(q_rope, len(q)), _flat(k_rope, len(q))
     top_left = queries is not None and queries is not keys and not bottom_right and (left, right) != (None, None)
     window = left, None if right == 0 else right
     options = AttentionOptions(scale, right == 0, window, softcap, deterministic, q_norm, k_norm, v_norm)
@@ -139,18 +123,10 @@ def _fused(
     packing = None if queries is None else Packing(queries, keys, longest, longest)
     inputs: Any = (q, k, v) if packing is None else [x.flatten(0, 1) for x in (q, k, v)]
     take_latest()
-    if closing is not None and blocks is None and closing[2].shape[:-1] == q.shape[:2]:
-        end = branch.Closing(parts.as_layer(closing[1]), closing[2], parts.as_norm(closing[3]), closing[4])
-        found = branch.attend_and_close(inputs[0], inputs[1], inputs[2], options, packing, end)
-    else:
-        found = attend_with(inputs[0], inputs[1], inputs[2], options, packing)
-    note(notes, site, plan := take_latest())
-    if isinstance(found, branch.Closed):
-        note(notes, closing[0], plan)
-        return found.out, *found.taps
-    out = found if packing is None else found.unflatten(0, q.shape[:2])
-    out = out if blocks is None else _over_blocks(out, [q, k, v], options, blocks, q.shape[1])
-    return (out if closing is None else _close(notes, out.flatten(2), closing),)
+    found = attend_with(inputs[0], inputs[1], inputs[2], options, packing)
+    note(notes, site, take_latest())
+    out: Tensor = found if packing is None else found.unflatten(0, q.shape[:2])
+    return out if blocks is None else _over_blocks(out, [q, k, v], options, blocks, q.shape[1])
 
 
 @runs_while_tracing
@@ -201,10 +177,9 @@ def attend(
     autocast: bool,
     promised: bool,
     sequences: tuple[Any, ...],
-    closing: Any = None,
 ) -> Any:
     """`own_code` is the model's function, its arguments before and after q, k and v, and its keywords. It returns what
-    that would, unless attention is fused and has a `closing`."""
+    that would."""
     q, k, v = group[0][0], group[1][0], group[2][0]
     obstacle, layout = _shape_obstacle(q, k, v, settings[-1], autocast), Layout()
     if obstacle is None and k.shape[1] != q.shape[1]:
@@ -215,14 +190,16 @@ def attend(
             obstacle = _HAS_HISTORY if cached else "it has other keys than queries, and a mask"
     if obstacle is None:
         if kind == FLASH_ATTN:
-            layout = layouts.of_flash_attn(mask, q, reading, promised, sequences)
+            layout = in_every_call(layouts.of_flash_attn, mask, (*q.shape[:2],), reading, promised, sequences)
             layout = layout._replace(window=layouts.flash_attn_window(causal, window))
         elif mask is None:
             layout = Layout(None, (None, 0 if causal and kind != EAGER else None))
         elif kind == EAGER and isinstance(mask, Tensor) and mask.dtype == torch.bool:
             layout = Layout("eager attention adds a bool mask to its scores")
         else:
-            layout = layouts.of_mask(mask, q, reading, causal, window, promised, sequences[2])
+            layout = in_every_call(
+                layouts.of_mask, mask, (*q.shape[:2],), reading, causal, window, promised, sequences[2]
+            )
         obstacle = layout.obstacle
     function, before, after, kwargs = own_code
     if obstacle is None and kind in (SDPA, PYTORCH) and q.is_cuda and _gains_nothing(group, layout):
@@ -230,10 +207,9 @@ def attend(
         if kind == SDPA:  # a compiled model makes a mask even where it hides nothing more, and that is slow
             after, kwargs = (None,), {**kwargs, "is_causal": layout.window[1] == 0}
     if obstacle is None:
-        out, *taps = _fused(notes, sites[1], group, (*layout[1:],), settings, closing)
-        if closing is not None:
-            return branch.Closed(out, tuple(taps))
+        out = _fused(notes, sites[1], group, (*layout[1:],), settings)
         return out.transpose(1, 2) if kind == PYTORCH else (out, None)
+    end_rehearsal()
     note(notes, sites[1], obstacle)
     inputs = [finish(notes, sites[0], x).transpose(1, 2) for x in group]
     if layout.obstacle is None or torch.compiler.is_compiling() or not contents.is_captured(q):
@@ -241,18 +217,6 @@ def attend(
     # The warm-up could read the mask, and fused. cuDNN would start only now, which it cannot do in a capture.
     with sdpa_kernel([SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]):
         return function(*before, *inputs, *after, **kwargs)
-
-
-def attend_and_close(arguments: tuple[Any, ...], sizes: tuple[Any, ...], closing: tuple[Any, ...]) -> branch.Closed:
-    """`attend`, its output reshaped to `sizes`, and `parts.close` on that. `closing` has that function's site, linear
-    layer, residual, norm and `norm_first`."""
-    q, v = arguments[3][0][0], arguments[3][2][0]
-    merges_heads = q.dim() == 4 and len(sizes) == 3 and sizes[0] == q.shape[0] and sizes[1] == q.shape[1]
-    merges_heads = merges_heads and (sizes[2] == -1 or sizes[2] == q.shape[2] * v.shape[-1])
-    found = attend(*arguments, closing if merges_heads else None)  # type: ignore[call-arg]
-    if isinstance(found, branch.Closed):
-        return found
-    return branch.Closed(_close(arguments[0], found[0].reshape(*sizes), closing))
 
 
 def _gains_nothing(group: tuple[Heads, ...], layout: Layout) -> bool:

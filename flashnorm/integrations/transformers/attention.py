@@ -9,6 +9,7 @@ from flashnorm.integrations.reading.graph import ITEM, Known, Step, Unreadable, 
 from flashnorm.integrations.reading.source import is_from, plain_function
 from flashnorm.integrations.transformers import attending, rotations
 from flashnorm.integrations.transformers.attention_functions import Settings, first_tensor, settings_of
+from flashnorm.integrations.transformers.mlps import PRODUCT
 from flashnorm.integrations.transformers.modules import NormModule, assume_dependencies, is_linear_call, is_norm_call
 from flashnorm.integrations.transformers.rewrite import NOTES, READINGS, Rewrite
 
@@ -168,6 +169,21 @@ class Attention:
         reads_weights = any(item is None or (item[1] != 0 and self.graph.users(x)) for item, x in uses)
         return "attention weights are returned" if settings.kind == attending.EAGER and reads_weights else settings
 
+    def take_scale(self, q: Step, settings: Settings) -> Settings:
+        """A number that multiplies q's projection, as in Whisper, joins the scores' scale. Eager attention keeps it,
+        since its product could overflow in fp16."""
+        while self.rewrite.only_user(q) and q.calls_method("view", "reshape", "transpose", "contiguous"):
+            q = q.operands[0]
+        x, factor = q.operands if q.template == PRODUCT and self.rewrite.only_user(q) else (None, None)
+        is_number = isinstance(factor, Known) and type(factor.value) is float
+        if not (is_linear_call(x) and is_number and settings.scale and self.step.kwargs.get("scaling")):
+            return settings
+        if settings.kind == attending.EAGER:
+            return settings
+        self.step.kwargs["scaling"] = scale = settings.scale * self.graph.assume_same(factor.source)
+        self.rewrite.replace({q: x})
+        return settings._replace(scale=scale)
+
     def out_of_reach(self, chains: list[_Chain]) -> list[str]:
         """A reason for each norm or rotation that lies between the linear layers and the chains."""
         found, pending = list[Step](), [chain.start for chain in chains]
@@ -183,7 +199,9 @@ class Attention:
         """Returns the step that computes attention now."""
         rewrite, step, start = self.rewrite, self.step, first_tensor(self.step)
         assert step.args is not None and start is not None
-        (chains, cached), settings = self.chains(*step.args[start : start + 3]), self.settings()
+        settings = self.settings()
+        settings = settings if isinstance(settings, str) else self.take_scale(step.args[start], settings)
+        chains, cached = self.chains(*step.args[start : start + 3])
         prepared = [chain for chain in chains if chain.rope or chain.norm]
         qk, own_rope = (rewrite.site(notes.QK), rewrite.site(notes.QK)) if prepared else (-1, -1)
         pending: dict[Step, Any] = {}

@@ -12,6 +12,7 @@ from flashnorm.integrations.reading.graph import Graph, Known, Star, Step, Unrea
 from flashnorm.integrations.reading.source import is_from
 from flashnorm.integrations.transformers.attending import EAGER, FLASH_ATTN, PYTORCH, SDPA
 from flashnorm.integrations.transformers.modules import assume_dependencies
+from flashnorm.runtime import torch_private
 from flashnorm.spec import AttentionOptions
 
 _INTEGRATIONS, _FLASH_UTILS = "transformers.integrations", "transformers.modeling_flash_attention_utils"
@@ -53,7 +54,7 @@ def _is_stock(graph: Graph, function: Any, module: str, name: str) -> bool:
         return False
     for holder, called, found in assume_dependencies(graph, function):
         if holder is F:
-            is_stock = found is getattr(torch._C._nn, called, None) or is_from(found, F.__name__)
+            is_stock = found is getattr(torch_private.native, called, None) or is_from(found, F.__name__)
         else:
             is_stock = getattr(found, "__globals__", {}).get("__name__", "").startswith("transformers.")
         if not is_stock:
@@ -70,7 +71,7 @@ def _kind(graph: Graph, step: Step) -> tuple[str, set[str]]:
     assert step.callee is not None and step.args is not None
     function = graph.assume_same(step.callee.source)
     if first_tensor(step) == 0:
-        if function is not torch._C._nn.scaled_dot_product_attention:
+        if function is not torch_private.native.scaled_dot_product_attention:
             raise Unreadable("another library has replaced sdpa")
         return PYTORCH, {*step.kwargs}
     module = step.args[0]
@@ -153,7 +154,7 @@ def settings_of(graph: Graph, step: Step) -> Settings:
             raise Unreadable(f"attention is given {name}")
     used = {name: value for name, value in values.items() if name in mentioned and name in _UNDERSTOOD[kind]}
     if used.get("dropout") or used.get("dropout_p"):
-        raise Unreadable("attention dropout is active")
+        raise Unreadable("attention dropout is active; set its rate to 0 in the model's config")
     causal = used.get("is_causal", False if kind == PYTORCH else None)
     if causal is None:
         causal = graph.assume(f"getattr({step.args[0].source}, 'is_causal', True)")

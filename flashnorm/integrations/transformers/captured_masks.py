@@ -9,9 +9,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode, _get_current_function_mode
-from torch.utils import _pytree as pytree
+from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakTensorKeyDictionary
+
+from flashnorm.runtime.torch_private import current_function_mode, pytree, version
 
 _FACTORIES = {"arange", "full", "ones", "tensor", "zeros"}
 _STEPS = {"abs", "add", "and", "cumsum", "diff", "eq", "expand", "floordiv", "ge", "getitem", "gt", "le", "lt", "ne"}
@@ -21,13 +22,9 @@ _IN_PLACE = ("__setitem__", "__iadd__", "__iand__", "__imul__", "__ior__", "__is
 _twins = WeakTensorKeyDictionary()  # on the CPU, each with the version of the tensor that it stands for
 
 
-def _version(x: Tensor) -> int | None:
-    return None if x.is_inference() else x._version
-
-
 def twin_of(x: Tensor) -> Tensor | None:
-    twin, version = _twins.get(x, (None, None))
-    return twin if version == _version(x) else None
+    twin, expected = _twins.get(x, (None, None))
+    return twin if expected == version(x) else None
 
 
 def _on_cpu(value: Any) -> Any:
@@ -45,7 +42,7 @@ class _Repeating(TorchFunctionMode):
                 _twins.clear()  # its views too
         elif name.strip("_") in (_STEPS if are_constant else _FACTORIES) and all(are_constant):
             args, kwargs = pytree.tree_map(_on_cpu, (args, kwargs))
-            _twins[result] = func(*args, **kwargs | ({} if are_constant else {"device": "cpu"})), _version(result)
+            _twins[result] = func(*args, **kwargs | ({} if are_constant else {"device": "cpu"})), version(result)
         return result
 
 
@@ -65,6 +62,6 @@ def start() -> None:
 
 def stop() -> None:
     """Unless another mode has been entered since. Then the owner's last hook does it."""
-    if _scope.mode is not None and _get_current_function_mode() is _scope.mode:
+    if _scope.mode is not None and current_function_mode() is _scope.mode:
         _scope.mode.__exit__(None, None, None)
         _scope.mode = None

@@ -8,11 +8,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch._dynamo import OptimizedModule
 
 from flashnorm.integrations.reading.hooks import has_foreign_hooks
 from flashnorm.integrations.transformers import captured_masks, contents, layouts, masks, rotations
 from flashnorm.integrations.transformers.layer import KEYWORD, PROGRAM, choose_before_graph
+from flashnorm.runtime.torch_private import OptimizedModule
 
 WRAPPED = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
 
@@ -44,22 +44,22 @@ class _Informed:
     """Stands before a compiled call."""
 
     def __init__(self, call: Callable[..., Any], nesting: list[nn.Module]) -> None:
-        self.call, self.nesting = call, nesting
+        self.flashnorm_call, self.nesting = call, nesting
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         x = args[0] if args else kwargs.get("hidden_states")
         if torch.compiler.is_compiling() or type(x) is not Tensor or x.dim() == 0:
-            return self.call(*args, **kwargs)
+            return self.flashnorm_call(*args, **kwargs)
         captured_masks.stop()
         # A hook runs later. A user's could change what is read here, and FSDP's changes the parameters.
         hooked = [module for module in self.nesting if module._forward_pre_hooks or module._forward_hooks]
         if any(map(has_foreign_hooks, hooked)):
-            return self.call(*args, **kwargs)
+            return self.flashnorm_call(*args, **kwargs)
         readings = _readings([*enumerate(args[1:], 1), *kwargs.items()], len(x)) if contents.can_read(x) else {}
         if not any([module._forward_pre_hooks for module in hooked]):
             readings[PROGRAM] = choose_before_graph(self.nesting[-1], x, args, kwargs)
         kwargs[KEYWORD] = readings
-        return self.call(*args, **kwargs)
+        return self.flashnorm_call(*args, **kwargs)
 
 
 def _blocks(owner: nn.Module) -> list[nn.Module]:

@@ -7,9 +7,10 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, fx
-from torch._dynamo.comptime import comptime
 
 from flashnorm.integrations.transformers.mask_limits import Limit, limits_in
+from flashnorm.runtime import torch_private
+from flashnorm.runtime.torch_private import comptime
 
 _Result = TypeVar("_Result")
 
@@ -44,27 +45,27 @@ def is_captured(x: Tensor) -> bool:
 
 
 def can_read(x: Tensor) -> bool:
-    if torch.compiler.is_compiling() or torch._C._get_tracing_state() or type(x) is not Tensor or x.is_meta:
+    if torch.compiler.is_compiling() or torch_private.is_jit_tracing() or type(x) is not Tensor or x.is_meta:
         return False
-    if torch._C._functorch.is_functorch_wrapped_tensor(x):
+    if torch_private.is_functorch_wrapper(x):
         return False
     return not is_captured(x)
 
 
 @torch.compiler.disable
-def _read_now(reader: Callable[..., _Result], tensors: tuple[Tensor, ...]) -> _Result:
+def _read_now(reader: Callable[..., _Result], arguments: tuple[Any, ...]) -> _Result:
     with torch.no_grad():
-        return reader(*tensors)
+        return reader(*arguments)
 
 
-def read(reader: Callable[..., _Result], *tensors: Tensor) -> _Result:
-    """`reader(*tensors)`, which costs a sync, unless it has seen these very tensors unchanged."""
-    versions = [None if x.is_inference() else x._version for x in tensors]
-    key = reader, *map(id, tensors)
+def read(reader: Callable[..., _Result], *tensors: Tensor, settings: tuple[Any, ...] = ()) -> _Result:
+    """`reader(*tensors, *settings)`, which may cost a sync, unless it has seen these very tensors unchanged."""
+    versions = [*map(torch_private.version, tensors)]
+    key = reader, settings, *map(id, tensors)
     if (entry := _readings.get(key)) and entry[1] == versions and (None not in versions or _scope.trusts_unversioned):
         result: _Result = entry[0]
         return result
-    result = _read_now(reader, tensors)
+    result = _read_now(reader, (*tensors, *settings))
     _readings[key] = result, versions, [weakref.ref(x, lambda _: _readings.pop(key, None)) for x in tensors]
     return result
 
@@ -97,7 +98,7 @@ def _evaluate(node: fx.Node, values: dict[fx.Node, Any], inputs: set[str]) -> An
 def _look_at_graph(context: Any) -> None:
     nodes, inputs = [proxy.node for proxy in context.get_local("tensors").as_proxy()], set[str]()
     # A change in place is no ancestor of the tensor's node.
-    changed = any(node.op != "placeholder" and node.meta["example_value"]._version for node in nodes)
+    changed = any(node.op != "placeholder" and torch_private.version(node.meta["example_value"]) for node in nodes)
     try:
         with torch.no_grad():
             values: dict[fx.Node, Any] = {}

@@ -10,12 +10,11 @@ import torch
 from torch import Tensor, nn
 from torch.compiler import is_compiling
 
-from flashnorm.integrations import gains, notes
+from flashnorm.integrations import notes
 from flashnorm.integrations.notes import LayerState, Notes, Site
 from flashnorm.integrations.reading import hooks
 from flashnorm.integrations.reading.source import without_checkpointing
 from flashnorm.integrations.transformers import captured_masks, contents
-from flashnorm.integrations.transformers.modules import looks_like_norm
 from flashnorm.integrations.transformers.programs import Program, Signature, make_program
 from flashnorm.runtime import gpu
 from flashnorm.runtime.backend import (
@@ -23,12 +22,11 @@ from flashnorm.runtime.backend import (
     FallbackWarning,
     autocast_dtype,
     current_backend,
-    known,
     plain_library,
-    runs_while_tracing,
 )
 from flashnorm.runtime.operator import PLAIN_TYPES
 from flashnorm.runtime.recomputation import current_region, decided
+from flashnorm.runtime.torch_private import runs_while_tracing
 
 KEYWORD, PROGRAM = "flashnorm_readings", "the program"  # see `compiled_blocks`
 _MOST_PROGRAMS = 256  # for a signature. Layers may differ, as in their scale.
@@ -47,7 +45,6 @@ class Recipe:
         self.base, self.name = base, f"{base.__name__} {len(_recipes)}"
         self.layers: weakref.WeakSet[Any] = weakref.WeakSet()
         self.programs: dict[object, list[Program]] = {}
-        self.has_rms_norm: bool | None = None
         _recipes[self.name] = self
 
     @torch.compiler.disable
@@ -76,24 +73,13 @@ def new_options(padding_at_ends: bool, layers: int) -> dict[str, Any]:
     return {"padding_at_ends": padding_at_ends, "calls_before_warning": layers}
 
 
-@runs_while_tracing
-def least_work(recipe_name: str, compiled: bool, dtype: torch.dtype) -> int:
-    recipe = _recipes[recipe_name]
-    if recipe.has_rms_norm is None:
-        modules = next(iter(recipe.layers)).modules()
-        recipe.has_rms_norm = any(looks_like_norm(x) and not isinstance(x, nn.LayerNorm) for x in modules)
-    return gains.least_work(recipe.has_rms_norm, compiled, dtype)
-
-
-def _obstacle(recipe_name: str, x: Any, compiled: bool) -> str | None:
+def _obstacle(x: Any) -> str | None:
     """Why no program is looked for. On a CPU the reference runs, so that a patched model can be checked anywhere."""
     if plain_library.value is not None:
         return "check runs the model's own code too"
     if type(x) not in PLAIN_TYPES:
         return f"its input is a {type(x).__name__}"
     if current_backend() == "auto" and x.is_cuda and x.dim() > 1:
-        if known(x.numel() * x.shape[-1] < least_work(recipe_name, compiled, x.dtype)):
-            return gains.TOO_SMALL
         if x.dtype not in HALF_DTYPES and (x.dtype == torch.float64 or autocast_dtype(x) not in HALF_DTYPES):
             return f"the kernels take bf16 or fp16, not {x.dtype}"
         if (reason := gpu.unsupported(x.get_device())) is not None:
@@ -121,7 +107,7 @@ def _count_idle_call(options: dict[str, Any], sites: tuple[Site, ...], calls: in
 def _run_eagerly(recipe: Recipe, layer: Any, x: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """None if the layer is to run its own forward."""
     captured_masks.stop()
-    obstacle, region = _obstacle(recipe.name, x, False), current_region()
+    obstacle, region = _obstacle(x), current_region()
     if region is None or not region.is_recomputation:
         program, result = _choose_and_run(recipe, layer, obstacle, x, args, kwargs)
         if region is not None:
@@ -204,11 +190,11 @@ def _start_notes(recipe_name: str, name: str | None, obstacle: str | None, on_gp
             if program and program.fused:
                 layer.flashnorm_options["calls_before_warning"] = 0
             _count_idle_call(layer.flashnorm_options, sites)
-    return notes.store(Notes(sites, on_gpu)), bool(program and program.fused)
+    return notes.store(Notes(sites, on_gpu), name or recipe_name), bool(program and program.fused)
 
 
 def _run_in_graph(recipe_name: str, layer: Any, x: Any, args: Any, kwargs: dict[str, Any], readings: Any) -> Any:
-    name, obstacle = None, _obstacle(recipe_name, x, True)
+    name, obstacle = None, _obstacle(x)
     if obstacle is None:
         name = _choose_in_graph(recipe_name, layer, _signature(x, args, kwargs, True), readings.get(PROGRAM))
     key, fuses = _start_notes(recipe_name, name, obstacle, obstacle is None and x.is_cuda)
@@ -239,6 +225,7 @@ def patched_class(base: Any, rebuild: Callable[[type], nn.Module]) -> Any:
         "forward": forward,
         "__reduce_ex__": reduce,
         "flashnorm_recipe": recipe,
+        "flashnorm_base": base,
         "__module__": rebuild.__module__,
     }
     return type(base.__name__, (base,), members)

@@ -8,7 +8,11 @@ from torch import Tensor
 from flashnorm.integrations.transformers import captured_masks, contents, masks
 from flashnorm.integrations.transformers.mask_limits import Limit
 from flashnorm.integrations.transformers.masks import Layout, Window
-from flashnorm.runtime.backend import runs_while_tracing, warn_once
+from flashnorm.runtime import torch_private
+from flashnorm.runtime.backend import warn_once
+from flashnorm.runtime.torch_private import runs_while_tracing
+
+Sizes = tuple[Any, ...]  # the rows of the batch, and the tokens of each
 
 _PROMISE = "call patch(model, padding_at_ends=True) if no row has padding between two real tokens"
 _BOUNDARIES = "pass cu_seq_lens_q with packed sequences, and no position_ids otherwise"
@@ -71,7 +75,7 @@ def _in_graph(mask: Tensor, rows: int, causal: bool, hint: int | None, promised:
         layout = Layout(None, window, boundaries.int(), boundaries.int(), width)
         message = "flashnorm: cu_seq_lens_q does not agree with position_ids"
     spans = masks.spans_of(layout, 1 if kind == _DENSE else rows, width, mask.device)
-    torch._assert_async(masks.shows(mask, spans), message)
+    torch_private.assert_on_device(masks.shows(mask, spans), message)
     return layout
 
 
@@ -84,10 +88,10 @@ def is_square(mask: Any) -> bool:
 
 
 def of_mask(
-    mask: Any, q: Tensor, reading: Layout | None, causal: bool, hint: int | None, promised: bool, boundaries: Any
+    mask: Any, sizes: Sizes, reading: Layout | None, causal: bool, hint: int | None, promised: bool, boundaries: Any
 ) -> Layout:
     """For sdpa and eager attention. `causal`, the `hint` of a window and the rest only help a graph to foresee it."""
-    rows, width = q.shape[:2]
+    rows, width = sizes
     if not is_square(mask) or mask.shape[2] != width or (mask.shape[0] != 1 and mask.shape[0] != rows):
         return Layout("the mask is not [batch, 1, tokens, tokens]")
     if reading is None and not contents.can_read(mask):
@@ -103,9 +107,11 @@ def of_mask(
     return layout
 
 
-def of_flash_attn(mask: Any, q: Tensor, reading: Layout | None, promised: bool, sequences: tuple[Any, ...]) -> Layout:
+def of_flash_attn(
+    mask: Any, sizes: Sizes, reading: Layout | None, promised: bool, sequences: tuple[Any, ...]
+) -> Layout:
     """With no window yet. `sequences` has position_ids, their reading, both cu_seq_lens and both max_length."""
-    (rows, width), (positions, of_positions, queries, keys, *longest) = q.shape[:2], sequences
+    (rows, width), (positions, of_positions, queries, keys, *longest) = sizes, sequences
     if mask is not None:
         if not isinstance(mask, Tensor) or mask.dim() != 2 or mask.shape[0] != rows or mask.shape[1] != width:
             return Layout("the mask is not [batch, tokens]")
@@ -113,7 +119,7 @@ def of_flash_attn(mask: Any, q: Tensor, reading: Layout | None, promised: bool, 
             return contents.read(masks.read_padding, mask) if reading is None else reading
         if not promised:
             return Layout(_unreadable("attention_mask", _PROMISE))
-        torch._assert_async(~masks.has_holes(mask != 0), _BROKEN)
+        torch_private.assert_on_device(~masks.has_holes(mask != 0), _BROKEN)
         return masks.unpadded(mask != 0)
     given = [x is not None for x in (queries, keys, *longest)]
     if all(given):

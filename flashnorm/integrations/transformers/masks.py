@@ -173,8 +173,20 @@ def _on(device: torch.device, layout: Layout) -> Layout:
     return layout._replace(blocks=layout.blocks and tuple([x.to(device) for x in layout.blocks]))
 
 
+def _read_plain_padding(visible: Tensor) -> Layout | None:
+    """The usual mask needs no work on the CPU, which would take milliseconds for a large batch."""
+    real = visible.diagonal(dim1=1, dim2=2)
+    keys = real[:, None].expand_as(visible)
+    facts = [(visible == keys.tril()).all(), (visible == keys).all(), has_holes(real), real.all()]
+    is_causal, is_full, *unlike = torch.stack(facts).tolist()
+    return padded(real, (None, 0 if is_causal else None)) if (is_causal or is_full) and not any(unlike) else None
+
+
 def read_mask(mask: Tensor, hint: int | None = None) -> Layout:
     """Of [B, 1, S, S], bool or added to the scores. If B is 1, the layout is that of one row."""
+    is_usual = hint is None and mask.dtype == torch.bool and mask.numel() <= _ELEMENTS_AT_ONCE
+    if is_usual and (layout := _read_plain_padding(mask[:, 0])) is not None:
+        return layout
     spans, exact = _read_spans(mask)
     if not exact:
         if has_holes(visible_in(mask).diagonal(dim1=1, dim2=2)):

@@ -1,20 +1,14 @@
-"""Recognises an MLP among a layer's steps: one or two linear layers, an activation, and a last linear layer."""
+"""Recognises the activation before an MLP's last linear layer among a layer's steps."""
 
-from typing import NamedTuple
-
+from flashnorm.fusion.nodes import Activation
 from flashnorm.integrations import notes
 from flashnorm.integrations.reading.graph import ITEM, Step
 from flashnorm.integrations.transformers.modules import is_linear_call, is_norm_call
 from flashnorm.integrations.transformers.rewrite import Rewrite
 
-_PRODUCT = "{} * {}"
+PRODUCT = "{} * {}"
 
-
-class Mlp(NamedTuple):
-    opening: list[Step]  # the activated layer, and any that multiplies it
-    activated_half: int | None  # if one layer is both
-    activation: str
-    steps: list[Step]  # all of them, with the last layer
+Found = tuple[Activation, list[Step]]  # with all the steps that compute it
 
 
 def input_of(step: Step) -> Step:
@@ -31,32 +25,29 @@ def _halved_layer(rewrite: Rewrite, halves: list[Step]) -> Step | None:
     if not (isinstance(chunks, Step) and chunks.calls_method("chunk") and {*rewrite.graph.users(chunks)} == {*halves}):
         return None
     layer, along_channels = chunks.operands[0], (chunks.args, chunks.kwargs) in (((2, -1), {}), ((2,), {"dim": -1}))
-    return layer if along_channels and is_linear_call(layer) and rewrite.only_user(layer) else None
+    return layer if along_channels and is_linear_call(layer) and all(map(rewrite.only_user, halves)) else None
 
 
-def _with_factors(rewrite: Rewrite, activated: Step, factors: list[Step], rest: list[Step]) -> Mlp | None:
-    if not activated.args or not isinstance(activated.args[0], Step):
+def _with_factor(rewrite: Rewrite, hidden: Step, activated: Step, factor: Step | None) -> Found | None:
+    if not activated.args or not isinstance(x := activated.args[0], Step) or not rewrite.only_user(activated):
         return None
-    products = [input_of(activated), *factors]
-    if not all(map(rewrite.only_user, [*products, activated, *rest[:-1]])):
-        return None
-    if all(map(is_linear_call, products)) and len({*map(input_of, products)}) == 1:
-        opening, half, steps = products, None, products
-    elif factors and (layer := _halved_layer(rewrite, products)) is not None:
-        opening, half, steps = [layer], products[0].operands[1], [layer, products[0].operands[0], *products]
-    else:
+    steps, half = [*dict.fromkeys([activated, hidden])], None
+    if factor is not None and (layer := _halved_layer(rewrite, [x, factor])) is not None:
+        steps, half, x, factor = [x.operands[0], x, factor, *steps], x.operands[1], layer, layer
+    elif not is_linear_call(x) or x is factor or not (factor is None or is_linear_call(factor)):
         return None
     name = rewrite.modules.activation(activated)
     if name is None and activated.callee is not None and not is_norm_call(activated):
-        rewrite.site(notes.MLP_INPUT, f"{activated.callee.name} is no activation that the kernels have, or has hooks")
-    return None if name is None else Mlp(opening, half, name, [*steps, activated, *rest])
+        reason = f"{activated.callee.name} is no activation that the kernels have, or has hooks"
+        rewrite.site(notes.MLP_INPUT, activated.located(reason))
+    return None if name is None else (Activation(hidden, x, factor, name, half), steps)
 
 
-def mlp_before(rewrite: Rewrite, last: Step) -> Mlp | None:
+def activation_before(rewrite: Rewrite, last: Step) -> Found | None:
     hidden = input_of(last)
-    if hidden.template != _PRODUCT:
-        return _with_factors(rewrite, hidden, [], [last])
+    if hidden.template != PRODUCT:
+        return _with_factor(rewrite, hidden, hidden, None)
     if not all(isinstance(x, Step) for x in hidden.operands):
         return None
     a, b = hidden.operands
-    return _with_factors(rewrite, a, [b], [hidden, last]) or _with_factors(rewrite, b, [a], [hidden, last])
+    return _with_factor(rewrite, hidden, a, b) or _with_factor(rewrite, hidden, b, a)

@@ -16,8 +16,9 @@ from flashnorm.integrations import notes
 from flashnorm.integrations.notes import Handle, Notes, Site
 from flashnorm.integrations.reading.wrappers import wrapper_is_idle
 from flashnorm.integrations.transformers.deferred_logits import Head, Logits
-from flashnorm.runtime.backend import runs_while_tracing
+from flashnorm.runtime import torch_private
 from flashnorm.runtime.operator import PLAIN_TYPES
+from flashnorm.runtime.torch_private import runs_while_tracing
 
 _HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 _NEEDS_LOGITS = "its forward does more with the logits than scale and cap them"
@@ -54,7 +55,7 @@ def _obstacle(model: Any, base: Any, head: Any) -> str | None:
         return "its head is no plain torch.nn.Linear"
     if any([getattr(head, kind) or getattr(nn.modules.module, f"_global{kind}") for kind in _HOOKS]):
         return "its head has hooks"
-    is_stock = nn.Linear.forward.__module__ == nn.Linear.__module__ and F.linear is torch._C._nn.linear
+    is_stock = nn.Linear.forward.__module__ == nn.Linear.__module__ and F.linear is torch_private.native.linear
     is_stock = is_stock and ("forward" not in head.__dict__ or wrapper_is_idle(head, None))
     return None if is_stock else "its head's forward has been replaced"
 
@@ -74,7 +75,7 @@ def _new_notes(obstacle: str | None, on_gpu: bool) -> Notes:
 
 @runs_while_tracing
 def _stored_notes(obstacle: str | None, on_gpu: bool) -> str:
-    return notes.store(_new_notes(obstacle, on_gpu))
+    return notes.store(_new_notes(obstacle, on_gpu), notes.LOSS)
 
 
 def _returned(value: Any) -> Any:
@@ -128,4 +129,5 @@ def patched_class(base: Any, name: str, rebuild: Callable[[type, str], nn.Module
 
     # transformers looks for a model's source file by its module.
     members = {"forward": forward, "__reduce_ex__": reduce, "__module__": base.__module__, name: property(head)}
-    return type(base.__name__, (base,), members | {"loss_function": base.loss_function.getter(loss_function)})
+    members |= {"loss_function": base.loss_function.getter(loss_function), "flashnorm_base": base}
+    return type(base.__name__, (base,), members)

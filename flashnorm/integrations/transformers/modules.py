@@ -12,6 +12,7 @@ from flashnorm.integrations.reading import hooks
 from flashnorm.integrations.reading.graph import Graph, Known, Step, Unreadable
 from flashnorm.integrations.reading.reader import Reader
 from flashnorm.integrations.reading.source import REPLACED, is_from, require_own
+from flashnorm.runtime import torch_private
 from flashnorm.runtime.operator import PLAIN_TYPES
 
 _CONV1D, _LORA = "transformers.pytorch_utils.Conv1D", "peft.tuners.lora.layer.Linear"
@@ -20,7 +21,7 @@ _HOMES_OF_ACTIVATIONS = (
     "torch.nn.modules.activation",
     "transformers.activations",
     "torch.nn.functional",
-    "torch._C._nn",
+    torch_private.native.__name__,
 )
 
 
@@ -175,7 +176,10 @@ class Modules:
         if type(module.value) is not nn.Linear and _full_name(module.value) != _CONV1D:
             raise Unreadable(f"is a {_full_name(module.value)}")
         self._forward(module)
-        if self.graph.assume_same(f"{self.graph.constant(nn.functional).source}.linear") is not torch._C._nn.linear:
+        if (
+            self.graph.assume_same(f"{self.graph.constant(nn.functional).source}.linear")
+            is not torch_private.native.linear
+        ):
             raise Unreadable("calls a torch.nn.functional.linear that has been replaced")
         widens = or_fp32 or self.dtypes.autocast is not None
         dtypes = (self.dtypes.compute, *[torch.float32] * widens)

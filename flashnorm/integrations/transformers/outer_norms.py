@@ -10,12 +10,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from flashnorm.gemm import branches, fused
+from flashnorm.fusion.calls import normalise_rows
+from flashnorm.fusion.chains import norm_fits
 from flashnorm.integrations.reading.graph import CALL, Functions, Graph, Known, Step
 from flashnorm.integrations.reading.reader import Reader
 from flashnorm.integrations.transformers.modules import Dtypes, Modules, NormModule, looks_like_norm
-from flashnorm.rowwise.op import normalise_rows
-from flashnorm.runtime.backend import HALF_DTYPES, autocast_dtype, current_backend, under_transform
+from flashnorm.rowwise.limits import obstacle_for_rows
+from flashnorm.runtime.backend import HALF_DTYPES, autocast_dtype, current_backend
+from flashnorm.runtime.torch_private import under_transform
 from flashnorm.spec import Norm
 
 _MOST_READINGS = 16  # for a class and its dtypes
@@ -56,7 +58,7 @@ def patched_class(base: Any, rebuild: Callable[[type], nn.Module]) -> Any:
     def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
         if not torch.compiler.is_compiling() and len(args) == 1 and not kwargs and _may_take_kernel(x := args[0]):
             norm, width = norm_of(self, Dtypes(x.dtype, autocast_dtype(x))), x.shape[-1]
-            if norm is not None and branches.norm_fits(x, norm, width) and fused.obstacle(x, width, norm) is None:
+            if norm is not None and norm_fits(norm, x.shape, x) and obstacle_for_rows(x, width, norm) is None:
                 return normalise_rows(x, norm)
         return base.forward(self, *args, **kwargs)
 

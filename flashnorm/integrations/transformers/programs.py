@@ -15,14 +15,16 @@ from flashnorm.integrations.reading.graph import Functions, Graph, Known, Step, 
 from flashnorm.integrations.reading.reader import Reader
 from flashnorm.integrations.transformers.attention import Attention
 from flashnorm.integrations.transformers.attention_functions import first_tensor
-from flashnorm.integrations.transformers.linears import Linears, is_attention_path
+from flashnorm.integrations.transformers.linears import Linears
 from flashnorm.integrations.transformers.modules import Dtypes, Modules, looks_like_norm, looks_linear
+from flashnorm.integrations.transformers.reasons import is_attention_path
 from flashnorm.integrations.transformers.rewrite import PARAMETERS, Rewrite
+from flashnorm.integrations.transformers.runs import outline_runs
 
 _numbers = itertools.count()
 _UNMATCHED = {
     "input": "no norm feeds its linear layers and nothing else",
-    "output": "more than a norm stands between its last linear layer and the residual",
+    "output": "its last linear layer's result is not added to a residual",
     "attention": "its attention is neither transformers' nor PyTorch's function",
 }
 
@@ -53,7 +55,7 @@ def _argument(expression: str, name: str, kind: Any) -> Any:
 def _is_worth_entering(module: nn.Module) -> bool:
     if looks_linear(module) or looks_like_norm(module):
         return False
-    return any(map(looks_linear, module.modules())) or "Drop" in type(module).__name__
+    return any(map(looks_linear, module.modules())) or any(x in type(module).__name__ for x in ("Drop", "LayerScale"))
 
 
 def _rewritten(
@@ -111,5 +113,7 @@ def make_program(layer: nn.Module, base: type[nn.Module], signature: Signature) 
         sites = (Site(notes.WHOLE_LAYER, re.sub("^it has had its forward", "its forward has been", f"it {error}")),)
     if not fused:
         graph.steps, graph.result = [], None
+    elif not signature.compiled:
+        outline_runs(rewrite)
     name = f"{base.__name__} {next(_numbers)}"
     return Program(name, signature, graph.functions(PARAMETERS, name), sites, fused)

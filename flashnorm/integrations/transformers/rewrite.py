@@ -4,7 +4,7 @@ from typing import Any
 
 from flashnorm.integrations.notes import Site
 from flashnorm.integrations.reading.graph import CALL, ITEM, Known, Step
-from flashnorm.integrations.transformers.modules import Modules
+from flashnorm.integrations.transformers.modules import Modules, is_linear_call, is_norm_call
 
 PARAMETERS = "args, kwargs, notes, readings"
 NOTES, READINGS = Known("notes", None), Known("readings", None)
@@ -34,6 +34,14 @@ class Rewrite:
         for old, new in results.items():
             self.graph.redirect(old, new)
         self.fused |= {step.owner for step in steps} | {x.callee.path for x in steps if x.callee and x.callee.path}
+
+    def uses(self, value: Step) -> list[Step]:
+        """Of its values, and not only of its sizes."""
+        return [step for step in self.graph.users(value) if not step.reads_sizes]
+
+    def changes_nothing(self, step: Step) -> bool:
+        is_ours = step.callee is not None and str(getattr(step.callee.value, "__module__", "")).startswith("flashnorm.")
+        return step.is_view or step.is_arithmetic or is_ours or is_linear_call(step) or is_norm_call(step)
 
     def only_user(self, value: Step) -> Step | None:
         users = self.graph.users(value)

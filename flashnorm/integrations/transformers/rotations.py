@@ -12,7 +12,9 @@ from torch import Tensor
 
 from flashnorm import probing, reference
 from flashnorm.integrations.transformers import contents
-from flashnorm.runtime.backend import runs_while_tracing
+from flashnorm.runtime import torch_private
+from flashnorm.runtime.placeholders import in_every_call, outside_rehearsal
+from flashnorm.runtime.torch_private import runs_while_tracing
 from flashnorm.spec import Rope
 
 # How a model's table holds its angles. The kernels take each once.
@@ -48,16 +50,31 @@ def _copies(table: Tensor, storage: str) -> tuple[Tensor, ...]:
     return table.chunk(2, -1) if storage == IN_HALVES else (table,)
 
 
-def rope_for(x: Tensor, cos: Tensor, sin: Tensor, form: Form) -> Rope:
-    """For `x` of [B, S, H, D]. Tokens before the tables' first row, such as an image's class token, do not turn."""
-    tables = [_copies(table, form[0])[0] for table in (cos, sin)]
+def _tables(cos: Tensor, sin: Tensor, storage: str, dtype: torch.dtype, tokens: int, rows: int | None) -> list[Tensor]:
+    tables = [_copies(table, storage)[0] for table in (cos, sin)]
     if cos.dim() == 3 and cos.shape[0] == 1:
         tables = [table[0] for table in tables]
-    if cos.dtype not in (x.dtype, torch.float32):
+    if cos.dtype not in (dtype, torch.float32):
         tables = [table.float() for table in tables]
-    if cos.shape[-2] != x.shape[1]:
-        rows = (0, 0, x.shape[1] - cos.shape[-2], 0)
-        tables = [F.pad(table, rows, value=fill) for table, fill in zip(tables, (1, 0), strict=True)]
+    if cos.shape[-2] != tokens:
+        margins = (0, 0, tokens - cos.shape[-2], 0)
+        tables = [F.pad(table, margins, value=fill) for table, fill in zip(tables, (1, 0), strict=True)]
+    return tables if rows is None else [table.expand(rows, -1, -1).flatten(0, 1) for table in tables]
+
+
+def _shared_tables(cos: Tensor, sin: Tensor, *settings: Any) -> list[Tensor]:
+    """A model's layers share the copies."""
+    return (
+        contents.read(_tables, cos, sin, settings=settings) if contents.can_read(cos) else _tables(cos, sin, *settings)
+    )
+
+
+def rope_for(x: Tensor, cos: Tensor, sin: Tensor, form: Form, *, flat: bool = False) -> Rope:
+    """For `x` of [B, S, H, D], or with `flat` for its tokens in one row. Tokens before the tables' first row, such as
+    an image's class token, do not turn."""
+    given = cos, sin, form[0], x.dtype, x.shape[1], x.shape[0] if flat else None
+    copies = flat or cos.dtype not in (x.dtype, torch.float32) or cos.shape[-2] != x.shape[1]
+    tables = in_every_call(_shared_tables, *given) if copies else _tables(*given)
     return Rope(tables[0], tables[1], interleaved=form[1])
 
 
@@ -93,7 +110,7 @@ def _form(number: int, head_dim: int, width: int, batched: bool, prefix: int) ->
 
 @runs_while_tracing
 def _probed_form(number: int, head_dim: int, width: int, batched: bool, prefix: int) -> Form | None:
-    return _form(number, head_dim, width, batched, prefix)
+    return outside_rehearsal(_form, number, head_dim, width, batched, prefix)
 
 
 def form_of(number: int | None, x: Tensor, cos: Any, sin: Any) -> Form | None:
@@ -141,5 +158,7 @@ def tables_repeat(cos: Tensor, sin: Tensor, storage: str, reading: tuple[str, ..
     contents.look_at(cos, sin)
     if not _example_allows(storage):
         return False
-    torch._assert_async(_repeats(cos, sin, storage), "flashnorm: RoPE's tables no longer hold each angle twice")
+    torch_private.assert_on_device(
+        _repeats(cos, sin, storage), "flashnorm: RoPE's tables no longer hold each angle twice"
+    )
     return True

@@ -96,7 +96,7 @@ class TileStep:
         self.end_position = (work.queries if cta.config.top_left else work.keys).length  # of the queries
         self.saved = SavedStatistics(cta.config.statistics, cta.tensors.statistics, *self.own)
         self.query_rows, self.upstream_rows = cta.sQ.warp_rows(cta.strip), cta.sY.warp_rows(cta.strip)
-        self.stores_slopes = self.config.softcap or not self.config.softmax
+        self.stores_slopes = not (self.config.softmax and self.config.scores.is_linear)
         self.is_normed = self.config.norms[OUT] is not None
         self.needs_output = self.is_normed or self.config.softmax
         self.seeds_output = self.is_normed and self.config.inner_residual
@@ -159,7 +159,7 @@ class TileStep:
             cta.cores.wait()
 
             def write(masked: bool) -> None:
-                function = ScoreFunction(self.config, cta.settings.scale, cta.settings.softcap)
+                function = ScoreFunction(self.config, cta.settings.scores)
                 bits = visibility.bits() if masked else None
                 buffers = (cta.sP, cta.sS) if self.stores_slopes else (cta.sP,)
                 for j, fragment in enumerate(ptx.paced(cta.cores.read(scores), every=2)):
@@ -225,7 +225,7 @@ class TileStep:
 
     def score_gradient(self, delta: list[Float32] | None) -> None:
         """Adds this tile to dV, and leaves dS in sS."""
-        cta, scale = self.cta, self.cta.settings.scale
+        cta, scale = self.cta, self.cta.settings.scores.softmax_scale
 
         def differentiate(chunk: int) -> None:
             dP, begun = cta.cores.scores(), self.starts_early and chunk == 0

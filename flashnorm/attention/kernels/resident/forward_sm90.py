@@ -191,7 +191,7 @@ class Cta(ForwardCta):
     ) -> list[Fragment]:
         """activation(q @ k.T) @ v, plus the inner residual."""
         residual = map(again, range(len(query)))
-        function = ScoreFunction(self.config, self.settings.scale, self.settings.softcap)
+        function = ScoreFunction(self.config, self.settings.scores)
         softmax = OnlineSoftmax(function.rate) if self.config.softmax else None
         output = tiles.accumulator(self.config.head_dim)
         seed = residual if self.config.inner_residual and softmax is None else None

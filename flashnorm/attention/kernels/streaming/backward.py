@@ -285,7 +285,7 @@ class BackwardCta(Invariant):
         hides_keys = (position + right < config.keys - 1) | (position + config.rows - 1 > left)
         careful = hides_keys | (work.keys < config.keys) | (queries < config.rows)
         columns = [tiles.lane_index() + done for done in range(0, config.rows, 32) if config.softmax]
-        function = ScoreFunction(config, self.settings.scale, self.settings.softcap)
+        function = ScoreFunction(config, self.settings.scores)
         own = RowRange(
             work.batch, head, work.first_query + tile * config.rows, Int32(cutlass.min(queries, config.rows))
         )
@@ -296,7 +296,7 @@ class BackwardCta(Invariant):
         for row_max, log_sum, delta in zip(*saved.values(), strict=False):
             huge = ptx.absolute(row_max * function.rate) > OnlineSoftmax.LARGEST_FUSED_SHIFT
             offset = -ptx.select(huge, log_sum, ptx.fma(row_max, function.rate, log_sum))
-            staged.append((ptx.select(huge, row_max, 0.0), offset, -delta * self.settings.scale))
+            staged.append((ptx.select(huge, row_max, 0.0), offset, -delta * self.settings.scores.softmax_scale))
             shifted.append((offset * ptx.reciprocal(function.rate), -delta))
             careful |= huge | (function.sign != 1.0)
         careful = cute.arch.vote_any_sync(careful)

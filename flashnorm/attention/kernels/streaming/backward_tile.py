@@ -67,14 +67,14 @@ class ScoreStep:
     def weights_and_slopes(self, scores: cute.Tensor, needs_care: Boolean) -> tuple[Held, Held]:
         """P and G. For a plain softmax they are one, which stays in fp32 if there are the registers."""
         cta, config = self.cta, self.config
-        count = 2 if config.softcap or not config.softmax else 1
+        count = 1 if config.softmax and config.scores.is_linear else 2
         results = [Held(scores, cta.dtype)]
         if count == 2 or config.rows == 80:
             blank = [[Int32(0)] * 4] * len(self.fragments)
             results = [Held(tiles.operand_registers(blank, cta.dtype), cta.dtype) for _ in range(count)]
 
         def compute(careful: bool) -> None:
-            function = ScoreFunction(config, cta.settings.scale, cta.settings.softcap)
+            function = ScoreFunction(config, cta.settings.scores)
             bits = self.visible_bits() if careful else None
             for j, fragment in enumerate(ptx.paced(tiles.read_accumulator(scores), every=2, total=len(self.fragments))):
                 row_maxima = self.row_maxima(j) if config.softmax and careful else None
@@ -87,7 +87,7 @@ class ScoreStep:
         return results[0], results[-1]
 
     def score_gradient(self, j: int, dP: Fragment, slopes: Held | tiles.WarpRows) -> Words:
-        dtype, scale = self.cta.dtype, self.cta.settings.scale
+        dtype, scale = self.cta.dtype, self.cta.settings.scores.softmax_scale
         if not self.config.softmax:
             pairs = zip(tiles.pack_fragment(dP, dtype), slopes.words(j), strict=True)
             return [ptx.on_pairs("mul", a, b, dtype) for a, b in pairs]

@@ -13,7 +13,7 @@ from cutlass import Boolean, Float32, Int32, cute
 
 from flashnorm.attention.kernels.common import SavedStatistics, sequences_of
 from flashnorm.attention.kernels.config import SOFTMAX_STATISTICS, Settings
-from flashnorm.attention.kernels.scores import close_row, softmax_rate
+from flashnorm.attention.kernels.scores import close_row, last_factor, softmax_rate
 from flashnorm.attention.kernels.streaming.config import CombineConfig
 from flashnorm.device import ptx, remainders, vectors
 from flashnorm.device.control import Invariant
@@ -80,7 +80,7 @@ class Row(Invariant):
             self.owned &= queries.uses(self.row)
         self.column = lane_index() * _CHANNELS
         self.has_channels = self.exists & (self.column < config.channels)
-        self.rate = softmax_rate(settings.softcap if config.softcap else settings.scale)
+        self.rate = softmax_rate(last_factor(config.scores, settings.scores))
         self.sink = None if sinks is None else ptx.select(self.owned, sinks[self.head], -math.inf)
 
     def statistics(self, names: list[str], tensor: cute.Tensor, split: Int32 | int, exists: Boolean) -> SavedStatistics:

@@ -34,7 +34,7 @@ class Consumer(Invariant):
 
     def __init__(self, cta: ForwardCta) -> None:
         self.cta, self.config, self.warpgroup = cta, cta.config, cta.warp >> 2
-        self.function = ScoreFunction(cta.config, cta.settings.scale, cta.settings.softcap)
+        self.function = ScoreFunction(cta.config, cta.settings.scores)
         self.softmax = LazySoftmax(self.function.rate, cta.config.sums_rounded) if cta.config.softmax else None
         self.output = tiles.accumulator(cta.config.value_dim)
         self.weights = tiles.operand_registers([[Int32(0)] * 4] * (cta.config.keys // FRAGMENT_COLUMNS), cta.dtype)

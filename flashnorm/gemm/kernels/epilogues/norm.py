@@ -75,8 +75,8 @@ class EpilogueWithNorm(Epilogue):
 class NormEpilogue(EpilogueWithNorm):
     def start(self, first: Position) -> None:
         _, self.mResidual, self.mOut, self.mInput, self.gate = self.tensors
-        self.is_wide = self.mInput.element_type is Float32
-        self.held = HeldStrip(self.mResidual, first, halved=self.mOut.element_type is Float32 and not self.is_wide)
+        self.is_fp32 = self.mInput.element_type is Float32
+        self.held = HeldStrip(self.mResidual, first, halved=self.mOut.element_type is Float32 and not self.is_fp32)
 
     def run(self, strip: Strip) -> None:
         held, columns, dtype, norm = self.held, self.columns, self.dtype, self.norm(strip.own)
@@ -86,7 +86,7 @@ class NormEpilogue(EpilogueWithNorm):
         if not late:
             for j in columns.fragments:
                 words = strip.read(j, self.zero)
-                if self.is_wide:
+                if self.is_fp32:
                     residual = values_of(held.read(j), Float32)
                     total = gated(j, words, residual) if gated else add(values_of(words, dtype), residual)
                     held.write(j, elementwise(ptx.bits_of, total))
@@ -113,7 +113,7 @@ class NormEpilogue(EpilogueWithNorm):
             # With nothing else to hold, the strip fits in fp32.
             if j == 0 and (has_residual or self.has_parameters):
                 self.next_walk(strip)
-            return values_of(read(j), Float32) if self.is_wide else strips.unpack(read(j), dtype, self.zero)
+            return values_of(read(j), Float32) if self.is_fp32 else strips.unpack(read(j), dtype, self.zero)
 
         moments = norm.statistics(x, strip.peers, drop_padding=drop_padding, read_ahead=1)
         saved, rows = self.settings.statistics, strips.own_rows(strip.own.row)

@@ -13,8 +13,8 @@ from flashnorm.gemm.kernels.strips import GlobalStrip, HeldStrip, Position
 
 class SumEpilogue(Epilogue):
     def start(self, first: Position) -> None:
-        self.is_wide = self.tensors.out.element_type is Float32
-        self.held = HeldStrip(self.tensors.residual, first, halved=self.is_wide)
+        self.is_fp32 = self.tensors.out.element_type is Float32
+        self.held = HeldStrip(self.tensors.residual, first, halved=self.is_fp32)
 
     def run(self, strip: Strip) -> None:
         out, refill = GlobalStrip(self.tensors.out, strip.own), self.held.refill(strip.own, strip.next)
@@ -24,7 +24,7 @@ class SumEpilogue(Epilogue):
             words = strip.read(j, Int32(0))
             if gated:
                 out.write_sum(j, gated(j, words, values_of(self.held.read(j), out.dtype)), None)
-            elif self.is_wide:
+            elif self.is_fp32:
                 out.write_sum(j, strips.unpack(words, self.dtype, Int32(0)), partial(self.held.read, j))
             else:
                 out.write(j, strips.add(words, self.held.read(j), self.dtype))

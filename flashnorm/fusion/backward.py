@@ -1,0 +1,209 @@
+"""Plans a block's backward: one program, from the backward of each node. Each of those is written here, once."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from flashnorm.attention import call as attention_call
+from flashnorm.attention import plan as attention
+from flashnorm.fusion import nodes, softmax_delta
+from flashnorm.fusion.block import input_names, results_of
+from flashnorm.fusion.gradients import GradientCall, Gradients
+from flashnorm.gemm import backward as gemm
+from flashnorm.gemm import launches, products
+from flashnorm.gemm.call import NormGradientCall, total_rank
+from flashnorm.gemm.forward import CUBLAS
+from flashnorm.rowwise import call as rowwise_call
+from flashnorm.rowwise import plan as rowwise
+from flashnorm.runtime.plan import Route
+from flashnorm.runtime.program import Builder
+from flashnorm.runtime.views import Shape, View
+
+
+def _without_empty_rows(dlse: Tensor, lse: Tensor, out: Tensor) -> None:
+    """Merging partial results can give NaN for the gradient of an LSE of -inf. As in the reference, it stops here."""
+    out.copy_(dlse.masked_fill(lse == -torch.inf, 0.0))
+
+
+class _Backward:
+    """Each method takes its node's gradient from `gradients`, adds its operands' there, and may return a route."""
+
+    fusion: Any  # that the node is in
+    clearance: str
+
+    def __init__(self, build: Builder, call: GradientCall) -> None:
+        self.build, self.gradients = build, Gradients(build, call)
+        self.layout, self.views = self.gradients.layout, self.gradients.views
+
+    def linear(self, node: nodes.Linear) -> None:
+        if (upstream := self.gradients.take(node.result)) is None:
+            return
+        linears, low_rank = self.fusion.linears if isinstance(self.fusion, nodes.BranchStart) else (node,), None
+        if node.layer.lora_a is not None:
+            layers = [self.gradients.bound(linear.layer) for linear in linears[: linears.index(node) + 1]]
+            low_rank = self.views[f"{linears[0].result}.low_rank"].narrow(1, total_rank(layers[:-1]), layers[-1].rank)
+        self.gradients.add_term(node, upstream, low_rank, self.clearance)
+
+    def is_sum_after_product(self, name: str) -> bool:
+        node = self.layout.producers.get(name)
+        return isinstance(node, nodes.Add) and isinstance(self.layout.producers[node.x], nodes.Linear)
+
+    def norm(self, node: nodes.Norm) -> Route | None:
+        build, gradients, (result, name, fields, *_) = self.build, self.gradients, node
+        source, terms = self.layout.norm_sources[result], gradients.take_terms(result)
+        x, norm = self.views[source.name], gradients.bound(fields)
+        rebuilt = build.scratch_like(x) if gradients.reads_input(terms) and not source.keeps_result else None
+        route, upstream = None, gradients.take_addend(result)
+        if result in gradients.active:
+            residual, dx = gradients.take_addend(name), gradients.new(name)
+            if dx.dtype != x.dtype and name in gradients.active and self.is_sum_after_product(name):
+                gradients.roundings[dx] = build.scratch_like(x)
+            read = x, norm, self.views.get(f"{result}.statistics"), source.is_standardised, upstream, residual
+            written = dx, gradients.new(fields.weight), gradients.new(fields.bias), rebuilt, gradients.roundings.get(dx)
+            product, clearance = (terms.product, terms.clearance) if terms else (None, self.clearance)
+            route = gemm.add_norm_gradient(build, clearance, product, NormGradientCall(*read, *written))
+        elif terms is not None:
+            products.add_input_sums_by_pytorch(build, terms.product)
+            rebuilt = rebuilt and rowwise.add_norm(build, x, norm, rebuilt)
+        gradients.finish(terms, rebuilt or self.views.get(result))
+        return route
+
+    def activation(self, node: nodes.Activation) -> Route | None:
+        """Only one linear layer reads its result."""
+        build, gradients, route = self.build, self.gradients, None
+        if (terms := gradients.take_terms(node.result)) is None:
+            return None
+        operands = [node.x] if node.factor is None else [node.x, node.factor]
+        kept = [self.views[name] for name in ([f"{node.result}.slope"] if node.factor is None else operands)]
+        rebuilt = build.scratch_like(kept[0]) if node.factor is not None and gradients.reads_input(terms) else None
+        if node.result in gradients.active:
+            outs = [*map(gradients.new, operands)]
+            route = gemm.add_activation_gradient(build, terms.clearance, terms.product, node.name, kept, outs, rebuilt)
+        else:
+            products.add_input_sums_by_pytorch(build, terms.product)
+            if rebuilt is not None:
+                launches.add_pass(build, launches.ACTIVATION_PASS, node.name, kept, [rebuilt])
+        gradients.finish(terms, rebuilt or self.views.get(node.result))
+        return route
+
+    def gate(self, node: nodes.Gate) -> None:
+        if (upstream := self.gradients.take(node.result)) is not None:
+            read, written = map(self.views.__getitem__, node[1:]), map(self.gradients.new, node[1:])
+            rowwise.add_gate_gradients(self.build, upstream, *read, *written)
+
+    def add(self, node: nodes.Add) -> None:
+        upstream = self.gradients.take(node.result)
+        self.gradients.add(node.x, upstream)
+        self.gradients.add(node.residual, upstream)
+
+    def projection_of(self, node: Any) -> nodes.Slice | None:
+        """Attention's merged heads, if only one linear layer's term waits for them."""
+        if not isinstance(node, nodes.Attention) or node.result not in self.gradients.active:
+            return None
+        heads, readers = self.layout.views[node.result], self.layout.readers[node.result]
+        if len(readers) != 1 or not isinstance(readers[0], nodes.Slice) or node.result in self.layout.block.outputs:
+            return None
+        merged = self.layout.views[readers[0].result]
+        is_merged = merged.numel() == heads.numel() and merged.shape[-1] == heads.shape[-2] * heads.shape[-1]
+        is_alone = self.gradients.has_only_one_term(readers[0].result)
+        return readers[0] if is_merged and merged.is_contiguous() and is_alone else None
+
+    def attention(self, node: nodes.Attention) -> Route | None:
+        build, gradients, call, prepared = self.build, self.gradients, self.gradients.bound(node.call), None
+        merged, upstream = self.projection_of(node), gradients.take(node.result)
+        if gradients.active.isdisjoint(results_of(node)):
+            return None
+        upstream = upstream or build.scratch(*self.layout.shapes[node.result][:2], zeroed=merged is None)
+        if (dlse := node.lse and gradients.take(node.lse)) is not None and node.lse is not None:
+            build.call(_without_empty_rows, dlse, self.views[node.lse], dlse := build.scratch_like(dlse))
+        saved = self.views[f"{node.result}.saved"]  # and the output is kept wherever a kernel reads it
+        backward = attention_call.BackwardCall(upstream, dlse, self.views.get(node.result, upstream), saved, call)
+        if merged is not None and (terms := gradients.take_terms(merged.result)) is not None:
+            attended = self.views[merged.result]
+            prepared = softmax_delta.add_product(build, terms.clearance, terms.product, attended, backward)
+            gradients.finish(terms, attended)
+        own, strided = node.call, build.gpu.generation == "sm90"
+        of_inputs = [gradients.new(name, strided=strided) for name in (own.q, own.k, own.v)]
+        outs = attention_call.Gradients(*of_inputs, *map(gradients.new, (*own.parameters, own.sinks)))
+        return attention.plan_backward(build, backward, outs, prepared)
+
+    def normrope(self, node: nodes.NormRope) -> Route | None:
+        build, gradients, own = self.build, self.gradients, node.call
+        if (upstream := gradients.take(node.result)) is None:
+            return None
+        call = gradients.bound(own._replace(residual=None))
+        rows, dout, dx = rowwise.with_heads(build, call, upstream, gradients.new(own.x))
+        outs = rowwise_call.Gradients(dx, gradients.new(own.norm.weight), gradients.new(own.norm.bias))
+        rowwise.add_backward(build, rows, dout, outs)
+        if own.residual in gradients.active and own.cu_seqlens is not None:
+            owned_rows = rowwise_call.Call(upstream, cu_seqlens=call.cu_seqlens, seqused=call.seqused)
+            rowwise.add_forward(build, owned_rows, gradients.new(own.residual))
+        else:
+            gradients.add(own.residual, upstream)
+        return Route("row-wise")
+
+    def join(self, node: nodes.Join) -> None:
+        if (upstream := self.gradients.take(node.result)) is not None:
+            for name, part in self.layout.parts_of(node, upstream).items():
+                self.gradients.add(name, part)
+
+    def slice(self, node: nodes.Slice) -> None:
+        """The slices of a value are all of it, or parts that tile it."""
+        build, gradients = self.build, self.gradients
+        if self.projection_of(self.layout.producers.get(node.x)) is not None:
+            return
+        upstream, shape = gradients.take(node.result), self.layout.shapes[node.x]
+        if node.x not in gradients.active:
+            return
+        if (place := gradients.place_of(node)) is None and upstream is not None:
+            is_alike = upstream.has_strides(node.strides)
+            whole = upstream if is_alike else build.tensor(Shape(shape.sizes, upstream.dtype))
+            gradients.add(node.x, whole.as_strided(shape.sizes, shape.strides))
+            place = upstream if is_alike else whole.as_strided(node.sizes, node.strides)
+        if upstream is None:
+            build.zero([place])
+        elif place is not None and upstream != place:
+            build.call(Tensor.copy_, place, upstream)
+
+    def of_fusion(self, fusion: Any, clearance: str) -> Route:
+        """The route is that of its first node that has one."""
+        self.fusion, self.clearance, route = fusion, clearance, Route(CUBLAS)
+        for node in reversed(nodes.nodes_of(fusion)):
+            rule: Callable[[Any], Route | None] = getattr(self, type(node).__name__.lower())
+            route = rule(node) or route
+        return route
+
+    def result(self, gradient: View | None, shape: Shape, taken: set[int]) -> View:
+        """An operator's result has a buffer to itself, and the strides that its shape says."""
+        build = self.build
+        if gradient is not None and gradient.buffer > build.arguments and gradient.buffer not in taken:
+            is_whole = gradient.numel() == build.wholes[gradient.buffer].numel() > 0
+            if is_whole and gradient.dtype == shape.dtype and gradient.has_strides(shape.strides):
+                taken.add(gradient.buffer)
+                return gradient.as_strided(shape.sizes, shape.strides)
+        out = build.tensor(shape)
+        if gradient is not None:
+            build.call(Tensor.copy_, out, gradient)
+        assert gradient is not None or out.numel() == 0
+        return out
+
+
+def plan_backward(build: Builder, call: GradientCall) -> tuple[list[View], list[Route]]:
+    backward, block, routes = _Backward(build, call), call.block, []
+    inputs = dict(zip(input_names(block), block.inputs, strict=True))
+    of_inputs = [x for x in block.fusions if isinstance(x, nodes.Slice) and x.x in inputs]
+    for fusion, clearance in zip(block.fusions[::-1], block.clearances[::-1], strict=True):
+        if fusion not in of_inputs:
+            route = backward.of_fusion(fusion, clearance)
+            routes += [] if isinstance(fusion, (nodes.Slice, nodes.Join)) else [route]
+    # A parameter has its whole gradient only once all terms are finished, and it may be a slice too.
+    for node in backward.layout.nodes:
+        if isinstance(node, nodes.Linear):
+            backward.gradients.add(node.x, backward.gradients.take(node.x))
+    for node in of_inputs:
+        backward.slice(node)
+    taken: set[int] = set()
+    results = [backward.result(backward.gradients.take(x), inputs[x].gradient, taken) for x in call.computed()]
+    return results, routes[::-1]

@@ -1,0 +1,96 @@
+"""Runs fusions on tensors that have been checked, as one block."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from flashnorm import spec
+from flashnorm.attention.call import Call as AttentionCall
+from flashnorm.fusion import nodes, op
+from flashnorm.fusion.block import Block, block_of
+from flashnorm.fusion.nodes import BranchEnd, BranchStart, Fusion
+from flashnorm.rowwise.call import Call
+from flashnorm.runtime import groups, trust
+from flashnorm.runtime.descriptions import pack
+from flashnorm.runtime.fields import NormFields, RopeFields
+from flashnorm.runtime.operator import wants_gradient
+from flashnorm.runtime.placeholders import current_rehearsal
+
+
+def _lowered(fusion: Any) -> Any:
+    """With its norm and its gate as the kernels take them."""
+    if isinstance(fusion, (BranchStart, BranchEnd)) and fusion.norm is not None:
+        norm = nodes.Norm(fusion.norm.result, fusion.norm.x, groups.norm_fields(fusion.norm.norm))
+        fusion = fusion._replace(norm=norm)
+    if isinstance(fusion, BranchEnd) and fusion.gate is not None:
+        fusion = fusion._replace(gate=fusion.gate._replace(table=groups.as_table(fusion.gate.table)))
+    return fusion
+
+
+def _family(fusions: Sequence[Any], outputs: Sequence[Any], dtype: torch.dtype) -> str:
+    """The check of `verify` that covers these GEMM kernels: a public function's, or the one for models."""
+    first, last = fusions[0], fusions[-1]
+    layers = [node.layer for node in nodes.all_nodes(fusions) if isinstance(node, nodes.Linear)]
+    if len(fusions) > 2 or any([layer.lora_a is not None for layer in layers]):
+        return "branches"
+    if isinstance(first, BranchStart) and first.activation is not None:
+        return "norm_mlp" if last.norm is None else "branches"
+    if first.norm is None or any([layer.weight.dtype != dtype for layer in layers]):
+        return "branches"
+    if len(fusions) == 1:
+        return "norm_linear" if isinstance(first, BranchStart) else "linear_norm"
+    return "branches" if any([nodes.is_name(x) and x == first.norm.result for x in outputs]) else "linear_norm_linear"
+
+
+def carried_among(outputs: Sequence[Any], differentiates: bool) -> list[Any]:
+    """Without the inputs that get no gradient."""
+    return [x for x in outputs if not isinstance(x, Tensor) or (differentiates and x.requires_grad)]
+
+
+def run_block(block: Block) -> Sequence[Tensor]:
+    carried = [(i, int(name[1:])) for i, name in enumerate(block.outputs) if name[1:].isdigit()]
+    return op.forward.run(*pack(block), carried)[: len(block.outputs)]
+
+
+def execute(fusions: Sequence[Fusion], outputs: Sequence[Any], x: Tensor, dtype: torch.dtype) -> list[Tensor]:
+    """`outputs` are names, then any inputs to carry. `x` is one of the tensors, and `dtype` is the products'."""
+    has_gemms = isinstance(fusions[0], (BranchStart, BranchEnd))
+    clearance = trust.clearance(x.get_device(), _family(fusions, outputs, dtype)) if has_gemms else trust.OPEN
+    clearances = [clearance] * len(fusions)
+    fusions = [_lowered(fusion) for fusion in fusions]
+    if (rehearsal := current_rehearsal()) is not None:
+        results: list[Tensor] = rehearsal.add(block_of(fusions, clearances, outputs, dtype))
+        return results
+    computed = carried_among(outputs, torch.is_grad_enabled())
+    results = [*run_block(block_of(fusions, clearances, computed, dtype))]
+    return [y if isinstance(y, Tensor) and not wants_gradient([y]) else results.pop(0) for y in outputs]
+
+
+def run_pass(call: Call) -> Tensor:
+    return execute([nodes.NormRope("%out", call)], ["%out"], call.x, call.x.dtype)[0]
+
+
+def normalise_rows(x: Tensor, norm: spec.Norm, dtype: torch.dtype | None = None) -> Tensor:
+    """Over the last dimension. The norm may be adaptive."""
+    return run_pass(Call(x, groups.norm_fields(norm), by_groups=True, dtype=dtype))
+
+
+def norm_rope(
+    x: Tensor,
+    norm: spec.Norm | None,
+    rope: spec.Rope | None,
+    cu_seqlens: Tensor | None = None,
+    seqused: Tensor | None = None,
+    residual: Tensor | None = None,
+    dtype: torch.dtype | None = None,
+) -> Tensor:
+    return run_pass(Call(x, NormFields.of(norm), RopeFields.of(rope, norm), cu_seqlens, residual, seqused, dtype=dtype))
+
+
+def attend(q: Tensor, k: Tensor, v: Tensor, options: spec.AttentionOptions, packing: spec.Packing | None) -> Any:
+    call = AttentionCall.of(q, k, v, options, packing)
+    if call.return_lse:
+        return tuple(execute([nodes.Attention("%out", "%lse", call)], ["%out", "%lse"], q, q.dtype))
+    return execute([nodes.Attention("%out", None, call)], ["%out"], q, q.dtype)[0]

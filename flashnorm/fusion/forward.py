@@ -1,0 +1,111 @@
+"""Plans a block's forward: one program with the launches of all its fusions."""
+
+from typing import Any
+
+from flashnorm.attention import plan as attention
+from flashnorm.attention.call import Results
+from flashnorm.fusion import nodes
+from flashnorm.fusion.block import Block, Layout, input_names, sliced
+from flashnorm.fusion.nodes import BranchEnd, BranchStart, nodes_of
+from flashnorm.gemm import forward as gemm
+from flashnorm.gemm.call import Layer, PostNormCall, PreNormCall
+from flashnorm.gemm.conversions import add_conversions
+from flashnorm.gemm.kernels.config import Conversion
+from flashnorm.rowwise import plan as rowwise
+from flashnorm.runtime.plan import Route
+from flashnorm.runtime.program import Builder
+from flashnorm.runtime.views import View
+
+_JOINED = {"q_norm": "each stream has its own norms, whose passes also join the streams"}
+
+
+class _Forward:
+    """`views` has the values that are in memory so far, or that must be."""
+
+    def __init__(self, build: Builder, block: Block) -> None:
+        self.build, self.block, self.layout = build, block, (layout := Layout(block))
+        self.views: dict[str, View] = dict(zip(input_names(block), block.inputs, strict=True))
+        self.views |= {name: build.tensor(layout.shapes[name]) for name in layout.results if name not in self.views}
+        for node in layout.nodes:
+            if isinstance(node, nodes.Join):
+                self.views |= layout.parts_of(node, self.room(node.result))
+
+    def room(self, name: str) -> View:
+        if name not in self.views:
+            self.views[name] = self.build.allocate(self.layout.shapes[name])
+        return self.views[name]
+
+    def room_if_exists(self, name: str) -> View | None:
+        return self.room(name) if name in self.layout.shapes else None
+
+    def bound(self, tree: Any) -> Any:
+        return self.layout.bound(tree, self.views)
+
+    def round_weights(self) -> None:
+        """In one launch for the whole block."""
+        conversions = []
+        for node in self.layout.nodes:
+            if isinstance(node, nodes.Slice) and node.x in input_names(self.block):
+                self.views[node.result] = sliced(self.views[node.x], node)
+            elif isinstance(node, nodes.Linear) and (rounded := self.room_if_exists(f"{node.result}.rounded")):
+                conversions.append(Conversion(self.views[node.layer.weight], rounded, 1.0, None))
+        add_conversions(self.build, conversions)
+
+    def layer(self, linear: nodes.Linear) -> Layer:
+        layer: Layer = self.bound(linear.layer)
+        return layer._replace(weight=self.views.get(f"{linear.result}.rounded", layer.weight))
+
+    def start(self, start: BranchStart, clearance: str) -> Route:
+        (norm, linears, activation), views = start, self.views
+        low_rank = self.room_if_exists(f"{linears[0].result}.low_rank")
+        call = PreNormCall(views[start.x], [*map(self.layer, linears)], clearance, low_rank)
+        if norm is not None:
+            kept = [views.get(f"{norm.result}{ending}") for ending in (".statistics", "", ".standardised")]
+            call = PreNormCall(*call[:4], self.bound(norm.norm), *kept)
+        if activation is None:
+            return gemm.add_pre_norm(self.build, call, [self.room(linear.result) for linear in linears])
+        names = [f"{activation.result}.slope"] if activation.factor is None else [activation.x, activation.factor]
+        products = [views[name] for name in names if name in views]
+        return gemm.add_activation(self.build, call, activation.name, self.room(activation.result), products)
+
+    def end(self, end: BranchEnd, clearance: str) -> Route:
+        (linear, gate, add, norm), views = end, self.views
+        low_rank, out = self.room_if_exists(f"{linear.result}.low_rank"), self.room(nodes_of(end)[-1].result)
+        call = PostNormCall(views[linear.x], self.layer(linear), clearance, low_rank, out, add and views[add.residual])
+        if gate is not None:
+            call = call._replace(residual_gate=views[gate.table], branch=views.get(gate.x))
+        if norm is not None:
+            call = call._replace(
+                norm=self.bound(norm.norm),
+                residual_after_norm=end.residual_after_norm,
+                prenorm=self.room(norm.x) if len(self.layout.readers[norm.x]) > 1 else views.get(norm.x),
+                statistics=views.get(f"{norm.result}.statistics"),
+            )
+        return gemm.add_post_norm(self.build, call)
+
+    def add(self, fusion: Any, clearance: str) -> Route | None:
+        if isinstance(fusion, BranchStart):
+            return self.start(fusion, clearance)
+        if isinstance(fusion, BranchEnd):
+            return self.end(fusion, clearance)
+        if isinstance(fusion, nodes.Attention):
+            saved, lse = self.views.get(f"{fusion.result}.saved"), fusion.lse and self.room(fusion.lse)
+            results = Results(self.room(fusion.result), saved, lse)
+            return attention.plan_forward(self.build, self.bound(fusion.call), results)
+        if isinstance(fusion, nodes.NormRope):
+            call, out = rowwise.with_heads(self.build, self.bound(fusion.call), self.room(fusion.result))
+            rowwise.add_forward(self.build, call, out)
+            is_joined = any([isinstance(reader, nodes.Join) for reader in self.layout.readers[fusion.result]])
+            return Route("row-wise", _JOINED if is_joined else {})
+        if isinstance(fusion, nodes.Join):
+            rowwise.count_tokens(self.views[fusion.result], 1 if self.views[fusion.result].dim() == 3 else 2)
+        else:
+            self.views[fusion.result] = sliced(self.views[fusion.x], fusion)
+        return None
+
+
+def plan_forward(build: Builder, block: Block) -> tuple[list[View], list[Route]]:
+    forward = _Forward(build, block)
+    forward.round_weights()
+    routes = [*map(forward.add, block.fusions, block.clearances)]
+    return [forward.views[name] for name in forward.layout.results], [route for route in routes if route is not None]

@@ -1,0 +1,83 @@
+"""Plans the GEMM for the gradient of layers' input. Its epilogue is the backward of whatever made that input."""
+
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from flashnorm.gemm import launches, limits
+from flashnorm.gemm.call import NormGradientCall
+from flashnorm.gemm.forward import CUBLAS, FUSED, route_of
+from flashnorm.gemm.kernels.config import ActivationGradientTensors
+from flashnorm.gemm.products import Product, add_by_cublas
+from flashnorm.rowwise import call as rowwise_call
+from flashnorm.rowwise import plan as rowwise
+from flashnorm.runtime.groups import group_count
+from flashnorm.runtime.plan import Route
+from flashnorm.runtime.program import Builder
+from flashnorm.runtime.views import View
+
+
+def _moves_for_biases(product: Product) -> int:
+    """PyTorch's sum reads the gradients at about half the rate of a copy."""
+    return sum([2 * x.numel() for x, sums in zip(product.inputs, product.input_sums, strict=False) if sums])
+
+
+def add_sum(build: Builder, clearance: str, product: Product, addend: View | None, out: View) -> None:
+    rows = rowwise.count_tokens(out, 1)
+    if limits.for_sum(build, clearance, rows, product, addend is not None, _moves_for_biases(product)) is None:
+        launches.add_sum(build, product, addend, out)
+    else:
+        add_by_cublas(build, product, out, addend)
+
+
+def _obstacle(build: Builder, clearance: str, product: Product, call: NormGradientCall) -> str | None:
+    if call.upstream is not None and call.residual is not None:
+        return "the norm's input and its result both have another gradient"
+    m, n = rowwise.count_tokens(call.x, 1), call.x.shape[-1]
+    if (groups := group_count(call.norm)) and 1 < m // groups < launches.STRIP_ROWS:
+        return f"a sample of an adaptive norm has under {launches.STRIP_ROWS} tokens"
+    passes = 2 + (call.normalised is not None) + 2 * (len(product.inputs) > len(product.input_sums))
+    return limits.for_whole_rows(build, clearance, m, n, product.depths, _moves_for_biases(product) + passes * m * n)
+
+
+def add_norm_gradient(build: Builder, clearance: str, product: Product | None, call: NormGradientCall) -> Route:
+    obstacle = "no GEMM comes before it" if product is None else _obstacle(build, clearance, product, call)
+    if product is not None and obstacle is None:
+        launches.add_norm_gradient(build, product, call)
+        return Route(FUSED)
+    total = call.upstream
+    if product is not None:
+        add_by_cublas(build, product, total := build.scratch_like(call.x), call.upstream)
+    x, total, dx, addend = [rowwise.as_heads(build, y, call.norm) for y in (call.x, total, call.dx, call.residual)]
+    gradients, statistics = rowwise_call.Gradients(dx, call.dweight, call.dbias), call.statistics
+    rows = rowwise_call.Call(x, call.norm)
+    rowwise.add_backward(build, rows, total, gradients, addend, statistics if call.from_standardised else None)
+    if call.normalised is not None:
+        rowwise.add_norm(build, call.x, call.norm, call.normalised)
+    if call.rounded_dx is not None:
+        build.call(Tensor.copy_, call.rounded_dx, call.dx)
+    return route_of(call.norm, obstacle)
+
+
+def add_activation_gradient(
+    build: Builder,
+    clearance: str,
+    product: Product,
+    activation: str,
+    kept: Sequence[View],
+    outs: Sequence[View],
+    hidden: View | None,
+) -> Route:
+    """`kept` is what the forward left, and `outs` are the layers' gradients. Any `hidden` is computed once more."""
+    m = rowwise.count_tokens(outs[0], 1)
+    saved = 2 * len(product.inputs) * m * product.width + _moves_for_biases(product)
+    if (obstacle := limits.for_table(build, clearance, m, [product.width], product.depths, saved)) is None:
+        tensors = ActivationGradientTensors(
+            [*map(build.matrix, kept)], [*map(build.matrix, outs)], build.matrix(hidden)
+        )
+        launches.TableGemm(build, [product]).launch(launches.ACTIVATION_GRADIENT, tensors, activation)
+        return Route(FUSED)
+    add_by_cublas(build, product, upstream := build.scratch_like(outs[0]))
+    results = [*outs, *filter(None, [hidden])]
+    launches.add_pass(build, launches.ACTIVATION_GRADIENT_PASS, activation, [upstream, *kept], results)
+    return Route(CUBLAS, {"activation": obstacle})

@@ -1,0 +1,149 @@
+"""Plans a GEMM's forward: a fused kernel or, where that would be slower, cuBLAS and a row-wise pass.
+
+Both routes leave the same tensors for the backward, which is planned on its own.
+"""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from flashnorm.gemm import launches, limits
+from flashnorm.gemm.call import PostNormCall, PreNormCall, total_rank
+from flashnorm.gemm.kernels.config import ActivationTensors
+from flashnorm.gemm.products import Product, add_by_cublas, forward_products
+from flashnorm.rowwise import plan as rowwise
+from flashnorm.runtime.fields import NormFields
+from flashnorm.runtime.groups import group_count
+from flashnorm.runtime.plan import Route
+from flashnorm.runtime.program import Builder
+from flashnorm.runtime.views import View
+
+FUSED, CUBLAS = "gemm", "cublas"
+
+
+def route_of(norm: NormFields, obstacle: str | None) -> Route:
+    return Route(FUSED) if obstacle is None else Route(CUBLAS, {"norm" if norm.present else "residual": obstacle})
+
+
+def _why_never_lazy(call: PreNormCall) -> str | None:
+    if group_count(call.norm) is not None:
+        return "an adaptive norm cannot be folded into the weights"
+    if call.x.dtype != call.layers[0].weight.dtype:
+        return "the pass also rounds the fp32 stream"
+    return None if call.low_rank is None else "the adapters read its result"
+
+
+def _moves_saved_lazily(call: PreNormCall) -> int:
+    """The norm's pass, less the fold's."""
+    norm, columns = call.norm, sum([layer.weight.shape[0] for layer in call.layers])
+    folding = columns * (2 if norm.weight is not None else norm.bias is not None or norm.centred)
+    return int((2 * rowwise.count_tokens(call.x, 1) - folding) * call.x.shape[-1])
+
+
+def _products(build: Builder, call: PreNormCall, *, lazily: bool) -> list[Product]:
+    """Unless it is left to be applied `lazily`, any norm takes a pass."""
+    x = call.x
+    if call.norm.present and not lazily:
+        out = call.normalised or build.scratch(x.shape, call.layers[0].weight.dtype)
+        x = rowwise.add_norm(build, x, call.norm, out, call.statistics, standardised=call.standardised)
+    return forward_products(build, x, call.layers, call.low_rank)
+
+
+def _add_in_place(build: Builder, clearance: str, product: Product, out: View) -> None:
+    """`out` may be some of the tokens of a contiguous [B, S, N]."""
+    rows = rowwise.count_tokens(out, 1)
+    if out.as_matrix() is not None:
+        add_by_cublas(build, product, out)
+    elif limits.for_table(build, clearance, rows, [product.width], product.depths, 2 * out.numel()) is None:
+        launches.add_placed(build, product, out)
+    else:
+        add_by_cublas(build, product, whole := build.scratch_like(out))
+        build.call(Tensor.copy_, out, whole)
+
+
+def add_pre_norm(build: Builder, call: PreNormCall, outs: Sequence[View]) -> Route:
+    m, ns, unfused = rowwise.count_tokens(call.x, 1), [out.shape[-1] for out in outs], {}
+    if call.norm.present:
+        sizes = m, ns, [call.x.shape[-1]], _moves_saved_lazily(call)
+        if (obstacle := _why_never_lazy(call) or limits.for_table(build, call.clearance, *sizes)) is None:
+            gemm = launches.TableGemm(build, _products(build, call, lazily=True))
+            gemm.launch(launches.PRE_NORM, outs=outs, lazy=launches.Lazy(call.norm, call.statistics))
+            return Route(FUSED)
+        unfused["norm"] = obstacle
+    products = _products(build, call, lazily=False)
+    if call.low_rank is not None and all([out.as_matrix() for out in outs]):
+        if (obstacle := limits.for_table(build, call.clearance, m, ns, products[0].depths, 2 * m * sum(ns))) is None:
+            launches.TableGemm(build, products).launch(launches.LINEAR, outs=outs)
+            return Route(FUSED, unfused)
+        unfused["adapters"] = obstacle
+    for product, out in zip(products, outs, strict=True):
+        _add_in_place(build, call.clearance, product, out)
+    return Route(CUBLAS, unfused)
+
+
+def add_activation(build: Builder, call: PreNormCall, activation: str, hidden: View, kept: list[View]) -> Route:
+    """`hidden = activation(first) * second`, if there is a second layer. Any `kept` gets the activation's slope, or
+    both layers' results."""
+    is_gated, unfused = len(call.layers) == 2, {}
+    m, ns = rowwise.count_tokens(hidden, 1), [hidden.shape[-1]] * len(call.layers)
+    ks = [call.x.shape[-1], *([total_rank(call.layers)] if call.low_rank else [])]
+    saved = 2 * hidden.numel() + 2 * m * sum(ns) * (len(ks) - 1)
+    obstacle = limits.for_table(build, call.clearance, m, ns, ks, saved, gated=is_gated)
+    if call.norm.present:
+        lazy = _moves_saved_lazily(call), m * sum(ns) * ks[0], call.norm.centred
+        if reason := obstacle or _why_never_lazy(call) or limits.for_lazy_norm(build, call.clearance, *lazy):
+            unfused["norm"] = reason
+    lazily = call.norm.present and not unfused
+    products = _products(build, call, lazily=lazily)
+    if obstacle is None:
+        launches.TableGemm(build, products, gated=is_gated).launch(
+            launches.ACTIVATION,
+            ActivationTensors(build.matrix(hidden), [*map(build.matrix, kept)]),
+            (activation, is_gated),
+            lazy=launches.Lazy(call.norm, call.statistics) if lazily else None,
+        )
+        return Route(FUSED, unfused)
+    results = kept if is_gated and kept else [build.scratch_like(hidden) for _ in products]
+    for product, out in zip(products, results, strict=True):
+        add_by_cublas(build, product, out)
+    launches.add_pass(build, launches.ACTIVATION_PASS, activation, results, [hidden] if is_gated else [hidden, *kept])
+    return Route(CUBLAS, unfused | {"activation": obstacle})
+
+
+def _gated_sum(residual: Tensor, gate: Tensor, branch: Tensor, out: Tensor) -> None:
+    groups, width = gate.shape
+    residual, branch, out = [x.unflatten(0, (groups, -1)) for x in (residual, branch, out)]
+    torch.addcmul(residual, gate.view(groups, 1, width), branch, out=out)
+
+
+def _add_post_norm_unfused(build: Builder, product: Product, call: PostNormCall) -> None:
+    late, total = call.residual_after_norm, call.out
+    if call.norm.present:
+        total = call.prenorm or build.scratch(total.shape, call.x.dtype if late else total.dtype)
+    if call.residual_gate is None:
+        add_by_cublas(build, product, total, None if late else call.residual)
+    else:
+        add_by_cublas(build, product, branch := call.branch or build.scratch(total.shape, call.x.dtype))
+        if total.numel() > 0:
+            build.call(_gated_sum, *map(build.flattened, (call.residual, call.residual_gate, branch, total)))
+    if call.norm.present:
+        rowwise.add_norm(build, total, call.norm, call.out, call.statistics, residual=call.residual if late else None)
+
+
+def add_post_norm(build: Builder, call: PostNormCall) -> Route:
+    (product,), m = forward_products(build, call.x, [call.layer], call.low_rank), rowwise.count_tokens(call.out, 1)
+    if call.norm.present:
+        passes = len(product.inputs) + (call.residual is not None and not call.residual_after_norm)
+        sizes = m, product.width, product.depths, 2 * (passes + call.normalises_fp32) * m * product.width
+        obstacle = limits.for_whole_rows(build, call.clearance, *sizes, call.normalises_fp32)
+    else:
+        gating = 0 if call.residual_gate is None else call.out.numel()
+        obstacle = limits.for_sum(build, call.clearance, m, product, call.residual is not None, gating)
+    if obstacle is not None:
+        _add_post_norm_unfused(build, product, call)
+    elif call.norm.present:
+        launches.add_post_norm(build, product, call)
+    else:
+        launches.add_sum(build, product, call.residual, call.out, call.residual_gate, call.branch)
+    return route_of(call.norm, obstacle) if call.norm.present or call.residual else Route(CUBLAS if obstacle else FUSED)

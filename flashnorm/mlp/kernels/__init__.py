@@ -1,1 +1,0 @@
-"""CuTe DSL only. The fused kernels are among the GEMM's epilogues."""

@@ -1,0 +1,35 @@
+"""Tests that would take CI past its 20 minutes. `make sweep` runs them."""
+
+import re
+
+_OTHER_FAMILIES = r"\[(?!Qwen3|BERT)"
+PATTERN = re.compile(
+    "|".join(
+        [
+            r"emulated/.*any_order\[sm_\w+-(rms-shared|regrouped-affine|post-late|gdpa|pooling|rope|softmax)\]",
+            r"emulated/.*any_order\[sm_100a-(regrouped|packed)\]",
+            r"emulated/.*(most_sms|between_shares|when_it_must|splits_its_queries|thread_copies)",
+            r"emulated/.*head_sizes_and_options\[(?!sm_90a-sinks)",
+            r"emulated/.*::test_(nan|nonsense|the_rows_after|hard_values).*\[sm_100a",
+            r"emulated/.*quack_gemm\[(blackwell-(transposed|64-rows|reduce|narrow-swizzles)|hopper-transposed)\]",
+            r"emulated/test_rowwise.py::test_the_rule_holds\[(wan|wide-heads|norm-alone)\]",
+            r"emulated/test_blocks.py::test_the_rule_holds_in_the_epilogues\[(?!sm_90a-(swiglu|vit|mean)\])",
+            r"emulated/test_blocks.py::test_(the_rule_holds_beside_cublas\[(?!.*(swiglu|smoothed))|hard_logits)",
+            r"emulated/test_adaptive.py::test_the_rule_holds_(?!in_the_epilogues\[sm_90a-dit-(mlp|closing))",
+            r"emulated/test_rowwise.py::.*(per-channel|flux)",
+            r"test_compiler.py::test_other_peoples_models_equal_eager\[(Wan|Qwen)",
+            r"test_compiler_patterns.py::test_an_mlp_is_fused\[(?!silu in|.*None)",
+            r"emulated/.*never_runs_together\[(?!sm_90a-384-(no team fits|hasty 3))",
+            r"emulated/test_autocast.py::(?!test_the_rule_holds\[sm_90a-(linear-norm|qk-norm)\])",
+            r"emulated/test_streaming.py::.*(large_means|whatever_order).*sm_100a",
+            r"emulated/test_compiler.py::(?!test_pytorchs_encoder_layer\[True\])",
+            r"emulated/test_patch.py::(?!.*padding\[sm_90a-Qwen3\])",
+            r"emulated/test_rounding.py::(?!.*holds\[sm_90a-mlp)",
+            r"emulated/test_projected.py::test_the_rule_holds\[(?!.*llama)",
+            r"changes_both_alike\[(?!a hook edits the mask-|the scale-|RoPE-).*-(whole|blocks)\]",
+            rf"(compiles_whole_with_padding|fuses_without_a_promise|graphs_as_the_stock_ones){_OTHER_FAMILIES}",
+            r"explain_the_last\[(?!True-True)|a_window_longer_than_the_first_batch",
+            r"test_examples\[arguments[456]-|test_distributed_training\[ddp\]|backend_under_ddp",
+        ]
+    )
+)
