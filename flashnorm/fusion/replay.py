@@ -20,6 +20,7 @@ from flashnorm.runtime.backend import autocast_dtype, current_backend
 from flashnorm.runtime.descriptions import pack
 from flashnorm.runtime.placeholders import NotReplayable, scope
 from flashnorm.runtime.plan import Plan
+from flashnorm.runtime.recomputation import decided
 from flashnorm.runtime.views import misalignment_of
 from flashnorm.spec import Norm, Rope
 
@@ -83,7 +84,8 @@ class Replayed:
 
     def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any], unread: tuple[Any, ...] = ()) -> Any:
         """`unread` are further arguments, which the function reads only on a path that ends a rehearsal."""
-        if scope.rehearsal is not None or torch_private.is_any_mode_active():
+        # A joined block keeps other tensors than its parts do, so a recomputation goes by its forward's modes.
+        if scope.rehearsal is not None or decided("is observed", torch_private.is_any_mode_active()):
             return self.function(*args, *unread, **kwargs)
         tensors: dict[int, Tensor] = {}
         try:

@@ -1,11 +1,13 @@
 """A rehearsed call is one operator, and is replayed only where it would have come out the same."""
 
+import contextlib
 import gc
 import weakref
 from unittest import mock
 
 import pytest
 import torch
+from torch.utils.flop_counter import FlopCounterMode
 
 import flashnorm
 from flashnorm.fusion import replay
@@ -114,3 +116,15 @@ def test_a_rehearsal_has_no_effect_and_keeps_no_tensor():
         assert gone() is None
     finally:
         gc.enable()
+
+
+@pytest.mark.parametrize("observed", ["forward", "backward"])
+def test_a_recomputation_keeps_what_its_forward_kept_although_only_one_is_observed(observed):
+    model = flashnorm.patch(build("Llama", head_dim=64)).bfloat16().train()
+    model.gradient_checkpointing_enable({"use_reentrant": False})
+    modes = {observed: FlopCounterMode(display=False)}
+    with modes.get("forward", contextlib.nullcontext()):
+        loss = model(**batch("Llama"))[0].sum()
+    with modes.get("backward", contextlib.nullcontext()):
+        loss.backward()
+    assert all(x.grad is not None for x in model.parameters())

@@ -88,3 +88,19 @@ def test_one_graph_takes_the_fused_and_the_unfused_route(name, depth):
         machinery.assert_gradients(shaped, tensors, torch.autograd.grad(outs, list(leaves.values()), upstreams))
         routes.add(plans[0].route.name)
     assert routes == {"gemm", "cublas"}
+
+
+def test_a_block_of_our_functions_is_one_dynamic_graph():
+    def block(x, qkv, out):
+        q, k, v = flashnorm.norm_linear(x, qkv, norm=flashnorm.Norm("rms")).unflatten(-1, (3, 4, 64)).unbind(2)
+        attended = flashnorm.flashnorm_attn_func(q, k, v, causal=True).flatten(2)
+        return flashnorm.linear_norm(attended, out, norm=flashnorm.Norm("layer"), residual=x)
+
+    torch.compiler.reset()
+    compiled = torch.compile(block, fullgraph=True, dynamic=True)
+    qkv, out = (0.05 * torch.randn(rows, 256, device="cuda", dtype=torch.bfloat16) for rows in (768, 256))
+    with torch._dynamo.config.patch(error_on_recompile=True):
+        for sizes in [(7, 100), (60, 700), (9, 300), (33, 129), (8, 513)]:
+            x = torch.randn(*sizes, 256, device="cuda", dtype=torch.bfloat16, requires_grad=True)
+            torch.testing.assert_close(result := compiled(x, qkv, out), block(x, qkv, out), atol=0, rtol=0)
+            result.sum().backward()
