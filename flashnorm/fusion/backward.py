@@ -166,6 +166,7 @@ class _Backward:
             build.zero([place])
         elif place is not None and upstream != place:
             build.call(Tensor.copy_, place, upstream)
+        gradients.finish_slice(node)
 
     def of_fusion(self, fusion: Any, clearance: str) -> Route:
         """The route is that of its first node that has one."""

@@ -70,6 +70,8 @@ def _shapes_if_fit(fusions: Sequence[Any], x: Tensor) -> dict[str, Shape] | None
         elif isinstance(node, nodes.Norm):
             fits, own = norm_fits(node.norm, sizes, x), dtype if any([node is y for y in pre_norms]) else own
         elif isinstance(node, nodes.Add):
+            if not isinstance(node.residual, (str, Tensor)):
+                return None
             residual = shape(node.residual)
             fits, own = residual.sizes == sizes and residual.dtype in (dtype, torch.float32), residual.dtype
             fits = fits and (is_name(node.residual) or node.residual.device == x.device)
@@ -157,11 +159,14 @@ def _by_pytorch(fusion: Any, node: Any, value: Callable[[Any], Tensor]) -> Tenso
     if isinstance(node, nodes.Linear):
         return linear(x, node.layer)
     if isinstance(node, nodes.Norm):
-        if isinstance(fusion, BranchEnd) and fusion.add is not None:
-            x = x.to(torch.promote_types(x.dtype, value(fusion.add.residual).dtype))
+        if isinstance(fusion, BranchEnd) and fusion.add and isinstance(residual := value(fusion.add.residual), Tensor):
+            x = x.to(torch.promote_types(x.dtype, residual.dtype))
         return _plain_norm(x, node.norm)
     if isinstance(node, nodes.Add):
-        return reference.plus_residual(x, value(node.residual), fusion.gate and fusion.gate.table)
+        residual, table = value(node.residual), fusion.gate and fusion.gate.table
+        if isinstance(residual, Tensor):
+            return reference.plus_residual(x, residual, table)
+        return (x if table is None else table * x) + residual
     if isinstance(node, nodes.Gate):
         return x  # the sum applies it
     activated = reference.ACTIVATIONS[node.name](x)

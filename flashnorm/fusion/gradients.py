@@ -19,8 +19,15 @@ from flashnorm.gemm.call import Term, total_rank
 from flashnorm.gemm.conversions import add_conversions, is_transposed, rounded
 from flashnorm.gemm.kernels.config import Conversion
 from flashnorm.gemm.products import Product, add_outer_sum
+from flashnorm.runtime.fields import RopeFields
 from flashnorm.runtime.program import Builder
 from flashnorm.runtime.views import ALIGNMENT, Shape, View
+
+
+def _differentiable_operands(node: Any) -> set[str]:
+    """RoPE's tables get no gradient."""
+    ropes = [x for x in getattr(node, "call", ()) if isinstance(x, RopeFields)]
+    return {*operands_of(node)} - {table for rope in ropes for table in (rope.cos, rope.sin)}
 
 
 class GradientCall(NamedTuple):
@@ -36,9 +43,9 @@ class GradientCall(NamedTuple):
         wanted = {name for name, wants in zip(input_names(self.block), self.wanted, strict=True) if wants}
         reached = {name for name, x in zip(self.block.outputs, self.upstreams, strict=True) if x is not None}
         for node in every:
-            wanted.update(() if wanted.isdisjoint(operands_of(node)) else results_of(node))
+            wanted.update(() if wanted.isdisjoint(_differentiable_operands(node)) else results_of(node))
         for node in reversed(every):
-            reached.update(() if reached.isdisjoint(results_of(node)) else operands_of(node))
+            reached.update(() if reached.isdisjoint(results_of(node)) else _differentiable_operands(node))
         return wanted & reached
 
     def passed_through(self) -> dict[str, int]:
@@ -86,6 +93,7 @@ class Gradients:
         self._pending: dict[str, list[_Pending]] = defaultdict(list)
         self._assembled: dict[str, View] = {}  # the gradients of values that are cut into slices
         self._placed: set[str] = set()
+        self._finished: set[str] = set()
         for name, upstream in zip(call.block.outputs, call.upstreams, strict=True):
             self.add(name, upstream)
 
@@ -109,13 +117,18 @@ class Gradients:
 
     def place_of(self, node: nodes.Slice) -> View | None:
         """In the gradient of the value that it is a part of. None if it is all of that."""
-        shape = self.layout.shapes[node.x]
         if self.layout.views[node.result].numel() == self.layout.views[node.x].numel():
             return None
         if node.x not in self._assembled:
-            self._assembled[node.x] = self.build.tensor(shape._replace(transposed=False))
-            self.add(node.x, self._assembled[node.x])
+            self._assembled[node.x] = self.build.tensor(self.layout.shapes[node.x]._replace(transposed=False))
         return sliced(self._assembled[node.x], node)
+
+    def finish_slice(self, node: nodes.Slice) -> None:
+        """What the parts assemble becomes an addend with the last of them, since any node may then read it."""
+        self._finished.add(node.result)
+        slices = [x for x in self.layout.readers[node.x] if isinstance(x, nodes.Slice)]
+        if all([x.result in self._finished or self.place_of(x) is None for x in slices]):
+            self.add(node.x, self._assembled.pop(node.x, None))
 
     def new(self, name: str | None, *, transposed: bool = False, strided: bool = False) -> Any:
         """Room for a kernel to write one more addend. It is contiguous, unless `transposed` or `strided`."""

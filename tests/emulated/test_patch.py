@@ -5,6 +5,7 @@ import copy
 
 import pytest
 import torch
+from torch import nn
 
 import flashnorm
 from tests.emulator.launches import emulated_gpu
@@ -75,3 +76,30 @@ def test_any_parameters_may_be_the_only_trained_ones(architecture, trained, fuse
     with emulated_gpu(Settings(sms=4)), routed(fused=True) if fused else contextlib.nullcontext():
         results = step(patched, inputs)
     assert_accurate(results, step(stock, inputs), step(copy.deepcopy(stock).double(), inputs))
+
+
+class ReadsItsInputWholeAndInParts(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm, self.whole, self.first, self.rest = nn.LayerNorm(64), *[nn.Linear(64, 64) for _ in range(3)]
+
+    def forward(self, x):
+        whole = self.whole(self.norm(x))
+        first, rest = x.chunk(2, 1)
+        return whole, self.first(self.norm(first)), self.rest(self.norm(rest))
+
+
+@pytest.mark.parametrize("architecture", ["sm_90a"], indirect=True)
+def test_a_norms_backward_reads_no_gradient_that_slices_have_yet_to_write(architecture):
+    def run(layer, dtype):
+        torch.manual_seed(0)
+        x = torch.randn(2, 6, 64).bfloat16().to(dtype).requires_grad_()
+        outs = layer.to(dtype)(x)
+        return {"dx": torch.autograd.grad(outs, x, [torch.randn(y.shape).bfloat16().to(dtype) for y in outs])[0]}
+
+    stock = ReadsItsInputWholeAndInParts().bfloat16()
+    patched = flashnorm.patch(nn.Sequential(copy.deepcopy(stock)), layers={type(stock): ["norm"]})
+    with emulated_gpu(Settings(sms=4)) as launched:
+        results = run(patched, torch.bfloat16)
+    assert launched
+    assert_accurate(results, run(stock, torch.bfloat16), run(stock, torch.float64))

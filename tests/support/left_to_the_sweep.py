@@ -23,7 +23,7 @@ PATTERN = re.compile(
             r"emulated/test_autocast.py::(?!test_the_rule_holds\[sm_90a-(linear-norm|qk-norm)\])",
             r"emulated/test_streaming.py::.*(large_means|whatever_order).*sm_100a",
             r"emulated/test_compiler.py::(?!test_pytorchs_encoder_layer\[True\])",
-            r"emulated/test_patch.py::(?!.*padding\[sm_90a-Qwen3\])",
+            r"emulated/test_patch.py::(?!.*padding\[sm_90a-Qwen3\]|test_a_norms_backward)",
             r"emulated/test_rounding.py::(?!.*holds\[sm_90a-mlp)",
             r"emulated/test_projected.py::test_the_rule_holds\[(?!.*llama)",
             r"changes_both_alike\[(?!a hook edits the mask-|the scale-|RoPE-).*-(whole|blocks)\]",

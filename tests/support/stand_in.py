@@ -23,6 +23,11 @@ def _asking_the_cpu(function):
     return lambda device="cpu": function("cpu")
 
 
+def _load_as_a_new_process_does(self, ahead):
+    ahead()
+    self.actions = [step.action() for step in self.steps]
+
+
 @contextlib.contextmanager
 def stand_in_gpu(card=H100, launch=lambda step: lambda buffers, stream: None):
     """`launch` turns a program's launch into its action, which by default does nothing."""
@@ -38,7 +43,7 @@ def stand_in_gpu(card=H100, launch=lambda step: lambda buffers, stream: None):
         mock.patch.object(gpu, "available_sms", lambda card: card.sms),
         mock.patch.object(gpu, "is_current", lambda index: True),
         mock.patch.object(gpu, "current_stream", lambda index: 0),
-        mock.patch.object(program.cache, "is_loaded", lambda kernel: True),
+        mock.patch.object(program.Program, "load", _load_as_a_new_process_does),
         mock.patch.object(program.Launch, "action", launch),
     ):
         try:

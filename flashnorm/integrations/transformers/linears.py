@@ -120,12 +120,9 @@ class Linears:
         place = max([min(map(steps.index, members)), *[steps.index(x) + 1 for x in inputs]])
         if any(step not in members and any(x in chain.outputs for x in inputs_of(step)) for step in steps[:place]):
             return None
-        for node in own:
-            if any(x not in members or x in chain.outputs for x in activations_of(node)):
-                first, last = sorted((place, steps.index(node.result)))
-                if not all(step in members or self.rewrite.changes_nothing(step) for step in steps[first:last]):
-                    return None
-        return steps[place]
+        ends = [place, *[steps.index(node.result) for node in own]]
+        passed = [step for step in steps[min(ends) : max(ends)] if step not in members]
+        return steps[place] if all(map(self.rewrite.changes_nothing, passed)) else None
 
     def sites_of(self, number: int, fusion: Any) -> list[tuple[int, int]]:
         return [(self.rewrite.site(*site), number) for site in self.reasons.fused(fusion)]
@@ -141,7 +138,8 @@ class Linears:
         call = rewrite.call(place, parts.run, NOTES, sites, *parts.arguments_of(chain))
         items = {x: rewrite.item(place, call, i) for i, x in enumerate(chain.outputs + chain.carried)}
         for x in chain.carried:
-            graph.redirect(x, items[x], within=[y for y in rewrite.uses(x) if y is not call and y not in members])
+            later = graph.steps[graph.steps.index(items[x]) + 1 :]
+            graph.redirect(x, items[x], within=[y for y in rewrite.uses(x) if y in later and y not in members])
         pre_norms = [x.norm for x in chain.fusions if isinstance(x, BranchStart) and x.norm is not None]
         inputs = {norm.result: items[norm.x] if norm.x in chain.outputs else norm.x for norm in pre_norms}
         rewrite.replace({x: items[x] for x in chain.outputs} | inputs, *members)

@@ -90,6 +90,26 @@ class BroadcastsItsResidual(Block):
         return self.ln_1(x[:1] + self.mlp(self.ln_2(x)))
 
 
+class AddsANumber(Block):
+    def forward(self, x, cos, sin):
+        return self.ln_1(self.ln_1.weight * self.mlp(self.ln_2(x)) + x.size(1))
+
+
+class ClampsAWeightOnItsWay(Block):
+    def forward(self, x, cos, sin):
+        x = self.ln_1(x + self.mlp(self.ln_2(x)))
+        self.proj.weight.data.clamp_(-0.05, 0.05)
+        return self.proj(x)
+
+
+class AddsAnEarlierBranch(Block):
+    def forward(self, x, cos, sin):
+        other = x.flip(1)
+        earlier = self.proj(x)
+        later = self.qkv(self.ln_2(other))
+        return (other + earlier) * later[..., :WIDTH]
+
+
 class Stack(nn.Module):
     def __init__(self, block):
         super().__init__()
@@ -130,6 +150,9 @@ def test_a_described_layer_is_fused_and_survives_a_pickle():
         BranchesOnValues,
         UsesTheNormTwice,
         BroadcastsItsResidual,
+        AddsANumber,
+        ClampsAWeightOnItsWay,
+        AddsAnEarlierBranch,
     ],
 )
 def test_what_is_not_fused_runs_as_it_is_written(block):
