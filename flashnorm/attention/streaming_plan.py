@@ -135,14 +135,12 @@ def with_keys_normalised(build: Builder, call: Call) -> Call:
     )
 
 
-def _sums_rounded(call: Call, splits: int) -> bool:
-    return call.softmax
-
-
 def _launch_forward(
     build: Builder, call: Call, out: View, lse: View | None, saved: Mapping[str, View], splits: int = 0
 ) -> None:
-    config = replace(_forward_config(build, call), splits_keys=splits > 0, sums_rounded=_sums_rounded(call, splits))
+    # Only with sinks does the accuracy rule need the rounded sum. Split keys may get theirs later, and wait for memory.
+    sums_rounded = splits > 0 or call.sinks is not None
+    config = replace(_forward_config(build, call), splits_keys=splits > 0, sums_rounded=sums_rounded)
     heads, sms = out.shape[-2], build.gpu.sms
     columns, slots = _table(call.q, call.sequences, heads * max(splits, 1), config.rows)
     no_rows = (*out.shape[:-3], 0, *out.shape[-2:])

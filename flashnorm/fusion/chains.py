@@ -74,7 +74,7 @@ def _shapes_if_fit(fusions: Sequence[Any], x: Tensor) -> dict[str, Shape] | None
                 return None
             residual = shape(node.residual)
             fits, own = residual.sizes == sizes and residual.dtype in (dtype, torch.float32), residual.dtype
-            fits = fits and (is_name(node.residual) or node.residual.device == x.device)
+            fits = fits and (isinstance(node.residual, str) or node.residual.device == x.device)
         elif isinstance(node, nodes.Gate):
             fits = _tables_fit(sizes, x, node.table)
         else:

@@ -111,16 +111,15 @@ def intercept(overload: Any, function: Callable[..., Any]) -> Callable[..., Any]
 
 def map_legacy_batch(function: Callable[[list[Any]], list[Any]], tensors: list[Any]) -> list[Any]:
     """Calls `function` for each sample of what `autograd.grad(is_grads_batched=True)` has batched."""
-    level = _C._vmapmode_decrement_nesting() + 1
-    try:
-        whole = [
-            torch._remove_batch_dim(x, level, 0, 0) if x is not None and is_legacy_batched(x) else x for x in tensors
-        ]
-        count = next(len(x) for x, given in zip(whole, tensors, strict=True) if x is not given)
-        samples = [[x if x is y else x[i] for x, y in zip(whole, tensors, strict=True)] for i in range(count)]
-        found = [None if each[0] is None else torch.stack(each) for each in zip(*map(function, samples), strict=True)]
-    finally:
-        _C._vmapmode_increment_nesting()
+    # A GPU's backward runs in a thread that does not know the level, so only the tensors can tell.
+    batched = next(x for x in tensors if x is not None and is_legacy_batched(x))
+    level = next((i for i in range(1, 64) if not is_legacy_batched(torch._remove_batch_dim(batched, i, 0, 0))), None)
+    if level is None:
+        raise NotImplementedError('gradients that are batched twice need backend("reference")')
+    whole = [torch._remove_batch_dim(x, level, 0, 0) if x is not None and is_legacy_batched(x) else x for x in tensors]
+    count = next(len(x) for x, given in zip(whole, tensors, strict=True) if x is not given)
+    samples = [[x if x is y else x[i] for x, y in zip(whole, tensors, strict=True)] for i in range(count)]
+    found = [None if each[0] is None else torch.stack(each) for each in zip(*map(function, samples), strict=True)]
     return [None if x is None else torch._add_batch_dim(x, 0, level) for x in found]
 
 

@@ -135,8 +135,8 @@ def _flash_backward(dout, q, k, v, out, lse, cu_q, cu_k, *_, scale, window_size_
 @pytest.mark.parametrize("seed", range(20))
 def test_what_is_arranged_around_pytorchs_kernels(seed, monkeypatch):
     """They need a GPU, so `tests/gpu/test_fallback.py` has the real ones."""
-    monkeypatch.setattr(torch.ops.aten, "_flash_attention_forward", _flash_forward)
-    monkeypatch.setattr(torch.ops.aten, "_flash_attention_backward", _flash_backward)
+    monkeypatch.setattr(pytorch_packed, "flash_attention", _flash_forward)
+    monkeypatch.setattr(pytorch_packed, "flash_attention_backward", _flash_backward)
     monkeypatch.setattr(pytorch_packed, "_is_available", lambda index: True)
     monkeypatch.setattr(chunks, "forward", None)
     monkeypatch.setattr(

@@ -28,7 +28,14 @@ from tests.support.block_problems import (
     with_scaled_gate,
 )
 from tests.support.linear_problems import RMS, TROUBLES, routed, troubled
-from tests.support.problems import OurOperators, assert_identical, assert_passed, assert_rule, each, leaves_of
+from tests.support.problems import (
+    assert_identical,
+    assert_opcheck,
+    assert_passed,
+    assert_rule,
+    each,
+    leaves_of,
+)
 
 PUBLIC = MLPS | LOSSES
 
@@ -53,7 +60,9 @@ def test_what_verify_checks(problem):
 @each(BLOCK_FAMILIES)
 def test_any_number_of_rows(problem, either_route):
     for rows in (1, 127, 129, 257, 8193 if isinstance(problem, LossProblem) else 65537):
-        assert_rule(replace(problem, rows=rows))
+        # For one token, a row of lora_a's gradient has the error of a single number. The worst of eight is chance.
+        adapters = {"rank": 64} if rows == 1 and getattr(problem, "rank", 0) else {}
+        assert_rule(replace(problem, rows=rows, **adapters))
 
 
 @each(BLOCK_FAMILIES)
@@ -239,10 +248,4 @@ def test_torch_compile_with_changing_rows(family, fused):
 
 @pytest.mark.parametrize("family", ["swiglu", "mean"])
 def test_opcheck(family, fused):
-    problem = BLOCK_FAMILIES[family]
-    with OurOperators() as recorded:
-        problem.run(flashnorm, problem.tensors("cuda"))
-    assert len(recorded.calls) >= 3
-    for operator, arguments in recorded.calls:
-        fresh = [x.detach() if isinstance(x, torch.Tensor) else x for x in arguments]
-        assert set(torch.library.opcheck(operator, tuple(fresh)).values()) == {"SUCCESS"}
+    assert_opcheck(BLOCK_FAMILIES[family])

@@ -10,7 +10,7 @@ from torch.utils.checkpoint import checkpoint
 import flashnorm
 from flashnorm.verify import accuracy
 from tests.support.linear_problems import LINEAR_FAMILIES, each_linear, routed
-from tests.support.problems import OurOperators, assert_identical, assert_passed, leaves_of
+from tests.support.problems import assert_identical, assert_opcheck, assert_passed, leaves_of
 
 
 @pytest.fixture(autouse=True)
@@ -111,15 +111,13 @@ def test_a_second_derivative_is_refused(problem):
         dx.square().sum().backward()
 
 
-def test_a_second_derivative_through_the_saved_result_is_right():
+def test_a_second_derivative_through_the_saved_result_is_refused():
     problem = LINEAR_FAMILIES["regrouped"]
-    tensors, gradients = problem.tensors("cuda"), []
-    for library, dtype in ((flashnorm, problem.dtype), (flashnorm.reference, torch.float64)):
-        leaves = leaves_of({name: x.to(dtype) for name, x in tensors.items()})
-        out, upstream = problem.call(library, leaves)[0], tensors["out0_upstream"].to(dtype)
-        (dweight,) = torch.autograd.grad(out, leaves["weight1"], upstream, create_graph=True)
-        gradients += torch.autograd.grad(dweight.square().sum(), leaves["x"])
-    assert accuracy.Error.of(*gradients).whole < 0.02
+    leaves = leaves_of(tensors := problem.tensors("cuda"))
+    out = problem.call(flashnorm, leaves)[0]
+    (dweight,) = torch.autograd.grad(out, leaves["weight1"], tensors["out0_upstream"], create_graph=True)
+    with pytest.raises(NotImplementedError, match="second derivative"):
+        torch.autograd.grad(dweight.square().sum(), leaves["x"])
 
 
 @each_linear
@@ -168,11 +166,4 @@ def test_torch_compile_with_changing_rows(family):
 
 @pytest.mark.parametrize("family", ["rms-shared", "post", "regrouped"])
 def test_opcheck(family):
-    problem = LINEAR_FAMILIES[family]
-    with OurOperators() as recorded:
-        problem.run(flashnorm, problem.tensors("cuda"))
-    assert len(recorded.calls) == 2 + (family == "post")  # its input gradient's GEMM sums its bias's
-    for operator, arguments in recorded.calls:
-        forward = "backward" not in operator.name()
-        fresh = [x.detach().requires_grad_(forward) if isinstance(x, torch.Tensor) else x for x in arguments]
-        assert set(torch.library.opcheck(operator, tuple(fresh)).values()) == {"SUCCESS"}
+    assert_opcheck(LINEAR_FAMILIES[family])

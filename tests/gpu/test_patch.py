@@ -83,7 +83,7 @@ def test_our_kernels_are_in_the_profile_and_no_norm_of_pytorchs(family):
     attention = "resident" if family == "ViT" else "streaming"
     for kernel in (f"{attention}_forward", f"{attention}_backward", "ActivationGradient"):
         assert kernel in names
-    assert ("SoftmaxDelta" in names) == (family in DECODERS and family != "GPT-2" and gpu.generation(0) == "sm90")
+    assert ("SoftmaxDelta" in names) == (attention == "streaming" and gpu.generation(0) == "sm90")
     assert events.count("aten::conv2d") == (family == "ViT")  # its decoder's, and not its patch embedding's
     assert ("PreNorm" in names) == (family not in ("BERT", "OLMo 2"))
 
@@ -190,11 +190,10 @@ def test_flops_are_counted_as_for_the_stock_model(family):
     assert counts[0] == counts[1]
 
 
-def test_by_default_what_gains_nothing_keeps_its_code():
+def test_by_default_an_fp32_model_keeps_its_code():
     with flashnorm.backend("auto"):
         reasons = own_code(on_gpu("Llama", torch.float32)[1], batch("Llama", device="cuda"))
     assert "bf16 or fp16" in reasons["whole layer"]
-    assert "no norm" in own_code(on_gpu("BERT")[1], batch("BERT", "plain", TOKENS, "cuda"))["attention"]
 
 
 @each_decoder

@@ -12,7 +12,14 @@ from flashnorm.verify import accuracy
 from flashnorm.verify.checks import HOPPER_CHECKS
 from tests.gpu import test_linear_pytorch as under_pytorch
 from tests.support.linear_problems import routed
-from tests.support.problems import OurOperators, assert_identical, assert_passed, assert_rule, each, leaves_of
+from tests.support.problems import (
+    assert_identical,
+    assert_opcheck,
+    assert_passed,
+    assert_rule,
+    each,
+    leaves_of,
+)
 from tests.support.projected_problems import PROJECTED, WITH_EPILOGUE, random_projected_problem
 from tests.support.stand_in import kernels_in
 
@@ -83,10 +90,4 @@ def test_one_graph_serves_the_resident_and_the_streaming_kernels():
 
 
 def test_opcheck():
-    with OurOperators() as recorded:
-        LLAMA.run(flashnorm, LLAMA.tensors("cuda"))
-    assert len(recorded.calls) == 2
-    for operator, arguments in recorded.calls:
-        fresh = [x.detach() if isinstance(x, torch.Tensor) else x for x in arguments]
-        with accuracy.poisoned_allocations():  # so that the padding in the saved bytes is equal too
-            assert set(torch.library.opcheck(operator, tuple(fresh)).values()) == {"SUCCESS"}
+    assert_opcheck(LLAMA)

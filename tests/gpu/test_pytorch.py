@@ -17,8 +17,8 @@ from tests.support.problems import (
     FAMILIES,
     KEYS,
     QUERIES,
-    OurOperators,
     assert_identical,
+    assert_opcheck,
     each_dense,
     each_family,
     each_packed,
@@ -164,20 +164,7 @@ def test_torch_compile_with_changing_lengths(family):
 
 @each_family
 def test_opcheck(problem):
-    with OurOperators() as recorded:
-        problem.run(flashnorm, problem.tensors("cuda"))
-    assert len(recorded.calls) >= 2
-    for operator, arguments in dict(recorded.calls).items():
-        forward = "backward" not in operator.name()
-        constant = [x.name.endswith(("cos", "sin")) for x in operator._schema.arguments]
-        fresh = [
-            x.detach().requires_grad_(forward and x.is_floating_point() and not table)
-            if isinstance(x, torch.Tensor)
-            else x
-            for x, table in zip(arguments, constant, strict=True)
-        ]
-        with accuracy.poisoned_allocations():  # so that the padding in the saved bytes is equal too
-            assert set(torch.library.opcheck(operator, tuple(fresh)).values()) == {"SUCCESS"}
+    assert_opcheck(problem)
 
 
 @pytest.mark.parametrize("affine", [False, True])

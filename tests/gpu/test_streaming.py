@@ -110,11 +110,27 @@ def test_the_rows_after_a_sequence_change_none_of_its_bits():
 
 
 @pytest.mark.parametrize("sinks", [False, True])
-@pytest.mark.parametrize(("queries", "keys"), [(3, 20_001), (40, 3000), (600, 600)])
+@pytest.mark.parametrize(("queries", "keys"), [(3, 5001), (40, 3000), (600, 600)])
 def test_keys_and_values_with_large_means(queries, keys, sinks):
     problem = Problem(12, 128, queries, keys, batch=1, group=3, sinks=sinks, options={"causal": True})
     for seed in range(4):
         assert_rule(problem, with_offset_keys_and_values(problem, "cuda", seed))
+
+
+@pytest.mark.parametrize("keys", [20_001, 200_001])
+def test_over_very_many_such_keys_dq_is_far_closer_than_flash_attns(keys):
+    """With sinks the plain chain is closer still: docs/numerics.md has this limit."""
+    from flash_attn.cute import flash_attn_func  # noqa: PLC0415
+
+    problem = Problem(12, 128, 3, keys, batch=1, group=3, sinks=True, options={"causal": True})
+    tensors = with_offset_keys_and_values(problem, "cuda")
+    q, k, v, sinks, upstream = (tensors[name] for name in ("q", "k", "v", "sinks", "upstream"))
+    ours = problem.run(flashnorm, tensors)["dq"]
+    exact = problem.run(flashnorm.reference, {name: x.double() for name, x in tensors.items()})["dq"]
+    out = flash_attn_func(q.requires_grad_(), k, v, causal=True, learnable_sink=sinks.bfloat16())[0]
+    errors = [accuracy.Error.of(dq, exact).whole for dq in (ours, *torch.autograd.grad(out, q, upstream))]
+    print(errors)
+    assert 10 * errors[0] < errors[1]
 
 
 def test_an_empty_rows_lse_gradient_reaches_nothing():

@@ -216,6 +216,17 @@ class OurOperators(TorchDispatchMode):
         return operator(*args, **(kwargs or {}))
 
 
+def assert_opcheck(problem, device="cuda"):
+    """Of a training step's operators. `opcheck` would differentiate what a forward only keeps, which is refused."""
+    with OurOperators() as recorded:
+        problem.run(flashnorm, problem.tensors(device))
+    assert {"backward" in operator.name() for operator, _ in recorded.calls} == {False, True}
+    for operator, (tensors, *rest) in recorded.calls:
+        with accuracy.poisoned_allocations():  # so that the padding in the saved bytes is equal too
+            outcomes = torch.library.opcheck(operator, ([x.detach() for x in tensors], *rest))
+        assert set(outcomes.values()) == {"SUCCESS"}
+
+
 def with_offset_keys_and_values(problem, device, seed=0):
     """The output is then far larger than what it varies by, and dq multiplies its error by the keys' mean."""
     tensors = problem.tensors(device, seed)

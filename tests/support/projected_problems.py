@@ -20,12 +20,12 @@ WITH_EPILOGUE = {
         Problem(5, 64, 7, 300, batch=9, dtype=FP16), 136, AFFINE_LAYER, norm_first=True, bias=True, transposed=True
     ),
     "lora-autocast": ProjectedProblem(qk_norm(2, 131, 131, batch=1), 72, bias=True, rank=8, autocast=True),
+    "norm-after-the-sum": ProjectedProblem(Problem(2, 64, 20, 300, batch=1), 64, RMS),
 }
 WITHOUT_EPILOGUE = {
     "resident": ProjectedProblem(Problem(2, 64, 50, 50), 72, bias=True),
     "head-size-72": ProjectedProblem(Problem(2, 72, 50, 50), 64, rank=8),
     "head-across-tiles": ProjectedProblem(Problem(3, 128, 20, 140, batch=1), 64),
-    "norm-after-the-sum": ProjectedProblem(Problem(2, 64, 20, 300, batch=1), 64, RMS),
     "sinks": ProjectedProblem(Problem(16, 64, 20, 50, batch=1, group=8, sinks=True), 64),
 }
 PROJECTED = WITH_EPILOGUE | WITHOUT_EPILOGUE

@@ -220,6 +220,9 @@ def attend(
 
 
 def _gains_nothing(group: tuple[Heads, ...], layout: Layout) -> bool:
+    """An eager layer always gains: with our attention it is one operator."""
+    if not torch.compiler.is_compiling():
+        return False
     for heads in group:
         if heads[1] is not None or heads[3] is not None:
             return False

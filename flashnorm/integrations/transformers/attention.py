@@ -221,13 +221,21 @@ class Attention:
         rewrite.replace({}, *[x for chain in prepared for x in chain.steps])
         return step
 
+    def without_copy(self, x: Step) -> Step:
+        """Attention takes any strides."""
+        if not x.calls_method("contiguous") or self.step.args.count(x) > 1 or not self.rewrite.only_user(x):  # type: ignore[union-attr]
+            return x
+        self.rewrite.replace({x: x.operands[0]})
+        return x.operands[0]  # type: ignore[no-any-return]
+
     def fused(
         self, settings: Settings, chains: list[_Chain], pending: dict[Step, Any], sites: tuple[int, int], cached: bool
     ) -> Step:
         rewrite, step, start = self.rewrite, self.step, first_tensor(self.step)
         assert step.args is not None and start is not None
         group = []
-        for x in step.args[start : start + 3]:
+        for given in step.args[start : start + 3]:
+            x = given if given in pending else self.without_copy(given)
             if x not in pending and _swaps_heads(x) and rewrite.only_user(x):
                 self.graph.remove(x)
                 group.append((x.operands[0], None, None, None))

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import torch
+
 from flashnorm.integrations.notes import Site
 from flashnorm.integrations.reading.graph import CALL, ITEM, Known, Step
 from flashnorm.integrations.transformers.modules import Modules, is_linear_call, is_norm_call
@@ -40,8 +42,10 @@ class Rewrite:
         return [step for step in self.graph.users(value) if not step.reads_sizes]
 
     def changes_nothing(self, step: Step) -> bool:
-        is_ours = step.callee is not None and str(getattr(step.callee.value, "__module__", "")).startswith("flashnorm.")
-        return step.is_view or step.is_arithmetic or is_ours or is_linear_call(step) or is_norm_call(step)
+        function = step.callee and step.callee.value
+        is_ours = str(getattr(function, "__module__", "")).startswith("flashnorm.")
+        is_view = step.is_view or any(function is x for x in (torch.chunk, torch.split, torch.unbind))
+        return is_view or step.is_arithmetic or is_ours or is_linear_call(step) or is_norm_call(step)
 
     def only_user(self, value: Step) -> Step | None:
         users = self.graph.users(value)
