@@ -26,7 +26,7 @@ from flashnorm.runtime.signature import Kernel
 _PACKAGE = Path(__file__).parent.parent
 KERNEL_SOURCES = ("device/*.py", "*/kernels/**/*.py", "runtime/compiler.py", "runtime/signature.py")
 _MOST_WORKERS = 8
-_BACKGROUND_NICENESS, _POLLING_SECONDS = 10, 0.2
+_POLLING_SECONDS = 0.2
 
 _loaded: dict[Kernel, Callable[..., None]] = {}
 _workers: dict[Kernel, subprocess.Popen[bytes]] = {}  # the DSL compiles one kernel at a time in a process
@@ -72,7 +72,7 @@ def _announce(kernels: list[Kernel]) -> None:
     _announced.update(kernels)
 
 
-def _start_worker(kernel: Kernel, niceness: int = 0) -> None:
+def _start_worker(kernel: Kernel) -> None:
     """Unless another process is compiling it. If it fails, `load` compiles it here, and any error shows then."""
     entry, silent = entry_of(kernel), subprocess.DEVNULL
     paths = [path for path in sys.path if isinstance(path, str)]  # Python ignores the others
@@ -83,7 +83,6 @@ def _start_worker(kernel: Kernel, niceness: int = 0) -> None:
         _workers[kernel] = worker = subprocess.Popen(
             command, stdin=subprocess.PIPE, stdout=silent, stderr=silent, env=environment, pass_fds=[claim.fileno()]
         )
-        os.setpriority(os.PRIO_PROCESS, worker.pid, os.nice(0) + niceness)
         with worker.stdin as pipe:  # type: ignore[union-attr]
             pickle.dump(kernel, pipe)
 
@@ -105,7 +104,8 @@ def start_compiling(kernels: Iterable[Kernel]) -> None:
 
 
 def compile_in_background(kernels: Iterable[Kernel]) -> None:
-    """Those that are not cached, at a low priority and without a word. One core is left to the caller."""
+    """Those that are not cached, without a word. One core is left to the caller. The workers keep its priority: a step
+    may come to wait for one, and on a busy host a lower priority would make that wait minutes."""
     waiting = [kernel for kernel in kernels if not is_loaded(kernel) and not entries.is_whole(entry_of(kernel))]
 
     def start_in_turn() -> None:
@@ -113,7 +113,7 @@ def compile_in_background(kernels: Iterable[Kernel]) -> None:
             with _lock:
                 if _free_cores() > 1:
                     if (kernel := waiting.pop(0)) not in _workers and not entries.is_whole(entry_of(kernel)):
-                        _start_worker(kernel, _BACKGROUND_NICENESS)
+                        _start_worker(kernel)
                     continue
             time.sleep(_POLLING_SECONDS)
 

@@ -1,6 +1,7 @@
 """Measuring GPU time, host time and memory, for `compare` and the benchmarks."""
 
 import gc
+import gc
 import statistics
 import time
 import timeit
@@ -113,6 +114,7 @@ def microseconds_by_kernel(step: Step) -> dict[str, float]:
 
 def peak_bytes(step: Step) -> int:
     """Beyond what is allocated already, which is the inputs."""
+    gc.collect()  # garbage that went during the step would hide its memory
     torch.cuda.synchronize()
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()

@@ -75,10 +75,10 @@ def test_a_structure_meets_the_rule_on_our_kernels(model_type):
     assert not kept & {"attention input", "qk norm and rope", "attention"}
 
 
-def test_attention_with_nothing_to_fuse_stays_pytorchs():
+def test_an_eager_layer_takes_our_attention_with_no_norm_to_fuse_in_it():
     stock = architectures.build("siglip_vision_model", head_dim=72)
     inputs = next(architectures.batches(stock))[0]
-    assert check(stock.bfloat16(), inputs, GEMMS[:1]) == {"attention"}
+    assert check(stock.bfloat16(), inputs, GEMMS[:1]) == set()
 
 
 def test_gemma_3_with_images():

@@ -11,7 +11,7 @@ import flashnorm
 from flashnorm.attention import streaming_grid as plan
 from flashnorm.attention.kernels.resident.config import MAX_KEYS
 from flashnorm.runtime.plan import recording
-from flashnorm.verify import accuracy
+from flashnorm.verify import accuracy, timing
 from flashnorm.verify.problems import Problem, RandomNorm, RandomRope, everywhere, qk_norm
 from tests.support.problems import (
     AFFINE_LAYER,
@@ -129,7 +129,6 @@ def test_over_very_many_such_keys_dq_is_far_closer_than_flash_attns(keys):
     exact = problem.run(flashnorm.reference, {name: x.double() for name, x in tensors.items()})["dq"]
     out = flash_attn_func(q.requires_grad_(), k, v, causal=True, learnable_sink=sinks.bfloat16())[0]
     errors = [accuracy.Error.of(dq, exact).whole for dq in (ours, *torch.autograd.grad(out, q, upstream))]
-    print(errors)
     assert 10 * errors[0] < errors[1]
 
 
@@ -140,11 +139,8 @@ def test_an_empty_rows_lse_gradient_reaches_nothing():
 def test_memory_is_linear_in_the_length_up_to_64k():
     def peak(length):
         problem = qk_norm(4, length, length, batch=1, group=2, options={"causal": True})
-        tensors = problem.tensors("cuda")
-        before = torch.cuda.memory_allocated()
-        torch.cuda.reset_peak_memory_stats()
-        results = problem.run(flashnorm, tensors)
-        used = torch.cuda.max_memory_allocated() - before
+        tensors, results = problem.tensors("cuda"), {}
+        used = timing.peak_bytes(lambda: results.update(problem.run(flashnorm, tensors)))
         assert all(x.isfinite().all() for x in results.values())
         return used
 

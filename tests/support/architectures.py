@@ -56,6 +56,8 @@ HAS_ROPE_SECTIONS = r"vl|qwen3_5|omni|glm4v|glm_(ocr|image)"
 BY_MODEL_TYPE = {
     # At full size, rounding changes which of two near values its max pooling takes, in the stock model too.
     "hiera": {"image_size": [IMAGE, IMAGE], "depths": [1, 1, 2, 1]},
+    # At full size, rounding changes the sign of one among a million inputs of ReLU, and with that its gradient.
+    "fastspeech2_conformer": {"encoder_linear_units": 16, "decoder_linear_units": 16, "speaking_speed": 0.2},
     # Two layers of a hybrid model must have one with attention.
     "bamba": {"attn_layer_indices": [1]},
     "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},

@@ -24,7 +24,7 @@ The sweep cannot build or feed the other {unbuilt}: most are made of several mod
 `patch` reads those by the same rules, and [`explain`](patch.md#reading-explain) tells what it does with yours.
 
 A part is listed if some layer fuses it in every kind of batch. [Patching](patch.md#the-parts) says what the parts are.
-On a GPU the head size and the batch's size count too.
+On a GPU the head size counts too.
 """
 
 
