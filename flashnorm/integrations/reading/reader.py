@@ -134,12 +134,13 @@ class _Frame:
     def __init__(self, reader: Reader, module: Known, function: FunctionType, variables: dict[str, Any]) -> None:
         self.reader, self.graph, self.function, self.variables = reader, reader.graph, function, variables
         self.owner = module.path or ""
+        self.callers_line = reader.line if function.__module__.startswith("torch.") else ""  # a user cannot edit torch
 
     def block(self, statements: list[ast.stmt]) -> None:
         for statement in statements:
             count, variables = len(self.graph.steps), dict(self.variables)
-            code = self.function.__code__
-            self.reader.line = line = f"{PurePath(code.co_filename).name}, line {statement.lineno}"
+            own = f"{PurePath(self.function.__code__.co_filename).name}, line {statement.lineno}"
+            self.reader.line = line = self.callers_line or own
             try:
                 self.statement(statement)
             except Unreadable as error:

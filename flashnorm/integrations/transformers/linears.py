@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from flashnorm.fusion import nodes
 from flashnorm.fusion.chooser import Chain, Chooser, activations_of
@@ -20,13 +20,20 @@ def _is_sum(step: Step | None) -> bool:
     return step is not None and step.template == SUM and all(isinstance(x, Step) for x in step.operands)
 
 
+def _calls_a_linear(step: Step) -> bool:
+    """Itself, or inside a module that is called whole."""
+    module = step.callee and step.callee.value
+    inner = module.modules() if isinstance(module, nn.Module) else ()
+    return is_linear_call(step) or any(isinstance(x, nn.Linear) for x in inner)
+
+
 class Linears:
     def __init__(self, rewrite: Rewrite, attention: list[Step], compiled: bool) -> None:
         """`attention` has the steps that compute it."""
         self.rewrite, self.graph, self.modules, self.compiled = rewrite, rewrite.graph, rewrite.modules, compiled
         self.steps_of: dict[Step, list[Step]] = {}  # that compute a node, by its result
         self.replacements: dict[Step, Step] = {}
-        calls = [step for step in self.graph.steps if is_linear_call(step) or step in attention]
+        calls = [step for step in self.graph.steps if _calls_a_linear(step) or step in attention]
         self.of_attention = {step for step in calls if step.callee and is_attention_path(step.callee.path or "")}
         if attention:
             self.of_attention |= {*calls[: calls.index(attention[0]) + 2]}
