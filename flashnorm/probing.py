@@ -13,6 +13,8 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import Tensor, nn
 
+from flashnorm.torch_private import runs_while_tracing
+
 _Result = TypeVar("_Result")
 
 PLAIN_VALUES = (bool, int, float, str, type(None), tuple, torch.Size)
@@ -146,19 +148,17 @@ def _norm_form(cls: type[nn.Module], settings: Any, shapes: Any, code: object) -
     return probe(lambda: _try_forms(cls, dict(settings), dict(shapes)))
 
 
+@runs_while_tracing
 def _setting_names(cls: type[nn.Module]) -> tuple[str, ...]:
     return tuple(sorted(mentions(cls.forward, cls) | {"normalized_shape"}))
 
 
+@runs_while_tracing
 def _form_of_class(cls: Any, settings: Any, shapes: Any) -> tuple[Any, ...] | None:
     if cls.__call__ is not nn.Module.__call__:
         return None
     form = _norm_form(cls, settings, shapes, (cls.forward, *dependencies(cls.forward, cls)))
     return form and tuple(form)
-
-
-# As `runtime.backend.runs_while_tracing` does: torch.compile runs these, and does not trace them.
-_setting_names._dynamo_marked_constant = _form_of_class._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def settings_of(module: nn.Module) -> tuple[tuple[str, Any], ...]:

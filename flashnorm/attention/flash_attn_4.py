@@ -11,7 +11,7 @@ from flashnorm.attention.kernels.extended.config import Attention, Scores
 from flashnorm.rowwise.plan import count_tokens
 from flashnorm.runtime.backend import warn_once
 from flashnorm.runtime.gpu import Gpu
-from flashnorm.runtime.torch_private import runs_while_tracing
+from flashnorm.torch_private import runs_while_tracing
 
 VERSION = "4.0.0b43"  # our subclass overrides its methods, which any release may change
 LARGE_HEADS = ((192, 128), (256, 256))  # beyond 128, as the sizes of q and of v

@@ -10,8 +10,8 @@ from flashnorm.attention.kernels.streaming.config import LARGEST_HEAD
 from flashnorm.attention.plan import pass_reason
 from flashnorm.rowwise.limits import common_obstacle, width_obstacle
 from flashnorm.runtime import gpu
-from flashnorm.runtime.torch_private import runs_while_tracing
 from flashnorm.spec import AttentionOptions, Norm, Rope
+from flashnorm.torch_private import runs_while_tracing
 
 _ONLY_SOFTMAX = "on this GPU, the attention kernels take only softmax with a positive scale"
 

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from flashnorm import torch_private
 from flashnorm.functional.sharding import with_whole_tensors
-from flashnorm.runtime import torch_private
 from flashnorm.runtime.backend import autocast_dtype, product_dtype
 from flashnorm.runtime.groups import is_table_for, table_shapes
 from flashnorm.spec import Norm, Rope, require_type

@@ -13,9 +13,10 @@ import torch
 from torch import Tensor, is_grad_enabled
 from torch.compiler import is_compiling
 
+from flashnorm import torch_private
 from flashnorm.fusion import op
 from flashnorm.fusion.rehearsal import Rehearsal, Slot, with_tensors
-from flashnorm.runtime import operator, torch_private, trust
+from flashnorm.runtime import operator, trust
 from flashnorm.runtime.backend import autocast_dtype, current_backend
 from flashnorm.runtime.descriptions import pack
 from flashnorm.runtime.placeholders import NotReplayable, scope

@@ -11,7 +11,8 @@ from typing import Any, TypeVar
 import torch
 from torch.compiler import allow_in_graph
 
-from flashnorm.runtime import torch_private, trust
+from flashnorm import torch_private
+from flashnorm.runtime import trust
 from flashnorm.runtime.backend import current_backend, substitute
 from flashnorm.runtime.revision import OVERLOAD
 

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from flashnorm.runtime import torch_private
+from flashnorm import torch_private
 from flashnorm.runtime.backend import HALF_DTYPES, current_backend, product_dtype
 from flashnorm.runtime.operator import PLAIN_TYPES
 

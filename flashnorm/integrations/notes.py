@@ -8,7 +8,7 @@ import torch
 
 from flashnorm.integrations.graph_calls import cache_key
 from flashnorm.runtime.plan import Plan
-from flashnorm.runtime.torch_private import current_trace, despite_checkpointing, runs_while_tracing
+from flashnorm.torch_private import current_trace, despite_checkpointing, runs_while_tracing
 
 PARTS = ("attention input", "qk norm and rope", "attention", "attention output", "mlp input", "mlp output")
 ATTENTION_INPUT, QK, ATTENTION, ATTENTION_OUTPUT, MLP_INPUT, MLP_OUTPUT = PARTS

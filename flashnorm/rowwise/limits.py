@@ -10,8 +10,8 @@ from flashnorm.rowwise.kernels.config import MAX_ROWS, MAX_WIDTH, Layout
 from flashnorm.rowwise.plan import TOO_MANY_TOKENS
 from flashnorm.runtime import gpu, groups, trust
 from flashnorm.runtime.backend import known
-from flashnorm.runtime.torch_private import runs_while_tracing
 from flashnorm.spec import Norm, Rope
+from flashnorm.torch_private import runs_while_tracing
 
 # A CTA keeps a weight and a bias for each of its threads' values, and some GPUs have only 99 KiB of shared memory.
 _MOST_VALUES_ON_OTHER_GPUS, _WIDEST_ON_OTHER_GPUS = 12288, 8192

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from flashnorm.runtime import torch_private
+from flashnorm import torch_private
 from flashnorm.runtime.descriptions import Description
 from flashnorm.runtime.plan import Plan
 

@@ -13,7 +13,7 @@ from torch import Tensor
 from flashnorm.runtime.placeholders import end_rehearsal, scope
 from flashnorm.runtime.plan import note_unfused
 from flashnorm.runtime.recomputation import decided
-from flashnorm.runtime.torch_private import runs_while_tracing, under_transform
+from flashnorm.torch_private import runs_while_tracing, under_transform
 
 BACKENDS = ("auto", "fused", "reference")
 HALF_DTYPES = (torch.bfloat16, torch.float16)

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from flashnorm.runtime import torch_private
-from flashnorm.runtime.torch_private import runs_while_tracing
+from flashnorm import torch_private
+from flashnorm.torch_private import runs_while_tracing
 
 ARCHITECTURES = {(9, 0): "sm_90a", (10, 0): "sm_100a", (10, 3): "sm_103a"}
 ARCHITECTURES |= {

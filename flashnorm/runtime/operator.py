@@ -12,7 +12,8 @@ import torch
 from torch import Tensor, is_grad_enabled
 from torch.compiler import is_compiling
 
-from flashnorm.runtime import ahead, gpu, torch_private
+from flashnorm import torch_private
+from flashnorm.runtime import ahead, gpu
 from flashnorm.runtime.autograd import Autograd, Derivative, no_second_derivative
 from flashnorm.runtime.descriptions import SIGNATURE, Description, pack, unpack
 from flashnorm.runtime.plan import Plan, Route, latest, note

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from flashnorm.runtime import torch_private
+from flashnorm import torch_private
 
 _Result = TypeVar("_Result")
 

@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from flashnorm.runtime import cache, gpu, torch_private
+from flashnorm import torch_private
+from flashnorm.runtime import cache, gpu
 from flashnorm.runtime.signature import Kernel, TensorType, rebuilt
 from flashnorm.runtime.views import ALIGNMENT, LAZY, Aligned, Shape, View, padded
 

@@ -9,7 +9,7 @@ from collections import defaultdict
 from collections.abc import Hashable
 from typing import Any, TypeVar
 
-from flashnorm.runtime.torch_private import saved_tensor_hooks
+from flashnorm.torch_private import saved_tensor_hooks
 
 _Decision = TypeVar("_Decision")
 

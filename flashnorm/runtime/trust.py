@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 
 from flashnorm.runtime import cache, gpu
 from flashnorm.runtime.backend import Switch, current_backend, warn_once
-from flashnorm.runtime.torch_private import runs_while_tracing
+from flashnorm.torch_private import runs_while_tracing
 
 PASSED, FAILED, FASTER, SLOWER = "passed", "failed", "faster", "slower"
 COSTS = "costs"

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from flashnorm import torch_private
 from flashnorm.integrations.explaining import OWN_CODE, explain_graphs
-from flashnorm.runtime import torch_private
 from flashnorm.runtime.plan import recording
-from flashnorm.runtime.torch_private import pytree
+from flashnorm.torch_private import pytree
 from flashnorm.verify.accuracy import Error, Verdict
 from flashnorm.verify.invocation import Invocation
 from flashnorm.verify.plain import in_plain_pytorch

@@ -10,11 +10,10 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from flashnorm import reference
+from flashnorm import reference, torch_private
 from flashnorm.functional.attention import composed, linear_memory
 from flashnorm.fusion import calls
 from flashnorm.reference import Attended
-from flashnorm.runtime import torch_private
 from flashnorm.runtime.backend import HALF_DTYPES, backend, product_dtype, substitute, without_autocast
 from flashnorm.spec import AttentionOptions, Norm, Packing, Rope, sides_of
 from flashnorm.verify.invocation import Invocation

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 
-from flashnorm.runtime import torch_private
-from flashnorm.runtime.torch_private import pytree
+from flashnorm import torch_private
 from flashnorm.spec import Norm, Rope
+from flashnorm.torch_private import pytree
 from flashnorm.verify.problems import Tensors
 
 _MOST_DESCRIBED = 3

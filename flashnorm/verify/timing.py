@@ -1,7 +1,6 @@
 """Measuring GPU time, host time and memory, for `compare` and the benchmarks."""
 
 import gc
-import gc
 import statistics
 import time
 import timeit
@@ -9,7 +8,7 @@ from collections.abc import Callable
 
 import torch
 
-from flashnorm.runtime.torch_private import spin_on_gpu
+from flashnorm.torch_private import spin_on_gpu
 
 Step = Callable[[], object]
 

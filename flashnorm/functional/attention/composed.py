@@ -8,17 +8,17 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from flashnorm import reference
+from flashnorm import reference, torch_private
 from flashnorm.attention import flash_attn_4, limits
 from flashnorm.functional.attention import chunks, linear_memory, pytorch_packed
 from flashnorm.functional.attention.peers import call_peer
 from flashnorm.fusion.calls import norm_rope
 from flashnorm.reference import Attended
-from flashnorm.runtime import gpu, torch_private
+from flashnorm.runtime import gpu
 from flashnorm.runtime.backend import known, warn_once
 from flashnorm.runtime.operator import PLAIN_TYPES
-from flashnorm.runtime.torch_private import under_transform
 from flashnorm.spec import AttentionOptions, Norm, Packing, Rope, Side, sides_of
+from flashnorm.torch_private import under_transform
 
 _FLASH_ATTN_HEAD_DIMS = (32, 64, 96, 128)
 

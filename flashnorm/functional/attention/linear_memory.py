@@ -9,10 +9,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from flashnorm import reference
+from flashnorm import reference, torch_private
 from flashnorm.attention.kernels.config import NO_LIMIT
 from flashnorm.functional.attention import chunks, pytorch_packed
-from flashnorm.runtime import torch_private
 from flashnorm.runtime.descriptions import SIGNATURE, pack, unpack
 from flashnorm.runtime.fields import Length, MaybeOperand, Operand
 from flashnorm.runtime.revision import OVERLOAD

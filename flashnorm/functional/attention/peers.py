@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from flashnorm import torch_private
 from flashnorm.reference import Attended
-from flashnorm.runtime import torch_private
 from flashnorm.runtime.operator import PLAIN_TYPES
 from flashnorm.runtime.views import ALIGNMENT, View, misalignment_of
 

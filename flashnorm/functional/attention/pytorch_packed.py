@@ -10,8 +10,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from flashnorm import reference
-from flashnorm.runtime.torch_private import flash_attention, flash_attention_backward, runs_while_tracing
 from flashnorm.spec import AttentionOptions, Packing
+from flashnorm.torch_private import flash_attention, flash_attention_backward, runs_while_tracing
 
 _SPARE_CHANNELS = 8  # for the LSE's gradient
 

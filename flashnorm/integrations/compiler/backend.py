@@ -14,7 +14,7 @@ from flashnorm.integrations.compiler.linears import Linears
 from flashnorm.integrations.compiler.loss import fuse_loss
 from flashnorm.integrations.compiler.norms import find_norms
 from flashnorm.integrations.compiler.respelling import respell
-from flashnorm.runtime.torch_private import inductor
+from flashnorm.torch_private import inductor
 
 _HOLD_GRAPHS = ("tag_activation_checkpoint", "invoke_subgraph")  # whose bodies autograd differentiates as usual
 

@@ -11,14 +11,14 @@ import torch
 from torch import Tensor, fx
 from torch.fx import Node
 
+from flashnorm import torch_private
 from flashnorm.integrations import gains, notes
 from flashnorm.integrations.compiler import nodes
 from flashnorm.integrations.compiler.layouts import laid_out_as, storages
 from flashnorm.integrations.compiler.nodes import value
 from flashnorm.integrations.compiler.norms import FoundNorm
 from flashnorm.integrations.notes import Notes, Place, Site
-from flashnorm.runtime import torch_private
-from flashnorm.runtime.torch_private import enable_python_dispatcher
+from flashnorm.torch_private import enable_python_dispatcher
 
 READ_ELSEWHERE = "something else reads or changes a value in between"
 _MAY_CHANGE = "a step in between may change its inputs"

@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 from torch import Tensor
 from torch.fx import Node
 
+from flashnorm import torch_private
 from flashnorm.integrations import gains
 from flashnorm.integrations.compiler import nodes
 from flashnorm.integrations.compiler.nodes import same_sizes, shape, value
 from flashnorm.integrations.graph_calls import in_graph
-from flashnorm.runtime import torch_private
 from flashnorm.runtime.views import contiguous_strides
 
 Order = tuple[int, ...]  # the dimensions that hold any batch, the tokens and the heads

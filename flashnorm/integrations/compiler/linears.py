@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 from torch.fx import Node
 
+from flashnorm import torch_private
 from flashnorm.fusion import nodes as fusion
 from flashnorm.fusion.chooser import Chain, Chooser, activations_of
 from flashnorm.gemm.call import MOST_LAYERS
@@ -18,7 +19,6 @@ from flashnorm.integrations.compiler.layouts import Join, join_before
 from flashnorm.integrations.compiler.nodes import match, shape, uncast, value
 from flashnorm.integrations.compiler.norms import FoundNorm, is_table
 from flashnorm.integrations.graph_calls import in_graph
-from flashnorm.runtime import torch_private
 from flashnorm.runtime.backend import product_dtype
 from flashnorm.runtime.descriptions import mapped
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols, statically_known_true
 
-from flashnorm.runtime.torch_private import FakeTensor
+from flashnorm.torch_private import FakeTensor
 
 FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 SDPA = "scaled_dot_product_attention"

@@ -15,6 +15,6 @@ def backend(*args: Any, **kwargs: Any) -> Any:
 def register() -> None:
     """Only where flashnorm is not installed, and so has no entry point: loading the compiler takes seconds."""
     if not importlib.metadata.entry_points(group="torch_dynamo_backends", name=NAME):
-        from flashnorm.runtime.torch_private import register_backend  # noqa: PLC0415
+        from flashnorm.torch_private import register_backend  # noqa: PLC0415
 
         register_backend(backend, name=NAME)

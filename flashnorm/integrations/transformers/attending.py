@@ -27,8 +27,8 @@ from flashnorm.runtime import gpu, trust
 from flashnorm.runtime.backend import autocast_dtype, known
 from flashnorm.runtime.placeholders import end_rehearsal, in_every_call
 from flashnorm.runtime.plan import take_latest
-from flashnorm.runtime.torch_private import runs_while_tracing
 from flashnorm.spec import AttentionOptions, Norm, Packing, Rope
+from flashnorm.torch_private import runs_while_tracing
 
 # x of [B, S, H, D]; its norm and the width of that norm's input; and (cos, sin, form). The last three may be None.
 Heads = tuple[Tensor, Any, Any, Any]

@@ -7,12 +7,11 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 
-from flashnorm import probing, reference
+from flashnorm import probing, reference, torch_private
 from flashnorm.integrations.reading.graph import Graph, Known, Star, Step, Unreadable, is_static
 from flashnorm.integrations.reading.source import is_from
 from flashnorm.integrations.transformers.attending import EAGER, FLASH_ATTN, PYTORCH, SDPA
 from flashnorm.integrations.transformers.modules import assume_dependencies
-from flashnorm.runtime import torch_private
 from flashnorm.spec import AttentionOptions
 
 _INTEGRATIONS, _FLASH_UTILS = "transformers.integrations", "transformers.modeling_flash_attention_utils"

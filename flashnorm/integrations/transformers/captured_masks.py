@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakTensorKeyDictionary
 
-from flashnorm.runtime.torch_private import current_function_mode, pytree, version
+from flashnorm.torch_private import current_function_mode, pytree, version
 
 _FACTORIES = {"arange", "full", "ones", "tensor", "zeros"}
 _STEPS = {"abs", "add", "and", "cumsum", "diff", "eq", "expand", "floordiv", "ge", "getitem", "gt", "le", "lt", "ne"}

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from flashnorm.integrations.reading.hooks import has_foreign_hooks
 from flashnorm.integrations.transformers import captured_masks, contents, layouts, masks, rotations
 from flashnorm.integrations.transformers.layer import KEYWORD, PROGRAM, choose_before_graph
-from flashnorm.runtime.torch_private import OptimizedModule
+from flashnorm.torch_private import OptimizedModule
 
 WRAPPED = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
 

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import Tensor, fx
 
+from flashnorm import torch_private
 from flashnorm.integrations.transformers.mask_limits import Limit, limits_in
-from flashnorm.runtime import torch_private
-from flashnorm.runtime.torch_private import comptime
+from flashnorm.torch_private import comptime
 
 _Result = TypeVar("_Result")
 

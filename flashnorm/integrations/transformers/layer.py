@@ -26,7 +26,7 @@ from flashnorm.runtime.backend import (
 )
 from flashnorm.runtime.operator import PLAIN_TYPES
 from flashnorm.runtime.recomputation import current_region, decided
-from flashnorm.runtime.torch_private import runs_while_tracing
+from flashnorm.torch_private import runs_while_tracing
 
 KEYWORD, PROGRAM = "flashnorm_readings", "the program"  # see `compiled_blocks`
 _MOST_PROGRAMS = 256  # for a signature. Layers may differ, as in their scale.

@@ -5,12 +5,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from flashnorm import torch_private
 from flashnorm.integrations.transformers import captured_masks, contents, masks
 from flashnorm.integrations.transformers.mask_limits import Limit
 from flashnorm.integrations.transformers.masks import Layout, Window
-from flashnorm.runtime import torch_private
 from flashnorm.runtime.backend import warn_once
-from flashnorm.runtime.torch_private import runs_while_tracing
+from flashnorm.torch_private import runs_while_tracing
 
 Sizes = tuple[Any, ...]  # the rows of the batch, and the tokens of each
 

@@ -127,9 +127,15 @@ class Linears:
         place = max([min(map(steps.index, members)), *[steps.index(x) + 1 for x in inputs]])
         if any(step not in members and any(x in chain.outputs for x in inputs_of(step)) for step in steps[:place]):
             return None
-        ends = [place, *[steps.index(node.result) for node in own]]
-        passed = [step for step in steps[min(ends) : max(ends)] if step not in members]
-        return steps[place] if all(map(self.rewrite.changes_nothing, passed)) else None
+        of_nodes = {step for group in self.steps_of.values() for step in group}  # they change only their own values
+        with_parameters = self.rewrite.steps_with_parameters()
+        for node in own:
+            is_exposed = any(x not in members or x in chain.outputs for x in activations_of(node))
+            first, last = sorted((place, steps.index(node.result)))
+            passed = [x for x in steps[first:last] if x not in of_nodes and (is_exposed or x in with_parameters)]
+            if not all(map(self.rewrite.changes_nothing, passed)):
+                return None
+        return steps[place]
 
     def sites_of(self, number: int, fusion: Any) -> list[tuple[int, int]]:
         return [(self.rewrite.site(*site), number) for site in self.reasons.fused(fusion)]

@@ -12,13 +12,13 @@ import torch.nn.functional as F
 from torch import nn
 from transformers.loss.loss_utils import ForCausalLMLoss
 
+from flashnorm import torch_private
 from flashnorm.integrations import notes
 from flashnorm.integrations.notes import Handle, Notes, Site
 from flashnorm.integrations.reading.wrappers import wrapper_is_idle
 from flashnorm.integrations.transformers.deferred_logits import Head, Logits
-from flashnorm.runtime import torch_private
 from flashnorm.runtime.operator import PLAIN_TYPES
-from flashnorm.runtime.torch_private import runs_while_tracing
+from flashnorm.torch_private import runs_while_tracing
 
 _HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 _NEEDS_LOGITS = "its forward does more with the logits than scale and cap them"

@@ -7,12 +7,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from flashnorm import probing, reference
+from flashnorm import probing, reference, torch_private
 from flashnorm.integrations.reading import hooks
 from flashnorm.integrations.reading.graph import Graph, Known, Step, Unreadable
 from flashnorm.integrations.reading.reader import Reader
 from flashnorm.integrations.reading.source import REPLACED, is_from, require_own
-from flashnorm.runtime import torch_private
 from flashnorm.runtime.operator import PLAIN_TYPES
 
 _CONV1D, _LORA = "transformers.pytorch_utils.Conv1D", "peft.tuners.lora.layer.Linear"

@@ -17,8 +17,8 @@ from flashnorm.integrations.reading.reader import Reader
 from flashnorm.integrations.transformers.modules import Dtypes, Modules, NormModule, looks_like_norm
 from flashnorm.rowwise.limits import obstacle_for_rows
 from flashnorm.runtime.backend import HALF_DTYPES, autocast_dtype, current_backend
-from flashnorm.runtime.torch_private import under_transform
 from flashnorm.spec import Norm
+from flashnorm.torch_private import under_transform
 
 _MOST_READINGS = 16  # for a class and its dtypes
 

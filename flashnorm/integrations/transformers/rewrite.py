@@ -3,9 +3,10 @@
 from typing import Any
 
 import torch
+from torch import Tensor, nn
 
 from flashnorm.integrations.notes import Site
-from flashnorm.integrations.reading.graph import CALL, ITEM, Known, Step
+from flashnorm.integrations.reading.graph import CALL, ITEM, Known, Step, inputs_of, leaves
 from flashnorm.integrations.transformers.modules import Modules, is_linear_call, is_norm_call
 
 PARAMETERS = "args, kwargs, notes, readings"
@@ -46,6 +47,18 @@ class Rewrite:
         is_ours = str(getattr(function, "__module__", "")).startswith("flashnorm.")
         is_view = step.is_view or any(function is x for x in (torch.chunk, torch.split, torch.unbind))
         return is_view or step.is_arithmetic or is_ours or is_linear_call(step) or is_norm_call(step)
+
+    def steps_with_parameters(self) -> set[Step]:
+        """Those that are handed a parameter, a module, or what may be a view of a parameter."""
+        found: set[Step] = set()
+        for step in self.graph.steps:
+            if step.is_view or not self.changes_nothing(step):
+                given = [*leaves((step.operands[step.callee is not None :], step.args, step.kwargs))]
+                values = [getattr(x.value, "__self__", x.value) for x in given if isinstance(x, Known)]
+                values += [getattr(step.callee.value, "__self__", None)] if step.callee else []
+                if any(isinstance(x, (Tensor, nn.Module)) for x in values) or found.intersection(inputs_of(step)):
+                    found.add(step)
+        return found
 
     def only_user(self, value: Step) -> Step | None:
         users = self.graph.users(value)

@@ -10,12 +10,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from flashnorm import probing, reference
+from flashnorm import probing, reference, torch_private
 from flashnorm.integrations.transformers import contents
-from flashnorm.runtime import torch_private
 from flashnorm.runtime.placeholders import in_every_call, outside_rehearsal
-from flashnorm.runtime.torch_private import runs_while_tracing
 from flashnorm.spec import Rope
+from flashnorm.torch_private import runs_while_tracing
 
 # How a model's table holds its angles. The kernels take each once.
 ONCE, IN_HALVES, IN_PAIRS = "once", "in both halves", "in pairs"

@@ -2,13 +2,13 @@
 
 import pytest
 
-from flashnorm.integrations.notes import ATTENTION, ATTENTION_INPUT, ATTENTION_OUTPUT, PARTS, QK
+from flashnorm.integrations.notes import ATTENTION, ATTENTION_INPUT, ATTENTION_OUTPUT, MLP_INPUT, PARTS, QK
 from tests.support.architectures import MODEL_TYPES, compare
 
 ALL, ATTENTION_HALF = {*PARTS}, {ATTENTION_INPUT, QK, ATTENTION, ATTENTION_OUTPUT}
 # What must be fused, at least
 EXPECTED = {
-    **dict.fromkeys(("qwen2", "mistral", "phi3", "olmo3", "smollm3", "glm4", "ernie4_5"), ALL),
+    **dict.fromkeys(("qwen2", "mistral", "phi3", "olmo3", "smollm3", "glm4", "ernie4_5", "cohere"), ALL),
     **dict.fromkeys(("gemma", "gemma3_text", "gemma4_text", "qwen2_5_vl", "qwen3_vl"), ALL),
     **dict.fromkeys(("mixtral", "qwen3_moe", "qwen3_5_text", "modernbert"), ATTENTION_HALF),
     **dict.fromkeys(("roberta", "clip", "siglip", "whisper"), ALL - {QK}),
@@ -16,6 +16,7 @@ EXPECTED = {
     # Their masks are added to the scores, which gives left padding a result that no kernel has.
     "gemma2": ALL - {ATTENTION},
     "gpt_oss": ATTENTION_HALF - {ATTENTION},
+    "phi": {ATTENTION_INPUT, ATTENTION, MLP_INPUT},  # its MLP stands beside attention, on the same norm
     "deepseek_v3": {ATTENTION, ATTENTION_OUTPUT},
 }
 

@@ -102,6 +102,17 @@ class ClampsAWeightOnItsWay(Block):
         return self.proj(x)
 
 
+def clamp(linear):
+    linear.weight.data.clamp_(-0.05, 0.05)
+
+
+class ClampsAWeightInAFunction(Block):
+    def forward(self, x, cos, sin):
+        x = self.ln_1(x + self.mlp(self.ln_2(x)))
+        clamp(self.proj)
+        return self.proj(x)
+
+
 class AddsAnEarlierBranch(Block):
     def forward(self, x, cos, sin):
         other = x.flip(1)
@@ -152,6 +163,7 @@ def test_a_described_layer_is_fused_and_survives_a_pickle():
         BroadcastsItsResidual,
         AddsANumber,
         ClampsAWeightOnItsWay,
+        ClampsAWeightInAFunction,
         AddsAnEarlierBranch,
     ],
 )
