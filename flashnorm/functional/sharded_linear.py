@@ -80,7 +80,7 @@ def linear_norm(
     return_prenorm: bool,
     gate: Tensor | None,
 ) -> tuple[Tensor, Tensor | None]:
-    """With one layer or two, as `interface._linear_norm`."""
+    """With one layer or two, as `linear._linear_norm`."""
     dimensions = own_dimensions(x)
     if are_replicated(layers, mesh):
         shards = Shards(mesh, row_axes(x, mesh))
