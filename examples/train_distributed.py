@@ -76,7 +76,10 @@ def main() -> None:
     if not (gap < (1e-2 if device.type == "cuda" else 1e-5) and ours[-1] < ours[0]):
         raise SystemExit(f"The losses differ, or do not fall: {ours} patched, {stock} stock.")
     if speaks:
-        print(f"The loss fell from {ours[0]:.3f} to {ours[-1]:.3f}. The curves agree within {gap:.1e}.")
+        print(f"The loss fell from {ours[0]:.3f} to {ours[-1]:.3f}. The curves agree within {gap:.1e}.", flush=True)
+    if device.type == "cpu":
+        # A device mesh keeps gloo's threads alive. One that frees a tensor as Python shuts down aborts the process.
+        os._exit(0)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """The compiler backend under DDP and FSDP2, beside eager. torchrun starts it."""
 
 import copy
+import os
 
 import torch
 import torch.distributed as dist
@@ -63,7 +64,8 @@ def main():
         findings = check(wrap, model, tokens)
         assert fused(findings)["qk norm and rope"] > 0, findings
     dist.destroy_process_group()
-    print("All agree")
+    print("All agree", flush=True)
+    os._exit(0)  # see examples/train_distributed.py
 
 
 if __name__ == "__main__":

@@ -121,8 +121,9 @@ def main():
             check(mesh, *case)
         for name in ("heads", "linear_norm_linear, row- then column-parallel"):
             check(mesh, *CASES[name], wrap=lambda call: torch.compile(call, fullgraph=True, backend="aot_eager"))
-    print("All agree")
+    print("All agree", flush=True)
     dist.destroy_process_group()
+    os._exit(0)  # see examples/train_distributed.py
 
 
 if __name__ == "__main__":
