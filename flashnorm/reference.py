@@ -5,12 +5,14 @@ Arguments are not checked here; the public functions do that.
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from flashnorm.device import philox
+from flashnorm.runtime.seeds import fixed_seed
 from flashnorm.spec import AttentionOptions, Norm, Packing, Rope, Side, sides_of
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
@@ -84,6 +86,42 @@ def norm_rope(x: Tensor, norm: Norm | None = None, rope: Rope | None = None) -> 
     return rotate(normalise(x, norm), rope)
 
 
+def multiply_wide(x: Tensor, factor: int) -> tuple[Tensor, Tensor]:
+    product = (x.long() & 0xFFFFFFFF) * factor
+    return (product >> 32).int(), product.int()
+
+
+def _dropped_as_by_kernels(x: Tensor, rate: float, sample: Any, head: Any, row: Tensor) -> Tensor:
+    seed, digits, factor = philox.Dropout.of(rate, [x.new_full((), fixed_seed.value, dtype=torch.int32)] * 2)
+    column = torch.arange(x.shape[-1], device=x.device)
+    down, across = (row >> 4) * 4 + (row >> 1) % 4, torch.arange(-(-x.shape[-1] // 16) * 2, device=x.device)
+    sample, head, down, across = [torch.as_tensor(i, device=x.device).int() for i in (sample, head, down, across)]
+    words = philox.kept_word(seed, digits, (sample, head, down, across), multiply_wide)
+    bit = 16 * ((column >> 1) % 2) + 8 * (row % 2) + 4 * (column % 2) + 2 * ((row >> 3) % 2) + (column >> 3) % 2
+    dropped = (words[..., (column >> 4) * 2 + (column >> 2) % 2] >> bit.int()) % 2 == 0
+    return x.masked_fill(dropped, 0) * float(factor)
+
+
+def dropout(
+    x: Tensor,
+    rate: float,
+    sample: Any = 0,
+    head: Any = 0,
+    row: Tensor | None = None,
+    generator: torch.Generator | None = None,
+) -> Tensor:
+    """Under a fixed seed, with the kernels' mask. The indices then say where x's rows are in that mask, and broadcast
+    to x. By default its rows are counted through all leading dimensions."""
+    if rate == 0:
+        return x
+    if fixed_seed.value is not None:
+        row = torch.arange(x.shape[:-1].numel(), device=x.device).view(*x.shape[:-1], 1) if row is None else row
+        return _dropped_as_by_kernels(x, rate, sample, head, row)
+    if generator is None or rate == 1:
+        return F.dropout(x, rate)
+    return x.masked_fill(torch.rand(x.shape, generator=generator, device=x.device) < rate, 0) / (1 - rate)
+
+
 def lengths_of(cu_seqlens: Tensor, seqused: Tensor | None) -> Tensor:
     return cu_seqlens.diff() if seqused is None else cu_seqlens.diff().minimum(seqused.clamp(min=0))
 
@@ -109,35 +147,58 @@ def owned_rows(x: Tensor, cu_seqlens: Tensor | None, seqused: Tensor | None = No
     return torch.where(is_owned(x.shape[0], cu_seqlens, seqused).view([-1] + [1] * (x.dim() - 1)), x, 0)
 
 
-def visible_keys(
-    queries: int,
-    keys: int,
-    lengths: tuple[Tensor, Tensor] | None,
-    options: AttentionOptions,
-    device: torch.device,
-    first_query: Tensor | None = None,
-) -> Tensor | None:
-    """A mask that broadcasts to [B, H, Sq, Sk], or None if nothing is hidden. `lengths` are for a padded batch, whose
-    entries may start at a `first_query` of their sequences."""
-    left, right = options.window()
-    if lengths is None and left is None and right is None:
-        return None
-    row, key = torch.arange(queries, device=device)[:, None], torch.arange(keys, device=device)
-    row = row if first_query is None else row + first_query.view(-1, 1, 1, 1)
-    own_queries, own_keys = (queries, keys) if lengths is None else (n.view(-1, 1, 1, 1) for n in lengths)
-    visible = (row < own_queries) & (key < own_keys)
-    distance = key - (row if options.top_left else row + own_keys - own_queries)
-    if left is not None:
-        visible = visible & (distance >= -left)
-    if right is not None:
-        visible = visible & (distance <= right)
-    return visible
+class Queries(NamedTuple):
+    """Where a dense batch of queries is in its call. The tensors broadcast to [B, H, Sq, 1]."""
+
+    sequence: Tensor
+    row: Tensor  # in the sequence
+    lengths: tuple[Any, Any]  # of the sequence's queries and keys
+    is_padded: bool
+
+    @staticmethod
+    def of(q: Tensor, k: Tensor, lengths: Sequence[Tensor] | None = None) -> "Queries":
+        """Of whole sequences. `lengths` are for a padded batch."""
+        sequence, row = [torch.arange(size, device=q.device) for size in q.shape[:2]]
+        own = (q.shape[1], k.shape[1]) if lengths is None else [n.view(-1, 1, 1, 1) for n in lengths]
+        return Queries(sequence.view(-1, 1, 1, 1), row[:, None], (own[0], own[1]), lengths is not None)
+
+    def distances(self, keys: int, options: AttentionOptions) -> Tensor:
+        """To each key, from the one at which the query stands."""
+        standing = self.row if options.top_left else self.row + self.lengths[1] - self.lengths[0]
+        return torch.arange(keys, device=self.row.device) - standing
+
+    def visible(self, keys: int, options: AttentionOptions) -> Tensor | None:
+        """A mask that broadcasts to [B, H, Sq, Sk], or None if the lengths and the window hide nothing."""
+        left, right = options.window()
+        if not self.is_padded and left is None and right is None:
+            return None
+        visible: Tensor = (self.row < self.lengths[0]) & (torch.arange(keys, device=self.row.device) < self.lengths[1])
+        if left is not None:
+            visible = visible & (self.distances(keys, options) >= -left)
+        if right is not None:
+            visible = visible & (self.distances(keys, options) <= right)
+        return visible
+
+
+def _biased(
+    scores: Tensor, visible: Tensor | None, options: AttentionOptions, queries: Queries
+) -> tuple[Tensor, Tensor | None]:
+    if (bias := options.attn_bias) is not None:
+        shown = bias if bias.dtype == torch.bool else bias != -torch.inf
+        visible = shown.expand(scores.shape) if visible is None else shown & visible
+        scores = scores if bias.dtype == torch.bool else scores + bias
+    if (slopes := options.alibi_slopes) is not None:
+        scores = scores - slopes.detach()[..., None, None] * queries.distances(scores.shape[-1], options).abs()
+    return scores, visible
 
 
 def _softmax(scores: Tensor, visible: Tensor | None, options: AttentionOptions) -> Attended:
     """The weights, and the LSE."""
-    # The lowest finite value, not -inf, so that a row which sees nothing has a finite gradient.
-    logits = scores if visible is None else scores.masked_fill(~visible, torch.finfo(scores.dtype).min)
+    logits = scores
+    if visible is not None:
+        # Finite in a row that sees nothing, for a finite gradient. In another, a bias may be that low itself.
+        lowest = scores.new_full((), torch.finfo(scores.dtype).min)
+        logits = torch.where(visible, scores, torch.where(visible.any(-1, keepdim=True), -torch.inf, lowest))
     if options.learnable_sink is None:
         weights, sinks = logits.softmax(-1), scores.new_full((), -torch.inf)
     else:
@@ -156,25 +217,25 @@ def weigh_values(
     k: Tensor,
     v: Tensor,
     options: AttentionOptions,
-    visible: Tensor | None,
+    queries: Queries | None = None,
     generator: torch.Generator | None = None,
 ) -> Attended:
-    """On dense [B, S, H, D] tensors. `generator` is dropout's."""
-    group, lse = q.shape[2] // k.shape[2], None
+    """On dense [B, S, H, D] tensors, whose scores the bias and the slopes broadcast to. `generator` is dropout's."""
+    group, lse, queries = q.shape[2] // k.shape[2], None, Queries.of(q, k) if queries is None else queries
     k, v = k.repeat_interleave(group, dim=2), v.repeat_interleave(group, dim=2)
     # Two transposes, not one permute: Inductor takes any permute here for `.mT` when it recognises attention.
     scores = (q.transpose(1, 2) @ k.transpose(1, 2).mT) * options.scale(q.shape[-1])
     if options.softcap > 0:
         scores = options.softcap * torch.tanh(scores / options.softcap)
+    scores, visible = _biased(scores, queries.visible(k.shape[1], options), options, queries)
     if options.activation == "softmax":
         weights, lse = _softmax(scores, visible, options)
     else:
         weights = ACTIVATIONS[options.activation](scores if visible is None else scores.masked_fill(~visible, 0))
-    if options.dropout_p > 0 and generator is None:
-        weights = F.dropout(weights, options.dropout_p)
-    elif options.dropout_p > 0:
-        dropped = torch.rand(weights.shape, generator=generator, device=q.device) < options.dropout_p
-        weights = weights.masked_fill(dropped, 0) / (1 - options.dropout_p)
+    weights = weights if weights.dtype == q.dtype or not options.is_biased else weights.to(q.dtype)
+    if options.dropout_p > 0:
+        head = torch.arange(q.shape[2], device=q.device).view(-1, 1, 1)
+        weights = dropout(weights, options.dropout_p, queries.sequence, head, queries.row, generator)
     return (weights @ v.transpose(1, 2)).transpose(1, 2), lse
 
 
@@ -189,13 +250,15 @@ def _padded(x: Tensor, cu_seqlens: Tensor, lengths: Tensor, width: int) -> Tenso
 def plain_core(q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions, packing: Packing | None) -> Attended:
     """It holds all scores, and pads a packed batch, without reading a length on the host."""
     if packing is None:
-        return weigh_values(q, k, v, options, visible_keys(q.shape[1], k.shape[1], None, options, q.device))
+        return weigh_values(q, k, v, options)
     cu_q, cu_k = packing.cu_seqlens_q, packing.cu_seqlens_k
     queries, keys = min(packing.max_seqlen_q, q.shape[0]), min(packing.max_seqlen_k, k.shape[0])
     lengths = lengths_of(cu_q, packing.seqused_q), lengths_of(cu_k, packing.seqused_k)
-    padded_q, visible = _padded(q, cu_q, lengths[0], queries), visible_keys(queries, keys, lengths, options, q.device)
+    padded_q = _padded(q, cu_q, lengths[0], queries)
     padded_k, padded_v = _padded(k, cu_k, lengths[1], keys), _padded(v, cu_k, lengths[1], keys)
-    out, lse = weigh_values(padded_q, padded_k, padded_v, options, visible)
+    if options.attn_bias is not None:
+        options = options._replace(attn_bias=torch.atleast_2d(options.attn_bias)[..., :queries, :keys])
+    out, lse = weigh_values(padded_q, padded_k, padded_v, options, Queries.of(padded_q, padded_k, lengths))
     # A sequence longer than its stated maximum was cut short. Make that loud.
     cut_short = ((lengths[0] > queries) | (lengths[1] > keys)).view(-1, 1, 1, 1)
     rows = torch.arange(q.shape[0], device=q.device, dtype=cu_q.dtype)

@@ -41,6 +41,12 @@ def require_finite(name: str, value: float, *, non_negative: bool = False) -> No
         raise ValueError(f"{name} must be finite in fp32{' and at least 0' if non_negative else ''}, got {value}")
 
 
+def require_rate(name: str, value: float) -> None:
+    require_finite(name, value)
+    if not 0 <= value <= 1:
+        raise ValueError(f"{name} must be between 0 and 1, got {value}")
+
+
 def _make_bool(frozen: object, field: str, value: object) -> None:
     if not isinstance(value, bool):
         object.__setattr__(frozen, field, as_bool(field, value))
@@ -198,6 +204,12 @@ class AttentionOptions(NamedTuple):
     learnable_sink: Tensor | None = None
     return_lse: bool = False
     dropout_p: float = 0.0
+    attn_bias: Tensor | None = None
+    alibi_slopes: Tensor | None = None
+
+    @property
+    def is_biased(self) -> bool:
+        return self.attn_bias is not None or self.alibi_slopes is not None
 
     def scale(self, head_dim: int) -> float:
         return float(head_dim**-0.5 if self.softmax_scale is None else self.softmax_scale)

@@ -7,6 +7,7 @@ from flashnorm.attention.kernels.config import NO_LIMIT, OUT, AttentionConfig, K
 from flashnorm.attention.kernels.streaming.config import tile_widths
 from flashnorm.rowwise import call as rowwise
 from flashnorm.runtime.fields import Length, MaybeOperand, NormFields, Operand, RopeFields
+from flashnorm.runtime.seeds import DropoutFields
 from flashnorm.runtime.views import Shape
 from flashnorm.spec import AttentionOptions, Packing
 
@@ -61,7 +62,13 @@ class Call(NamedTuple):
             max_seqlen_q=q.shape[1] if packing is None else packing.max_seqlen_q,
             max_seqlen_k=k.shape[1] if packing is None else packing.max_seqlen_k,
             activation=options.activation,
-            scores=Scores.of(options, operator.index(q.shape[-1])),
+            scores=Scores(
+                options.scale(operator.index(q.shape[-1])),
+                float(options.softcap),
+                DropoutFields(float(options.dropout_p)) if options.dropout_p > 0 else None,
+                options.attn_bias,
+                options.alibi_slopes,
+            ),
             window_left=NO_LIMIT if left is None else left,
             window_right=NO_LIMIT if right is None else right,
             inner_residual=bool(options.inner_residual),
@@ -187,6 +194,7 @@ class Gradients(NamedTuple):
     out_norm_weight: MaybeOperand
     out_norm_bias: MaybeOperand
     sinks: MaybeOperand
+    bias: MaybeOperand
 
     def of_norms(self, *places: int) -> list[Any]:
         return [getattr(self, f"{PLACES[place]}_norm_{part}") for place in places for part in ("weight", "bias")]

@@ -51,8 +51,8 @@ def obstacle(q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions) -> str 
     suits = sizes not in flash_attn_4.LARGE_HEADS or _suits_flash_attn(options, sizes[0])
     if (reason := common_obstacle(q) or common_obstacle(k) or head_size_obstacle(index, *sizes, suits)) is not None:
         return reason
-    if options.dropout_p > 0:
-        return "the kernels have no dropout"
+    if options.dropout_p > 0 or options.is_biased:
+        return "the kernels have no dropout and no bias"
     for heads, head_dim, norm, rope in _steps(q, k, v, options):
         spanned = heads if norm is not None and norm.across_heads else 1
         half, interleaved = (0, False) if rope is None else (rope.half, rope.interleaved)

@@ -76,6 +76,13 @@ def divide(x: Int32, by: Int32 | int) -> tuple[Int32, Int32]:
     return quotient, x - quotient * by
 
 
+def multiply_wide(x: Int32, factor: int) -> tuple[Int32, Int32]:
+    """The high and the low half of an unsigned product."""
+    text = f"{{ .reg .b64 whole; mul.wide.u32 whole, $2, {factor}; mov.b64 {{$1, $0}}, whole; }}"
+    high, low = asm(text, [Int32, Int32], x, pure=True)
+    return high, low
+
+
 def saturate(x: Float32) -> Float32:
     return _float_op("cvt.sat.f32.f32", x)
 
@@ -154,6 +161,10 @@ def unpack(word: Int32, dtype: DType) -> list[Float32]:
 
 def butterfly(x: Float32, lane_mask: int) -> Float32:
     return asm(f"shfl.sync.bfly.b32 $0, $1, {lane_mask}, 31, -1;", [Float32], x)[0]
+
+
+def from_lane(word: Int32, lane: Int32) -> Int32:
+    return asm("shfl.sync.idx.b32 $0, $1, $2, 31, -1;", [Int32], word, lane)[0]
 
 
 def load_matrices(address: Int32) -> list[Int32]:

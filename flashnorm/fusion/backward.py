@@ -126,7 +126,8 @@ class _Backward:
             gradients.finish(terms, attended)
         own, strided = node.call, build.gpu.generation == "sm90"
         of_inputs = [gradients.new(name, strided=strided) for name in (own.q, own.k, own.v)]
-        outs = attention_call.Gradients(*of_inputs, *map(gradients.new, (*own.parameters, own.sinks)))
+        bias = own.scores.bias if own.scores.bias in gradients.active else None
+        outs = attention_call.Gradients._make([*of_inputs, *map(gradients.new, (*own.parameters, own.sinks, bias))])
         return attention.plan_backward(build, backward, outs, prepared)
 
     def normrope(self, node: nodes.NormRope) -> Route | None:

@@ -91,6 +91,8 @@ def norm_rope(
 
 def attend(q: Tensor, k: Tensor, v: Tensor, options: spec.AttentionOptions, packing: spec.Packing | None) -> Any:
     call = AttentionCall.of(q, k, v, options, packing)
+    if call.scores.dropout is not None:
+        call = call._replace(scores=call.scores._replace(dropout=call.scores.dropout.seeded(q.device)))
     if call.return_lse:
         return tuple(execute([nodes.Attention("%out", "%lse", call)], ["%out", "%lse"], q, q.dtype))
     return execute([nodes.Attention("%out", None, call)], ["%out"], q, q.dtype)[0]

@@ -25,9 +25,10 @@ from flashnorm.runtime.views import ALIGNMENT, Shape, View
 
 
 def _differentiable_operands(node: Any) -> set[str]:
-    """RoPE's tables get no gradient."""
+    """RoPE's tables and ALiBi's slopes get no gradient."""
     ropes = [x for x in getattr(node, "call", ()) if isinstance(x, RopeFields)]
-    return {*operands_of(node)} - {table for rope in ropes for table in (rope.cos, rope.sin)}
+    slopes = {node.call.scores.alibi_slopes} if isinstance(node, nodes.Attention) else set()
+    return {*operands_of(node)} - {table for rope in ropes for table in (rope.cos, rope.sin)} - slopes
 
 
 class GradientCall(NamedTuple):

@@ -68,6 +68,7 @@ class Rehearsal:
         """`on_reading` gets each function that must run in every call, its arguments with slots, and its result."""
         self.backend, self.on_reading = backend, on_reading
         self.tensors: list[Tensor] = []  # the real ones: the function's arguments, then the readings' results
+        self.seeds: list[Tensor] = []  # without values: a rehearsal may be given up, so only a replay draws them
         self.fusions: list[Any] = []
         self.clearances: list[str] = []
         self.dtypes: set[torch.dtype] = set()
@@ -91,6 +92,10 @@ class Rehearsal:
                 x, View(0, x.dtype, tuple(x.shape), x.stride()), x.device, x.requires_grad
             )
         return self._placeholders[id(x)]
+
+    def seed(self, device: torch.device) -> Placeholder:
+        self.seeds.append(x := torch.empty(2, dtype=torch.int32, device=device))
+        return self._root(x, View(0, x.dtype, (2,), (1,)), device)
 
     def _whole(self, x: Tensor) -> Any:
         """The real tensor or the name that it stands for, or None if it is only a view of that."""

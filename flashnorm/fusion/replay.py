@@ -22,6 +22,7 @@ from flashnorm.runtime.descriptions import pack
 from flashnorm.runtime.placeholders import NotReplayable, scope
 from flashnorm.runtime.plan import Plan
 from flashnorm.runtime.recomputation import decided
+from flashnorm.runtime.seeds import new_seed
 from flashnorm.runtime.views import misalignment_of
 from flashnorm.spec import Norm, Rope
 
@@ -66,10 +67,13 @@ class _Reading(NamedTuple):
 
 class _Replay(NamedTuple):
     plan: Plan
-    inputs: list[int]  # the block's, among the tensors
+    seeds: int
+    inputs: list[int]  # the block's, among the tensors followed by the seeds
     result: Any  # with slots
 
     def run(self, tensors: list[Tensor]) -> Any:
+        if self.seeds:
+            tensors = [*tensors, *[new_seed(self.plan.request.device) for _ in range(self.seeds)]]
         outputs, result = op.forward.execute(self.plan, [tensors[i] for i in self.inputs]), self.result
         if type(result) is Slot and result.of_block:
             return outputs[result.number]
@@ -128,8 +132,8 @@ class Replayed:
         inputs, description = pack(block)
         plan = op.forward.plan_for(inputs, description, operator.wants_gradient(inputs))
         rehearsal.plan.append(plan)
-        places = {id(x): i for i, x in enumerate(tensors)}
-        _store(entries, key, replay := _Replay(plan, [places[id(x)] for x in inputs], result))
+        places = {id(x): i for i, x in enumerate([*tensors, *rehearsal.seeds])}
+        _store(entries, key, replay := _Replay(plan, len(rehearsal.seeds), [places[id(x)] for x in inputs], result))
         return functools.partial(replay.run, tensors)
 
 

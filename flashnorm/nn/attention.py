@@ -17,8 +17,10 @@ class FlashNormAttention(torch.nn.Module):
 
     Each of `q_norm`, `k_norm`, `v_norm` and `out_norm` is None, "rms", "layer", or a `Norm`, whose weight and bias
     are copied as initial values. With `elementwise_affine`, every norm has a weight, and every LayerNorm a bias too
-    unless `bias` is False. The other options are the function's.
+    unless `bias` is False. The other options are the function's. `dropout_p` applies only in `train()` mode.
     """
+
+    dropout_p = 0.0  # of a pickled module that has none
 
     def __init__(
         self,
@@ -40,6 +42,7 @@ class FlashNormAttention(torch.nn.Module):
         activation: str = "softmax",
         inner_residual: bool = False,
         outer_residual: bool = False,
+        dropout_p: float = 0.0,
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
@@ -55,9 +58,9 @@ class FlashNormAttention(torch.nn.Module):
         self.softmax_scale, self.causal, self.window_size, self.softcap = softmax_scale, causal, window_size, softcap
         self.deterministic, self.activation = deterministic, activation
         self.inner_residual, self.outer_residual = inner_residual, outer_residual
-        check_scalar_options(self._options([None] * 4, None, None))
+        check_scalar_options(self._options([None] * 4, None, None)._replace(dropout_p=dropout_p))
         # torch.compile would take NumPy's scalars for tensors.
-        self.causal, self.deterministic = bool(causal), bool(deterministic)
+        self.causal, self.deterministic, self.dropout_p = bool(causal), bool(deterministic), float(dropout_p)
         self.inner_residual, self.outer_residual = bool(inner_residual), bool(outer_residual)
 
         def parameters(name: str, norm: Norm | str | None, heads: int) -> NormParameters | None:
@@ -98,6 +101,7 @@ class FlashNormAttention(torch.nn.Module):
             self.softmax_scale, self.causal, self.window_size, self.softcap, self.deterministic,
             norms[0], norms[1], norms[2], norms[3], q_rope, k_rope,
             self.activation, self.inner_residual, self.outer_residual,
+            dropout_p=self.dropout_p if self.training else 0.0,
         )  # fmt: skip
 
     def forward(
@@ -116,6 +120,8 @@ class FlashNormAttention(torch.nn.Module):
         return_lse: bool = False,
         seqused_q: Tensor | None = None,
         seqused_k: Tensor | None = None,
+        attn_bias: Tensor | None = None,
+        alibi_slopes: Tensor | None = None,
     ) -> Any:
         """Takes [B, S, H, D] tensors, or packed [T, H, D] ones with all four arguments that describe the packing."""
         for name, x, heads in (("q", q, self.num_heads), ("k", k, self.num_kv_heads), ("v", v, self.num_kv_heads)):
@@ -137,7 +143,7 @@ class FlashNormAttention(torch.nn.Module):
             raise ValueError("seqused_q and seqused_k need a packed batch, got no cu_seqlens_q")
         norms = [None if norm is None else norm() for norm in (self.q_norm, self.k_norm, self.v_norm, self.out_norm)]
         options = self._options(norms, q_rope, k_rope)._replace(learnable_sink=learnable_sink, return_lse=return_lse)
-        return attend(q, k, v, options, packing)
+        return attend(q, k, v, options._replace(attn_bias=attn_bias, alibi_slopes=alibi_slopes), packing)
 
     def extra_repr(self) -> str:
         return f"{self.num_heads}, {self.head_dim}, num_kv_heads={self.num_kv_heads}, activation={self.activation!r}"

@@ -9,6 +9,7 @@ from torch import Tensor
 
 import flashnorm
 from flashnorm import reference
+from flashnorm.runtime.seeds import fixed_seed
 from flashnorm.verify.problems import Runnable, Tensors
 
 
@@ -57,9 +58,15 @@ def poisoned_allocations() -> Iterator[None]:
         torch.use_deterministic_algorithms(before[0], warn_only=before[1])
 
 
+def same_masks() -> contextlib.AbstractContextManager[None]:
+    """Dropout then drops the same elements in the kernels and in the reference."""
+    return fixed_seed.set_to(20270101)
+
+
 def judge(problem: Runnable, tensors: Tensors, *runs: Tensors) -> list[Verdict]:
-    plain = problem.run(reference, tensors)
-    exact = problem.run(reference, {name: x.double() if x.is_floating_point() else x for name, x in tensors.items()})
+    widened = {name: x.double() if x.is_floating_point() else x for name, x in tensors.items()}
+    with same_masks():
+        plain, exact = problem.run(reference, tensors), problem.run(reference, widened)
     verdicts = []
     for name, result in (item for results in runs for item in results.items()):
         if (result.shape, result.dtype) != (plain[name].shape, plain[name].dtype):
@@ -72,8 +79,9 @@ def judge(problem: Runnable, tensors: Tensors, *runs: Tensors) -> list[Verdict]:
 
 def check(problem: Runnable, tensors: Tensors) -> list[Verdict]:
     """Runs flashnorm on the current backend, and judges the output and every gradient."""
-    with poisoned_allocations():
-        results = problem.run(flashnorm, tensors)
-    # Poisoning also fixes the order in which dq is summed, so the default needs a run of its own.
-    unordered = problem.run(flashnorm, tensors)
+    with same_masks():
+        with poisoned_allocations():
+            results = problem.run(flashnorm, tensors)
+        # Poisoning also fixes the order in which dq is summed, so the default needs a run of its own.
+        unordered = problem.run(flashnorm, tensors)
     return judge(problem, tensors, results, {n: x for n, x in unordered.items() if not torch.equal(x, results[n])})

@@ -12,7 +12,7 @@ from flashnorm import torch_private
 from flashnorm.integrations.explaining import OWN_CODE, explain_graphs
 from flashnorm.runtime.plan import recording
 from flashnorm.torch_private import pytree
-from flashnorm.verify.accuracy import Error, Verdict
+from flashnorm.verify.accuracy import Error, Verdict, same_masks
 from flashnorm.verify.invocation import Invocation
 from flashnorm.verify.plain import in_plain_pytorch
 from flashnorm.verify.problems import Tensors
@@ -128,14 +128,18 @@ def check(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Check:
 
     `function` is one of flashnorm's, any function or module that calls them, or one that is compiled with
     `backend="flashnorm"`. The result prints as a table, and is true if each output and gradient is within twice the
-    plain error, plus 1e-4.
+    plain error, plus 1e-4. With `dropout_p`, all three drop the elements that the kernel does.
     """
     invocation, in_fp64 = Invocation(function, *args, **kwargs), InFloat64()
-    results, routes, is_random, device = _compiled_run(invocation) or first_run(invocation)
-    if is_random:
-        raise ValueError("function must draw no random numbers, which differ between routes: turn dropout off")
-    with in_plain_pytorch():
-        plain = invocation.train()
+    with same_masks():
+        results, routes, is_random, device = _compiled_run(invocation) or first_run(invocation)
+    with in_plain_pytorch(), same_masks():
+        plain, _, plain_is_random, _ = _trained(invocation)
+        if is_random or plain_is_random:
+            raise ValueError(
+                "function must draw no random numbers, which differ between routes, except by the dropout_p of "
+                "flashnorm's own kernels: turn other dropout off"
+            )
         with in_fp64:
             exact = invocation.train(in_fp64.widened)
     verdicts = {}

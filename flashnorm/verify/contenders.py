@@ -27,8 +27,8 @@ def _flash_attn(q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions, pack
     """For GDPA, which it lacks, softmax over the same shapes."""
     from flash_attn.cute import flash_attn_func, flash_attn_varlen_func  # noqa: PLC0415
 
-    if options.dropout_p > 0 or options.top_left:
-        raise NotImplementedError("it has no dropout, and aligns masks only to the bottom right")
+    if options.dropout_p > 0 or options.is_biased or options.top_left:
+        raise NotImplementedError("it has no dropout and no bias, and aligns masks only to the bottom right")
     (left, right), sinks = options.window(), options.learnable_sink
     keywords = {
         "softmax_scale": options.softmax_scale if options.activation == "softmax" else None,
@@ -52,7 +52,7 @@ def _cudnn(q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions, packing: 
     causal = right == 0 and q.shape[1] == k.shape[1]
     is_masked = left is not None or not (right is None or causal or q.shape[1] == 1)
     has_more = options.softcap > 0 or options.learnable_sink is not None or options.return_lse or options.deterministic
-    if packing is not None or is_masked or has_more or options.activation != "softmax":
+    if packing is not None or is_masked or has_more or options.is_biased or options.activation != "softmax":
         raise NotImplementedError("through PyTorch it takes only dense softmax attention, causal or not")
     with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
         out = F.scaled_dot_product_attention(

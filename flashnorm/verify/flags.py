@@ -14,7 +14,7 @@ from flashnorm.spec import NORM_KINDS
 from flashnorm.verify.adaptive_problems import AdaptiveProblem
 from flashnorm.verify.block_problems import LossProblem, MlpProblem
 from flashnorm.verify.linear_problems import LinearProblem
-from flashnorm.verify.problems import NormRopeProblem, Problem, RandomNorm, RandomRope
+from flashnorm.verify.problems import NormRopeProblem, Problem, RandomBias, RandomNorm, RandomRope
 
 _LINEAR_FUNCTIONS = ("norm_linear", "linear_norm", "linear_norm_linear")
 _MLP, _LOSS = "norm_mlp", "norm_linear_cross_entropy"
@@ -63,6 +63,9 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     for name in ("scale", "softcap", "dropout"):
         add(f"--{name}", type=float, metavar="X")
     add("--activation", choices=ACTIVATIONS)
+    add("--attn-bias", choices=["bhqk", "hqk", "bqk", "qk", "bk"], help="a learned one, that varies along these axes")
+    add("--attn-mask", **switch, help="with --attn-bias: a bool mask in its place, that hides half of the keys")
+    add("--alibi", **switch)
 
     add = parser.add_argument_group("norms").add_argument
     for place in _PLACES:
@@ -157,7 +160,9 @@ def _attention(flag: _Flags, function: str, dtype: torch.dtype) -> Problem:
     options = {keyword: flag(name) for name, keyword in names.items() if name in flag.given}
     options = {keyword: tuple(x) if isinstance(x, list) else x for keyword, x in options.items()}
     shared |= {"group": heads // key_heads, "value_dim": flag("value_dim", None), "sinks": flag("sinks")}
-    shared["autocast"] = flag("autocast")
+    shared |= {"autocast": flag("autocast"), "alibi": "h" * flag("alibi")}
+    if axes := flag("attn_bias"):
+        shared["bias"] = RandomBias(axes, torch.bool, 0.5) if flag("attn_mask") else RandomBias(axes)
     return Problem(heads, head_dim, queries, keys, options=options, **shared, **_steps(flag, _PLACES, head_dim))
 
 

@@ -44,6 +44,13 @@ class RandomRope(NamedTuple):
     per_channel: bool = False  # with another angle for each of a pair
 
 
+class RandomBias(NamedTuple):
+    axes: str = "hqk"  # of "bhqk", those along which it varies
+    dtype: torch.dtype | None = None  # by default the activations'. A bool one is a mask.
+    hidden: float = 0.0  # the share of its entries that hide their key
+    block: int = 1  # those come in squares of this size
+
+
 def under_autocast(x: Tensor, dtype: torch.dtype, enabled: bool) -> contextlib.AbstractContextManager[Any]:
     """On x's device. Unless `enabled`, the caller's autocast stays as it is."""
     device = "cuda" if x.device.type == "cuda" else "cpu"
@@ -51,7 +58,7 @@ def under_autocast(x: Tensor, dtype: torch.dtype, enabled: bool) -> contextlib.A
 
 
 def is_differentiable(name: str) -> bool:
-    return not name.endswith(("upstream", "_cos", "_sin", "_positions", "target"))
+    return not name.endswith(("upstream", "_cos", "_sin", "_positions", "target", "attn_mask", "alibi_slopes"))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -73,6 +80,8 @@ class Problem:
     sinks: bool = False
     unused: tuple[int | None, int | None] = (None, None)  # rows at the end of each packed sequence, on either side
     autocast: bool = False  # then all inputs are fp32, and `dtype` is the products'
+    bias: RandomBias | None = None
+    alibi: str = ""  # the axes of its slopes: "h" or "bh"
 
     @property
     def head_sizes(self) -> tuple[int, int]:
@@ -123,6 +132,22 @@ class Problem:
             tensors["sinks"] = normal((self.heads,), 2.0, 2.0, torch.float32)
         if self.options.get("return_lse"):
             tensors["lse_upstream"] = normal((*queries[:-1], self.heads, queries[-1]), 0.0, 1.0, torch.float32)
+        return tensors | self._biases(generator, device)
+
+    def _biases(self, generator: torch.Generator, device: str) -> Tensors:
+        longest = [x if isinstance(x, int) else max(x, default=0) for x in (self.queries, self.keys)]
+        batch, tensors = self.batch if isinstance(self.queries, int) else len(self.queries), {}
+        sizes = dict(zip("bhqk", (batch, self.heads, *longest), strict=True))
+        if self.alibi:
+            shape = [sizes[axis] for axis in self.alibi]
+            tensors["alibi_slopes"] = 0.1 * torch.rand(shape, generator=generator, device=device)
+        if (bias := self.bias) is not None:
+            shape = [size if axis in bias.axes else 1 for axis, size in sizes.items()]
+            rows, columns = [torch.arange(size, device=device) // bias.block for size in shape[2:]]
+            shown = torch.rand(shape, generator=generator, device=device)[:, :, rows][..., columns] >= bias.hidden
+            values = torch.randn(shape, generator=generator, device=device).masked_fill(~shown, -torch.inf)
+            dtype = bias.dtype or (torch.float32 if self.autocast else self.dtype)
+            tensors |= {"attn_mask": shown} if dtype == torch.bool else {"attn_bias": values.to(dtype)}
         return tensors
 
     def packing(self, device: torch.device | str) -> tuple[Any, ...]:
@@ -149,9 +174,9 @@ class Problem:
         return steps
 
     def keywords(self, tensors: Tensors) -> dict[str, Any]:
-        keywords = (
-            self.steps(tensors) | dict(self.options) | ({"learnable_sink": tensors["sinks"]} if self.sinks else {})
-        )
+        names = {"sinks": "learnable_sink", "attn_mask": "attn_bias"} | {x: x for x in ("attn_bias", "alibi_slopes")}
+        given = {keyword: tensors[name] for name, keyword in names.items() if name in tensors}
+        keywords = self.steps(tensors) | dict(self.options) | given
         for side, lengths, unused in zip("qk", (self.queries, self.keys), self.unused, strict=True):
             if unused is not None and isinstance(lengths, tuple):
                 used = [max(length - unused, 0) for length in lengths]

@@ -12,7 +12,7 @@ WRONG_RESULT = "wrong result"
 
 def run_emulated(problem, settings=Settings(), tensors=None, packing=None, edit=None):  # noqa: B008
     """The results, and the kernels that gave them."""
-    with emulated_gpu(settings, edit) as launched, accuracy.poisoned_allocations():
+    with emulated_gpu(settings, edit) as launched, accuracy.poisoned_allocations(), accuracy.same_masks():
         return problem.run(flashnorm, tensors or problem.tensors("cpu"), *([packing] if packing else [])), launched
 
 

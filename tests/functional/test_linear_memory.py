@@ -1,6 +1,9 @@
 """Attention in chunks, and around PyTorch's packed kernels, against the reference that holds all scores."""
 
+import contextlib
+import functools
 import random
+import types
 from dataclasses import replace
 
 import pytest
@@ -10,10 +13,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import flashnorm
 from flashnorm import reference
-from flashnorm.functional.attention import chunks, linear_memory, pytorch_packed
+from flashnorm.functional.attention import chunks, linear_memory, pytorch_biased, pytorch_packed
 from flashnorm.spec import AttentionOptions, Packing
-from flashnorm.verify.problems import Problem, qk_norm
-from tests.support.problems import CAUSAL, LSE, leaves_of, random_problem_of_any_size, with_options
+from flashnorm.verify import accuracy
+from flashnorm.verify.problems import Problem, RandomBias, qk_norm
+from tests.support.problems import CAUSAL, LSE, leaves_of, random_problem_of_any_size, with_options, with_score_changes
 
 PACKED = qk_norm(2, (70, 0, 9, 30), (40, 5, 0, 50), head_dim=8, group=2, tail=3, sinks=True, options=CAUSAL | LSE)
 
@@ -44,6 +48,29 @@ def test_chunks_equal_the_reference(seed):
     torch.testing.assert_close(problem.run(flashnorm, tensors), problem.run(reference, tensors))
 
 
+@pytest.mark.parametrize("seed", range(30))
+def test_chunks_with_a_bias_and_dropout_equal_the_reference(seed):
+    problem = with_score_changes(shaped(seed), seed)
+    tensors = in_fp64(problem)
+    with accuracy.same_masks():
+        torch.testing.assert_close(problem.run(flashnorm, tensors), problem.run(reference, tensors))
+
+
+@pytest.mark.parametrize(
+    "bias", [RandomBias("hqk"), RandomBias("bhqk", hidden=0.3), RandomBias("bqk", torch.bool, 0.5)]
+)
+def test_pytorchs_kernel_with_a_bias_takes_a_few_samples_at_a_time(bias, monkeypatch):
+    monkeypatch.setattr(pytorch_biased, "sdpa_kernel", lambda _: contextlib.nullcontext())
+    monkeypatch.setattr(chunks, "MOST_SCORES", 500)
+    problem = Problem(4, 8, 11, 20, batch=5, group=2, bias=bias, options={"window_size": (12, 3)})
+    by_pytorch = functools.partial(
+        reference.flashnorm_attn_func, core=lambda q, k, v, options, _: (pytorch_biased.attend(q, k, v, options), None)
+    )
+    tensors = in_fp64(problem)
+    found = problem.run(types.SimpleNamespace(flashnorm_attn_func=by_pytorch), tensors)
+    torch.testing.assert_close(found, problem.run(reference, tensors))
+
+
 def test_nan_stays_in_its_sequence():
     tensors = in_fp64(PACKED)
     tensors["q"][79:] = tensors["upstream"][79:] = tensors["k"][45:] = tensors["v"][45:] = torch.nan
@@ -66,7 +93,7 @@ def test_one_long_sequence_among_short_ones_takes_no_tensor_much_larger_than_q()
     (q, k, v, dout), packing = problem.tensors("cpu").values(), Packing(*problem.packing("cpu"))
     with LargestTensor() as largest:
         chunks.forward(q, k, v, AttentionOptions(), packing, None)
-        chunks.backward(q, k, v, AttentionOptions(), packing, None, dout, None)
+        chunks.backward(q, k, v, AttentionOptions(), packing, None, dout, None, False)
     assert q.numel() <= largest.numel < 2 * q.numel()
 
 
@@ -122,7 +149,7 @@ def _flash_backward(dout, q, k, v, out, lse, cu_q, cu_k, *_, scale, window_size_
     for rows, columns in zip(map(slice, cu_q, cu_q[1:]), map(slice, cu_k, cu_k[1:]), strict=True):
         keys, values = (x[columns].repeat_interleave(group, 1) for x in (k, v))
         weights = (scale * torch.einsum("qhd,khd->hqk", q[rows], keys) - lse[:, rows, None]).exp()
-        visible = reference.visible_keys(*weights.shape[1:], None, options, q.device)
+        visible = reference.Queries.of(q[None, rows], k[None, columns]).visible(len(keys), options)
         weights = weights if visible is None else weights.masked_fill(~visible, 0)
         delta = (dout[rows] * out[rows]).sum(-1).T[..., None]
         slopes = scale * weights * (torch.einsum("qhd,khd->hqk", dout[rows], values) - delta)
@@ -137,7 +164,7 @@ def test_what_is_arranged_around_pytorchs_kernels(seed, monkeypatch):
     """They need a GPU, so `tests/gpu/test_fallback.py` has the real ones."""
     monkeypatch.setattr(pytorch_packed, "flash_attention", _flash_forward)
     monkeypatch.setattr(pytorch_packed, "flash_attention_backward", _flash_backward)
-    monkeypatch.setattr(pytorch_packed, "_is_available", lambda index: True)
+    monkeypatch.setattr(pytorch_packed, "is_available", lambda index: True)
     monkeypatch.setattr(chunks, "forward", None)
     monkeypatch.setattr(
         "flashnorm.functional.attention.composed.reference_core", lambda *x: linear_memory.core(*x, True)

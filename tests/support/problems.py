@@ -13,6 +13,7 @@ from flashnorm.verify import accuracy
 from flashnorm.verify.problems import (
     NormRopeProblem,
     Problem,
+    RandomBias,
     RandomNorm,
     RandomRope,
     everywhere,
@@ -241,3 +242,19 @@ def assert_an_empty_rows_lse_gradient_reaches_nothing(run, device):
     spoiled = tensors["lse_upstream"].masked_fill(expected["lse"] == -torch.inf, torch.nan)
     assert spoiled.isnan().any()
     assert_identical(run(problem, tensors | {"lse_upstream": spoiled}), expected)
+
+
+def with_score_changes(problem, seed):
+    """With at least one of dropout, a bias and ALiBi."""
+    draw = random.Random(seed)
+    chosen = draw.choice(["d", "b", "b", "a", "db", "db", "da", "ba", "dba"])
+    if "b" in chosen:
+        axes = draw.choice(["bhqk", "hqk", "hqk", "bqk", "qk", "bk", "hq", ""])
+        dtype = draw.choice([None, None, torch.float32, torch.bool])
+        hidden = draw.choice([0.2, 0.5] if dtype is torch.bool else [0.0, 0.0, 0.3])
+        # Softmax does not change with a bias that all keys share, so its gradient would be only rounding.
+        is_idle = "k" not in axes and problem.options.get("activation", "softmax") == "softmax" and not problem.sinks
+        bias = RandomBias(axes + "k" * (is_idle and dtype is not torch.bool), dtype, hidden, draw.choice([1, 1, 150]))
+        problem = replace(problem, bias=bias)
+    problem = replace(problem, alibi=draw.choice(["h", "bh"]) if "a" in chosen else "")
+    return with_options(problem, dropout_p=draw.choice([0.1, 0.4])) if "d" in chosen else problem

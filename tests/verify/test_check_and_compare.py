@@ -112,7 +112,7 @@ def test_check_in_chunks_gives_the_same_errors(monkeypatch):
 @pytest.mark.parametrize(
     ("function", "options", "error", "words"),
     [
-        (flashnorm_attn_func, {"dropout_p": 0.1}, ValueError, "turn dropout off"),
+        (lambda q, k, v: torch.dropout(flashnorm_attn_func(q, k, v), 0.1, True), {}, ValueError, "other dropout off"),
         (lambda q, k, v: q + k, {}, ValueError, "must call at least one of flashnorm's"),
         (lambda q, k, v: None, {}, ValueError, "must return"),
         ("attention", {}, TypeError, "must be a function or a module"),

@@ -20,25 +20,35 @@ class ScoreConfig:
     """Which changes a score takes before softmax or the activation. `scores.ScoreFunction` makes them."""
 
     softcap: bool
+    dropout: bool = False
+    bias: bool = False
+    alibi: bool = False
 
     @property
-    def is_linear(self) -> bool:
-        """Then softmax's backward needs no slope beside the weight."""
-        return not self.softcap
+    def is_biased(self) -> bool:
+        return self.bias or self.alibi
+
+    @property
+    def has_slopes(self) -> bool:
+        """Whether softmax's backward needs a slope beside the weight."""
+        return self.softcap
+
+    @property
+    def is_plain(self) -> bool:
+        return not (self.softcap or self.dropout or self.is_biased)
 
 
 class Scores(NamedTuple):
-    """The numbers in those changes, under the names of the public options. They reach the kernel as one."""
+    """The operands of those changes. They travel as one, from the call to the kernel."""
 
     softmax_scale: Float
     softcap: Float
-
-    @staticmethod
-    def of(options: Any, head_dim: int) -> "Scores":
-        return Scores(options.scale(head_dim), float(options.softcap))
+    dropout: Any = None  # `DropoutFields`, and for a kernel a `philox.Dropout`
+    bias: Any = None  # the caller's tensor, and for a kernel a `BiasTable`
+    alibi_slopes: Array | None = None  # for a kernel, [sequence, head, 1]
 
     def config(self) -> ScoreConfig:
-        return ScoreConfig(self.softcap > 0)
+        return ScoreConfig(self.softcap > 0, *[x is not None for x in self[2:]])
 
 
 @dataclass(frozen=True)
@@ -63,7 +73,7 @@ class AttentionConfig:
     @property
     def is_bare(self) -> bool:
         """Whether it is plain softmax attention and no more."""
-        extras = not self.scores.is_linear, self.inner_residual, self.outer_residual, *self.norms, *self.ropes
+        extras = not self.scores.is_plain, self.inner_residual, self.outer_residual, *self.norms, *self.ropes
         return self.softmax and not any(extras)
 
     @property

@@ -5,7 +5,15 @@ from torch import Tensor
 
 from flashnorm import reference
 from flashnorm.functional import arguments as checks
-from flashnorm.spec import AttentionOptions, Packing, as_bool, require_finite, require_integer, require_type
+from flashnorm.spec import (
+    AttentionOptions,
+    Packing,
+    as_bool,
+    require_finite,
+    require_integer,
+    require_rate,
+    require_type,
+)
 
 ACTIVATIONS = ("softmax", *reference.ACTIVATIONS)
 
@@ -19,9 +27,7 @@ def check_scalar_options(options: AttentionOptions) -> None:
     as_bool("inner_residual", options.inner_residual)
     as_bool("outer_residual", options.outer_residual)
     as_bool("return_lse", options.return_lse)
-    require_finite("dropout_p", options.dropout_p, non_negative=True)
-    if options.dropout_p >= 1:
-        raise ValueError(f"dropout_p must be under 1, got {options.dropout_p}")
+    require_rate("dropout_p", options.dropout_p)
     if options.activation not in ACTIVATIONS:
         raise ValueError(f"activation must be one of {ACTIVATIONS}, got {options.activation!r}")
     if options.activation != "softmax" and (options.return_lse or options.learnable_sink is not None):
@@ -56,6 +62,8 @@ def checked_options(
         _check_side("q", packing.cu_seqlens_q, packing.seqused_q, packing.max_seqlen_q, q)
         _check_side("k", packing.cu_seqlens_k, packing.seqused_k, packing.max_seqlen_k, k)
         checks.check_shape("cu_seqlens_k", packing.cu_seqlens_k, [tuple(packing.cu_seqlens_q.shape)])
+    if options.is_biased:
+        _check_biases(q, k, options, packing)
     q_rope = checks.checked_rope("q_rope", options.q_rope, "q", q)
     k_rope = checks.checked_rope("k_rope", options.k_rope, "k", k)
     unchanged = q_rope is options.q_rope and k_rope is options.k_rope
@@ -71,6 +79,27 @@ def _check_shapes(q: Tensor, k: Tensor, v: Tensor, packed: bool) -> None:
     checks.check_shape("v", v, [(*k.shape[:-1], v.shape[-1])])
     if q.shape[-2] % k.shape[-2] != 0:
         raise ValueError(f"k's number of heads must divide q's {q.shape[-2]}, got {k.shape[-2]}")
+
+
+def _check_biases(q: Tensor, k: Tensor, options: AttentionOptions, packing: Packing | None) -> None:
+    if packing is None:
+        full = q.shape[0], q.shape[2], q.shape[1], k.shape[1]
+    else:
+        full = packing.cu_seqlens_q.shape[0] - 1, q.shape[1], packing.max_seqlen_q, packing.max_seqlen_k
+    if (bias := options.attn_bias) is not None:
+        if isinstance(bias, Tensor) and bias.dtype == torch.bool and bias.layout == torch.strided:
+            checks.check_device("attn_bias", bias, "q", q)
+        else:
+            checks.check_companion("attn_bias", bias, "q", q, or_fp32=True)
+        sizes = zip(bias.shape[::-1], full[::-1], strict=False)
+        if bias.dim() > 4 or any([own != size and own != 1 for own, size in sizes]):  # noqa: PLR1714
+            raise ValueError(f"attn_bias must broadcast to [B, H, Sq, Sk], {list(full)}, got {list(bias.shape)}")
+    if (slopes := options.alibi_slopes) is not None:
+        checks.check_floating("alibi_slopes", slopes)
+        if slopes.dtype not in (torch.float32, torch.promote_types(q.dtype, torch.float32)):
+            raise TypeError(f"alibi_slopes must have dtype torch.float32, got {slopes.dtype}")
+        checks.check_device("alibi_slopes", slopes, "q", q)
+        checks.check_shape("alibi_slopes", slopes, [full[1:2], full[:2]])
 
 
 def _check_lengths(name: str, lengths: Tensor, side: str, x: Tensor) -> None:

@@ -22,7 +22,7 @@ class _Chunk(NamedTuple):
     keys: Tensor
     has_query: Tensor
     has_key: Tensor
-    visible: Tensor | None
+    places: reference.Queries
 
     def gather(self, x: Tensor, of_keys: bool = False) -> Tensor:
         rows, exists = (self.keys, self.has_key) if of_keys else (self.queries, self.has_query)
@@ -30,6 +30,20 @@ class _Chunk(NamedTuple):
 
     def inputs(self, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         return self.gather(q), self.gather(k, of_keys=True), self.gather(v, of_keys=True)
+
+    def bias_indices(self, bias: Tensor) -> tuple[Tensor, ...]:
+        """Into a bias of four dimensions. Places that do not exist are hidden, so any entry will do for them."""
+        head, key = [torch.arange(size, device=bias.device) for size in (bias.shape[1], self.keys.shape[1])]
+        indices = self.places.sequence, head.view(-1, 1, 1), self.places.row, key
+        return tuple([i.clamp(max=size - 1) for i, size in zip(indices, bias.shape, strict=True)])
+
+    def options(self, options: AttentionOptions) -> AttentionOptions:
+        """With its own part of the bias and the slopes."""
+        bias, slopes = options.attn_bias, options.alibi_slopes
+        return options._replace(
+            attn_bias=None if bias is None else bias[self.bias_indices(bias)],
+            alibi_slopes=slopes if slopes is None or slopes.dim() == 1 else slopes[self.places.sequence.flatten()],
+        )
 
     def scatter(self, values: Tensor, result: Tensor) -> None:
         """`result` has a spare last row, for the queries that do not exist."""
@@ -60,14 +74,15 @@ def _chunks(q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions, packing:
     sequence = torch.searchsorted(ends, slot, right=True).clamp(max=sequences - 1)
     first = (slot - (ends - counts)[sequence]) * rows
     starts = packing.cu_seqlens_q[sequence] + first, packing.cu_seqlens_k[sequence]
-    fields = torch.stack([first, *starts, *[x[sequence] for x in lengths]])[..., None]
+    fields = torch.stack([sequence, first, *starts, *[x[sequence] for x in lengths]])[..., None]
     row, key = torch.arange(rows, device=q.device), torch.arange(keys, device=q.device)
     for part in fields.split(max(most // max(rows, head_dim, v.shape[-1]), 1), dim=1):
-        first, first_query, first_key, own_queries, own_keys = part
-        visible = reference.visible_keys(rows, keys, (own_queries, own_keys), options, q.device, first)
+        sequence, first, first_query, first_key, own_queries, own_keys = part
+        sequence, position, *own = [x[:, None, :, None] for x in (sequence, first + row, own_queries, own_keys)]
+        places = reference.Queries(sequence, position, (own[0], own[1]), is_padded=True)
         # Rows that do not exist wrap round: if all pointed at one row, adding to it would take most of the time.
         indices = (first_query + row) % tokens, (first_key + key) % max(len(k), 1)
-        yield _Chunk(*indices, first + row < own_queries, key < own_keys, visible)
+        yield _Chunk(*indices, first + row < own_queries, key < own_keys, places)
 
 
 def _generator(seed: Tensor | None, device: torch.device) -> torch.Generator | None:
@@ -81,7 +96,9 @@ def forward(
     out, generator = q.new_zeros(len(q) + 1, q.shape[1], v.shape[2]), _generator(seed, q.device)
     lse = q.new_full(out.shape[:2], -torch.inf, dtype=torch.promote_types(q.dtype, torch.float32))
     for chunk in _chunks(q, k, v, options, packing):
-        own_out, own_lse = reference.weigh_values(*chunk.inputs(q, k, v), options, chunk.visible, generator)
+        own_out, own_lse = reference.weigh_values(
+            *chunk.inputs(q, k, v), chunk.options(options), chunk.places, generator
+        )
         chunk.scatter(own_out, out)
         if own_lse is not None:
             chunk.scatter(own_lse.transpose(1, 2), lse)
@@ -97,8 +114,9 @@ def backward(
     seed: Tensor | None,
     dout: Tensor,
     dlse: Tensor | None,
+    learns_bias: bool,
 ) -> list[Tensor]:
-    """The gradients of q, k, v and any sinks."""
+    """The gradients of q, k, v, any sinks, and the bias if it `learns_bias`."""
     summed, generator = torch.promote_types(q.dtype, torch.float32), _generator(seed, q.device)
     dq, dk, dv = (
         q.new_zeros(len(q) + 1, *q.shape[1:]),
@@ -108,14 +126,18 @@ def backward(
     sinks = [] if options.learnable_sink is None else [options.learnable_sink.detach().to(summed).requires_grad_()]
     dsinks = [torch.zeros_like(x) for x in sinks]
     options = options._replace(learnable_sink=next(iter(sinks), None), return_lse=dlse is not None)
+    dbias = [torch.zeros_like(x, dtype=summed) for x in [options.attn_bias] if x is not None and learns_bias]
     for chunk in _chunks(q, k, v, options, packing):
-        leaves = [x.requires_grad_() for x in chunk.inputs(q, k, v)]
+        leaves, own = [x.requires_grad_() for x in chunk.inputs(q, k, v)], chunk.options(options)
+        bias = [x.requires_grad_() for x in [own.attn_bias] if x is not None and learns_bias]
         with torch.enable_grad():
-            results = reference.weigh_values(leaves[0], leaves[1], leaves[2], options, chunk.visible, generator)
+            results = reference.weigh_values(leaves[0], leaves[1], leaves[2], own, chunk.places, generator)
         upstreams = [chunk.gather(dout), *([] if dlse is None else [chunk.gather(dlse.T).transpose(1, 2)])]
-        found = torch.autograd.grad([x for x in results if x is not None], leaves + sinks, upstreams)
+        found = torch.autograd.grad([x for x in results if x is not None], leaves + sinks + bias, upstreams)
         chunk.scatter(found[0], dq)
         chunk.add_to_keys(found[1], dk, options.deterministic)
         chunk.add_to_keys(found[2], dv, options.deterministic)
-        dsinks = [total + x for total, x in zip(dsinks, found[3:], strict=True)]
-    return [dq[:-1], dk.to(k.dtype), dv.to(v.dtype), *dsinks]
+        dsinks = [total + x for total, x in zip(dsinks, found[3:], strict=False)]
+        for total in dbias:
+            total.index_put_(chunk.bias_indices(total), found[-1].to(summed), accumulate=True)
+    return [dq[:-1], dk.to(k.dtype), dv.to(v.dtype), *dsinks, *dbias]

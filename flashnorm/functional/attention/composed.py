@@ -10,7 +10,7 @@ from torch import Tensor
 
 from flashnorm import reference, torch_private
 from flashnorm.attention import flash_attn_4, limits
-from flashnorm.functional.attention import chunks, linear_memory, pytorch_packed
+from flashnorm.functional.attention import chunks, linear_memory, pytorch_biased, pytorch_packed
 from flashnorm.functional.attention.peers import call_peer
 from flashnorm.fusion.calls import norm_rope
 from flashnorm.reference import Attended
@@ -72,7 +72,8 @@ def fastest_core(q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions, pac
     if torch.are_deterministic_algorithms_enabled():
         options = options._replace(deterministic=True)
     peer, plain = (functools.partial(x, options=options, packing=packing) for x in (_by_a_peer, reference.plain_core))
-    out, lse = call_peer(peer, None if options.dropout_p > 0 or options.learnable_sink is not None else plain, q, k, v)
+    needs_more = options.dropout_p > 0 or options.learnable_sink is not None or options.attn_bias is not None
+    out, lse = call_peer(peer, None if needs_more else plain, q, k, v)
     # The peers' backwards read their output. If it is the call's result too, the user may change it in place.
     is_result = packing is None and options.out_norm is None and not (options.inner_residual or options.outer_residual)
     return out.clone(memory_format=torch.contiguous_format) if is_result and out.requires_grad else out, lse
@@ -92,7 +93,8 @@ def _is_usual(q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions) -> boo
 
 def _flash_attn_takes(q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions, packing: Packing | None) -> bool:
     has_seqused = packing is not None and (packing.seqused_q is not None or packing.seqused_k is not None)
-    return _is_usual(q, k, v, options) and options.dropout_p == 0 and not has_seqused and _flash_attn_serves(q)
+    has_more = options.dropout_p > 0 or options.is_biased or has_seqused
+    return _is_usual(q, k, v, options) and not has_more and _flash_attn_serves(q)
 
 
 def _by_a_peer(q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions, packing: Packing | None) -> Attended:
@@ -109,6 +111,8 @@ def _by_a_peer(q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions, packi
             enable_gqa=operator.index(q.shape[2]) != operator.index(k.shape[2]),
         )
         return out.transpose(1, 2), None
+    if packing is None and _is_usual(q, k, v, options) and pytorch_biased.serves(q, k, options):
+        return pytorch_biased.attend(q, k, v, options), None
     if _flash_attn_takes(q, k, v, options, packing):
         return _flash_attention(q, k, v, options, packing), None
     return linear_memory.core(q, k, v, options, packing, may_use_flash=True)

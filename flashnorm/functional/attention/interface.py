@@ -41,24 +41,28 @@ def flashnorm_attn_func(
     learnable_sink: Tensor | None = None,
     return_lse: bool = False,
     dropout_p: float = 0.0,
+    attn_bias: Tensor | None = None,
+    alibi_slopes: Tensor | None = None,
 ) -> Any:
     """Attention with its norms. `q` and the result are [B, Sq, H, D]; `k` and `v` are [B, Sk, Hkv, D].
 
         q1 = q_rope(q_norm(q));  k1 = k_rope(k_norm(k));  v1 = v_norm(v)
         s  = softmax_scale * q1 @ k1.T          # the default scale is D ** -0.5
         s  = softcap * tanh(s / softcap)        # if softcap > 0
-        o  = activation(s) @ v1                 # over the visible keys
+        s  = s + attn_bias - alibi_slopes * |i + Sk - Sq - j|
+        o  = dropout(activation(s)) @ v1        # over the visible keys
         o  = out_norm(o + q1) + q               # q1 with inner_residual, q with outer_residual
 
     Masks align to the bottom right, and `window_size` is (left, right) with both ends visible. `v` and the result
     may have another head size. `learnable_sink` is one more score for each head, whose key has no value. With
-    `return_lse`, the result is the output and the fp32 LSE of [B, H, Sq].
+    `return_lse`, the result is the output and the fp32 LSE of [B, H, Sq]. `attn_bias` broadcasts to [B, H, Sq, Sk],
+    and hides a key where it is -inf or False. `alibi_slopes` is fp32, [H] or [B, H].
     """
     options = AttentionOptions(
         softmax_scale, causal, window_size, softcap, deterministic,
         q_norm, k_norm, v_norm, out_norm, q_rope, k_rope,
         activation, inner_residual, outer_residual,
-        False, learnable_sink, return_lse, dropout_p,
+        False, learnable_sink, return_lse, dropout_p, attn_bias, alibi_slopes,
     )  # fmt: skip
     return attend(q, k, v, options, None)
 
@@ -90,6 +94,8 @@ def flashnorm_attn_varlen_func(
     learnable_sink: Tensor | None = None,
     return_lse: bool = False,
     dropout_p: float = 0.0,
+    attn_bias: Tensor | None = None,
+    alibi_slopes: Tensor | None = None,
     seqused_q: Tensor | None = None,
     seqused_k: Tensor | None = None,
 ) -> Any:
@@ -97,12 +103,13 @@ def flashnorm_attn_varlen_func(
 
     Sequence b owns rows `cu_seqlens[b]` up to `cu_seqlens[b + 1]`, given in int32 on the same device, or the
     first `seqused[b]` of them. Other rows reach nothing, and their output and gradients are 0. The LSE is [H, Tq].
+    `attn_bias` broadcasts to [B, H, max_seqlen_q, max_seqlen_k], with positions counted from each sequence's start.
     """
     options = AttentionOptions(
         softmax_scale, causal, window_size, softcap, deterministic,
         q_norm, k_norm, v_norm, out_norm, q_rope, k_rope,
         activation, inner_residual, outer_residual,
-        False, learnable_sink, return_lse, dropout_p,
+        False, learnable_sink, return_lse, dropout_p, attn_bias, alibi_slopes,
     )  # fmt: skip
     return attend(
         q, k, v, options, Packing(cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, seqused_q, seqused_k)
@@ -119,7 +126,9 @@ def attend(q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions, packing: 
             max_seqlen_q=_as_int(packing.max_seqlen_q), max_seqlen_k=_as_int(packing.max_seqlen_k)
         )
     steps = options.q_norm, options.k_norm, options.v_norm, options.out_norm, options.q_rope, options.k_rope
-    if (mesh := mesh_of((q, k, v, options.learnable_sink), *steps)) is not None:
+    if (
+        mesh := mesh_of((q, k, v, options.learnable_sink, options.attn_bias, options.alibi_slopes), *steps)
+    ) is not None:
         return sharded.attend(_attend, mesh, q, k, v, options, packing)
     return _attend(q, k, v, options, packing)
 

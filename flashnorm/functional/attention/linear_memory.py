@@ -15,6 +15,7 @@ from flashnorm.functional.attention import chunks, pytorch_packed
 from flashnorm.runtime.descriptions import SIGNATURE, pack, unpack
 from flashnorm.runtime.fields import Length, MaybeOperand, Operand
 from flashnorm.runtime.revision import OVERLOAD
+from flashnorm.runtime.seeds import fixed_seed
 from flashnorm.spec import AttentionOptions, Packing, sides_of
 
 
@@ -23,6 +24,8 @@ class _Call(NamedTuple):
     k: Operand
     v: Operand
     sinks: MaybeOperand
+    bias: MaybeOperand  # of four dimensions
+    slopes: MaybeOperand
     cu_seqlens_q: Operand
     cu_seqlens_k: Operand
     seqused_q: MaybeOperand
@@ -49,13 +52,16 @@ class _Call(NamedTuple):
             learnable_sink=self.sinks,
             return_lse=self.return_lse,
             dropout_p=self.dropout_p,
+            attn_bias=self.bias,
+            alibi_slopes=self.slopes,
         )
         longest = self.max_seqlen_q, self.max_seqlen_k
         packing = Packing(self.cu_seqlens_q, self.cu_seqlens_k, *longest, self.seqused_q, self.seqused_k)
         return self.q, self.k, self.v, options, packing
 
 
-_TENSORS = 9  # the call's first fields. They stay arguments of their own, which PyTorch's batched gradients need.
+_TENSORS = 11  # the call's first fields. They stay arguments of their own, which PyTorch's batched gradients need.
+_DIFFERENTIABLE = 5  # the first of those
 _SCHEMA = ", ".join([*[f"Tensor? {name}" for name in _Call._fields[:_TENSORS]], SIGNATURE])
 
 
@@ -80,8 +86,12 @@ def _fake_forward(q: Tensor, k: Tensor, v: Tensor, *_: Any) -> tuple[Tensor, Ten
     return q.new_empty(*q.shape[:2], v.shape[2]), q.new_empty(q.shape[1], q.shape[0], dtype=summed)
 
 
+def _learned(call: _Call, learns_bias: bool) -> list[Tensor | None]:
+    return [call.q, call.k, call.v, call.sinks, call.bias if learns_bias else None]
+
+
 def _backward(
-    dout: Tensor, dlse: Tensor | None, out: Tensor | None, lse: Tensor | None, *flat: Any
+    dout: Tensor, dlse: Tensor | None, out: Tensor | None, lse: Tensor | None, learns_bias: bool, *flat: Any
 ) -> tuple[Tensor, ...]:
     call = _call_of([x.detach() if isinstance(x, Tensor) else x for x in flat])
     if out is not None and lse is not None:
@@ -89,15 +99,16 @@ def _backward(
     else:
         # An operator runs below autograd, which the chunks need.
         with torch_private.with_autograd():
-            found = chunks.backward(*call.arguments(), call.seed, dout.detach(), dlse)
-    return *found[:3], call.q.new_empty(0) if call.sinks is None else found[3].to(call.sinks.dtype)
+            found = chunks.backward(*call.arguments(), call.seed, dout.detach(), dlse, learns_bias)
+    learned = _learned(call, learns_bias)
+    return tuple([call.q.new_empty(0) if x is None else found.pop(0).to(x.dtype).contiguous() for x in learned])
 
 
-def _fake_backward(dout: Tensor, dlse: object, out: object, lse: object, *flat: Any) -> tuple[Tensor, ...]:
+def _fake_backward(
+    dout: Tensor, dlse: object, out: object, lse: object, learns_bias: bool, *flat: Any
+) -> tuple[Tensor, ...]:
     call = _call_of(flat)
-    return tuple(
-        [call.q.new_empty(0) if x is None else x.new_empty(x.shape) for x in (call.q, call.k, call.v, call.sinks)]
-    )
+    return tuple([call.q.new_empty(0) if x is None else x.new_empty(x.shape) for x in _learned(call, learns_bias)])
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
@@ -109,10 +120,8 @@ def _with_a_graph(call: _Call, upstreams: list[Tensor]) -> list[Tensor | None]:
     """For a second derivative, which holds all scores."""
     if call.dropout_p > 0:
         raise NotImplementedError("at this size, attention with dropout has no second derivative")
-    leaves: list[Any] = [
-        x if x is None else x.view_as(x) for x in (call.q, call.k, call.v, call.sinks)
-    ]  # apart, even if q is k
-    results = reference.plain_core(*call._replace(q=leaves[0], k=leaves[1], v=leaves[2], sinks=leaves[3]).arguments())
+    leaves: list[Any] = [x if x is None else x.view_as(x) for x in _learned(call, True)]  # apart, even if q is k
+    results = reference.plain_core(*_Call._make([*leaves, *call[_DIFFERENTIABLE:]]).arguments())
     pairs = [(x, upstream) for x, upstream in zip(results, upstreams, strict=True) if x is not None and x.requires_grad]
     wanted = [x is not None and x.requires_grad for x in leaves]
     inputs = [x for x, wants in zip(leaves, wanted, strict=True) if wants]
@@ -122,12 +131,13 @@ def _with_a_graph(call: _Call, upstreams: list[Tensor]) -> list[Tensor | None]:
 
 def _differentiate(ctx: Any, dout: Tensor, dlse: Tensor) -> tuple[Tensor | None, ...]:
     out, lse, *tensors = ctx.saved_tensors
-    call = _call_of(flat := (*tensors, *ctx.scalars))
+    call, wanted = _call_of(flat := (*tensors, *ctx.scalars)), ctx.needs_input_grad[:_DIFFERENTIABLE]
     if torch.is_grad_enabled():
         found = _with_a_graph(call, [dout, dlse])
     else:
-        found = torch.ops.flashnorm.linear_memory_backward(dout, dlse if call.return_lse else None, out, lse, *flat)
-    return *found[:3], None if call.sinks is None else found[3], *[None] * (len(flat) - 4)
+        upstreams = dout, dlse if call.return_lse else None
+        found = torch.ops.flashnorm.linear_memory_backward(*upstreams, out, lse, wanted[-1], *flat)
+    return *[x if wants else None for x, wants in zip(found, wanted, strict=True)], *[None] * (len(flat) - len(wanted))
 
 
 _LIBRARY = torch.library.Library("flashnorm", "FRAGMENT")
@@ -135,7 +145,8 @@ for _name, _signature, _run, _fake in (
     ("linear_memory", f"({_SCHEMA}) -> (Tensor, Tensor)", _forward, _fake_forward),
     (
         "linear_memory_backward",
-        f"(Tensor dout, Tensor? dlse, Tensor? out, Tensor? lse, {_SCHEMA}) -> (Tensor, Tensor, Tensor, Tensor)",
+        f"(Tensor dout, Tensor? dlse, Tensor? out, Tensor? lse, bool learns_bias, {_SCHEMA})"
+        f" -> ({', '.join(['Tensor'] * _DIFFERENTIABLE)})",
         _backward,
         _fake_backward,
     ),
@@ -165,14 +176,15 @@ def made_safe(q: Tensor, k: Tensor, packing: Packing) -> tuple[Packing, Tensor]:
 def _packed_core(
     q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions, packing: Packing, by_pytorch: bool
 ) -> tuple[Tensor, Tensor]:
-    has_dropout, (left, right) = options.dropout_p > 0, options.window()
+    has_dropout, (left, right), bias = options.dropout_p > 0, options.window(), options.attn_bias
     if by_pytorch and has_dropout and not options.return_lse and options.learnable_sink is None:
         out, lse = pytorch_packed.attend(q, k, v, options, packing)
         return reference.owned_rows(out, *sides_of(packing)[0]), lse
     call = _Call(
-        q, k, v, options.learnable_sink,
+        q, k, v, options.learnable_sink, None if bias is None else bias[(None,) * (4 - bias.dim())],
+        None if options.alibi_slopes is None else options.alibi_slopes.detach(),
         packing.cu_seqlens_q, packing.cu_seqlens_k, packing.seqused_q, packing.seqused_k,
-        torch.randint(2**62, (), device="cpu") if has_dropout else None,
+        torch.randint(2**62, (), device="cpu") if has_dropout and fixed_seed.value is None else None,
         packing.max_seqlen_q, packing.max_seqlen_k,
         NO_LIMIT if left is None else left, NO_LIMIT if right is None else right,
         options.activation, options.scale(q.shape[-1]), float(options.softcap), float(options.dropout_p),

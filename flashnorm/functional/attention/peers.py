@@ -49,7 +49,7 @@ class _ReadableGradient(torch.autograd.Function):
         if torch_private.has_storage(dout):
             return None, _with_aligned_rows(dout), None, None, None
         if ctx.reference is None:
-            raise NotImplementedError('with sinks or dropout, batched gradients need backend("reference")')
+            raise NotImplementedError('with sinks, a bias or dropout, batched gradients need backend("reference")')
         saved, wanted = ctx.saved_tensors, ctx.needs_input_grad[2:]
         with torch.enable_grad():
             inputs = [x.view_as(x) for x in saved]  # apart, even if q is k

@@ -17,7 +17,7 @@ _SPARE_CHANNELS = 8  # for the LSE's gradient
 
 
 @runs_while_tracing
-def _is_available(index: int) -> bool:
+def is_available(index: int) -> bool:
     is_nvidias = torch.version.cuda is not None and torch.backends.cuda.is_flash_attention_available()
     return is_nvidias and torch.cuda.get_device_capability(index)[0] >= 8
 
@@ -27,7 +27,8 @@ def serves(q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions) -> bool:
     is_plain = options.activation == "softmax" and options.softcap == 0 and options.scale(q.shape[-1]) > 0
     size = max(q.shape[-1], v.shape[-1]) + _SPARE_CHANNELS * bool(options.return_lse)
     fits = size <= (192 if options.dropout_p > 0 else 256) and q.numel() > 0 and k.numel() > 0
-    return is_plain and fits and not (options.deterministic or options.top_left) and _is_available(q.get_device())
+    is_plain = is_plain and not (options.deterministic or options.top_left or options.is_biased)
+    return is_plain and fits and is_available(q.get_device())
 
 
 def _padded(tensors: list[Tensor], spare: int = 0) -> list[Tensor]:

@@ -27,6 +27,14 @@ def attend(
         shards = Shards(mesh, [None if axis == heads else axis for axis in shards.axes])
     key_axis = None if key_heads == 1 else heads  # every rank needs a lone key head
     key_dimensions = {axis: at for axis, at in own_dimensions(k).items() if axis != heads or key_axis is not None}
+
+    def broadcast(x: Tensor | None, rank: int) -> Any:
+        """For a tensor that broadcasts to [B, H, ...] of this rank."""
+        if x is None:
+            return None
+        own = {heads: x.dim() - rank + 1} | ({0: x.dim() - rank} if packing is None else {})
+        return shards.local(x, {axis: at for axis, at in own.items() if at >= 0 and x.shape[at] != 1})
+
     options = options._replace(
         q_norm=shards.norm(options.q_norm, heads),
         k_norm=shards.norm(options.k_norm, key_axis),
@@ -35,6 +43,8 @@ def attend(
         q_rope=shards.rope(options.q_rope, q.dim()),
         k_rope=shards.rope(options.k_rope, q.dim()),
         learnable_sink=shards.local(options.learnable_sink, {heads: 0}),
+        attn_bias=broadcast(options.attn_bias, 4),
+        alibi_slopes=broadcast(options.alibi_slopes, 2),
     )
     if packing is not None:
         packing = Packing(*[shards.local(x, {}) if isinstance(x, Tensor) else x for x in packing])  # type: ignore[arg-type]

@@ -123,7 +123,7 @@ def _eager_is_softmax(function: Any, module: _Attributes, keywords: dict[str, An
         result = function(module, *[x.transpose(1, 2) for x in (q, k, v)], mask, **keywords)[0]
         sinks = module._sinks if "sinks" in module._read else None
         options, scored = options._replace(learnable_sink=sinks), [x for x in (q, k, sinks) if x is not None]
-        expected = reference.weigh_values(q, k, v, options, None if mask is None else visible)[0]
+        expected = reference.weigh_values(q, k, v, options._replace(attn_bias=None if mask is None else visible))[0]
         if not probing.agree(result, expected, [v]) or not probing.agree(result[:2], expected[:2], scored, 1e-3):
             return False
     return True

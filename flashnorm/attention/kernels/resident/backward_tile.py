@@ -96,7 +96,7 @@ class TileStep:
         self.end_position = (work.queries if cta.config.top_left else work.keys).length  # of the queries
         self.saved = SavedStatistics(cta.config.statistics, cta.tensors.statistics, *self.own)
         self.query_rows, self.upstream_rows = cta.sQ.warp_rows(cta.strip), cta.sY.warp_rows(cta.strip)
-        self.stores_slopes = not (self.config.softmax and self.config.scores.is_linear)
+        self.stores_slopes = not (self.config.softmax and self.config.scores.is_plain)
         self.is_normed = self.config.norms[OUT] is not None
         self.needs_output = self.is_normed or self.config.softmax
         self.seeds_output = self.is_normed and self.config.inner_residual

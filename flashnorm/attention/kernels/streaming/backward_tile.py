@@ -67,7 +67,7 @@ class ScoreStep:
     def weights_and_slopes(self, scores: cute.Tensor, needs_care: Boolean) -> tuple[Held, Held]:
         """P and G. For a plain softmax they are one, which stays in fp32 if there are the registers."""
         cta, config = self.cta, self.config
-        count = 1 if config.softmax and config.scores.is_linear else 2
+        count = 1 if config.softmax and config.scores.is_plain else 2
         results = [Held(scores, cta.dtype)]
         if count == 2 or config.rows == 80:
             blank = [[Int32(0)] * 4] * len(self.fragments)

@@ -98,7 +98,7 @@ class BackwardConfig(AttentionConfig):
     def of(cls, features: AttentionConfig, masked: bool, blackwell: bool) -> "BackwardConfig":
         """More rows need less shared-memory traffic for each product. 80 waste more along a mask's or a sequence's
         edge, and leave room for only one parameter."""
-        plain = features.softmax and features.scores.is_linear
+        plain = features.softmax and features.scores.is_plain
         parameters = sum(dtype is not None for dtype in features.parameter_dtypes[2 * K : 2 * OUT])
         wide = plain and not masked and not features.packed and parameters <= 1
         by_size = {64: 128, 96: 96 if plain else 64, 128: 80 if wide else 64}
@@ -126,7 +126,7 @@ class BackwardConfig(AttentionConfig):
     def shifts_by_mma(self) -> bool:
         """Whether the tensor cores add softmax's offset and delta, where registers and shared memory allow."""
         fits = self.rows == 128 or (self.rows == 64 and self.keys == 128 and not self.packed)
-        return self.softmax and self.scores.is_linear and fits and not self.blackwell
+        return self.softmax and self.scores.is_plain and fits and not self.blackwell
 
     @property
     def ds_buffers(self) -> int:
