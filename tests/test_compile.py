@@ -12,10 +12,19 @@ import torch
 from flashnorm.verify.adaptive_problems import AdaptiveProblem, JointProblem
 from flashnorm.verify.block_problems import LayerProblem, LossProblem, MlpProblem
 from flashnorm.verify.linear_problems import BranchesProblem, LinearProblem
-from flashnorm.verify.problems import NormRopeProblem, Problem, RandomNorm, RandomRope, everywhere, pffn, qk_norm
+from flashnorm.verify.problems import (
+    NormRopeProblem,
+    Problem,
+    RandomBias,
+    RandomNorm,
+    RandomRope,
+    everywhere,
+    pffn,
+    qk_norm,
+)
 from flashnorm.verify.projected_problems import ProjectedProblem
 from tests.support.linear_problems import routed
-from tests.support.problems import AFFINE_LAYER, RESIDUALS
+from tests.support.problems import AFFINE_LAYER, DROPOUT, RESIDUALS
 from tests.support.stand_in import H100, plans_of, stand_in_gpu, without_extended_kernels
 
 pytest.importorskip("cutlass", reason="the CuTe DSL is for Linux only")
@@ -54,6 +63,17 @@ PROBLEMS = {
         "Streaming|Preprocess",
     ),
     "split-keys": (Problem(4, 128, 1, 9000, group=4, sinks=True), "StreamingForward|Combine"),
+    "dropout-64": (Problem(2, 64, 600, 600, options=DROPOUT), "Streaming"),
+    "dropout-128": (qk_norm(2, (600,), (600,), options=CAUSAL | DROPOUT), "Streaming"),
+    "dropout-256": (Problem(2, 256, 600, 600, options=DROPOUT), "Streaming"),
+    "dropout-resident-64": (Problem(2, 64, (9,), (9,), options=DROPOUT), "Resident"),
+    "dropout-resident-128": (Problem(2, 128, 9, 9, norms=everywhere(RMS), options=DROPOUT), "Resident"),
+    "mask-resident": (Problem(2, 64, 9, 9, bias=RandomBias("bqk", torch.bool)), "Resident"),
+    "bias-64": (Problem(2, 64, 600, 600, bias=RandomBias()), "Streaming|Bias"),
+    "bias-128": (qk_norm(2, 600, 600, bias=RandomBias(dtype=torch.float32), options=CAUSAL), "Streaming|Bias"),
+    "t5": (Problem(2, 64, (600,), (600,), bias=RandomBias(), options=DROPOUT), "Streaming|Bias"),
+    "hstu": (Problem(2, 64, (600,), (600,), bias=RandomBias(), options={"activation": "silu"}), "Streaming|Bias"),
+    "alibi": (Problem(2, 128, 600, 600, alibi="h", options=CAUSAL), "Streaming"),
     "rms-linear": (LinearProblem("norm_linear", 9, 1024, (512, 64), RMS), "Fold|PreNorm|Gradient$"),
     "layernorm-linear": (LinearProblem("norm_linear", 9, 264, (256,), AFFINE_LAYER, FP16, bias=True), "Fold|PreNorm"),
     "linear-norm": (LinearProblem("linear_norm", 9, 2048, (4096,), AFFINE_LAYER, bias=True, residual=True), "Norm"),

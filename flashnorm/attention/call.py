@@ -3,6 +3,8 @@
 import operator
 from typing import Any, NamedTuple
 
+import torch
+
 from flashnorm.attention.kernels.config import NO_LIMIT, OUT, AttentionConfig, K, Q, Scores, V
 from flashnorm.attention.kernels.streaming.config import tile_widths
 from flashnorm.rowwise import call as rowwise
@@ -109,7 +111,15 @@ class Call(NamedTuple):
     def only_streams(self) -> bool:
         """Whether it has an option that the resident kernels lack."""
         tensors = self.sinks is not None or self.seqused_q is not None or self.seqused_k is not None
-        return bool(tensors or self.return_lse or self.q.shape[-1] != self.v.shape[-1])
+        may_learn = self.scores.bias is not None and self.scores.bias.dtype.is_floating_point
+        return bool(tensors or may_learn or self.return_lse or self.q.shape[-1] != self.v.shape[-1])
+
+    @property
+    def has_fp32_scores(self) -> bool:
+        """In the plain chain, whose softmax is then so exact that ours must take more care to meet the rule."""
+        scores = self.scores
+        has_fp32_bias = scores.bias is not None and scores.bias.dtype == torch.float32
+        return scores.dropout is None and (self.sinks is not None or scores.alibi_slopes is not None or has_fp32_bias)
 
     def input(self, place: int) -> Any:
         return (self.q, self.k, self.v)[place]

@@ -48,15 +48,16 @@ def has_few_queries(call: Call) -> bool:
     )
 
 
-def suits_flash_attn(activation: str, scale: float, top_left: bool) -> bool:
-    return activation == "softmax" and bool(scale > 0) and not top_left
+def suits_flash_attn(call: Call) -> bool:
+    is_usual = call.softmax and bool(call.scores.softmax_scale > 0) and not call.top_left
+    return is_usual and all([x is None for x in call.scores[2:]])
 
 
 def on_blackwell(call: Call, resident: bool, few_queries: bool) -> str:
     """The caller answers the two questions that depend on the lengths."""
     if resident:
         return RESIDENT
-    if few_queries or not suits_flash_attn(call.activation, call.scores.softmax_scale, call.top_left):
+    if few_queries or not suits_flash_attn(call):
         return STREAMING
     return EXTENDED if flash_attn_4.is_usable() else STREAMING
 

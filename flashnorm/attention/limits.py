@@ -5,6 +5,7 @@ import operator
 from torch import Tensor
 
 from flashnorm.attention import flash_attn_4
+from flashnorm.attention.call import Call
 from flashnorm.attention.families import suits_flash_attn
 from flashnorm.attention.kernels.streaming.config import LARGEST_HEAD
 from flashnorm.attention.plan import pass_reason
@@ -13,7 +14,7 @@ from flashnorm.runtime import gpu
 from flashnorm.spec import AttentionOptions, Norm, Rope
 from flashnorm.torch_private import runs_while_tracing
 
-_ONLY_SOFTMAX = "on this GPU, the attention kernels take only softmax with a positive scale"
+_ONLY_SOFTMAX = "on this GPU, the attention kernels take only softmax with a positive scale, no bias and no dropout"
 
 
 @runs_while_tracing
@@ -27,10 +28,6 @@ def head_size_obstacle(index: int, head_dim: int, value_dim: int, suits: bool = 
     if (head_dim, value_dim) in flash_attn_4.LARGE_HEADS:
         return flash_attn_4.obstacle() if suits else f"{_ONLY_SOFTMAX} at head sizes beyond {largest}"
     return f"on this GPU, the attention kernels take head sizes that are multiples of 8, up to {largest}"
-
-
-def _suits_flash_attn(options: AttentionOptions, head_dim: int) -> bool:
-    return suits_flash_attn(options.activation, options.scale(head_dim), options.top_left)
 
 
 def _steps(
@@ -48,11 +45,9 @@ def _steps(
 
 def obstacle(q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions) -> str | None:
     index, sizes = q.get_device(), (operator.index(q.shape[-1]), operator.index(v.shape[-1]))
-    suits = sizes not in flash_attn_4.LARGE_HEADS or _suits_flash_attn(options, sizes[0])
+    suits = sizes not in flash_attn_4.LARGE_HEADS or suits_flash_attn(Call.of(q, k, v, options, None))
     if (reason := common_obstacle(q) or common_obstacle(k) or head_size_obstacle(index, *sizes, suits)) is not None:
         return reason
-    if options.dropout_p > 0 or options.is_biased:
-        return "the kernels have no dropout and no bias"
     for heads, head_dim, norm, rope in _steps(q, k, v, options):
         spanned = heads if norm is not None and norm.across_heads else 1
         half, interleaved = (0, False) if rope is None else (rope.half, rope.interleaved)

@@ -3,7 +3,7 @@
 import torch
 
 from flashnorm.attention.call import Call
-from flashnorm.attention.kernels.config import Settings
+from flashnorm.attention.kernels.config import BiasTable, Scores, Settings
 from flashnorm.rowwise.plan import tables_of
 from flashnorm.runtime.program import Builder
 from flashnorm.runtime.views import Aligned, Shape, View
@@ -38,7 +38,16 @@ def inputs_of(build: Builder, call: Call) -> dict[str, Aligned | None]:
     return {"q": build.rows(call.q), "k": build.rows(k), "v": build.rows(v)}
 
 
-def settings_of(build: Builder, call: Call) -> Settings:
+def _scores_of(build: Builder, call: Call, table: BiasTable | None) -> Scores:
+    scale, softcap, dropout, _, slopes = call.scores
+    if slopes is not None:
+        strides = (0, *slopes.strides)[-2:]
+        slopes = slopes.as_strided((call.sequences, call.q.shape[-2], 1), (*strides, 1))
+    return Scores(scale, softcap, dropout and dropout.for_kernel(build), table, slopes)
+
+
+def settings_of(build: Builder, call: Call, table: BiasTable | None = None) -> Settings:
+    """`table` is for a kernel that reads the bias."""
     return Settings(
         build.vector(call.cu_seqlens_q),
         build.vector(call.cu_seqlens_k),
@@ -48,7 +57,7 @@ def settings_of(build: Builder, call: Call) -> Settings:
         (tables_of(build, call.q_rope), tables_of(build, call.k_rope)),
         [norm.eps for norm in call.norms],
         [norm.weight_offset for norm in call.norms],
-        call.scores,
+        _scores_of(build, call, table),
         (call.window_left, call.window_right),
         call.k.shape[-3],
     )

@@ -91,7 +91,7 @@ def may_read_output(call: Call) -> bool:
 def _for_this_batch(build: Builder, call: Call, *views: Any) -> tuple[Any, ...]:
     """A model's padded batch is packed, and one that happens to need no padding is not. Only the search for such a
     batch's kernels gets it here: the call and `views` as one row."""
-    if not call.packed or call.only_streams or build.by_size("packed", True):
+    if not call.packed or call.only_streams or call.scores.config().is_biased or build.by_size("packed", True):
         return call, *views
     q, k, v, *views = [x and x.unsqueeze(0) for x in (call.q, call.k, call.v, *views)]  # type: ignore[assignment]
     return call._replace(q=q, k=k, v=v, cu_seqlens_q=None, cu_seqlens_k=None, top_left=False), *views

@@ -4,13 +4,14 @@ from collections.abc import Mapping
 
 import torch
 
-from flashnorm.attention import families, operands, resident_grid
+from flashnorm.attention import bias, families, operands, resident_grid
 from flashnorm.attention.call import PLACES, BackwardCall, Call, Gradients
 from flashnorm.attention.kernels.config import K, V
 from flashnorm.attention.kernels.resident.config import (
     BACKWARD_ROWS,
     BACKWARD_WARPS,
     FORWARD_ROWS,
+    KEY_CHUNK,
     MAX_CLUSTER,
     Config,
     Continuations,
@@ -68,7 +69,7 @@ def add_forward(build: Builder, call: Call, out: View, lse: None, saved: Mapping
         **operands.inputs_of(build, call),
         out=build.rows(out),
         statistics=saved.get("statistics") or build.allocate(operands.statistics_shape(call, 0)),
-        settings=operands.settings_of(build, call),
+        settings=operands.settings_of(build, call, bias.add_table(build, call, BACKWARD_ROWS, KEY_CHUNK)),
         shares=resident_grid.forward_shares(columns, gpu.concurrent_ctas(build.gpu, config.cluster), tiles),
     )
     return {}
@@ -116,7 +117,7 @@ def add_backward(build: Builder, backward: BackwardCall, saved: Mapping[str, Vie
         statistics=saved["statistics"],
         parameter_sums=partials,
         continuations=continuations,
-        settings=operands.settings_of(build, call),
+        settings=operands.settings_of(build, call, bias.add_table(build, call, BACKWARD_ROWS, KEY_CHUNK)),
         shares=shares,
         splits=splits,
     )

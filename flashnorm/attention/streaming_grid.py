@@ -58,3 +58,12 @@ def heads_per_cta(group: int, key_blocks: int, sms: int) -> int:
     """In the backward: as much of a group as leaves enough CTAs. `key_blocks` counts over all key heads."""
     enough = [n for n in range(1, group + 1) if group % n == 0 and key_blocks * group >= _LAST_WAVES * sms * n]
     return max(enough, default=1)
+
+
+def parts_of_sums(tiles: int, terms: int, sms: int) -> int:
+    """For a bias's gradient: over how many CTAs to spread the terms of each tile."""
+
+    def duration(parts: int) -> int:
+        return -(-tiles * parts // sms) * (-(-terms // parts) + _TILE_START) + _COMBINING * (parts > 1)
+
+    return min(range(1, min(terms, -(-_LAST_WAVES * sms // tiles)) + 1), key=duration)

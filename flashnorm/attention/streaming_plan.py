@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from flashnorm.attention import families, operands, streaming_grid
+from flashnorm.attention import bias, families, operands, streaming_grid
 from flashnorm.attention.call import PLACES, BackwardCall, Call, Gradients
 from flashnorm.attention.kernels.config import NO_LIMIT, OUT, SOFTMAX_STATISTICS, K, Q, V
 from flashnorm.attention.kernels.streaming.config import (
@@ -89,7 +89,13 @@ def _with_group_as_rows(build: Builder, call: Call) -> Call:
     q, group = call.q, call.q.shape[-2] // call.k.shape[-2]
     sees_all = not call.top_left and call.window_left >= call.k.shape[-3]
     is_long = _key_blocks(call, _forward_config(build, call)) >= streaming_grid.FEWEST_BLOCKS_TO_SPLIT
-    if call.packed or q.shape[1] > 1 or group == 1 or not (sees_all and is_long):
+    if (
+        call.packed
+        or q.shape[1] > 1
+        or group == 1
+        or not (sees_all and is_long)
+        or call.scores.config().depends_on_place
+    ):
         return call
     return call._replace(q=_group_as_rows(q, group), max_seqlen_q=group, window_left=NO_LIMIT, window_right=NO_LIMIT)
 
@@ -138,8 +144,8 @@ def with_keys_normalised(build: Builder, call: Call) -> Call:
 def _launch_forward(
     build: Builder, call: Call, out: View, lse: View | None, saved: Mapping[str, View], splits: int = 0
 ) -> None:
-    # Only with sinks does the accuracy rule need the rounded sum. Split keys may get theirs later, and wait for memory.
-    sums_rounded = splits > 0 or call.sinks is not None
+    # Split keys may get their sinks later, and wait for memory anyway.
+    sums_rounded = call.has_fp32_scores or (splits > 0 and call.scores.dropout is None)
     config = replace(_forward_config(build, call), splits_keys=splits > 0, sums_rounded=sums_rounded)
     heads, sms = out.shape[-2], build.gpu.sms
     columns, slots = _table(call.q, call.sequences, heads * max(splits, 1), config.rows)
@@ -159,7 +165,7 @@ def _launch_forward(
         lse=lse,
         sinks=build.vector(call.sinks),
         tile_counter=build.scratch((1,), torch.int32, zeroed=True),
-        settings=operands.settings_of(build, call),
+        settings=operands.settings_of(build, call, bias.add_table(build, call, config.rows, config.keys)),
         order=streaming_grid.order(columns, slots, heads // call.k.shape[-2], sms),
         ctas=min(columns * slots, sms),
     )
@@ -274,14 +280,17 @@ def add_backward(
     if delta is None:
         dout, delta = add_preprocess(build, backward, saved, gradients, dq_accum if alike else None)
     if call.sinks is not None:
-        rate = abs(call.scores.softcap or call.scores.softmax_scale) * math.log2(math.e)
+        factor = 1.0 if call.scores.config().is_biased else call.scores.softcap or call.scores.softmax_scale
+        rate = abs(factor) * math.log2(math.e)
         build.call(functools.partial(_sink_gradient, rate), statistics, delta, call.sinks, gradients.sinks)
 
     if call.k.numel() == 0:
-        build.zero(gradients.of_norms(K, V))
+        build.zero([*gradients.of_norms(K, V), gradients.bias])
     else:
         keys_only = call.without(OUT).with_inputs({Q: queries})
         _add_main(build, keys_only, dout, dq_accum, statistics, delta, gradients)
+        if gradients.bias is not None:
+            bias.add_gradient(build, with_keys_normalised(build, keys_only), dout, statistics, delta, gradients.bias)
     rowwise.add_backward(
         build, call.as_pass(Q), dq_accum, gradients.of_pass(Q), upstream if call.outer_residual else None
     )
@@ -295,7 +304,8 @@ def _add_main(
     config = BackwardConfig.of(call.config(build.gpu.generation), call.masked, build.gpu.generation == "sm100")
     heads, key_heads, head_dim = q.shape[-2], k.shape[-2], config.head_dim
     columns, slots = _table(k, call.sequences, key_heads, config.keys)
-    parts = heads // streaming_grid.heads_per_cta(heads // key_heads, columns * slots, sms)
+    group = 1 if bias.differs_by_head(call) else heads // key_heads  # a CTA's heads must skip the same tiles
+    parts = heads // streaming_grid.heads_per_cta(group, columns * slots, sms)
     columns = columns // key_heads * parts
     dk, dv = (operands.key_partials(build, call, x, 1, parts) for x in (gradients.k, gradients.v))
     if call.seqused_k is not None:
@@ -309,6 +319,8 @@ def _add_main(
         call = call._replace(
             cu_seqlens_q=_rising(build, call.cu_seqlens_q), cu_seqlens_k=_rising(build, call.cu_seqlens_k)
         )
+    # CTAs that take turns at a tile of dQ count on each other to visit it.
+    table = bias.add_table(build, call, config.keys, config.rows, transposed=True, skips=not in_order)
     even = not call.masked and not call.packed
     splittable = q.shape[-3] // config.rows if even and not config.blackwell else 0
     splitting = streaming_grid.split_last_wave(columns * slots, splittable, sms)
@@ -328,7 +340,7 @@ def _add_main(
         semaphores=build.scratch(semaphores, torch.int32, zeroed=True),
         handovers=build.scratch((split_blocks, 1), torch.int32, zeroed=True),
         tickets=build.scratch((int(in_order or split_blocks > 0),), torch.int32, zeroed=True),
-        settings=operands.settings_of(build, call),
+        settings=operands.settings_of(build, call, table),
         order=streaming_grid.backward_order(columns, slots, sms, even=even),
         splitting=splitting,
     )

@@ -141,9 +141,9 @@ def _pair_type(dtype: DType) -> str:
     return "bf16x2" if dtype is cutlass.BFloat16 else "f16x2"
 
 
-def pack(low: Float32, high: Float32, dtype: DType) -> Int32:
+def pack(low: Float32, high: Float32, dtype: DType, *, relu: bool = False) -> Int32:
     """Not pure, or the optimiser delays it to its use and keeps both inputs in registers until then."""
-    return asm(f"cvt.rn.{_pair_type(dtype)}.f32 $0, $2, $1;", [Int32], Float32(low), Float32(high))[0]
+    return asm(f"cvt.rn{'.relu' * relu}.{_pair_type(dtype)}.f32 $0, $2, $1;", [Int32], Float32(low), Float32(high))[0]
 
 
 def on_pairs(operation: str, a: Int32, b: Int32, dtype: DType) -> Int32:
@@ -199,6 +199,10 @@ def load_or(
 def load_half_or_zero(address: Int64, wanted: Boolean) -> Int32:
     """16 bits of global memory, in the low half of a word."""
     return asm("mov.b32 $0, 0; @$2 ld.global.nc.u16 $0, [$1];", [Int32], address, Boolean(wanted))[0]
+
+
+def load_byte_or_zero(address: Int64, wanted: Boolean) -> Int32:
+    return asm("mov.b32 $0, 0; @$2 ld.global.nc.u8 $0, [$1];", [Int32], address, Boolean(wanted))[0]
 
 
 def store_half(address: Int64, word: Int32, wanted: Boolean) -> None:

@@ -34,8 +34,8 @@ def thread_rows() -> list[Int32]:
     return [(lane_index() >> 2) + offset for offset in (0, 8)]
 
 
-def pack_fragment(fragment: Fragment, dtype: ptx.DType) -> Words:
-    return [ptx.pack(row[i], row[i + 1], dtype) for i in (0, 2) for row in fragment]
+def pack_fragment(fragment: Fragment, dtype: ptx.DType, *, relu: bool = False) -> Words:
+    return [ptx.pack(row[i], row[i + 1], dtype, relu=relu) for i in (0, 2) for row in fragment]
 
 
 def unpack_fragment(words: Words, dtype: ptx.DType) -> Fragment:

@@ -24,6 +24,7 @@ from flashnorm.verify.problems import (
 
 QUERIES, KEYS = (200, 1, 129, 64, 300), (128, 5, 127, 40, 77)
 AFFINE_LAYER = RandomNorm("layer", weight=True, bias=True, fp32=True)
+DROPOUT = {"dropout_p": 0.2}
 RESIDUALS = {"inner_residual": True, "outer_residual": True}
 SAME_BITS = {"deterministic": True}
 

@@ -29,13 +29,27 @@ class ScoreConfig:
         return self.bias or self.alibi
 
     @property
-    def has_slopes(self) -> bool:
-        """Whether softmax's backward needs a slope beside the weight."""
-        return self.softcap
+    def depends_on_place(self) -> bool:
+        return self.dropout or self.is_biased
 
     @property
     def is_plain(self) -> bool:
-        return not (self.softcap or self.dropout or self.is_biased)
+        return not (self.softcap or self.depends_on_place)
+
+
+class BiasTable(NamedTuple):
+    """See `bias_table.py`. A dimension that the bias broadcasts along has size 1."""
+
+    entries: Array  # [sequence, head, strip, block, value]
+    lists: Array  # [sequence, head, tile, 2 * blocks + 1]
+    is_alike_across: Int  # whether its one block stands for all
+
+
+class TableConfig(NamedTuple):
+    dtype: torch.dtype  # of the entries
+    rows: int  # of a tile
+    columns: int  # of a block
+    packed: bool
 
 
 class Scores(NamedTuple):
@@ -45,7 +59,7 @@ class Scores(NamedTuple):
     softcap: Float
     dropout: Any = None  # `DropoutFields`, and for a kernel a `philox.Dropout`
     bias: Any = None  # the caller's tensor, and for a kernel a `BiasTable`
-    alibi_slopes: Array | None = None  # for a kernel, [sequence, head, 1]
+    alibi_slopes: Any = None  # for a kernel, [sequence, head, 1]
 
     def config(self) -> ScoreConfig:
         return ScoreConfig(self.softcap > 0, *[x is not None for x in self[2:]])

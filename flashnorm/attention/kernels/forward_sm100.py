@@ -14,6 +14,7 @@ from typing import NamedTuple
 import cutlass
 from cutlass import Boolean, Float32, Int32, cute
 
+from flashnorm.attention.kernels.changes import Changes, Site
 from flashnorm.attention.kernels.config import AttentionConfig, Settings
 from flashnorm.attention.kernels.scores import LazySoftmax, ScoreFunction, Visibility
 from flashnorm.device import ptx, tiles
@@ -80,6 +81,8 @@ class Job(NamedTuple):
     position: Int32  # the key at which the tile's first query stands
     keys: Int32
     close: Callable[[LazySoftmax], list[Float32]]  # saves the statistics, and gives the factors for the output
+    site: Callable[[Int32 | int, Int32], Site]  # from the keys before a block, and the warp's position in it
+    keys_before: Callable[[Int32], Int32 | int] = lambda block: block * KEYS
     seed: WarpRows | None = None  # what the output starts from
 
 
@@ -87,9 +90,9 @@ class Weighing(Invariant):
     """A row's maximum moves so rarely that these warps also rescale the output, and need no others for it."""
 
     def __init__(self, products: Products, settings: Settings, warp: Int32, sums_rounded: bool = False) -> None:
-        self.products, self.config, self.window = products, products.config, settings.window
+        self.products, self.config, self.settings = products, products.config, settings
         self.strip, self.function = mma.strip_of(warp), ScoreFunction(self.config, settings.scores)
-        self.softmax = LazySoftmax(self.function.rate, sums_rounded) if self.config.softmax else None
+        self.softmax = LazySoftmax(self.function, sums_rounded) if self.config.softmax else None
 
     @cute.jit
     def run(self, job: cutlass.Constexpr[Job]) -> None:
@@ -100,17 +103,28 @@ class Weighing(Invariant):
 
     def weigh(self, job: Job, block: Int32, *, first: bool) -> None:
         products, step = self.products, job.first_step + block
+        before, settings = job.keys_before(block), self.settings
+
+        def site() -> Site:
+            return job.site(before, job.position + self.strip * WARP_ROWS - before)
+
+        changes = Changes(self.config.scores, settings.scores, site, KEYS)
+        changes.draw()
         products.scores_ready.wait(step)
         scores = products.scores.rows(self.strip).load()
         products.scores_empty.arrive(step)
         zero, dtype = products.memory.zero(), DSL_DTYPES[self.config.dtype]
         position = job.position + self.strip * WARP_ROWS + zero
-        self.function.prepare(scores, Visibility(position, job.keys + zero, self.window, block * KEYS, KEYS), rarely)
+        self.function.prepare(
+            scores, Visibility(position, job.keys + zero, settings.window, before, KEYS), changes, rarely
+        )
         if self.softmax is None:
-            fragments = [*map(self.function.activate, ptx.paced(tiles.read_accumulator(scores), every=2))]
+            paced = enumerate(ptx.paced(tiles.read_accumulator(scores), every=2))
+            fragments = [self.function.activate(j, fragment, changes) for j, fragment in paced]
             words = [tiles.pack_fragment(fragment, dtype) for fragment in fragments]
         else:
-            words = self.softmax.rounded(self.softmax.weights(scores, first=first), dtype, first=first)
+            fragments = [changes.dropped(j, x) for j, x in enumerate(self.softmax.weights(scores, first=first))]
+            words = self.softmax.rounded(fragments, dtype, first=first)
         products.weights_empty.wait_for_previous(step)
         products.weights.nth(step & 1).rows(self.strip).write_operand(words)
         output = products.output(job.tile, self.strip)

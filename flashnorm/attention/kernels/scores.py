@@ -1,4 +1,4 @@
-"""From raw scores to the weights of the values: masks, softcap, and softmax or an activation."""
+"""From raw scores to the weights of the values: softcap, biases, masks, softmax or an activation, and dropout."""
 
 import functools
 import math
@@ -7,8 +7,9 @@ from collections.abc import Callable
 import cutlass
 from cutlass import Boolean, Float32, Int32, cute
 
+from flashnorm.attention.kernels.changes import Changes
 from flashnorm.attention.kernels.common import SavedStatistics
-from flashnorm.attention.kernels.config import AttentionConfig, ScoreConfig, Scores
+from flashnorm.attention.kernels.config import AttentionConfig, ScoreConfig, Scores, V
 from flashnorm.device import activations, ptx
 from flashnorm.device.control import when
 from flashnorm.device.fragments import (
@@ -16,6 +17,7 @@ from flashnorm.device.fragments import (
     RowSums,
     across_lanes,
     elementwise,
+    multiply,
     quad_total,
     scale_rows,
     subtract_from_rows,
@@ -80,14 +82,29 @@ def softmax_rate(scale: Float32) -> Float32:
 
 def last_factor(config: ScoreConfig, scores: Scores) -> Float32:
     """Of a changed score. Softmax or the activation applies it on its way."""
-    return scores.softcap if config.softcap else scores.softmax_scale
+    return Float32(1.0) if config.is_biased else scores.softcap if config.softcap else scores.softmax_scale
+
+
+def late_factor(config: AttentionConfig, scores: Scores) -> Float32 | None:
+    """Dropout's, for `p @ v` and dV. Rounded into softmax's weights, it would spoil what delta cancels."""
+    return scores.dropout.factor if config.softmax and config.scores.dropout else None
+
+
+def key_side_gradient(config: AttentionConfig, scores: Scores, place: int, sums: list[Fragment]) -> list[Fragment]:
+    """dK or dV, from its accumulator."""
+    factor = late_factor(config, scores) if place == V else None
+    return sums if factor is None else [scale_rows(fragment, [factor] * 2) for fragment in sums]
 
 
 class ScoreFunction:
     """Softmax works in base 2, on `exp2((sign * argument - row_max) * rate)`. The rate is positive."""
 
-    def __init__(self, config: AttentionConfig, scores: Scores) -> None:
+    def __init__(self, config: AttentionConfig, scores: Scores, *, by_bias: bool = False) -> None:
+        """With `by_bias`, the slopes are those by the bias, and not by the raw score."""
+        self.config, self.scores, self.by_bias = config.scores, scores, by_bias
         self.softmax, scale, self.cap = config.softmax, last_factor(config.scores, scores), None
+        self.first_factor = scores.softcap if config.scores.softcap else scores.softmax_scale  # before a bias
+        self.late_factor = late_factor(config, scores)
         if config.scores.softcap:
             self.cap = activations.soft_cap(scores.softmax_scale * ptx.reciprocal(scores.softcap))
         if self.softmax:
@@ -96,10 +113,14 @@ class ScoreFunction:
         else:
             self.activation = activations.ACTIVATIONS[config.activation](scale)
 
-    def prepare(self, scores: cute.Tensor, visibility: Visibility, branch: Callable[..., None] = when) -> None:
-        """Caps and masks an accumulator of raw scores, in place."""
+    def prepare(
+        self, scores: cute.Tensor, visibility: Visibility, changes: Changes, branch: Callable[..., None] = when
+    ) -> None:
+        """Caps, biases and masks an accumulator of raw scores, in place."""
         if (cap := self.cap) is not None:
             update_accumulator(scores, lambda _, fragment: elementwise(lambda s: cap(s)[0], fragment))
+        if self.config.is_biased:
+            update_accumulator(scores, lambda j, fragment: changes.biased(j, fragment, self.first_factor))
 
         def mask() -> None:
             bits = visibility.bits()
@@ -110,19 +131,33 @@ class ScoreFunction:
 
         branch(visibility.hides_any() | (self.sign != 1.0) if self.softmax else visibility.hides_any(), mask)
 
-    def activate(self, fragment: Fragment) -> Fragment:
-        return elementwise(lambda s: self.activation(s)[0], fragment)
+    def _shown(self, s: Float32, value: Float32) -> Float32:
+        return ptx.select(s == -math.inf, 0.0, value) if self.config.bias else value
 
-    def weights_and_slopes(self, fragment: Fragment, saved: dict[str, list[Float32]]) -> tuple[Fragment, Fragment]:
-        """From raw scores, the backward's P and G, where dS = G * dP, or for softmax G * (dP - delta) * scale."""
+    def activate(self, j: int, fragment: Fragment, changes: Changes) -> Fragment:
+        weights = elementwise(lambda s: self._shown(s, self.activation(s)[0]), fragment)
+        return changes.dropped(
+            j, scale_rows(weights, [self.scores.dropout.factor] * 2) if self.config.dropout else weights
+        )
+
+    def weights_and_slopes(
+        self, j: int, fragment: Fragment, changes: Changes, saved: dict[str, list[Float32]]
+    ) -> tuple[Fragment, Fragment]:
+        """From raw scores, the backward's P and G. dS is G * dP, or for softmax what `softmax_gradient` gives. There G
+        is never negative, so its sign can mark the weights that were dropped."""
 
         def exponent(s: Float32, row: int, _: int) -> Float32:
             return ptx.fma(ptx.fma(s, self.sign, -saved["row_max"][row]), self.rate, -saved["log_sum"][row])
 
-        return self._weights_and_slopes(fragment, exponent)
+        return self._weights_and_slopes(j, fragment, changes, exponent)
 
     def transposed_weights_and_slopes(
-        self, fragment: Fragment, row_maxima: list[Float32] | None, offsets: list[Float32] | None
+        self,
+        j: int,
+        fragment: Fragment,
+        changes: Changes,
+        row_maxima: list[Float32] | None,
+        offsets: list[Float32] | None,
     ) -> tuple[Fragment, Fragment]:
         """The same with queries along the columns. Without `row_maxima`, they are part of `offsets` and the sign is 1.
         Without `offsets`, those are part of the scores."""
@@ -134,38 +169,70 @@ class ScoreFunction:
                 s if row_maxima is None else ptx.fma(s, self.sign, -row_maxima[column]), self.rate, offsets[column]
             )
 
-        return self._weights_and_slopes(fragment, exponent)
+        return self._weights_and_slopes(j, fragment, changes, exponent)
 
     def _weights_and_slopes(
-        self, fragment: Fragment, exponent: Callable[[Float32, int, int], Float32]
+        self, j: int, fragment: Fragment, changes: Changes, exponent: Callable[[Float32, int, int], Float32]
     ) -> tuple[Fragment, Fragment]:
-        def weight_and_slope(s: Float32, row: int, column: int) -> tuple[Float32, Float32]:
-            if self.cap is not None:
-                s, cap_slope = self.cap(s)
+        capped = [[(s, None) if self.cap is None else self.cap(s) for s in row] for row in fragment]
+        arguments = [[s for s, _ in row] for row in capped]
+        arguments = changes.biased(j, arguments, self.first_factor) if self.config.is_biased else arguments
+        keeps = changes.mask.keeps(j) if self.config.dropout else None
+
+        def weight_and_slope(row: int, column: int) -> tuple[Float32, Float32]:
+            s, (t, cap_slope) = arguments[row][column], capped[row][column]
             if self.softmax:
                 weight = ptx.exp2(exponent(s, row, column))
                 # The cap's own factor stays out of G, which is rounded to 16 bits and could underflow.
-                return weight, weight if self.cap is None else weight * ptx.fma(-s, s, 1.0)
-            weight, slope = self.activation(s)
-            return weight, slope() if self.cap is None else slope() * cap_slope()
+                slope = weight if cap_slope is None or self.by_bias else weight * ptx.fma(-t, t, 1.0)
+            else:
+                weight, own_slope = self.activation(s)
+                slope = own_slope() if cap_slope is None or self.by_bias else own_slope() * cap_slope()
+                slope = slope * self.first_factor if self.config.is_biased and not self.by_bias else slope
+                weight, slope = self._shown(s, weight), self._shown(s, slope)
+            if keeps is None:
+                return weight, slope
+            if self.softmax:
+                return ptx.select(keeps[row][column], weight, 0.0), ptx.select(keeps[row][column], slope, -slope)
+            factor = ptx.select(keeps[row][column], self.scores.dropout.factor, 0.0)
+            return weight * factor, slope * factor
 
-        pairs = [[weight_and_slope(s, row, i) for i, s in enumerate(scores)] for row, scores in enumerate(fragment)]
+        pairs = [[weight_and_slope(row, i) for i in range(len(scores))] for row, scores in enumerate(fragment)]
         return [[weight for weight, _ in row] for row in pairs], [[slope for _, slope in row] for row in pairs]
 
 
+def softmax_gradient(scores: Scores, scale: Float32, dP: Fragment, shifts: Fragment, slopes: Fragment) -> Fragment:
+    """dS, where `shifts` are `-scale * delta`. In fp32: a query's dS sums to 0, which a second rounding would spoil."""
+    if scores.dropout is None:
+        return multiply(elementwise(lambda x, shift: ptx.fma(x, scale, shift), dP, shifts), slopes)
+    factor = scale * scores.dropout.factor
+
+    def gradient(x: Float32, shift: Float32, slope: Float32) -> Float32:
+        return ptx.fma(ptx.maximum(slope, 0.0) * factor, x, ptx.absolute(slope) * shift)
+
+    return elementwise(gradient, dP, shifts, slopes)
+
+
+_DROWNED = 200.0  # in base 2: scores that lie so far under a sink have no weight in fp32
+
+
 def close_row(row_max: Float32, total: Float32, rate: Float32, sink: Float32 | None) -> tuple[Float32, ...]:
-    """The factor for a row's output, the backward's log_sum, and the LSE. `total` is 0 if the row saw no key."""
+    """The factor for a row's output, the backward's row_max and log_sum, and the LSE. `total` is 0 if the row saw no
+    key."""
     if sink is None:
         log_sum, factor = ptx.log2(total), ptx.reciprocal(total)
     else:
+        # A bias may have put the row's maximum so low that the sink would vanish in their difference.
+        is_drowned = ptx.fma(-row_max, rate, sink * activations.LOG2_E) > _DROWNED
+        row_max, total = ptx.select(is_drowned, 0.0, row_max), ptx.select(is_drowned, 0.0, total)
         # As logarithms, since a sink may lie far above every score.
         terms = ptx.log2(total), ptx.fma(-row_max, rate, sink * activations.LOG2_E)
         larger = ptx.maximum(*terms)
         larger = ptx.select(larger == -math.inf, 0.0, larger)
         log_sum = larger + ptx.log2(ptx.exp2(terms[0] - larger) + ptx.exp2(terms[1] - larger))
         factor = ptx.exp2(-log_sum)
-    lse = ptx.fma(row_max, rate, log_sum) * math.log(2)
-    return ptx.select(total == 0.0, 1.0, factor), ptx.select(log_sum == -math.inf, 0.0, log_sum), lse
+    lse = ptx.fma(row_max, rate * math.log(2), log_sum * math.log(2))  # row_max * rate could overflow
+    return ptx.select(total == 0.0, 0.0, factor), row_max, ptx.select(log_sum == -math.inf, 0.0, log_sum), lse
 
 
 class OnlineSoftmax:
@@ -174,8 +241,8 @@ class OnlineSoftmax:
     # Up to here, rounding row_max * rate changes a weight by under 1e-5.
     LARGEST_FUSED_SHIFT = 256.0
 
-    def __init__(self, rate: Float32) -> None:
-        self.rate = rate
+    def __init__(self, function: ScoreFunction) -> None:
+        self.rate, self.late_factor = function.rate, function.late_factor
         self.row_max, self.sum = (cute.make_rmem_tensor(2, Float32) for _ in range(2))
 
     def _finite_peaks(self) -> list[Float32]:
@@ -232,7 +299,8 @@ class OnlineSoftmax:
         """The factors for the output, and the LSE's two terms. Kept apart, a huge maximum cannot swallow the sum."""
         totals, row_maxima = quad_total([self.sum[row] for row in (0, 1)]), self._finite_peaks()
         rows = [close_row(row_maxima[row], totals[row], self.rate, sink) for row in (0, 1)]
-        factors, log_sums, whole = map(list, zip(*rows, strict=True))
+        factors, row_maxima, log_sums, whole = map(list, zip(*rows, strict=True))
+        factors = factors if self.late_factor is None else [x * self.late_factor for x in factors]
         if lse is not None:
             lse.write({"lse": whole})
         return factors, {"row_max": row_maxima, "log_sum": log_sums}
@@ -244,8 +312,8 @@ class LazySoftmax(OnlineSoftmax):
 
     HEADROOM = 8.0
 
-    def __init__(self, rate: Float32, sums_rounded: bool = False) -> None:
-        super().__init__(rate)
+    def __init__(self, function: ScoreFunction, sums_rounded: bool = False) -> None:
+        super().__init__(function)
         self.sums_rounded = sums_rounded
         self.limit, self.shift, self.factor = (cute.make_rmem_tensor(2, Float32) for _ in range(3))
         self.moved = cute.make_rmem_tensor(1, Int32)

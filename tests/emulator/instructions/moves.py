@@ -67,10 +67,11 @@ def _convert(instruction, _):
     if source in INTEGERS and target == "f32" and instruction.take("rn"):
         return computation(instruction, [source], lambda x: x.astype(np.float32))
     if source == "f32" and target in FLOAT_PAIRS[:2] and instruction.take("rn"):
+        clamped = (lambda x: np.maximum(x, 0)) if instruction.take("relu") else lambda x: x
         return computation(
             instruction,
             [source] * 2,
-            lambda high, low: from_float(to_float(np.array([low, high]).T.ravel(), source), target),
+            lambda high, low: from_float(clamped(to_float(np.array([low, high]).T.ravel(), source)), target),
         )
     if source in FLOATS and target in ("s32", "u32"):
         whole, limits = _TO_WHOLE[instruction.need(*_TO_WHOLE)], np.iinfo(TYPES[target])

@@ -27,6 +27,7 @@ from flashnorm.attention.kernels.resident.config import (
     Continuations,
     Shares,
 )
+from flashnorm.attention.kernels.scores import key_side_gradient
 from flashnorm.device import ptx, tiles, tma
 from flashnorm.device.affine import RunningColumnSums
 from flashnorm.device.barriers import Barriers
@@ -372,11 +373,12 @@ class BackwardCta(Invariant):
         def finish(chunk: int) -> None:
             batch = self.split * self.tensors.k.shape[3] + keys.batch
             for place, _, result, accumulators, buffer in sides:
-                rows, gradient = staging(buffer, chunk), self.cores.read(accumulators[chunk])
+                rows, sums = staging(buffer, chunk), self.cores.read(accumulators[chunk])
+                gradient = key_side_gradient(self.config, self.settings.scores, place, sums)
                 first, count = own_keys(chunk)
                 transform = self.norms.transform(place, rows, keys.batch, first, count)
-                sums = self.parameter_sums(2 * place), self.parameter_sums(2 * place + 1)
-                rows.write(transform.backward_from_input(gradient, count, *sums, cache=self.config.head_dim == 64))
+                totals = self.parameter_sums(2 * place), self.parameter_sums(2 * place + 1)
+                rows.write(transform.backward_from_input(gradient, count, *totals, cache=self.config.head_dim == 64))
                 destination = GlobalRows.of(result, batch, self.column, first, count)
                 if (continuations := self.tensors.continuations) is not None:
                     apart = rows_first(continuations.dk if place == K else continuations.dv)

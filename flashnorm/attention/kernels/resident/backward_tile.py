@@ -15,16 +15,17 @@ from typing import Any, Protocol
 
 from cutlass import Float32, Int32
 
+from flashnorm.attention.kernels.changes import Changes, Site
 from flashnorm.attention.kernels.common import SavedStatistics
 from flashnorm.attention.kernels.config import OUT, UPSTREAM, K, Q, V
 from flashnorm.attention.kernels.resident import common
 from flashnorm.attention.kernels.resident.common import Progress
 from flashnorm.attention.kernels.resident.config import KEY_CHUNK
-from flashnorm.attention.kernels.scores import ScoreFunction, Visibility, hide
+from flashnorm.attention.kernels.scores import ScoreFunction, Visibility, hide, late_factor, softmax_gradient
 from flashnorm.device import ptx, tiles
 from flashnorm.device.barriers import Barriers
 from flashnorm.device.control import Action, either, when
-from flashnorm.device.fragments import Fragment, RowSums, elementwise, multiply, multiply_add_rows, quad_total
+from flashnorm.device.fragments import Fragment, RowSums, elementwise, quad_total, scale_rows
 from flashnorm.device.tiles import FRAGMENT_COLUMNS, WARP_ROWS, GlobalRows, Tile, WarpRows, Words
 from flashnorm.device.transform import Transform
 
@@ -92,11 +93,11 @@ class TileStep:
         self.use = done.tiles + tile - work.first_tile
         self.ends_sequence = tile + 1 == work.end_tile
         self.own = cta.rows_of(work, tile, cta.strip * WARP_ROWS)
-        self.rows_left = self.own.remaining
+        self.rows_left, self.row = self.own.remaining, self.own.first - work.queries.start
         self.end_position = (work.queries if cta.config.top_left else work.keys).length  # of the queries
         self.saved = SavedStatistics(cta.config.statistics, cta.tensors.statistics, *self.own)
         self.query_rows, self.upstream_rows = cta.sQ.warp_rows(cta.strip), cta.sY.warp_rows(cta.strip)
-        self.stores_slopes = not (self.config.softmax and self.config.scores.is_plain)
+        self.stores_slopes = not self.config.softmax or self.config.scores.softcap or self.config.scores.dropout
         self.is_normed = self.config.norms[OUT] is not None
         self.needs_output = self.is_normed or self.config.softmax
         self.seeds_output = self.is_normed and self.config.inner_residual
@@ -154,6 +155,13 @@ class TileStep:
             visibility = Visibility(
                 self.end_position - self.rows_left, self.keys.length, cta.settings.window, chunk * KEY_CHUNK, KEY_CHUNK
             )
+
+            def site() -> Site:
+                sequence = cta.first_sequence.read() + cta.sequences_done.read()
+                return Site(sequence, self.own.head, self.row, Int32(chunk * KEY_CHUNK), visibility.position)
+
+            changes = Changes(self.config.scores, cta.settings.scores, site, KEY_CHUNK)
+            changes.draw()
             if self.starts_early and chunk == 0:
                 self.seeded_output()
             cta.cores.wait()
@@ -163,7 +171,8 @@ class TileStep:
                 bits = visibility.bits() if masked else None
                 buffers = (cta.sP, cta.sS) if self.stores_slopes else (cta.sP,)
                 for j, fragment in enumerate(ptx.paced(cta.cores.read(scores), every=2)):
-                    for buffer, values in zip(buffers, function.weights_and_slopes(fragment, saved), strict=False):
+                    computed = function.weights_and_slopes(j, fragment, changes, saved)
+                    for buffer, values in zip(buffers, computed, strict=False):
                         visible = values if bits is None else hide(j, values, bits, 0.0)
                         buffer.nth(chunk).warp_rows(cta.strip).put(j, tiles.pack_fragment(visible, cta.dtype))
                     if self.starts_early and self.needs_output and (j + 1) * FRAGMENT_COLUMNS == KEY_CHUNK // 2:
@@ -186,7 +195,14 @@ class TileStep:
 
         self.for_each_chunk(weigh)
         result: list[Fragment] = cta.cores.read(output)
-        return result
+        if (factor := late_factor(self.config, cta.settings.scores)) is None:
+            return result
+        if not self.seeds_output:
+            return [scale_rows(fragment, [factor] * 2) for fragment in result]
+        return [
+            elementwise(lambda x, seed: ptx.fma(x - seed, factor, seed), fragment, self.query_rows.fragment(j))
+            for j, fragment in enumerate(result)
+        ]
 
     def output_gradient(self) -> list[Float32] | None:
         """Leaves dO in sY. For softmax, returns each row's delta: the sum of dO * (P @ v)."""
@@ -243,10 +259,10 @@ class TileStep:
             if delta is None:
                 result.write_combined("mul", fragments, slopes, start_dQ)
             else:
-                # In fp32: a row of softmax's dS sums to 0, and a second rounding would spoil that.
-                shifts = [-scale * x for x in delta]
-                centred = (multiply_add_rows(fragment, [scale] * 2, shifts) for fragment in fragments)
-                products = (multiply(fragment, slopes.fragment(j)) for j, fragment in enumerate(centred))
+                shifts, scores = [[-scale * x] * 4 for x in delta], cta.settings.scores
+                products = (
+                    softmax_gradient(scores, scale, x, shifts, slopes.fragment(j)) for j, x in enumerate(fragments)
+                )
                 result.write_words((tiles.pack_fragment(x, cta.dtype) for x in products), halfway=start_dQ)
             cta.cores.wait()
 

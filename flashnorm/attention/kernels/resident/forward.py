@@ -30,6 +30,7 @@ class Work(NamedTuple):
     keys: Span
     first_row: Int32
     tiles: Int32
+    sequence: Int32
 
 
 class ForwardKernel:
@@ -112,7 +113,8 @@ class ForwardCta(Invariant):
             first_tile = ptx.select(index == first, skip, 0, Int32)
             count = ptx.select(index == last, cutlass.min(stop, count), count, Int32) - first_tile
             if count > 0:
-                work = Work(queries, self.keys.span(index), first_tile * self.rows, count * self.config.heads_per_cta)
+                count *= self.config.heads_per_cta
+                work = Work(queries, self.keys.span(index), first_tile * self.rows, count, index)
                 role(work, Progress(sequences_done, tiles_done))
                 sequences_done += 1
                 tiles_done += work.tiles

@@ -12,6 +12,7 @@ from typing import Any
 import cutlass
 from cutlass import Float32, Int32, cute
 
+from flashnorm.attention.kernels.changes import Site
 from flashnorm.attention.kernels.common import SavedStatistics
 from flashnorm.attention.kernels.config import OUT, K, Q, V
 from flashnorm.attention.kernels.forward_sm100 import (
@@ -218,7 +219,9 @@ class Cta(ForwardCta):
 
         def weigh(work: Work, done: Progress, tile: Int32) -> None:
             use, blocks = done.tiles + tile, common.key_chunks(self.config, work.keys)
-            position = standing(self.config, self.head_and_row(work, tile)[1], work.queries, work.keys)
+            head, row = self.head_and_row(work, tile)
+            position = standing(self.config, row, work.queries, work.keys)
+            site = functools.partial(Site, work.sequence, head, row + weighing.strip * WARP_ROWS)
             self.query_ready.wait(use)
             seed = self.query_tile(use).warp_rows(weighing.strip) if self.seeds else None
 
@@ -227,7 +230,7 @@ class Cta(ForwardCta):
                 self.saved(work, tile, weighing.strip).write(statistics)
                 return factors
 
-            weighing.run(Job(use, self.steps.add(blocks), blocks, position, work.keys.length, close, seed))
+            weighing.run(Job(use, self.steps.add(blocks), blocks, position, work.keys.length, close, site, seed=seed))
 
         self.for_each_tile(weigh)
 

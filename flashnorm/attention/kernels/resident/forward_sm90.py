@@ -5,6 +5,7 @@ of three warpgroups takes every third query tile from load to store, so one's MM
 arithmetic.
 """
 
+import itertools
 import math
 from collections.abc import Iterable
 from typing import Any
@@ -12,6 +13,7 @@ from typing import Any
 import cutlass
 from cutlass import Int32, const_expr, cute
 
+from flashnorm.attention.kernels.changes import Changes, Site
 from flashnorm.attention.kernels.common import SavedStatistics
 from flashnorm.attention.kernels.config import OUT, K, Q, V
 from flashnorm.attention.kernels.resident import common
@@ -146,7 +148,7 @@ class Cta(ForwardCta):
         query, again = self.normalised_query(
             self.norms.transform(Q, rows, own.batch, own.first, own.remaining), saved, own_tiles_done
         )
-        output = self.weigh_values(work, done, query, again, standing(self.config, row, work.queries, work.keys), saved)
+        output = self.weigh_values(work, done, query, again, head, row, saved)
         if tile + WARPGROUPS >= work.tiles:
             self.keys_empty.arrive(done.sequences)
         # The raw query has waited in the tile for the outer residual, and the result now takes its place.
@@ -187,12 +189,19 @@ class Cta(ForwardCta):
         return operand, again
 
     def weigh_values(
-        self, work: Work, done: Progress, query: list[Words], again: Source, position: Int32, saved: SavedStatistics
+        self,
+        work: Work,
+        done: Progress,
+        query: list[Words],
+        again: Source,
+        head: Int32,
+        row: Int32,
+        saved: SavedStatistics,
     ) -> list[Fragment]:
         """activation(q @ k.T) @ v, plus the inner residual."""
-        residual = map(again, range(len(query)))
+        residual, position = map(again, range(len(query))), standing(self.config, row, work.queries, work.keys)
         function = ScoreFunction(self.config, self.settings.scores)
-        softmax = OnlineSoftmax(function.rate) if self.config.softmax else None
+        softmax = OnlineSoftmax(function) if self.config.softmax else None
         output = tiles.accumulator(self.config.head_dim)
         seed = residual if self.config.inner_residual and softmax is None else None
         operand = tiles.operand_registers(query, self.dtype)
@@ -202,14 +211,20 @@ class Cta(ForwardCta):
             if chunk == 0:
                 self.ready[K].wait(done.sequences)
             mma.start(scores, operand, self.key_tile(K, done, chunk).tensor(), accumulate=False, transpose_b=True)
+            site = Site(work.sequence, head, row, Int32(chunk * KEY_CHUNK), position - chunk * KEY_CHUNK)
+            changes = Changes(self.config.scores, self.settings.scores, lambda: site, KEY_CHUNK)
+            changes.draw()
             mma.wait()
             visibility = Visibility(position, work.keys.length, self.settings.window, chunk * KEY_CHUNK, KEY_CHUNK)
-            function.prepare(scores, visibility)
+            function.prepare(scores, visibility, changes)
             fragments: Iterable[Fragment]
             if softmax is None:
-                fragments = map(function.activate, ptx.paced(tiles.read_accumulator(scores), every=2))
+                paced = enumerate(ptx.paced(tiles.read_accumulator(scores), every=2))
+                fragments = (function.activate(j, fragment, changes) for j, fragment in paced)
             else:
-                fragments = softmax.absorb(scores, output if chunk > 0 else None)
+                fragments = map(
+                    changes.dropped, itertools.count(), softmax.absorb(scores, output if chunk > 0 else None)
+                )
             weights = tiles.operand_registers(
                 [tiles.pack_fragment(fragment, self.dtype) for fragment in fragments], self.dtype
             )

@@ -13,9 +13,11 @@ import cutlass
 from cuda.bindings.driver import CUstream
 from cutlass import Boolean, Float32, Int32, Int64, const_expr, cute
 
+from flashnorm.attention.kernels.bias_table import ShownBlocks
+from flashnorm.attention.kernels.changes import Origin
 from flashnorm.attention.kernels.common import Norms, SavedStatistics, allocate_parameter, sequences_of
 from flashnorm.attention.kernels.config import OUT, UPSTREAM, K, Q, Settings, V
-from flashnorm.attention.kernels.scores import OnlineSoftmax, ScoreFunction, standing
+from flashnorm.attention.kernels.scores import OnlineSoftmax, ScoreFunction, key_side_gradient, standing
 from flashnorm.attention.kernels.streaming.backward_tile import WARPS, sync_both
 from flashnorm.attention.kernels.streaming.config import BackwardConfig, Order, Splitting
 from flashnorm.attention.kernels.streaming.schedule import locate_tile
@@ -61,7 +63,7 @@ class Work(Record):
     first_query: Int32  # of the sequence, like `queries`
     queries: Int32
     position: Int32  # the key at which that query stands, counted from `first_key`
-    first_tile: Int32
+    first_tile: Int32  # with a bias, its rank among the tiles that are shown, like `end_tile`
     end_tile: Int32
     steps: Int32
     block: Int32
@@ -167,6 +169,8 @@ class BackwardCta(Invariant):
         staged = [allocate_parameter(config, smem, index) for index in range(len(config.parameter_dtypes))]
         self.norms = Norms(config, settings, staged)
         self.work, self.first_step = Work.allocate(smem), Step.allocate(smem, config.stages)
+        if config.scores.depends_on_place:  # the first is the work's, with its last tile's column. Then the steps'.
+            self.origin = Origin.allocate(smem, 1 + config.stages)
         self.keys_full = {place: Barriers(smem, 1, 1) for place in (K, V)}
         self.full = Barriers(smem, config.stages, 2, every_lane=True)
         self.empty = Barriers(smem, config.stages, 1 if config.blackwell else WARPS, every_lane=not config.blackwell)
@@ -231,6 +235,9 @@ class BackwardCta(Invariant):
         position = standing(self.config, 0, queries, keys) - first
         first_tile = divide(Int32(cutlass.max(-position, right)) - right, rows)[0]
         end_tile = divide(clamp(width - position + left, 0, queries.length) + (rows - 1), rows)[0]
+        if self.config.scores.bias:
+            shown = ShownBlocks(self.settings.scores.bias, sequence, part * self.heads, block)
+            first_tile, end_tile = shown.count_before(first_tile), shown.count_before(end_tile)
         count = Int32(cutlass.max(end_tile - first_tile, 0))
         first_tile, end_tile = (first_tile + divide(count * (split + i), splits)[0] for i in (0, 1))
         slot = divide(keys.start, width)[0] + sequence if self.config.packed else sequence * self.order.slots
@@ -240,16 +247,34 @@ class BackwardCta(Invariant):
         self.work.write(first_query=queries.start, queries=queries.length, position=position)
         self.work.write(first_tile=first_tile, end_tile=end_tile, steps=(end_tile - first_tile) * self.heads)
         self.work.write(block=block, first_semaphore=divide(tokens_before, rows)[0] + sequence)
+        if self.config.scores.depends_on_place:
+            last = shown.nth(end_tile - 1) if self.config.scores.bias else end_tile - 1
+            self.origin.write(sequence=sequence, row=first, column=last * rows)
+
+    def tile_at(self, rank: Int32) -> Int32:
+        if not self.config.scores.bias:
+            return rank
+        work = self.work
+        return ShownBlocks(self.settings.scores.bias, self.origin.sequence, work.part * self.heads, work.block).nth(
+            rank
+        )
+
+    def last_tile_start(self) -> Int32:
+        """The first of the last tile, counted from the sequence's start."""
+        return self.origin.column if self.config.scores.bias else (self.work.end_tile - 1) * self.config.rows
+
+    def step_origin(self, use: Int32) -> Origin:
+        return self.origin.nth(1 + self.full.index(use))
 
     @cute.jit
     def for_each_step(self, role: cutlass.Constexpr[Callable[[Int32, Int32, Int32], None]]) -> None:
         """`role` takes the use, the head and the tile. All CTAs that share a tile reach it at about the same time."""
-        tile, head = self.work.end_tile - 1, Int32(0)
+        rank, head = self.work.end_tile - 1, Int32(0)
         for use in cutlass.range(self.work.steps, unroll=1):
-            role(use, self.work.part * self.heads + head, tile)
+            role(use, self.work.part * self.heads + head, self.tile_at(rank))
             head += 1
             if head == self.heads:
-                tile, head = tile - 1, Int32(0)
+                rank, head = rank - 1, Int32(0)
 
     # The producer warps
 
@@ -307,6 +332,8 @@ class BackwardCta(Invariant):
                 destination.put(column, value, column < config.rows)
         self.stage_shifts(use, columns, shifted, careful)
         record.write(careful=Int32(careful), position=position, queries=queries)
+        if config.scores.depends_on_place:
+            self.step_origin(use).write(head=head, column=tile * config.rows)
         self.full.arrive(use)
 
     @cute.jit
@@ -385,7 +412,7 @@ class BackwardCta(Invariant):
             SharedColumnSums(self.warp_sums(index, self.key_warp), rows.columns) if self.norms.staged[index] else None
             for index in (2 * place, 2 * place + 1)
         )
-        gradient = tiles.read_accumulator(accumulator)
+        gradient = key_side_gradient(self.config, self.settings.scores, place, tiles.read_accumulator(accumulator))
         transform, cache = self.transform(place, rows), rows.fragments <= 4
         rows.write(transform.backward_from_input(gradient, count, weight_sums, bias_sums, cache=cache), held_back=2)
         result = self.tensors.dk if place == K else self.tensors.dv

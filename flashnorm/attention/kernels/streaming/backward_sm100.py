@@ -150,10 +150,12 @@ class Cta(BackwardCta):
     def score_gradient(self, use: Int32) -> None:
         step = ScoreStep(self, use)
         self.full.wait(use)
+        changes = step.changes(spare_registers=32)
+        changes.draw()
         self.products_ready.wait(use)
         scores, dP = (region.rows(self.key_warp).load() for region in (self.scores, self.dP))
         self.products_empty.arrive(use)
-        weights, slopes = step.weights_and_slopes(scores, step.record.careful != 0)
+        weights, slopes = step.weights_and_slopes(scores, changes, step.record.careful != 0)
         dS = [step.score_gradient(j, fragment, slopes) for j, fragment in enumerate(tiles.read_accumulator(dP))]
         self.ds_empty.wait_for_previous(use)
         self.weights.rows(self.key_warp).write_operand(map(weights.words, step.fragments))

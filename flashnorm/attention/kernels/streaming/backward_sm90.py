@@ -66,10 +66,14 @@ class TileStep(ScoreStep):
             when(self.record.queries < self.config.rows, self.clear_other_sequences)
         careful = self.record.careful != 0
         scores = self.start_product(K, self.sQ) if has_values else None
-        dP = self.start_product(V, self.sDo) if has_keys else None
+        dP_waits = has_values and self.config.scores.bias  # the bias takes its registers first
+        dP = self.start_product(V, self.sDo) if has_keys and not dP_waits else None
         if scores is not None:
-            mma.wait(still_running=has_keys * (1 + self.config.shifts_by_mma))
-            weights, slopes = self.weights_and_slopes(scores, careful)
+            changes = self.changes(spare_registers=32)
+            changes.draw()
+            mma.wait(still_running=(dP is not None) * (1 + self.config.shifts_by_mma))
+            weights, slopes = self.weights_and_slopes(scores, changes, careful)
+        dP = self.start_product(V, self.sDo) if has_keys and dP_waits else dP
         rounded: list[Words] = []  # P, fragment by fragment as dS frees the registers
         if dP is None:
             rounded = [weights.words(j) for j in self.fragments]
@@ -166,7 +170,7 @@ class QueryGradient:
             tile.put_transposed(channel, tiles.read_accumulator(accumulator), wanted)
         if self.config.packed:
             # The rows beyond go to the next sequence, and are 0 only if no key is NaN. The first steps have that tile.
-            queries = cta.work.queries - (cta.work.end_tile - 1) * self.config.rows
+            queries = cta.work.queries - cta.last_tile_start()
             queries -= cta.warpgroup * (self.config.rows - tile.rows)
             is_partial = (self.use <= cta.heads) & (queries < tile.rows)
             for channel, wanted in zip(channels, own, strict=True):

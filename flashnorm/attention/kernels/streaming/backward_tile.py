@@ -5,11 +5,12 @@ from typing import Any
 
 from cutlass import Boolean, Int32, cute
 
+from flashnorm.attention.kernels.changes import Changes, Site
 from flashnorm.attention.kernels.config import UPSTREAM, Q
-from flashnorm.attention.kernels.scores import ScoreFunction, Visibility, hide
+from flashnorm.attention.kernels.scores import ScoreFunction, Visibility, hide, softmax_gradient
 from flashnorm.device import ptx, tiles
 from flashnorm.device.control import either
-from flashnorm.device.fragments import Fragment, elementwise, multiply, scale_rows
+from flashnorm.device.fragments import Fragment, multiply, scale_rows
 from flashnorm.device.tiles import FRAGMENT_COLUMNS, WARP_ROWS, Words
 
 WARPS = 8
@@ -25,8 +26,9 @@ def sync_both() -> None:
 class Held:
     """Fragments in a register tensor, of fp32 or of 16-bit values, which can carry them out of a branch."""
 
-    def __init__(self, registers: cute.Tensor, dtype: ptx.DType) -> None:
-        self.registers, self.dtype, self.rounded = registers, dtype, registers.element_type is dtype
+    def __init__(self, registers: cute.Tensor, dtype: ptx.DType, *, relu: bool = False) -> None:
+        """With `relu`, the words of fp32 values are 0 where those are negative."""
+        self.registers, self.dtype, self.rounded, self.relu = registers, dtype, registers.element_type is dtype, relu
 
     def put(self, j: int, fragment: Fragment) -> None:
         if self.rounded:
@@ -35,9 +37,9 @@ class Held:
             tiles.write_accumulator(self.registers, [fragment], first=j)
 
     def words(self, j: int) -> Words:
-        return (
-            tiles.read_operand(self.registers)[j] if self.rounded else tiles.pack_fragment(self.fragment(j), self.dtype)
-        )
+        if self.rounded:
+            return tiles.read_operand(self.registers)[j]
+        return tiles.pack_fragment(self.fragment(j), self.dtype, relu=self.relu)
 
     def fragment(self, j: int) -> Fragment:
         if self.rounded:
@@ -56,18 +58,32 @@ class ScoreStep:
         self.own_rows = cta.sS.nth(use & (cta.config.ds_buffers - 1)).warp_rows(cta.key_warp)
         self.fragments = range(self.config.rows // FRAGMENT_COLUMNS)
 
+    def changes(self, spare_registers: int) -> Changes:
+        """Once the step's stage is full."""
+        cta = self.cta
+
+        def site() -> Site:
+            step, first_key = cta.step_origin(self.use), cta.key_warp * WARP_ROWS
+            position = first_key - self.record.position
+            return Site(cta.origin.sequence, step.head, cta.origin.row + first_key, step.column, position)
+
+        config, scores = self.config, cta.settings.scores
+        return Changes(config.scores, scores, site, config.rows, transposed=True, spare_registers=spare_registers)
+
     def visible_bits(self) -> list[Int32]:
         """The mask seen from the keys: a key stands at a query, and looks left as far as the queries look right."""
         cta, (left, right) = self.cta, self.cta.settings.window
         first_key, rows = cta.key_warp * WARP_ROWS, self.config.rows
-        bits = Visibility(first_key - self.record.position, Int32(rows), (right, left), 0, rows).bits()
+        # A query that does not exist has no weight anyway, unless the bias holds NaN there.
+        queries = self.record.queries if self.config.scores.bias else Int32(rows)
+        bits = Visibility(first_key - self.record.position, queries, (right, left), 0, rows).bits()
         keys = cta.work.keys - first_key
         return [ptx.select(row < keys, word, 0, Int32) for row, word in zip(tiles.thread_rows(), bits, strict=True)]
 
-    def weights_and_slopes(self, scores: cute.Tensor, needs_care: Boolean) -> tuple[Held, Held]:
-        """P and G. For a plain softmax they are one, which stays in fp32 if there are the registers."""
+    def weights_and_slopes(self, scores: cute.Tensor, changes: Changes, needs_care: Boolean) -> tuple[Held, Held]:
+        """P and G. For softmax with no cap, P is G's positive part, which stays in fp32 if there are the registers."""
         cta, config = self.cta, self.config
-        count = 1 if config.softmax and config.scores.is_plain else 2
+        count = 1 if config.softmax and not config.scores.softcap else 2
         results = [Held(scores, cta.dtype)]
         if count == 2 or config.rows == 80:
             blank = [[Int32(0)] * 4] * len(self.fragments)
@@ -79,21 +95,19 @@ class ScoreStep:
             for j, fragment in enumerate(ptx.paced(tiles.read_accumulator(scores), every=2, total=len(self.fragments))):
                 row_maxima = self.row_maxima(j) if config.softmax and careful else None
                 offsets = self.offsets(j) if config.softmax and (careful or not config.shifts_by_mma) else None
-                computed = function.transposed_weights_and_slopes(fragment, row_maxima, offsets)
-                for result, values in zip(results, computed, strict=False):
+                computed = function.transposed_weights_and_slopes(j, fragment, changes, row_maxima, offsets)
+                for result, values in zip(results, computed[-count:], strict=True):
                     result.put(j, values if bits is None else hide(j, values, bits, 0.0))
 
         either(needs_care, compute)
-        return results[0], results[-1]
+        return Held(results[0].registers, cta.dtype, relu=config.scores.dropout), results[-1]
 
     def score_gradient(self, j: int, dP: Fragment, slopes: Held | tiles.WarpRows) -> Words:
         dtype, scale = self.cta.dtype, self.cta.settings.scores.softmax_scale
         if not self.config.softmax:
             pairs = zip(tiles.pack_fragment(dP, dtype), slopes.words(j), strict=True)
             return [ptx.on_pairs("mul", a, b, dtype) for a, b in pairs]
-        # In fp32: a query's dS sums to 0, and a second rounding would spoil that.
         if self.config.shifts_by_mma:
-            centred = scale_rows(dP, [scale] * 2)
-        else:
-            centred = elementwise(lambda x, shift: ptx.fma(x, scale, shift), dP, [self.deltas(j)] * 2)
-        return tiles.pack_fragment(multiply(centred, slopes.fragment(j)), dtype)
+            return tiles.pack_fragment(multiply(scale_rows(dP, [scale] * 2), slopes.fragment(j)), dtype)
+        gradient = softmax_gradient(self.cta.settings.scores, scale, dP, [self.deltas(j)] * 2, slopes.fragment(j))
+        return tiles.pack_fragment(gradient, dtype)

@@ -102,7 +102,7 @@ class Row(Invariant):
         (peak,) = across_lanes([ptx.select(saw_keys, row_max, -math.inf)], 32, ptx.maximum)
         peak = ptx.select(peak == -math.inf, 0.0, peak)
         weight = ptx.select(saw_keys, ptx.exp2(ptx.fma(row_max - peak, self.rate, log_sum)), 0.0)
-        factor, log_sum, lse = close_row(peak, across_lanes([weight], 32, operator.add)[0], self.rate, self.sink)
+        factor, peak, log_sum, lse = close_row(peak, across_lanes([weight], 32, operator.add)[0], self.rate, self.sink)
         saves = self.exists & (lane == 0)
         saved = self.statistics(SOFTMAX_STATISTICS, self.whole.statistics, 0, saves)
         saved.put(zero, {"row_max": peak, "log_sum": log_sum}, saves)

@@ -12,6 +12,7 @@ from flashnorm.rowwise.kernels.config import Config as RowConfig
 
 LARGEST_HEAD = {"sm90": 256, "sm100": 128}
 MOST_SPLITS = 32  # of the keys in the forward: one for each lane of the warp that combines them
+BIAS_TILE = 128  # the queries and the keys in a tile of a bias's gradient
 
 
 def tile_widths(head_dim: int, value_dim: int, generation: str) -> tuple[int, int]:
@@ -50,7 +51,7 @@ class ForwardConfig(AttentionConfig):
             )
         on_load = features.transforms(K) or features.transforms(V)
         # A third warpgroup hides more of a short head's softmax, but leaves the producers no registers.
-        warpgroups = 3 if features.head_dim <= 64 and not on_load else 2
+        warpgroups = 3 if features.head_dim <= 64 and not (on_load or features.scores.bias) else 2
         producers = features.transforms(Q) and warpgroups == 2 and features.head_dim <= 128
         if features.head_dim == 96 and features.channels[0] % 16 and features.is_bare and not features.packed:
             # Such rows straddle sectors, and TMA falls behind unless more queries share a block of keys.
@@ -60,7 +61,10 @@ class ForwardConfig(AttentionConfig):
             keys, stages = 128, 3 if producers and not on_load else 2
         else:
             roomy = 128 if features.head_dim + features.value_dim <= 320 else 112
-            keys, stages = 64 if on_load else roomy if features.head_dim <= 192 else 80, 1
+            keys, stages = (
+                64 if on_load or features.scores.depends_on_place else roomy if features.head_dim <= 192 else 80,
+                1,
+            )
         return cls(
             **vars(features),
             by_head=by_head,
@@ -120,7 +124,7 @@ class BackwardConfig(AttentionConfig):
     @property
     def registers(self) -> tuple[int, int]:
         """For a thread of the two warpgroups, and of the producers, who hold a tile's statistics."""
-        return (232, 40) if self.rows == 128 and self.shifts_by_mma else (240, 24)
+        return (232, 40) if (self.rows == 128 and self.shifts_by_mma) or self.scores.bias else (240, 24)
 
     @property
     def shifts_by_mma(self) -> bool:

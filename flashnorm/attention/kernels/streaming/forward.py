@@ -13,6 +13,8 @@ import cutlass
 from cuda.bindings.driver import CUstream
 from cutlass import Boolean, Float32, Int32, Int64, const_expr, cute
 
+from flashnorm.attention.kernels.bias_table import ShownBlocks
+from flashnorm.attention.kernels.changes import Origin, Site
 from flashnorm.attention.kernels.common import Norms, SavedStatistics, allocate_parameter, sequences_of
 from flashnorm.attention.kernels.config import OUT, K, Q, Settings, V
 from flashnorm.attention.kernels.scores import LazySoftmax, standing
@@ -157,6 +159,8 @@ class ForwardCta(Invariant):
             for index, by_head in enumerate(config.by_head)
         ]
         self.first_record = Work.allocate(smem, self.records)
+        if config.scores.depends_on_place:
+            self.first_origin = Origin.allocate(smem, self.records)
         self.published = Barriers(smem, self.records, 1, every_lane=True)
         # A barrier must always serve the same warp: one that skipped a phase could mistake it for its own.
         period = math.lcm(self.kv_stages, roles.issuers)
@@ -175,6 +179,24 @@ class ForwardCta(Invariant):
 
     def work(self, tile: Int32) -> Work:
         return self.first_record.nth(divide(tile, self.records)[1])
+
+    def origin(self, tile: Int32) -> Origin:
+        return self.first_origin.nth(divide(tile, self.records)[1])
+
+    def keys_before(self, tile: Int32, block: Int32 | int) -> Int32 | int:
+        """From the work's first key to one of its blocks."""
+        if not self.config.scores.bias:
+            return block * self.config.keys
+        origin = self.origin(tile)
+        shown = self.shown_blocks(origin.sequence, origin.head, origin.row)
+        return shown.nth(origin.first_rank + block) * self.config.keys
+
+    def shown_blocks(self, sequence: Int32, head: Int32, row: Int32) -> ShownBlocks:
+        return ShownBlocks(self.settings.scores.bias, sequence, head, divide(row, self.config.rows)[0])
+
+    def site(self, tile: Int32, strip: Int32, keys_before: Int32 | int, position: Int32) -> Site:
+        origin = self.origin(tile)
+        return Site(origin.sequence, origin.head, origin.row + strip * WARP_ROWS, origin.column + keys_before, position)
 
     def blocks_of(self, tile: Int32) -> Int32:
         """Waits for the tile's record."""
@@ -282,7 +304,7 @@ class ForwardCta(Invariant):
             work = self.work(tile)
             batch, head, first, keys = work.batch, work.key_head, work.first_key, work.keys
             for block in cutlass.range(blocks, unroll=1):
-                row = block * self.config.keys
+                row = self.keys_before(tile, block)
                 self.load_item(K, item, (batch, head, first + row), self.full, item)
                 if (keys - row < self.config.keys) & (self.config.packed and not self.config.keys_on_load):
                     # The next sequence's rows would reach the result as 0 * NaN. In K, the mask drops them.
@@ -381,15 +403,28 @@ class ForwardCta(Invariant):
         split, head = divide(head, self.tensors.q.shape[2]) if self.config.splits_keys else (0, head)
         queries, keys, (left, right) = self.queries.span(sequence), self.keys.span(sequence), self.settings.window
         position, key_head = standing(self.config, row, queries, keys), divide(head, self.group)[0]
-        first = Int32(cutlass.max(position, left)) - left
-        end = cutlass.min(position + cutlass.min(queries.length - row, self.config.rows) + right, keys.length)
-        blocks = divide(Int32(cutlass.max(end, first + 1)) - first + (self.config.keys - 1), self.config.keys)[0]
-        length = keys.length
-        if self.config.splits_keys:
+        config, first, length = self.config, Int32(cutlass.max(position, left)) - left, keys.length
+        if config.scores.depends_on_place:  # a block starts where one of the bias's does, or one of dropout's
+            first -= divide(first, config.keys if config.scores.bias else WARP_ROWS)[1]
+        end = cutlass.min(position + cutlass.min(queries.length - row, config.rows) + right, keys.length)
+        blocks = divide(Int32(cutlass.max(end, first + 1)) - first + (config.keys - 1), config.keys)[0]
+        rank = Int32(0)
+        if config.scores.bias:
+            shown, block = self.shown_blocks(sequence, head, row), divide(first, config.keys)[0]
+            first, rank = Int32(0), shown.count_before(block)
+            blocks = shown.count_before(block + blocks) - rank
+        if config.splits_keys:
             before, after = (divide(blocks * (split + i), self.splits())[0] for i in (0, 1))
-            first, blocks = first + before * self.config.keys, cutlass.max(after - before, 1)
-            length = ptx.select(after > before, length, first, Int32)  # a split with no blocks gets one with no keys
+            first, rank, blocks = (
+                first + before * (config.keys * (not config.scores.bias)),
+                rank + before,
+                after - before,
+            )
             self.work(tile).write(result_batch=split * self.tensors.q.shape[3] + queries.batch)
+        if config.splits_keys or config.scores.bias:  # work with no blocks gets one with no keys
+            length, blocks = ptx.select(blocks > 0, length, first, Int32), cutlass.max(blocks, 1)
+        if config.scores.depends_on_place:
+            self.origin(tile).write(sequence=sequence, head=head, row=row, column=first, first_rank=rank)
         self.work(tile).write(
             blocks=blocks, batch=queries.batch, head=head, key_head=key_head, position=position - first
         )
@@ -412,12 +447,8 @@ class ForwardCta(Invariant):
 
     @cute.jit
     def transform_keys(self, place: cutlass.Constexpr[int], tile: Int32, block: Int32, item: Int32) -> None:
-        work = self.work(tile)
-        batch, first, keys = (
-            work.batch,
-            work.first_key + block * self.config.keys,
-            work.keys - block * self.config.keys,
-        )
+        work, before = self.work(tile), self.keys_before(tile, block)
+        batch, first, keys = work.batch, work.first_key + before, work.keys - before
         warps = self.roles.preparing
         self.full.wait(item)
         # The parts do not divide by the warps, so the warps take turns at the extra ones.

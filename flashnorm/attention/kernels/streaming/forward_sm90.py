@@ -5,11 +5,13 @@ while that runs. With more than one buffer for Q, the steps run on from one tile
 not drain between tiles. The warpgroups take turns at starting their MMAs, which keeps them out of step.
 """
 
+import functools
 from enum import IntEnum
 
 import cutlass
 from cutlass import Float32, Int32, cute
 
+from flashnorm.attention.kernels.changes import Changes
 from flashnorm.attention.kernels.config import K, Q, V
 from flashnorm.attention.kernels.scores import LazySoftmax, ScoreFunction, Visibility
 from flashnorm.attention.kernels.streaming.config import ForwardConfig
@@ -20,6 +22,8 @@ from flashnorm.device.barriers import initialise_barriers
 from flashnorm.device.control import Invariant
 from flashnorm.device.fragments import elementwise, scale_rows
 from flashnorm.device.tiles import FRAGMENT_COLUMNS, WARP_ROWS
+
+Block = tuple[Visibility, Changes]
 
 
 class NamedBarrier(IntEnum):
@@ -35,7 +39,7 @@ class Consumer(Invariant):
     def __init__(self, cta: ForwardCta) -> None:
         self.cta, self.config, self.warpgroup = cta, cta.config, cta.warp >> 2
         self.function = ScoreFunction(cta.config, cta.settings.scores)
-        self.softmax = LazySoftmax(self.function.rate, cta.config.sums_rounded) if cta.config.softmax else None
+        self.softmax = LazySoftmax(self.function, cta.config.sums_rounded) if cta.config.softmax else None
         self.output = tiles.accumulator(cta.config.value_dim)
         self.weights = tiles.operand_registers([[Int32(0)] * 4] * (cta.config.keys // FRAGMENT_COLUMNS), cta.dtype)
 
@@ -53,7 +57,7 @@ class Consumer(Invariant):
             self.output.fill(0.0)
             position, keys = self.extent(tile)
             for block in cutlass.range(1, blocks, unroll=1):
-                self.step(tile, item, self.visibility(position, keys, block), starts_tile=False, has_values=True)
+                self.step(tile, item, self.block(tile, position, keys, block), starts_tile=False, has_values=True)
                 item += 2
             factors = self.close_softmax(tile)
             blocks = cta.blocks_of(tile + 1)
@@ -75,23 +79,27 @@ class Consumer(Invariant):
         work = self.cta.work(tile)
         return work.position + self.cta.warp * WARP_ROWS, work.keys
 
-    def visibility(self, position: Int32, keys: Int32, block: Int32 | int) -> Visibility:
-        return Visibility(position, keys, self.cta.settings.window, block * self.config.keys, self.config.keys)
+    def block(self, tile: Int32, position: Int32, keys: Int32, block: Int32 | int) -> Block:
+        cta, config, before = self.cta, self.config, self.cta.keys_before(tile, block)
+        visibility = Visibility(position, keys, cta.settings.window, before, config.keys)
+        site = functools.partial(cta.site, tile, cta.warp, before, visibility.position)
+        spare = 32 if config.head_dim <= 128 and config.registers[0] > 208 else 16
+        return visibility, Changes(config.scores, cta.settings.scores, site, config.keys, spare_registers=spare)
 
-    def begin_tile(self, tile: Int32) -> Visibility:
-        visibility = self.visibility(*self.extent(tile), 0)
+    def begin_tile(self, tile: Int32) -> Block:
+        block = self.block(tile, *self.extent(tile), 0)
         self.cta.query_ready.wait(tile)
         if self.config.transforms(Q) and not self.config.producers_take_queries:
             self.cta.transform_queries(tile, self.cta.warp)
             cute.arch.barrier(barrier_id=self.warpgroup + int(NamedBarrier.OWN_WARPGROUP), number_of_threads=128)
-        return visibility
+        return block
 
     def start_values(self, item: Int32) -> None:
         self.cta.ready.wait(item)
         mma.start(self.output, self.weights, self.cta.kv_stage(V, item).tensor(), accumulate=True)
 
-    def step(self, tile: Int32, item: Int32, visibility: Visibility, *, starts_tile: bool, has_values: bool) -> None:
-        cta, scores = self.cta, tiles.accumulator(self.config.keys)
+    def step(self, tile: Int32, item: Int32, block: Block, *, starts_tile: bool, has_values: bool) -> None:
+        cta, scores, (visibility, changes) = self.cta, tiles.accumulator(self.config.keys), block
         queries, keys = cta.query_tile(tile).row_block(self.warpgroup), cta.kv_stage(K, item).tensor()
         cta.ready.wait(item)
         cute.arch.barrier(barrier_id=self.warpgroup + int(NamedBarrier.TURN), number_of_threads=256)
@@ -99,14 +107,15 @@ class Consumer(Invariant):
         if has_values:
             self.start_values(item - 1)
         self.pass_turn()
+        changes.draw()
         mma.wait(still_running=int(has_values))
         cta.empty.arrive(item)
 
-        self.function.prepare(scores, visibility)
+        self.function.prepare(scores, visibility, changes)
         if self.softmax is None:
-            fragments = [self.function.activate(fragment) for fragment in tiles.read_accumulator(scores)]
+            fragments = [self.function.activate(j, x, changes) for j, x in enumerate(tiles.read_accumulator(scores))]
         else:
-            fragments = self.softmax.weights(scores, first=starts_tile)
+            fragments = [changes.dropped(j, x) for j, x in enumerate(self.softmax.weights(scores, first=starts_tile))]
         if has_values:
             fragments = [elementwise(ptx.settled, fragment) for fragment in fragments]
             ptx.stop_reordering()
