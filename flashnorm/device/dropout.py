@@ -1,6 +1,6 @@
 """Dropout's mask for a warp's 16 rows, in the MMA's register layout. `philox.py` defines it."""
 
-from cutlass import Boolean, Int32, Int64
+from cutlass import Int32, Int64
 
 from flashnorm.device import ptx
 from flashnorm.device.fragments import Fragment
@@ -37,20 +37,21 @@ class WarpMask:
             place = sample, head, 4 * down + ((lane >> 1) & 3), 2 * across + (lane & 1)
             self.words.append(drawn_word(dropout, place))
 
-    def keeps(self, j: int) -> list[list[Boolean]]:
-        """For each value of a fragment. The whole warp asks together."""
+    def select(self, j: int, kept: Fragment, dropped: Fragment) -> Fragment:
+        """For a fragment. The whole warp asks together."""
         row, pair = lane_index() >> 2, lane_index() & 3
         if self.transposed:
             source, shift = 2 * pair + (row >> 2), 8 * (row & 2) + 4 * (row & 1)
-            bits = [[8 * (i & 1) + (i & 2) + half for i in range(4)] for half in (0, 1)]
+            places = {8 * (i & 1) + (i & 2) + half: (half, i) for half in (0, 1) for i in range(4)}
         else:
             source, shift = (row & 6) + (pair >> 1), 16 * (pair & 1) + 8 * (row & 1)
-            bits = [[4 * (i & 1) + 2 * half + (i >> 1) for i in range(4)] for half in (0, 1)]
+            places = {4 * (i & 1) + 2 * half + (i >> 1): (half, i) for half in (0, 1) for i in range(4)}
         index, fragment = divmod(j, _FRAGMENTS_AT_ONCE)
-        word = ptx.from_lane(self.words[index], source + 8 * fragment) >> shift
-        return [[word & (1 << bit) != 0 for bit in own] for own in bits]
+        word, result = ptx.from_lane(self.words[index], source + 8 * fragment) >> shift, [[*x] for x in kept]
+        for bit, (half, i) in sorted(places.items()):  # in this order, ptxas tests several bits in one instruction
+            result[half][i] = ptx.select((word >> bit) & 1 != 0, kept[half][i], dropped[half][i])
+        return result
 
     def apply(self, j: int, fragment: Fragment) -> Fragment:
         """Zeroes what is dropped, and scales nothing."""
-        rows = zip(self.keeps(j), fragment, strict=True)
-        return [[ptx.select(kept, x, 0.0) for kept, x in zip(*row, strict=True)] for row in rows]
+        return self.select(j, fragment, [[0.0] * 4] * 2)

@@ -8,6 +8,7 @@ No buffer serves two purposes, so nothing depends on the order in which MMAs wit
 counts a CTA's blocks of keys, and `tile` its tiles of queries.
 """
 
+import itertools
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -123,8 +124,9 @@ class Weighing(Invariant):
             fragments = [self.function.activate(j, fragment, changes) for j, fragment in paced]
             words = [tiles.pack_fragment(fragment, dtype) for fragment in fragments]
         else:
-            fragments = [changes.dropped(j, x) for j, x in enumerate(self.softmax.weights(scores, first=first))]
-            words = self.softmax.rounded(fragments, dtype, first=first)
+            weights = self.softmax.weights(scores, first=first)
+            paced = ptx.paced(weights, every=2) if self.config.scores.dropout else weights
+            words = self.softmax.rounded(map(changes.dropped, itertools.count(), paced), dtype, first=first)
         products.weights_empty.wait_for_previous(step)
         products.weights.nth(step & 1).rows(self.strip).write_operand(words)
         output = products.output(job.tile, self.strip)

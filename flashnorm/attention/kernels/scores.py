@@ -2,7 +2,9 @@
 
 import functools
 import math
-from collections.abc import Callable
+import operator
+from collections.abc import Callable, Iterable
+from typing import Any
 
 import cutlass
 from cutlass import Boolean, Float32, Int32, cute
@@ -123,7 +125,8 @@ class ScoreFunction:
             update_accumulator(scores, lambda j, fragment: changes.biased(j, fragment, self.first_factor))
 
         def mask() -> None:
-            bits = visibility.bits()
+            # Or ptxas tests them ahead of a branch that is a loop, and spills the results.
+            bits = [*map(ptx.opaque, visibility.bits())] if self.config.depends_on_place else visibility.bits()
             if self.softmax:
                 update_accumulator(scores, lambda j, x: hide(j, scale_rows(x, [self.sign] * 2), bits, -math.inf))
             else:
@@ -177,28 +180,30 @@ class ScoreFunction:
         capped = [[(s, None) if self.cap is None else self.cap(s) for s in row] for row in fragment]
         arguments = [[s for s, _ in row] for row in capped]
         arguments = changes.biased(j, arguments, self.first_factor) if self.config.is_biased else arguments
-        keeps = changes.mask.keeps(j) if self.config.dropout else None
+        if self.softmax:
+            signed = weights = [
+                [ptx.exp2(exponent(s, row, i)) for i, s in enumerate(x)] for row, x in enumerate(arguments)
+            ]
+            if self.config.dropout:
+                signed = changes.mask.select(j, weights, elementwise(operator.neg, weights))
+                weights = elementwise(lambda weight: ptx.maximum(weight, 0.0), signed)
+            if self.cap is None or self.by_bias:
+                return weights, signed
+            # The cap's own factor stays out of G, which is rounded to 16 bits and could underflow.
+            return weights, elementwise(lambda weight, cap: weight * ptx.fma(-cap[0], cap[0], 1.0), signed, capped)
 
-        def weight_and_slope(row: int, column: int) -> tuple[Float32, Float32]:
-            s, (t, cap_slope) = arguments[row][column], capped[row][column]
-            if self.softmax:
-                weight = ptx.exp2(exponent(s, row, column))
-                # The cap's own factor stays out of G, which is rounded to 16 bits and could underflow.
-                slope = weight if cap_slope is None or self.by_bias else weight * ptx.fma(-t, t, 1.0)
-            else:
-                weight, own_slope = self.activation(s)
-                slope = own_slope() if cap_slope is None or self.by_bias else own_slope() * cap_slope()
-                slope = slope * self.first_factor if self.config.is_biased and not self.by_bias else slope
-                weight, slope = self._shown(s, weight), self._shown(s, slope)
-            if keeps is None:
-                return weight, slope
-            if self.softmax:
-                return ptx.select(keeps[row][column], weight, 0.0), ptx.select(keeps[row][column], slope, -slope)
-            factor = ptx.select(keeps[row][column], self.scores.dropout.factor, 0.0)
-            return weight * factor, slope * factor
+        def weight_and_slope(s: Float32, cap: Any) -> tuple[Float32, Float32]:
+            weight, own_slope = self.activation(s)
+            slope = own_slope() if self.cap is None or self.by_bias else own_slope() * cap[1]()
+            slope = slope * self.first_factor if self.config.is_biased and not self.by_bias else slope
+            return self._shown(s, weight), self._shown(s, slope)
 
-        pairs = [[weight_and_slope(row, i) for i in range(len(scores))] for row, scores in enumerate(fragment)]
-        return [[weight for weight, _ in row] for row in pairs], [[slope for _, slope in row] for row in pairs]
+        pairs = elementwise(weight_and_slope, arguments, capped)
+        weights, slopes = [elementwise(operator.itemgetter(i), pairs) for i in (0, 1)]
+        if not self.config.dropout:
+            return weights, slopes
+        factors = changes.dropped(j, [[self.scores.dropout.factor] * 4] * 2)
+        return multiply(weights, factors), multiply(slopes, factors)
 
 
 def softmax_gradient(scores: Scores, scale: Float32, dP: Fragment, shifts: Fragment, slopes: Fragment) -> Fragment:
@@ -279,7 +284,8 @@ class OnlineSoftmax:
         for fragment in read_accumulator(scores):
             weights.append([[ptx.exp2(ptx.fma(x, self.rate, shifts[row])) for x in fragment[row]] for row in (0, 1)])
             sums.add(weights[-1])
-        return weights, sums.result()
+        # With dropout, a sum that came later would keep the undropped weights in registers.
+        return weights, sums.result() if self.late_factor is None else [*map(ptx.settled, sums.result())]
 
     def absorb(self, scores: cute.Tensor, earlier_output: cute.Tensor | None) -> list[Fragment]:
         """The unnormalised weights for prepared scores. Rescales the output of the chunk before, if there was one."""
@@ -357,7 +363,7 @@ class LazySoftmax(OnlineSoftmax):
         for row in (0, 1):
             self.sum[row] = totals[row] if first else self.sum[row] + totals[row]
 
-    def rounded(self, weights: list[Fragment], dtype: ptx.DType, *, first: bool) -> list[Words]:
+    def rounded(self, weights: Iterable[Fragment], dtype: ptx.DType, *, first: bool) -> list[Words]:
         """Divided by their own sum, the rounded weights add up to 1. Any other sum leaves an error in the output that
         grows with the values' mean, and through delta one in dq that grows with the keys' mean too."""
         words, sums = [pack_fragment(fragment, dtype) for fragment in weights], RowSums(chains=2)

@@ -59,6 +59,16 @@ def _digits(number: Int32, counts: Counts) -> list[Int32]:
     return [number, *digits[::-1]]
 
 
+def _following(digits: list[Int32], counts: Counts) -> list[Int32]:
+    """Those of the next number, without a division."""
+    carry, result = Int32(1), []
+    for digit, count in zip(digits[::-1], counts[::-1], strict=True):
+        wraps = digit + carry == count
+        result.append(ptx.select(wraps, 0, digit + carry, Int32))
+        carry = Int32(wraps)
+    return result[::-1]
+
+
 class BiasGradientKernel:
     cores: Any  # as for the resident backward
 
@@ -118,7 +128,8 @@ class Cta(Invariant):
         group: Int32,
     ) -> None:
         self.config, self.loads, self.tensors, self.settings, self.group = config, loads, tensors, settings, group
-        self.warp, (self.tiles, self.terms) = cute.arch.make_warp_uniform(cute.arch.warp_idx()), counts
+        self.warp, self.terms = cute.arch.make_warp_uniform(cute.arch.warp_idx()), counts[1]
+        self.part, *self.own_tile = _digits(cute.arch.block_idx()[0], counts[0])
         self.queries, self.keys = sequences_of(settings, tensors.q)
         self.slices = [
             (pair, first) for pair in ((Q, K), (UPSTREAM, V)) for first in range(0, config.channels_at(pair[1]), 64)
@@ -143,13 +154,8 @@ class Cta(Invariant):
             self.store(sums)
         self.cores.end(1)
 
-    def own_tile(self) -> list[Int32]:
-        """With the part first. Read anew, so that it takes no registers."""
-        return _digits(ptx.fresh("ctaid.x"), self.tiles)
-
-    def term(self, number: Int32) -> Term:
-        own, summed = self.own_tile()[1:], _digits(number, self.terms)[1:]
-        sequence, head, down, across = [a + b for a, b in zip(own, summed, strict=True)]
+    def term(self, summed: list[Int32]) -> Term:
+        sequence, head, down, across = [a + b for a, b in zip(self.own_tile, summed, strict=True)]
         spans = self.queries.span(sequence), self.keys.span(sequence)
         return Term(sequence, head, down * BIAS_TILE, across * BIAS_TILE, *spans)
 
@@ -163,11 +169,12 @@ class Cta(Invariant):
 
     @cute.jit
     def for_each_term(self, role: cutlass.Constexpr[Callable[[Term, Int32], None]]) -> None:
-        item = Int32(0)
-        for number in cutlass.range(
-            self.own_tile()[0], math.prod(self.terms), self.tensors.partials.shape[0], unroll=1
-        ):
-            term = self.term(number)
+        item, total = Int32(0), math.prod(self.terms)
+        each = cute.ceil_div(total, self.tensors.partials.shape[0])
+        summed = _digits(self.part * each, self.terms)[1:]
+        for _ in cutlass.range(cutlass.min(each, total - self.part * each), unroll=1):
+            term = self.term(summed)
+            summed = _following(summed, self.terms)
             if self.is_seen(term):
                 role(term, item)
                 item += len(self.slices)
@@ -229,7 +236,7 @@ class Cta(Invariant):
         either(visibility.hides_any() | (own.remaining < WARP_ROWS), add_all)
 
     def store(self, sums: cute.Tensor) -> None:
-        partials, (*outer, down, across) = self.tensors.partials, self.own_tile()
+        partials, (*outer, down, across) = self.tensors.partials, (self.part, *self.own_tile)
         first = across * BIAS_TILE + 2 * (tiles.lane_index() & 3)
         for half, offset in enumerate(tiles.thread_rows()):
             row = down * BIAS_TILE + self.cores.strip * WARP_ROWS + offset
