@@ -209,6 +209,7 @@ def add_backward(build: Builder, backward: BackwardCall, saved: Mapping[str, Vie
     key_tile_rows = tuning.tile_n * tuning.cluster_size
     call, sides = _add_checked(build, call, _KEY_SIDE, [x for x in direct.values() if x.numel()], (1, key_tile_rows))
 
+    saved = {name: x for name, x in saved.items() if name not in streaming_plan.LEVELS[1:]}  # its forward has one
     dout, delta = streaming_plan.add_preprocess(build, backward._replace(forward=call), saved, gradients, None)
     statistics = saved["statistics"].unbind()[0], delta.unbind()[0]
     if call.sinks is not None:

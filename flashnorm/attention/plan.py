@@ -128,7 +128,7 @@ def remainders_for_delta(build: Builder, backward: BackwardCall) -> View | None:
     if split.family is not streaming_plan or split.after or call.only_streams or call.sequences == 0:
         return None
     saved = split.saved(build.contiguous(backward.saved, ALIGNMENT))
-    return saved["remainders"] if streaming_plan.reads_output(call) else None
+    return saved["remainders"] if streaming_plan.reads_output(call) and not call.has_fp32_scores else None
 
 
 def plan_backward(

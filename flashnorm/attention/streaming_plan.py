@@ -29,6 +29,7 @@ FORWARD = "flashnorm.attention.kernels.streaming.forward_{}:StreamingForward"
 PREPROCESS = "flashnorm.attention.kernels.streaming.preprocess:BackwardPreprocess"
 COMBINE = "flashnorm.attention.kernels.streaming.combine:CombineSplits"
 BACKWARD = "flashnorm.attention.kernels.streaming.backward_{}:StreamingBackward"
+LEVELS = ("remainders", "fine_remainders")
 
 _ONE_PASS_IS_FASTER = "one pass over the keys is faster than the same work for each tile of queries"
 _KEYS_ARE_SPLIT = "the queries are few, so their keys are split over the GPU"
@@ -47,14 +48,22 @@ def _remainders_shape(sizes: tuple[int, ...]) -> Shape:
     return Shape((*sizes[:-1], -(-sizes[-1] // 32) * 32), torch.int8)
 
 
+def _levels(call: Call) -> tuple[str, ...]:
+    return LEVELS[: 1 + call.has_fp32_scores]
+
+
+def _remainders(build: Builder, saved: Mapping[str, View]) -> list[Any]:
+    return [build.rows(saved[name]) for name in LEVELS if name in saved]
+
+
 def saved_shapes(call: Call) -> dict[str, Shape]:
     """`attended` is `p @ v`, and `remainders` are those of its rounding."""
     shapes = {
         "statistics": (call.softmax, operands.statistics_shape(call, len(SOFTMAX_STATISTICS))),
         "normalised_q": (call.transforms(Q), call.shape(Q)),
         "attended": (_keeps_attended(call), call.shape(OUT)),
-        "remainders": (call.softmax, _remainders_shape(call.shape(OUT).sizes)),
     }
+    shapes |= {name: (call.softmax, _remainders_shape(call.shape(OUT).sizes)) for name in _levels(call)}
     return {name: shape for name, (needed, shape) in shapes.items() if needed}
 
 
@@ -153,14 +162,15 @@ def _launch_forward(
     absent = {
         "normalised_q": Shape((*no_rows[:-1], call.q.shape[-1]), out.dtype),
         "attended": Shape(no_rows, out.dtype),
-        "remainders": _remainders_shape(no_rows),
     }
+    no_remainders = [build.rows(build.allocate(_remainders_shape(no_rows)))] * len(_levels(call))
     build.launch(
         FORWARD,
         config,
         **operands.inputs_of(build, call),
         out=build.rows(out),
         **{name: build.rows(saved.get(name) or build.allocate(shape)) for name, shape in absent.items()},
+        remainders=_remainders(build, saved) or no_remainders,
         statistics=_statistics(build, call, saved),
         lse=lse,
         sinks=build.vector(call.sinks),
@@ -171,18 +181,20 @@ def _launch_forward(
     )
 
 
-def _add_partials(build: Builder, call: Call, splits: int, unfused: dict[str, str]) -> tuple[Any, ...]:
+def _add_partials(
+    build: Builder, call: Call, splits: int, levels: tuple[str, ...], unfused: dict[str, str]
+) -> tuple[Any, ...]:
     """Returns `p @ v`, its remainders, the statistics and the LSE, with the whole batch once for each split."""
     core = _with_keys_prepared(build, _with_group_as_rows(build, call), unfused)
     sizes = (splits * (1 if call.packed else call.sequences), *call.shape(OUT).sizes[-3:])
     batch, rows, heads, _ = sizes
-    rowed = [build.scratch(sizes, call.q.dtype), build.allocate(_remainders_shape(sizes))]
+    rowed = [build.scratch(sizes, call.q.dtype), *[build.allocate(_remainders_shape(sizes)) for _ in levels]]
     scalars = [build.scratch((count, batch, heads, rows), torch.float32) for count in (len(SOFTMAX_STATISTICS), 1)]
     group = heads // core.q.shape[-2]
-    out, remainders = (_group_as_rows(x, group) if group > 1 else x for x in rowed)
+    out, *remainders = (_group_as_rows(x, group) if group > 1 else x for x in rowed)
     statistics, lse = (x.view(*x.shape[:2], heads // group, rows * group) for x in scalars)
-    _launch_forward(build, core, out, lse, {"remainders": remainders, "statistics": statistics}, splits)
-    return *map(build.rows, rowed), *scalars
+    _launch_forward(build, core, out, lse, dict(zip(levels, remainders, strict=True), statistics=statistics), splits)
+    return build.rows(rowed[0]), [*map(build.rows, rowed[1:])], *scalars
 
 
 def _add_split_forward(
@@ -198,8 +210,8 @@ def _add_split_forward(
     build.launch(
         COMBINE,
         CombineConfig(out.dtype, out.shape[-1], call.scores.config()),
-        partials=_add_partials(build, core, splits, unfused),
-        results=(build.rows(attended), build.rows(saved.get("remainders")), _statistics(build, call, saved), lse),
+        partials=_add_partials(build, core, splits, _levels(call), unfused),
+        results=(build.rows(attended), _remainders(build, saved), _statistics(build, call, saved), lse),
         sinks=build.vector(call.sinks),
         settings=operands.settings_of(build, core.without(K, V)),
     )
@@ -244,7 +256,7 @@ def add_preprocess(
         PreprocessConfig(rowwise.config_of(rows, call.inner_residual), call.softmax),
         upstream=build.rows(upstream),
         attended=build.rows(backward.out if reads_output(call) else saved.get("attended")),
-        remainders=build.rows(saved.get("remainders")),
+        remainders=_remainders(build, saved),
         normalised_q=build.rows(normalised_q),
         dout=build.rows(dout),
         dq_accum=build.rows(dq_accum),

@@ -3,6 +3,8 @@
 Softmax's backward subtracts `dO · O` from every dP. For a query with few keys the difference is small, and O's rounding
 would swamp it. A row's bytes lie in whole chunks of 32 channels, in the order that a quad of the MMA's layout stores
 them.
+
+A byte of the next level refines what that gives in the same way. Over very many keys dq is so small that it needs one.
 """
 
 from collections.abc import Sequence
@@ -15,25 +17,25 @@ from flashnorm.device.fragments import Fragment
 from flashnorm.device.tiles import FRAGMENT_COLUMNS, GlobalRows, lane_index, thread_rows
 
 
-def _first_bit(dtype: ptx.DType) -> int:
+def _first_bit(dtype: ptx.DType, level: int) -> int:
     """Of the byte, in an fp32 word."""
-    return 9 if dtype is cutlass.BFloat16 else 6
+    return ((9, 2) if dtype is cutlass.BFloat16 else (6, 1))[level]
 
 
-def _word(values: Sequence[Float32], dtype: ptx.DType) -> Int32:
+def _word(values: Sequence[Float32], dtype: ptx.DType, level: int = 0) -> Int32:
     a, b, c, d = map(ptx.bits_of, values)
-    byte, shift = divmod(_first_bit(dtype), 8)
+    byte, shift = divmod(_first_bit(dtype, level), 8)
     halves = 0x5410 + 0x1111 * byte  # of each value, the two bytes that hold its eight bits
     to_nearest = 0x10001 << (shift - 1)
     low, high = ((ptx.pick_bytes(x, y, halves) + to_nearest) >> shift for x, y in ((a, b), (c, d)))
     return ptx.pick_bytes(low, high, 0x6420)
 
 
-def store(fragments: Sequence[Fragment], dtype: ptx.DType, rows: GlobalRows) -> None:
+def store(fragments: Sequence[Fragment], dtype: ptx.DType, rows: GlobalRows, level: int) -> None:
     for index, row in enumerate(thread_rows()):
         start = rows.address + Int64(row) * rows.stride + Int64((lane_index() & 3) * 8)
         for j in range(0, rows.columns // FRAGMENT_COLUMNS, 2):
-            words = [_word(fragment[index], dtype) for fragment in fragments[j : j + 2]]
+            words = [_word(fragment[index], dtype, level) for fragment in fragments[j : j + 2]]
             ptx.store("global", start + 16 * j, [*words, Int32(0)][:2], row < rows.count)
 
 
@@ -66,8 +68,8 @@ def _pair_addresses(row: Int64, column: Int32, count: int) -> list[Int64]:
     return [start + 8 * lane for lane in range(count // 2)]
 
 
-def store_run(values: list[Float32], dtype: ptx.DType, row: Int64, column: Int32, wanted: Boolean) -> None:
-    words = [_word(values[first : first + 4], dtype) for first in range(0, len(values), 4)]
+def store_run(values: list[Float32], dtype: ptx.DType, row: Int64, column: Int32, wanted: Boolean, level: int) -> None:
+    words = [_word(values[first : first + 4], dtype, level) for first in range(0, len(values), 4)]
     for i, address in enumerate(_pair_addresses(row, column, len(values))):
         ptx.store_half(address, words[i // 2] >> (i % 2 * 16), wanted)
 
@@ -89,11 +91,18 @@ def trade_runs(words: list[Int32]) -> list[Int32]:
     return [even, odd, even >> 16, odd >> 16]
 
 
-def restore(values: list[Float32], pairs: list[Int32], dtype: ptx.DType) -> list[Float32]:
+def restore(values: list[Float32], pairs: list[Int32], dtype: ptx.DType, level: int = 0) -> list[Float32]:
     """From rounded values, and what `load_run` gave for them."""
-    restored = []
+    first, restored = _first_bit(dtype, level), []
     for i, x in enumerate(values):
-        # The last bit has changed if rounding went up, so the difference in that bit is the sign.
-        steps = ((pairs[i // 2] << (24 - i % 2 * 8)) ^ (ptx.bits_of(x) << (24 - _first_bit(dtype)))) >> 24
-        restored.append(ptx.float_of(ptx.bits_of(x) + (ptx.select(x == 0.0, 0, steps, Int32) << _first_bit(dtype))))
+        byte, own = pairs[i // 2] << (24 - i % 2 * 8), ptx.bits_of(x) << (24 - first)
+        # A rounded value has only the byte's first bit, which changed if rounding went up. Their XOR is the difference.
+        steps = (byte ^ own if level == 0 else byte - own) >> 24
+        restored.append(ptx.float_of(ptx.bits_of(x) + (ptx.select(x == 0.0, 0, steps, Int32) << first)))
     return restored
+
+
+def restore_levels(values: list[Float32], levels: Sequence[list[Int32]], dtype: ptx.DType) -> list[Float32]:
+    for level, pairs in enumerate(levels):
+        values = restore(values, pairs, dtype, level)
+    return values

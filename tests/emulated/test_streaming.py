@@ -8,6 +8,7 @@ import torch
 
 import flashnorm
 from flashnorm.attention import streaming_grid as plan
+from flashnorm.attention import streaming_plan
 from flashnorm.verify import accuracy
 from flashnorm.verify.problems import Problem, RandomNorm, everywhere, qk_norm
 from tests.emulated.common import emulated_verdicts, run_emulated
@@ -80,6 +81,18 @@ def test_keys_and_values_with_large_means():
     problem = Problem(3, 64, 3, 2100, batch=1, group=3, sinks=True)
     tensors = with_offset_keys_and_values(problem, "cpu")
     assert_passed(accuracy.judge(problem, tensors, run_emulated(problem, Settings(0, sms=12), tensors)[0]))
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize(("keys", "sms", "dtype"), [(2100, 12, torch.bfloat16), (900, 2, torch.float16)])
+def test_a_second_byte_of_remainders_takes_their_error_out_of_dq(keys, sms, dtype, monkeypatch):
+    problem = Problem(1, 64, 3, keys, batch=1, sinks=True, dtype=dtype)
+    tensors, errors = with_offset_keys_and_values(problem, "cpu"), []
+    for count in (1, 2):
+        monkeypatch.setattr(streaming_plan, "_levels", lambda call, count=count: streaming_plan.LEVELS[:count])
+        dq = run_emulated(problem, Settings(0, sms=sms), tensors)[0]["dq"]
+        errors.append(accuracy.judge(problem, tensors, {"dq": dq})[0].ours.whole)
+    assert errors[1] < errors[0] / 2
 
 
 @pytest.mark.parametrize("architecture", ["sm_90a"], indirect=True)

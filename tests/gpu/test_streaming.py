@@ -111,9 +111,7 @@ def test_the_rows_after_a_sequence_change_none_of_its_bits():
 
 @pytest.mark.parametrize("sinks", [False, True])
 @pytest.mark.parametrize(("queries", "keys"), [(3, 5001), (3, 20_001), (40, 3000), (600, 600)])
-def test_keys_and_values_with_large_means(queries, keys, sinks, request):
-    if sinks and keys == 20_001:
-        request.applymarker(pytest.mark.xfail(raises=AssertionError, reason="dq breaks the rule: docs/numerics.md"))
+def test_keys_and_values_with_large_means(queries, keys, sinks):
     problem = Problem(12, 128, queries, keys, batch=1, group=3, sinks=sinks, options={"causal": True})
     for seed in range(4):
         assert_rule(problem, with_offset_keys_and_values(problem, "cuda", seed))
@@ -121,7 +119,6 @@ def test_keys_and_values_with_large_means(queries, keys, sinks, request):
 
 @pytest.mark.parametrize("keys", [20_001, 200_001])
 def test_over_very_many_such_keys_dq_is_far_closer_than_flash_attns(keys):
-    """With sinks the plain chain is closer still: docs/numerics.md has this limit."""
     from flash_attn.cute import flash_attn_func  # noqa: PLC0415
 
     problem = Problem(12, 128, 3, keys, batch=1, group=3, sinks=True, options={"causal": True})

@@ -125,8 +125,8 @@ class Weighing(Invariant):
             words = [tiles.pack_fragment(fragment, dtype) for fragment in fragments]
         else:
             weights = self.softmax.weights(scores, first=first)
-            paced = ptx.paced(weights, every=2) if self.config.scores.dropout else weights
-            words = self.softmax.rounded(map(changes.dropped, itertools.count(), paced), dtype, first=first)
+            spaced = ptx.paced(weights, every=2) if self.config.scores.dropout else weights
+            words = self.softmax.rounded(map(changes.dropped, itertools.count(), spaced), dtype, first=first)
         products.weights_empty.wait_for_previous(step)
         products.weights.nth(step & 1).rows(self.strip).write_operand(words)
         output = products.output(job.tile, self.strip)

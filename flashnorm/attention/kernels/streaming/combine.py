@@ -5,7 +5,7 @@ A warp takes one query of one head. Its lanes stand for the splits to find their
 
 import math
 import operator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import cutlass
 from cuda.bindings.driver import CUstream
@@ -29,7 +29,7 @@ _WARPS, _CHANNELS, _IN_FLIGHT = 4, 8, 8
 
 class Results(NamedTuple):
     attended: cute.Tensor
-    remainders: cute.Tensor | None
+    remainders: tuple[cute.Tensor, ...]  # by level
     statistics: cute.Tensor
     lse: cute.Tensor | None
 
@@ -41,8 +41,8 @@ class CombineSplits:
     @cute.jit
     def __call__(
         self,
-        partials: tuple[cute.Tensor, ...],
-        results: tuple[cute.Tensor | None, ...],
+        partials: tuple[Any, ...],
+        results: tuple[Any, ...],
         sinks: cute.Tensor | None,
         settings: Settings,
         stream: CUstream,
@@ -59,9 +59,9 @@ class CombineSplits:
         Row(self.config, parts, whole, sinks, settings).run()
 
 
-def _with_rows_first(tensors: tuple[cute.Tensor | None, ...]) -> Results:
+def _with_rows_first(tensors: tuple[Any, ...]) -> Results:
     attended, kept, statistics, lse = tensors
-    return Results(rows_first(attended), None if kept is None else rows_first(kept), statistics, lse)
+    return Results(rows_first(attended), tuple(map(rows_first, kept)), statistics, lse)
 
 
 class Row(Invariant):
@@ -118,18 +118,19 @@ class Row(Invariant):
             values = Vector.load(
                 self.start(self.parts.attended, split) + 2 * self.column, self.dtype, _CHANNELS, wanted
             )
-            pairs = remainders.load_run(self.start(self.parts.remainders, split), self.column, _CHANNELS, wanted)
+            pairs = [
+                remainders.load_run(self.start(x, split), self.column, _CHANNELS, wanted) for x in self.parts.remainders
+            ]
             loaded.append((weight, values, pairs))
         for weight, values, pairs in loaded:
-            for i, x in enumerate(remainders.restore(values.values(), pairs, self.dtype)):
+            for i, x in enumerate(remainders.restore_levels(values.values(), pairs, self.dtype)):
                 total[i] = ptx.fma(x, weight, total[i])
 
     def store(self, total: cute.Tensor) -> None:
         values = [total[i] for i in range(_CHANNELS)]
         vectors.store(self.start(self.whole.attended, 0) + 2 * self.column, values, self.dtype, self.has_channels)
-        if self.whole.remainders is not None:
-            row = self.start(self.whole.remainders, 0)
-            remainders.store_run(values, self.dtype, row, self.column, self.has_channels)
+        for level, kept in enumerate(self.whole.remainders):
+            remainders.store_run(values, self.dtype, self.start(kept, 0), self.column, self.has_channels, level)
 
     @cute.jit
     def run(self) -> None:

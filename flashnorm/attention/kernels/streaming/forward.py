@@ -41,7 +41,7 @@ class Tensors(NamedTuple):
     out: cute.Tensor
     normalised_q: cute.Tensor
     attended: cute.Tensor
-    remainders: cute.Tensor
+    remainders: tuple[cute.Tensor, ...]  # by level
     statistics: cute.Tensor
     lse: cute.Tensor | None  # laid out as one statistic
     sinks: cute.Tensor | None
@@ -87,7 +87,7 @@ class ForwardKernel:
         out: cute.Tensor,
         normalised_q: cute.Tensor,
         attended: cute.Tensor,
-        remainders: cute.Tensor,
+        remainders: tuple[cute.Tensor, ...],
         statistics: cute.Tensor,
         lse: cute.Tensor | None,
         sinks: cute.Tensor | None,
@@ -97,8 +97,8 @@ class ForwardKernel:
         ctas: Int32,
         stream: CUstream,
     ) -> None:
-        rows = q, k, v, out, normalised_q, attended, remainders
-        mQ, mK, mV, mOut, mNormalised, mAttended, mRemainders = map(rows_first, rows)
+        mQ, mK, mV, mOut, mNormalised, mAttended = map(rows_first, (q, k, v, out, normalised_q, attended))
+        mRemainders = tuple(map(rows_first, remainders))
         sizes = (self.config.rows, self.config.keys, self.config.keys)
         loads = tuple(map(tma.describe, (mQ, mK, mV), sizes, map(self.config.tile_width, (Q, K, V))))
         tensors = Tensors(mQ, mOut, mNormalised, mAttended, mRemainders, statistics, lse, sinks, tile_counter)
@@ -263,10 +263,14 @@ class ForwardCta(Invariant):
             config.norms[OUT] is not None, config.softmax, config.inner_residual or config.outer_residual
         )
         fragments = range(rows.fragments)
+
+        def save_remainders() -> None:
+            exact = [*map(attended(), fragments)]
+            for level, kept in enumerate(self.tensors.remainders):
+                remainders.store(exact, self.dtype, GlobalRows.of(kept, *own), level)
+
         if config.softmax:
-            kept = self.tensors.remainders
-            destination = functools.partial(GlobalRows.of, kept, *own)
-            when(kept.shape[0] > 0, lambda: remainders.store([*map(attended(), fragments)], self.dtype, destination()))
+            when(self.tensors.remainders[0].shape[0] > 0, save_remainders)
 
         def with_residual(j: int, fragment: Fragment) -> Fragment:
             total = add(fragment, rows.fragment(j)) if config.inner_residual else fragment
@@ -334,7 +338,7 @@ class ForwardCta(Invariant):
         if const_expr(self.config.packed and not self.config.splits_keys):
             worker, workers, tensors = cute.arch.block_idx()[0], cute.arch.grid_dim()[0], self.tensors
             first, end = self.queries.owned()
-            results = tensors.out, tensors.normalised_q, tensors.attended, tensors.remainders
+            results = tensors.out, tensors.normalised_q, tensors.attended, *tensors.remainders
             for head in cutlass.range(
                 ptx.select(end - first < self.queries.rows, tensors.out.shape[2], 0, Int32), unroll=1
             ):

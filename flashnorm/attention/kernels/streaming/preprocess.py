@@ -19,10 +19,10 @@ from flashnorm.rowwise.kernels.thread import NormGradient, RowThread, all_rows_f
 class Rows(NamedTuple):
     upstream: cute.Tensor
     attended: cute.Tensor | None  # p @ v
-    remainders: cute.Tensor | None  # of its rounding
     normalised_q: cute.Tensor | None
     dout: cute.Tensor | None  # the gradient of p @ v, if there is an output norm
     dq_accum: cute.Tensor | None  # unless it has another head size than the output
+    remainders: tuple[cute.Tensor, ...]  # of `attended`, by level
 
 
 class BackwardPreprocess:
@@ -34,7 +34,7 @@ class BackwardPreprocess:
         self,
         upstream: cute.Tensor,
         attended: cute.Tensor | None,
-        remainders: cute.Tensor | None,
+        remainders: tuple[cute.Tensor, ...],
         normalised_q: cute.Tensor | None,
         dout: cute.Tensor | None,
         dq_accum: cute.Tensor | None,
@@ -44,7 +44,9 @@ class BackwardPreprocess:
         settings: Settings,
         stream: CUstream,
     ) -> None:
-        rows = Rows(*all_rows_first(upstream, attended, remainders, normalised_q, dout, dq_accum))
+        rows = Rows._make(
+            [*all_rows_first(upstream, attended, normalised_q, dout, dq_accum), tuple(all_rows_first(*remainders))]
+        )
         shape = launch_shape(self.config.rows, settings, rows.upstream)
         self.backward_preprocess(rows, dlse, delta, sums, settings).launch(**shape, stream=stream)
 
@@ -63,7 +65,7 @@ def _preprocess(
     mDelta: cute.Tensor,
     mSums: cute.Tensor,
 ) -> None:
-    mUpstream, mAttended, mRemainders, mQueries, mGradient, mDq = rows
+    mUpstream, mAttended, mQueries, mGradient, mDq, levels = rows
     dtype, through_norm = DSL_DTYPES[config.rows.dtype], NormGradient(thread)
 
     def rounded(fragment: Fragment) -> Fragment:
@@ -75,13 +77,18 @@ def _preprocess(
         token = thread.token(index)
         upstream = thread.read(mUpstream, token)
         attended = upstream if mAttended is None else thread.read(mAttended, token)
-        if mRemainders is not None:
-            row = GlobalRows.of(mRemainders, token.batch, thread.head, token.row, Int32(1)).address
+        if levels:
+            starts = [GlobalRows.of(x, token.batch, thread.head, token.row, Int32(1)).address for x in levels]
             pairs = [
-                remainders.load_run(row, thread.column(j), thread.layout.vector, token.owned & thread.has(j))
+                [
+                    remainders.load_run(x, thread.column(j), thread.layout.vector, token.owned & thread.has(j))
+                    for x in starts
+                ]
                 for j in thread.fragments
             ]
-            attended = [[remainders.restore(attended(j)[0], pairs[j], dtype)] for j in thread.fragments].__getitem__
+            attended = [
+                [remainders.restore_levels(attended(j)[0], pairs[j], dtype)] for j in thread.fragments
+            ].__getitem__
         gradient = [upstream(j) for j in thread.fragments]
         if mGradient is not None:
             queries = None if mQueries is None else thread.read(mQueries, token)
