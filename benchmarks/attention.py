@@ -79,6 +79,17 @@ def softmax(shape: Shape, everywhere: bool) -> Workload:
     return Workload("Attention", [q, k, v], invocation, q.nbytes)
 
 
+def with_score_changes(shape: Shape, *, bias: bool, **options: Any) -> Workload:
+    """With no norms. The bias is learned, and the batch shares it."""
+    q, k, v = (random_leaf(shape.batch, shape.queries, shape.heads, shape.head_dim) for _ in range(3))
+    options |= {"attn_bias": random_leaf(shape.heads, shape.queries, shape.keys)} if bias else {}
+    invocation = Invocation(flashnorm.flashnorm_attn_func, q, k, v, causal=shape.causal, **options)
+    return Workload("Dropout and bias", [q, k, v], invocation, q.nbytes)
+
+
+BERT = Shape(64, 512, 512, 12, 12, head_dim=64)
+SWIN = Shape(8192, 49, 49, 3, 3, head_dim=32)
+HSTU = Shape(32, 1024, 1024, 4, 4, head_dim=64, causal=True)
 VIT = Shape(256, 256, 256, 16, 16, head_dim=64)
 LLM = Shape(4, 4096, 4096, 32, 8, causal=True)
 POOLING = Shape(64, 128, 4096, 8, 8)
@@ -95,4 +106,9 @@ WORKLOADS: dict[str, Callable[[int], Workload]] = {
     "dit": lambda times: softmax(Shape(2 * times, 4608, 4608, 24, 24), everywhere=False),
     "llm-4k-all": lambda times: softmax(LLM.times(times), everywhere=True),
     "pooling": lambda times: softmax(POOLING.times(times), everywhere=True),
+    "dropout": lambda times: with_score_changes(BERT.times(times), bias=False, dropout_p=0.1),
+    "bias": lambda times: with_score_changes(BERT.times(times), bias=True),
+    "t5": lambda times: with_score_changes(BERT.times(times), bias=True, dropout_p=0.1),
+    "swin": lambda times: with_score_changes(SWIN.times(times), bias=True),
+    "hstu": lambda times: with_score_changes(HSTU.times(times), bias=True, activation="silu"),
 }

@@ -131,6 +131,11 @@ SPILLED_BYTES = {
     ("gelu", "sm_90a"): 112,
     ("autocast-layernorm", "sm_90a"): 16,
     ("per-channel", "sm_90a"): 16,  # twice the angles are in flight
+    # Dropout's mask and a bias's address come on top of loops that were full.
+    ("dropout-64", "sm_90a"): 24,
+    ("dropout-resident-64", "sm_90a"): 12,
+    ("dropout-resident-128", "sm_90a"): 104,
+    ("mask-resident", "sm_90a"): 12,
     # Blackwell's warps have fewer registers.
     **{(name, target): size for name, size in _SPILLED_ON_BLACKWELL.items() for target in ("sm_100a", "sm_103a")},
 }

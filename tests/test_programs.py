@@ -34,6 +34,7 @@ def python(*arguments, **options):
         (["examples/nanogpt.py"], "curves agree"),
         (["examples/finetune_with_trainer.py"], "curves agree"),
         (["examples/finetune_with_trainer.py", "--lora"], "curves agree"),
+        (["examples/train_hstu.py"], "curves agree"),
     ],
 )
 def test_examples(arguments, last_words):

@@ -18,6 +18,7 @@ from flashnorm.verify.linear_problems import BranchesProblem, LinearProblem
 from flashnorm.verify.problems import (
     NormRopeProblem,
     Problem,
+    RandomBias,
     RandomNorm,
     RandomRope,
     Runnable,
@@ -31,6 +32,7 @@ _QUERIES, _KEYS = (300, 1, 0, 129, 64, 1000, 77), (128, 5, 40, 0, 127, 128, 16)
 _LONG_KEYS = (700, 5, 40, 0, 129, 1000, 256)
 _WEIGHTED_RMS = RandomNorm("rms", weight=True)
 _AFFINE_LAYER = RandomNorm("layer", weight=True, bias=True, shape_with_heads=True, fp32=True)
+_MASK, _DROPOUT = RandomBias("bqk", torch.bool, hidden=0.4), {"dropout_p": 0.1}
 
 CHECKS = {
     "pffn": pffn(4, _QUERIES, _KEYS, affine=False, tail=9),
@@ -91,6 +93,11 @@ CHECKS = {
     "d32-gdpa": Problem(4, 32, _QUERIES, _LONG_KEYS, norms=everywhere(_WEIGHTED_RMS), options={"activation": "silu"}),
     "d192-values-128": qk_norm(4, 500, 500, head_dim=192, value_dim=128, options={"causal": True}),
     "split-keys": qk_norm(8, 1, 9000, group=4, sinks=True, options={"causal": True, "return_lse": True}),
+    "short-dropout-mask": Problem(4, 128, _QUERIES, _KEYS, bias=_MASK, options=_DROPOUT),
+    "short-d64-dropout-alibi": Problem(4, 64, 197, 197, alibi="h", options=_DROPOUT),
+    "long-d64-dropout-bias": Problem(4, 64, _QUERIES, _LONG_KEYS, bias=RandomBias(), options=_DROPOUT),
+    "long-dropout-mask-alibi": qk_norm(4, 700, 700, bias=_MASK._replace(block=150), alibi="h", options=_DROPOUT),
+    "long-gdpa-bias": Problem(4, 128, 700, 700, bias=RandomBias("qk"), options={"activation": "silu"}),
     "norm-rope": NormRopeProblem(8, 128, 1000, 0, norms={"q": _WEIGHTED_RMS}, ropes={"q": RandomRope()}),
 }
 # With enough rows that a whole Hopper GPU takes the fused kernels

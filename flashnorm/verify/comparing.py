@@ -171,7 +171,10 @@ def compare_invocation(invocation: Invocation, *, with_own_attention: bool = Fal
     attends = on_gpu and field.contenders.has_attention()
     if not attends:
         field.enter("cuBLAS" if on_gpu else "PyTorch")
-    elif not any([field.enter("flash-attn"), field.enter("cuDNN")]):
+    elif field.contenders.peer("bare: nothing").has_bias:
+        for implementation in ("PyTorch", "FlexAttention", "Inductor"):
+            field.enter(implementation)
+    elif not any([field.enter("flash-attn"), field.enter("cuDNN")]) or ours.is_random:
         field.enter("PyTorch")
     if attends and with_own_attention:
         field.enter("flashnorm", "own ")

@@ -68,9 +68,36 @@ def _cudnn(q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions, packing: 
 
 
 def _pytorch(q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions, packing: Packing | None) -> Attended:
+    if q.is_cuda and q.dtype in HALF_DTYPES and options.is_biased:
+        return composed.fastest_core(q, k, v, options, packing)
     if q.is_cuda and q.dtype in HALF_DTYPES:
         return linear_memory.core(q, k, v, options, packing, may_use_flash=True)
     return composed.reference_core(q, k, v, options, packing)
+
+
+def _flex_attention(q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions, packing: Packing | None) -> Attended:
+    from torch.nn.attention.flex_attention import flex_attention  # noqa: PLC0415
+
+    bias = options.attn_bias
+    has_more = options.dropout_p > 0 or options.softcap > 0 or options.return_lse or options.window() != (None, None)
+    has_tensors = packing is not None or options.learnable_sink is not None or options.alibi_slopes is not None
+    if bias is None or not bias.is_floating_point() or has_more or has_tensors or options.activation != "softmax":
+        raise NotImplementedError("here it takes only dense softmax attention with a bias, and no dropout or window")
+    table = bias.squeeze()  # so that its gradient is no larger than the bias
+    axes = [axis for axis in range(-bias.dim(), 0) if bias.shape[axis] != 1]
+    out = _compiled(flex_attention, "max-autotune-no-cudagraphs")(
+        *[x.transpose(1, 2) for x in (q, k, v)],
+        score_mod=lambda score, *index: score + table[tuple([index[axis] for axis in axes])],
+        scale=options.softmax_scale,
+        enable_gqa=q.shape[2] != k.shape[2],
+    )
+    return out.transpose(1, 2), None
+
+
+def _inductor(q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions, packing: Packing | None) -> Attended:
+    """It holds all scores."""
+    results: Attended = _compiled(reference.plain_core)(q, k, v, options, packing)
+    return results
 
 
 def _own(q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions, packing: Packing | None) -> Attended:
@@ -89,6 +116,8 @@ CORES = {
     "flash-attn": _flash_attn,
     "cuDNN": _cudnn,
     "PyTorch": _pytorch,
+    "FlexAttention": _flex_attention,
+    "Inductor": _inductor,
     "cuBLAS": _pytorch,
     "flashnorm": _own,
     "nothing": _nothing,
@@ -127,9 +156,9 @@ class _InPlaceOfPass(torch.autograd.Function):
 
 
 @functools.cache
-def _compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+def _compiled(function: Callable[..., Any], mode: str | None = None) -> Callable[..., Any]:
     limits = torch_private.dynamo.config.patch(recompile_limit=_MOST_GRAPHS, accumulated_recompile_limit=_MOST_GRAPHS)
-    return limits(torch.compile(function, dynamic=False, fullgraph=True))  # type: ignore[no-any-return]
+    return limits(torch.compile(function, dynamic=False, fullgraph=True, mode=mode))  # type: ignore[no-any-return]
 
 
 def _passes(function: Callable[..., Any], like: Tensor) -> Callable[..., Any]:
@@ -142,10 +171,12 @@ class Peer:
     def __init__(self, core: reference.Core, bare: bool) -> None:
         self.core, self.bare = core, bare
         self.activations: set[str] = set()  # of the attention calls so far
+        self.has_bias = False  # in one of them
         self.masks_unowned_rows = False  # which peers leave unwritten. That is for comparing values, and is not timed.
 
     def attention(self, q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions, packing: Packing | None) -> Any:
         self.activations.add(options.activation)
+        self.has_bias |= options.is_biased
         queries, keys = sides_of(packing if self.masks_unowned_rows else None)
         inputs = [q := reference.owned_rows(q, *queries), *(reference.owned_rows(x, *keys) for x in (k, v))]
         norms, ropes = (options.q_norm, options.k_norm, options.v_norm), (options.q_rope, options.k_rope, None)

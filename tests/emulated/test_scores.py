@@ -1,12 +1,21 @@
 """Dropout, biases and ALiBi, in the attention kernels of both families."""
 
+from dataclasses import replace
+
 import pytest
 
+import flashnorm
 from flashnorm.verify import accuracy
-from tests.emulated.common import run_emulated
+from tests.emulated.common import emulated_verdicts, run_emulated
+from tests.emulator.launches import emulated_gpu
 from tests.emulator.machine import Settings
-from tests.support.problems import assert_passed
-from tests.support.score_problems import RESIDENT, STREAMING
+from tests.support.problems import assert_identical, assert_passed, random_problem, with_options, with_score_changes
+from tests.support.score_problems import (
+    RESIDENT,
+    STREAMING,
+    assert_dropout_follows_the_default_generator,
+    each_hard_input,
+)
 
 pytestmark = [pytest.mark.emulated, pytest.mark.usefixtures("architecture")]
 
@@ -30,3 +39,40 @@ def test_the_rule_holds_in_the_streaming_kernels(name, architecture):
     assert {"StreamingForward", "StreamingBackward"} <= set(launched)
     assert ("CombineSplits" in launched, "BiasGradient" in launched) == ("split" in name, "attn_bias" in tensors)
     assert_passed(accuracy.judge(problem, tensors, results))
+
+
+@each_hard_input
+def test_hard_inputs(hard_input):
+    hard_input(lambda problem, *given: run_emulated(problem, Settings(2, sms=2), *given)[0], "cpu")
+
+
+def test_dropout_follows_the_default_generator():
+    with emulated_gpu():
+        assert_dropout_follows_the_default_generator("cpu")
+
+
+@pytest.mark.parametrize("name", ["blocks", "blocks-packed", "padding"])
+def test_the_backward_skips_hidden_blocks_unless_it_is_deterministic(name):
+    problem = STREAMING[name]
+    with emulated_gpu(Settings(3, sms=3)):
+        unordered = problem.run(flashnorm, tensors := problem.tensors("cpu"))
+    assert_passed(accuracy.judge(problem, tensors, unordered))
+
+
+def test_the_deterministic_mode_gives_the_same_bits_in_any_order():
+    problem = STREAMING["swin"]
+    assert_identical(*[run_emulated(problem, Settings(seed, sms=8, any_order=True))[0] for seed in (0, 1)])
+
+
+@pytest.mark.parametrize("seed", range(16))
+def test_random_options(seed, architecture):
+    problem = random_problem(seed, streaming=seed % 2 == 0)
+    problem = replace(problem, head_dim=min(problem.head_dim, 256 if architecture == "sm_90a" else 128), batch=2)
+    queries, keys = (
+        ((70, 30), (90 if seed % 2 else 270, 25)) if problem.queries == () else (70, 90 if seed % 2 else 270)
+    )
+    problem = replace(problem, heads=min(problem.heads, max(problem.group, 2)), queries=queries, keys=keys)
+    if problem.options["activation"] in ("relu", "leaky_relu", "hardswish"):
+        # At this size, one score that rounds across a kink would decide the rule.
+        problem = with_options(problem, activation="silu")
+    assert_passed(emulated_verdicts(with_score_changes(problem, seed), Settings(seed, sms=3)))

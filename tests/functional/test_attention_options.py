@@ -138,3 +138,45 @@ def test_bad_seqused(used, error):
         flashnorm_attn_varlen_func(
             *(x.flatten(0, 1) for x in (Q, K, V)), ints(0, 7, 14), ints(0, 5, 10), 7, 5, seqused_k=used
         )
+
+
+def test_a_bias_and_alibi_are_added_after_the_softcap():
+    bias, slopes = noise(4, 7, 5, seed=4), noise(2, 4, seed=5).abs()
+    k, v = K.repeat_interleave(2, 2), V.repeat_interleave(2, 2)
+    distances = (torch.arange(7)[:, None] + 5 - 7 - torch.arange(5)).abs()
+    scores = (
+        2 * (torch.einsum("bqhd,bkhd->bhqk", Q, k) * 8**-0.5 / 2).tanh() + bias - slopes[..., None, None] * distances
+    )
+    found = flashnorm_attn_func(Q, K, V, softcap=2.0, attn_bias=bias, alibi_slopes=slopes)
+    torch.testing.assert_close(found, torch.einsum("bhqk,bkhd->bqhd", scores.softmax(-1), v))
+
+
+@pytest.mark.parametrize("activation", ["softmax", "identity", "gelu"])
+def test_false_and_minus_infinity_hide_a_key(activation):
+    mask = torch.tensor([True, False, True, True, False])
+    expected = flashnorm_attn_func(Q, K[:, mask], V[:, mask], activation=activation)
+    for bias in (mask, mask.double().log()):
+        torch.testing.assert_close(flashnorm_attn_func(Q, K, V, attn_bias=bias, activation=activation), expected)
+
+
+def test_a_packed_batch_counts_a_biases_positions_from_each_start():
+    bias, slopes = noise(2, 1, 7, 5, seed=4), noise(4, seed=5).abs()
+    q, k, v = torch.cat([Q[0, :3], Q[1]]), torch.cat([K[0], K[1, :2]]), torch.cat([V[0], V[1, :2]])
+    found = flashnorm_attn_varlen_func(
+        q, k, v, ints(0, 3, 10), ints(0, 5, 7), 7, 5, attn_bias=bias, alibi_slopes=slopes
+    )
+    first = flashnorm_attn_func(Q[:1, :3], K[:1], V[:1], attn_bias=bias[0, :, :3], alibi_slopes=slopes)
+    second = flashnorm_attn_func(Q[1:], K[1:, :2], V[1:, :2], attn_bias=bias[1, :, :, :2], alibi_slopes=slopes)
+    torch.testing.assert_close(found, torch.cat([first[0], second[0]]))
+
+
+def test_the_module_drops_only_in_training():
+    module = flashnorm.nn.FlashNormAttention(4, 8, num_kv_heads=2, dropout_p=0.5)
+    bias = noise(7, 5)
+    expected = flashnorm_attn_func(Q, K, K, attn_bias=bias)
+    assert not torch.allclose(module(Q, K, K, attn_bias=bias), expected)
+    assert torch.equal(module.eval()(Q, K, K, attn_bias=bias), expected)
+
+
+def test_check_gives_all_its_runs_the_same_mask():
+    assert flashnorm.check(flashnorm_attn_func, *[x.bfloat16().requires_grad_() for x in (Q, K, V)], dropout_p=0.3)

@@ -56,7 +56,16 @@ PACKED = {name: x.flatten(0, 1) for name, x in DENSE.items()} | {
         ({"q_rope": (ones(5, 4), ones(5, 4))}, TypeError, "q_rope must be a flashnorm.Rope"),
         ({"k_rope": Rope(ones(5, 4), ones(5, 4))}, ValueError, r"k_rope.cos must have shape \[6, 4\] or .*\[2, 6, 4\]"),
         ({"q_rope": Rope(ones(5, 8), ones(5, 8))}, ValueError, "q_rope.cos must have 1 to 4 columns"),
-        ({"dropout_p": 1.5}, ValueError, "dropout_p"),
+        ({"dropout_p": 1.5}, ValueError, "dropout_p must be between 0 and 1, got 1.5"),
+        ({"dropout_p": float("nan")}, ValueError, "dropout_p must be finite"),
+        ({"attn_bias": 0.5}, TypeError, "attn_bias must be a tensor, got float"),
+        ({"attn_bias": ones(5, 6).long()}, TypeError, "attn_bias must have one of the dtypes"),
+        ({"attn_bias": ones(5, 6).half()}, TypeError, "attn_bias must have q's dtype"),
+        ({"attn_bias": ones(5, 6, device="meta").bool()}, ValueError, "attn_bias must be on q's device"),
+        ({"attn_bias": ones(2, 5, 6)}, ValueError, r"attn_bias must broadcast to .*\[2, 4, 5, 6\], got \[2, 5, 6\]"),
+        ({"attn_bias": ones(1, 1, 1, 5, 6)}, ValueError, "attn_bias must broadcast to"),
+        ({"alibi_slopes": ones(4).bfloat16()}, TypeError, "alibi_slopes must have dtype torch.float32"),
+        ({"alibi_slopes": ones(2)}, ValueError, r"alibi_slopes must have shape \[4\] or \[2, 4\]"),
     ],
 )
 def test_dense_attention(change, error, message):

@@ -11,12 +11,12 @@ from torch.utils._pytree import tree_map_only
 import flashnorm
 from flashnorm.runtime.plan import recording
 from flashnorm.verify.checks import CHECKS
-from flashnorm.verify.problems import pffn, qk_norm
+from flashnorm.verify.problems import Problem, RandomBias, pffn, qk_norm
 from tests.support.adaptive_problems import ADAPTIVE, JOINT
 from tests.support.block_problems import BLOCK_FAMILIES
 from tests.support.linear_problems import LINEAR_FAMILIES
 from tests.support.models import batch, each_family, pair
-from tests.support.problems import OurOperators, each, leaves_of
+from tests.support.problems import DROPOUT, OurOperators, each, leaves_of
 from tests.support.stand_in import kernels_in, on_meta, stand_in_gpu, traced_as_on_a_gpu
 
 NORM = flashnorm.Norm("rms")
@@ -63,6 +63,8 @@ def test_one_graph_for_any_number_of_rows(problem):
     {
         "qk-norm": qk_norm(6, 0, 0, batch=5),
         "qk-norm-packed": qk_norm(6, (), (), head_dim=64),
+        "dropout-mask": Problem(6, 64, 0, 0, batch=5, bias=RandomBias("bqk", torch.bool), options=DROPOUT),
+        "t5-packed": Problem(6, 64, (), (), bias=RandomBias(), alibi="h", options=DROPOUT),
         "pffn-packed": pffn(6, (), (), affine=True),
         **{name: CHECKS[name] for name in ("long-d96-softcap", "norm-rope")},
     }

@@ -14,8 +14,9 @@ from flashnorm.runtime import gpu, trust
 from flashnorm.runtime.plan import recording
 from flashnorm.verify import accuracy, races, timing
 from flashnorm.verify.checks import CHECKS
-from flashnorm.verify.problems import Problem, RandomNorm, everywhere
+from flashnorm.verify.problems import Problem, RandomBias, RandomNorm, everywhere
 from tests.support.problems import CAUSAL, LSE, Compiled, assert_passed, each
+from tests.support.score_problems import STREAMING
 
 NORMS = everywhere(RandomNorm("rms", weight=True))
 JAGGED = (300, 0, 70, 9), (129, 50, 0, 400)
@@ -77,15 +78,13 @@ def test_options_on_the_composed_route(problem, compiled):
 @pytest.mark.filterwarnings("ignore::flashnorm.FallbackWarning")
 @pytest.mark.parametrize("compiled", [False, True])
 @each_layout
-def test_dropout_is_composed_and_the_backward_drops_the_same_weights(lengths, compiled):
+def test_with_composed_dropout_the_backward_drops_the_same_weights(lengths, compiled):
     torch.compiler.reset()
     torch.manual_seed(0)
     problem = Problem(1, 64, *lengths, options={"dropout_p": 0.25})
     tensors = problem.tensors("cuda")
-    with pytest.raises(NotImplementedError, match="dropout"):
-        problem.call(flashnorm, tensors)
     identity = torch.eye(64).repeat(2, 1).to(tensors["v"]).view_as(tensors["v"])
-    with flashnorm.backend("auto"):
+    with flashnorm.backend("auto"), trust.withheld():
         results = problem.run(Compiled() if compiled else flashnorm, tensors | {"v": identity, "upstream": identity})
     weights = results["out"].view(2, 64, 64)
     assert float((weights == 0).float().mean()) == pytest.approx(0.25, abs=0.03)
@@ -93,15 +92,27 @@ def test_dropout_is_composed_and_the_backward_drops_the_same_weights(lengths, co
 
 
 @pytest.mark.filterwarnings("ignore::flashnorm.FallbackWarning")
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize("name", ["blocks", "padding", "swin", "own-bias", "alibi", "blocks-packed", "by PyTorch"])
+def test_a_composed_bias(name, compiled):
+    torch.compiler.reset()
+    problem = STREAMING.get(name) or Problem(4, 64, 99, 131, group=2, bias=RandomBias(hidden=0.2), options=CAUSAL)
+    tensors = problem.tensors("cuda")
+    with flashnorm.backend("auto"), trust.withheld():
+        results = problem.run(Compiled() if compiled else flashnorm, tensors)
+    assert_passed(accuracy.judge(problem, tensors, results))
+
+
+@pytest.mark.filterwarnings("ignore::flashnorm.FallbackWarning")
 @pytest.mark.parametrize("options", [{}, LSE], ids=["flash", "chunks"])
 @pytest.mark.parametrize("chance", [0.02, 0.1, 0.25])
 @each_layout
-def test_dropout_drops_each_weight_on_its_own_at_the_given_rate(lengths, chance, options):
+def test_composed_dropout_drops_each_weight_on_its_own_at_the_given_rate(lengths, chance, options):
     torch.manual_seed(0)
     problem = Problem(1, 64, *lengths, options={"dropout_p": chance} | options)
     tensors = problem.tensors("cuda")
     tensors["v"] = torch.eye(64).repeat(2, 1).to(tensors["v"]).view_as(tensors["v"])
-    with flashnorm.backend("auto"):
+    with flashnorm.backend("auto"), trust.withheld():
         shares = torch.stack([(problem.run(flashnorm, tensors)["out"] == 0).float().mean() for _ in range(200)])
     assert float(shares.mean()) == pytest.approx(chance, abs=1 / 256)  # flash-attn draws a byte for each weight
     assert float(shares.std()) == pytest.approx((chance * (1 - chance) / (2 * 64 * 64)) ** 0.5, rel=0.25)

@@ -20,6 +20,7 @@ from tests.support.block_problems import BLOCK_FAMILIES, LAYERS, LOSSES, MLPS
 from tests.support.linear_problems import LINEAR_FAMILIES, RMS, routed
 from tests.support.problems import FAMILIES, OPTIONS, SPLIT_KEYS
 from tests.support.projected_problems import WITH_EPILOGUE
+from tests.support.score_problems import RESIDENT, STREAMING
 
 
 def on_cpu(product):
@@ -51,6 +52,8 @@ PROBLEMS = (
     | JOINT
     | {f"projected-{name}": problem for name, problem in WITH_EPILOGUE.items()}
     | {f"adaptive-{name}": problem for name, problem in ADAPTIVE.items()}
+    | {f"resident-{name}": problem for name, problem in RESIDENT.items()}
+    | {f"scores-{name}": problem for name, problem in STREAMING.items()}
     | {f"split-{name}": problem for name, problem in SPLIT_KEYS.items()}
     | {
         "streaming-64-dense": qk_norm(2, 300, 300, head_dim=64, batch=1, group=2, options=CAUSAL),
@@ -77,7 +80,8 @@ def run_with_nonsense_boundaries(family):
     cu_seqlens = torch.tensor([9, -5, 2**31 - 1, 200, 10**6, 0], dtype=torch.int32, device="cuda")
     cu_seqlens, keys = cu_seqlens[: len(problem.queries) + 1], 3000 if "split" in family else 128
     with flashnorm.backend("fused"):
-        problem.run(flashnorm, problem.tensors("cuda"), (cu_seqlens, cu_seqlens, 300, keys))
+        longest = (300, keys) if problem.bias is None else problem.packing("cuda")[2:]
+        problem.run(flashnorm, problem.tensors("cuda"), (cu_seqlens, cu_seqlens, *longest))
     torch.cuda.synchronize()
 
 
@@ -88,6 +92,8 @@ GROUPS = {
     "streaming-64": ["streaming-64-dense", "streaming-64-packed"],
     "streaming-128": ["streaming-128-dense", "streaming-128-packed"],
     "options": ["sinks-lse-seqused", "split-one-query", "split-packed"],
+    "resident-scores": ["resident-dropout-residuals", "resident-mask-alibi"],
+    "scores": ["scores-t5", "scores-blocks-packed", "scores-padding", "scores-own-bias", "scores-blocks-split"],
     "head-sizes": ["72", "24-gdpa", "192-128", "40-104"],
     "linear": list(LINEAR_FAMILIES),
     "branches": ["branches"],

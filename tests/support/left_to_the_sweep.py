@@ -24,12 +24,13 @@ PATTERN = re.compile(
             r"emulated/test_streaming.py::.*(large_means|whatever_order).*sm_100a",
             r"emulated/test_compiler.py::(?!test_pytorchs_encoder_layer\[True\])",
             r"emulated/test_patch.py::(?!.*padding\[sm_90a-Qwen3\]|test_a_norms_backward)",
+            r"emulated/test_scores.py::(?!.*\[sm_90a(-t5|-a_rate_of_one_drops_all)\]|test_dropout_follows.*sm_90a)",
             r"emulated/test_rounding.py::(?!.*holds\[sm_90a-mlp)",
             r"emulated/test_projected.py::test_the_rule_holds\[(?!.*llama)",
             r"changes_both_alike\[(?!a hook edits the mask-|the scale-|RoPE-).*-(whole|blocks)\]",
             rf"(compiles_whole_with_padding|fuses_without_a_promise|graphs_as_the_stock_ones){_OTHER_FAMILIES}",
             r"explain_the_last\[(?!True-True)|a_window_longer_than_the_first_batch",
-            r"test_examples\[arguments[456]-|test_distributed_training\[ddp\]|backend_under_ddp",
+            r"test_examples\[arguments[4568]-|test_distributed_training\[ddp\]|backend_under_ddp",
         ]
     )
 )

@@ -1,9 +1,15 @@
 """Attention with dropout, a bias or ALiBi, small enough for the emulator."""
 
-import torch
+from dataclasses import replace
 
+import pytest
+import torch
+from torch.utils.checkpoint import checkpoint
+
+import flashnorm
+from flashnorm.verify import accuracy
 from flashnorm.verify.problems import Problem, RandomBias, RandomNorm, everywhere, pffn, qk_norm
-from tests.support.problems import CAUSAL, DROPOUT, LSE, RESIDUALS, with_options
+from tests.support.problems import CAUSAL, DROPOUT, LSE, RESIDUALS, assert_identical, assert_passed, with_options
 
 _RMS, _FP16, _SILU = RandomNorm("rms", weight=True), torch.float16, {"activation": "silu"}
 _MASK, _BLOCKS = RandomBias("bqk", torch.bool, 0.4), RandomBias("bhqk", torch.bool, 0.5, block=128)
@@ -34,3 +40,114 @@ STREAMING = {
     "alibi": Problem(2, 128, 100, 300, batch=1, alibi="h", options=CAUSAL),
     "alibi-gelu": Problem(1, 64, (70, 30), (260, 20), alibi="bh", options={"activation": "gelu", "softcap": 2.0}),
 }
+
+
+# Hard inputs. `run` takes a problem, its tensors and any packing, and gives flashnorm's results under the fixed seed.
+
+_T5, _BLOCKED = STREAMING["t5"], STREAMING["blocks"]
+_DENSE = Problem(1, 64, 40, 300, bias=RandomBias("bqk", torch.float32))
+
+
+def _assert_rule(run, problem, tensors):
+    assert_passed(accuracy.judge(problem, tensors, run(problem, tensors)))
+
+
+def the_lowest_number_is_an_ordinary_bias(run, device):
+    """As in transformers' masks, where padding sees the mean of all values."""
+    for problem in (_DENSE, replace(_DENSE, sinks=True, options=LSE)):
+        tensors = problem.tensors(device)
+        bias = tensors["attn_bias"]
+        bias[0, :, :9] = bias[1, :, :, :140] = torch.finfo(torch.float32).min
+        results = run(problem, tensors)
+        assert_passed(accuracy.judge(problem, tensors, results))
+        expected = 0 * tensors["v"][0, 0] if problem.sinks else tensors["v"][0].mean(0)
+        torch.testing.assert_close(results["out"][0, 0], expected, atol=2e-3, rtol=1e-2)
+
+
+def a_query_that_sees_nothing_gives_zero(run, device):
+    tensors = _DENSE.tensors(device)
+    tensors["attn_bias"][0] = tensors["attn_bias"][1, :, 7] = -torch.inf
+    results = run(_DENSE, tensors)
+    assert_passed(accuracy.judge(_DENSE, tensors, results))
+    assert not (results["out"][0].any() or results["out"][1, 7].any() or results["dattn_bias"][0].any())
+
+
+def any_strides_will_do(run, device):
+    tensors = _DENSE.tensors(device)
+    bias = tensors["attn_bias"]
+    for other in (bias.mT.contiguous().mT, bias[:1, :, :1].expand_as(bias), bias[0, 0], bias[0, 0, 0]):
+        _assert_rule(run, _DENSE, tensors | {"attn_bias": other})
+
+
+def nan_outside_a_sequence_reaches_nothing(run, device):
+    problem = replace(_T5, bias=RandomBias("bhqk"))
+    tensors = problem.tensors(device)
+    expected = run(problem, tensors)
+    for sequence, (queries, keys) in enumerate(zip(problem.queries, problem.keys, strict=True)):
+        tensors["attn_bias"][sequence, :, queries:] = tensors["attn_bias"][sequence, :, :, keys:] = torch.nan
+    for name in ("q", "k", "v", "upstream"):
+        tensors[name][-problem.tail :] = torch.nan
+    assert_identical(run(problem, tensors), expected)
+
+
+def hidden_blocks_are_not_read(run, device):
+    tensors = _BLOCKED.tensors(device)
+    tensors["attn_mask"][..., :128], tensors["attn_mask"][..., 128:256] = True, False
+    expected = run(_BLOCKED, tensors)["out"]
+    tensors["v"][:, 128:256] = torch.nan
+    assert torch.equal(run(_BLOCKED, tensors)["out"], expected)
+
+
+def a_maximum_may_be_overstated_and_is_loud_if_understated(run, device):
+    tensors, (cu_q, cu_k, queries, keys) = _T5.tensors(device), _T5.packing(device)
+    expected, roomy = run(_T5, tensors), torch.nn.functional.pad(tensors["attn_bias"], (0, 200, 0, 100), value=1.0)
+    results = run(_T5, tensors | {"attn_bias": roomy}, (cu_q, cu_k, queries + 100, keys + 200))
+    gradient = torch.nn.functional.pad(expected["dattn_bias"], (0, 200, 0, 100))
+    assert_identical(results, expected | {"dattn_bias": gradient})
+    results = run(_T5, tensors | {"attn_bias": tensors["attn_bias"][..., :99]}, (cu_q, cu_k, queries, 99))
+    assert results["out"][:queries].isnan().all()
+
+
+def no_keys_and_no_queries(run, device):
+    for problem in (replace(_DENSE, keys=0), replace(_DENSE, queries=0)):
+        assert not any(x.any() for x in run(problem, problem.tensors(device)).values())
+
+
+def a_rate_of_one_drops_all(run, device):
+    problem = with_options(RESIDENT["dropout"], dropout_p=1.0)
+    assert not any(x.any() for x in run(problem, problem.tensors(device)).values())
+
+
+each_hard_input = pytest.mark.parametrize(
+    "hard_input",
+    [
+        the_lowest_number_is_an_ordinary_bias,
+        a_query_that_sees_nothing_gives_zero,
+        any_strides_will_do,
+        nan_outside_a_sequence_reaches_nothing,
+        hidden_blocks_are_not_read,
+        a_maximum_may_be_overstated_and_is_loud_if_understated,
+        no_keys_and_no_queries,
+        a_rate_of_one_drops_all,
+    ],
+)
+
+
+def assert_dropout_follows_the_default_generator(device):
+    """The first call is rehearsed, and the others are replayed."""
+    problem = replace(RESIDENT["dropout"], heads=1, queries=(20,), keys=(20,))
+    tensors = problem.tensors(device)
+
+    def step(wrap=lambda call, q: call(q), seed=0):
+        if seed is not None:
+            torch.manual_seed(seed)
+        q = tensors["q"].detach().requires_grad_()
+        out = wrap(lambda q: problem.call(flashnorm, tensors | {"q": q}), q)
+        out.backward(tensors["upstream"])
+        return {"out": out.detach(), "dq": q.grad}
+
+    first = step()
+    assert not torch.equal(step(seed=None)["out"], first["out"])
+    assert_identical(step(), first)
+    for reentrant in (False, True):
+        assert_identical(step(lambda call, q, reentrant=reentrant: checkpoint(call, q, use_reentrant=reentrant)), first)

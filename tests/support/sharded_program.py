@@ -15,7 +15,16 @@ from flashnorm.verify import accuracy
 from flashnorm.verify.adaptive_problems import AdaptiveProblem
 from flashnorm.verify.block_problems import LossProblem, MlpProblem
 from flashnorm.verify.linear_problems import LinearProblem
-from flashnorm.verify.problems import NormRopeProblem, Problem, RandomNorm, RandomRope, everywhere, pffn, qk_norm
+from flashnorm.verify.problems import (
+    NormRopeProblem,
+    Problem,
+    RandomBias,
+    RandomNorm,
+    RandomRope,
+    everywhere,
+    pffn,
+    qk_norm,
+)
 from tests.support.autocast_problems import with_large_means
 from tests.support.linear_problems import routed
 from tests.support.problems import AFFINE_LAYER, LSE, assert_passed, leaves_of
@@ -46,6 +55,8 @@ CASES = {
     "heads over one key head": (Problem(4, 64, 20, 30, group=4, norms=everywhere(BY_HEAD)), {"q": 2}, 2, 0),
     "packed heads": (qk_norm(4, (30, 0, 7), (20, 5, 9), group=2), qkv(1), 1, 0),
     "heads, with sinks and the LSE": (replace(DENSE, sinks=True, options=LSE), qkv(2), 2, 0),
+    "heads, with a bias and ALiBi": (replace(DENSE, bias=RandomBias(), alibi="bh"), qkv(2), 2, 0),
+    "batch, with a bias and ALiBi": (replace(DENSE, bias=RandomBias(), alibi="bh"), qkv(0), 0, 0),
     "a norm across sharded heads": (pffn(4, 20, 30, affine=True), qkv(2), None, 3),
     "tokens": (DENSE, qkv(1), None, 3),
     "norm_rope over tokens": (ROWWISE, {"q": 1}, 1, 0),

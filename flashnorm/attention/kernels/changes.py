@@ -14,7 +14,7 @@ from flashnorm.device.records import Record
 from flashnorm.device.tiles import FRAGMENT_COLUMNS, lane_index
 
 
-class Site(NamedTuple):
+class Corner(NamedTuple):
     """Of a warp's 16 rows in a block. The row and the column count from their sequence's start, in steps of 16."""
 
     sequence: Int32
@@ -35,13 +35,13 @@ class Origin(Record):
 
 
 class Changes:
-    """If there are none, it emits nothing, and never asks for its site."""
+    """If there are none, it emits nothing, and never asks for its corner."""
 
     def __init__(
         self,
         config: ScoreConfig,
         scores: Scores,
-        site: Callable[[], Site],
+        corner: Callable[[], Corner],
         columns: int,
         *,
         transposed: bool = False,
@@ -51,17 +51,17 @@ class Changes:
         self.config, self.scores, self.transposed = config, scores, transposed
         self.fragments = columns // FRAGMENT_COLUMNS
         if config.depends_on_place:
-            self.site = site()
+            self.corner = corner()
         if config.bias:
-            self.bias = StripBias(scores.bias, *self.site[:4], ahead=spare_registers)
+            self.bias = StripBias(scores.bias, *self.corner[:4], ahead=spare_registers)
         if config.alibi:
-            self.slope = Float32(scores.alibi_slopes[self.site.sequence, self.site.head, 0])
-            self.distance = Float32(self.site.position + (lane_index() >> 2) - 2 * (lane_index() & 3))
+            self.slope = Float32(scores.alibi_slopes[self.corner.sequence, self.corner.head, 0])
+            self.distance = Float32(self.corner.position + (lane_index() >> 2) - 2 * (lane_index() & 3))
 
     def draw(self) -> None:
         """Dropout's mask. It depends on no score, so it can overlap their MMA."""
         if self.config.dropout:
-            self.mask = WarpMask(self.scores.dropout, *self.site[:4], self.fragments, transposed=self.transposed)
+            self.mask = WarpMask(self.scores.dropout, *self.corner[:4], self.fragments, transposed=self.transposed)
 
     def biased(self, j: int, fragment: Fragment, factor: Float32) -> Fragment:
         """`factor * fragment`, plus the bias and ALiBi's."""

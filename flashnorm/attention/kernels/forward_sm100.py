@@ -15,7 +15,7 @@ from typing import NamedTuple
 import cutlass
 from cutlass import Boolean, Float32, Int32, cute
 
-from flashnorm.attention.kernels.changes import Changes, Site
+from flashnorm.attention.kernels.changes import Changes, Corner
 from flashnorm.attention.kernels.config import AttentionConfig, Settings
 from flashnorm.attention.kernels.scores import LazySoftmax, ScoreFunction, Visibility
 from flashnorm.device import ptx, tiles
@@ -82,7 +82,7 @@ class Job(NamedTuple):
     position: Int32  # the key at which the tile's first query stands
     keys: Int32
     close: Callable[[LazySoftmax], list[Float32]]  # saves the statistics, and gives the factors for the output
-    site: Callable[[Int32 | int, Int32], Site]  # from the keys before a block, and the warp's position in it
+    corner: Callable[[Int32 | int, Int32], Corner]  # from the keys before a block, and the warp's position in it
     keys_before: Callable[[Int32], Int32 | int] = lambda block: block * KEYS
     seed: WarpRows | None = None  # what the output starts from
 
@@ -106,10 +106,10 @@ class Weighing(Invariant):
         products, step = self.products, job.first_step + block
         before, settings = job.keys_before(block), self.settings
 
-        def site() -> Site:
-            return job.site(before, job.position + self.strip * WARP_ROWS - before)
+        def corner() -> Corner:
+            return job.corner(before, job.position + self.strip * WARP_ROWS - before)
 
-        changes = Changes(self.config.scores, settings.scores, site, KEYS)
+        changes = Changes(self.config.scores, settings.scores, corner, KEYS)
         changes.draw()
         products.scores_ready.wait(step)
         scores = products.scores.rows(self.strip).load()

@@ -31,11 +31,13 @@ def race_of(call: Call) -> Race:
 
 
 def is_trusted(q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions, packing: Packing | None) -> bool:
-    """Kernels that passed must also have won their race, unless no peer could take the call."""
+    """Kernels that passed must also have won their race, unless no peer could take the call. The race is without
+    dropout, which the peers that win it do not have."""
     index = q.get_device()
     if trust.allows_all(index):
         return True
-    call, must_win = Call.of(q, k, v, options, packing), composed.has_peer(q, k, v, options, packing)
+    call = Call.of(q, k, v, options, packing)
+    must_win = options.dropout_p == 0 and composed.has_peer(q, k, v, options, packing)
 
     def is_open(race: Race) -> bool:
         return trust.allows(index, race.kernels, race.shapes if must_win else None)

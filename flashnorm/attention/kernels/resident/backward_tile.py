@@ -15,7 +15,7 @@ from typing import Any, Protocol
 
 from cutlass import Float32, Int32
 
-from flashnorm.attention.kernels.changes import Changes, Site
+from flashnorm.attention.kernels.changes import Changes, Corner
 from flashnorm.attention.kernels.common import SavedStatistics
 from flashnorm.attention.kernels.config import OUT, UPSTREAM, K, Q, V
 from flashnorm.attention.kernels.resident import common
@@ -156,11 +156,11 @@ class TileStep:
                 self.end_position - self.rows_left, self.keys.length, cta.settings.window, chunk * KEY_CHUNK, KEY_CHUNK
             )
 
-            def site() -> Site:
+            def corner() -> Corner:
                 sequence = cta.first_sequence.read() + cta.sequences_done.read()
-                return Site(sequence, self.own.head, self.row, Int32(chunk * KEY_CHUNK), visibility.position)
+                return Corner(sequence, self.own.head, self.row, Int32(chunk * KEY_CHUNK), visibility.position)
 
-            changes = Changes(self.config.scores, cta.settings.scores, site, KEY_CHUNK)
+            changes = Changes(self.config.scores, cta.settings.scores, corner, KEY_CHUNK)
             changes.draw()
             if self.starts_early and chunk == 0:
                 self.seeded_output()

@@ -12,7 +12,7 @@ from typing import Any
 import cutlass
 from cutlass import Float32, Int32, cute
 
-from flashnorm.attention.kernels.changes import Site
+from flashnorm.attention.kernels.changes import Corner
 from flashnorm.attention.kernels.common import SavedStatistics
 from flashnorm.attention.kernels.config import OUT, K, Q, V
 from flashnorm.attention.kernels.forward_sm100 import (
@@ -221,7 +221,7 @@ class Cta(ForwardCta):
             use, blocks = done.tiles + tile, common.key_chunks(self.config, work.keys)
             head, row = self.head_and_row(work, tile)
             position = standing(self.config, row, work.queries, work.keys)
-            site = functools.partial(Site, work.sequence, head, row + weighing.strip * WARP_ROWS)
+            corner = functools.partial(Corner, work.sequence, head, row + weighing.strip * WARP_ROWS)
             self.query_ready.wait(use)
             seed = self.query_tile(use).warp_rows(weighing.strip) if self.seeds else None
 
@@ -230,7 +230,7 @@ class Cta(ForwardCta):
                 self.saved(work, tile, weighing.strip).write(statistics)
                 return factors
 
-            weighing.run(Job(use, self.steps.add(blocks), blocks, position, work.keys.length, close, site, seed=seed))
+            weighing.run(Job(use, self.steps.add(blocks), blocks, position, work.keys.length, close, corner, seed=seed))
 
         self.for_each_tile(weigh)
 

@@ -13,7 +13,7 @@ from typing import Any
 import cutlass
 from cutlass import Int32, const_expr, cute
 
-from flashnorm.attention.kernels.changes import Changes, Site
+from flashnorm.attention.kernels.changes import Changes, Corner
 from flashnorm.attention.kernels.common import SavedStatistics
 from flashnorm.attention.kernels.config import OUT, K, Q, V
 from flashnorm.attention.kernels.resident import common
@@ -211,8 +211,8 @@ class Cta(ForwardCta):
             if chunk == 0:
                 self.ready[K].wait(done.sequences)
             mma.start(scores, operand, self.key_tile(K, done, chunk).tensor(), accumulate=False, transpose_b=True)
-            site = Site(work.sequence, head, row, Int32(chunk * KEY_CHUNK), position - chunk * KEY_CHUNK)
-            changes = Changes(self.config.scores, self.settings.scores, lambda: site, KEY_CHUNK)
+            corner = Corner(work.sequence, head, row, Int32(chunk * KEY_CHUNK), position - chunk * KEY_CHUNK)
+            changes = Changes(self.config.scores, self.settings.scores, lambda: corner, KEY_CHUNK)
             changes.draw()
             mma.wait()
             visibility = Visibility(position, work.keys.length, self.settings.window, chunk * KEY_CHUNK, KEY_CHUNK)

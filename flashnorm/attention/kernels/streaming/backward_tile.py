@@ -5,7 +5,7 @@ from typing import Any
 
 from cutlass import Boolean, Int32, cute
 
-from flashnorm.attention.kernels.changes import Changes, Site
+from flashnorm.attention.kernels.changes import Changes, Corner
 from flashnorm.attention.kernels.config import UPSTREAM, Q
 from flashnorm.attention.kernels.scores import ScoreFunction, Visibility, hide, softmax_gradient
 from flashnorm.device import ptx, tiles
@@ -62,13 +62,13 @@ class ScoreStep:
         """Once the step's stage is full."""
         cta = self.cta
 
-        def site() -> Site:
+        def corner() -> Corner:
             step, first_key = cta.step_origin(self.use), cta.key_warp * WARP_ROWS
             position = first_key - self.record.position
-            return Site(cta.origin.sequence, step.head, cta.origin.row + first_key, step.column, position)
+            return Corner(cta.origin.sequence, step.head, cta.origin.row + first_key, step.column, position)
 
         config, scores = self.config, cta.settings.scores
-        return Changes(config.scores, scores, site, config.rows, transposed=True, spare_registers=spare_registers)
+        return Changes(config.scores, scores, corner, config.rows, transposed=True, spare_registers=spare_registers)
 
     def visible_bits(self) -> list[Int32]:
         """The mask seen from the keys: a key stands at a query, and looks left as far as the queries look right."""

@@ -15,7 +15,7 @@ from cuda.bindings.driver import CUstream
 from cutlass import Float32, Int32, cute
 
 from flashnorm.attention.kernels.bias_table import ShownBlocks
-from flashnorm.attention.kernels.changes import Changes, Site
+from flashnorm.attention.kernels.changes import Changes, Corner
 from flashnorm.attention.kernels.common import SavedStatistics, sequences_of
 from flashnorm.attention.kernels.config import UPSTREAM, AttentionConfig, K, Q, Settings, V
 from flashnorm.attention.kernels.scores import ScoreFunction, Visibility, hide, softmax_gradient, standing
@@ -205,8 +205,8 @@ class Cta(Invariant):
         saved |= SavedStatistics(["delta"] * config.softmax, self.tensors.delta, *own).read(tiles.thread_rows())
         position = standing(config, row, term.queries, term.keys)
         visibility = Visibility(position, term.keys.length, self.settings.window, term.column, BIAS_TILE)
-        site = Site(term.sequence, term.head, row, term.column, visibility.position)
-        changes = Changes(config.scores, scores, lambda: site, BIAS_TILE)
+        corner = Corner(term.sequence, term.head, row, term.column, visibility.position)
+        changes = Changes(config.scores, scores, lambda: corner, BIAS_TILE)
         changes.draw()
         results = {K: cores.scores(), V: cores.channels(None)}
         for index, ((_, place), channel) in enumerate(self.slices):

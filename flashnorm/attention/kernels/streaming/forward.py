@@ -14,7 +14,7 @@ from cuda.bindings.driver import CUstream
 from cutlass import Boolean, Float32, Int32, Int64, const_expr, cute
 
 from flashnorm.attention.kernels.bias_table import ShownBlocks
-from flashnorm.attention.kernels.changes import Origin, Site
+from flashnorm.attention.kernels.changes import Corner, Origin
 from flashnorm.attention.kernels.common import Norms, SavedStatistics, allocate_parameter, sequences_of
 from flashnorm.attention.kernels.config import OUT, K, Q, Settings, V
 from flashnorm.attention.kernels.scores import LazySoftmax, standing
@@ -194,9 +194,11 @@ class ForwardCta(Invariant):
     def shown_blocks(self, sequence: Int32, head: Int32, row: Int32) -> ShownBlocks:
         return ShownBlocks(self.settings.scores.bias, sequence, head, divide(row, self.config.rows)[0])
 
-    def site(self, tile: Int32, strip: Int32, keys_before: Int32 | int, position: Int32) -> Site:
+    def corner(self, tile: Int32, strip: Int32, keys_before: Int32 | int, position: Int32) -> Corner:
         origin = self.origin(tile)
-        return Site(origin.sequence, origin.head, origin.row + strip * WARP_ROWS, origin.column + keys_before, position)
+        return Corner(
+            origin.sequence, origin.head, origin.row + strip * WARP_ROWS, origin.column + keys_before, position
+        )
 
     def blocks_of(self, tile: Int32) -> Int32:
         """Waits for the tile's record."""

@@ -96,7 +96,7 @@ class Cta(ForwardCta):
 
         def weigh(tile: Int32, first: Int32, blocks: Int32) -> None:
             close = functools.partial(self.close_softmax, tile, weighing.strip)
-            places = functools.partial(self.site, tile, weighing.strip), functools.partial(self.keys_before, tile)
+            places = functools.partial(self.corner, tile, weighing.strip), functools.partial(self.keys_before, tile)
             weighing.run(Job(tile, first, blocks, self.work(tile).position, self.work(tile).keys, close, *places))
 
         self.for_each_tile(weigh)

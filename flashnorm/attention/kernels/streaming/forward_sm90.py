@@ -82,9 +82,9 @@ class Consumer(Invariant):
     def block(self, tile: Int32, position: Int32, keys: Int32, block: Int32 | int) -> Block:
         cta, config, before = self.cta, self.config, self.cta.keys_before(tile, block)
         visibility = Visibility(position, keys, cta.settings.window, before, config.keys)
-        site = functools.partial(cta.site, tile, cta.warp, before, visibility.position)
+        corner = functools.partial(cta.corner, tile, cta.warp, before, visibility.position)
         spare = 32 if config.head_dim <= 128 and config.registers[0] > 208 else 16
-        return visibility, Changes(config.scores, cta.settings.scores, site, config.keys, spare_registers=spare)
+        return visibility, Changes(config.scores, cta.settings.scores, corner, config.keys, spare_registers=spare)
 
     def begin_tile(self, tile: Int32) -> Block:
         block = self.block(tile, *self.extent(tile), 0)
