@@ -84,7 +84,7 @@ def add_gradient(build: Builder, call: Call, dout: View, statistics: View, delta
     if out.numel() == 0:
         return
     sizes, out = (parts, *out.shape[:2], *extent), out.unsqueeze(0)
-    partials = out if sizes == out.shape else build.scratch(sizes, torch.float32)
+    partials = out if build.by_size("bias in one part", sizes == out.shape) else build.scratch(sizes, torch.float32)
     build.launch(
         GRADIENT,
         dataclasses.replace(call.config(build.gpu.generation), inner_residual=False, outer_residual=False),
