@@ -165,6 +165,7 @@ LAUNCH_REGISTERS = {
     "streaming_forward": 96,
     "streaming_backward": 128,
     "resident_backward": 168,
+    "bias_gradient": 168,
 }
 GEMM_REGISTERS = {"PostNorm": 168, "NormGradient": 168}  # any other has 128
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from flashnorm.attention import operands, streaming_grid
 from flashnorm.attention.call import Call
-from flashnorm.attention.kernels.config import BiasTable, TableConfig
+from flashnorm.attention.kernels.config import BiasTable, BlockLists, TableConfig
 from flashnorm.attention.kernels.streaming.config import BIAS_TILE
 from flashnorm.runtime.program import Builder
 from flashnorm.runtime.views import LAZY, View
@@ -34,9 +34,7 @@ def differs_by_head(call: Call) -> bool:
     return call.scores.bias is not None and _varies(_with_four_dimensions(call.scores.bias), 1)
 
 
-def add_table(
-    build: Builder, call: Call, rows: int, columns: int, *, transposed: bool = False, skips: bool = True
-) -> BiasTable | None:
+def add_table(build: Builder, call: Call, rows: int, columns: int, *, transposed: bool = False) -> BiasTable | None:
     """For a kernel whose tiles of scores have these sizes."""
     if (bias := call.scores.bias) is None:
         return None
@@ -48,7 +46,7 @@ def add_table(
     blocks = (sequences, heads, -(-down // _STRIP), -(-across // columns))
     entries = build.rows(build.scratch((*blocks, _STRIP * columns), dtype))
     lists = build.scratch((sequences, heads, -(-down // rows), 2 * blocks[3] + 1), torch.int32)
-    table = BiasTable(entries, lists, int(not _varies(bias, 3)))
+    table = BiasTable(entries, BlockLists(lists, int(not _varies(bias, 3))))
     source = dataclasses.replace(bias, dtype=torch.int8) if bias.dtype == torch.bool else bias
     packing = (call.cu_seqlens_q, call.cu_seqlens_k)[::step], (call.seqused_q, call.seqused_k)[::step]
     build.launch(
@@ -56,9 +54,8 @@ def add_table(
         TableConfig(dtype, rows, columns, call.packed),
         bias=source.as_strided((*bias.shape, 1), (*bias.strides, 1)),
         table=table,
-        shown=build.scratch(blocks, torch.int32),
+        flags=build.scratch(blocks, torch.int32),
         sides=(lengths, *[[*map(build.vector, pair)] for pair in packing]),
-        skips=int(skips),
     )
     return table
 

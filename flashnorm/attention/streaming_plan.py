@@ -331,8 +331,8 @@ def _add_main(
         call = call._replace(
             cu_seqlens_q=_rising(build, call.cu_seqlens_q), cu_seqlens_k=_rising(build, call.cu_seqlens_k)
         )
-    # CTAs that take turns at a tile of dQ count on each other to visit it.
-    table = bias.add_table(build, call, config.keys, config.rows, transposed=True, skips=not in_order)
+    by_queries = bias.add_table(build, call, config.rows, config.keys) if in_order else None
+    table = bias.add_table(build, call, config.keys, config.rows, transposed=True)
     even = not call.masked and not call.packed
     splittable = q.shape[-3] // config.rows if even and not config.blackwell else 0
     splitting = streaming_grid.split_last_wave(columns * slots, splittable, sms)
@@ -352,6 +352,7 @@ def _add_main(
         semaphores=build.scratch(semaphores, torch.int32, zeroed=True),
         handovers=build.scratch((split_blocks, 1), torch.int32, zeroed=True),
         tickets=build.scratch((int(in_order or split_blocks > 0),), torch.int32, zeroed=True),
+        visitors=table and (by_queries or table).shown,
         settings=operands.settings_of(build, call, table),
         order=streaming_grid.backward_order(columns, slots, sms, even=even),
         splitting=splitting,

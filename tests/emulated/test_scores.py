@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 import pytest
+import torch
 
 import flashnorm
 from flashnorm.verify import accuracy
@@ -51,17 +52,22 @@ def test_dropout_follows_the_default_generator():
         assert_dropout_follows_the_default_generator("cpu")
 
 
-@pytest.mark.parametrize("name", ["blocks", "blocks-packed", "padding"])
-def test_the_backward_skips_hidden_blocks_unless_it_is_deterministic(name):
-    problem = STREAMING[name]
+@pytest.mark.parametrize("name", ["blocks", "blocks-packed", "padding", "queries", "swin"])
+def test_the_deterministic_mode_gives_the_same_bits_in_any_order(name):
+    problem = with_options(STREAMING[name], window_size=(200, None))
+    first, second = [run_emulated(problem, Settings(seed, sms=6, held=seed, any_order=True))[0] for seed in (0, 4)]
+    assert_identical(first, second)
     with emulated_gpu(Settings(3, sms=3)):
         unordered = problem.run(flashnorm, tensors := problem.tensors("cpu"))
-    assert_passed(accuracy.judge(problem, tensors, unordered))
+    assert_passed(accuracy.judge(problem, tensors, first, unordered))
 
 
-def test_the_deterministic_mode_gives_the_same_bits_in_any_order():
-    problem = STREAMING["swin"]
-    assert_identical(*[run_emulated(problem, Settings(seed, sms=8, any_order=True))[0] for seed in (0, 1)])
+@pytest.mark.parametrize("boundaries", [[-5, 2**31 - 1, 100], [0, 430, 10], [0, 9, 700]], ids=str)
+def test_nonsense_boundaries_neither_hang_nor_leave_the_tensors(boundaries):
+    problem, cu_seqlens = STREAMING["blocks-packed"], torch.tensor(boundaries, dtype=torch.int32)
+    tensors = problem.tensors("cpu")
+    run_emulated(problem, Settings(5, sms=2), tensors, (cu_seqlens, cu_seqlens, *problem.packing("cpu")[2:]))
+    assert_identical(tensors, problem.tensors("cpu"))
 
 
 @pytest.mark.parametrize("seed", range(16))

@@ -93,9 +93,9 @@ def nan_outside_a_sequence_reaches_nothing(run, device):
 def hidden_blocks_are_not_read(run, device):
     tensors = _BLOCKED.tensors(device)
     tensors["attn_mask"][..., :128], tensors["attn_mask"][..., 128:256] = True, False
-    expected = run(_BLOCKED, tensors)["out"]
+    expected = run(_BLOCKED, tensors)
     tensors["v"][:, 128:256] = torch.nan
-    assert torch.equal(run(_BLOCKED, tensors)["out"], expected)
+    assert_identical(run(_BLOCKED, tensors), expected)
 
 
 def a_maximum_may_be_overstated_and_is_loud_if_understated(run, device):

@@ -11,7 +11,7 @@ import cutlass
 from cuda.bindings.driver import CUstream
 from cutlass import Boolean, Float32, Int32, Int64, cute
 
-from flashnorm.attention.kernels.config import BiasTable, TableConfig
+from flashnorm.attention.kernels.config import BiasTable, BlockLists, TableConfig
 from flashnorm.device import ptx, tiles
 from flashnorm.device.config import Array
 from flashnorm.device.control import Invariant
@@ -54,9 +54,9 @@ class StripBias:
 class ShownBlocks:
     """The blocks in which a tile of rows sees anything. The whole warp asks together."""
 
-    def __init__(self, table: BiasTable, sequence: Int32, head: Int32, tile: Int32) -> None:
-        self.blocks, self.start = table.entries.shape[3], _place(table.lists, sequence, head, tile)
-        self.are_alike = table.is_alike_across != 0
+    def __init__(self, shown: BlockLists, sequence: Int32, head: Int32, tile: Int32) -> None:
+        self.blocks, self.start = shown.lists.shape[3] >> 1, _place(shown.lists, sequence, head, tile)
+        self.are_alike = shown.is_alike_across != 0
 
     def _read(self, index: Int32) -> Int32:
         return cute.arch.make_warp_uniform(ptx.load("global.nc", self.start + 4 * index, Int32, 1)[0])
@@ -82,32 +82,24 @@ class ArrangeBias:
 
     @cute.jit
     def __call__(
-        self,
-        bias: cute.Tensor,
-        table: BiasTable,
-        shown: cute.Tensor,
-        sides: tuple[Any, ...],
-        skips: Int32,
-        stream: CUstream,
+        self, bias: cute.Tensor, table: BiasTable, flags: cute.Tensor, sides: tuple[Any, ...], stream: CUstream
     ) -> None:
-        """`bias` is [sequence, head, row, column, 1], and `shown` is [sequence, head, strip, block]. `sides` are
-        `Sides`. Unless it `skips`, the lists have all blocks."""
-        shape = {"block": (32 * _WARPS, 1, 1), "stream": stream}
-        tiles_in_all = table.lists.shape[0] * table.lists.shape[1] * table.lists.shape[2]
-        self.arrange_bias(bias, table.entries, shown, Sides(*sides), skips).launch(
-            grid=(cute.ceil_div(cute.size(shown), _WARPS), 1, 1), **shape
+        """`bias` is [sequence, head, row, column, 1], and `sides` are `Sides`. `flags` is room to say which blocks
+        are shown, as [sequence, head, strip, block]."""
+        shape, lists = {"block": (32 * _WARPS, 1, 1), "stream": stream}, table.shown.lists
+        tiles_in_all = lists.shape[0] * lists.shape[1] * lists.shape[2]
+        self.arrange_bias(bias, table.entries, flags, Sides(*sides)).launch(
+            grid=(cute.ceil_div(cute.size(flags), _WARPS), 1, 1), **shape
         )
-        self.list_blocks(shown, table.lists).launch(grid=(cute.ceil_div(tiles_in_all, _WARPS), 1, 1), **shape)
+        self.list_blocks(flags, lists).launch(grid=(cute.ceil_div(tiles_in_all, _WARPS), 1, 1), **shape)
 
     @cute.kernel
-    def arrange_bias(
-        self, mBias: cute.Tensor, mEntries: cute.Tensor, mShown: cute.Tensor, sides: Sides, skips: Int32
-    ) -> None:
-        _Block(self.config, mBias, mEntries, mShown, sides).run(skips)
+    def arrange_bias(self, mBias: cute.Tensor, mEntries: cute.Tensor, mFlags: cute.Tensor, sides: Sides) -> None:
+        _Block(self.config, mBias, mEntries, mFlags, sides).run()
 
     @cute.kernel
-    def list_blocks(self, mShown: cute.Tensor, mLists: cute.Tensor) -> None:
-        _list_blocks(self.config.rows // WARP_ROWS, mShown, mLists)
+    def list_blocks(self, mFlags: cute.Tensor, mLists: cute.Tensor) -> None:
+        _list_blocks(self.config.rows // WARP_ROWS, mFlags, mLists)
 
 
 def _own_index(sizes: tuple[Int32, ...]) -> list[Int32]:
@@ -123,23 +115,23 @@ class _Block(Invariant):
     """A warp arranges one block of one strip."""
 
     def __init__(
-        self, config: TableConfig, mBias: cute.Tensor, mEntries: cute.Tensor, mShown: cute.Tensor, sides: Sides
+        self, config: TableConfig, mBias: cute.Tensor, mEntries: cute.Tensor, mFlags: cute.Tensor, sides: Sides
     ) -> None:
-        self.config, self.bias, self.entries, self.shown, self.sides = config, mBias, mEntries, mShown, sides
-        self.index = _own_index(mShown.shape)
+        self.config, self.bias, self.entries, self.flags, self.sides = config, mBias, mEntries, mFlags, sides
+        self.index = _own_index(mFlags.shape)
 
     @cute.jit
-    def run(self, skips: Int32) -> None:
-        if self.index[0] < self.shown.shape[0]:
-            is_shown = self.arrange(self.is_too_short()) | (skips == 0)
-            ptx.store("global", address_of(self.shown, *self.index), [Int32(is_shown)], lane_index() == 0)
+    def run(self) -> None:
+        if self.index[0] < self.flags.shape[0]:
+            is_shown = self.arrange(self.is_too_short())
+            ptx.store("global", address_of(self.flags, *self.index), [Int32(is_shown)], lane_index() == 0)
 
     @cute.jit
     def is_too_short(self) -> Boolean:
         """For one of its sequences. The host cannot know that without a sync, so the entries become NaN."""
         found = Boolean(False)
         if cutlass.const_expr(self.config.packed):
-            is_shared, count = self.shown.shape[0] == 1, cute.size(self.sides.boundaries[0]) - 1
+            is_shared, count = self.flags.shape[0] == 1, cute.size(self.sides.boundaries[0]) - 1
             end = ptx.select(is_shared, count, self.index[0] + 1, Int32)
             for sequence in cutlass.range(self.index[0] + lane_index(), end, 32, unroll=1):
                 found = found | self.is_longer(sequence, 0) | self.is_longer(sequence, 1)
@@ -180,23 +172,23 @@ class _Block(Invariant):
         return cute.arch.vote_any_sync(is_shown)
 
 
-def _is_shown(strips: int, mShown: cute.Tensor, index: list[Int32], block: Int32) -> Boolean:
+def _is_shown(strips: int, mFlags: cute.Tensor, index: list[Int32], block: Int32) -> Boolean:
     found = Boolean(False)
     for strip in range(strips):
-        found |= ptx.load("global", _place(mShown, *index[:2], index[2] * strips + strip, block), Int32, 1)[0] != 0
-    return found & (block < mShown.shape[3])
+        found |= ptx.load("global", _place(mFlags, *index[:2], index[2] * strips + strip, block), Int32, 1)[0] != 0
+    return found & (block < mFlags.shape[3])
 
 
 @cute.jit
-def _list_blocks(strips: cutlass.Constexpr[int], mShown: cute.Tensor, mLists: cute.Tensor) -> None:
+def _list_blocks(strips: cutlass.Constexpr[int], mFlags: cute.Tensor, mLists: cute.Tensor) -> None:
     """A warp writes a tile's list: for each block and for the end, the shown ones before it. Then their numbers, and
     those of the hidden ones from the back."""
-    index, blocks, count = _own_index(mLists.shape[:3]), mShown.shape[3], Int32(0)
+    index, blocks, count = _own_index(mLists.shape[:3]), mFlags.shape[3], Int32(0)
     if index[0] < mLists.shape[0]:
         start = _place(mLists, *index)
         for first in cutlass.range(0, blocks + 1, 32, unroll=1):
             block = first + lane_index()
-            is_shown = _is_shown(strips, mShown, index, block)
+            is_shown = _is_shown(strips, mFlags, index, block)
             votes = Int32(cute.arch.vote_ballot_sync(is_shown))
             before = count + Int32(cute.arch.popc(votes & ptx.low_bits(lane_index())))
             rank = ptx.select(is_shown, before, blocks - 1 - (block - before), Int32)

@@ -37,12 +37,16 @@ class ScoreConfig:
         return not (self.softcap or self.depends_on_place)
 
 
+class BlockLists(NamedTuple):
+    lists: Array  # [sequence, head, tile, 2 * blocks + 1]
+    is_alike_across: Int  # whether one block stands for all
+
+
 class BiasTable(NamedTuple):
     """See `bias_table.py`. A dimension that the bias broadcasts along has size 1."""
 
     entries: Array  # [sequence, head, strip, block, value]
-    lists: Array  # [sequence, head, tile, 2 * blocks + 1]
-    is_alike_across: Int  # whether its one block stands for all
+    shown: BlockLists
 
 
 class TableConfig(NamedTuple):

@@ -16,7 +16,7 @@ from cutlass import Boolean, Float32, Int32, Int64, const_expr, cute
 from flashnorm.attention.kernels.bias_table import ShownBlocks
 from flashnorm.attention.kernels.changes import Origin
 from flashnorm.attention.kernels.common import Norms, SavedStatistics, allocate_parameter, sequences_of
-from flashnorm.attention.kernels.config import OUT, UPSTREAM, K, Q, Settings, V
+from flashnorm.attention.kernels.config import OUT, UPSTREAM, BlockLists, K, Q, Settings, V
 from flashnorm.attention.kernels.scores import OnlineSoftmax, ScoreFunction, key_side_gradient, standing
 from flashnorm.attention.kernels.streaming.backward_tile import WARPS, sync_both
 from flashnorm.attention.kernels.streaming.config import BackwardConfig, Order, Splitting
@@ -44,6 +44,7 @@ class Tensors(NamedTuple):
     semaphores: cute.Tensor  # [head, tile]: how many CTAs have added to a tile of dQ. Empty if any order will do.
     handovers: cute.Tensor  # [split block, 1]: how many threads have handed over
     tickets: cute.Tensor  # [1], zeroed
+    visitors: BlockLists | None  # with a bias and semaphores: the blocks of keys that each tile of queries sees
 
 
 class Shares(NamedTuple):
@@ -104,6 +105,7 @@ class BackwardKernel:
         semaphores: cute.Tensor,
         handovers: cute.Tensor,
         tickets: cute.Tensor,
+        visitors: BlockLists | None,
         settings: Settings,
         order: Order,
         splitting: Splitting,
@@ -114,7 +116,8 @@ class BackwardKernel:
         loads = tuple(map(tma.describe, (mQ, mK, mV, mDo), sizes, map(self.config.tile_width, (Q, K, V, UPSTREAM))))
         shares = Shares(mQ.shape[2] // mDk.shape[2], mDk.shape[2] // mK.shape[2], splitting.whole, splitting.splits)
         additions = SumTile.describe(mDq, self.config.share[0])
-        tensors = Tensors(mDk, mDv, statistics, delta, parameter_sums, handed_over, semaphores, handovers, tickets)
+        turns = semaphores, handovers, tickets, visitors
+        tensors = Tensors(mDk, mDv, statistics, delta, parameter_sums, handed_over, *turns)
         ctas = shares.whole + (order.columns * order.slots - shares.whole) * shares.splits
         self.streaming_backward(loads, additions, mQ, tensors, settings, order, shares).launch(
             grid=(ctas, 1, 1), block=(32 * self.cta.warps, 1, 1), min_blocks_per_mp=1, stream=stream
@@ -236,7 +239,7 @@ class BackwardCta(Invariant):
         first_tile = divide(Int32(cutlass.max(-position, right)) - right, rows)[0]
         end_tile = divide(clamp(width - position + left, 0, queries.length) + (rows - 1), rows)[0]
         if self.config.scores.bias:
-            shown = ShownBlocks(self.settings.scores.bias, sequence, part * self.heads, block)
+            shown = ShownBlocks(self.settings.scores.bias.shown, sequence, part * self.heads, block)
             first_tile, end_tile = shown.count_before(first_tile), shown.count_before(end_tile)
         count = Int32(cutlass.max(end_tile - first_tile, 0))
         first_tile, end_tile = (first_tile + divide(count * (split + i), splits)[0] for i in (0, 1))
@@ -255,9 +258,9 @@ class BackwardCta(Invariant):
         if not self.config.scores.bias:
             return rank
         work = self.work
-        return ShownBlocks(self.settings.scores.bias, self.origin.sequence, work.part * self.heads, work.block).nth(
-            rank
-        )
+        return ShownBlocks(
+            self.settings.scores.bias.shown, self.origin.sequence, work.part * self.heads, work.block
+        ).nth(rank)
 
     def last_tile_start(self) -> Int32:
         """The first of the last tile, counted from the sequence's start."""
@@ -346,14 +349,21 @@ class BackwardCta(Invariant):
             # The blocks of keys take turns from the first that this tile sees. That is their numbers' order too.
             reach = work.position + work.block * self.config.keys + row
             left = self.settings.window[0]
-            ptx.wait_for_count(
-                counter, work.block - divide(Int32(cutlass.max(reach, left)) - left, self.config.keys)[0]
-            )
+            first = divide(Int32(cutlass.max(reach, left)) - left, self.config.keys)[0]
+            ptx.wait_for_count(counter, self.visitors_since(first, head, tile))
         self.add_shares(use, work.batch, head, work.first_query + row)
         if semaphores.shape[0] > 0:
             cute.arch.cp_async_bulk_wait_group(0)
             with cute.arch.elect_one():
                 ptx.signal_counter(counter)
+
+    def visitors_since(self, first: Int32, head: Int32, tile: Int32) -> Int32:
+        """Of a tile, from a block of keys up to this CTA's. If a length is past the table's edge it counts too few,
+        never too many."""
+        if self.tensors.visitors is None:
+            return self.work.block - first
+        shown = ShownBlocks(self.tensors.visitors, self.origin.sequence, head, tile)
+        return shown.count_before(self.work.block) - shown.count_before(first)
 
     def add_shares(self, use: Int32, batch: Int32, head: Int32, row: Int32) -> None:
         rows, channels = self.config.share

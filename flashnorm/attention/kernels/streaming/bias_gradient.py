@@ -162,7 +162,7 @@ class Cta(Invariant):
     def is_seen(self, term: Term) -> cutlass.Boolean:
         (left, right), position = self.settings.window, standing(self.config, term.row, term.queries, term.keys)
         in_window = (position - term.column + right > -BIAS_TILE) & (position - term.column - left < BIAS_TILE)
-        shown = ShownBlocks(self.settings.scores.bias, term.sequence, term.head, divide(term.row, BIAS_TILE)[0])
+        shown = ShownBlocks(self.settings.scores.bias.shown, term.sequence, term.head, divide(term.row, BIAS_TILE)[0])
         block = divide(term.column, BIAS_TILE)[0]
         exists = (term.row < term.queries.length) & (term.column < term.keys.length)
         return exists & in_window & (shown.count_before(block + 1) > shown.count_before(block))

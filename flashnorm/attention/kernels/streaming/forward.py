@@ -192,7 +192,7 @@ class ForwardCta(Invariant):
         return shown.nth(origin.first_rank + block) * self.config.keys
 
     def shown_blocks(self, sequence: Int32, head: Int32, row: Int32) -> ShownBlocks:
-        return ShownBlocks(self.settings.scores.bias, sequence, head, divide(row, self.config.rows)[0])
+        return ShownBlocks(self.settings.scores.bias.shown, sequence, head, divide(row, self.config.rows)[0])
 
     def corner(self, tile: Int32, strip: Int32, keys_before: Int32 | int, position: Int32) -> Corner:
         origin = self.origin(tile)
