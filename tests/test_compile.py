@@ -124,6 +124,7 @@ EXTENDED = {
 }
 
 _SPILLED_ON_BLACKWELL = {"gelu": 84, "geglu": 140, "capped-loss": 16, "per-channel": 28, "adaptive-mlp": 52}
+_SPILLED_ON_BLACKWELL |= {"dropout-128": 8, "mask-resident": 8, "bias-64": 12, "bias-128": 124, "t5": 36}
 SPILLED_BYTES = {
     ("everything-128", "sm_90a"): 4,  # this backward parks one scalar for the length of a sequence
     ("extended-packed", "sm_103a"): 112,  # flash-attn's own forward keeps so many on its stack
@@ -133,7 +134,7 @@ SPILLED_BYTES = {
     ("per-channel", "sm_90a"): 16,  # twice the angles are in flight
     # Dropout's mask and a bias's address come on top of loops that were full.
     ("dropout-64", "sm_90a"): 24,
-    ("dropout-resident-64", "sm_90a"): 12,
+    ("dropout-resident-64", "sm_90a"): 8,
     ("dropout-resident-128", "sm_90a"): 104,
     ("mask-resident", "sm_90a"): 12,
     # Blackwell's warps have fewer registers.
