@@ -250,7 +250,7 @@ def with_score_changes(problem, seed):
     draw = random.Random(seed)
     chosen = draw.choice(["d", "b", "b", "a", "db", "db", "da", "ba", "dba"])
     if "b" in chosen:
-        axes = draw.choice(["bhqk", "hqk", "hqk", "bqk", "qk", "bk", "hq", ""])
+        axes = draw.choice(["bhqk", "hqk", "hqk", "bqk", "qk", "bk", "hq", "k"])
         dtype = draw.choice([None, None, torch.float32, torch.bool])
         hidden = draw.choice([0.2, 0.5] if dtype is torch.bool else [0.0, 0.0, 0.3])
         # Softmax does not change with a bias that all keys share, so its gradient would be only rounding.
