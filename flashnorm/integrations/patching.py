@@ -23,13 +23,23 @@ _HOOK_ID = -1
 REPLACED = "its forward has been replaced"
 
 
+def _is_checkpointed(module: nn.Module) -> bool:
+    return any(cls.__name__ == "GradientCheckpointingLayer" for cls in type(module).__mro__)
+
+
+def _are_halves(inner: list[nn.Module]) -> bool:
+    """Of one layer, as T5 lists its attention and its MLP. A pickle may hold them patched already."""
+    differ = len({*map(type, inner)}) == len(inner) > 1
+    return differ and not any(_is_checkpointed(x) or hasattr(x, "flashnorm_recipe") for x in inner)
+
+
 def _is_transformers_layer(module: nn.Module, is_listed: bool) -> bool:
     from flashnorm.integrations.transformers.modules import looks_like_norm, looks_linear  # noqa: PLC0415
 
     classes = type(module).__mro__
     if not any(cls.__module__.startswith("transformers.models.") for cls in classes):
         return False
-    repeats = is_listed or any(cls.__name__ == "GradientCheckpointingLayer" for cls in classes)
+    repeats = is_listed or _is_checkpointed(module)
     return repeats and all(any(map(test, module.modules())) for test in (looks_linear, looks_like_norm))
 
 
@@ -41,6 +51,8 @@ def _layers_in(module: nn.Module, name: str, own: tuple[type, ...], is_listed: b
     lists = isinstance(module, nn.ModuleList) or (is_listed and len(module._modules) == 1)  # a wrapper has one child
     children = module.named_children()
     inner = [x for key, child in children for x in _layers_in(child, f"{name}.{key}".lstrip("."), own, lists)]
+    if _is_checkpointed(module) and not own and _are_halves([layer for _, layer in inner]):
+        inner = [] if _is_transformers_layer(module, is_listed) and not overrides_forward(module) else inner
     yield from inner or [(name, module)] * _is_transformers_layer(module, is_listed)
 
 

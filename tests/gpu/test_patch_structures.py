@@ -65,8 +65,6 @@ def test_a_structure_meets_the_rule_on_our_kernels(model_type):
     inputs = next(architectures.batches(stock))[0]
     if "input_ids" in inputs:
         inputs = batch("Llama", "right padding", TOKENS)
-    if model_type in ("gemma2", "gpt_oss"):
-        del inputs["attention_mask"]  # eager attention has another result for padding outside the window
     if model_type == "gemma4_text":  # its scores have no scale, so a trained model has that in its norms' weights
         for layer in stock.layers:
             layer.self_attn.k_norm.weight.data /= 8

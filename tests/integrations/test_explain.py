@@ -38,5 +38,5 @@ def test_a_fused_mlp_is_reported_from_a_call_without_gradients():
 def test_with_dropout_each_line_names_its_own_part_and_the_models_file():
     model = flashnorm.patch(hf.BertModel(hf.BertConfig(num_hidden_layers=1, vocab_size=100)))
     findings = flashnorm.explain(model, torch.zeros(1, 8, dtype=torch.long))
-    assert [x.part for x in findings if x.route == "reference"] == ["mlp input"]
+    assert [x.part for x in findings if x.route == "reference"] == ["attention", "mlp input"]
     assert [x.part for x in findings if "modeling_bert.py" in (x.reason or "")] == ["attention output", "mlp output"]

@@ -24,8 +24,8 @@ from flashnorm.runtime.descriptions import mapped, unpack
 
 _HEADS_FIRST = (0, 2, 1)
 _RARE_MULTIHEAD = (
-    "nn.MultiheadAttention has no batch, a mask for each head, kdim, add_bias_kv or add_zero_attn, or its weights are "
-    "read, or it has a mask without need_weights=False"
+    "nn.MultiheadAttention has no batch, kdim, add_bias_kv or add_zero_attn, or its weights are read, or it has a mask "
+    "without need_weights=False"
 )
 
 
@@ -146,7 +146,8 @@ class Attention:
         sites = (notes.QK, notes.ATTENTION) if has_steps else (notes.ATTENTION,)
         given = len(sites) - 1, tuple(map(tuple, group)), settings, packing
         choices: list[tuple[FoundNorm | None, Order]] = [*filter(None, [self.norm_after(out, order)])]
-        if has_steps or (not is_ours and (is_short or not value(out).is_cuda)):
+        is_plain = settings.get("attn_bias") is None and not settings.get("dropout_p")
+        if has_steps or (not is_ours and (is_short or not is_plain or not value(out).is_cuda)):
             choices.append((None, order))
         outcome: Node | str = gains.NOTHING_TO_FUSE
         for last, layout in choices:
@@ -174,9 +175,12 @@ class Attention:
             for own, few in zip(group[1:], shared, strict=True)
         ):
             group[1:] = shared
-        self.fuse(
-            node, group, {"softmax_scale": nodes.number(scale, fixes=True), "causal": causal}, None, is_ours=False
-        )
+        settings = {"softmax_scale": nodes.number(scale, fixes=True), "dropout_p": nodes.number(dropout, fixes=True)}
+        with self.graph.modes[node].entered():
+            is_rounded = autocast_dtype(value(node)) is not None and nodes.is_float(mask)
+        if is_rounded and value(mask).dtype != value(node).dtype:  # which turns fp32's lowest number into -inf
+            mask = self.graph.write_out(node, lambda x: x.to(value(node).dtype), mask)
+        self.fuse(node, group, settings | {"causal": causal, "attn_bias": mask}, None, is_ours=False)
 
     def ours(self, node: Node, call: Any) -> None:
         """A call that has no steps of its own yet, and no residual, which would see those."""
@@ -186,7 +190,12 @@ class Attention:
             return
         if out is None or not all(nodes.is_float(x) for x in (out, call.q, call.k, call.v)):
             return
-        settings = call.scores._asdict() | {"window_size": (call.window_left, call.window_right)}
+        scale, softcap, dropout, bias, slopes = call.scores
+        settings = {"softmax_scale": scale, "softcap": softcap, "attn_bias": bias, "alibi_slopes": slopes}
+        settings |= {
+            "dropout_p": dropout.rate if dropout else 0.0,
+            "window_size": (call.window_left, call.window_right),
+        }
         settings |= {name: getattr(call, name) for name in ("deterministic", "activation", "top_left")}
         lengths = call.max_seqlen_q, call.max_seqlen_k, call.seqused_q, call.seqused_k
         packing = None if call.cu_seqlens_q is None else (call.cu_seqlens_q, call.cu_seqlens_k, *lengths)
@@ -195,11 +204,10 @@ class Attention:
 
 
 def _obstacle(q: Node, k: Node, v: Node, mask: Any, dropout: Any, causal: Any, scale: Any) -> str | None:
-    if mask is not None:
-        return "it has a mask, which the graph does not show to be the causal one"
-    if nodes.number(dropout, fixes=True) != 0:
-        return "its dropout is active"
-    if not isinstance(causal, bool) or (scale is not None and nodes.number(scale, fixes=True) is None):
+    if mask is not None and (causal or not nodes.is_tensor(mask)):
+        return "it has both a mask and is_causal" if causal else "its mask is no plain tensor"
+    numbers = [nodes.number(x, fixes=True) for x in (dropout, 1.0 if scale is None else scale)]
+    if not isinstance(causal, bool) or None in numbers:
         return "its options are not constant"
     if any(nodes.is_marked_dynamic(shape(x)[-1]) for x in (q, k, v)):
         return "its head size is marked as dynamic, and a kernel serves only one"

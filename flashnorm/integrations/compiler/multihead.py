@@ -27,8 +27,12 @@ def _projected(sources: Sequence[tuple[Tensor, int]], weight: Tensor, bias: Tens
     return [own[i] for own, (_, count) in zip(pieces, sources, strict=True) for i in range(count)]
 
 
-def _written_out(sources: Sequence[tuple[Tensor, int]], given: dict[str, Any], batch_first: bool) -> Tensor:
+def _written_out(
+    sources: Sequence[tuple[Tensor, int]], given: dict[str, Any], batch_first: bool, has_heads: bool
+) -> Tensor:
     mask, padding, causal = given["attn_mask"], given["key_padding_mask"], given["is_causal"]
+    if mask is not None and has_heads:
+        mask = mask.unflatten(0, (-1, given["num_heads"]))
     if padding is not None:
         mask, causal = padding[:, None, None] if mask is None else mask + padding[:, None, None], False
     order = (0, 2, 1, 3) if batch_first else (1, 2, 0, 3)
@@ -45,7 +49,7 @@ def _is_served(given: dict[str, Any]) -> bool:
     if any(given[name] not in (None, False) for name in _RARE) or len(shape(given["query"])) != 3:
         return False
     # With `need_weights`, a query that sees no key gives NaN and not 0.
-    if (masks and given["need_weights"]) or not all(len(shape(mask)) == 2 for mask in masks):
+    if masks and given["need_weights"]:
         return False
     return all(nodes.is_float(x) for x in given.values() if isinstance(value(x), Tensor))
 
@@ -69,7 +73,8 @@ def write_out_multihead(graph: Graph, node: Node) -> None:
     batch_first = all(map(_swapped, [*inputs, last]))
     sources = map(_swapped, inputs) if batch_first else inputs
     counted = [(x, len([*same])) for x, same in itertools.groupby(sources)]
-    result = graph.write_out(node, _written_out, counted, given, batch_first)
+    has_heads = given["attn_mask"] is not None and len(shape(given["attn_mask"])) == 3
+    result = graph.write_out(node, _written_out, counted, given, batch_first, has_heads)
     if batch_first and last is not None:
         last.op, last.target, last.args, last.kwargs = "call_function", nodes.with_tokens_outermost, (result,), {}
     else:

@@ -49,10 +49,11 @@ def _flag_for_causal_mask(graph: Graph, node: Node) -> None:
         return
     q, k, v, mask, dropout, causal, scale, enable_gqa = found
     is_square = same_sizes(shape(q)[:-1], shape(node)[:-1]) and same_sizes(shape(q)[-2:-1], shape(k)[-2:-1])
-    if causal is not False or not is_square or nodes.number(dropout, fixes=True) != 0:
+    if causal is not False or not is_square:
         return
     if (steps := causal_steps(mask, shape(q)[-2])) and not graph.may_change(steps, {*steps}, node):
-        node.args, node.kwargs = (q, k, v), {"is_causal": True, "scale": scale, "enable_gqa": enable_gqa}
+        node.args = q, k, v
+        node.kwargs = {"dropout_p": dropout, "is_causal": True, "scale": scale, "enable_gqa": enable_gqa}
 
 
 def respell(graph: Graph) -> None:

@@ -17,7 +17,19 @@ from torch import Tensor
 
 LITERALS = (bool, int, float, str, type(None), type(...))
 CALL, ITEM, STORE = "{}", "{}[{}]", "{}[{}] = {}"
-_VIEWS = ("view", "reshape", "flatten", "unflatten", "contiguous", "transpose", "permute", "split", "chunk", "unbind")
+_VIEWS = (
+    "view",
+    "reshape",
+    "flatten",
+    "unflatten",
+    "contiguous",
+    "transpose",
+    "permute",
+    "split",
+    "chunk",
+    "unbind",
+    "unsqueeze",
+)
 _numbers = itertools.count()
 
 
@@ -54,6 +66,7 @@ class Step:
     owner: str = ""  # the path of the module in whose forward it stands
     kind: type | None = None  # of one of the layer's own arguments
     name: str | None = None  # that argument's
+    parts: dict[str, "Step"] = field(default_factory=dict)  # that argument's attributes, whose kinds are known too
     line: str = ""  # where it stands in the model's code
 
     @property

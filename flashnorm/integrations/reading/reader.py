@@ -14,10 +14,11 @@ from pathlib import PurePath
 from types import FunctionType, MethodType
 from typing import Any, cast
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from flashnorm.integrations.reading import hooks, source
+from flashnorm.integrations.reading import hooks, loops, names, source
 from flashnorm.integrations.reading.graph import (
     CALL,
     ITEM,
@@ -30,6 +31,7 @@ from flashnorm.integrations.reading.graph import (
     is_static,
     leaves,
 )
+from flashnorm.probing import PLAIN_VALUES
 
 _PURE_BUILTINS = ("abs", "bool", "float", "hasattr", "int", "isinstance", "len", "list", "max", "min", "tuple", "type")
 _PURE_FUNCTIONS = ("get_interface", "is_flash_attention_requested")
@@ -54,6 +56,11 @@ def _require_no_keywords(*values: Any) -> None:
         raise Unreadable("passes its `**kwargs` on as one dict, to code that could change it")
 
 
+def _only_stores(cache: Any) -> bool:
+    """What it is given, and so leaves the `**kwargs` alone."""
+    return getattr(getattr(cache, "kind", None), "__name__", None) == "DynamicCache"
+
+
 class Reader:
     def __init__(self, graph: Graph, enters: Callable[[Known], bool]) -> None:
         """`enters` says which submodules' forwards to follow."""
@@ -61,6 +68,8 @@ class Reader:
         self.kept: dict[str, str] = {}  # the modules that could not be followed, and why
         self.entered: set[str] = set()  # those that were, and gave steps
         self.called: set[str] = set()  # these may have changed their attributes
+        self.read: set[str] = set()  # the layer's own attributes that count as they are before it runs
+        self.assigned: set[str] = set()  # and those that it may have set by now
         self.line = ""  # of the statement that it is at
 
     def child(self, module: Known, name: str) -> Known:
@@ -78,6 +87,37 @@ class Reader:
         if not source.is_from(self.graph.assume_same(f"{self.graph.constant(cls).source}.forward"), cls.__module__):
             return False
         return cls is nn.Identity or not self.graph.assume(f"{name}.p > 0 and {name}.training")
+
+    def effects(self, module: Known, name: str, nodes: list[ast.AST], depth: int = 0) -> tuple[set[str], set[str]]:
+        """The submodules that this code calls, and the attributes that it sets, of the module that it knows by `name`.
+        Raises Unreadable if it may do more than that and read."""
+        fields, called, assigned = vars(module.value), set[str](), set[str]()
+        heads = [x for x in nodes if isinstance(x, ast.Attribute) and names.count(name, [x.value])]
+        callees = [x.func for x in nodes if isinstance(x, ast.Call)]
+        targets = [x for x in nodes if isinstance(getattr(x, "ctx", None), (ast.Store, ast.Del))]
+        is_deep = any(x not in heads and names.count(name, [names.root(x)]) for x in (*callees, *targets))
+        if is_deep or len(heads) != names.count(name, nodes) or depth > 2:
+            raise Unreadable("passes itself on")
+        for head in heads:
+            if head in targets:
+                if module.path or head.attr in self.read or type(fields.get(head.attr, ...)) not in PLAIN_VALUES:
+                    raise Unreadable("sets an attribute that counts")
+                assigned.add(head.attr)
+            elif head.attr in module.value._modules:
+                if self.enters(child := self.child(module, head.attr)):
+                    raise Unreadable("calls a module that is worth following")
+                called.add(child.path or "")
+            elif head in callees or callable(getattr(type(module.value), head.attr, None)):
+                source.require_own(method := self.own_method(module, head.attr), type(module.value))
+                body = [*ast.walk(source.definition(method))]
+                inner = self.effects(module, method.__code__.co_varnames[0], body, depth + 1)
+                called, assigned = called | inner[0], assigned | inner[1]
+        return called, assigned
+
+    def own_method(self, module: Known, name: str) -> Any:
+        if not name.isidentifier() or self.graph.assume(f"{name!r} in {module.source}.__dict__"):
+            raise Unreadable("calls a method that is not its class's")
+        return self.graph.assume_same(f"{self.graph.constant(type(module.value)).source}.{name}")
 
     def call_module(self, owner: str, module: Known, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         assert module.path is not None
@@ -137,18 +177,27 @@ class _Frame:
         self.callers_line = reader.line if function.__module__.startswith("torch.") else ""  # a user cannot edit torch
 
     def block(self, statements: list[ast.stmt]) -> None:
-        for statement in statements:
-            count, variables = len(self.graph.steps), dict(self.variables)
+        loop = loops.loop_in(statements)
+        for statement in statements[: 1 if loop else None]:
+            count, variables, read = len(self.graph.steps), dict(self.variables), set(self.reader.read)
             own = f"{PurePath(self.function.__code__.co_filename).name}, line {statement.lineno}"
             self.reader.line = line = self.callers_line or own
             try:
-                self.statement(statement)
+                self.statement(statement) if loop is None else self.loop(loop)
             except Unreadable as error:
                 error.line = error.line or line
                 del self.graph.steps[count:]
-                self.variables = variables
-                if not self.run_as_it_is(statement):
+                self.variables, self.reader.read, self.reader.line = variables, read, line
+                if loop or not self.run_as_it_is(statement):
                     raise
+
+    def loop(self, loop: loops.Loop) -> None:
+        if not isinstance(library := self.variable("torch"), Known) or library.value is not torch:
+            raise self.unreadable(loop.call)
+        callee = self.graph.constant(loops.attend_to_each)
+        call = self.step(CALL, (callee,), self.sequence(loop.call.args), self.keywords(loop.call))
+        self.variables |= {name: Unreadable(f"reads {name} after its loop") for name in loops.LOCALS}
+        self.variables[loop.result] = self.step(ITEM, (call, 0))
 
     def statement(self, node: ast.stmt) -> None:
         match node:
@@ -180,25 +229,53 @@ class _Frame:
     def unreadable(self, node: ast.stmt | ast.expr) -> Unreadable:
         return Unreadable(f"has code that flashnorm does not follow: `{ast.unparse(node).splitlines()[0][:60]}`")
 
+    def keeps_to_itself(self, keywords: str, nodes: list[ast.AST]) -> bool:
+        """Whether this code passes the `**kwargs` only to a cache that leaves them alone."""
+        stored, safe = names.stored(nodes), 0
+        for node in nodes:
+            match node:
+                case ast.Call(ast.Attribute(ast.Name(cache), "update")) if cache not in stored:
+                    arguments = [*node.args, *[x.value for x in node.keywords]]
+                    safe += names.count(keywords, [*arguments]) * _only_stores(self.variables.get(cache))
+        return safe == names.count(keywords, nodes)
+
     def run_as_it_is(self, statement: ast.stmt) -> bool:
-        """As a function of its own, if all that it can change is its variables and the values in them."""
+        """As a function of its own, if all that it can change is its variables, the values in them, and what
+        `Reader.effects` finds."""
         nodes = list(ast.walk(statement))
-        names = sorted({x.id for x in nodes if isinstance(x, ast.Name)} & {*self.function.__code__.co_varnames})
-        given = [name for name in names if name in self.variables]
-        stored = {x.id for x in nodes if isinstance(x, ast.Name) and isinstance(x.ctx, ast.Store)}
-        loaded = {x.id for x in nodes if isinstance(x, ast.Name) and isinstance(x.ctx, ast.Load)}
-        values = [self.variables[name] for name in given]
-        escapes = any(isinstance(x, (dict, Unreadable)) or getattr(x, "path", None) is not None for x in values)
-        if escapes or any(isinstance(x, _NOT_ALONE) for x in nodes) or loaded & {*names} - {*given} - stored:
+        used = sorted({x.id for x in nodes if isinstance(x, ast.Name)} & {*self.function.__code__.co_varnames})
+        stored, loaded = (
+            names.stored(nodes),
+            {x.id for x in nodes if isinstance(x, ast.Name) and isinstance(x.ctx, ast.Load)},
+        )
+        lost = {name for name, x in self.variables.items() if isinstance(x, Unreadable)}
+        given = [x for x in used if x in self.variables and (x not in lost or names.may_read(x, [statement]))]
+        values = {name: self.variables[name] for name in given}
+        escapes = any(
+            isinstance(x, Unreadable) or (isinstance(x, dict) and not self.keeps_to_itself(name, nodes))
+            for name, x in values.items()
+        )
+        if escapes or any(isinstance(x, _NOT_ALONE) for x in nodes) or loaded & {*used} - {*given} - stored:
             return False
+        modules = {name: x for name, x in values.items() if getattr(x, "path", None) is not None}
+        if modules.keys() - {*self.function.__code__.co_varnames[:1]}:
+            return False
+        try:
+            effects = [self.reader.effects(module, name, nodes) for name, module in modules.items()]
+        except Unreadable:
+            return False
+        for called, assigned in effects:
+            self.reader.called |= called
+            self.reader.assigned |= assigned
         # A name that only some of its paths assign must not be read later.
-        certain = [name for name in names if name in stored and (name in given or isinstance(statement, ast.Assign))]
+        certain = [name for name in used if name in stored and name in {*given, *names.always_assigned([statement])}]
         template: Any = ast.parse(f"def statement({', '.join(given)}): return [{', '.join(certain)}]")
         template.body[0].body.insert(0, statement)
         namespace: dict[str, Any] = {}
         exec(compile(template, self.function.__code__.co_filename, "exec"), self.function.__globals__, namespace)
-        results = self.step(CALL, (self.graph.constant(namespace["statement"]),), tuple(values))
-        self.variables |= {name: self.unreadable(statement) for name in stored & {*names}}
+        function = self.graph.constant(namespace["statement"])
+        results = self.graph.append(Step(CALL, (function,), (*values.values(),), {}, self.owner, line=self.reader.line))
+        self.variables |= {name: self.unreadable(statement) for name in stored & {*used}}
         self.variables |= {name: self.step(ITEM, (results, index)) for index, name in enumerate(certain)}
         return True
 
@@ -224,8 +301,7 @@ class _Frame:
         kwargs: dict[str, Any] | None = None,
     ) -> Step:
         step = Step(template, operands, args, kwargs or {}, self.owner, line=self.reader.line)
-        cache = getattr(operands[0], "kind", None) if step.calls_method("update") else None
-        if cache is None or cache.__name__ != "DynamicCache":  # that one only stores what it is given
+        if not (step.calls_method("update") and _only_stores(operands[0])):
             _require_no_keywords(*operands, *(args or ()), *step.kwargs.values())
         return self.graph.append(step)
 
@@ -305,12 +381,15 @@ class _Frame:
         return tuple(items)
 
     def attribute(self, base: Any, name: str) -> Any:
-        if not isinstance(base, Known):
+        if isinstance(base, Step) and name in base.parts:
+            return base.parts[name]
+        if not isinstance(base, Known) or (base.path == "" and name in self.reader.assigned):
             return self.step(f"{{}}.{name}", (base,))
         if base.path is not None and name in base.value._modules:
             return self.reader.child(base, name)
         if base.path in self.reader.called or (isinstance(base.value, Tensor) and name not in ("dtype", "shape")):
             return self.step(f"{{}}.{name}", (base,))
+        self.reader.read |= {name} if base.path == "" else set()
         return self.graph.known(f"{base.source}.{name}")
 
     def item(self, base: Any, index: Any) -> Any:
@@ -320,8 +399,9 @@ class _Frame:
                 return base[index]
             except (LookupError, TypeError) as error:
                 raise Unreadable(f"raises {type(error).__name__}") from error
-        if isinstance(getattr(base, "value", None), nn.ModuleList) and base.path and type(index) is int and index >= 0:
-            return self.reader.child(base, str(index))
+        if isinstance(getattr(base, "value", None), nn.ModuleList) and base.path and type(index) is int:
+            position = index + self.graph.assume_same(f"len({base.source})") if index < 0 else index
+            return self.reader.child(base, str(position))
         return self.apply(ITEM, base, index)
 
     def compare(self, left: Any, operation: ast.cmpop, right: Any) -> Any:
@@ -397,7 +477,4 @@ class _Frame:
     def call_own_method(self, callee: Known, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         module = next(iter(self.variables.values()))
         name = callee.source.removeprefix(f"{getattr(module, 'source', '')}.")
-        if not name.isidentifier() or self.graph.assume(f"{name!r} in {module.source}.__dict__"):
-            raise Unreadable("calls a method that is not its class's")
-        function = self.graph.assume_same(f"{self.graph.constant(type(module.value)).source}.{name}")
-        return self.reader.call_method(module, function, args, kwargs)
+        return self.reader.call_method(module, self.reader.own_method(module, name), args, kwargs)

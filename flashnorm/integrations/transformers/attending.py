@@ -6,11 +6,10 @@ form of a norm, and for why these are plain tuples.
 
 import operator
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from flashnorm import reference
 from flashnorm.attention.families import keys_stay_on_chip
@@ -21,7 +20,7 @@ from flashnorm.functional.norm_rope import norm_rope
 from flashnorm.integrations.gains import NOTHING_TO_FUSE
 from flashnorm.integrations.graph_calls import in_graph
 from flashnorm.integrations.notes import Handle, note
-from flashnorm.integrations.transformers import contents, layouts, rotations
+from flashnorm.integrations.transformers import layouts, rotations
 from flashnorm.integrations.transformers.masks import Layout
 from flashnorm.runtime import gpu, trust
 from flashnorm.runtime.backend import autocast_dtype, known
@@ -34,7 +33,14 @@ from flashnorm.torch_private import runs_while_tracing
 Heads = tuple[Tensor, Any, Any, Any]
 
 SDPA, EAGER, FLASH_ATTN, PYTORCH = "sdpa", "eager", "flash-attn", "pytorch"
-_HAS_HISTORY = "the cache holds earlier tokens"
+
+
+class Scores(NamedTuple):
+    scale: float | None = None
+    softcap: float = 0.0
+    dropout: float = 0.0
+    deterministic: bool = False
+    sinks: Any = None
 
 
 def _unpacked(heads: Heads, flat: bool = False) -> tuple[Tensor, Norm | None, Rope | None]:
@@ -70,14 +76,14 @@ def finish(notes: Handle, site: int, heads: Heads) -> Tensor:
 def rotate(
     notes: Handle,
     sites: tuple[int, int],
-    own_code: tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any], bool],
+    own_code: tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any], str],
     number: int,
     group: tuple[Heads, ...],
     cos: Any,
     sin: Any,
     reading: Any,
 ) -> list[Heads]:
-    """`own_code` is the model's function, its further arguments, and whether it takes [B, H, S, D]."""
+    """`own_code` is the model's function, its further arguments, and the dimensions that it takes."""
     x = group[0][0]
     form = rotations.form_of(number, x, cos, sin)
     if form is None or any([other[0].shape[:2] != x.shape[:2] or other[0].shape[3:] != x.shape[3:] for other in group]):
@@ -91,10 +97,9 @@ def rotate(
     end_rehearsal()
     if number is not None:  # otherwise the program has the reason
         note(notes, sites[1], obstacle)
-    function, args, kwargs, heads_first = own_code
+    function, args, kwargs, dimensions = own_code
     xs = [finish(notes, sites[0], heads) for heads in group]
-    found = function(*[x.transpose(1, 2) if heads_first else x for x in xs], cos, sin, *args, **kwargs)
-    return [(x.transpose(1, 2) if heads_first else x, None, None, None) for x in (found if len(xs) > 1 else [found])]
+    return [(x, None, None, None) for x in rotations.call(function, xs, dimensions, cos, sin, *args, **kwargs)]
 
 
 def _over_blocks(out: Tensor, inputs: list[Tensor], options: AttentionOptions, blocks: Any, width: int) -> Tensor:
@@ -107,12 +112,21 @@ def _over_blocks(out: Tensor, inputs: list[Tensor], options: AttentionOptions, b
 
 
 @in_graph
-def _fused(notes: Handle, site: int, group: tuple[Heads, ...], layout: tuple[Any, ...], settings: Any) -> Tensor:
+def _fused(
+    notes: Handle,
+    site: int,
+    group: tuple[Heads, ...],
+    layout: tuple[Any, ...],
+    bias: Tensor | None,
+    scores: tuple[Any, ...],
+    bottom_right: bool,
+) -> Tensor:
+    """`layout` has a `Layout`'s fields from its window to its blocks, and `scores` those of `Scores`."""
     window, queries, keys, longest, blocks = layout
     flat = queries is not None and blocks is None
     (q, q_norm, q_rope), (k, k_norm, k_rope), (v, v_norm, _) = [_unpacked(heads, flat) for heads in group]
     left, right = [None if side is None else int(side) for side in window]  # a graph may have made them symbolic
-    scale, softcap, deterministic, bottom_right, sinks = settings
+    scale, softcap, dropout, deterministic, sinks = scores
     if blocks is not None:
         q, k, v = norm_rope(q, q_norm, q_rope), norm_rope(k, k_norm, k_rope), norm_rope(v, v_norm)
         q_norm = k_norm = v_norm = q_rope = k_rope = None
@@ -120,7 +134,10 @@ def _fused(notes: Handle, site: int, group: tuple[Heads, ...], layout: tuple[Any
     window = left, None if right == 0 else right
     options = AttentionOptions(scale, right == 0, window, softcap, deterministic, q_norm, k_norm, v_norm)
     options = options._replace(q_rope=q_rope, k_rope=k_rope, top_left=top_left, learnable_sink=sinks)
-    packing = None if queries is None else Packing(queries, keys, longest, longest)
+    options = options._replace(dropout_p=dropout, attn_bias=bias)
+    is_whole = bias is not None or q.shape[1] != k.shape[1]  # then no sequence is longer than a row
+    lengths = (q.shape[1], k.shape[1]) if is_whole else (longest, longest)
+    packing = None if queries is None else Packing(queries, keys, *lengths)
     inputs: Any = (q, k, v) if packing is None else [x.flatten(0, 1) for x in (q, k, v)]
     take_latest()
     found = attend_with(inputs[0], inputs[1], inputs[2], options, packing)
@@ -162,61 +179,98 @@ def _are_sinks(sinks: Any, q: Tensor) -> bool:
     return is_alike and sinks.dtype in (torch.float32, autocast_dtype(q) or q.dtype)
 
 
+def _bias(layout: Layout, mask: Any, position_bias: Any, kind: str, q: Tensor) -> Tensor | None:
+    """All that the model adds to the scores or hides, and the layout does not."""
+    dtype, bias = autocast_dtype(q) or q.dtype, position_bias if layout.bias is None else layout.bias
+    if layout.needs_mask and kind == FLASH_ATTN:
+        bias = mask[:, None, None] != 0
+    elif layout.needs_mask and position_bias is None:
+        bias = mask
+    elif layout.needs_mask and mask.dtype == torch.bool:
+        bias = torch.where(mask, bias, max(torch.finfo(dtype).min, torch.finfo(bias.dtype).min))
+    elif layout.needs_mask:
+        bias = bias + mask
+    if bias is None or bias.dtype in (torch.bool, dtype):
+        return bias
+    # Under autocast, sdpa rounds its mask. That turns fp32's lowest number into -inf.
+    rounds = kind != EAGER and bias is not position_bias and autocast_dtype(q) is not None
+    return bias.to(dtype if rounds else torch.float32)
+
+
+def _layout(
+    kind: str,
+    sizes: layouts.Sizes,
+    given: tuple[Any, Any, Any],
+    reading: Any,
+    use: layouts.Use,
+    sequences: tuple[Any, ...],
+) -> Layout:
+    mask, position_bias, cu_seqlens = given
+    if kind == FLASH_ATTN:
+        layout = in_every_call(layouts.of_flash_attn, mask, sizes, reading, use.promised, sequences)
+        if layout.needs_mask and use.hint is not None:
+            return Layout("flash-attn's window counts only real tokens, and padding may lie between them")
+        return layout._replace(window=layouts.flash_attn_window(use.causal, use.hint))
+    if kind == EAGER and isinstance(mask, Tensor) and mask.dtype == torch.bool:
+        return Layout("eager attention adds a bool mask to its scores")
+    layout = Layout()
+    if cu_seqlens is not None:
+        layout = in_every_call(layouts.of_boundaries, cu_seqlens, sizes, reading)
+    elif mask is not None or position_bias is not None:
+        layout = in_every_call(layouts.of_mask, mask, position_bias, sizes, reading, use)
+    return layout._replace(window=(None, 0)) if mask is None and use.causal and kind != EAGER else layout
+
+
 def attend(
     notes: Handle,
     sites: tuple[int, int],
     own_code: tuple[Callable[..., Any], tuple[Any, ...], tuple[Any, ...], dict[str, Any]],
     group: tuple[Heads, ...],
-    mask: Any,
-    reading: Layout | None,
+    given: tuple[Any, Any, Any],
+    reading: Any,
     kind: str,
-    causal: bool,
-    window: int | None,
     settings: tuple[Any, ...],
+    of_mask: tuple[Any, ...],
     cached: bool,
     autocast: bool,
-    promised: bool,
     sequences: tuple[Any, ...],
 ) -> Any:
     """`own_code` is the model's function, its arguments before and after q, k and v, and its keywords. It returns what
-    that would."""
+    that would. `given` has any mask, position bias, and cu_seqlens that the model loops over. `settings` are the fields
+    of `Scores`, and `of_mask` those of a `Use`."""
     q, k, v = group[0][0], group[1][0], group[2][0]
-    obstacle, layout = _shape_obstacle(q, k, v, settings[-1], autocast), Layout()
+    scores, use, (mask, position_bias, _) = Scores(*settings), layouts.Use(*of_mask), given
+    obstacle, layout = _shape_obstacle(q, k, v, scores.sinks, autocast), Layout()
     if obstacle is None and k.shape[1] != q.shape[1]:
-        if kind == SDPA and mask is None and causal and 1 < q.shape[1] < k.shape[1] and group[1][3] is None:
+        is_bare = mask is None and position_bias is None and group[1][3] is None
+        if kind == SDPA and is_bare and use.causal and 1 < q.shape[1] < k.shape[1]:
             # As sdpa does. It happens when a checkpoint recomputes a layer whose cache has kept the first run's keys.
             group = group[0], (k[:, : q.shape[1]], *group[1][1:]), (v[:, : q.shape[1]], *group[2][1:])
-        elif cached or causal or mask is not None or kind == FLASH_ATTN:
-            obstacle = _HAS_HISTORY if cached else "it has other keys than queries, and a mask"
+        elif cached:
+            obstacle = "the cache holds earlier tokens"
+        elif use.causal or kind == FLASH_ATTN:
+            obstacle = f"it has other keys than queries, and is {'causal' if use.causal else 'set to flash-attn'}"
     if obstacle is None:
-        if kind == FLASH_ATTN:
-            layout = in_every_call(layouts.of_flash_attn, mask, (*q.shape[:2],), reading, promised, sequences)
-            layout = layout._replace(window=layouts.flash_attn_window(causal, window))
-        elif mask is None:
-            layout = Layout(None, (None, 0 if causal and kind != EAGER else None))
-        elif kind == EAGER and isinstance(mask, Tensor) and mask.dtype == torch.bool:
-            layout = Layout("eager attention adds a bool mask to its scores")
-        else:
-            layout = in_every_call(
-                layouts.of_mask, mask, (*q.shape[:2],), reading, causal, window, promised, sequences[2]
-            )
+        sizes = q.shape[0], q.shape[2], q.shape[1], group[1][0].shape[1]
+        layout = _layout(kind, sizes, given, reading, use, sequences)
         obstacle = layout.obstacle
     function, before, after, kwargs = own_code
-    if obstacle is None and kind in (SDPA, PYTORCH) and q.is_cuda and _gains_nothing(group, layout):
+    bias = None if obstacle is not None else _bias(layout, mask, position_bias, kind, q)
+    is_plain = obstacle is None and bias is None and scores.dropout == 0
+    if is_plain and kind in (SDPA, PYTORCH) and q.is_cuda and _gains_nothing(group, layout):
         obstacle = NOTHING_TO_FUSE
         if kind == SDPA:  # a compiled model makes a mask even where it hides nothing more, and that is slow
             after, kwargs = (None,), {**kwargs, "is_causal": layout.window[1] == 0}
     if obstacle is None:
-        out = _fused(notes, sites[1], group, (*layout[1:],), settings)
+        spans = layout.window, layout.queries, layout.keys, layout.longest, layout.blocks
+        out = _fused(notes, sites[1], group, spans, bias, settings, kind == FLASH_ATTN)
+        if kind == FLASH_ATTN and layout.needs_mask:
+            out = out.masked_fill(mask[:, :, None, None] == 0, 0)
         return out.transpose(1, 2) if kind == PYTORCH else (out, None)
     end_rehearsal()
     note(notes, sites[1], obstacle)
     inputs = [finish(notes, sites[0], x).transpose(1, 2) for x in group]
-    if layout.obstacle is None or torch.compiler.is_compiling() or not contents.is_captured(q):
-        return function(*before, *inputs, *after, **kwargs)
-    # The warm-up could read the mask, and fused. cuDNN would start only now, which it cannot do in a capture.
-    with sdpa_kernel([SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]):
-        return function(*before, *inputs, *after, **kwargs)
+    return function(*before, *inputs, *after, **kwargs)
 
 
 def _gains_nothing(group: tuple[Heads, ...], layout: Layout) -> bool:

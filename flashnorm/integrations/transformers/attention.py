@@ -7,11 +7,12 @@ from typing import Any
 from flashnorm.integrations import notes
 from flashnorm.integrations.reading.graph import ITEM, Known, Step, Unreadable, inputs_of, is_static
 from flashnorm.integrations.reading.source import is_from, plain_function
-from flashnorm.integrations.transformers import attending, rotations
+from flashnorm.integrations.transformers import attending, layouts, rotations
 from flashnorm.integrations.transformers.attention_functions import Settings, first_tensor, settings_of
 from flashnorm.integrations.transformers.mlps import PRODUCT
 from flashnorm.integrations.transformers.modules import NormModule, assume_dependencies, is_linear_call, is_norm_call
 from flashnorm.integrations.transformers.rewrite import NOTES, READINGS, Rewrite
+from flashnorm.integrations.transformers.rotations import HEADS_FIRST, TOKENS_FIRST, UNBATCHED
 
 
 @dataclass
@@ -20,17 +21,24 @@ class _Chain:
 
     end: Step
     start: Step
-    heads_first: bool = True  # of `start`; `end` is [B, H, S, D]
+    dimensions: str = HEADS_FIRST  # of `start`; `end` is [B, H, S, D]
     steps: list[Step] = field(default_factory=list)
     rope: Step | None = None
     place: int = 0  # among the rotation's tensors
-    rope_heads_first: bool = True
+    rope_dimensions: str = HEADS_FIRST
     norm: NormModule | None = None
     view: Step | None = None  # after the norm
 
 
 def _swaps_heads(step: Step) -> bool:
     return step.calls_method("transpose") and step.args in ((1, 2), (2, 1)) and not step.kwargs
+
+
+def _adds_batch(step: Step) -> bool:
+    """To [S, H, D], and puts the heads first."""
+    if not step.calls_method("unsqueeze") or step.args != (0,) or not isinstance(inner := step.operands[0], Step):
+        return False
+    return inner.calls_method("transpose") and inner.args in ((0, 1), (1, 0))
 
 
 def _source_of_item(step: Step) -> tuple[Step, int] | None:
@@ -64,9 +72,16 @@ class Attention:
         return value is chain.end or self.rewrite.only_user(value) is not None
 
     def skip_layout(self, chain: _Chain) -> None:
-        while self.is_private(chain, step := chain.start) and (_swaps_heads(step) or step.calls_method("contiguous")):
+        while self.is_private(chain, step := chain.start):
+            if _swaps_heads(step) and chain.dimensions != UNBATCHED:
+                chain.dimensions = TOKENS_FIRST if chain.dimensions == HEADS_FIRST else HEADS_FIRST
+            elif _adds_batch(step) and chain.dimensions == HEADS_FIRST and self.is_private(chain, step.operands[0]):
+                chain.steps.append(step)
+                chain.dimensions, step = UNBATCHED, step.operands[0]
+            elif not step.calls_method("contiguous"):
+                return
             chain.steps.append(step)
-            chain.start, chain.heads_first = step.operands[0], chain.heads_first != _swaps_heads(step)
+            chain.start = step.operands[0]
 
     def take_rope(self, chain: _Chain) -> None:
         call, place = _source_of_item(chain.start) or (chain.start, 0)
@@ -79,18 +94,18 @@ class Attention:
         if len(self.graph.users(call)) > 2 and count == 2:
             return
         chain.steps += [chain.start, call]
-        chain.rope, chain.place, chain.rope_heads_first, chain.start = call, place, chain.heads_first, call.args[place]
+        chain.rope, chain.place, chain.rope_dimensions, chain.start = call, place, chain.dimensions, call.args[place]
 
     def take_norm(self, chain: _Chain) -> None:
         step, view = chain.start, None
-        if step.calls_method("view", "reshape") and not chain.heads_first and self.is_private(chain, step):
+        if step.calls_method("view", "reshape") and chain.dimensions != HEADS_FIRST and self.is_private(chain, step):
             step, view = step.operands[0], step
         if not is_norm_call(step) or not self.is_private(chain, step):
             return
         norm = self.rewrite.modules.norm(step)
         if isinstance(norm, str):
             self.obstacles.append(norm)
-        elif norm.weight_rank == 1 or not (view or chain.heads_first):
+        elif norm.weight_rank == 1 or not (view or chain.dimensions == HEADS_FIRST):
             assert step.args is not None
             chain.steps += [step, *[view] * (view is not None)]  # type: ignore[list-item]
             chain.norm, chain.view, chain.start = norm, view, step.args[0]
@@ -114,7 +129,7 @@ class Attention:
         ends = [q, k, v]
         chains = [self.chain(x, rotates=x is not v) for x in ends]
         pairs = [chain.rope for chain in chains if chain.rope and _rotated_count(chain.rope) == 2]
-        orientations = {chain.rope_heads_first for chain in chains if chain.rope}
+        orientations = {chain.rope_dimensions for chain in chains if chain.rope}
         if pairs and not (len(pairs) == 2 and pairs[0] is pairs[1] and len(orientations) == 1):
             chains = [self.chain(x, rotates=False) for x in ends]
         if len(set(ends)) < 3:
@@ -129,11 +144,14 @@ class Attention:
         if chain.view is not None:
             width = self.graph.insert(before, Step("{}.shape[-1]", (x,)))
             x = self.graph.insert(before, Step("{}.reshape", (x,), chain.view.args, chain.view.kwargs))
-        return self.transposed(before, x) if chain.heads_first else x, chain.norm and chain.norm.argument, width, None
+        if chain.dimensions == UNBATCHED:
+            x = self.graph.insert(before, Step("{}.unsqueeze", (x,), (0,)))
+        x = self.transposed(before, x) if chain.dimensions == HEADS_FIRST else x
+        return x, chain.norm and chain.norm.argument, width, None
 
     def rotated(self, call: Step, group: list[_Chain], sites: tuple[int, int]) -> list[Any]:
         assert call.callee is not None and call.args is not None
-        graph, count, heads_first = self.graph, len(group), group[0].rope_heads_first
+        graph, count, dimensions = self.graph, len(group), group[0].rope_dimensions
         function, (cos, sin, *args) = plain_function(graph.assume_same(call.callee.source)), call.args[count:]
         name = call.callee.name
         is_own = isinstance(function, FunctionType) and is_from(function, function.__module__, name)
@@ -149,18 +167,18 @@ class Attention:
                 for x in (*args, *call.kwargs.values())
             ]
             rest, keywords = plain[: len(args)], dict(zip(call.kwargs, plain[len(args) :], strict=True))
-            number = rotations.register(
-                rotations.Rotation(function, tuple(rest), keywords, count, heads_first, helpers)
-            )
+            number = rotations.register(rotations.Rotation(function, tuple(rest), keywords, count, dimensions, helpers))
         tables = [_source_of_item(x) for x in (cos, sin)]
         is_pair = tables[0] and tables[1] and tables[0][0] is tables[1][0] and (tables[0][1], tables[1][1]) == (0, 1)
         reading = _reading(tables[0][0]) if is_pair and tables[0] else None
-        own_code = graph.constant(call.callee.value), tuple(args), call.kwargs, heads_first
+        own_code = graph.constant(call.callee.value), tuple(args), call.kwargs, dimensions
         inputs = tuple([self.heads(call, chain) for chain in group])
         found = self.rewrite.call(call, attending.rotate, NOTES, sites, own_code, number, inputs, cos, sin, reading)
         return [self.rewrite.item(call, found, index) for index in range(count)]
 
     def settings(self) -> Settings | str:
+        if self.rewrite.modules.reader.assigned and not self.step.owner:
+            return "the layer sets its own attributes, which attention may read"
         try:
             settings = settings_of(self.graph, self.step)
         except Unreadable as error:
@@ -176,13 +194,13 @@ class Attention:
             q = q.operands[0]
         x, factor = q.operands if q.template == PRODUCT and self.rewrite.only_user(q) else (None, None)
         is_number = isinstance(factor, Known) and type(factor.value) is float
-        if not (is_linear_call(x) and is_number and settings.scale and self.step.kwargs.get("scaling")):
+        if not (is_linear_call(x) and is_number and settings.scores.scale and self.step.kwargs.get("scaling")):
             return settings
         if settings.kind == attending.EAGER:
             return settings
-        self.step.kwargs["scaling"] = scale = settings.scale * self.graph.assume_same(factor.source)
+        self.step.kwargs["scaling"] = scale = settings.scores.scale * self.graph.assume_same(factor.source)
         self.rewrite.replace({q: x})
-        return settings._replace(scale=scale)
+        return settings._replace(scores=settings.scores._replace(scale=scale))
 
     def out_of_reach(self, chains: list[_Chain]) -> list[str]:
         """A reason for each norm or rotation that lies between the linear layers and the chains."""
@@ -245,6 +263,9 @@ class Attention:
         if settings.kind == attending.SDPA and not after:
             after = (kwargs.pop("attention_mask"),)
         (positions, *boundaries), is_flash_attn = settings.sequences, settings.kind == attending.FLASH_ATTN
+        scores, read = settings.scores, settings.mask if settings.cu_seqlens is None else settings.cu_seqlens
+        promised: Any = Known("layer.flashnorm_options['padding_at_ends']", None)
+        facts = scores.sinks is not None, scores.dropout > 0, _reading(settings.mask) is not None
         call = rewrite.call(
             step,
             attending.attend,
@@ -252,16 +273,14 @@ class Attention:
             sites,
             (self.graph.constant(step.operands[0].value), step.args[:start], after, kwargs),
             tuple(group),
-            settings.mask,
-            _reading(settings.mask),
+            (settings.mask, settings.position_bias, settings.cu_seqlens),
+            _reading(read),
             settings.kind,
-            settings.causal,
-            settings.window,
-            (settings.scale, settings.softcap, settings.deterministic, is_flash_attn, settings.sinks),
+            (*scores,),
+            (*layouts.Use(settings.causal, settings.window, promised, boundaries[0], *facts),),
             cached,
             rewrite.modules.dtypes.autocast is not None,
-            Known("layer.flashnorm_options['padding_at_ends']", None),
-            (positions, _reading(positions), *boundaries) if is_flash_attn else (None, None, boundaries[0]),
+            (positions, _reading(positions), *boundaries) if is_flash_attn else (),
         )
         rewrite.replace({step: call})
         return call

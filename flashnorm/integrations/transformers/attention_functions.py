@@ -6,19 +6,21 @@ from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
+from torch.overrides import TorchFunctionMode
 
 from flashnorm import probing, reference, torch_private
-from flashnorm.integrations.reading.graph import Graph, Known, Star, Step, Unreadable, is_static
+from flashnorm.integrations.reading.graph import CALL, Graph, Known, Star, Step, Unreadable, is_static
+from flashnorm.integrations.reading.loops import attend_to_each
 from flashnorm.integrations.reading.source import is_from
-from flashnorm.integrations.transformers.attending import EAGER, FLASH_ATTN, PYTORCH, SDPA
+from flashnorm.integrations.transformers.attending import EAGER, FLASH_ATTN, PYTORCH, SDPA, Scores
 from flashnorm.integrations.transformers.modules import assume_dependencies
 from flashnorm.spec import AttentionOptions
 
 _INTEGRATIONS, _FLASH_UTILS = "transformers.integrations", "transformers.modeling_flash_attention_utils"
 _SEQUENCES = ("position_ids", "cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k")
 _UNDERSTOOD = {
-    SDPA: ("dropout", "scaling", "is_causal"),
-    EAGER: ("dropout", "scaling", "softcap"),
+    SDPA: ("dropout", "scaling", "is_causal", "position_bias"),
+    EAGER: ("dropout", "scaling", "softcap", "position_bias"),
     FLASH_ATTN: ("dropout", "scaling", "is_causal", "softcap", "sliding_window", "deterministic", *_SEQUENCES),
     PYTORCH: ("dropout_p", "scale", "is_causal", "enable_gqa"),
 }
@@ -27,17 +29,24 @@ _UNDERSTOOD = {
 class Settings(NamedTuple):
     kind: str
     mask: Any
+    position_bias: Any
     causal: bool
     window: int | None  # flash-attn applies it; the others have it in their mask
-    scale: float | None
-    softcap: float
-    deterministic: bool
+    scores: Scores
     sequences: tuple[Any, ...]  # the values of `_SEQUENCES`
-    sinks: Any
+    cu_seqlens: Any = None  # if the model attends to each sequence in turn
+
+
+def _single_call(step: Step) -> Step:
+    """What the step does for each sequence, if it is a loop over them."""
+    is_loop = step.callee is not None and step.callee.value is attend_to_each
+    return Step(CALL, step.args[:1], step.args[2:], step.kwargs) if is_loop and step.args else step
 
 
 def first_tensor(step: Step) -> int | None:
     """Where q stands among the arguments, if the step is a call of attention on q, k and v of [B, H, S, D]."""
+    if (single := _single_call(step)) is not step:
+        return 3 if first_tensor(single) == 1 else None
     if (callee := step.callee) is None or callee.path is not None or any(isinstance(x, Star) for x in step.args or ()):
         return None
     is_pytorchs = callee.source.endswith(".scaled_dot_product_attention")
@@ -109,7 +118,23 @@ class _Attributes:
         return value
 
 
-def _eager_is_softmax(function: Any, module: _Attributes, keywords: dict[str, Any]) -> bool:
+class _SteadyDropout(TorchFunctionMode):
+    """Multiplies each key's weights by a number of its own, in dropout's place."""
+
+    rate = 0.0
+
+    def factors(self, keys: int) -> torch.Tensor:
+        return 1 + self.rate * torch.arange(keys)
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is not F.dropout:
+            return func(*args, **kwargs or {})
+        self.rate = kwargs["p"] if kwargs["training"] else 0.0
+        return args[0] * self.factors(args[0].shape[-1])
+
+
+def _eager_dropout(function: Any, module: _Attributes, keywords: dict[str, Any], is_biased: bool) -> float | None:
+    """The rate at which it drops weights, if it is softmax attention and adds its mask and any position bias."""
     options = AttentionOptions(keywords.get("scaling"), softcap=keywords.get("softcap") or 0.0)
     groups, size = getattr(module._module, "num_key_value_groups", 1), 24
     scales = torch.tensor([1e-2, 1, 10, 40]).double().view(-1, 1, 1, 1) * options.scale(size) ** -0.5 / size**0.25
@@ -118,20 +143,29 @@ def _eager_is_softmax(function: Any, module: _Attributes, keywords: dict[str, An
     ]
     has_sinks = isinstance(getattr(module._module, "sinks", None), torch.Tensor)
     module._sinks = probing.noise(2 * groups, seed=3).requires_grad_() if has_sinks else None
-    visible = torch.ones(5, 5, dtype=torch.bool).tril().expand(4, 1, 5, 5)
-    for mask in (None, torch.where(visible, 0, torch.finfo(torch.float32).min).double()):
-        result = function(module, *[x.transpose(1, 2) for x in (q, k, v)], mask, **keywords)[0]
+    added, position = [probing.noise(4, 2 * groups, 5, 5, seed=i).double().requires_grad_() for i in (4, 5)]
+    hidden = torch.ones(5, 5, dtype=torch.bool).triu()  # the first query sees no key
+    masked = added + torch.where(hidden, torch.finfo(torch.float32).min, 0)
+    for mask, extra in ((None, {}), (masked, {"position_bias": position} if is_biased else {})):
+        with _SteadyDropout() as dropout:
+            result = function(module, *[x.transpose(1, 2) for x in (q, k, v)], mask, **keywords, **extra)[0]
         sinks = module._sinks if "sinks" in module._read else None
-        options, scored = options._replace(learnable_sink=sinks), [x for x in (q, k, sinks) if x is not None]
-        expected = reference.weigh_values(q, k, v, options._replace(attn_bias=None if mask is None else visible))[0]
+        options = options._replace(learnable_sink=sinks, attn_bias=masked + position if extra else mask)
+        expected = reference.weigh_values(q, k, v * dropout.factors(5).view(-1, 1, 1), options)[0]
+        scored = [x for x in (q, k, sinks, None if mask is None else added, *extra.values()) if x is not None]
         if not probing.agree(result, expected, [v]) or not probing.agree(result[:2], expected[:2], scored, 1e-3):
-            return False
-    return True
+            return None
+    return float(dropout.rate)
 
 
 def settings_of(graph: Graph, step: Step) -> Settings:
     """Raises Unreadable with the reason why attention keeps its code."""
     assert step.callee is not None and step.args is not None
+    if (single := _single_call(step)) is not step:
+        settings = settings_of(graph, single)
+        if settings.kind == FLASH_ATTN or settings.mask is not None or settings.position_bias is not None:
+            raise Unreadable("it attends to each sequence in turn, with a mask, a bias or flash-attn")
+        return settings._replace(cu_seqlens=step.args[1])
     (kind, mentioned), function = _kind(graph, step), step.callee.value
     mask_name = "attn_mask" if kind == PYTORCH else "attention_mask"
     names = [mask_name, "dropout_p", "is_causal"] if kind == PYTORCH else [*inspect.signature(function).parameters][4:]
@@ -148,12 +182,13 @@ def settings_of(graph: Graph, step: Step) -> Settings:
     }
     for name, value in values.items():
         is_idle = name not in mentioned or value is None or (name == "output_attentions" and value is False)
-        is_plain = type(value) in (bool, int, float) or name in _SEQUENCES
+        is_plain = type(value) in (bool, int, float) or name in (*_SEQUENCES, "position_bias")
         if not is_idle and not (name in _UNDERSTOOD[kind] and is_plain):
             raise Unreadable(f"attention is given {name}")
     used = {name: value for name, value in values.items() if name in mentioned and name in _UNDERSTOOD[kind]}
-    if used.get("dropout") or used.get("dropout_p"):
-        raise Unreadable("attention dropout is active; set its rate to 0 in the model's config")
+    position_bias, dropout = used.pop("position_bias", None), used.get("dropout", used.get("dropout_p")) or 0.0
+    if dropout and kind == FLASH_ATTN and not _implementation(graph, step.args[0]).endswith("2"):
+        raise Unreadable("attention dropout is active, which flash-attn has only in version 2")
     causal = used.get("is_causal", False if kind == PYTORCH else None)
     if causal is None:
         causal = graph.assume(f"getattr({step.args[0].source}, 'is_causal', True)")
@@ -161,24 +196,24 @@ def settings_of(graph: Graph, step: Step) -> Settings:
         raise Unreadable("attention has both a mask and is_causal")
     if kind == EAGER:
         module = _Attributes(step.args[0].value)
-        is_softmax = probing.probe(lambda: _eager_is_softmax(function, module, used))
+        dropout = probing.probe(lambda: _eager_dropout(function, module, used, position_bias is not None))
         for name in sorted(module._read):
             if type(getattr(module._module, name, None)) in probing.PLAIN_VALUES:
                 graph.assume_same(f"getattr({step.args[0].source}, {name!r}, None)")
-        if not is_softmax:
+        if dropout is None:
             raise Unreadable("the model's eager attention is not plain softmax attention")
         if "sinks" in module._read:
             sinks = Known(f"{step.args[0].source}.sinks", None)
     window = values.get("sliding_window")
     by_default = kind == FLASH_ATTN and os.environ.get("FLASH_ATTENTION_DETERMINISTIC") == "1"
+    deterministic = by_default if used.get("deterministic") is None else used["deterministic"]
+    scale, softcap = used.get("scaling", used.get("scale")), used.get("softcap") or 0.0
     return Settings(
         kind,
         mask,
+        position_bias,
         bool(causal),
         window if type(window) is int else None,
-        used.get("scaling", used.get("scale")),
-        used.get("softcap") or 0.0,
-        by_default if used.get("deterministic") is None else used["deterministic"],
+        Scores(scale, softcap, float(dropout), deterministic, sinks),
         tuple([keywords.get(name) for name in _SEQUENCES]),
-        sinks,
     )

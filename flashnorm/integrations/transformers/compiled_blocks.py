@@ -31,12 +31,14 @@ def _readings(arguments: list[tuple[Any, Any]], rows: int) -> dict[str, Any]:
             if value[0].is_floating_point() and value[0].dim() in (2, 3):
                 found[str(name)] = contents.read(rotations.read_storages, *value)
         elif type(value) is Tensor and name != "hidden_states":
-            if layouts.is_square(value):
+            if layouts.is_readable(value):
                 found[str(name)] = contents.read(masks.read_mask, value)
             elif value.dim() == 2 and name == "position_ids" and rows == len(value) == 1:
                 found[name] = contents.read(masks.read_positions, value)
             elif value.dim() == 2 and name in (1, "attention_mask"):
                 found[str(name)] = contents.read(masks.read_padding, value)
+            elif name in (1, "cu_seqlens") and layouts.are_boundaries(value):
+                found[str(name)] = contents.read(masks.read_boundaries, value)
     return found
 
 

@@ -15,7 +15,7 @@ from flashnorm.integrations.notes import LayerState, Notes, Site
 from flashnorm.integrations.reading import hooks
 from flashnorm.integrations.reading.source import without_checkpointing
 from flashnorm.integrations.transformers import captured_masks, contents
-from flashnorm.integrations.transformers.programs import Program, Signature, make_program
+from flashnorm.integrations.transformers.programs import Program, Signature, kind_of, make_program
 from flashnorm.runtime import gpu
 from flashnorm.runtime.backend import (
     HALF_DTYPES,
@@ -90,8 +90,7 @@ def _obstacle(x: Any) -> str | None:
 
 
 def _signature(x: Tensor, args: tuple[Any, ...], kwargs: dict[str, Any], compiled: bool) -> tuple[Any, ...]:
-    positional = tuple([value if type(value) is bool else type(value) for value in args])
-    named = tuple([value if type(value) is bool else type(value) for value in kwargs.values()])
+    positional, named = tuple([kind_of(value) for value in args]), tuple([kind_of(value) for value in kwargs.values()])
     return positional, tuple(kwargs), named, x.dtype, autocast_dtype(x), compiled
 
 

@@ -1,6 +1,7 @@
 """From the mask that attention is given to the sequences that the kernels take, with no copy of the tokens.
 
 A layout counts only if it shows each query exactly the keys that the mask does, whoever made or changed that mask.
+Any other mask goes to the kernels as a bias, which costs more.
 """
 
 from collections.abc import Iterator
@@ -13,8 +14,6 @@ from torch import Tensor
 Window = tuple[int | None, int | None]
 Spans = tuple[Tensor, Tensor]  # for each query of [B, S], its first key and the one after its last; (0, 0) for none
 
-HOLES = "attention_mask has padding between real tokens"
-INEXPRESSIBLE = "the mask is not [batch, tokens] padding or packed sequences, causal or not, with or without a window"
 _ELEMENTS_AT_ONCE = 2**27
 
 
@@ -28,6 +27,13 @@ class Layout(NamedTuple):
     longest: int = 0
     # Tokens that also see ahead, as an image's do in Gemma 3: their rows and their keys' rows, and cu_seqlens for both
     blocks: tuple[Tensor, ...] | None = None
+    bias: Tensor | None = None  # the rest of what the mask says
+    needs_mask: bool = False  # no layout says what it does
+    averages: bool = False  # a query sees no key, and the mask is added: without a sink, that query sees all alike
+    is_aligned: bool = False  # each query sees its row's first key, so a sequence's positions are those of its row
+
+
+MASKED = Layout(needs_mask=True)
 
 
 def _cumulative(ends: list[Tensor], width: int) -> Tensor:
@@ -40,19 +46,19 @@ def _real_span(real: Tensor) -> tuple[Tensor, Tensor]:
     return left, left + real.sum(1)
 
 
-def padded(real: Tensor, window: Window) -> Layout:
+def padded(real: Tensor, window: Window, query_count: int | None = None) -> Layout:
     """Each row becomes four sequences, so that padding gets the outputs that sdpa gives it:
 
     queries   none          left padding   the rest   none
     keys      left padding  none           the real   right padding
 
-    With no limit to the right, left padding too sees the real keys.
+    With no limit to the right, left padding too sees the real keys. `query_count` is for cross-attention.
     """
     (start, end), width = _real_span(real), real.shape[1]
-    zero = torch.zeros_like(start)
-    queries = [zero, zero if window[1] is None else start, zero + width, zero + width]
+    zero, count = torch.zeros_like(start), width if query_count is None else query_count
+    queries = [zero, zero if window[1] is None else start, zero + count, zero + count]
     return Layout(
-        None, window, _cumulative(queries, width), _cumulative([start, start, end, zero + width], width), width
+        None, window, _cumulative(queries, count), _cumulative([start, start, end, zero + width], width), width
     )
 
 
@@ -100,9 +106,18 @@ def shows(mask: Tensor, spans: Spans) -> Tensor:
     within = (columns >= spans[0][..., None]) & (columns < spans[1][..., None])
     if mask.dtype == torch.bool:
         return (within == mask[:, 0]).all()
-    # Adding the lowest number to every score of a query leaves it seeing all keys alike.
-    hidden = (mask[:, 0] <= torch.finfo(mask.dtype).min) & (spans[1] > 0)[..., None]
-    return torch.where(within, mask[:, 0] == 0, hidden).all()
+    return torch.where(within, mask[:, 0] == 0, _is_lowest(mask[:, 0])).all()
+
+
+def _is_lowest(mask: Tensor) -> Tensor:
+    return mask <= torch.finfo(mask.dtype).min
+
+
+def with_keys_hidden(mask: Tensor) -> Tensor:
+    """An added mask with -inf for its lowest number, so that the kernels skip blocks. That changes nothing for a query
+    which sees some key, and the others keep their numbers."""
+    sees_a_key = mask.amax(-1, keepdim=True) > torch.finfo(mask.dtype).min / 2
+    return mask.masked_fill(_is_lowest(mask) & sees_a_key, -torch.inf)
 
 
 def _read_spans(mask: Tensor) -> tuple[Spans, bool]:
@@ -154,8 +169,7 @@ def _layout_of(spans: Spans, hint: int | None) -> Layout:
                 return layout
             if _keeps_its_first_keys(first, end, ahead, layout.window[0]):
                 return layout._replace(blocks=_blocks(spans, ahead))
-    real = (first <= tokens) & (tokens < end)
-    return Layout(HOLES if has_holes(real) else INEXPRESSIBLE)
+    return MASKED
 
 
 def _keeps_its_first_keys(first: Tensor, end: Tensor, ahead: Tensor, left: int | None) -> bool:
@@ -177,36 +191,71 @@ def _read_plain_padding(visible: Tensor) -> Layout | None:
     """The usual mask needs no work on the CPU, which would take milliseconds for a large batch."""
     real = visible.diagonal(dim1=1, dim2=2)
     keys = real[:, None].expand_as(visible)
-    facts = [(visible == keys.tril()).all(), (visible == keys).all(), has_holes(real), real.all()]
-    is_causal, is_full, *unlike = torch.stack(facts).tolist()
-    return padded(real, (None, 0 if is_causal else None)) if (is_causal or is_full) and not any(unlike) else None
+    facts = [(visible == keys.tril()).all(), (visible == keys).all(), real[:, 0].all(), has_holes(real), real.all()]
+    is_causal, is_full, is_aligned, *unlike = torch.stack(facts).tolist()
+    if any(unlike) or not (is_causal or is_full):
+        return None
+    return padded(real, (None, 0 if is_causal else None))._replace(is_aligned=is_aligned)
+
+
+def _read_padded_keys(mask: Tensor) -> Layout:
+    """Of cross-attention."""
+    real = visible_in(mask[:, :, :1])[:, 0]
+    start, end = _real_span(real)
+    facts = [shows(mask, (start[:, None], end[:, None])), (start < end).all(), real[:, 0].all(), real.all()]
+    is_padding, has_keys, is_aligned, is_full = torch.stack(facts).tolist()
+    if not (is_padding and has_keys):
+        return MASKED
+    return Layout() if is_full else padded(real, (None, None), mask.shape[2])._replace(is_aligned=is_aligned)
+
+
+def _read_causal_bias(mask: Tensor) -> Layout:
+    """A causal mask that adds the same to all scores of a key and head, as Falcon's ALiBi does."""
+    last = mask[:, :, -1:]
+    ahead = torch.ones(mask.shape[2:], dtype=torch.bool, device=mask.device).triu(1)
+    sees_first_key = (last[..., 0] > torch.finfo(mask.dtype).min / 2).all()
+    is_causal = sees_first_key & torch.where(ahead, _is_lowest(mask), mask == last).all()
+    return Layout(None, (None, 0), bias=with_keys_hidden(last)) if is_causal else MASKED
 
 
 def read_mask(mask: Tensor, hint: int | None = None) -> Layout:
-    """Of [B, 1, S, S], bool or added to the scores. If B is 1, the layout is that of one row."""
-    is_usual = hint is None and mask.dtype == torch.bool and mask.numel() <= _ELEMENTS_AT_ONCE
+    """Of [B, H, Sq, Sk], bool or added to the scores. If B is 1, the layout is that of one row."""
+    is_square, is_added = mask.shape[2] == mask.shape[3], mask.dtype != torch.bool
+    if mask.shape[1] > 1:
+        return _read_causal_bias(mask) if is_square and is_added else MASKED
+    if not is_square:
+        return _read_padded_keys(mask) if mask.shape[2] > 1 else MASKED  # one row is not worth a sync
+    is_usual = hint is None and not is_added and mask.numel() <= _ELEMENTS_AT_ONCE
     if is_usual and (layout := _read_plain_padding(mask[:, 0])) is not None:
         return layout
     spans, exact = _read_spans(mask)
     if not exact:
-        if has_holes(visible_in(mask).diagonal(dim1=1, dim2=2)):
-            return Layout(HOLES)
-        unseeing = mask.dtype != torch.bool and bool((spans[1] == 0).any())
-        return Layout(
-            "an added mask gives padding that sees no key the mean of all values" if unseeing else INEXPRESSIBLE
-        )
+        return MASKED
     with torch.device("cpu"):
         layout = _layout_of(spans, hint)
-    return _on(mask.device, layout)
+    is_blind = bool((spans[1] == 0).any())
+    return _on(mask.device, layout)._replace(
+        averages=is_added and is_blind, is_aligned=not (is_blind or spans[0].any())
+    )
 
 
 def read_padding(mask: Tensor) -> Layout:
     """Of flash-attn's [B, S]."""
-    return Layout(HOLES) if has_holes(mask != 0) else unpadded(mask != 0)
+    return MASKED if has_holes(mask != 0) else unpadded(mask != 0)
+
+
+def read_boundaries(cu_seqlens: Tensor) -> tuple[Layout, int | None]:
+    """And the number of tokens, unless they do not rise."""
+    lengths = cu_seqlens.diff().tolist()
+    boundaries = (cu_seqlens - cu_seqlens[0]).int()
+    layout = Layout(None, (None, None), boundaries, boundaries, max(lengths))
+    return layout, sum(lengths) if min(lengths) >= 0 else None
 
 
 def read_positions(positions: Tensor) -> Layout:
     """transformers has flash-attn start a sequence wherever the position is the lowest."""
     lowest = positions == positions.min()
     rises, starts = torch.stack([(positions.diff() == 1).all(), lowest[0, 0]]).tolist()
-    return Layout() if rises else _packed(lowest, (None, None)) if starts else Layout(INEXPRESSIBLE)
+    if rises or starts:
+        return Layout() if rises else _packed(lowest, (None, None))
+    return Layout("position_ids does not start with its lowest value")

@@ -22,6 +22,7 @@ from flashnorm.integrations.transformers.rewrite import PARAMETERS, Rewrite
 from flashnorm.integrations.transformers.runs import outline_runs
 
 _numbers = itertools.count()
+_CACHES = ("self_attention_cache", "cross_attention_cache")
 _UNMATCHED = {
     "input": "no norm feeds its linear layers and nothing else",
     "output": "its last linear layer's result is not added to a residual",
@@ -30,7 +31,7 @@ _UNMATCHED = {
 
 
 class Signature(NamedTuple):
-    """A kind of call. Each argument is given by its type, or by itself if it is a bool."""
+    """A kind of call. Each argument is given by `kind_of`."""
 
     args: tuple[Any, ...]
     names: tuple[str, ...]
@@ -48,7 +49,18 @@ class Program(NamedTuple):
     fused: frozenset[str]  # the paths of modules. If there is none, the layer runs its own forward.
 
 
+def kind_of(value: Any) -> Any:
+    """Its type, or itself if it is a bool. A pair of caches comes with the types of both."""
+    kind = type(value)
+    if kind.__name__ == "EncoderDecoderCache":
+        return kind, *[type(getattr(value, name)) for name in _CACHES]
+    return value if kind is bool else kind
+
+
 def _argument(expression: str, name: str, kind: Any) -> Any:
+    if isinstance(kind, tuple):
+        parts = {x: Step(f"{expression}.{x}", kind=inner) for x, inner in zip(_CACHES, kind[1:], strict=True)}
+        return Step(expression, kind=kind[0], name=name, parts=parts)
     return None if kind is type(None) else kind if isinstance(kind, bool) else Step(expression, kind=kind, name=name)
 
 
@@ -73,7 +85,9 @@ def _rewritten(
         raise Unreadable("returns nothing")
     rewrite = Rewrite(Modules(reader, Dtypes(signature.dtype, signature.autocast)))
     attention = [Attention(rewrite, step).run() for step in [*graph.steps] if first_tensor(step) is not None]
-    Linears(rewrite, attention, signature.compiled).run()
+    linears, owners = Linears(rewrite, attention, signature.compiled), {step.owner for step in attention} - {""}
+    linears.of_attention |= {step for step in graph.steps if step.owner in owners}  # whatever their module is called
+    linears.run()
     return reader, rewrite
 
 

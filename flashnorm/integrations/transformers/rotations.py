@@ -18,18 +18,20 @@ from flashnorm.torch_private import runs_while_tracing
 
 # How a model's table holds its angles. The kernels take each once.
 ONCE, IN_HALVES, IN_PAIRS = "once", "in both halves", "in pairs"
+# The dimensions of the tensors that a model's function takes
+HEADS_FIRST, TOKENS_FIRST, UNBATCHED = "[B, H, S, D]", "[B, S, H, D]", "[S, H, D]"
 
 Form = tuple[str, bool]  # that, and whether the rotation is interleaved
 
 
 class Rotation(NamedTuple):
-    """`function` takes so many `tensors`, each [B, H, S, D] if `heads_first`, then cos, sin and the other arguments."""
+    """`function` takes so many `tensors`, then cos, sin and the other arguments."""
 
     function: Callable[..., Any]
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     tensors: int
-    heads_first: bool
+    dimensions: str
     helpers: tuple[Any, ...]  # that it calls
 
 
@@ -41,6 +43,16 @@ def register(rotation: Rotation) -> int:
     if rotation not in _rotations:
         _rotations.append(rotation)
     return _rotations.index(rotation)
+
+
+def call(function: Callable[..., Any], xs: list[Tensor], dimensions: str, /, *args: Any, **kwargs: Any) -> list[Tensor]:
+    """A model's function, on tensors of [B, S, H, D]."""
+    given = [x.transpose(1, 2) if dimensions == HEADS_FIRST else x[0] if dimensions == UNBATCHED else x for x in xs]
+    found = function(*given, *args, **kwargs)
+    results = [*found] if len(xs) > 1 else [found]
+    return [
+        x.transpose(1, 2) if dimensions == HEADS_FIRST else x[None] if dimensions == UNBATCHED else x for x in results
+    ]
 
 
 def _copies(table: Tensor, storage: str) -> tuple[Tensor, ...]:
@@ -78,7 +90,7 @@ def rope_for(x: Tensor, cos: Tensor, sin: Tensor, form: Form, *, flat: bool = Fa
 
 
 def _try_form(number: int, head_dim: int, shape: tuple[int, ...], prefix: int, form: Form) -> bool:
-    function, args, kwargs, count, heads_first, _ = _rotations[number]
+    function, args, kwargs, count, dimensions, _ = _rotations[number]
     scales = torch.tensor(probing.SCALES).view(-1, 1, 1, 1)
     xs = [
         (scales * probing.noise(len(scales), 5 + prefix, 3 - i, head_dim, seed=i)).requires_grad_()
@@ -91,8 +103,9 @@ def _try_form(number: int, head_dim: int, shape: tuple[int, ...], prefix: int, f
         IN_PAIRS: lambda x: x.repeat_interleave(2, -1),
     }
     cos, sin = map(spread[form[0]], angles)
-    found = function(*[x.transpose(1, 2) if heads_first else x for x in xs], cos, sin, *args, **kwargs)
-    results = [x.transpose(1, 2) if heads_first else x for x in (found if count > 1 else [found])]
+    batches = zip(*[x.split(1 if dimensions == UNBATCHED else len(x)) for x in xs], strict=True)
+    found = [call(function, [*batch], dimensions, cos, sin, *args, **kwargs) for batch in batches]
+    results = [torch.cat(pieces) for pieces in zip(*found, strict=True)]
     expected = [reference.rotate(x, rope_for(x, cos, sin, form)) for x in xs]
     return all(probing.agree(result, exact, [x]) for result, exact, x in zip(results, expected, xs, strict=True))
 

@@ -4,6 +4,7 @@ import pytest
 import torch
 from torch import nn
 
+import flashnorm
 from tests.support.graphs import agrees, compiled, fused, left
 
 pytestmark = pytest.mark.usefixtures("seeded_without_inductor")
@@ -58,6 +59,7 @@ WRITTEN_OUT = {
     "no bias": (on_itself(), {"bias": False}),
     "a mask": (on_itself(attn_mask=CAUSAL.flip(0)), {}),
     "a mask of bools": (on_itself(attn_mask=torch.eye(TOKENS) == 1), {}),
+    "a mask for each head": (on_itself(attn_mask=torch.randn(SAMPLES * HEADS, TOKENS, TOKENS)), {}),
     "padding": (on_itself(key_padding_mask=PADDING), {}),
     "padding and a causal mask": (on_itself(key_padding_mask=PADDING, attn_mask=CAUSAL < 0, is_causal=True), {}),
     "a view of the result": (lambda attend, x: on_itself()(attend, x).transpose(0, 1).view(-1, WIDTH), {}),
@@ -70,7 +72,6 @@ OTHER_SOURCES = {
 KEPT = {
     "the weights": (lambda attend, x: attend(x, x, x), {}),
     "a mask with the weights": (on_itself(need_weights=True, attn_mask=CAUSAL), {}),
-    "a mask for each head": (on_itself(attn_mask=torch.randn(SAMPLES * HEADS, TOKENS, TOKENS)), {}),
     "a learned key": (on_itself(), {"add_bias_kv": True}),
     "a key of zeros": (on_itself(), {"add_zero_attn": True}),
     "narrow keys": (lambda attend, x: attend(x, x[..., :8], x[..., :8])[0], {"kdim": 8, "vdim": 8}),
@@ -82,7 +83,8 @@ KEPT = {
 def test_each_option_equals_eager(name):
     call, options = (WRITTEN_OUT | OTHER_SOURCES | KEPT)[name]
     found = fused(agrees(Attends(call, **options), tokens()))
-    assert ("attention input" in found, bool(found)) == (name in WRITTEN_OUT, name not in KEPT)
+    assert ("attention input" in found, "attention" in found) == (name in WRITTEN_OUT, name not in KEPT)
+    assert bool(found) == (name not in KEPT)
 
 
 @pytest.mark.parametrize("batch_first", [False, True])
@@ -95,4 +97,5 @@ def test_dropout_stays_on_in_training_alone():
     model, x = Attends(on_itself(), dropout=0.5), tokens()
     ours = compiled(model)
     assert not torch.equal(ours(x), ours(x))
+    assert "attention" in fused(flashnorm.explain(ours, x))
     assert "attention" in fused(agrees(model.eval(), x))

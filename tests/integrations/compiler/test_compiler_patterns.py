@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import flashnorm
+from tests.support.attention_calls import attention_calls
 from tests.support.graphs import agrees, compiled, fused, left
 from tests.support.spellings import (
     ACTIVATIONS,
@@ -346,16 +347,12 @@ def test_two_streams_with_their_own_norms(rotated):
     assert not left(agrees(model, *heads()))
 
 
-@pytest.mark.parametrize(
-    ("options", "keys", "reason"),
-    [({"attn_mask": torch.eye(TOKENS) == 0}, TOKENS, "mask"), ({"is_causal": True}, 4, "other keys")],
-)
-def test_attention_that_is_not_ours_is_left(options, keys, reason):
+def test_attention_that_is_not_ours_is_left():
     def model(q, k, v, w, b, *_):
-        return F.scaled_dot_product_attention(RMS(q, w, b), k[:, :, :keys], v[:, :, :keys], **options)
+        return F.scaled_dot_product_attention(RMS(q, w, b), k[:, :, :4], v[:, :, :4], is_causal=True)
 
     findings = agrees(model, *heads())
-    assert not fused(findings) and reason in left(findings, "attention")[0]
+    assert not fused(findings) and "other keys" in left(findings, "attention")[0]
 
 
 @pytest.mark.parametrize("name", CAUSAL_MASKS | NEAR_MASKS)
@@ -365,8 +362,10 @@ def test_a_mask_that_the_graph_builds(name):
         first = F.scaled_dot_product_attention(RMS(q, w, b), k, v, mask, scale=0.3)
         return F.scaled_dot_product_attention(first, k, v, attn_mask=mask)
 
-    findings = agrees(model, *heads(), options={"dynamic": name in ("tril", "where")})
-    assert fused(findings)["attention"] == 2 * (name in CAUSAL_MASKS)
+    with attention_calls() as calls:
+        findings = agrees(model, *heads(), options={"dynamic": name in ("tril", "where")})
+    assert fused(findings)["attention"] == 2
+    assert {(call.causal, call.bias is None) for call in calls} == {(name in CAUSAL_MASKS,) * 2}
 
 
 def test_a_head_size_that_is_marked_dynamic_stays_so():

@@ -13,9 +13,8 @@ EXPECTED = {
     **dict.fromkeys(("mixtral", "qwen3_moe", "qwen3_5_text", "modernbert"), ATTENTION_HALF),
     **dict.fromkeys(("roberta", "clip", "siglip", "whisper"), ALL - {QK}),
     **dict.fromkeys(("granite", "dinov2", "dinov3_vit"), ATTENTION_HALF - {QK, ATTENTION_OUTPUT}),
-    # Their masks are added to the scores, which gives left padding a result that no kernel has.
-    "gemma2": ALL - {ATTENTION},
-    "gpt_oss": ATTENTION_HALF - {ATTENTION},
+    "gemma2": ALL,
+    "gpt_oss": ATTENTION_HALF,
     "phi": {ATTENTION_INPUT, ATTENTION, MLP_INPUT},  # its MLP stands beside attention, on the same norm
     "deepseek_v3": {ATTENTION, ATTENTION_OUTPUT},
 }

@@ -53,12 +53,10 @@ def test_a_fused_layer_calls_none_of_its_norms_or_linears(family):
 
 
 @each_family
-@pytest.mark.parametrize(("kind", "reason"), [("holes", "between real tokens"), ("4D mask", "not [batch, tokens]")])
-def test_a_mask_that_the_kernels_cannot_express_keeps_the_models_attention(family, kind, reason):
+@pytest.mark.parametrize("kind", ["holes", "4D mask"])
+def test_a_mask_that_says_more_than_padding_is_fused(family, kind):
     (stock, patched), inputs = pair(family), batch(family, kind)
-    kept = own_code(patched, inputs)
-    assert list(kept) == ["attention"]
-    assert reason in kept["attention"]
+    assert own_code(patched, inputs) == {}
     assert_same(step(patched, inputs), step(stock, inputs))
 
 
@@ -90,9 +88,9 @@ def test_unusual_settings_change_nothing(family, settings, kind, extra):
 @pytest.mark.parametrize(
     ("family", "settings", "kept"),
     [
-        ("Qwen3", {"attention_dropout": 0.2}, {"attention"}),
+        ("Qwen3", {"attention_dropout": 0.2}, set()),
         ("BERT", {"hidden_dropout_prob": 0.1}, {"attention output", "mlp output"}),
-        ("GPT-2", {"resid_pdrop": 0.1, "attn_pdrop": 0.1}, {"attention", "attention output", "mlp output"}),
+        ("GPT-2", {"resid_pdrop": 0.1, "attn_pdrop": 0.1}, {"attention output", "mlp output"}),
         ("ViT", {"hidden_dropout_prob": 0.1}, {"attention output", "mlp output"}),
     ],
 )
@@ -181,9 +179,9 @@ def test_a_model_without_such_layers_is_refused():
 
 
 def test_the_report_prints_a_line_for_each_finding():
-    report = flashnorm.explain(pair("BERT", attention_probs_dropout_prob=0.1)[1], **batch("BERT"))
+    patched = pair("BERT", attn_implementation="eager")[1]
+    report = flashnorm.explain(patched, **batch("BERT", "4D mask"))
     assert str(report).splitlines()[:2] == [
         "attention input   2 layers: fused on a GPU; here the reference runs",
-        "attention         2 layers: own code, since attention dropout is active; "
-        "set its rate to 0 in the model's config",
+        "attention         2 layers: own code, since eager attention adds a bool mask to its scores",
     ]

@@ -231,11 +231,11 @@ def test_a_part_is_fused_again_when_its_hook_is_gone():
     assert own_code(patched, inputs) == {}
 
 
-def test_a_keyword_that_attention_reads_keeps_its_code():
+def test_a_keyword_that_attention_reads_counts():
     (stock, patched), inputs = pair("Llama"), batch("Llama")
     assert own_code(patched, inputs | {"a_keyword_that_nothing_reads": 3}) == {}
     inputs["position_bias"] = torch.randn(1, 4, 19, 19)
-    assert own_code(patched, inputs)["attention"] == "attention is given position_bias"
+    assert own_code(patched, inputs) == {}
     assert_same(step(patched, inputs), step(stock, inputs))
 
 

@@ -29,11 +29,10 @@ def test_compiles_whole_with_padding(family):
     assert kept(patched) == {}
 
 
-def test_a_compiled_model_never_guesses_at_a_mask(monkeypatch):
-    monkeypatch.setattr("flashnorm.runtime.backend._warned", set())
+def test_a_compiled_model_never_guesses_at_a_mask():
     (stock, patched), inputs = pair("Qwen3", layers=1), batch("Qwen3", "holes")
-    with pytest.warns(flashnorm.FallbackWarning, match="padding_at_ends=True"):
-        assert_same(step(patched, inputs, compiled(patched)), step(stock, inputs))
+    assert_same(step(patched, inputs, compiled(patched)), step(stock, inputs))
+    assert kept(patched) == {}
     with pytest.raises(RuntimeError, match="a row has padding between real tokens"):
         compiled(flashnorm.patch(patched, padding_at_ends=True))(**inputs)
 
@@ -90,7 +89,7 @@ def test_batches_that_grow_past_a_window_or_a_chunk(model_type, kind):
     for tokens in (7, 9, 12, 13, 30):
         inputs = batch("Llama", kind, tokens)
         torch.testing.assert_close(call(**inputs)[0], stock(**inputs)[0], rtol=0, atol=1e-4)
-        assert ("attention" in kept(patched)) == (model_type == "llama4_text" and tokens > 12)
+        assert "attention" not in kept(patched)
 
 
 @pytest.mark.parametrize("checkpoints", [False, True])
@@ -105,7 +104,7 @@ def test_compiled_blocks_follow_each_batchs_mask_and_explain_the_last(wrapped, c
         inputs = batch("Qwen3", kind)
         results = {name.replace("_orig_mod.", ""): x for name, x in step(patched, inputs).items()}
         assert_same(results, step(stock, inputs))
-        assert list(kept(patched)) == ["attention"] * (kind == "holes")
+        assert kept(patched) == {}
 
 
 def test_new_padding_compiles_nothing():
@@ -129,8 +128,7 @@ def test_a_graph_break_in_the_experts(whole):
     patched.compile(backend="eager") if whole else compile_blocks(patched, backend="eager")
     for _ in range(2):
         assert_same(architectures.step(patched, inputs), expected)
-    # The break makes the mask an input of the layers' graphs.
-    assert kept(patched).keys() == {"mlp input", "mlp output", *["attention"] * whole}
+    assert kept(patched).keys() == {"mlp input", "mlp output"}
 
 
 @pytest.mark.parametrize("strict", [False, True])

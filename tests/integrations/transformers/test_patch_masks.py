@@ -38,12 +38,12 @@ def test_random_masks_and_their_mutations(seed, monkeypatch):
         if mutated := choose.random() < 0.4:
             mask.view(-1)[choose.randrange(mask.numel())] ^= True
         layout = masks.read_mask(mask, hint=choose.choice([None, 5]))
-        assert layout.obstacle is None or mutated or not expressible, mask.int()
-        if layout.obstacle is None:
+        assert not layout.needs_mask or mutated or not expressible, mask.int()
+        if not layout.needs_mask:
             read += 1
             q, k, v = torch.randn(3, len(mask), mask.shape[-1], 2, 8)
             group = tuple((x, None, None, None) for x in (q, k, v))
-            out = attending._fused(Notes((), False), 0, group, layout[1:], (None, 0.0, False, False, None))
+            out = attending._fused(Notes((), False), 0, group, layout[1:6], None, attending.Scores(), False)
             expected = F.scaled_dot_product_attention(*[x.transpose(1, 2) for x in (q, k, v)], mask)
             torch.testing.assert_close(out, expected.transpose(1, 2), msg=str(mask.int()))
     assert read > 70
@@ -55,4 +55,4 @@ def test_random_masks_and_their_mutations(seed, monkeypatch):
 def test_an_added_mask_must_hide_keys_and_do_nothing_more(hidden, shown, is_read):
     mask = torch.full((1, 1, 6, 6), hidden).triu(1)
     mask[..., 4, 2] = shown
-    assert (masks.read_mask(mask).obstacle is None) == is_read
+    assert masks.read_mask(mask).needs_mask != is_read

@@ -47,7 +47,7 @@ class ScalesAfterTheNorm(Block):
 
 class Counts(Block):
     def forward(self, x, cos, sin):
-        self.calls += 1
+        self.mlp.calls += 1
         return x + self.mlp(self.ln_2(x))
 
 
@@ -178,7 +178,7 @@ def test_what_is_not_fused_runs_as_it_is_written(block):
     ("block", "layers", "error", "words"),
     [
         (ScalesAfterTheNorm, {ScalesAfterTheNorm: ["ln_1", "ln_2"]}, ValueError, "fuse ln_1 .*no norm feeds"),
-        (Counts, {Counts: ["ln_2"]}, ValueError, "does not follow: `self.calls \\+= 1`"),
+        (Counts, {Counts: ["ln_2"]}, ValueError, "does not follow: `self.mlp.calls \\+= 1`"),
         (Block, {Block: ["norm1"]}, ValueError, "fuse norm1"),
         (Block, {Counts: []}, ValueError, "classes that the model holds"),
         (Block, {Block: "ln_1"}, TypeError, "a list of paths"),

@@ -138,7 +138,8 @@ def test_flash_attention_is_fused_as_sdpa_is(family, version, compiled):
         for index, inputs in enumerate(cases):
             assert_same(step(patched, inputs), step(stock, inputs))
             kept = {finding.part for finding in flashnorm.explain(patched) if finding.reason}
-            assert kept == ({"attention"} if index == 3 and not compiled else set())
+            has_holes_in_a_window = index == 3 and not compiled and family in ("Qwen3", "Gemma 3")
+            assert kept == ({"attention"} if has_holes_in_a_window else set())
 
 
 def test_beside_another_librarys_mlp_the_rest_is_fused():
@@ -186,10 +187,8 @@ def test_a_model_that_fuses_something_does_not_warn():
 
 
 def test_explain_with_inputs_leaves_the_last_real_step_alone():
-    patched = pair("Qwen3", attention_dropout=0.1)[1]
-    step(patched.train(), batch("Qwen3"))
-    assert own_code(patched.eval(), batch("Qwen3")) == {}
-    assert {finding.reason for finding in flashnorm.explain(patched)} == {
-        None,
-        "attention dropout is active; set its rate to 0 in the model's config",
-    }
+    patched = pair("Qwen3", attn_implementation="eager")[1]
+    step(patched, batch("Qwen3", "4D mask"))
+    assert own_code(patched, batch("Qwen3")) == {}
+    reasons = {finding.reason for finding in flashnorm.explain(patched)}
+    assert reasons == {None, "eager attention adds a bool mask to its scores"}
