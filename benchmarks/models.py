@@ -29,6 +29,7 @@ from flashnorm.verify import timing
 Inputs = dict[str, Any]
 # A step's limit is the time that the stock compiled one spends in these kernels.
 _PRODUCTS_AND_ATTENTION = re.compile("nvjet|gemm|cutlass|splitK|sdpa|flash|fmha")
+_LANGUAGE_MODELS = hf.Qwen3ForCausalLM, hf.LlamaForCausalLM, hf.GPT2LMHeadModel
 
 
 class Case(NamedTuple):
@@ -62,11 +63,21 @@ def qwen3(rows: int = 8, layers: int = 28, length: int = 2048) -> Case:
     return _language_model(hf.Qwen3ForCausalLM(qwen3_config(layers)), rows, length)
 
 
-def qwen3_lora(layers: int = 28) -> Case:
+def qwen3_lora(rows: int = 8, layers: int = 28, length: int = 2048, dropout: float = 0.0) -> Case:
     import peft  # noqa: PLC0415
 
-    case = qwen3(layers=layers)
-    return case._replace(model=peft.get_peft_model(case.model, peft.LoraConfig(r=16, target_modules="all-linear")))
+    case, config = qwen3(rows, layers, length), peft.LoraConfig(r=16, lora_dropout=dropout, target_modules="all-linear")
+    return case._replace(model=peft.get_peft_model(case.model, config))
+
+
+def gpt2(rows: int = 32, layers: int = 12, length: int = 1024) -> Case:
+    return _language_model(hf.GPT2LMHeadModel(hf.GPT2Config(n_layer=layers)), rows, length)
+
+
+def t5(rows: int = 32, layers: int = 12, length: int = 512) -> Case:
+    config = hf.T5Config(d_model=768, d_ff=3072, num_heads=12, num_layers=layers, decoder_start_token_id=0)
+    inputs = {"input_ids": _tokens(rows, length), "labels": _tokens(rows, length // 4), "use_cache": False}
+    return Case(hf.T5ForConditionalGeneration(config), inputs)
 
 
 def llama(layers: int = 16) -> Case:
@@ -81,11 +92,12 @@ def qwen3_8b(layers: int = 4) -> Case:
     return Case(hf.Qwen3Model(config), {"input_ids": _tokens(4, 4096), "use_cache": False})
 
 
-def bert(rows: int = 128, layers: int = 12, *, padded: bool = False) -> Case:
-    config = hf.BertConfig(num_hidden_layers=layers, hidden_dropout_prob=0.0, attention_probs_dropout_prob=0.0)
-    inputs = {"input_ids": _tokens(rows, 512), "labels": torch.randint(2, (rows,))}
+def bert(rows: int = 128, layers: int = 12, length: int = 512, *, padded: bool = False, drops: bool = False) -> Case:
+    rates = {} if drops else {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
+    config = hf.BertConfig(num_hidden_layers=layers, **rates)
+    inputs = {"input_ids": _tokens(rows, length), "labels": torch.randint(2, (rows,))}
     if padded:
-        inputs["attention_mask"] = _padding(rows, 512)
+        inputs["attention_mask"] = _padding(rows, length)
     return Case(hf.BertForSequenceClassification(config), inputs)
 
 
@@ -152,12 +164,19 @@ CASES: dict[str, Callable[..., Case]] = {
     "qwen3": qwen3,
     "qwen3-autocast": lambda **size: qwen3(**size)._replace(autocast=True),
     "qwen3-lora": qwen3_lora,
+    "qwen3-lora-dropout": partial(qwen3_lora, dropout=0.05),
     "qwen3-small": partial(qwen3, rows=2),
     "qwen3-tiny": partial(qwen3, rows=1, length=512),
     "llama": llama,
     "qwen3-8b": qwen3_8b,
     "bert": bert,
     "bert-padded": partial(bert, padded=True),
+    "bert-dropout": partial(bert, drops=True),
+    "bert-dropout-autocast": lambda rows=64, **size: bert(rows, **size, padded=True, drops=True)._replace(
+        autocast=True
+    ),
+    "gpt2": gpt2,
+    "t5": t5,
     "bert-embedding": bert_embedding,
     "modernbert": modernbert,
     "whisper": whisper,
@@ -168,7 +187,7 @@ CASES: dict[str, Callable[..., Case]] = {
 
 
 def _language_model_in(model: nn.Module) -> Any:
-    return next((x for x in model.modules() if isinstance(x, (hf.Qwen3ForCausalLM, hf.LlamaForCausalLM))), None)
+    return next((x for x in model.modules() if isinstance(x, _LANGUAGE_MODELS)), None)
 
 
 def fuse(model: nn.Module) -> nn.Module:
@@ -220,7 +239,7 @@ def compile_blocks(model: nn.Module, backend: str = "inductor") -> nn.Module:
             "TransformerBlock"
         ):
             module.compile(dynamic=False, fullgraph=True, backend=backend)
-        elif isinstance(module, (hf.Qwen3ForCausalLM, hf.LlamaForCausalLM)):
+        elif isinstance(module, _LANGUAGE_MODELS):
             module.loss_function = compiled(module.loss_function)
     return model
 
@@ -273,7 +292,8 @@ def measure_training(name: str, contenders: list[str]) -> dict[str, dict[str, fl
     """On the default backend."""
     torch.compiler.reset()
     case = _on_gpu(name)
-    has_liger = _language_model_in(case.model) is not None and importlib.util.find_spec("liger_kernel") is not None
+    is_served = isinstance(_language_model_in(case.model), (hf.Qwen3ForCausalLM, hf.LlamaForCausalLM))
+    has_liger = is_served and importlib.util.find_spec("liger_kernel") is not None
     left_out = ("Liger",) * (not has_liger) + ("flashnorm",) * (not case.is_patchable)
     both = {x: steps_of(case, x) for x in contenders if not x.startswith(left_out)}
     steps, forwards = ({x: pair[i] for x, pair in both.items()} for i in range(2))

@@ -183,8 +183,8 @@ def patch(
 ) -> _Model:
     """Fuses the norms of a transformers model, in place, and returns it. Its parameters stay as they are.
 
-    A model that is compiled whole, or captured, cannot read its `attention_mask`, and so keeps its own attention when
-    given one. `padding_at_ends` promises that no row has padding between two real tokens, and lifts that limit.
+    A model that is compiled whole, or captured, cannot read its `attention_mask`, and so gives the kernels all of it.
+    `padding_at_ends` promises that no row has padding between two real tokens, which lets them do without it.
 
     `layers` adds classes of your own, each with the paths of the norms that you expect to be fused. If its forward says
     otherwise, this raises ValueError and changes nothing.

@@ -8,6 +8,7 @@ from tests.support.architectures import TOKENS, VOCABULARY
 TARGETS = 7
 SETTINGS = {
     "falcon": {"alibi": True},
+    "qwen3_vl_vision": {"deepstack_visual_indexes": []},
     "swin": {"depths": [2, 2], "num_heads": [2, 4], "window_size": 3, "patch_size": 4, "drop_path_rate": 0.0},
 }
 

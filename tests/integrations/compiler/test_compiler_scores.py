@@ -43,9 +43,9 @@ def test_autocast_rounds_the_mask_as_it_does_for_pytorch():
 
 def test_a_mask_that_changes_in_place_counts_as_it_was():
     def model(q, k, v):
-        mask = torch.zeros(QUERIES, KEYS)
+        mask = torch.ones(QUERIES, KEYS, dtype=torch.bool)
         first = F.rms_norm(attend(q, k, v, mask), (16,))
-        mask[:, 0] = -torch.inf
+        mask[:, 0] = False
         return first + attend(q, k, v, mask)
 
     assert fused(agrees(model, *heads()))["attention"] == 2
