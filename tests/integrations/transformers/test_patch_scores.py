@@ -118,7 +118,7 @@ def test_left_padding_in_an_added_mask(model_type, is_packed):
 @sweep
 @pytest.mark.parametrize("model_type", ["gpt_oss", "gemma2"])
 def test_left_padding_after_right_padding_in_one_graph(model_type):
-    stock = build(model_type, **({"experts_implementation": "batched_mm"} if model_type == "gpt_oss" else {}))
+    stock = build(model_type)
     patched = flashnorm.patch(copy.deepcopy(stock), padding_at_ends=True)
     torch.compiler.reset()
     whole(patched)
