@@ -5,6 +5,7 @@ from typing import NamedTuple
 from unittest import mock
 
 from flashnorm import reference
+from flashnorm.integrations.gains import hint
 
 
 class Call(NamedTuple):
@@ -19,7 +20,7 @@ def attention_calls():
     calls, attention = [], reference.attention
 
     def noted(q, k, v, options, packing, *core):
-        bias = None if options.attn_bias is None else tuple(options.attn_bias.shape)
+        bias = None if options.attn_bias is None else tuple(map(hint, options.attn_bias.shape))
         calls.append(Call(options.causal, packing is not None, bias, options.dropout_p))
         return attention(q, k, v, options, packing, *core)
 

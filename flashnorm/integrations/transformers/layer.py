@@ -4,6 +4,7 @@ import warnings
 import weakref
 from collections import Counter
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -34,8 +35,8 @@ _MOST_PROGRAMS = 256  # for a signature. Layers may differ, as in their scale.
 _recipes: dict[str, "Recipe"] = {}
 # The programs that graphs may take, by name. torch.compile cannot take a function that it is handed as a constant.
 _programs: dict[str, Program] = {}
-_holds: dict[str, Callable[[Any], bool | None]] = {}
-_runs: dict[str, Callable[..., Any]] = {}
+# Their functions, as attributes. It reads a dict once in a trace, and would miss those of a model's second tower.
+_holds, _runs = ModuleType("holds"), ModuleType("runs")
 
 
 class Recipe:
@@ -55,11 +56,12 @@ class Recipe:
             programs.append(found := make_program(layer, self.base, Signature(*signature)))
             if len(programs) > _MOST_PROGRAMS:
                 oldest = programs.pop(0).name
-                for table in (_programs, _holds, _runs):
+                for table in (_programs, vars(_holds), vars(_runs)):
                     table.pop(oldest, None)
             if found.signature.compiled:
                 _programs[found.name] = found
-                _holds[found.name], _runs[found.name] = found.functions.holds, found.functions.run_unchecked
+                setattr(_holds, found.name, found.functions.holds)
+                setattr(_runs, found.name, found.functions.run_unchecked)
         return found
 
 
@@ -174,7 +176,7 @@ def _choose_in_graph(recipe_name: str, layer: Any, signature: tuple[Any, ...], c
     if chosen is not None and _serves(chosen, signature):
         return chosen
     for name in _candidates(recipe_name, signature):
-        if _holds[name](layer):
+        if getattr(_holds, name)(layer):
             return name
     return None
 
@@ -198,7 +200,7 @@ def _run_in_graph(recipe_name: str, layer: Any, x: Any, args: Any, kwargs: dict[
         name = _choose_in_graph(recipe_name, layer, _signature(x, args, kwargs, True), readings.get(PROGRAM))
     key, fuses = _start_notes(recipe_name, name, obstacle, obstacle is None and x.is_cuda)
     notes.mark_as_last(layer.flashnorm_state, key)
-    return _runs[name](layer, args, kwargs, key, readings) if name is not None and fuses else None
+    return getattr(_runs, name)(layer, args, kwargs, key, readings) if name is not None and fuses else None
 
 
 def patched_class(base: Any, rebuild: Callable[[type], nn.Module]) -> Any:
