@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 
 import flashnorm
-from tests.support.default_models import build, inputs_of, step
+from tests.support.default_models import build, inputs_of, padding, step
 from tests.support.models import assert_accurate
 
 TOKENS = 300
@@ -59,6 +59,21 @@ def test_a_checkpoint_drops_the_same_weights_again(model_type, reentrant):
     # Sums may take another order. Another mask would change a gradient by tenths of its size.
     ours, theirs = (torch.cat([x.float().flatten() for x in [*found.values()][1:]]) for found in (results, expected))
     assert (ours - theirs).norm() < 0.02 * theirs.norm()
+
+
+def test_a_capture_takes_the_mask_that_its_warm_up_could_read():
+    stock = build("bert", head_dim=64).to("cuda", torch.bfloat16)
+    patched, ids = flashnorm.patch(copy.deepcopy(stock)), torch.randint(3, 100, (3, TOKENS), device="cuda")
+    mask, graph = padding("right", TOKENS).cuda(), torch.cuda.CUDAGraph()
+    with torch.no_grad():
+        patched(ids, attention_mask=mask)
+        with torch.cuda.graph(graph):
+            out = patched(ids, attention_mask=mask)[0]
+        assert attention_routes(patched) == {"fused"}
+        mask.copy_(padding("holes", TOKENS))
+        graph.replay()
+        plain, exact = (model(ids, attention_mask=mask)[0] for model in (stock, copy.deepcopy(stock).double()))
+    assert_accurate({"out": out}, {"out": plain}, {"out": exact})
 
 
 def test_the_backend_takes_long_attention_with_a_bias_and_dropout():

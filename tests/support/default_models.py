@@ -8,6 +8,7 @@ from tests.support.architectures import TOKENS, VOCABULARY
 TARGETS = 7
 SETTINGS = {
     "falcon": {"alibi": True},
+    "t5": {"feed_forward_proj": "gated-gelu"},  # rounding would change which inputs of a ReLU are positive
     "gpt_oss": {"experts_implementation": "batched_mm", "num_experts_per_tok": 4},  # so that rounding picks no others
     "qwen3_vl_vision": {"deepstack_visual_indexes": []},
     "swin": {"depths": [2, 2], "num_heads": [2, 4], "window_size": 3, "patch_size": 4, "drop_path_rate": 0.0},

@@ -237,19 +237,20 @@ def attend(
 ) -> Any:
     """`own_code` is the model's function, its arguments before and after q, k and v, and its keywords. It returns what
     that would. `given` has any mask, position bias, and cu_seqlens that the model loops over. `settings` are the fields
-    of `Scores`, and `of_mask` those of a `Use`."""
+    of `Scores`, and `of_mask` the first ones of a `Use`."""
     q, k, v = group[0][0], group[1][0], group[2][0]
-    scores, use, (mask, position_bias, _) = Scores(*settings), layouts.Use(*of_mask), given
+    scores, (mask, position_bias, _), (causal, hint, promised, boundaries, is_given) = Scores(*settings), given, of_mask
+    use = layouts.Use(causal, hint, promised, boundaries, is_given, scores.sinks is not None, scores.dropout > 0)
     obstacle, layout = _shape_obstacle(q, k, v, scores.sinks, autocast), Layout()
     if obstacle is None and k.shape[1] != q.shape[1]:
         is_bare = mask is None and position_bias is None and group[1][3] is None
-        if kind == SDPA and is_bare and use.causal and 1 < q.shape[1] < k.shape[1]:
+        if kind == SDPA and is_bare and causal and 1 < q.shape[1] < k.shape[1]:
             # As sdpa does. It happens when a checkpoint recomputes a layer whose cache has kept the first run's keys.
             group = group[0], (k[:, : q.shape[1]], *group[1][1:]), (v[:, : q.shape[1]], *group[2][1:])
         elif cached:
             obstacle = "the cache holds earlier tokens"
-        elif use.causal or kind == FLASH_ATTN:
-            obstacle = f"it has other keys than queries, and is {'causal' if use.causal else 'set to flash-attn'}"
+        elif causal or kind == FLASH_ATTN:
+            obstacle = f"it has other keys than queries, and is {'causal' if causal else 'set to flash-attn'}"
     if obstacle is None:
         sizes = q.shape[0], q.shape[2], q.shape[1], group[1][0].shape[1]
         layout = _layout(kind, sizes, given, reading, use, sequences)

@@ -7,7 +7,7 @@ from typing import Any
 from flashnorm.integrations import notes
 from flashnorm.integrations.reading.graph import ITEM, Known, Step, Unreadable, inputs_of, is_static
 from flashnorm.integrations.reading.source import is_from, plain_function
-from flashnorm.integrations.transformers import attending, layouts, rotations
+from flashnorm.integrations.transformers import attending, rotations
 from flashnorm.integrations.transformers.attention_functions import Settings, first_tensor, settings_of
 from flashnorm.integrations.transformers.mlps import PRODUCT
 from flashnorm.integrations.transformers.modules import NormModule, assume_dependencies, is_linear_call, is_norm_call
@@ -263,9 +263,7 @@ class Attention:
         if settings.kind == attending.SDPA and not after:
             after = (kwargs.pop("attention_mask"),)
         (positions, *boundaries), is_flash_attn = settings.sequences, settings.kind == attending.FLASH_ATTN
-        scores, read = settings.scores, settings.mask if settings.cu_seqlens is None else settings.cu_seqlens
-        promised: Any = Known("layer.flashnorm_options['padding_at_ends']", None)
-        facts = scores.sinks is not None, scores.dropout > 0, _reading(settings.mask) is not None
+        promised = Known("layer.flashnorm_options['padding_at_ends']", None)
         call = rewrite.call(
             step,
             attending.attend,
@@ -274,10 +272,10 @@ class Attention:
             (self.graph.constant(step.operands[0].value), step.args[:start], after, kwargs),
             tuple(group),
             (settings.mask, settings.position_bias, settings.cu_seqlens),
-            _reading(read),
+            _reading(settings.mask if settings.cu_seqlens is None else settings.cu_seqlens),
             settings.kind,
-            (*scores,),
-            (*layouts.Use(settings.causal, settings.window, promised, boundaries[0], *facts),),
+            (*settings.scores,),
+            (settings.causal, settings.window, promised, boundaries[0], _reading(settings.mask) is not None),
             cached,
             rewrite.modules.dtypes.autocast is not None,
             (positions, _reading(positions), *boundaries) if is_flash_attn else (),

@@ -27,9 +27,9 @@ class Use(NamedTuple):
     hint: int | None  # of a window
     promised: bool
     boundaries: Any
+    is_given: bool  # to the layer, which does not compute it
     has_sinks: bool
     has_dropout: bool
-    is_given: bool  # to the layer, which does not compute it
 
 
 @runs_while_tracing

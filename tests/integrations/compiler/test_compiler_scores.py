@@ -65,7 +65,8 @@ def test_dropout_beside_a_causal_mask():
     torch.testing.assert_close(*results)
 
 
-@pytest.mark.parametrize("model_type", ["t5", *[pytest.param(x, marks=pytest.mark.sweep) for x in ("bert", "falcon")]])
+@pytest.mark.sweep
+@pytest.mark.parametrize("model_type", ["t5", "bert", "falcon"])
 def test_a_transformers_model_in_training(model_type):
     model = default_models.build(model_type, num_hidden_layers=1).train()
     inputs = default_models.inputs_of(model, "right") | {"use_cache": False}

@@ -48,7 +48,7 @@ def by_blocks(model):
 
 @pytest.mark.parametrize("implementation", ["sdpa", "eager"])
 @pytest.mark.parametrize(
-    "model_type", ["bert", "gpt2", "t5", *[pytest.param(x, marks=sweep) for x in ("roberta", "bart")]]
+    "model_type", ["bert", "gpt2", *[pytest.param(x, marks=sweep) for x in ("roberta", "bart", "t5")]]
 )
 def test_dropout_draws_the_stock_models_numbers(model_type, implementation):
     settings = {"attention_dropout": 0.1} if model_type == "bart" else {}
@@ -67,7 +67,7 @@ def test_eager_attention_drops_only_if_its_module_trains():
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
-@pytest.mark.parametrize("model_type", ["bert", "t5"])
+@pytest.mark.parametrize("model_type", ["bert", pytest.param("t5", marks=sweep)])
 def test_a_checkpoint_drops_the_same_weights_again(model_type, reentrant):
     patched = flashnorm.patch(build(model_type).train())
     inputs = inputs_of(patched, "right") | {"use_cache": False}
@@ -115,6 +115,11 @@ def test_left_padding_in_an_added_mask(model_type, is_packed):
     assert calls_when_equal(stock, inputs_of(stock, "left")) == {Call(is_packed, is_packed, bias, 0.0)}
 
 
+def test_left_padding_in_a_layer_whose_sinks_are_none():
+    stock = build("mimo_v2_flash")
+    assert {call.is_packed for call in calls_when_equal(stock, inputs_of(stock, "left"))} == {False, True}
+
+
 @sweep
 @pytest.mark.parametrize("model_type", ["gpt_oss", "gemma2"])
 def test_left_padding_after_right_padding_in_one_graph(model_type):
@@ -129,7 +134,7 @@ def test_left_padding_after_right_padding_in_one_graph(model_type):
 
 
 @pytest.mark.parametrize("implementation", ["sdpa", pytest.param("eager", marks=sweep)])
-@pytest.mark.parametrize("side", [None, "right", "left", "holes"])
+@pytest.mark.parametrize("side", ["right", "left", *[pytest.param(x, marks=sweep) for x in (None, "holes")]])
 def test_t5s_bias_is_shared_by_the_batch_where_padding_allows(side, implementation):
     stock = build("t5", attn_implementation=implementation)
     calls = calls_when_equal(stock, inputs_of(stock, side))
@@ -138,7 +143,7 @@ def test_t5s_bias_is_shared_by_the_batch_where_padding_allows(side, implementati
     assert {(call.is_packed, call.bias) for call in calls} == {(is_packed, (rows, HEADS, *x)) for x in sizes}
 
 
-@pytest.mark.parametrize("model_type", ["t5", "whisper", "bart"])
+@pytest.mark.parametrize("model_type", ["whisper", *[pytest.param(x, marks=sweep) for x in ("t5", "bart")]])
 def test_every_part_is_fused_with_the_default_cache(model_type):
     stock = build(model_type)
     findings = flashnorm.explain(flashnorm.patch(stock), **inputs_of(stock))
@@ -154,7 +159,7 @@ def test_cross_attention_takes_padding_as_a_layout(side):
 
 
 @pytest.mark.parametrize(
-    "options", [{}, {"num_beams": 2}, pytest.param({"cache_implementation": "static"}, marks=sweep)]
+    "options", [{}, *[pytest.param(x, marks=sweep) for x in ({"num_beams": 2}, {"cache_implementation": "static"})]]
 )
 @pytest.mark.parametrize("model_type", ["t5", pytest.param("bart", marks=sweep)])
 def test_generate_reuses_the_encoders_keys(model_type, options):
