@@ -21,6 +21,7 @@ from flashnorm.integrations.compiler.norms import FoundNorm
 from flashnorm.integrations.compiler.rotations import rope_at
 from flashnorm.runtime.backend import autocast_dtype
 from flashnorm.runtime.descriptions import mapped, unpack
+from flashnorm.torch_private import version
 
 _HEADS_FIRST = (0, 2, 1)
 _RARE_MULTIHEAD = (
@@ -180,6 +181,8 @@ class Attention:
             is_rounded = autocast_dtype(value(node)) is not None and nodes.is_float(mask)
         if is_rounded and value(mask).dtype != value(node).dtype:  # which turns fp32's lowest number into -inf
             mask = self.graph.write_out(node, lambda x: x.to(value(node).dtype), mask)
+        elif mask is not None and version(value(mask)):  # it is changed in place, perhaps before our backward reads it
+            mask = self.graph.write_out(node, lambda x: x.clone(), mask)
         self.fuse(node, group, settings | {"causal": causal, "attn_bias": mask}, None, is_ours=False)
 
     def ours(self, node: Node, call: Any) -> None:
