@@ -177,13 +177,20 @@ class Attention:
         ):
             group[1:] = shared
         settings = {"softmax_scale": nodes.number(scale, fixes=True), "dropout_p": nodes.number(dropout, fixes=True)}
+        self.fuse(node, group, settings | {"causal": causal, "attn_bias": self.bias(node, mask)}, None, is_ours=False)
+
+    def bias(self, node: Node, mask: Any) -> Any:
+        """The mask as that call reads it."""
         with self.graph.modes[node].entered():
             is_rounded = autocast_dtype(value(node)) is not None and nodes.is_float(mask)
         if is_rounded and value(mask).dtype != value(node).dtype:  # which turns fp32's lowest number into -inf
-            mask = self.graph.write_out(node, lambda x: x.to(value(node).dtype), mask)
+            bias = self.graph.write_out(node, lambda x: x.to(value(node).dtype), mask)
         elif mask is not None and version(value(mask)):  # it is changed in place, perhaps before our backward reads it
-            mask = self.graph.write_out(node, lambda x: x.clone(), mask)
-        self.fuse(node, group, settings | {"causal": causal, "attn_bias": mask}, None, is_ours=False)
+            bias = self.graph.write_out(node, lambda x: x.clone(), mask)
+        else:
+            return mask
+        node.replace_input_with(mask, bias)
+        return bias
 
     def ours(self, node: Node, call: Any) -> None:
         """A call that has no steps of its own yet, and no residual, which would see those."""

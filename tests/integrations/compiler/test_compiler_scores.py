@@ -73,6 +73,6 @@ def test_a_transformers_model_in_training(model_type):
     expected = default_models.step(model, inputs)
     ours = compiled(model)
     results = {name.removeprefix("_orig_mod."): x for name, x in default_models.step(ours, inputs).items()}
-    assert_same(results, expected, 1e-4)
+    assert_same({name: results[name] for name in expected}, expected, 1e-4)  # a graph gives unused weights 0
     findings = flashnorm.explain(ours, **inputs)
     assert fused(findings)["attention"] and not left(findings, "attention")
