@@ -9,6 +9,7 @@ from torch import nn
 
 import flashnorm
 from flashnorm.integrations.transformers import masks
+from flashnorm.runtime.plan import recording
 from tests.integrations.transformers.test_patch_changes import replacing
 from tests.integrations.transformers.test_patch_settings import flash_attn_on_the_cpu
 from tests.support import models
@@ -16,6 +17,7 @@ from tests.support.architectures import HEADS, TOKENS
 from tests.support.attention_calls import Call, attention_calls
 from tests.support.default_models import TARGETS, build, inputs_of, step
 from tests.support.models import assert_same
+from tests.support.stand_in import stand_in_gpu
 
 sweep = pytest.mark.sweep
 
@@ -220,6 +222,17 @@ def test_compiled(model_type, side, prepare):
     calls = calls_when_equal(stock, inputs_of(stock, side), prepare)
     if prepare is by_blocks and model_type in ("t5", "falcon"):
         assert (3, HEADS, TOKENS, TOKENS) not in {call.bias for call in calls}
+
+
+@pytest.mark.parametrize("kind", ["plain", "right padding", "holes"])
+def test_on_a_gpu_a_layer_with_dropout_and_a_mask_is_one_operator(kind):
+    patched = models.pair("Llama", head_dim=64, attention_dropout=0.1)[1].bfloat16()
+    with stand_in_gpu():
+        for _ in range(2):
+            with recording() as plans:
+                patched(**models.batch("Llama", kind))
+            assert len(plans) == 2 + 1  # with the final norm
+        assert {x.route for x in flashnorm.explain(patched) if x.part == "attention"} == {"fused"}
 
 
 class SetsItsFactor(nn.Module):
