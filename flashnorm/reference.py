@@ -352,11 +352,11 @@ def plus_residual(branch: Tensor, residual: Tensor | None, gate: Tensor | None =
 
 
 def _sum_and_result(
-    h: Tensor, norm: Norm, residual: Tensor | None, gate: Tensor | None, residual_after_norm: bool
+    h: Tensor, norm: Norm, residual: Tensor | None, gate: Tensor | None, rate: float, residual_after_norm: bool
 ) -> tuple[Tensor, Tensor]:
     if residual is not None and residual_after_norm:
-        return h, residual + normalise(h, norm)
-    h = plus_residual(h, residual, gate)
+        return h, residual + dropout(normalise(h, norm), rate)
+    h = plus_residual(dropout(h, rate), residual, gate)
     return h, normalise(h, norm)
 
 
@@ -375,8 +375,11 @@ def linear_norm(
     residual_after_norm: bool = False,
     return_prenorm: bool = False,
     residual_gate: Tensor | None = None,
+    dropout_p: float = 0.0,
 ) -> Tensor | tuple[Tensor, Tensor]:
-    h, result = _sum_and_result(F.linear(x, weight, bias), norm, residual, residual_gate, residual_after_norm)
+    h, result = _sum_and_result(
+        F.linear(x, weight, bias), norm, residual, residual_gate, dropout_p, residual_after_norm
+    )
     return (result, _changeable(h)) if return_prenorm else result
 
 
@@ -391,8 +394,11 @@ def linear_norm_linear(
     residual: Tensor | None = None,
     return_prenorm: bool = False,
     residual_gate: Tensor | None = None,
+    dropout_p: float = 0.0,
 ) -> Tensor | tuple[Tensor, Tensor]:
-    h, normed = _sum_and_result(F.linear(x, weight1, bias1), norm, residual, residual_gate, residual_after_norm=False)
+    h, normed = _sum_and_result(
+        F.linear(x, weight1, bias1), norm, residual, residual_gate, dropout_p, residual_after_norm=False
+    )
     result = F.linear(normed, weight2, bias2)
     return (result, _changeable(h)) if return_prenorm else result
 
@@ -410,11 +416,12 @@ def norm_mlp(
     down_bias: Tensor | None = None,
     residual: Tensor | None = None,
     residual_gate: Tensor | None = None,
+    dropout_p: float = 0.0,
 ) -> Tensor:
     normed, activate = normalise(x, norm), ACTIVATIONS[activation]
     up = F.linear(normed, up_weight, up_bias)
     hidden = activate(up) if gate_weight is None else activate(F.linear(normed, gate_weight, gate_bias)) * up
-    return plus_residual(F.linear(hidden, down_weight, down_bias), residual, residual_gate)
+    return plus_residual(dropout(F.linear(hidden, down_weight, down_bias), dropout_p), residual, residual_gate)
 
 
 def norm_linear_cross_entropy(

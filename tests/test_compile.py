@@ -5,6 +5,7 @@ import os
 import re
 import subprocess
 import sys
+from dataclasses import replace
 
 import pytest
 import torch
@@ -23,6 +24,8 @@ pytest.importorskip("cutlass", reason="the CuTe DSL is for Linux only")
 RMS, WIDE_LAYER = RandomNorm("rms", weight=True), AFFINE_LAYER._replace(across_heads=True)
 EVERYTHING = everywhere(AFFINE_LAYER) | {"q": WIDE_LAYER, "out": WIDE_LAYER}
 CAUSAL, CAPPED, FP16 = {"causal": True}, {"softcap": 1.0, **RESIDUALS}, torch.float16
+BERT = LayerProblem(9, 768, 3072, None, bias=True, activation="gelu", gated=False, out_norm=AFFINE_LAYER, dropout=0.1)
+T5 = LayerProblem(9, 768, 3072, RMS, activation="relu", gated=False, dropout=0.1, hidden_dropout=0.1)
 
 # A problem, and a pattern for those of its kernels to compile
 PROBLEMS = {
@@ -69,6 +72,14 @@ PROBLEMS = {
     "lora": (LayerProblem(9, 1024, 3072, RMS, rank=16), "Activation$|Linear|Gradient$|Convert"),
     "autocast": (LayerProblem(9, 1024, 3072, RMS, bias=True, autocast=True, out_norm=RMS), "Norm$|NormGradient|Linear"),
     "autocast-layernorm": (MlpProblem(9, 768, 3072, AFFINE_LAYER, bias=True, autocast=True), "Sum$|NormGradient"),
+    "bert-dropout": (BERT, "PostNorm|Gradient$|Dropout"),
+    "bert-autocast-dropout": (replace(BERT, autocast=True), "PostNorm|Sum$|Dropout"),
+    "gpt2-dropout": (replace(BERT, norm=AFFINE_LAYER, out_norm=None), "Sum$|NormGradient"),
+    "late-dropout": (LayerProblem(9, 1024, 3072, RMS, out_norm=RMS, dropout=0.1), "PostNorm|Dropout"),
+    "t5-dropout": (T5, "Activation$|NormGradient"),
+    "t5-gated-dropout": (replace(T5, gated=True, activation="gelu_tanh"), "Activation"),
+    "lora-dropout": (LayerProblem(9, 1024, 3072, RMS, rank=16, lora_dropout=0.1), "Adapter|Gradient$"),
+    "lora-64-dropout": (LayerProblem(9, 1024, 3072, RMS, FP16, rank=64, lora_dropout=0.1), "Adapter"),
     "loss": (LossProblem(9, 1024, 151936, None), "Exponential|Target|Finish"),
     "capped-loss": (LossProblem(9, 1024, 50257, None, bias=True, options={"softcap": 30.0}), "Exponential|Target"),
     "fp16-loss": (LossProblem(9, 1024, 50257, RMS, FP16, options={"softcap": 30.0}), ""),

@@ -13,11 +13,11 @@ from flashnorm.functional import sharded_linear as sharded
 from flashnorm.functional.sharding import mesh_of
 from flashnorm.fusion import calls, nodes
 from flashnorm.fusion.replay import replayed
-from flashnorm.gemm.call import MOST_LAYERS, Layer
+from flashnorm.gemm.call import MOST_LAYERS, Layer, Mask
 from flashnorm.rowwise.limits import obstacle_for_rows
 from flashnorm.runtime.backend import choose_route, product_dtype, public, substitute
 from flashnorm.runtime.plan import note_unfused
-from flashnorm.spec import Norm, as_bool, require_type
+from flashnorm.spec import Norm, as_bool, require_rate, require_type
 
 
 @public
@@ -65,8 +65,10 @@ def linear_norm(
     residual_after_norm: bool = False,
     return_prenorm: bool = False,
     residual_gate: Tensor | None = None,
+    dropout_p: float = 0.0,
 ) -> Tensor | tuple[Tensor, Tensor]:
-    """`norm(h)` with `h = linear(x) + residual`; or, with `residual_after_norm`, `residual + norm(linear(x))`.
+    """`norm(h)` with `h = dropout(linear(x)) + residual`; or, with `residual_after_norm`,
+    `residual + dropout(norm(linear(x)))`.
 
     With `return_prenorm`, also returns the norm's input. A `residual_gate` multiplies `linear(x)` in `h`.
     """
@@ -81,7 +83,7 @@ def linear_norm(
         raise ValueError("residual must be a tensor when residual_after_norm is True, got None")
     if late and residual_gate is not None:
         raise ValueError("residual_gate must be None when residual_after_norm is True")
-    return _on_any_tensors(x, [layer], residual, norm, late, return_prenorm, residual_gate)
+    return _on_any_tensors(x, [layer], residual, norm, late, return_prenorm, residual_gate, dropout_p)
 
 
 @public
@@ -97,14 +99,15 @@ def linear_norm_linear(
     residual: Tensor | None = None,
     return_prenorm: bool = False,
     residual_gate: Tensor | None = None,
+    dropout_p: float = 0.0,
 ) -> Tensor | tuple[Tensor, Tensor]:
-    """`linear2(norm(h))` with `h = linear1(x) + residual`. With `return_prenorm`, also returns `h`."""
+    """`linear2(norm(h))` with `h = dropout(linear1(x)) + residual`. With `return_prenorm`, also returns `h`."""
     x = checks.checked_input(x)
     first = checks.checked_layer("{}1", weight1, bias1, x.shape[-1], x)
     second = checks.checked_layer("{}2", weight2, bias2, weight1.shape[0], x)
     checks.check_norm(norm, weight1.shape[0], x)
     return _on_any_tensors(
-        x, [first, second], residual, norm, False, as_bool("return_prenorm", return_prenorm), residual_gate
+        x, [first, second], residual, norm, False, as_bool("return_prenorm", return_prenorm), residual_gate, dropout_p
     )
 
 
@@ -120,10 +123,13 @@ def _on_any_tensors(
     late: bool,
     return_prenorm: bool,
     gate: Tensor | None,
+    rate: float,
 ) -> Tensor | tuple[Tensor, Tensor]:
+    require_rate("dropout_p", rate)
     residual = checks.checked_residual(residual, gate, layers[0].weight.shape[0], x)
     x = x if x.dtype == (dtype := product_dtype(x)) else x.to(dtype)
-    arguments, mesh = (x, layers, residual, norm, late, return_prenorm, gate), _mesh_of(x, layers, norm, residual, gate)
+    arguments = x, layers, residual, norm, late, return_prenorm, gate, float(rate)
+    mesh = _mesh_of(x, layers, norm, residual, gate)
     out, h = _linear_norm(*arguments) if mesh is None else sharded.linear_norm(_linear_norm, mesh, *arguments)
     return (out, h) if return_prenorm and h is not None else out
 
@@ -149,14 +155,16 @@ def _linear_norm(
     late: bool,
     return_prenorm: bool,
     gate: Tensor | None,
+    rate: float,
 ) -> tuple[Tensor, Tensor | None]:
     """With any second layer after the norm. `late` puts the residual after the norm."""
     if choose_route(x, lambda: obstacle_for_rows(x, layers[0].weight.shape[0], norm, gate)) != "fused":
-        options = {"residual": residual, "residual_after_norm": late, "return_prenorm": return_prenorm}
+        options: dict[str, Any] = {"residual": residual, "residual_after_norm": late, "return_prenorm": return_prenorm}
+        options |= {"dropout_p": rate} if rate else {}
         found = (substitute.value or reference).linear_norm(x, *layers[0][:2], norm=norm, residual_gate=gate, **options)
         out, h = found if isinstance(found, tuple) else (found, None)
         return out if len(layers) == 1 else F.linear(out, *layers[1][:2]), h
-    end = nodes.branch_end("%", x, layers[0], residual, gate, norm, residual_after_norm=late)
+    end = nodes.branch_end("%", x, layers[0], residual, gate, norm, residual_after_norm=late, mask=Mask.of(rate))
     fusions: list[nodes.Fusion] = [end]
     last, prenorm = nodes.nodes_of(end)[-1].result, end.norm.x  # type: ignore[union-attr]
     if len(layers) == 2:

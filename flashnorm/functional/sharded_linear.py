@@ -1,7 +1,8 @@
 """The linear functions on DTensors.
 
 Sharded rows, and column-parallel weights after a norm, run on each rank as they would on one. Otherwise a collective
-comes between the norm and the layer. The layer is then PyTorch's, by its own sharding rules.
+comes between the norm and the layer. The layer is then PyTorch's, by its own sharding rules. So it is before
+dropout, for which PyTorch gives shards different masks and replicas the same, whatever the ranks' seeds.
 """
 
 from collections.abc import Callable, Sequence
@@ -42,6 +43,10 @@ def linear(x: Tensor, layer: Layer, mesh: Any) -> Tensor:
     return F.linear(x, distributed(layer.weight, mesh), distributed(layer.bias, mesh))
 
 
+def dropout(x: Tensor, rate: float) -> Tensor:
+    return F.dropout(x, rate) if rate else x
+
+
 def local_layer(shards: Shards, layer: Layer) -> Layer:
     return Layer(shards.local(layer.weight, {_COLUMNS: 0}), shards.local(layer.bias, {_COLUMNS: 0}))
 
@@ -79,14 +84,15 @@ def linear_norm(
     late: bool,
     return_prenorm: bool,
     gate: Tensor | None,
+    rate: float,
 ) -> tuple[Tensor, Tensor | None]:
     """With one layer or two, as `linear._linear_norm`."""
     dimensions = own_dimensions(x)
-    if are_replicated(layers, mesh):
+    if are_replicated(layers, mesh) and rate == 0:
         shards = Shards(mesh, row_axes(x, mesh))
         arguments = [local_layer(shards, layer) for layer in layers], shards.local(residual, dimensions)
         out, h = local(
-            shards.local(x, dimensions), *arguments, shards.norm(norm), late, return_prenorm, shards.table(gate)
+            shards.local(x, dimensions), *arguments, shards.norm(norm), late, return_prenorm, shards.table(gate), rate
         )
         out = shards.whole(out, dimensions, with_width(x, layers[-1].weight.shape[0]))
         return out, None if h is None else shards.whole(h, dimensions, with_width(x, layers[0].weight.shape[0]))
@@ -94,7 +100,7 @@ def linear_norm(
     # A residual that is sharded over tokens makes the collective a reduce-scatter, as in sequence parallelism.
     shards = Shards(mesh, row_axes(h if residual is None else residual, mesh))
     h, residual = shards.arranged(h, dimensions), None if residual is None else shards.arranged(residual, dimensions)
-    h = h if late else reference.plus_residual(h, residual, distributed(gate, mesh))
+    h = h if late else reference.plus_residual(dropout(h, rate), residual, distributed(gate, mesh))
     out = _normalise(h, norm, mesh)
-    out = out + residual if late and residual is not None else out
+    out = dropout(out, rate) + residual if late and residual is not None else out
     return linear(out, layers[1], mesh) if len(layers) == 2 else out, h

@@ -12,9 +12,10 @@ from flashnorm.fusion import nodes, softmax_delta
 from flashnorm.fusion.block import input_names, results_of
 from flashnorm.fusion.gradients import GradientCall, Gradients
 from flashnorm.gemm import backward as gemm
-from flashnorm.gemm import launches, products
-from flashnorm.gemm.call import NormGradientCall, total_rank
-from flashnorm.gemm.forward import CUBLAS
+from flashnorm.gemm import products
+from flashnorm.gemm.call import Mask, NormGradientCall, total_rank
+from flashnorm.gemm.dropout import add_dropout
+from flashnorm.gemm.forward import CUBLAS, add_activation_pass
 from flashnorm.rowwise import call as rowwise_call
 from flashnorm.rowwise import plan as rowwise
 from flashnorm.runtime.plan import Route
@@ -36,6 +37,7 @@ class _Backward:
     def __init__(self, build: Builder, call: GradientCall) -> None:
         self.build, self.gradients = build, Gradients(build, call)
         self.layout, self.views = self.gradients.layout, self.gradients.views
+        self.dropped: dict[tuple[str, View], View] = {}  # by a norm's backward, for a dropout's result and its gradient
 
     def linear(self, node: nodes.Linear) -> None:
         if (upstream := self.gradients.take(node.result)) is None:
@@ -46,22 +48,29 @@ class _Backward:
             low_rank = self.views[f"{linears[0].result}.low_rank"].narrow(1, total_rank(layers[:-1]), layers[-1].rank)
         self.gradients.add_term(node, upstream, low_rank, self.clearance)
 
-    def is_sum_after_product(self, name: str) -> bool:
-        node = self.layout.producers.get(name)
-        return isinstance(node, nodes.Add) and isinstance(self.layout.producers[node.x], nodes.Linear)
+    def for_branch(self, name: str, dx: View) -> tuple[View | None, Mask | None]:
+        """Room for what a linear layer before this value needs in place of its gradient, and the mask on the way."""
+        node, gradients = self.layout.producers.get(name), self.gradients
+        branch = self.layout.producers[node.x] if isinstance(node, nodes.Add) else node
+        room, mask = Shape(dx.shape, self.layout.block.dtype), nodes.mask_of(branch)
+        if isinstance(branch, nodes.Dropout) and branch.x in gradients.active:
+            return self.dropped.setdefault((branch.result, dx), self.build.allocate(room)), gradients.bound(mask)
+        if isinstance(branch, nodes.Linear) and dx.dtype != room.dtype and name in gradients.active:
+            return gradients.roundings.setdefault(dx, self.build.allocate(room)), None
+        return None, None
 
     def norm(self, node: nodes.Norm) -> Route | None:
         build, gradients, (result, name, fields, *_) = self.build, self.gradients, node
+        if self.layout.shapes[result].dtype != self.layout.block.dtype:  # no epilogue holds its gradient in fp32
+            gradients.add(result, gradients.take(result))
         source, terms = self.layout.norm_sources[result], gradients.take_terms(result)
         x, norm = self.views[source.name], gradients.bound(fields)
         rebuilt = build.scratch_like(x) if gradients.reads_input(terms) and not source.keeps_result else None
         route, upstream = None, gradients.take_addend(result)
         if result in gradients.active:
             residual, dx = gradients.take_addend(name), gradients.new(name)
-            if dx.dtype != x.dtype and name in gradients.active and self.is_sum_after_product(name):
-                gradients.roundings[dx] = build.scratch_like(x)
             read = x, norm, self.views.get(f"{result}.statistics"), source.is_standardised, upstream, residual
-            written = dx, gradients.new(fields.weight), gradients.new(fields.bias), rebuilt, gradients.roundings.get(dx)
+            written = dx, gradients.new(fields.weight), gradients.new(fields.bias), rebuilt, *self.for_branch(name, dx)
             product, clearance = (terms.product, terms.clearance) if terms else (None, self.clearance)
             route = gemm.add_norm_gradient(build, clearance, product, NormGradientCall(*read, *written))
         elif terms is not None:
@@ -78,15 +87,24 @@ class _Backward:
         operands = [node.x] if node.factor is None else [node.x, node.factor]
         kept = [self.views[name] for name in ([f"{node.result}.slope"] if node.factor is None else operands)]
         rebuilt = build.scratch_like(kept[0]) if node.factor is not None and gradients.reads_input(terms) else None
+        mask = None if node.factor is None else gradients.bound(node.mask)  # a slope has been through it
         if node.result in gradients.active:
-            outs = [*map(gradients.new, operands)]
-            route = gemm.add_activation_gradient(build, terms.clearance, terms.product, node.name, kept, outs, rebuilt)
+            views = kept, [*map(gradients.new, operands)], rebuilt, gradients.take_addend(node.result)
+            route = gemm.add_activation_gradient(build, terms.clearance, terms.product, node.name, *views, mask)
         else:
             products.add_input_sums_by_pytorch(build, terms.product)
             if rebuilt is not None:
-                launches.add_pass(build, launches.ACTIVATION_PASS, node.name, kept, [rebuilt])
+                add_activation_pass(build, node.name, kept, [rebuilt], mask)
         gradients.finish(terms, rebuilt or self.views.get(node.result))
         return route
+
+    def dropout(self, node: nodes.Dropout) -> None:
+        gradients = self.gradients
+        if (upstream := gradients.take(node.result)) is None:
+            return
+        if (dropped := self.dropped.get((node.result, upstream))) is None:
+            add_dropout(self.build, [(upstream, gradients.bound(node.mask))], [gradients.new(node.x)])
+        gradients.add(node.x, dropped)
 
     def gate(self, node: nodes.Gate) -> None:
         if (upstream := self.gradients.take(node.result)) is not None:

@@ -12,7 +12,7 @@ from flashnorm.attention import plan as attention
 from flashnorm.attention.kernels.config import OUT
 from flashnorm.fusion import nodes
 from flashnorm.fusion.nodes import BranchEnd, BranchStart, Fusion, is_name, nodes_of
-from flashnorm.gemm.call import total_rank, with_width
+from flashnorm.gemm.call import Mask, total_rank, with_width
 from flashnorm.gemm.conversions import is_transposed
 from flashnorm.runtime.descriptions import leaves, mapped
 from flashnorm.runtime.views import Shape, View
@@ -88,7 +88,8 @@ class NormSource(NamedTuple):
 class Layout:
     """While a graph is traced its sizes may be symbolic, so this compares none of them.
 
-    What a node keeps besides values is named after its result, as in "%q.rounded".
+    What a node keeps besides values is named after its result, as in "%q.rounded". An fp32 value goes into
+    products as its ".operand".
     """
 
     def __init__(self, block: Block) -> None:
@@ -123,6 +124,9 @@ class Layout:
         self.define(name, sizes, dtype, transposed)
         self.keep(name)
 
+    def keep_seed(self, mask: Mask | None) -> None:
+        self.keep(None if mask is None else mask.dropout.seed)
+
     def bound(self, tree: Any, views: dict[str, View] | None = None) -> Any:
         """With a view for each name: from `views`, or else one with no memory."""
         return mapped(tree, lambda x: ((views or {}).get(x) or self.views[x]) if is_name(x) else x)
@@ -142,19 +146,23 @@ class Layout:
         for result, _, layer in linears:
             weight = self.views[layer.weight]
             self.define(result, with_width(self.views[x], weight.shape[0]), dtype)
+            self.keep_seed(layer.lora_mask)
             self.keep(layer.lora_a, layer.lora_b, layer.weight if weight.dtype == dtype else None)
             if weight.dtype != dtype:  # as autocast does, so that the backward need not round it again
                 self.keep_new(f"{result}.rounded", weight.shape, dtype, bool(weight.strides) and is_transposed(weight))
         if any([linear.layer.lora_a is not None for linear in linears]):
             rank = total_rank([self.bound(linear.layer) for linear in linears])
             self.keep_new(f"{linears[0].result}.low_rank", (self.rows(x), rank), dtype)
-        self.keep(None if self.is_rebuilt(x) else x)
+        if self.views[x].dtype != dtype:
+            self.keep_new(f"{x}.operand", self.views[x].shape, dtype)
+        else:
+            self.keep(None if self.is_rebuilt(x) else x)
 
     def _norm(self, node: nodes.Norm, dtype: torch.dtype) -> None:
         result, x, norm = node.result, self.views[node.x], node.norm
         self.define(result, x.shape, dtype)
         readers, has_parameters = self.readers[result], bool(norm.parameters)
-        multiplied = [isinstance(reader, nodes.Linear) for reader in readers]
+        multiplied = [isinstance(reader, nodes.Linear) and dtype == self.block.dtype for reader in readers]
         is_private = bool(readers) and all(multiplied) and result not in self.block.outputs
         if any(multiplied):
             self.keep_new(f"{result}.statistics", (1 + norm.centred, self.rows(result)), torch.float32)
@@ -184,6 +192,7 @@ class Layout:
                 self.keep_new(f"{activation.result}.slope", sizes, self.block.dtype)
             else:
                 self.keep(activation.x, activation.factor)
+                self.keep_seed(activation.mask)
 
     def _branchend(self, end: BranchEnd) -> None:
         self._linears([end.linear])
@@ -195,6 +204,7 @@ class Layout:
             dtype = self.views[node.residual].dtype if isinstance(node, nodes.Add) else dtype
             self.define(node.result, sizes, dtype)
             self.keep(*(node.x, node.table) if isinstance(node, nodes.Gate) else ())
+            self.keep_seed(nodes.mask_of(node))
 
     def _attention(self, node: nodes.Attention) -> None:
         call = self.bound(node.call)

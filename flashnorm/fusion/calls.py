@@ -11,6 +11,7 @@ from flashnorm.attention.call import Call as AttentionCall
 from flashnorm.fusion import nodes, op
 from flashnorm.fusion.block import Block, block_of
 from flashnorm.fusion.nodes import BranchEnd, BranchStart, Fusion
+from flashnorm.gemm.call import Mask
 from flashnorm.rowwise.call import Call
 from flashnorm.runtime import groups, trust
 from flashnorm.runtime.descriptions import pack
@@ -19,8 +20,16 @@ from flashnorm.runtime.operator import wants_gradient
 from flashnorm.runtime.placeholders import current_rehearsal
 
 
-def _lowered(fusion: Any) -> Any:
-    """With its norm and its gate as the kernels take them."""
+def _lowered(fusion: Any, device: torch.device) -> Any:
+    """With its norm, its gate and its masks as the kernels take them."""
+    drawn: dict[int, Mask] = {}
+
+    def seeded(mask: Mask) -> Mask:
+        if mask.head not in drawn:
+            drawn[mask.head] = Mask(mask.dropout.seeded(device), mask.head)
+        return drawn[mask.head]
+
+    fusion = nodes.with_masks(fusion, seeded)
     if isinstance(fusion, (BranchStart, BranchEnd)) and fusion.norm is not None:
         norm = nodes.Norm(fusion.norm.result, fusion.norm.x, groups.norm_fields(fusion.norm.norm))
         fusion = fusion._replace(norm=norm)
@@ -59,7 +68,7 @@ def execute(fusions: Sequence[Fusion], outputs: Sequence[Any], x: Tensor, dtype:
     has_gemms = isinstance(fusions[0], (BranchStart, BranchEnd))
     clearance = trust.clearance(x.get_device(), _family(fusions, outputs, dtype)) if has_gemms else trust.OPEN
     clearances = [clearance] * len(fusions)
-    fusions = [_lowered(fusion) for fusion in fusions]
+    fusions = [_lowered(fusion, x.device) for fusion in fusions]
     if (rehearsal := current_rehearsal()) is not None:
         results: list[Tensor] = rehearsal.add(block_of(fusions, clearances, outputs, dtype))
         return results

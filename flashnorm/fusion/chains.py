@@ -10,7 +10,7 @@ from torch import Tensor
 from flashnorm import reference, spec
 from flashnorm.fusion import calls, nodes
 from flashnorm.fusion.nodes import BranchEnd, BranchStart, all_nodes, is_name
-from flashnorm.gemm.call import Layer
+from flashnorm.gemm.call import Layer, Mask
 from flashnorm.rowwise.limits import obstacle_for_rows
 from flashnorm.runtime.backend import autocast_dtype, choose_route, product_dtype, substitute
 from flashnorm.runtime.descriptions import mapped
@@ -21,6 +21,7 @@ from flashnorm.runtime.views import Shape
 Outcome = tuple[Any, int]  # as `plan.take_latest` gives it, and the fusion's number in that plan
 
 HIDDEN_WIDTH = "the kernels take a hidden layer whose width is a multiple of 8"
+DROPOUT_WIDTH = "the kernels take dropout over a multiple of 8 channels"
 _MISFIT = "its tensors have shapes or dtypes that no kernel takes, such as a residual that broadcasts"
 
 
@@ -31,7 +32,7 @@ def _is_like(y: Tensor | None, sizes: Sequence[Any], dtypes: Sequence[torch.dtyp
 
 
 def _layer_fits(layer: Layer, width: Any, x: Tensor) -> bool:
-    (weight, bias, down, up, _), dtypes = layer, (product_dtype(x), torch.float32)
+    (weight, bias, down, up), dtypes = layer[:4], (product_dtype(x), torch.float32)
     own = dtypes[:1] if autocast_dtype(x) is None else dtypes
     if weight.dim() != 2 or not (
         _is_like(weight, (len(weight), width), own, x) and _is_like(bias, (len(weight),), own, x)
@@ -65,7 +66,7 @@ def _shapes_if_fit(fusions: Sequence[Any], x: Tensor) -> dict[str, Shape] | None
         if not sizes or own not in (dtype, torch.float32):
             return None
         if isinstance(node, nodes.Linear):
-            fits = (own == dtype or not is_name(node.x)) and _layer_fits(node.layer, sizes[-1], x)
+            fits = _layer_fits(node.layer, sizes[-1], x)
             sizes, own = (*sizes[:-1], *node.layer.weight.shape[:1]), dtype
         elif isinstance(node, nodes.Norm):
             fits, own = norm_fits(node.norm, sizes, x), dtype if any([node is y for y in pre_norms]) else own
@@ -78,7 +79,7 @@ def _shapes_if_fit(fusions: Sequence[Any], x: Tensor) -> dict[str, Shape] | None
         elif isinstance(node, nodes.Gate):
             fits = _tables_fit(sizes, x, node.table)
         else:
-            fits = isinstance(node, nodes.Join) or node.factor is None or shape(node.factor).sizes == sizes
+            fits = not isinstance(node, nodes.Activation) or node.factor is None or shape(node.factor).sizes == sizes
         if not fits:
             return None
         shapes[node.result] = Shape(sizes, own)
@@ -90,29 +91,14 @@ def _obstacle(fusions: Sequence[Any], shapes: dict[str, Shape], x: Tensor) -> st
         width = shapes[node.result].sizes[-1]
         if isinstance(node, nodes.Activation) and (width % 8 != 0 or width == 0):
             return HIDDEN_WIDTH
+        dropped = node.layer.weight.shape[1] if isinstance(node, nodes.Linear) else width
+        if nodes.mask_of(node) is not None and dropped % 8 != 0:
+            return DROPOUT_WIDTH
         if isinstance(node, (nodes.Norm, nodes.Gate)):
             norm, table = (node.norm, None) if isinstance(node, nodes.Norm) else (None, node.table)
             if (reason := obstacle_for_rows(x, width, norm, table)) is not None:
                 return reason
     return obstacle_for_rows(x, 8)
-
-
-def _with_rounded_inputs(fusions: Sequence[Any], dtype: torch.dtype) -> list[Any]:
-    """An fp32 tensor that goes straight into a product, as under autocast."""
-
-    def rounded(linears: Sequence[nodes.Linear]) -> tuple[nodes.Linear, ...]:
-        x = linears[0].x
-        x = x if is_name(x) or x.dtype == dtype else x.to(dtype)
-        return tuple([linear._replace(x=x) for linear in linears])
-
-    return [
-        fusion._replace(linears=rounded(fusion.linears))
-        if isinstance(fusion, BranchStart)
-        else fusion._replace(linear=rounded([fusion.linear])[0])
-        if isinstance(fusion, BranchEnd)
-        else fusion
-        for fusion in fusions
-    ]
 
 
 def run_fused(fusions: Sequence[Any], outputs: Sequence[Any]) -> list[Tensor] | None:
@@ -123,19 +109,24 @@ def run_fused(fusions: Sequence[Any], outputs: Sequence[Any]) -> list[Tensor] | 
         return None
     if choose_route(x, lambda: _obstacle(fusions, shapes, x), dtype := product_dtype(x)) != "fused":
         return None
-    fusions = _with_rounded_inputs(fusions, dtype)
     read = [node.x for node in all_nodes(fusions) if not isinstance(node, nodes.Join)]
     own = [y for y in outputs if is_name(y) or any([y is other for other in read])]
     results = calls.execute(fusions, own, x, dtype)
     return [results.pop(0) if any([y is other for other in own]) else y for y in outputs]
 
 
-def linear(x: Tensor, layer: Layer) -> Tensor:
-    """By PyTorch."""
+def _dropped(x: Tensor, mask: Mask | None, known: dict[int, Tensor]) -> Tensor:
+    """`known` has what the fusion's masks have left so far."""
+    if mask is not None and mask.head not in known:
+        known[mask.head] = reference.dropout(x, mask.dropout.rate, head=mask.head)
+    return x if mask is None else known[mask.head]
+
+
+def _linear(x: Tensor, layer: Layer, dropped: dict[int, Tensor]) -> Tensor:
     out = F.linear(x, layer.weight, layer.bias)
     if layer.lora_a is None:
         return out
-    low_rank = F.linear(x, layer.lora_a.to(out.dtype)) * layer.lora_scale
+    low_rank = F.linear(_dropped(x, layer.lora_mask, dropped), layer.lora_a.to(out.dtype)) * layer.lora_scale
     return out + F.linear(low_rank, layer.lora_b.to(out.dtype))
 
 
@@ -152,12 +143,14 @@ def normalise(x: Tensor, norm: spec.Norm, dtype: torch.dtype | None = None) -> T
     return calls.normalise_rows(x, norm, dtype)
 
 
-def _by_pytorch(fusion: Any, node: Any, value: Callable[[Any], Tensor]) -> Tensor:
+def _by_pytorch(fusion: Any, node: Any, value: Callable[[Any], Tensor], dropped: dict[int, Tensor]) -> Tensor:
     if isinstance(node, nodes.Join):
         return torch.cat([*map(value, node.parts)], 1)
     x = value(node.x)
     if isinstance(node, nodes.Linear):
-        return linear(x, node.layer)
+        return _linear(x, node.layer, dropped)
+    if isinstance(node, nodes.Dropout):
+        return _dropped(x, node.mask, dropped)
     if isinstance(node, nodes.Norm):
         if isinstance(fusion, BranchEnd) and fusion.add and isinstance(residual := value(fusion.add.residual), Tensor):
             x = x.to(torch.promote_types(x.dtype, residual.dtype))
@@ -170,7 +163,7 @@ def _by_pytorch(fusion: Any, node: Any, value: Callable[[Any], Tensor]) -> Tenso
     if isinstance(node, nodes.Gate):
         return x  # the sum applies it
     activated = reference.ACTIVATIONS[node.name](x)
-    return activated if node.factor is None else activated * value(node.factor)
+    return _dropped(activated if node.factor is None else activated * value(node.factor), node.mask, dropped)
 
 
 def run_plain(fusions: Sequence[Any], outputs: Sequence[Any], values: dict[str, Tensor] | None = None) -> list[Tensor]:
@@ -181,9 +174,10 @@ def run_plain(fusions: Sequence[Any], outputs: Sequence[Any], values: dict[str, 
         return known[x] if is_name(x) else x
 
     for fusion in fusions:
+        dropped: dict[int, Tensor] = {}
         for node in nodes.nodes_of(fusion):
             if node.result not in known:
-                known[node.result] = _by_pytorch(fusion, node, value)
+                known[node.result] = _by_pytorch(fusion, node, value, dropped)
     return [*map(value, outputs)]
 
 

@@ -10,6 +10,7 @@ from flashnorm.fusion.nodes import (
     Add,
     BranchEnd,
     BranchStart,
+    Dropout,
     Gate,
     Join,
     Linear,
@@ -93,13 +94,18 @@ class Chooser:
 
     def end_of(self, linear: Linear) -> BranchEnd:
         """Up to its sum."""
-        norm, gate = self.only_reader(linear.result, Norm), self.only_reader(linear.result, Gate)
-        add = self.sum_with((norm or gate or linear).result)
-        return BranchEnd(linear, gate, add, norm) if add and (not norm or norm.keeps_dtype) else BranchEnd(linear)
+        norm = self.only_reader(linear.result, Norm)
+        dropout = self.only_reader((norm or linear).result, Dropout)
+        gate = None if norm else self.only_reader((dropout or linear).result, Gate)
+        add = self.sum_with((gate or dropout or norm or linear).result)
+        return (
+            BranchEnd(linear, gate, add, norm, dropout) if add and (not norm or norm.keeps_dtype) else BranchEnd(linear)
+        )
 
     def with_norm(self, end: BranchEnd, mlps: dict[Value, BranchStart]) -> BranchEnd:
         """A pre-norm costs less in the GEMM after it, unless it is adaptive and that is an MLP's."""
-        x = (end.add or end.linear).result
+        dropout = end.dropout if end.add else self.only_reader(end.linear.result, Dropout)
+        x = (end.add or dropout or end.linear).result
         norms = [y for y in self.readers[x] if isinstance(y, Norm) and y.result not in self.claimed]
         if end.norm is not None or len(norms) != 1 or not (norm := norms[0]).keeps_dtype:
             return end
@@ -107,10 +113,10 @@ class Chooser:
         is_pre_norm = self.feeds_only(norm, mlp.linears if mlp else self.linears_on(norm.result))
         if end.add is None:
             siblings = [y for y in self.readers[end.linear.x] if isinstance(y, Linear)]
-            gains = is_private and not is_pre_norm and len(siblings) == 1
+            gains = is_private and (dropout is not None or not is_pre_norm) and len(siblings) == 1
         else:
             gains = is_private or not is_pre_norm or (norm.is_adaptive and mlp is not None)
-        return end._replace(norm=norm) if gains else end
+        return end._replace(norm=norm, dropout=dropout) if gains else end
 
     def with_pre_norm(self, start: BranchStart) -> BranchStart:
         norm = self.producers.get(start.x)

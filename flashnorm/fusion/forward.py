@@ -9,7 +9,7 @@ from flashnorm.fusion.block import Block, Layout, input_names, sliced
 from flashnorm.fusion.nodes import BranchEnd, BranchStart, nodes_of
 from flashnorm.gemm import forward as gemm
 from flashnorm.gemm.call import Layer, PostNormCall, PreNormCall
-from flashnorm.gemm.conversions import add_conversions
+from flashnorm.gemm.conversions import add_conversions, add_rounding
 from flashnorm.gemm.kernels.config import Conversion
 from flashnorm.rowwise import plan as rowwise
 from flashnorm.runtime.plan import Route
@@ -26,6 +26,7 @@ class _Forward:
         self.build, self.block, self.layout = build, block, (layout := Layout(block))
         self.views: dict[str, View] = dict(zip(input_names(block), block.inputs, strict=True))
         self.views |= {name: build.tensor(layout.shapes[name]) for name in layout.results if name not in self.views}
+        self.operands: set[str] = set()  # the fp32 values that have been rounded
         for node in layout.nodes:
             if isinstance(node, nodes.Join):
                 self.views |= layout.parts_of(node, self.room(node.result))
@@ -51,6 +52,17 @@ class _Forward:
                 conversions.append(Conversion(self.views[node.layer.weight], rounded, 1.0, None))
         add_conversions(self.build, conversions)
 
+    def new_operand(self, name: str) -> View | None:
+        """Room for the caller to round the value into, if products need that."""
+        is_new = name not in self.operands
+        self.operands.add(name)
+        return self.room_if_exists(f"{name}.operand") if is_new else None
+
+    def operand(self, name: str) -> View:
+        if (room := self.new_operand(name)) is not None:
+            add_rounding(self.build, self.views[name], room)
+        return self.views.get(f"{name}.operand", self.views[name])
+
     def layer(self, linear: nodes.Linear) -> Layer:
         layer: Layer = self.bound(linear.layer)
         return layer._replace(weight=self.views.get(f"{linear.result}.rounded", layer.weight))
@@ -58,7 +70,8 @@ class _Forward:
     def start(self, start: BranchStart, clearance: str) -> Route:
         (norm, linears, activation), views = start, self.views
         low_rank = self.room_if_exists(f"{linears[0].result}.low_rank")
-        call = PreNormCall(views[start.x], [*map(self.layer, linears)], clearance, low_rank)
+        x = self.operand(start.x) if norm is None else views[norm.x]
+        call = PreNormCall(x, [*map(self.layer, linears)], clearance, low_rank)
         if norm is not None:
             kept = [views.get(f"{norm.result}{ending}") for ending in (".statistics", "", ".standardised")]
             call = PreNormCall(*call[:4], self.bound(norm.norm), *kept)
@@ -66,12 +79,14 @@ class _Forward:
             return gemm.add_pre_norm(self.build, call, [self.room(linear.result) for linear in linears])
         names = [f"{activation.result}.slope"] if activation.factor is None else [activation.x, activation.factor]
         products = [views[name] for name in names if name in views]
-        return gemm.add_activation(self.build, call, activation.name, self.room(activation.result), products)
+        hidden, mask = self.room(activation.result), self.bound(activation.mask)
+        return gemm.add_activation(self.build, call, activation.name, hidden, products, mask)
 
     def end(self, end: BranchEnd, clearance: str) -> Route:
-        (linear, gate, add, norm), views = end, self.views
+        (linear, gate, add, norm, dropout), views = end, self.views
         low_rank, out = self.room_if_exists(f"{linear.result}.low_rank"), self.room(nodes_of(end)[-1].result)
-        call = PostNormCall(views[linear.x], self.layer(linear), clearance, low_rank, out, add and views[add.residual])
+        call = PostNormCall(self.operand(linear.x), self.layer(linear), clearance, low_rank, out)
+        call = call._replace(residual=add and views[add.residual], mask=dropout and self.bound(dropout.mask))
         if gate is not None:
             call = call._replace(residual_gate=views[gate.table], branch=views.get(gate.x))
         if norm is not None:
@@ -80,6 +95,7 @@ class _Forward:
                 residual_after_norm=end.residual_after_norm,
                 prenorm=self.room(norm.x) if len(self.layout.readers[norm.x]) > 1 else views.get(norm.x),
                 statistics=views.get(f"{norm.result}.statistics"),
+                rounded_out=self.new_operand(norm.result),
             )
         return gemm.add_post_norm(self.build, call)
 

@@ -13,9 +13,9 @@ from torch import Tensor
 
 from flashnorm.fusion import nodes
 from flashnorm.fusion.block import Block, Layout, input_names, operands_of, results_of, sliced
+from flashnorm.gemm import adapters, products
 from flashnorm.gemm import backward as gemm
-from flashnorm.gemm import products
-from flashnorm.gemm.call import Term, total_rank
+from flashnorm.gemm.call import Layer, Term, total_rank
 from flashnorm.gemm.conversions import add_conversions, is_transposed, rounded
 from flashnorm.gemm.kernels.config import Conversion
 from flashnorm.gemm.products import Product, add_outer_sum
@@ -76,6 +76,11 @@ class Terms(NamedTuple):
 
     pending: Sequence[_Pending]
     product: Product
+    of_adapters: Product | None  # see `products.backward_product`
+
+    @property
+    def layers(self) -> list[Layer]:
+        return [x.term.layer for x in self.pending]
 
     @property
     def clearance(self) -> str:
@@ -146,7 +151,8 @@ class Gradients:
         return room
 
     def has_only_one_term(self, name: str) -> bool:
-        return len(self._pending[name]) == 1 and not self._addends[name]
+        layers = [x.term.layer for x in self._pending[name]]
+        return len(layers) == 1 and not self._addends[name] and not adapters.has_dropout(layers)
 
     def take_addend(self, name: str) -> View | None:
         def add(a: View, b: View) -> View:
@@ -166,9 +172,20 @@ class Gradients:
         self._pending[linear.x].insert(0, _Pending(linear, term, low_rank, clearance))
 
     def take_terms(self, name: str) -> Terms | None:
-        """Once their product is computed, `finish` must follow."""
-        pending = self._pending.pop(name, None)
-        return Terms(pending, products.backward_product(self.build, [x.term for x in pending])) if pending else None
+        """Adapters with dropout leave an addend. Once the product is computed, `finish` must follow."""
+        if not (pending := self._pending.pop(name, None)):
+            return None
+        terms = Terms(pending, *products.backward_product(self.build, [x.term for x in pending]))
+        if terms.of_adapters is not None and adapters.has_dropout(terms.layers) and name in self.active:
+            ((low_rank,), (down,), *_), shape = terms.of_adapters, self.layout.shapes[name]
+            addend = self.take_addend(name) if shape.dtype == low_rank.dtype else None
+            total = self.build.scratch(shape.sizes, low_rank.dtype)
+            adapters.add_input_gradient(self.build, terms.layers, down.T, low_rank, addend, total)
+            if shape.dtype != total.dtype and not self._addends[name]:
+                self.build.call(Tensor.copy_, self.new(name), total)
+            else:
+                self.add(name, total)
+        return terms
 
     def reads_input(self, terms: Terms | None) -> bool:
         layers = [x.linear.layer for x in terms.pending] if terms else []
@@ -185,25 +202,28 @@ class Gradients:
 
     def _finish_adapters(self, terms: Terms, x: View) -> None:
         """One product serves the `lora_a` of all layers, so x is read once."""
-        layers, names = [y.term.layer for y in terms.pending], [y.linear.layer.lora_a for y in terms.pending]
+        layers, names = terms.layers, [y.linear.layer.lora_a for y in terms.pending]
         wanted = [(i, first) for i, first in products.adapters_in(layers) if names[i] in self.active and layers[i].rank]
-        if not wanted:
+        if not wanted or terms.of_adapters is None:
             return
         outs, sizes = [self.new(names[i]) for i, _ in wanted], (total_rank(layers), x.shape[-1])
         stacked = outs[0] if outs[0].shape == sizes else self.build.scratch(sizes, outs[0].dtype)
-        add_outer_sum(self.build, terms.product.inputs[-1], x, stacked)
+        if adapters.has_dropout(layers):
+            adapters.add_weight_gradient(self.build, x, layers, terms.of_adapters.inputs[0], stacked)
+        else:
+            add_outer_sum(self.build, terms.of_adapters.inputs[0], x, stacked)
         parts = [stacked.narrow(0, first, layers[i].rank) for i, first in wanted]
         conversions = [Conversion(part, out, 1.0, None) for part, out in zip(parts, outs, strict=True) if part != out]
         add_conversions(self.build, conversions)
 
     def take(self, name: str) -> View | None:
         """The whole gradient, in memory. For a value that has no use for one, this only finishes its terms."""
-        addend, terms = self.take_addend(name), self.take_terms(name)
+        terms, addend = self.take_terms(name), self.take_addend(name)
         if terms is None:
             return addend
         if name in self.active:
             gemm.add_sum(self.build, terms.clearance, terms.product, addend, self.new(name))
         else:
             products.add_input_sums_by_pytorch(self.build, terms.product)
-        self.finish(terms, self.views.get(name))
+        self.finish(terms, self.views.get(f"{name}.operand") or self.views.get(name))
         return self.take_addend(name)

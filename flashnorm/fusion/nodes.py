@@ -4,7 +4,7 @@ A node's first field is its result. In a front end a value is a step of its grap
 the call itself computes a name that starts with "%".
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from flashnorm.attention import call as attention
@@ -30,13 +30,20 @@ class Norm(NamedTuple):
 
 
 class Activation(NamedTuple):
-    """`activation(x) * factor`. If x is its own factor, `half` tells which half of its channels is activated."""
+    """`dropout(activation(x) * factor)`. If x is its own factor, `half` tells which half of it is activated."""
 
     result: Value
     x: Value
     factor: Value | None
     name: str
     half: int | None = None
+    mask: Any = None  # as a `Dropout`'s
+
+
+class Dropout(NamedTuple):
+    result: Value
+    x: Value
+    mask: Any  # a `gemm.call.Mask`; in a front end, the rate
 
 
 class Gate(NamedTuple):
@@ -98,19 +105,20 @@ class BranchStart(NamedTuple):
 
 
 class BranchEnd(NamedTuple):
-    """`norm(gate * linear + residual)`, or `norm(linear) + residual`."""
+    """`norm(gate * dropout(linear) + residual)`, or `dropout(norm(linear)) + residual`."""
 
     linear: Linear
     gate: Gate | None = None
     add: Add | None = None
     norm: Norm | None = None
+    dropout: Dropout | None = None
 
     @property
     def residual_after_norm(self) -> bool:
-        return self.add is not None and self.norm is not None and self.add.x == self.norm.result
+        return self.add is not None and self.norm is not None and (self.dropout or self.add).x == self.norm.result
 
 
-Node = Linear | Norm | Activation | Gate | Add | Attention | NormRope | Join | Slice
+Node = Linear | Norm | Activation | Dropout | Gate | Add | Attention | NormRope | Join | Slice
 Fusion = BranchStart | BranchEnd | Attention | NormRope | Join | Slice
 
 
@@ -119,8 +127,8 @@ def nodes_of(fusion: Fusion) -> list[Any]:
     if isinstance(fusion, BranchStart):
         found: Sequence[Any] = (fusion.norm, *fusion.linears, fusion.activation)
     elif isinstance(fusion, BranchEnd):
-        linear, gate, add, norm = fusion
-        found = (linear, norm, add) if fusion.residual_after_norm else (linear, gate, add, norm)
+        linear, gate, add, norm, dropout = fusion
+        found = (linear, norm, dropout, add) if fusion.residual_after_norm else (linear, dropout, gate, add, norm)
     else:
         found = (fusion,)
     return [node for node in found if node is not None]
@@ -128,6 +136,34 @@ def nodes_of(fusion: Fusion) -> list[Any]:
 
 def all_nodes(fusions: Sequence[Fusion]) -> list[Any]:
     return [node for fusion in fusions for node in nodes_of(fusion)]
+
+
+def mask_of(node: Any) -> Any:
+    """Of the dropout that it has, or None."""
+    return (
+        node.layer.lora_mask
+        if isinstance(node, Linear)
+        else node.mask
+        if isinstance(node, (Activation, Dropout))
+        else None
+    )
+
+
+def with_masks(fusion: Any, function: Callable[[Any], Any]) -> Any:
+    """With `function` applied to each mask, in the order in which they are computed."""
+
+    def changed(node: Any) -> Any:
+        if (mask := mask_of(node)) is None:
+            return node
+        if isinstance(node, Linear):
+            return node._replace(layer=node.layer._replace(lora_mask=function(mask)))
+        return node._replace(mask=function(mask))
+
+    if isinstance(fusion, BranchStart):
+        return BranchStart(fusion.norm, tuple([changed(x) for x in fusion.linears]), changed(fusion.activation))
+    if isinstance(fusion, BranchEnd):
+        return fusion._replace(linear=changed(fusion.linear), dropout=changed(fusion.dropout))
+    return fusion
 
 
 def branch_end(
@@ -139,23 +175,28 @@ def branch_end(
     norm: Any = None,
     *,
     residual_after_norm: bool = False,
+    mask: Any = None,
 ) -> BranchEnd:
     """Its results' names start with `prefix`."""
     linear, total, normalised = Linear(f"{prefix}product", x, layer), f"{prefix}sum", f"{prefix}normalised"
-    if residual_after_norm and norm is not None:
-        return BranchEnd(linear, None, Add(total, normalised, residual), Norm(normalised, linear.result, norm))
-    gated = None if gate is None else Gate(f"{prefix}gated", linear.result, gate)
-    add = None if residual is None else Add(total, (linear if gated is None else gated).result, residual)
-    before = linear if add is None else add
-    return BranchEnd(linear, gated, add, None if norm is None else Norm(normalised, before.result, norm))
+    late = residual_after_norm and norm is not None
+    branch = normalised if late else linear.result
+    dropout = None if mask is None else Dropout(f"{prefix}dropped", branch, mask)
+    branch = branch if dropout is None else dropout.result
+    if late:
+        return BranchEnd(linear, None, Add(total, branch, residual), Norm(normalised, linear.result, norm), dropout)
+    gated = None if gate is None else Gate(f"{prefix}gated", branch, gate)
+    add = None if residual is None else Add(total, branch if gated is None else gated.result, residual)
+    after = None if norm is None else Norm(normalised, branch if add is None else total, norm)
+    return BranchEnd(linear, gated, add, after, dropout)
 
 
-def start_of_mlp(x: Value, norm: Any, activation: str, layers: Sequence[Any]) -> BranchStart:
+def start_of_mlp(x: Value, norm: Any, activation: str, layers: Sequence[Any], mask: Any = None) -> BranchStart:
     """`layers` are the activated one, and any that multiplies it. Its result is "%hidden"."""
     before = None if norm is None else Norm("%mlp_input", x, norm)
     linears = [Linear(f"%up{i}", x if before is None else before.result, layer) for i, layer in enumerate(layers)]
     factor = linears[1].result if len(linears) == 2 else None
-    return BranchStart(before, tuple(linears), Activation("%hidden", linears[0].result, factor, activation))
+    return BranchStart(before, tuple(linears), Activation("%hidden", linears[0].result, factor, activation, None, mask))
 
 
 def is_name(x: object) -> bool:

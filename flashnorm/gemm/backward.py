@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from flashnorm.gemm import launches, limits
-from flashnorm.gemm.call import NormGradientCall
+from flashnorm.gemm.call import Mask, NormGradientCall
+from flashnorm.gemm.dropout import add_dropout, for_kernel
 from flashnorm.gemm.forward import CUBLAS, FUSED, route_of
 from flashnorm.gemm.kernels.config import ActivationGradientTensors
 from flashnorm.gemm.products import Product, add_by_cublas
@@ -23,20 +24,23 @@ def _moves_for_biases(product: Product) -> int:
 
 
 def add_sum(build: Builder, clearance: str, product: Product, addend: View | None, out: View) -> None:
-    rows = rowwise.count_tokens(out, 1)
-    if limits.for_sum(build, clearance, rows, product, addend is not None, _moves_for_biases(product)) is None:
+    """`out` may be fp32, like any `addend`."""
+    rows, dtype = rowwise.count_tokens(out, 1), product.inputs[0].dtype
+    if addend is None and out.dtype != dtype:
+        add_sum(build, clearance, product, None, total := build.scratch(out.shape, dtype))
+        build.call(Tensor.copy_, out, total)
+    elif limits.for_sum(build, clearance, rows, product, addend is not None, _moves_for_biases(product)) is None:
         launches.add_sum(build, product, addend, out)
     else:
         add_by_cublas(build, product, out, addend)
 
 
 def _obstacle(build: Builder, clearance: str, product: Product, call: NormGradientCall) -> str | None:
-    if call.upstream is not None and call.residual is not None:
-        return "the norm's input and its result both have another gradient"
     m, n = rowwise.count_tokens(call.x, 1), call.x.shape[-1]
     if (groups := group_count(call.norm)) and 1 < m // groups < launches.STRIP_ROWS:
         return f"a sample of an adaptive norm has under {launches.STRIP_ROWS} tokens"
     passes = 2 + (call.normalised is not None) + 2 * (len(product.inputs) > len(product.input_sums))
+    passes += call.mask is not None
     return limits.for_whole_rows(build, clearance, m, n, product.depths, _moves_for_biases(product) + passes * m * n)
 
 
@@ -54,7 +58,9 @@ def add_norm_gradient(build: Builder, clearance: str, product: Product | None, c
     rowwise.add_backward(build, rows, total, gradients, addend, statistics if call.from_standardised else None)
     if call.normalised is not None:
         rowwise.add_norm(build, call.x, call.norm, call.normalised)
-    if call.rounded_dx is not None:
+    if call.mask is not None:
+        add_dropout(build, [(call.dx, call.mask)], [call.rounded_dx])
+    elif call.rounded_dx is not None:
         build.call(Tensor.copy_, call.rounded_dx, call.dx)
     return route_of(call.norm, obstacle)
 
@@ -67,17 +73,28 @@ def add_activation_gradient(
     kept: Sequence[View],
     outs: Sequence[View],
     hidden: View | None,
+    addend: View | None,
+    mask: Mask | None,
 ) -> Route:
-    """`kept` is what the forward left, and `outs` are the layers' gradients. Any `hidden` is computed once more."""
+    """`kept` is what the forward left, and `outs` are the layers' gradients. Any `hidden` is computed once more, and
+    any `addend` is another gradient of it."""
     m = rowwise.count_tokens(outs[0], 1)
-    saved = 2 * len(product.inputs) * m * product.width + _moves_for_biases(product)
+    saved = 2 * (len(product.inputs) + (mask is not None)) * m * product.width + _moves_for_biases(product)
     if (obstacle := limits.for_table(build, clearance, m, [product.width], product.depths, saved)) is None:
         tensors = ActivationGradientTensors(
-            [*map(build.matrix, kept)], [*map(build.matrix, outs)], build.matrix(hidden)
+            [*map(build.matrix, kept)],
+            [*map(build.matrix, outs)],
+            build.matrix(hidden),
+            build.matrix(addend),
+            for_kernel(build, mask),
         )
         launches.TableGemm(build, [product]).launch(launches.ACTIVATION_GRADIENT, tensors, activation)
         return Route(FUSED)
-    add_by_cublas(build, product, upstream := build.scratch_like(outs[0]))
+    add_by_cublas(build, product, upstream := build.scratch_like(outs[0]), addend)
+    if mask is not None:
+        add_dropout(build, [(upstream, mask)], [upstream])
     results = [*outs, *filter(None, [hidden])]
     launches.add_pass(build, launches.ACTIVATION_GRADIENT_PASS, activation, [upstream, *kept], results)
+    if mask is not None and hidden is not None:
+        add_dropout(build, [(hidden, mask)], [hidden])
     return Route(CUBLAS, {"activation": obstacle})

@@ -8,18 +8,31 @@ from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 from flashnorm.runtime.fields import NO_NORM, MaybeOperand, NormFields, Operand
+from flashnorm.runtime.seeds import DropoutFields
 
 MOST_LAYERS = 4  # that can share an input
 
 
+class Mask(NamedTuple):
+    """An active dropout. Those of one fusion are the same if they have the same `head`."""
+
+    dropout: DropoutFields
+    head: int
+
+    @staticmethod
+    def of(rate: float, head: int = 0) -> "Mask | None":
+        return Mask(DropoutFields(float(rate)), head) if rate > 0 else None
+
+
 class Layer(NamedTuple):
-    """`x @ weight.T + bias + lora_scale * (x @ lora_a.T) @ lora_b.T`"""
+    """`x @ weight.T + bias + lora_scale * (dropout(x) @ lora_a.T) @ lora_b.T`"""
 
     weight: Operand
     bias: MaybeOperand = None
     lora_a: MaybeOperand = None
     lora_b: MaybeOperand = None
     lora_scale: float = 0.0
+    lora_mask: Mask | None = None  # with a head from 1 on
 
     @property
     def rank(self) -> Any:
@@ -32,7 +45,7 @@ class PreNormCall(NamedTuple):
     x: Operand
     layers: Sequence[Layer]
     clearance: str
-    low_rank: MaybeOperand  # each adapter's `lora_scale * x @ lora_a.T`, side by side
+    low_rank: MaybeOperand  # each adapter's `lora_scale * dropout(x) @ lora_a.T`, side by side
     norm: NormFields = NO_NORM
     statistics: MaybeOperand = None
     normalised: MaybeOperand = None  # only for an fp32 x, like the next
@@ -40,7 +53,8 @@ class PreNormCall(NamedTuple):
 
 
 class PostNormCall(NamedTuple):
-    """`out = norm(residual_gate * layer(x) + residual)`, or `norm(layer(x)) + residual`. The residual may be fp32."""
+    """`out = norm(residual_gate * dropout(layer(x)) + residual)`, or `dropout(norm(layer(x))) + residual`. The residual
+    may be fp32."""
 
     x: Operand
     layer: Layer
@@ -49,11 +63,13 @@ class PostNormCall(NamedTuple):
     out: Operand
     residual: MaybeOperand = None
     residual_gate: MaybeOperand = None
-    branch: MaybeOperand = None  # the layer's result, if it has a gate
+    branch: MaybeOperand = None  # what a gate multiplies
     norm: NormFields = NO_NORM
     residual_after_norm: bool = False
     prenorm: MaybeOperand = None
     statistics: MaybeOperand = None
+    mask: Mask | None = None
+    rounded_out: MaybeOperand = None  # a norm's fp32 result in x's dtype
 
     @property
     def normalises_fp32(self) -> bool:
@@ -81,7 +97,8 @@ class NormGradientCall(NamedTuple):
     dweight: MaybeOperand
     dbias: MaybeOperand
     normalised: MaybeOperand = None  # the norm's result once more, for the weights' gradients
-    rounded_dx: MaybeOperand = None  # an fp32 dx in the products' dtype
+    rounded_dx: MaybeOperand = None  # dx in the products' dtype, after any mask
+    mask: Mask | None = None
 
 
 def total_rank(layers: Iterable[Layer]) -> Any:

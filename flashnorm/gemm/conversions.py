@@ -39,8 +39,12 @@ def rounded(build: Builder, matrix: View, dtype: torch.dtype) -> View:
     if matrix.dtype == dtype:
         return matrix
     copy = build.allocate(Shape(matrix.shape, dtype, transposed=is_transposed(matrix)))
-    add_conversions(build, [Conversion(matrix, copy, 1.0, None)])
+    add_rounding(build, matrix, copy)
     return copy
+
+
+def add_rounding(build: Builder, x: View, out: View) -> None:
+    add_conversions(build, [Conversion(build.flattened(x), build.flattened(out), 1.0, None)])
 
 
 def add_conversions(build: Builder, conversions: Sequence[Conversion]) -> None:

@@ -9,7 +9,9 @@ import torch
 from torch import Tensor
 
 from flashnorm.gemm import launches, limits
-from flashnorm.gemm.call import PostNormCall, PreNormCall, total_rank
+from flashnorm.gemm.call import Mask, PostNormCall, PreNormCall, total_rank
+from flashnorm.gemm.conversions import add_rounding
+from flashnorm.gemm.dropout import add_dropout, for_kernel
 from flashnorm.gemm.kernels.config import ActivationTensors
 from flashnorm.gemm.products import Product, add_by_cublas, forward_products
 from flashnorm.rowwise import plan as rowwise
@@ -82,13 +84,23 @@ def add_pre_norm(build: Builder, call: PreNormCall, outs: Sequence[View]) -> Rou
     return Route(CUBLAS, unfused)
 
 
-def add_activation(build: Builder, call: PreNormCall, activation: str, hidden: View, kept: list[View]) -> Route:
-    """`hidden = activation(first) * second`, if there is a second layer. Any `kept` gets the activation's slope, or
-    both layers' results."""
+def add_activation_pass(
+    build: Builder, activation: str, products: list[View], outs: list[View], mask: Mask | None
+) -> None:
+    launches.add_pass(build, launches.ACTIVATION_PASS, activation, products, outs)
+    if mask is not None:
+        add_dropout(build, [(out, mask) for out in outs], outs)
+
+
+def add_activation(
+    build: Builder, call: PreNormCall, activation: str, hidden: View, kept: list[View], mask: Mask | None
+) -> Route:
+    """`hidden = dropout(activation(first) * second)`, if there is a second layer. Any `kept` gets the slope of all
+    that, or both layers' results."""
     is_gated, unfused = len(call.layers) == 2, {}
     m, ns = rowwise.count_tokens(hidden, 1), [hidden.shape[-1]] * len(call.layers)
     ks = [call.x.shape[-1], *([total_rank(call.layers)] if call.low_rank else [])]
-    saved = 2 * hidden.numel() + 2 * m * sum(ns) * (len(ks) - 1)
+    saved = 2 * hidden.numel() * (1 + (mask is not None)) + 2 * m * sum(ns) * (len(ks) - 1)
     obstacle = limits.for_table(build, call.clearance, m, ns, ks, saved, gated=is_gated)
     if call.norm.present:
         lazy = _moves_saved_lazily(call), m * sum(ns) * ks[0], call.norm.centred
@@ -99,7 +111,7 @@ def add_activation(build: Builder, call: PreNormCall, activation: str, hidden: V
     if obstacle is None:
         launches.TableGemm(build, products, gated=is_gated).launch(
             launches.ACTIVATION,
-            ActivationTensors(build.matrix(hidden), [*map(build.matrix, kept)]),
+            ActivationTensors(build.matrix(hidden), [*map(build.matrix, kept)], for_kernel(build, mask)),
             (activation, is_gated),
             lazy=launches.Lazy(call.norm, call.statistics) if lazily else None,
         )
@@ -107,7 +119,7 @@ def add_activation(build: Builder, call: PreNormCall, activation: str, hidden: V
     results = kept if is_gated and kept else [build.scratch_like(hidden) for _ in products]
     for product, out in zip(products, results, strict=True):
         add_by_cublas(build, product, out)
-    launches.add_pass(build, launches.ACTIVATION_PASS, activation, results, [hidden] if is_gated else [hidden, *kept])
+    add_activation_pass(build, activation, results, [hidden] if is_gated else [hidden, *kept], mask)
     return Route(CUBLAS, unfused | {"activation": obstacle})
 
 
@@ -117,26 +129,44 @@ def _gated_sum(residual: Tensor, gate: Tensor, branch: Tensor, out: Tensor) -> N
     torch.addcmul(residual, gate.view(groups, 1, width), branch, out=out)
 
 
+def _add_dropped(build: Builder, product: Product, mask: Mask | None, out: View, residual: View | None = None) -> None:
+    if mask is None:
+        add_by_cublas(build, product, out, residual)
+    else:
+        add_by_cublas(build, product, whole := build.scratch(out.shape, product.inputs[0].dtype))
+        add_dropout(build, [(whole, mask), (residual, None)], [out])
+
+
 def _add_post_norm_unfused(build: Builder, product: Product, call: PostNormCall) -> None:
     late, total = call.residual_after_norm, call.out
     if call.norm.present:
         total = call.prenorm or build.scratch(total.shape, call.x.dtype if late else total.dtype)
-    if call.residual_gate is None:
-        add_by_cublas(build, product, total, None if late else call.residual)
+    if late:
+        add_by_cublas(build, product, total)
+    elif call.residual_gate is None:
+        _add_dropped(build, product, call.mask, total, call.residual)
     else:
-        add_by_cublas(build, product, branch := call.branch or build.scratch(total.shape, call.x.dtype))
+        _add_dropped(build, product, call.mask, branch := call.branch or build.scratch(total.shape, call.x.dtype))
         if total.numel() > 0:
             build.call(_gated_sum, *map(build.flattened, (call.residual, call.residual_gate, branch, total)))
-    if call.norm.present:
+    if late and call.mask is not None:
+        normalised = rowwise.add_norm(build, total, call.norm, build.scratch_like(total), call.statistics)
+        add_dropout(build, [(normalised, call.mask), (call.residual, None)], [call.out])
+    elif call.norm.present:
         rowwise.add_norm(build, total, call.norm, call.out, call.statistics, residual=call.residual if late else None)
+    if call.rounded_out is not None:
+        add_rounding(build, call.out, call.rounded_out)
 
 
 def add_post_norm(build: Builder, call: PostNormCall) -> Route:
     (product,), m = forward_products(build, call.x, [call.layer], call.low_rank), rowwise.count_tokens(call.out, 1)
     if call.norm.present:
-        passes = len(product.inputs) + (call.residual is not None and not call.residual_after_norm)
+        has_early_sum = call.residual is not None and not call.residual_after_norm
+        passes = len(product.inputs) + (has_early_sum or call.mask is not None) + (call.rounded_out is not None)
         sizes = m, product.width, product.depths, 2 * (passes + call.normalises_fp32) * m * product.width
         obstacle = limits.for_whole_rows(build, call.clearance, *sizes, call.normalises_fp32)
+    elif call.residual is None and call.mask is not None:
+        obstacle = "no residual follows its dropout"
     else:
         gating = 0 if call.residual_gate is None else call.out.numel()
         obstacle = limits.for_sum(build, call.clearance, m, product, call.residual is not None, gating)
@@ -145,5 +175,5 @@ def add_post_norm(build: Builder, call: PostNormCall) -> Route:
     elif call.norm.present:
         launches.add_post_norm(build, product, call)
     else:
-        launches.add_sum(build, product, call.residual, call.out, call.residual_gate, call.branch)
+        launches.add_sum(build, product, call.residual, call.out, call.residual_gate, call.branch, call.mask)
     return route_of(call.norm, obstacle) if call.norm.present or call.residual else Route(CUBLAS if obstacle else FUSED)

@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 import torch
 
 from flashnorm.gemm import heuristics
-from flashnorm.gemm.call import NormGradientCall, PostNormCall
+from flashnorm.gemm.call import Mask, NormGradientCall, PostNormCall
 from flashnorm.gemm.conversions import is_transposed
+from flashnorm.gemm.dropout import for_kernel
 from flashnorm.gemm.kernels import config as kernels
 from flashnorm.gemm.products import Product
 from flashnorm.rowwise.plan import add_reduction, count_tokens
@@ -212,14 +213,14 @@ def add_sum(
     out: View,
     residual_gate: View | None = None,
     branch: View | None = None,
+    mask: Mask | None = None,
 ) -> None:
     if residual is None:
         TableGemm(build, [product]).launch(LINEAR, outs=[out])
     else:
         gemm = TableGemm(build, [product], sums=True)
-        gemm.launch(
-            SUM, kernels.SumTensors(build.matrix(residual), build.matrix(out), _gate(gemm, residual_gate, branch))
-        )
+        residual_rows, out_rows, gate = build.matrix(residual), build.matrix(out), _gate(gemm, residual_gate, branch)
+        gemm.launch(SUM, kernels.SumTensors(residual_rows, out_rows, gate, for_kernel(build, mask)))
 
 
 def add_placed(build: Builder, product: Product, out: View) -> None:
@@ -233,10 +234,11 @@ def add_placed(build: Builder, product: Product, out: View) -> None:
 def add_post_norm(build: Builder, product: Product, call: PostNormCall) -> None:
     gemm = WholeRowsGemm(build, product, call.normalises_fp32)
     prenorm = call.prenorm or build.scratch((0, product.width), torch.float32 if call.normalises_fp32 else call.x.dtype)
-    residual, out, kept = map(build.matrix, (call.residual, call.out, prenorm))
+    residual, out, kept, rounded = map(build.matrix, (call.residual, call.out, prenorm, call.rounded_out))
     settings, gate = _settings(gemm, call.norm, call.statistics), _gate(gemm, call.residual_gate, call.branch)
     options = kernels.NormOptions(call.norm.config(), call.residual_after_norm)
-    gemm.launch(POST_NORM, kernels.PostNormTensors(settings, residual, out, kept, gate), options)
+    tensors = kernels.PostNormTensors(settings, residual, out, kept, gate, for_kernel(build, call.mask), rounded)
+    gemm.launch(POST_NORM, tensors, options)
 
 
 def _parameter_partials(gemm: WholeRowsGemm, norm: NormFields, gradients: list[View]) -> tuple[Any, View | None]:
@@ -253,16 +255,15 @@ def _parameter_partials(gemm: WholeRowsGemm, norm: NormFields, gradients: list[V
 
 
 def add_norm_gradient(build: Builder, product: Product, call: NormGradientCall) -> None:
-    """The call has `upstream` or `residual`, but not both."""
     gemm, norm = WholeRowsGemm(build, product), call.norm
     of_parameters = [x for x in (call.dweight, call.dbias) if x is not None]
     partials, terms = _parameter_partials(gemm, norm, of_parameters)
-    x, addend, dx, normalised, rounded = map(
-        build.matrix, (call.x, call.upstream or call.residual, call.dx, call.normalised, call.rounded_dx)
+    *matrices, rounded = map(
+        build.matrix, (call.x, call.upstream, call.residual, call.dx, call.normalised, call.rounded_dx)
     )
-    settings = _settings(gemm, norm, call.statistics)
-    tensors = kernels.GradientTensors(settings, x, addend, dx, normalised, partials, rounded)
-    options = kernels.NormOptions(norm.config(), call.upstream is not None, call.from_standardised)
+    settings, mask = _settings(gemm, norm, call.statistics), for_kernel(build, call.mask)
+    tensors = kernels.GradientTensors._make([settings, *matrices, partials, rounded, mask])
+    options = kernels.NormOptions(norm.config(), from_standardised=call.from_standardised)
     gemm.launch(NORM_GRADIENT, tensors, options)
     if terms is not None:
         add_reduction(build, terms, of_parameters)

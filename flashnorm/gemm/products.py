@@ -9,6 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from flashnorm.gemm import adapters
 from flashnorm.gemm.call import Layer, Term, total_rank
 from flashnorm.gemm.conversions import add_conversions, is_transposed
 from flashnorm.gemm.kernels.config import Conversion
@@ -56,24 +57,29 @@ def forward_products(build: Builder, x: View, layers: Sequence[Layer], low_rank:
         product.inputs.append(low_rank)
         product.weights.append(_room(build, (product.width, rank), layers[0].weight, zeroed=len(layers) > 1))
     for i, first in adapters_in(layers):
-        _, _, down, up, scale = layers[i]
+        down, up, scale = layers[i].lora_a, layers[i].lora_b, adapters.factor_of(layers[i])
         conversions.append(Conversion(down, stacked.narrow(0, first, down.shape[0]), scale, None))
         conversions.append(Conversion(up, products[i].weights[1].narrow(1, first, down.shape[0]), 1.0, None))
     add_conversions(build, conversions)
-    add_by_cublas(build, Product([x], [stacked]), low_rank)
+    if adapters.has_dropout(layers):
+        adapters.add_down(build, x, layers, stacked, low_rank)
+    else:
+        add_by_cublas(build, Product([x], [stacked]), low_rank)
     return products
 
 
-def backward_product(build: Builder, terms: Sequence[Term]) -> Product:
-    """The gradient of the layers' input. With adapters, the last input is the gradient of their `x @ lora_a.T`."""
+def backward_product(build: Builder, terms: Sequence[Term]) -> tuple[Product, Product | None]:
+    """The gradient of the layers' input, and any adapters' part in it, whose input is the gradient of their
+    `x @ lora_a.T`. The first includes the second, unless dropout follows that."""
     layers, upstreams = [term.layer for term in terms], [term.upstream for term in terms]
     product = Product(upstreams, [layer.weight.T for layer in layers], None, [term.bias_gradient for term in terms])
     if (rank := total_rank(layers)) == 0:
-        return product
-    stacked, conversions, pending = _room(build, (rank, product.width), layers[0].weight), [], []
+        return product, None
+    drops, like, conversions, pending = adapters.has_dropout(layers), layers[0].weight, [], []
+    stacked = build.scratch((rank, product.width), like.dtype) if drops else _room(build, (rank, product.width), like)
     low_rank = build.scratch((build.flattened(upstreams[0]).shape[0], rank), stacked.dtype)
     for i, first in adapters_in(layers):
-        _, _, down, up, scale = layers[i]
+        down, up, scale = layers[i].lora_a, layers[i].lora_b, adapters.factor_of(layers[i])
         scaled = build.scratch(up.shape, stacked.dtype)
         conversions.append(Conversion(down, stacked.narrow(0, first, down.shape[0]), 1.0, None))
         conversions.append(Conversion(up, scaled, scale, None))
@@ -81,7 +87,8 @@ def backward_product(build: Builder, terms: Sequence[Term]) -> Product:
     add_conversions(build, conversions)
     for own, out in pending:
         add_by_cublas(build, own, out)
-    return product._replace(inputs=[*upstreams, low_rank], weights=[*product.weights, stacked.T])
+    whole = product._replace(inputs=[*upstreams, low_rank], weights=[*product.weights, stacked.T])
+    return product if drops else whole, Product([low_rank], [stacked.T])
 
 
 def for_cublas(build: Builder, x: View) -> View:

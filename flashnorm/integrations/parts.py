@@ -5,7 +5,7 @@ the arguments are tensors, literals and plain tuples of them. A front end's node
 
     a norm       the first fields of a `Norm`
     a linear     (weight, bias, whether the weight is [K, N], adapters)
-    an adapter   (down weight, up weight, scale), as in LoRA
+    an adapter   (down weight, up weight, scale, dropout's rate), as in LoRA. One with dropout is its layer's only one.
 """
 
 from typing import Any
@@ -19,7 +19,7 @@ from flashnorm.fusion import chains, nodes
 from flashnorm.fusion.chooser import Chain
 from flashnorm.fusion.nodes import BranchEnd, BranchStart
 from flashnorm.fusion.replay import replayed
-from flashnorm.gemm.call import Layer
+from flashnorm.gemm.call import Layer, Mask
 from flashnorm.integrations.graph_calls import in_graph
 from flashnorm.integrations.notes import Handle, Notes, note, resolve
 from flashnorm.runtime.descriptions import mapped, pack, unpack
@@ -36,21 +36,22 @@ def arguments_of(chain: Chain) -> tuple[Any, ...]:
     return tuple(description), *operands
 
 
-def _as_one(adapters: Fields) -> Fields:
+def _as_one(adapters: Fields, number: int) -> Fields:
     """Of a rank that is a multiple of 8, as the kernels need."""
     if not adapters:
         return ()
-    down, up, scale = adapters[0]
+    down, up, scale, rate = adapters[0]
     if len(adapters) > 1:
         down, up, scale = torch.cat([x[0] for x in adapters]), torch.cat([x[1] * x[2] for x in adapters], 1), 1.0
     if spare := -len(down) % 8:
         down, up = F.pad(down, (0, 0, 0, spare)), F.pad(up, (0, spare))
-    return down, up, float(scale)
+    return down, up, float(scale), Mask.of(rate, 1 + number)
 
 
-def as_layer(linear: Fields) -> Layer:
+def as_layer(linear: Fields, number: int = 0) -> Layer:
+    """`number` counts the layers that share an input."""
     weight, bias, transposed, adapters = linear
-    return Layer(weight.T if transposed else weight, bias, *_as_one(adapters))
+    return Layer(weight.T if transposed else weight, bias, *_as_one(adapters, number))
 
 
 def _with_halves_apart(start: BranchStart, activation: nodes.Activation, half: int) -> BranchStart:
@@ -61,12 +62,17 @@ def _with_halves_apart(start: BranchStart, activation: nodes.Activation, half: i
         nodes.Linear(f"{result}_{i}", x, layer._replace(weight=weights[i], bias=biases[i], lora_b=ups[i]))
         for i in (half, 1 - half)
     ]
-    both = nodes.Activation(activation.result, linears[0].result, linears[1].result, activation.name)
+    both = activation._replace(x=linears[0].result, factor=linears[1].result, half=None)
     return BranchStart(start.norm, tuple(linears), both)
 
 
+def _with_mask(node: Any) -> Any:
+    return node if node is None or node.mask is None else node._replace(mask=Mask.of(node.mask))
+
+
 def _with_objects(fusion: Any, rank: int) -> Any:
-    """A `Layer` for each linear, and a `Norm` for its norm. A gate may have been a vector, as in LayerScale."""
+    """A `Layer` for each linear, a `Norm` for its norm, and a `Mask` for a rate. A gate may have been a vector, as in
+    LayerScale."""
     if isinstance(fusion, nodes.Join):
         return fusion
     fusion = fusion._replace(norm=fusion.norm and fusion.norm._replace(norm=Norm(*fusion.norm.norm)))
@@ -74,8 +80,9 @@ def _with_objects(fusion: Any, rank: int) -> Any:
         linear, gate = fusion.linear._replace(layer=as_layer(fusion.linear.layer)), fusion.gate
         if gate is not None and gate.table.dim() < rank:
             gate = gate._replace(table=gate.table[(None,) * (rank - gate.table.dim())])
-        return fusion._replace(linear=linear, gate=gate)
-    start = fusion._replace(linears=tuple([linear._replace(layer=as_layer(linear.layer)) for linear in fusion.linears]))
+        return fusion._replace(linear=linear, gate=gate, dropout=_with_mask(fusion.dropout))
+    linears = tuple([linear._replace(layer=as_layer(linear.layer, i)) for i, linear in enumerate(fusion.linears)])
+    start = fusion._replace(linears=linears, activation=_with_mask(fusion.activation))
     half = start.activation and start.activation.half
     return start if half is None else _with_halves_apart(start, start.activation, half)
 
@@ -104,21 +111,6 @@ def normalise(notes: Handle, site: int, x: Tensor, norm: Fields) -> Tensor:
     result = chains.normalise(x, Norm(*norm))
     note(notes, site, take_latest())
     return result
-
-
-def plus_adapters(total: Tensor | None, adapters: Fields, inputs: tuple[Tensor, ...], weight: Tensor) -> Any:
-    """`inputs` has what each adapter's dropout left. `weight` is their layer's."""
-    for (down, up, scale), x in zip(adapters, inputs, strict=True):
-        low_rank = F.linear(x, down.to(weight.dtype))
-        up = up.to(low_rank.dtype)  # noqa: PLW2901
-        if total is None:
-            total = F.linear(low_rank * scale, up)
-        elif total.dtype != low_rank.dtype or total.shape != (*low_rank.shape[:-1], len(up)):
-            total = total + F.linear(low_rank, up) * scale  # an fp32 residual stream, or one that broadcasts
-        else:
-            rows = total.reshape(-1, len(up))
-            total = torch.addmm(rows, low_rank.reshape(len(rows), -1), up.T, alpha=scale).view(total.shape)
-    return total
 
 
 @in_graph

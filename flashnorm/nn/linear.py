@@ -2,7 +2,7 @@
 
 `norm` is "rms", "layer", or a `Norm`, whose weight and bias are copied as initial values. With `elementwise_affine`
 it has a weight, and a LayerNorm a bias too unless `norm_bias` is False. There are no torch.nn.Linear children: a hook
-or an adapter on one would be skipped without a word.
+or an adapter on one would be skipped without a word. `dropout_p` applies only in `train()` mode.
 """
 
 from collections.abc import Iterator, Sequence
@@ -16,7 +16,7 @@ from flashnorm.functional.arguments import check_has_no_heads
 from flashnorm.functional.linear import linear_norm, linear_norm_linear, norm_linear
 from flashnorm.functional.mlp import check_activation, norm_mlp
 from flashnorm.nn.norms import NormParameters, as_template
-from flashnorm.spec import Norm, as_bool, require_integer
+from flashnorm.spec import Norm, as_bool, require_integer, require_rate
 
 
 def _layer(inputs: int, outputs: int, bias: bool, factory: dict[str, Any]) -> tuple[Parameter, Parameter | None]:
@@ -93,7 +93,22 @@ class NormLinear(_WithLayers):
         return norm_linear(x, self.weight, self.bias, norm=self.norm())
 
 
-class LinearNorm(_WithLayers):
+class _WithDropout(_WithLayers):
+    dropout_p = 0.0  # of a pickled module that has none
+
+    def __init__(self, dropout_p: float) -> None:
+        super().__init__()
+        require_rate("dropout_p", dropout_p)
+        self.dropout_p = float(dropout_p)
+
+    def _rate(self) -> float:
+        return self.dropout_p if self.training else 0.0
+
+    def extra_repr(self) -> str:
+        return super().extra_repr() + (f", dropout_p={self.dropout_p}" if self.dropout_p else "")
+
+
+class LinearNorm(_WithDropout):
     """`linear_norm`."""
 
     def __init__(
@@ -106,10 +121,11 @@ class LinearNorm(_WithLayers):
         elementwise_affine: bool = True,
         norm_bias: bool = True,
         residual_after_norm: bool = False,
+        dropout_p: float = 0.0,
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
-        super().__init__()
+        super().__init__(dropout_p)
         require_integer("in_features", in_features, 1)
         require_integer("out_features", out_features, 1)
         residual_after_norm = as_bool("residual_after_norm", residual_after_norm)
@@ -126,10 +142,12 @@ class LinearNorm(_WithLayers):
         self, x: Tensor, residual: Tensor | None = None, *, return_prenorm: bool = False
     ) -> Tensor | tuple[Tensor, Tensor]:
         options: dict[str, Any] = {"residual_after_norm": self.residual_after_norm, "return_prenorm": return_prenorm}
-        return linear_norm(x, self.weight, self.bias, norm=self.norm(), residual=residual, **options)
+        return linear_norm(
+            x, self.weight, self.bias, norm=self.norm(), residual=residual, dropout_p=self._rate(), **options
+        )
 
 
-class LinearNormLinear(_WithLayers):
+class LinearNormLinear(_WithDropout):
     """`linear_norm_linear`."""
 
     def __init__(
@@ -142,10 +160,11 @@ class LinearNormLinear(_WithLayers):
         norm: Norm | str,
         elementwise_affine: bool = True,
         norm_bias: bool = True,
+        dropout_p: float = 0.0,
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
-        super().__init__()
+        super().__init__(dropout_p)
         require_integer("in_features", in_features, 1)
         require_integer("hidden_features", hidden_features, 1)
         require_integer("out_features", out_features, 1)
@@ -164,10 +183,12 @@ class LinearNormLinear(_WithLayers):
         self, x: Tensor, residual: Tensor | None = None, *, return_prenorm: bool = False
     ) -> Tensor | tuple[Tensor, Tensor]:
         layers = self.weight1, self.weight2, self.bias1, self.bias2
-        return linear_norm_linear(x, *layers, norm=self.norm(), residual=residual, return_prenorm=return_prenorm)
+        return linear_norm_linear(
+            x, *layers, norm=self.norm(), residual=residual, return_prenorm=return_prenorm, dropout_p=self._rate()
+        )
 
 
-class NormMLP(_WithLayers):
+class NormMLP(_WithDropout):
     """`norm_mlp`. Its result is as wide as its input, unless `out_features` says otherwise. `norm` may be None."""
 
     def __init__(
@@ -182,10 +203,11 @@ class NormMLP(_WithLayers):
         gated: bool = False,
         elementwise_affine: bool = True,
         norm_bias: bool = True,
+        dropout_p: float = 0.0,
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
-        super().__init__()
+        super().__init__(dropout_p)
         out_features = in_features if out_features is None else out_features
         require_integer("in_features", in_features, 1)
         require_integer("hidden_features", hidden_features, 1)
@@ -221,4 +243,5 @@ class NormMLP(_WithLayers):
             gate_bias=self.gate_bias,
             down_bias=self.down_bias,
             residual=residual,
+            dropout_p=self._rate(),
         )

@@ -11,9 +11,11 @@ import torch
 from torch import Tensor
 
 from flashnorm.fusion import nodes
-from flashnorm.gemm.call import Layer
+from flashnorm.gemm.call import Layer, Mask
 from flashnorm.verify.linear_problems import CallProblem, Sampler, branch_start, norm_from, run_chain
 from flashnorm.verify.problems import RandomNorm, Tensors, under_autocast
+
+_ADAPTED = ("q", "v", "o", "gate", "up", "down")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,6 +46,7 @@ class MlpProblem(_Problem):
     activation: str = "silu"
     gated: bool = True
     residual: str | None = "x"  # or "other"
+    dropout: float = 0.0
 
     def tensors(self, device: str, seed: int = 0) -> Tensors:
         sampler, tensors = self.start(device, seed)
@@ -61,7 +64,7 @@ class MlpProblem(_Problem):
         }
         keywords |= {"residual": tensors["x"]} if self.residual == "x" else {}
         given, norm = (tensors[name] for name in ("x", "up_weight", "down_weight")), norm_from(self.norm, tensors)
-        return library.norm_mlp(*given, norm=norm, activation=self.activation, **keywords)  # type: ignore[no-any-return]
+        return library.norm_mlp(*given, norm=norm, activation=self.activation, dropout_p=self.dropout, **keywords)  # type: ignore[no-any-return]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -71,12 +74,14 @@ class LayerProblem(MlpProblem):
 
     rank: int = 0
     out_norm: RandomNorm | None = None
+    hidden_dropout: float = 0.0
+    lora_dropout: float = 0.0
 
     def tensors(self, device: str, seed: int = 0) -> Tensors:
         tensors, sampler = super().tensors(device, seed), self.start(device, seed + 1)[0]
         for name in "qkvo":
             tensors |= sampler.layer(f"{name}_{{}}", self.width, self.width, self.bias, self.transposed)
-        for name in ("q", "v", "o", "gate", "up", "down") if self.rank else ():
+        for name in _ADAPTED if self.rank else ():
             if (weight := tensors.get(f"{name}_weight")) is not None:
                 dtype = torch.float32 if self.dtype == torch.bfloat16 else None  # as PEFT keeps them
                 tensors[f"{name}_a"] = sampler.normal((self.rank, weight.shape[1]), 0.0, weight.shape[1] ** -0.5, dtype)
@@ -85,19 +90,24 @@ class LayerProblem(MlpProblem):
 
     def result(self, library: Any, tensors: Tensors) -> Tensor:
         def layer(name: str) -> Layer:
-            return Layer._make([*[tensors.get(f"{name}_{part}") for part in ("weight", "bias", "a", "b")], 1.5])
+            own = [tensors.get(f"{name}_{part}") for part in ("weight", "bias", "a", "b")]
+            return Layer._make(
+                [*own, 1.5, None if own[2] is None else Mask.of(self.lora_dropout, 1 + _ADAPTED.index(name))]
+            )
 
         x, qkv, mlp = tensors["x"], [*map(layer, "qkv")], [*map(layer, ("gate", "up", "down")[not self.gated :])]
         norm, out_norm = norm_from(self.norm, tensors), norm_from(self.out_norm, tensors, "out_norm")
         q, k, v, x = run_chain(library, [branch_start(x, norm, qkv)], ["%out0", "%out1", "%out2", x])
 
         def end(prefix: str, x: Any, own: Layer, residual: Any) -> tuple[nodes.BranchEnd, str]:
-            found = nodes.branch_end(prefix, x, own, residual, None, out_norm, residual_after_norm=norm is not None)
+            late, mask = norm is not None, Mask.of(self.dropout)
+            found = nodes.branch_end(prefix, x, own, residual, None, out_norm, residual_after_norm=late, mask=mask)
             return found, nodes.nodes_of(found)[-1].result
 
         first, stream = end("%attention_", q * k.tanh() + v, layer("o"), x)
         last, out = end("%mlp_", "%hidden", mlp[-1], stream)
-        return run_chain(library, [first, nodes.start_of_mlp(stream, norm, self.activation, mlp[:-1]), last], [out])[0]
+        start = nodes.start_of_mlp(stream, norm, self.activation, mlp[:-1], Mask.of(self.hidden_dropout))
+        return run_chain(library, [first, start, last], [out])[0]
 
 
 @dataclasses.dataclass(frozen=True)

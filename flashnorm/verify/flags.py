@@ -85,7 +85,9 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         add(f"--{name}", **switch)
     add("--positions", **switch, help="pick the tables' rows by random positions")
 
-    add = parser.add_argument_group("the linear functions").add_argument
+    add = parser.add_argument_group(
+        "the linear functions, which take --dropout too if they have a residual"
+    ).add_argument
     add("--rows", **size, help="default: 16384")
     add("--in-features", **size, help="default: 1024")
     add("--out-features", **size, nargs="+", help="one for each weight; default: 1024")
@@ -175,14 +177,15 @@ def _linear(flag: _Flags, function: str, dtype: torch.dtype) -> LinearProblem:
         ["bias", "autocast"] + ["residual", "return_prenorm"] * bool(weights) + ["residual_after_norm"] * (weights == 1)
     )
     sizes, norm = (flag("rows", 16384), flag("in_features", 1024), widths), flag.norm(flag("norm", "rms"))
-    return LinearProblem(function, *sizes, norm, dtype, **{name: flag(name) for name in names})
+    options = {name: flag(name) for name in names} | ({"dropout": flag("dropout", 0.0)} if weights else {})
+    return LinearProblem(function, *sizes, norm, dtype, **options)
 
 
 def _block(flag: _Flags, function: str, dtype: torch.dtype) -> MlpProblem | LossProblem:
     sizes, kind = (flag("rows", 16384), flag("in_features", 1024)), flag("norm", "rms")
     shared = {"norm": None if kind == "none" else flag.norm(kind), "bias": flag("bias"), "autocast": flag("autocast")}
     if function == _MLP:
-        shared |= {"activation": flag("activation", "silu"), "gated": flag("gated")}
+        shared |= {"activation": flag("activation", "silu"), "gated": flag("gated"), "dropout": flag("dropout", 0.0)}
         shared["residual"] = "x" if flag("residual") else None
         return MlpProblem(*sizes, flag("hidden_features", 3072), dtype=dtype, **shared)
     names = [name for name in ("softcap", "reduction", "label_smoothing", "ignore_index") if name in flag.given]

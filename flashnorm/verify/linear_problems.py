@@ -83,6 +83,7 @@ class LinearProblem(CallProblem):
     return_prenorm: bool = False
     transposed: bool = False  # the weights' layout
     autocast: bool = False  # then all inputs are fp32, and `dtype` is the products'
+    dropout: float = 0.0
 
     @property
     def norm_width(self) -> int:
@@ -114,6 +115,7 @@ class LinearProblem(CallProblem):
         norm = norm_from(self.norm, tensors)
         weights, biases = ([tensors.get(f"{name}{i}") for i in range(len(self.widths))] for name in ("weight", "bias"))
         options = {"norm": norm, "residual": tensors.get("residual"), "return_prenorm": self.return_prenorm}
+        options["dropout_p"] = self.dropout
         if self.function == "norm_linear":
             results = library.norm_linear(tensors["x"], weights, biases, norm=norm)
         elif self.function == "linear_norm":

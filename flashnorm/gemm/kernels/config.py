@@ -5,11 +5,13 @@ from typing import Any, NamedTuple
 import torch
 
 from flashnorm.device.config import Array, Float, Int, NormConfig
+from flashnorm.device.philox import Dropout
 
 TILE_M, TILE_K = 128, 64
 STRIPS = MMA_WARPS = 8  # of 16 rows in a tile; on Hopper, each has a warp that multiplies
 QUEUE_WORDS = 32
 EPILOGUE_WARPS = {"sm90": 3, "sm100": 8}
+ADAPTER_WARPS, ADAPTER_ROWS = 4, 32  # of a CTA of `adapters.py`, the rows in the forward
 
 
 class Tiling(NamedTuple):
@@ -55,7 +57,7 @@ class FoldConfig(NamedTuple):
 
 class NormOptions(NamedTuple):
     norm: NormConfig
-    residual_after_norm: bool  # in the backward, the other gradient is one of the norm's result, not of its input
+    residual_after_norm: bool = False
     from_standardised: bool = False  # the backward reads (x - mean) * rstd in place of x
 
 
@@ -138,6 +140,21 @@ class Settings(NamedTuple):
     rows_each: Int | None = None  # in a group, if the weight and the bias are tables: see `groups.py`
 
 
+class Mask(NamedTuple):
+    """Of a matrix, which is one head of sample 0 to `philox.py`."""
+
+    dropout: Dropout
+    head: Int
+
+
+class Adapter(NamedTuple):
+    """See `adapters.py`."""
+
+    mask: Mask | None
+    down: Array
+    low_rank: Array
+
+
 class Gate(NamedTuple):
     """Multiplies the product before a residual is added."""
 
@@ -151,7 +168,8 @@ class SumTensors(NamedTuple):
 
     residual: Array
     out: Array
-    gate: Gate | None = None
+    gate: Gate | None
+    mask: Mask | None  # of the product
 
 
 class PlacedTensors(NamedTuple):
@@ -166,30 +184,37 @@ class PostNormTensors(NamedTuple):
     residual: Array | None  # it may be fp32, and then so is all that it is added to
     out: Array
     prenorm: Array  # the norm's input; it has no rows unless it is wanted
-    gate: Gate | None = None
+    gate: Gate | None
+    mask: Mask | None  # of what the residual is added to
+    rounded: Array | None  # an fp32 result in 16 bits
 
 
 class GradientTensors(NamedTuple):
     settings: Settings
     x: Array
-    residual: Array | None  # another gradient to add, of dx's dtype
+    upstream: Array | None  # another gradient of the norm's result
+    residual: Array | None  # one of its input, of dx's dtype
     dx: Array  # may be fp32
     normalised: Array | None
     # [parameter, partial, channel], of the parameters' gradients. For an adaptive norm, a list with each one's partials
     # as `GroupSums` takes them, or with its whole gradient if each row is a group.
     partials: Array
-    rounded: Array | None  # an fp32 dx in 16 bits
+    rounded: Array | None  # dx in 16 bits, after any mask
+    mask: Mask | None
 
 
 class ActivationTensors(NamedTuple):
     hidden: Array
     kept: list[Array]  # for the backward: nothing, the activation's slope, or the gate's and up's products
+    mask: Mask | None  # of the hidden layer, and so of the slope
 
 
 class ActivationGradientTensors(NamedTuple):
     kept: list[Array]
     gradients: list[Array]  # of the products
     hidden: Array | None  # is rebuilt here, for a gated layer
+    addend: Array | None  # another gradient of the hidden layer
+    mask: Mask | None  # of a gated layer
 
 
 class DeltaTensors(NamedTuple):

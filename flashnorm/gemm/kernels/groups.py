@@ -1,22 +1,18 @@
 """An epilogue's tables with a row for each group of rows: an adaptive norm's parameters, and a residual's gate."""
 
 import cutlass
-from cutlass import Float32, Int32, Int64, cute
+from cutlass import Int32, Int64, cute
 
 from flashnorm.device import ptx
 from flashnorm.device.fragments import Fragment, elementwise
 from flashnorm.device.tiles import WARP_ROWS
 from flashnorm.device.vectors import address_of
 from flashnorm.gemm.kernels import strips
-from flashnorm.gemm.kernels.strips import SUBTILE_COLUMNS, GlobalStrip, Packed, Position
+from flashnorm.gemm.kernels.strips import SUBTILE_COLUMNS, GlobalStrip, Packed, Position, values_of
 
 
 def _group_of(row: Int32, rows_each: Int32) -> Int32:
     return Int32(cutlass.Uint32(row) // cutlass.Uint32(rows_each))
-
-
-def values_of(words: Packed, dtype: ptx.DType) -> Fragment:
-    return elementwise(ptx.float_of, words) if dtype is Float32 else strips.unpack(words, dtype, Int32(0))
 
 
 class StripGroups:

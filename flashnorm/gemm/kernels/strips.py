@@ -62,6 +62,10 @@ def unpack(words: Packed, dtype: ptx.DType, zero: Int32) -> Fragment:
     return [[x for word in row for x in ptx.unpack(word ^ zero, dtype)] for row in words]
 
 
+def values_of(words: Packed, dtype: ptx.DType) -> Fragment:
+    return elementwise(ptx.float_of, words) if dtype is Float32 else unpack(words, dtype, Int32(0))
+
+
 def pack(fragment: Fragment, dtype: ptx.DType) -> Packed:
     return [[ptx.pack(row[i], row[i + 1], dtype) for i in range(0, 8, 2)] for row in fragment]
 
@@ -155,18 +159,15 @@ class GlobalStrip:
         for at in self.offsets:
             ptx.store(f"global{self.hint}", address + at, words[at // 4 : at // 4 + 4], exists)
 
-    def write_sum(
-        self, j: int, fragment: Fragment, addend: Callable[[], Packed] | None, rounded: "GlobalStrip | None" = None
-    ) -> None:
-        """`addend` reads words of this matrix's dtype. If that is fp32, `rounded` may get the sum too."""
+    def write_sum(self, j: int, fragment: Fragment, addend: Callable[[], Packed] | None) -> Fragment:
+        """`addend` reads words of this matrix's dtype. Returns what it wrote."""
         if self.size == 2:
             words = pack(fragment, self.dtype)
-            self.write(j, words if addend is None else add(words, addend(), self.dtype))
-        else:
-            sums = fragment if addend is None else elementwise(lambda x, y: x + ptx.float_of(y), fragment, addend())
-            self.write(j, sums)
-            if rounded is not None:
-                rounded.write(j, pack(sums, rounded.dtype))
+            self.write(j, words := words if addend is None else add(words, addend(), self.dtype))
+            return values_of(words, self.dtype)
+        sums = fragment if addend is None else elementwise(lambda x, y: x + ptx.float_of(y), fragment, addend())
+        self.write(j, sums)
+        return sums
 
     def prefetch(self) -> None:
         for j in self.columns.fragments:
@@ -177,10 +178,12 @@ class GlobalStrip:
 class HeldStrip(Invariant):
     """Fragments in registers that last from one strip to the next. As each falls free, a later one starts loading."""
 
-    def __init__(self, matrix: cute.Tensor | None, first: Position, *, halved: bool = False) -> None:
-        """It holds a whole strip of the matrix, or with `halved` at most half of one."""
+    def __init__(
+        self, matrix: cute.Tensor | None, first: Position, *, halved: bool = False, single: bool = False
+    ) -> None:
+        """It holds a whole strip of the matrix, or with `halved` at most half of one, or a `single` fragment."""
         self.matrix, self.fragments = matrix, len(first.columns.fragments)
-        self.count = self.fragments if not halved else 1 if self.fragments % 2 else self.fragments // 2
+        self.count = 1 if single or (halved and self.fragments % 2) else self.fragments // (1 + halved)
         self.row_words = 4 if matrix is None else matrix.element_type.width // 4
         self.words = cute.make_rmem_tensor(self.row_words * ROWS * self.count, Int32)
         if matrix is not None:

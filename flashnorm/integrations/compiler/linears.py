@@ -41,6 +41,10 @@ def linear_at(node: Any) -> Linear | None:
         linear = Linear(node, *found)
     elif found := match(node, "matmul"):
         linear = Linear(node, found[0], found[1], None, transposed=True)
+    elif (found := match(nodes.reshaped(node), "addmm")) and (x := nodes.reshaped(found[1])):  # transformers' Conv1D
+        if not nodes.same_sizes(shape(x), (*shape(node)[:-1], shape(found[1])[-1])):
+            return None
+        linear = Linear(node, x, found[2], found[0], transposed=True)
     else:
         return None
     if not all(map(nodes.is_float, linear[:3])) or len(shape(linear.weight)) != 2 or len(shape(linear.x)) < 2:
@@ -62,14 +66,15 @@ def _half_of(node: Node) -> tuple[Node, int] | None:
 
 
 def _activation_before(last: Linear) -> fusion.Activation | None:
-    if (found := activation_at(last.x)) is None:
+    hidden, rate = nodes.dropped(uncast(last.x)) or (last.x, None)
+    if (rate and nodes.only_reader(hidden) is None) or (found := activation_at(hidden)) is None:
         return None
     name, products = found
     halves = [_half_of(node) for node in products]
     if len(halves) == 2 and halves[0] and halves[1] and halves[0][0] is halves[1][0] and halves[0] != halves[1]:
-        return fusion.Activation(last.x, halves[0][0], halves[0][0], name, halves[0][1])
+        return fusion.Activation(last.x, halves[0][0], halves[0][0], name, halves[0][1], rate)
     are_alike = len({*products}) == len(products) and nodes.same_sizes(shape(products[0]), shape(products[-1]))
-    return fusion.Activation(last.x, products[0], (*products, None)[1], name) if are_alike else None
+    return fusion.Activation(last.x, products[0], (*products, None)[1], name, None, rate) if are_alike else None
 
 
 def _next_operation(node: Node, name: str) -> tuple[Node, Node] | None:
@@ -78,6 +83,14 @@ def _next_operation(node: Node, name: str) -> tuple[Node, Node] | None:
         node = reader
     others = [other for own, other in nodes.either_order(reader, name) if own is node and other is not node]
     return (reader, others[0]) if reader is not None and others and nodes.is_float(others[0]) else None
+
+
+def _after(branch: Node) -> list[Any]:
+    """Any dropout, and any sum."""
+    reader = nodes.only_reader(branch)
+    if reader is None or (found := nodes.dropped(reader)) is None:
+        return _sum_after(branch)
+    return [fusion.Dropout(reader, *found), *_sum_after(reader)]
 
 
 def _sum_after(branch: Node) -> list[Any]:
@@ -156,7 +169,10 @@ class Linears:
     def norm_node(self, norm: FoundNorm) -> fusion.Norm:
         with self.graph.modes[norm.result].entered():
             is_rounded = product_dtype(value(norm.x)) != value(norm.x).dtype
-        return fusion.Norm(norm.result, norm.x, norm.fields, not is_rounded, norm.is_adaptive)
+        is_private = between([norm.result], norm.inputs).issuperset(nodes.readers(norm.x))
+        is_post_norm = is_private and not all(map(linear_at, nodes.readers(norm.result)))
+        keeps_dtype = not is_rounded or (is_post_norm and value(norm.result).dtype == value(norm.x).dtype)
+        return fusion.Norm(norm.result, norm.x, norm.fields, keeps_dtype, norm.is_adaptive)
 
     def translate(self) -> list[Any]:
         """In the graph's order."""
@@ -165,7 +181,7 @@ class Linears:
         found += map(self.norm_node, self.norms.values())
         products = {linear.result for linear in linears}
         branches = [*[x.result for x in linears], *[x.result for x in self.norms.values() if x.x in products]]
-        found += [*filter(None, map(_activation_before, linears)), *[x for y in branches for x in _sum_after(y)]]
+        found += [*filter(None, map(_activation_before, linears)), *[x for y in branches for x in _after(y)]]
         for heads in [x for node in self.graph.steps if node in self.attention for x in node.all_input_nodes]:
             if self.graph.has(heads) and (join := join_before(heads)) is not None:
                 self.joins[join.result] = join

@@ -78,6 +78,7 @@ _SIGNATURES: dict[str, dict[str, Any]] = {
     **{name: {} for name in ("neg", "square", "sqrt", "rsqrt", "reciprocal", "tanh", "sigmoid")},
     **{name: {} for name in ("view_as_real", "view_as_complex", "t")},
     **{name: {"diagonal": 0} for name in ("tril", "triu")},
+    "addmm": {"mat1": _REQUIRED, "mat2": _REQUIRED},
     "addcmul": {"tensor1": _REQUIRED, "tensor2": _REQUIRED},
     "pow": {"exponent": _REQUIRED},
     "getitem": {"index": _REQUIRED},
@@ -304,6 +305,14 @@ def copied(node: Any) -> Node | None:
         return dropout[0]  # type: ignore[no-any-return]
     source = first_operand(node, "copy") or first_operand(node, "cast") or _times_1(node)
     return source if source is not None and value(source).dtype == value(node).dtype else None
+
+
+def dropped(node: Any) -> tuple[Node, float] | None:
+    """Its operand and its rate, if it is an active dropout."""
+    found = match(node, "dropout")
+    if found is None or found[2] is not True or found[3] is not False or not is_float(found[0]):
+        return None
+    return (found[0], rate) if (rate := number(found[1], fixes=True)) and 0 < rate <= 1 else None
 
 
 def converted(node: Any, *, widening: bool = False) -> Node | None:

@@ -39,8 +39,6 @@ class Linears:
             self.of_attention |= {*calls[: calls.index(attention[0]) + 2]}
 
     def run(self) -> None:
-        for step in [*filter(is_linear_call, self.graph.steps)]:
-            self.take_out_dropping_adapters(step)
         self.reasons = Reasons(self.rewrite, self.of_attention)
         found = self.translate()
         values = {x for node in found for x in (node.result, *activations_of(node))}
@@ -55,34 +53,18 @@ class Linears:
     def steps_that_read(self, found: list[Any], x: Step) -> list[Step]:
         return [y for node in found if x in activations_of(node) for y in self.steps_of[node.result]]
 
-    def take_out_dropping_adapters(self, step: Step) -> None:
-        """Where a sum follows, PyTorch adds them to the residual, and the layer itself can be fused."""
-        rewrite, linear, user = self.rewrite, self.modules.linear(step), self.rewrite.only_user(step)
-        if isinstance(linear, str) or user is None or not any(adapter.dropout for adapter in linear.adapters):
-            return
-        residual = next((x for x in user.operands if x is not step), None) if _is_sum(user) else None
-        if not (residual or (is_norm_call(user) and _is_sum(rewrite.only_user(user)))):
-            return
-        x, adapters = input_of(step), tuple([adapter[:3] for adapter in linear.adapters])
-        dropped = tuple([rewrite.call(step, a.dropout, x) if a.dropout else x for a in linear.adapters])
-        total = rewrite.call(user, parts.plus_adapters, residual, adapters, dropped, linear.weight)
-        if residual is None:
-            self.graph.redirect(step, self.graph.insert(user, Step(SUM, (step, total))), within=[user])
-        else:
-            self.graph.redirect(residual, total, within=[user])
-        rewrite.fused.add(step.operands[0].path)
-        step.operands = (self.modules.reader.child(step.operands[0], "base_layer"),)
-
     def node_at(self, step: Step) -> Any:
         rewrite = self.rewrite
         if is_linear_call(step) and isinstance(linear := self.modules.linear(step), Linear):
-            fields = *linear[:3], tuple([adapter[:3] for adapter in linear.adapters])
-            return None if any(x.dropout for x in linear.adapters) else nodes.Linear(step, input_of(step), fields)
+            return nodes.Linear(step, input_of(step), (*linear[:3], tuple(map(tuple, linear.adapters))))
+        if (rate := self.modules.dropout(step)) is not None:
+            return nodes.Dropout(step, input_of(step), rate)
         if is_norm_call(step) and isinstance(norm := self.reasons.norm(step), NormModule):
             return nodes.Norm(step, input_of(step), norm.argument, self.reasons.keeps_dtype(step, norm))
         if step.template == PRODUCT and _is_sum(rewrite.only_user(step)):
             for x, table in (step.operands, step.operands[::-1]):
-                if is_linear_call(x) and self.is_gate(table):
+                is_dropped = isinstance(x, Step) and self.modules.dropout(x) is not None
+                if is_linear_call(input_of(x) if is_dropped else x) and self.is_gate(table):
                     return nodes.Gate(step, x, table)
         return nodes.Add(step, *step.operands) if _is_sum(step) and len({*step.operands}) == 2 else None
 

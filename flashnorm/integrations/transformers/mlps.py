@@ -1,8 +1,10 @@
-"""Recognises the activation before an MLP's last linear layer among a layer's steps."""
+"""Recognises the activation before an MLP's last linear layer, with any dropout after it, among a layer's steps."""
+
+import torch
 
 from flashnorm.fusion.nodes import Activation
 from flashnorm.integrations import notes
-from flashnorm.integrations.reading.graph import ITEM, Step
+from flashnorm.integrations.reading.graph import ITEM, Known, Step
 from flashnorm.integrations.transformers.modules import is_linear_call, is_norm_call
 from flashnorm.integrations.transformers.rewrite import Rewrite
 
@@ -43,11 +45,29 @@ def _with_factor(rewrite: Rewrite, hidden: Step, activated: Step, factor: Step |
     return None if name is None else (Activation(hidden, x, factor, name, half), steps)
 
 
-def activation_before(rewrite: Rewrite, last: Step) -> Found | None:
-    hidden = input_of(last)
+def _activation_at(rewrite: Rewrite, hidden: Step) -> Found | None:
     if hidden.template != PRODUCT:
         return _with_factor(rewrite, hidden, hidden, None)
     if not all(isinstance(x, Step) for x in hidden.operands):
         return None
     a, b = hidden.operands
     return _with_factor(rewrite, hidden, a, b) or _with_factor(rewrite, hidden, b, a)
+
+
+def _is_idle_cast(rewrite: Rewrite, step: Step) -> bool:
+    """Before a linear layer, to the products' dtype or to one that autocast rounds to that, as in T5."""
+    dtypes, given = rewrite.modules.dtypes, step.args[0] if step.calls_method("to") and step.args else None
+    if not isinstance(given, Known) or not isinstance(given.value, torch.dtype) or step.args != (given,) or step.kwargs:
+        return False
+    dtype = rewrite.graph.assume_same(given.source)
+    return isinstance(step.operands[0], Step) and dtype in (dtypes.compute, dtypes.autocast and torch.float32)
+
+
+def activation_before(rewrite: Rewrite, last: Step) -> Found | None:
+    steps = [input_of(last)]  # from the last to the first
+    steps += [steps[0].operands[0]] if _is_idle_cast(rewrite, steps[0]) else []
+    rate = rewrite.modules.dropout(steps[-1])
+    steps += [] if rate is None else [input_of(steps[-1])]
+    if not all(map(rewrite.only_user, steps[1:])) or (found := _activation_at(rewrite, steps[-1])) is None:
+        return None
+    return found[0]._replace(result=steps[0], mask=rate), found[1] + steps[:-1]

@@ -9,7 +9,7 @@ from torch import nn
 
 from flashnorm import probing, reference, torch_private
 from flashnorm.integrations.reading import hooks
-from flashnorm.integrations.reading.graph import Graph, Known, Step, Unreadable
+from flashnorm.integrations.reading.graph import Graph, Known, Star, Step, Unreadable, is_static
 from flashnorm.integrations.reading.reader import Reader
 from flashnorm.integrations.reading.source import REPLACED, is_from, require_own
 from flashnorm.runtime.operator import PLAIN_TYPES
@@ -37,7 +37,7 @@ class Adapter(NamedTuple):
     down: Known
     up: Known
     scale: Known  # read at each call, since a schedule may change it
-    dropout: Known | None  # if it is active
+    rate: Known | float  # of its dropout
 
 
 class Linear(NamedTuple):
@@ -51,6 +51,7 @@ class NormModule(NamedTuple):
     argument: tuple[Any, ...]  # the first fields of a `Norm`
     weight_rank: int
     keeps_dtype: bool  # whether it gives the dtype that a kernel would, which counts unless a product rounds it anyway
+    keeps_fp32: bool
 
 
 def _full_name(module: nn.Module) -> str:
@@ -116,6 +117,38 @@ class Modules:
         except Unreadable:
             return None
         return probing.activation_name(function, reference.ACTIVATIONS)
+
+    def dropout(self, step: Step | None) -> Any:
+        """Its rate, if the step is PyTorch's dropout of its first argument, active and not in place."""
+        if step is None or step.callee is None or step.callee.value is not nn.functional.dropout or not step.args:
+            return None
+        defaults = {"p": 0.5, "training": True, "inplace": False}
+        given = defaults | dict(zip(defaults, step.args[1:], strict=False)) | step.kwargs
+        is_plain = len(step.args) <= 4 and len(given) == 3 and not any(isinstance(x, Star) for x in step.args)
+        if not (is_plain and isinstance(step.args[0], Step) and is_static(given)):
+            return None
+        return given["p"] if self._drops(step.callee.source, *map(self.graph.render, given.values())) else None
+
+    def _drops(self, function: str, rate: str, training: str, in_place: str) -> bool:
+        """The rate is read at each call, since a schedule may change it."""
+        is_rate = f"isinstance({rate}, (int, float)) and 0 < {rate} <= 1"
+        is_pytorchs = is_from(self.graph.assume_same(function), nn.functional.__name__, "dropout")
+        return is_pytorchs and self.graph.assume(f"{is_rate} and {training} and not {in_place}")
+
+    def _rate_of(self, module: Known) -> Known | float:
+        """For an adapter's dropout."""
+        if self.reader.is_idle(module):
+            return 0.0
+        graph, function = self.graph, f"{self.graph.constant(nn.functional).source}.dropout"
+        if type(module.value) is nn.Dropout and not hooks.call_obstacle(graph, module):
+            rate, training, in_place = [
+                graph.hoisted(f"{graph.fields(module)}[{x!r}]") for x in ("p", "training", "inplace")
+            ]
+            if is_from(self._forward(module), nn.Dropout.__module__) and self._drops(
+                function, rate.source, training.source, in_place.source
+            ):
+                return rate
+        raise Unreadable("has a dropout with hooks, or another than PyTorch's usual one")
 
     def _function(self, function: Known) -> Any:
         """A partial or a method is new for each layer, so the assumptions are about its parts."""
@@ -208,7 +241,9 @@ class Modules:
             scale, dropout = graph.hoisted(f"{fields}['scaling'][{name!r}]"), child(child(module, "lora_dropout"), name)
             if not graph.assume(f"isinstance({scale.source}, (int, float))"):
                 raise Unreadable("has an adapter whose scale is no number")
-            adapters.append(Adapter(down.weight, up.weight, scale, None if self.reader.is_idle(dropout) else dropout))
+            adapters.append(Adapter(down.weight, up.weight, scale, self._rate_of(dropout)))
+        if len(adapters) > 1 and any(adapter.rate for adapter in adapters):
+            raise Unreadable("has several active adapters, with dropout")
         return base._replace(adapters=tuple(adapters))
 
     def _norm(self, module: Known) -> NormModule:
@@ -225,5 +260,6 @@ class Modules:
             raise Unreadable("calls a function of PyTorch's that has been replaced")
         alike = all(x.value.dtype == dtypes.stream for x in (weight, bias) if x) and dtypes.stream == dtypes.compute
         keeps_dtype = form.keeps_dtype and alike and not (is_pytorchs and dtypes.autocast)
+        keeps_fp32 = form.keeps_dtype and all(x.value.dtype == torch.float32 for x in (weight, bias) if x)
         rank = 1 if weight is None else weight.value.dim()
-        return NormModule((form.kind, weight, bias, form.eps, form.weight_offset), rank, keeps_dtype)
+        return NormModule((form.kind, weight, bias, form.eps, form.weight_offset), rank, keeps_dtype, keeps_fp32)

@@ -3,16 +3,18 @@
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+import torch
 from torch import nn
 
 from flashnorm.fusion.nodes import BranchEnd
 from flashnorm.integrations import notes
 from flashnorm.integrations.reading.graph import Step
 from flashnorm.integrations.transformers.mlps import input_of
-from flashnorm.integrations.transformers.modules import Linear, NormModule, is_linear_call, is_norm_call
+from flashnorm.integrations.transformers.modules import NormModule, is_linear_call, is_norm_call
 from flashnorm.integrations.transformers.rewrite import Rewrite
 
 SUM = "{} + {}"
+_INPUTS = ("0", "hidden_states")  # the argument whose dtype a program is for
 _STAYS_FP32 = "autocast or its weight's dtype keeps this norm in fp32"
 
 
@@ -49,16 +51,30 @@ class Reasons:
         is_by_head = isinstance(found, NormModule) and found.weight_rank > 1
         return "its norm has a weight for each head" if is_by_head else found
 
+    def after(self, step: Step) -> Step | None:
+        """Its only user, past a dropout that can be fused."""
+        user = self.rewrite.only_user(step)
+        return self.rewrite.only_user(user) if user and self.modules.dropout(user) is not None else user
+
+    def is_fp32(self, step: Any) -> bool:
+        """Whether it is known to be: the layer's fp32 input, or what sums and norms have made of that."""
+        if is_norm_call(step):
+            return isinstance(norm := self.norm(step), NormModule) and norm.keeps_fp32 and self.is_fp32(input_of(step))
+        if isinstance(step, Step) and step.template == SUM:
+            return any(map(self.is_fp32, step.operands))
+        return isinstance(step, Step) and step.name in _INPUTS and self.modules.dtypes.stream == torch.float32
+
     def keeps_dtype(self, step: Step, norm: NormModule) -> bool:
-        """An fp32 result that only goes into an fp32 sum is as good."""
-        user, dtypes = self.rewrite.only_user(step), self.modules.dtypes
+        """An fp32 result that only goes into an fp32 sum is as good. And a post-norm keeps an fp32 stream in fp32."""
+        user, dtypes, uses = self.after(step), self.modules.dtypes, self.rewrite.uses
+        is_post_norm = len(uses(input_of(step))) == 1 and not all(map(is_linear_call, uses(step)))
         is_summed = is_linear_call(input_of(step)) and user is not None and user.template == SUM
-        return norm.keeps_dtype or (is_summed and dtypes.stream != dtypes.compute)
+        return (
+            norm.keeps_dtype or (is_summed and dtypes.stream != dtypes.compute) or (is_post_norm and self.is_fp32(step))
+        )
 
     def linear(self, step: Step) -> str | None:
-        linear = self.modules.linear(step)
-        dropouts = [x.dropout.path for x in linear.adapters if x.dropout] if isinstance(linear, Linear) else []
-        return f"{dropouts[0]} is active; set lora_dropout=0" if dropouts else _first_reason(linear)
+        return _first_reason(self.modules.linear(step))
 
     def of_start(self, step: Step) -> Left | None:
         """For the first of the linear layers on a norm, or on the residual stream."""
@@ -77,7 +93,7 @@ class Reasons:
         """For a linear layer that a residual's sum follows, or that something else parts from one."""
         only_user, part = self.rewrite.only_user, self.part(step, is_input=False)
         early = user if is_norm_call(user := only_user(step)) else None
-        total = only_user(early) if early else user
+        total = self.after(early or step)
         if total is not None and total.template != SUM:
             following = only_user(total)
             is_between = following is not None and following.template == SUM and not is_linear_call(total)
@@ -94,7 +110,7 @@ class Reasons:
 
     def in_between(self, step: Step) -> str:
         if step.callee is not None and self.is_dropout(step):
-            return step.located(f"{step.callee.name} is active; set its rate to 0 in the model's config")
+            return step.located(f"{step.callee.name} has hooks, works in place, or has a rate that the layer computes")
         what = "another operation" if step.callee is None else step.callee.name
         return step.located(f"{what} stands between its last linear layer and the residual")
 

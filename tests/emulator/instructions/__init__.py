@@ -15,6 +15,7 @@ from tests.emulator.instructions import (  # noqa: F401
     tensor_memory,
     thread_copies,
     tma,
+    warp_mma,
     wgmma,
 )
 from tests.emulator.instructions.registry import decode

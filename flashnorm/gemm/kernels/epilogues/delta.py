@@ -12,9 +12,8 @@ from flashnorm.device.tiles import lane_index
 from flashnorm.device.vectors import address_of
 from flashnorm.gemm.kernels import strips
 from flashnorm.gemm.kernels.epilogue import Epilogue, Strip
-from flashnorm.gemm.kernels.groups import values_of
 from flashnorm.gemm.kernels.launchers import Linear
-from flashnorm.gemm.kernels.strips import ROWS, SUBTILE_COLUMNS, GlobalStrip, HeldStrip, Position
+from flashnorm.gemm.kernels.strips import ROWS, SUBTILE_COLUMNS, GlobalStrip, HeldStrip, Position, values_of
 
 
 class DeltaEpilogue(Epilogue):

@@ -13,10 +13,11 @@ from flashnorm.device.norm import AdaptiveNorm, RowNorm, UnevenParts
 from flashnorm.device.tiles import lane_index
 from flashnorm.gemm.kernels import strips
 from flashnorm.gemm.kernels.config import Config
+from flashnorm.gemm.kernels.dropout import StripMask
 from flashnorm.gemm.kernels.epilogue import Epilogue, Strip
-from flashnorm.gemm.kernels.groups import GatedSum, StripGroups, values_of
+from flashnorm.gemm.kernels.groups import GatedSum, StripGroups
 from flashnorm.gemm.kernels.launchers import WholeRows
-from flashnorm.gemm.kernels.strips import Columns, GlobalStrip, HeldStrip, Packed, Position, StagedParameter
+from flashnorm.gemm.kernels.strips import Columns, GlobalStrip, HeldStrip, Packed, Position, StagedParameter, values_of
 
 
 class EpilogueWithNorm(Epilogue):
@@ -74,7 +75,7 @@ class EpilogueWithNorm(Epilogue):
 
 class NormEpilogue(EpilogueWithNorm):
     def start(self, first: Position) -> None:
-        _, self.mResidual, self.mOut, self.mInput, self.gate = self.tensors
+        _, self.mResidual, self.mOut, self.mInput, self.gate, self.mask, self.mRounded = self.tensors
         self.is_fp32 = self.mInput.element_type is Float32
         self.held = HeldStrip(self.mResidual, first, halved=self.mOut.element_type is Float32 and not self.is_fp32)
 
@@ -82,10 +83,11 @@ class NormEpilogue(EpilogueWithNorm):
         held, columns, dtype, norm = self.held, self.columns, self.dtype, self.norm(strip.own)
         late, has_residual = self.options.residual_after_norm, self.mResidual is not None
         gated = self.gate and GatedSum(self.gate, strip.own, dtype)
+        mask = StripMask(self.mask, strip.own)
         strip.wait()
         if not late:
             for j in columns.fragments:
-                words = strip.read(j, self.zero)
+                words = mask.on_words(j, strip.read(j, self.zero), dtype)
                 if self.is_fp32:
                     residual = values_of(held.read(j), Float32)
                     total = gated(j, words, residual) if gated else add(values_of(words, dtype), residual)
@@ -122,8 +124,14 @@ class NormEpilogue(EpilogueWithNorm):
             lambda: statistics.save(saved, rows, moments, columns.own() == 0),
         )
         out, refill = GlobalStrip(self.mOut, strip.own), held.refill(strip.own, strip.next) if has_residual else None
+        rounded = None if self.mRounded is None else GlobalStrip(self.mRounded, strip.own)
         for j in ptx.paced(columns.fragments, every=1, total=len(columns.fragments)):
-            out.write_sum(j, norm.apply(j, x(j), moments), partial(held.read, j) if late else None)
+            result = norm.apply(j, x(j), moments)
+            result = (
+                out.write_sum(j, mask(j, result), partial(held.read, j)) if late else out.write_sum(j, result, None)
+            )
+            if rounded is not None:
+                rounded.write(j, strips.pack(result, dtype))
             if refill is not None:
                 refill(j)
         if late:

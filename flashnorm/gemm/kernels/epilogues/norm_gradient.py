@@ -8,6 +8,7 @@ from flashnorm.device import ptx, statistics
 from flashnorm.device.fragments import Fragment, Source, multiply
 from flashnorm.device.norm import RowStatistics
 from flashnorm.gemm.kernels import strips
+from flashnorm.gemm.kernels.dropout import StripMask
 from flashnorm.gemm.kernels.epilogue import Strip
 from flashnorm.gemm.kernels.epilogues.norm import EpilogueWithNorm
 from flashnorm.gemm.kernels.groups import GroupSums, TokenTerms
@@ -17,7 +18,9 @@ from flashnorm.gemm.kernels.strips import GlobalStrip, HeldStrip, ParameterSums,
 
 class GradientEpilogue(EpilogueWithNorm):
     def start(self, first: Position) -> None:
-        _, self.mX, self.mResidual, self.mDx, self.mNormalised, self.mSums, self.mRounded = self.tensors
+        self.mX, self.mUpstream, self.mResidual, self.mDx, self.mNormalised, self.mSums, self.mRounded = self.tensors[
+            1:-1
+        ]
         self.has_mean = self.centred and not self.options.from_standardised
         self.sums = [None if staged is None else ParameterSums(self.columns) for staged in self.parameters]
         self.held = HeldStrip(self.mX, first)
@@ -49,9 +52,9 @@ class GradientEpilogue(EpilogueWithNorm):
         rstd, mean = ([self.moments[first + i] for i in range(strips.ROWS)] for first in (0, strips.ROWS))
         moments = RowStatistics(mean if self.has_mean else None, rstd)
         self.hold_statistics(strip.next.row)
-        residual = None if self.mResidual is None else GlobalStrip(self.mResidual, strip.own)
-        if residual is not None:
-            residual.prefetch()
+        addend, residual = [None if y is None else GlobalStrip(y, strip.own) for y in (self.mUpstream, self.mResidual)]
+        for other in filter(None, (addend, residual)):
+            other.prefetch()
 
         def x(j: int) -> Fragment:
             return strips.unpack(held.read(j), dtype, self.zero)
@@ -65,10 +68,9 @@ class GradientEpilogue(EpilogueWithNorm):
                 early.write(j, strips.pack(norm.apply(j, x(j), moments), dtype))
             self.next_walk(strip)
         strip.wait()
-        if residual is not None and self.options.residual_after_norm:
+        if addend is not None:
             for j in ptx.paced(columns.fragments, every=2, total=len(columns.fragments)):
-                strip.write(j, strips.add(strip.read(j, self.zero), residual.read_or_zero(j), dtype))
-            residual = None
+                strip.write(j, strips.add(strip.read(j, self.zero), addend.read_or_zero(j), dtype))
         if self.is_adaptive:
             self.sum_over_groups(
                 strip, upstream, x if self.options.from_standardised else lambda j: norm.standardise(x(j), moments)
@@ -84,17 +86,32 @@ class GradientEpilogue(EpilogueWithNorm):
             normalised=self.options.from_standardised,
         )
         self.next_walk(strip)
+        if addend is not None and residual is not None:  # its addresses would spill
+            residual = GlobalStrip(self.mResidual, strip.own._replace(row=strip.own.row + self.zero))
         normalised = None if self.mNormalised is None or self.is_adaptive else GlobalStrip(self.mNormalised, strip.own)
         out, refill = GlobalStrip(self.mDx, strip.own), held.refill(strip.own, strip.next)
         rounded = None if self.mRounded is None else GlobalStrip(self.mRounded, strip.own)
         for j, fragment in enumerate(
             ptx.paced(gradient, every=1 if self.has_parameters else 2, total=len(columns.fragments))
         ):
-            out.write_sum(j, fragment, None if residual is None else partial(residual.read, j), rounded)
+            total = out.write_sum(j, fragment, None if residual is None else partial(residual.read, j))
+            if rounded is not None:
+                (rounded if self.tensors.mask is None else strip).write(j, strips.pack(total, dtype))
             if normalised is not None:
                 normalised.write(j, strips.pack(norm.apply(j, x(j), moments), dtype))
             refill(j)
+        if self.tensors.mask is not None:
+            self.write_dropped(strip)
         strip.release()
+
+    def write_dropped(self, strip: Strip) -> None:
+        """From the staged tile, in a walk of its own: beside the norm's backward, the mask would spill."""
+        ptx.stop_reordering()
+        self.next_walk(strip)
+        position = strip.own._replace(row=strip.own.row + self.zero)
+        mask, out = StripMask(self.tensors.mask, position), GlobalStrip(self.mRounded, position)
+        for j in ptx.paced(self.fragments, every=1, total=len(self.fragments)):
+            out.write(j, mask.on_words(j, strip.read(j, self.zero), self.dtype))
 
     def finish_tile(self, part: Int32) -> None:
         for index, sums in enumerate(sums for sums in self.sums if sums is not None):

@@ -5,10 +5,11 @@ from functools import partial
 from cutlass import Float32, Int32
 
 from flashnorm.gemm.kernels import strips
+from flashnorm.gemm.kernels.dropout import StripMask
 from flashnorm.gemm.kernels.epilogue import Epilogue, Strip
-from flashnorm.gemm.kernels.groups import GatedSum, values_of
+from flashnorm.gemm.kernels.groups import GatedSum
 from flashnorm.gemm.kernels.launchers import Linear
-from flashnorm.gemm.kernels.strips import GlobalStrip, HeldStrip, Position
+from flashnorm.gemm.kernels.strips import GlobalStrip, HeldStrip, Position, values_of
 
 
 class SumEpilogue(Epilogue):
@@ -19,9 +20,10 @@ class SumEpilogue(Epilogue):
     def run(self, strip: Strip) -> None:
         out, refill = GlobalStrip(self.tensors.out, strip.own), self.held.refill(strip.own, strip.next)
         gated = self.tensors.gate and GatedSum(self.tensors.gate, strip.own, self.dtype)
+        mask = StripMask(self.tensors.mask, strip.own)
         strip.wait()
         for j in self.fragments:
-            words = strip.read(j, Int32(0))
+            words = mask.on_words(j, strip.read(j, Int32(0)), self.dtype)
             if gated:
                 out.write_sum(j, gated(j, words, values_of(self.held.read(j), out.dtype)), None)
             elif self.is_fp32:
