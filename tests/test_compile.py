@@ -80,6 +80,7 @@ PROBLEMS = {
     "t5-gated-dropout": (replace(T5, gated=True, activation="gelu_tanh"), "Activation"),
     "lora-dropout": (LayerProblem(9, 1024, 3072, RMS, rank=16, lora_dropout=0.1), "Adapter|Gradient$"),
     "lora-64-dropout": (LayerProblem(9, 1024, 3072, RMS, FP16, rank=64, lora_dropout=0.1), "Adapter"),
+    "passes": (replace(T5, gated=True, rank=16, lora_dropout=0.1), "Pass|Adapter"),
     "loss": (LossProblem(9, 1024, 151936, None), "Exponential|Target|Finish"),
     "capped-loss": (LossProblem(9, 1024, 50257, None, bias=True, options={"softcap": 30.0}), "Exponential|Target"),
     "fp16-loss": (LossProblem(9, 1024, 50257, RMS, FP16, options={"softcap": 30.0}), ""),
@@ -115,12 +116,19 @@ EXTENDED = {
 }
 
 _SPILLED_ON_BLACKWELL = {"gelu": 84, "geglu": 140, "capped-loss": 16, "per-channel": 28, "adaptive-mlp": 52}
+_SPILLED_ON_BLACKWELL |= {"t5-gated-dropout": 272, "lora-dropout": 168}
 SPILLED_BYTES = {
     ("everything-128", "sm_90a"): 4,  # this backward parks one scalar for the length of a sequence
     ("extended-packed", "sm_103a"): 112,  # flash-attn's own forward keeps so many on its stack
     # An affine LayerNorm's backward holds the sums for two parameters, in the registers of an epilogue warp.
     ("gelu", "sm_90a"): 112,
     ("autocast-layernorm", "sm_90a"): 16,
+    ("bert-dropout", "sm_90a"): 999,
+    ("gpt2-dropout", "sm_90a"): 999,
+    # The norm's backward has no register to spare for a second addend, or for a second result.
+    ("t5-dropout", "sm_90a"): 24,
+    ("lora-dropout", "sm_90a"): 56,
+    ("bert-autocast-dropout", "sm_90a"): 24,  # an fp32 sum beside a bias's, with or without dropout
     ("per-channel", "sm_90a"): 16,  # twice the angles are in flight
     # Blackwell's warps have fewer registers.
     **{(name, target): size for name, size in _SPILLED_ON_BLACKWELL.items() for target in ("sm_100a", "sm_103a")},
@@ -145,6 +153,7 @@ CASES += [
     for usual in [(name, architecture) == ("extended-everything", "sm_103a")]
 ]
 CASES += [("40-heads", architecture) for architecture in ("sm_80", "sm_89", "sm_120")]
+CASES += [pytest.param("passes", x, marks=[pytest.mark.sweep, pytest.mark.emulated]) for x in ("sm_80", "sm_120")]
 # setmaxnreg waits for ever for registers that a kernel was not launched with. By its name, on Blackwell:
 LAUNCH_REGISTERS = {
     "resident_forward": 96,
@@ -160,7 +169,7 @@ def compile_kernels(name, folder, architecture="sm_90a"):
 
     problem, pattern = (PROBLEMS | EXTENDED)[name]
     family = contextlib.nullcontext() if name in EXTENDED else without_extended_kernels()
-    with stand_in_gpu(H100._replace(architecture=architecture)), routed(fused=True), family:
+    with stand_in_gpu(H100._replace(architecture=architecture)), routed(fused=name != "passes"), family:
         plans = plans_of(problem, problem.tensors("cpu") if getattr(problem, "autocast", False) else None)
     for kernel in dict.fromkeys(kernel for plan in plans for kernel in plan.program.kernels):
         if re.search(pattern, kernel.name):

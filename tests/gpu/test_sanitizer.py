@@ -17,6 +17,7 @@ from flashnorm.verify.linear_problems import BranchesProblem
 from flashnorm.verify.problems import Problem, everywhere, qk_norm
 from tests.support.adaptive_problems import ADAPTIVE, JOINT
 from tests.support.block_problems import BLOCK_FAMILIES, LAYERS, LOSSES, MLPS
+from tests.support.dropout_problems import DROPOUTS
 from tests.support.linear_problems import LINEAR_FAMILIES, RMS, routed
 from tests.support.problems import FAMILIES, OPTIONS, SPLIT_KEYS
 from tests.support.projected_problems import WITH_EPILOGUE
@@ -51,6 +52,7 @@ PROBLEMS = (
     | JOINT
     | {f"projected-{name}": problem for name, problem in WITH_EPILOGUE.items()}
     | {f"adaptive-{name}": problem for name, problem in ADAPTIVE.items()}
+    | {f"dropout-{name}": problem for name, problem in DROPOUTS.items()}
     | {f"split-{name}": problem for name, problem in SPLIT_KEYS.items()}
     | {
         "streaming-64-dense": qk_norm(2, 300, 300, head_dim=64, batch=1, group=2, options=CAUSAL),
@@ -93,6 +95,8 @@ GROUPS = {
     "branches": ["branches"],
     "mlps": list(MLPS),
     "layers": list(LAYERS),
+    "linear-dropout": [f"dropout-{name}" for name in DROPOUTS if "lora" not in name],
+    "lora-dropout": [f"dropout-{name}" for name in DROPOUTS if "lora" in name],
     "losses": list(LOSSES),
     "adaptive": [f"adaptive-{name}" for name in ADAPTIVE],
     "joint": list(JOINT),

@@ -35,8 +35,10 @@ def test_a_fused_mlp_is_reported_from_a_call_without_gradients():
         assert set(routes(1024, 16384).values()) == {"fused"}
 
 
-def test_with_dropout_each_line_names_its_own_part_and_the_models_file():
+def test_with_dropout_in_place_each_line_names_its_own_part_and_the_models_file():
     model = flashnorm.patch(hf.BertModel(hf.BertConfig(num_hidden_layers=1, vocab_size=100)))
+    (layer,) = model.encoder.layer
+    layer.attention.output.dropout.inplace = layer.output.dropout.inplace = True
     findings = flashnorm.explain(model, torch.zeros(1, 8, dtype=torch.long))
     assert [x.part for x in findings if x.route == "reference"] == ["mlp input"]
     assert [x.part for x in findings if "modeling_bert.py" in (x.reason or "")] == ["attention output", "mlp output"]

@@ -2,10 +2,14 @@
 
 from dataclasses import replace
 
+import torch
+
+import flashnorm
 from flashnorm.verify.block_problems import LayerProblem, MlpProblem
 from flashnorm.verify.linear_problems import LinearProblem
 from tests.support.block_problems import GELU, LAYERS, MLPS
 from tests.support.linear_problems import FP16, LAYER, LINEAR_FAMILIES, RMS
+from tests.support.models import build, step, with_lora
 from tests.support.problems import AFFINE_LAYER
 
 DROPOUTS = {
@@ -27,3 +31,25 @@ DROPOUTS = {
     "lora-gpt2": replace(LAYERS["lora-gpt2"], lora_dropout=0.3, dropout=0.1, hidden_dropout=0.2),
     "lora-72-bert-autocast": replace(LAYERS["bert"], autocast=True, rank=72, lora_dropout=0.2, dropout=0.1),
 }
+
+
+def with_dropout(family, **settings):
+    """A patched model with dropout around its linear layers, and nowhere else. "LoRA" is a Llama with adapters."""
+    if family == "LoRA":
+        return flashnorm.patch(with_lora(build("Llama", **settings), r=8, lora_dropout=0.2)).train()
+    model = build(family, **{"BERT": {"hidden_dropout_prob": 0.1}, "GPT-2": {"resid_pdrop": 0.1}}[family], **settings)
+    if family == "BERT":
+        model.bert.embeddings.dropout.p = 0.0
+    return flashnorm.patch(model)
+
+
+def seeded_step(model, inputs, call=None):
+    torch.manual_seed(3)
+    return step(model, inputs, call)
+
+
+def kept_by(rows, width, rate, device):
+    """The mask of one call, and what a kept 1 becomes."""
+    x, weight = torch.ones(rows, 8, device=device).bfloat16(), torch.full((width, 8), 0.125, device=device).bfloat16()
+    branch = flashnorm.linear_norm(x, weight, norm=flashnorm.Norm("rms"), dropout_p=rate, return_prenorm=True)[1]
+    return branch != 0, branch.max()

@@ -111,6 +111,17 @@ def check(mesh, problem, sharded, result_dimension, collectives, wrap=lambda cal
     assert_passed(accuracy.judge(problem, tensors, {name: x.detach().full_tensor() for name, x in results.items()}))
 
 
+def check_dropout(mesh, problem, sharded):
+    """The problem's last result is the sum."""
+    tensors = problem.tensors(mesh.device_type)
+    given = {n: distribute_tensor(x, mesh, placed(sharded.get(n))) for n, x in leaves_of(tensors).items()}
+    residual, whole = tensors.get("residual", tensors["x"]), problem.call(flashnorm, tensors)[-1]
+    branch = replace(problem, dropout=0.5).call(flashnorm, tensors | given)[-1].full_tensor() - residual
+    kept = branch != 0
+    assert 0.4 < kept.float().mean() < 0.6
+    torch.testing.assert_close(branch, 2 * kept * (whole - residual), rtol=0.05, atol=0.1)
+
+
 def main():
     device = "cuda" if torch.cuda.is_available() else "cpu"
     dist.init_process_group("nccl" if device == "cuda" else "gloo")
@@ -121,6 +132,9 @@ def main():
             check(mesh, *case)
         for name in ("heads", "linear_norm_linear, row- then column-parallel"):
             check(mesh, *CASES[name], wrap=lambda call: torch.compile(call, fullgraph=True, backend="aot_eager"))
+        check_dropout(mesh, POST, {"x": 0, "residual": 0})
+        check_dropout(mesh, POST, {"x": 1, "weight0": 1})
+        check_dropout(mesh, MLP, {"x": 0})
     print("All agree", flush=True)
     dist.destroy_process_group()
     os._exit(0)  # see examples/train_distributed.py

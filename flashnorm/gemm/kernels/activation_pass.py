@@ -13,6 +13,12 @@ from flashnorm.device.vectors import Vector, address_of
 _THREADS = 128
 
 
+class _Units(HiddenUnits):
+    def _times(self, a: Words, b: Words) -> Words:
+        """GPUs before Hopper cannot multiply pairs of bf16. This gives the same bits."""
+        return self._pack([x * y for x, y in zip(self._unpack(a), self._unpack(b), strict=True)])
+
+
 class ActivationPass:
     """The matrices have one shape, with a multiple of 8 columns. See `HiddenUnits` for their order."""
 
@@ -34,7 +40,7 @@ class ActivationPass:
         column = 8 * cutlass.Int32(block * _THREADS + cute.arch.thread_idx()[0])
         exists = column < outs[0].shape[1]
         loaded = [Vector.load(address_of(x, row, column), dtype, 8, exists).words for x in inputs]
-        for out, words in zip(outs, self.compute(HiddenUnits(self.activation, dtype), loaded, len(outs)), strict=True):
+        for out, words in zip(outs, self.compute(_Units(self.activation, dtype), loaded, len(outs)), strict=True):
             ptx.store("global", address_of(out, row, column), words, exists)
 
     def compute(self, units: HiddenUnits, inputs: list[Words], results: int) -> list[Words]:

@@ -91,9 +91,9 @@ def test_unusual_settings_change_nothing(family, settings, kind, extra):
     ("family", "settings", "kept"),
     [
         ("Qwen3", {"attention_dropout": 0.2}, {"attention"}),
-        ("BERT", {"hidden_dropout_prob": 0.1}, {"attention output", "mlp output"}),
-        ("GPT-2", {"resid_pdrop": 0.1, "attn_pdrop": 0.1}, {"attention", "attention output", "mlp output"}),
-        ("ViT", {"hidden_dropout_prob": 0.1}, {"attention output", "mlp output"}),
+        ("BERT", {"hidden_dropout_prob": 0.1}, set()),
+        ("GPT-2", {"resid_pdrop": 0.1, "attn_pdrop": 0.1}, {"attention"}),
+        ("ViT", {"hidden_dropout_prob": 0.1}, set()),
     ],
 )
 def test_active_dropout_draws_the_same_numbers(family, settings, kept):

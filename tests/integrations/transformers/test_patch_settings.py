@@ -70,7 +70,7 @@ def test_lora_on_transposed_weights_and_before_a_post_norm(family):
 @pytest.mark.parametrize(
     ("settings", "kept"),
     [
-        ({"lora_dropout": 0.2}, {"attention input", "mlp input"}),
+        ({"lora_dropout": 0.2}, set()),
         ({"use_dora": True}, {"attention input", "attention output", "mlp input", "mlp output"}),
         ({"use_rslora": True}, set()),
     ],
