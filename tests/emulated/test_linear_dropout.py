@@ -89,9 +89,10 @@ def test_a_gate_multiplies_what_dropout_leaves(architecture, fused):
 
 @pytest.mark.sweep
 @on_hopper
-@pytest.mark.parametrize(("rows", "rate"), [(1, 0.5), (129, 1.0), (0, 0.5)])
-def test_few_rows_and_a_rate_of_1(architecture, rows, rate):
-    problem = replace(DROPOUTS["lora"], rows=rows, dropout=rate, lora_dropout=rate)
+@pytest.mark.parametrize(("rows", "rate", "rank"), [(1, 0.5, 0), (17, 0.5, 16), (129, 1.0, 16), (0, 0.5, 16)])
+def test_few_rows_and_a_rate_of_1(architecture, rows, rate, rank):
+    """With one row, each row of an adapter's gradient would have the error of one number, a matter of chance."""
+    problem = replace(DROPOUTS["lora"], rows=rows, rank=rank, dropout=rate, lora_dropout=rate)
     with routed(fused=True):
         assert_passed(emulated_verdicts(problem, SMS))
 
