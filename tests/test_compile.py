@@ -116,15 +116,15 @@ EXTENDED = {
 }
 
 _SPILLED_ON_BLACKWELL = {"gelu": 84, "geglu": 140, "capped-loss": 16, "per-channel": 28, "adaptive-mlp": 52}
-_SPILLED_ON_BLACKWELL |= {"t5-gated-dropout": 272, "lora-dropout": 168}
+_SPILLED_ON_BLACKWELL |= {"t5-gated-dropout": 296, "lora-dropout": 168}
 SPILLED_BYTES = {
     ("everything-128", "sm_90a"): 4,  # this backward parks one scalar for the length of a sequence
     ("extended-packed", "sm_103a"): 112,  # flash-attn's own forward keeps so many on its stack
     # An affine LayerNorm's backward holds the sums for two parameters, in the registers of an epilogue warp.
     ("gelu", "sm_90a"): 112,
     ("autocast-layernorm", "sm_90a"): 16,
-    ("bert-dropout", "sm_90a"): 999,
-    ("gpt2-dropout", "sm_90a"): 999,
+    ("bert-dropout", "sm_90a"): 120,
+    ("gpt2-dropout", "sm_90a"): 400,
     # The norm's backward has no register to spare for a second addend, or for a second result.
     ("t5-dropout", "sm_90a"): 24,
     ("lora-dropout", "sm_90a"): 56,

@@ -22,21 +22,19 @@ _WARPS, _COLUMNS = 4, 2 * SUBTILE_COLUMNS  # of a CTA of the pass, in which each
 class StripMask:
     """Each lane draws one of a fragment's 32 words, and reads four. The whole warp asks together."""
 
-    def __init__(self, mask: Mask | None, position: Position) -> None:
-        """With no mask it changes nothing."""
-        self.mask, self.words = mask, []
+    def __init__(self, mask: Mask | None, position: Position, zero: Int32 | int = 0) -> None:
+        """With no mask it changes nothing. See `strips.unpack` for `zero`."""
+        self.mask, self.zero, self.words = mask, zero, []
         if mask is not None:
-            self.lane = lane = ptx.opaque(lane_index())
-            columns = position.columns
+            lane, columns = ptx.opaque(lane_index()), position.columns
             down, across = (position.row >> 2) + (lane >> 3), (columns.first >> 3) + (lane & 7)
             self.words = [
-                drawn_word(mask.dropout, (Int32(0), mask.head, down, across + 8 * j))
-                for j in ptx.paced(columns.fragments, every=2, total=len(columns.fragments))
+                drawn_word(mask.dropout, (Int32(0), mask.head, down, across + 8 * j)) for j in columns.fragments
             ]
 
     def factors(self, j: int) -> Fragment:
         assert self.mask is not None
-        lane, factor = self.lane, self.mask.dropout.factor
+        lane, factor = lane_index() + self.zero, self.mask.dropout.factor
         first, shift = ((lane >> 4) << 3) + (lane & 6), lane & 9
         words = [[ptx.from_lane(self.words[j], first + 16 * i + quad) >> shift for quad in (0, 1)] for i in (0, 1)]
         bits = [[1 << (8 * (i & 2) + 4 * (i & 1) + (row & 2)) for i in range(4)] for row in range(ROWS)]

@@ -109,7 +109,7 @@ class GradientEpilogue(EpilogueWithNorm):
         ptx.stop_reordering()
         self.next_walk(strip)
         position = strip.own._replace(row=strip.own.row + self.zero)
-        mask, out = StripMask(self.tensors.mask, position), GlobalStrip(self.mRounded, position)
+        mask, out = StripMask(self.tensors.mask, position, self.zero), GlobalStrip(self.mRounded, position)
         for j in ptx.paced(self.fragments, every=1, total=len(self.fragments)):
             out.write(j, mask.on_words(j, strip.read(j, self.zero), self.dtype))
 
