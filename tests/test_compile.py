@@ -5,6 +5,7 @@ import os
 import re
 import subprocess
 import sys
+from dataclasses import replace
 
 import pytest
 import torch
@@ -32,6 +33,8 @@ pytest.importorskip("cutlass", reason="the CuTe DSL is for Linux only")
 RMS, WIDE_LAYER = RandomNorm("rms", weight=True), AFFINE_LAYER._replace(across_heads=True)
 EVERYTHING = everywhere(AFFINE_LAYER) | {"q": WIDE_LAYER, "out": WIDE_LAYER}
 CAUSAL, CAPPED, FP16 = {"causal": True}, {"softcap": 1.0, **RESIDUALS}, torch.float16
+BERT = LayerProblem(9, 768, 3072, None, bias=True, activation="gelu", gated=False, out_norm=AFFINE_LAYER, dropout=0.1)
+T5 = LayerProblem(9, 768, 3072, RMS, activation="relu", gated=False, dropout=0.1, hidden_dropout=0.1)
 
 # A problem, and a pattern for those of its kernels to compile
 PROBLEMS = {
@@ -89,6 +92,15 @@ PROBLEMS = {
     "lora": (LayerProblem(9, 1024, 3072, RMS, rank=16), "Activation$|Linear|Gradient$|Convert"),
     "autocast": (LayerProblem(9, 1024, 3072, RMS, bias=True, autocast=True, out_norm=RMS), "Norm$|NormGradient|Linear"),
     "autocast-layernorm": (MlpProblem(9, 768, 3072, AFFINE_LAYER, bias=True, autocast=True), "Sum$|NormGradient"),
+    "bert-dropout": (BERT, "PostNorm|Gradient$|Dropout"),
+    "bert-autocast-dropout": (replace(BERT, autocast=True), "PostNorm|Sum$|Dropout"),
+    "gpt2-dropout": (replace(BERT, norm=AFFINE_LAYER, out_norm=None), "Sum$|NormGradient"),
+    "late-dropout": (LayerProblem(9, 1024, 3072, RMS, out_norm=RMS, dropout=0.1), "PostNorm|Dropout"),
+    "t5-dropout": (T5, "Activation$|NormGradient"),
+    "t5-gated-dropout": (replace(T5, gated=True, activation="gelu_tanh"), "Activation"),
+    "lora-dropout": (LayerProblem(9, 1024, 3072, RMS, rank=16, lora_dropout=0.1), "Adapter|Gradient$"),
+    "lora-64-dropout": (LayerProblem(9, 1024, 3072, RMS, FP16, rank=64, lora_dropout=0.1), "Adapter"),
+    "passes": (replace(T5, gated=True, rank=16, lora_dropout=0.1), "Pass|Adapter"),
     "loss": (LossProblem(9, 1024, 151936, None), "Exponential|Target|Finish"),
     "capped-loss": (LossProblem(9, 1024, 50257, None, bias=True, options={"softcap": 30.0}), "Exponential|Target"),
     "fp16-loss": (LossProblem(9, 1024, 50257, RMS, FP16, options={"softcap": 30.0}), ""),
@@ -125,12 +137,19 @@ EXTENDED = {
 
 _SPILLED_ON_BLACKWELL = {"gelu": 84, "geglu": 140, "capped-loss": 16, "per-channel": 28, "adaptive-mlp": 52}
 _SPILLED_ON_BLACKWELL |= {"dropout-128": 8, "mask-resident": 8, "bias-64": 12, "bias-128": 124, "t5": 36}
+_SPILLED_ON_BLACKWELL |= {"t5-gated-dropout": 296, "lora-dropout": 168}
 SPILLED_BYTES = {
     ("everything-128", "sm_90a"): 4,  # this backward parks one scalar for the length of a sequence
     ("extended-packed", "sm_103a"): 112,  # flash-attn's own forward keeps so many on its stack
     # An affine LayerNorm's backward holds the sums for two parameters, in the registers of an epilogue warp.
     ("gelu", "sm_90a"): 112,
     ("autocast-layernorm", "sm_90a"): 16,
+    ("bert-dropout", "sm_90a"): 120,
+    ("gpt2-dropout", "sm_90a"): 400,
+    # The norm's backward has no register to spare for a second addend, or for a second result.
+    ("t5-dropout", "sm_90a"): 24,
+    ("lora-dropout", "sm_90a"): 56,
+    ("bert-autocast-dropout", "sm_90a"): 24,  # an fp32 sum beside a bias's, with or without dropout
     ("per-channel", "sm_90a"): 16,  # twice the angles are in flight
     # Dropout's mask and a bias's address come on top of loops that were full.
     ("dropout-64", "sm_90a"): 24,
@@ -160,6 +179,7 @@ CASES += [
     for usual in [(name, architecture) == ("extended-everything", "sm_103a")]
 ]
 CASES += [("40-heads", architecture) for architecture in ("sm_80", "sm_89", "sm_120")]
+CASES += [pytest.param("passes", x, marks=[pytest.mark.sweep, pytest.mark.emulated]) for x in ("sm_80", "sm_120")]
 # setmaxnreg waits for ever for registers that a kernel was not launched with. By its name, on Blackwell:
 LAUNCH_REGISTERS = {
     "resident_forward": 96,
@@ -176,7 +196,7 @@ def compile_kernels(name, folder, architecture="sm_90a"):
 
     problem, pattern = (PROBLEMS | EXTENDED)[name]
     family = contextlib.nullcontext() if name in EXTENDED else without_extended_kernels()
-    with stand_in_gpu(H100._replace(architecture=architecture)), routed(fused=True), family:
+    with stand_in_gpu(H100._replace(architecture=architecture)), routed(fused=name != "passes"), family:
         plans = plans_of(problem, problem.tensors("cpu") if getattr(problem, "autocast", False) else None)
     for kernel in dict.fromkeys(kernel for plan in plans for kernel in plan.program.kernels):
         if re.search(pattern, kernel.name):

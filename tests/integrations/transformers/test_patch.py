@@ -86,17 +86,17 @@ def test_unusual_settings_change_nothing(family, settings, kind, extra):
 
 
 @pytest.mark.parametrize(
-    ("family", "settings", "kept"),
+    ("family", "settings"),
     [
-        ("Qwen3", {"attention_dropout": 0.2}, set()),
-        ("BERT", {"hidden_dropout_prob": 0.1}, {"attention output", "mlp output"}),
-        ("GPT-2", {"resid_pdrop": 0.1, "attn_pdrop": 0.1}, {"attention output", "mlp output"}),
-        ("ViT", {"hidden_dropout_prob": 0.1}, {"attention output", "mlp output"}),
+        ("Qwen3", {"attention_dropout": 0.2}),
+        ("BERT", {"hidden_dropout_prob": 0.1}),
+        ("GPT-2", {"resid_pdrop": 0.1, "attn_pdrop": 0.1}),
+        ("ViT", {"hidden_dropout_prob": 0.1}),
     ],
 )
-def test_active_dropout_draws_the_same_numbers(family, settings, kept):
+def test_active_dropout_draws_the_same_numbers(family, settings):
     (stock, patched), inputs, results = pair(family, **settings), batch(family), []
-    assert set(own_code(patched, inputs)) == kept
+    assert own_code(patched, inputs) == {}
     for model in (patched, stock):
         torch.manual_seed(3)
         results.append(step(model, inputs))
