@@ -160,8 +160,8 @@ def _linear_norm(
     """With any second layer after the norm. `late` puts the residual after the norm."""
     if choose_route(x, lambda: obstacle_for_rows(x, layers[0].weight.shape[0], norm, gate)) != "fused":
         options: dict[str, Any] = {"residual": residual, "residual_after_norm": late, "return_prenorm": return_prenorm}
-        options |= {"dropout_p": rate} if rate else {}
-        found = (substitute.value or reference).linear_norm(x, *layers[0][:2], norm=norm, residual_gate=gate, **options)
+        options |= {"residual_gate": gate, "dropout_p": rate}
+        found = (substitute.value or reference).linear_norm(x, *layers[0][:2], norm=norm, **options)
         out, h = found if isinstance(found, tuple) else (found, None)
         return out if len(layers) == 1 else F.linear(out, *layers[1][:2]), h
     end = nodes.branch_end("%", x, layers[0], residual, gate, norm, residual_after_norm=late, mask=Mask.of(rate))

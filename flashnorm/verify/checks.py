@@ -108,6 +108,8 @@ LINEAR_CHECKS = {
     "linear-layernorm": LinearProblem("linear_norm", _ROWS, 1024, (768,), _LAYER, bias=True, residual=True),
     "linear-norm-linear": LinearProblem("linear_norm_linear", _ROWS, 256, (512, 256), RandomNorm("layer")),
     "linear-norm-autocast": LinearProblem("linear_norm", _ROWS, 256, (768,), _LAYER, residual=True, autocast=True),
+    "linear-norm-dropout": LinearProblem("linear_norm", _ROWS, 256, (768,), _LAYER, residual=True, dropout=0.1),
+    "linear-norm-linear-dropout": LinearProblem("linear_norm_linear", _ROWS, 256, (512, 256), _LAYER, dropout=0.1),
     "branches": BranchesProblem("linear_norm_linear", _ROWS, 768, (768, 1536), _LAYER, bias=True),
     "linear-norm-few-rows": LinearProblem("linear_norm", _FEW_ROWS, 256, (4096,), _WEIGHTED_RMS),
 }
@@ -118,6 +120,9 @@ BLOCK_CHECKS: dict[str, Runnable] = {
     "mlp-few-rows": MlpProblem(_FEW_ROWS, 256, 4096, _WEIGHTED_RMS),
     "lora-autocast": LayerProblem(_ROWS, 768, 1024, _WEIGHTED_RMS, autocast=True, rank=16, out_norm=_WEIGHTED_RMS),
     "layer-autocast": LayerProblem(_ROWS, 128, 1024, _WEIGHTED_RMS, autocast=True, out_norm=_WEIGHTED_RMS),
+    "swiglu-dropout": MlpProblem(_ROWS, 512, 1024, _WEIGHTED_RMS, dropout=0.1),
+    "post-norm-autocast": LayerProblem(_ROWS, 768, 1024, None, autocast=True, out_norm=_LAYER, dropout=0.1),
+    "lora-dropout": LayerProblem(_ROWS, 768, 1024, _WEIGHTED_RMS, rank=16, lora_dropout=0.1, hidden_dropout=0.1),
     "adaptive-mlp": AdaptiveProblem("norm_mlp", 45, 1111, 768, 1024, RandomNorm("layer")),
     "adaptive-per-token": AdaptiveProblem("linear_norm_linear", 3, 16667, 768, 512, _WEIGHTED_RMS, per_token=True),
     "joint-streams": JointProblem(45, (333, 1111), 768, 768, RandomNorm("layer")),

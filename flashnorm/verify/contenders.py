@@ -129,12 +129,17 @@ def _prepared(steps: list[tuple[Tensor, Norm | None, Rope | None]], dtype: torch
 
 
 def _finished(
-    x: Tensor, before: Tensor | None, norm: Norm | None, after: Tensor | None, gate: Tensor | None = None
+    x: Tensor,
+    before: Tensor | None,
+    norm: Norm | None,
+    after: Tensor | None,
+    gate: Tensor | None = None,
+    rate: float = 0.0,
 ) -> tuple[Tensor, Tensor]:
     """The result, and the norm's input."""
-    x = reference.plus_residual(x, before, gate)
+    x = reference.plus_residual(reference.dropout(x, rate) if after is None else x, before, gate)
     normalised = reference.normalise(x, norm)
-    return normalised if after is None else normalised + after, x
+    return normalised if after is None else reference.dropout(normalised, rate) + after, x
 
 
 def _result_alone(*given: Any) -> Tensor:
@@ -216,12 +221,15 @@ class Peer:
         residual_after_norm: bool,
         return_prenorm: bool,
         residual_gate: Tensor | None,
+        dropout_p: float,
     ) -> Any:
         h = F.linear(x, weight, bias)
         if self.bare:
             return (h, h) if return_prenorm else h
         before, after = (None, residual) if residual_after_norm else (residual, None)
-        return _passes(_finished if return_prenorm else _result_alone, x)(h, before, norm, after, residual_gate)
+        return _passes(_finished if return_prenorm else _result_alone, x)(
+            h, before, norm, after, residual_gate, dropout_p
+        )
 
     def norm_mlp(self, x: Tensor, up_weight: Tensor, down_weight: Tensor, **given: Any) -> Any:
         if not self.bare:

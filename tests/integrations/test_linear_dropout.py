@@ -142,7 +142,9 @@ def default_model(model_type):
     return stock, *next(architectures.batches(stock))
 
 
-@pytest.mark.parametrize("model_type", ["roberta", pytest.param("gpt2", marks=pytest.mark.sweep)])
+@pytest.mark.parametrize(
+    "model_type", ["t5", *[pytest.param(x, marks=pytest.mark.sweep) for x in ("roberta", "gpt2", "bart", "mt5")]]
+)
 def test_patch_fuses_a_model_with_its_default_dropout(model_type):
     stock, inputs, expected = default_model(model_type)
     assert_same(architectures.step(model := flashnorm.patch(stock), inputs), expected)

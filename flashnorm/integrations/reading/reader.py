@@ -61,10 +61,27 @@ def _only_stores(cache: Any) -> bool:
     return getattr(getattr(cache, "kind", None), "__name__", None) == "DynamicCache"
 
 
+def _conditions_of_cast(node: ast.If) -> list[ast.expr] | None:
+    """For `if ... and x.dtype != y: x = x.to(y)`, as in T5, those but the one that `to` checks itself."""
+    match node:
+        case ast.If(test, [ast.Assign([ast.Name(x)], ast.Call(ast.Attribute(ast.Name(same), "to"), [dtype], []))], []):
+            given = test.values if isinstance(test, ast.BoolOp) and isinstance(test.op, ast.And) else [test]
+            others = [y for y in given if ast.unparse(y) != f"{x}.dtype != {ast.unparse(dtype)}"]
+            return others if x == same and len(others) < len(given) else None
+    return None
+
+
+def _is_stream(value: Any) -> bool:
+    """The layer's input, or a sum with it."""
+    if not isinstance(value, Step):
+        return False
+    return any(map(_is_stream, value.operands)) if value.template == "{} + {}" else value.name in ("0", "hidden_states")
+
+
 class Reader:
-    def __init__(self, graph: Graph, enters: Callable[[Known], bool]) -> None:
-        """`enters` says which submodules' forwards to follow."""
-        self.graph, self.enters = graph, enters
+    def __init__(self, graph: Graph, enters: Callable[[Known], bool], dtype: torch.dtype) -> None:
+        """`enters` says which submodules' forwards to follow. `dtype` is that of the layer's input."""
+        self.graph, self.enters, self.dtype = graph, enters, dtype
         self.kept: dict[str, str] = {}  # the modules that could not be followed, and why
         self.entered: set[str] = set()  # those that were, and gave steps
         self.called: set[str] = set()  # these may have changed their attributes
@@ -219,6 +236,8 @@ class _Frame:
                     self.variables[name] = pair[0] + pair[1]
                 else:
                     self.variables[name] = self.step(CALL, (self.graph.constant(_IN_PLACE[type(operation)]),), pair)
+            case ast.If() if (conditions := _conditions_of_cast(node)) is not None:
+                self.block(node.body if all(self.truth(self.evaluate(x)) for x in conditions) else [])
             case ast.If(test, body, otherwise):
                 self.block(body if self.truth(self.evaluate(test)) else otherwise)
             case ast.Assert(test) if self.truth(self.evaluate(test)):
@@ -365,11 +384,18 @@ class _Frame:
                 return self.evaluate(last)
             case ast.IfExp(test, body, otherwise):
                 return self.evaluate(body if self.truth(self.evaluate(test)) else otherwise)
+            case ast.Compare(ast.Attribute(ast.Name(x), "dtype"), [ast.Eq()], [right]) if self.is_no_fp16(x, right):
+                return False
             case ast.Compare(left, [operation], [right]):
                 return self.compare(self.evaluate(left), operation, self.evaluate(right))
             case ast.Call():
                 return self.call(node)
         raise self.unreadable(node)
+
+    def is_no_fp16(self, name: str, dtype: ast.expr) -> bool:
+        """Whether `dtype` is fp16, and the variable cannot be: no sum narrows another float to that."""
+        is_other = self.reader.dtype != torch.float16 and _is_stream(self.variables.get(name))
+        return is_other and ast.unparse(dtype) == "torch.float16" and self.variable("torch").value is torch
 
     def sequence(self, nodes: Collection[ast.expr]) -> tuple[Any, ...]:
         items: list[Any] = []
@@ -452,6 +478,8 @@ class _Frame:
             return self.attribute(args[0], args[1]) if present else args[2]
         if function is isinstance and isinstance(args[0], Step) and args[0].kind and is_static(args[1]):
             return graph.known(f"issubclass({graph.constant(args[0].kind).source}, {graph.render(args[1])})")
+        if function is isinstance and isinstance(args[0], Known) and is_static(args[1]):
+            return graph.known(graph.expression(Step(CALL, (callee,), args)))
         if function is isinstance and isinstance(args[0], tuple) and getattr(args[1], "value", None) is tuple:
             return True
         is_transformers = str(getattr(function, "__module__", "")).startswith("transformers.")

@@ -32,7 +32,7 @@ def is_written_out(module: nn.Module) -> bool:
 def _read(stock: nn.Module, dtypes: Dtypes) -> Functions:
     """Its `run` gives the first fields of a `Norm`, or none if the module must keep its code."""
     graph = Graph(stock)
-    found = Modules(Reader(graph, bool), dtypes).norm(Step(CALL, (Known("layer", stock, ""),)))
+    found = Modules(Reader(graph, bool, dtypes.stream), dtypes).norm(Step(CALL, (Known("layer", stock, ""),)))
     graph.result = found.argument if isinstance(found, NormModule) and found.keeps_dtype else ()
     return graph.functions("", f"{type(stock).__name__} {id(graph)}")
 

@@ -74,7 +74,7 @@ def _rewritten(
     graph: Graph, base: type[nn.Module], signature: Signature, kept: Collection[str]
 ) -> tuple[Reader, Rewrite]:
     graph.steps = []
-    reader = Reader(graph, lambda module: module.path not in kept and _is_worth_entering(module.value))
+    reader = Reader(graph, lambda module: module.path not in kept and _is_worth_entering(module.value), signature.dtype)
     args = tuple([_argument(f"args[{i}]", str(i), kind) for i, kind in enumerate(signature.args)])
     kwargs = {
         x: _argument(f"kwargs[{x!r}]", x, kind) for x, kind in zip(signature.names, signature.kwargs, strict=True)
