@@ -13,7 +13,7 @@ from torch import Tensor
 
 from flashnorm.device import philox
 from flashnorm.runtime.seeds import fixed_seed
-from flashnorm.spec import AttentionOptions, Norm, Packing, Rope, Side, sides_of
+from flashnorm.spec import AttentionOptions, Norm, Packing, Rope, Side, TokenResults, sides_of
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "identity": lambda s: s,
@@ -424,6 +424,12 @@ def norm_mlp(
     return plus_residual(dropout(F.linear(hidden, down_weight, down_bias), dropout_p), residual, residual_gate)
 
 
+def _logits(x: Tensor, weight: Tensor, bias: Tensor | None, softcap: float, temperature: float) -> Tensor:
+    logits = _widened(F.linear(x, weight, bias)).reshape(-1, weight.shape[0])
+    logits = softcap * torch.tanh(logits / softcap) if softcap > 0 else logits
+    return logits if temperature == 1 else logits / temperature
+
+
 def norm_linear_cross_entropy(
     x: Tensor,
     weight: Tensor,
@@ -432,9 +438,42 @@ def norm_linear_cross_entropy(
     norm: Norm | None,
     bias: Tensor | None = None,
     softcap: float = 0.0,
+    temperature: float = 1.0,
     **options: Any,
 ) -> Tensor:
-    logits = _widened(F.linear(normalise(x, norm), weight, bias)).reshape(-1, weight.shape[0])
-    logits = softcap * torch.tanh(logits / softcap) if softcap > 0 else logits
+    logits = _logits(normalise(x, norm), weight, bias, softcap, temperature)
     loss = F.cross_entropy(logits, target.flatten().long(), **options)
     return loss.view(target.shape) if options.get("reduction") == "none" else loss
+
+
+def norm_linear_logprobs(
+    x: Tensor,
+    weight: Tensor,
+    target: Tensor,
+    *,
+    norm: Norm | None,
+    bias: Tensor | None = None,
+    softcap: float = 0.0,
+    temperature: float = 1.0,
+    ignore_index: int = -100,
+    outputs: Sequence[str] = ("logprobs",),
+    reduction: str = "none",
+) -> TokenResults:
+    logits, words = _logits(normalise(x, norm), weight, bias, softcap, temperature), target.flatten().long()
+    every, counted = logits.log_softmax(-1), target != ignore_index
+
+    def by_token(values: Tensor) -> Tensor:
+        return values.view(target.shape).masked_fill(~counted, 0)
+
+    def logprobs() -> Tensor:
+        losses = F.nll_loss(every, words, ignore_index=ignore_index, reduction=reduction)
+        return by_token(-losses) if reduction == "none" else -losses
+
+    formulas = {
+        "logprobs": logprobs,
+        # A word that a bias of -inf rules out adds nothing.
+        "entropy": lambda: by_token(-(every.exp() * every.clamp(min=torch.finfo(every.dtype).min)).sum(-1)),
+        "lse": lambda: by_token(logits.logsumexp(-1)),
+        "is_top1": lambda: by_token(logits.argmax(-1) == words),
+    }
+    return TokenResults(**{name: formulas[name]() for name in outputs})

@@ -13,6 +13,15 @@ from flashnorm.probing import norm_form
 NORM_KINDS = ("rms", "layer")
 
 
+class TokenResults(NamedTuple):
+    """Of `norm_linear_logprobs`. Each is 0 at ignored rows, and None unless `outputs` names it."""
+
+    logprobs: Tensor | None = None
+    entropy: Tensor | None = None
+    lse: Tensor | None = None
+    is_top1: Tensor | None = None
+
+
 def require_type(name: str, value: object, kinds: type | tuple[type, ...], expected: str) -> None:
     if not isinstance(value, kinds):
         raise TypeError(f"{name} must be {expected}, got {type(value).__name__}")

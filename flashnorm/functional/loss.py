@@ -122,3 +122,9 @@ def _on_mesh(mesh: Any, x: Tensor, norm: Norm | None, head: Layer, target: Tenso
     parts = [shards.ranks_along(axis) for axis in rows]
     total = shards.arranged(shards.whole(loss.view([1] * len(parts)), rows, parts), {}).sum()
     return _mean(total, shards.arranged(target, {}) != options.ignore_index) if options.reduction == "mean" else total
+
+
+@public
+def norm_linear_logprobs(x: Tensor, weight: Tensor, target: Tensor, **options: Any) -> Any:
+    choose_route(x, lambda: "log-probabilities have no kernel", product_dtype(x))
+    return reference.norm_linear_logprobs(x, weight, target, **options)

@@ -14,7 +14,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from flashnorm.functional.loss import norm_linear_cross_entropy
+from flashnorm.functional.loss import norm_linear_cross_entropy, norm_linear_logprobs
 from flashnorm.fusion import chains, nodes
 from flashnorm.fusion.chooser import Chain
 from flashnorm.fusion.nodes import BranchEnd, BranchStart
@@ -113,21 +113,43 @@ def normalise(notes: Handle, site: int, x: Tensor, norm: Fields) -> Tensor:
     return result
 
 
+def _as_plain_head(x: Tensor, linear: Fields, scale: float) -> tuple[Tensor, Tensor, Tensor | None]:
+    weight, bias, transposed, adapters = linear
+    weight, inputs = weight.T if transposed else weight, [x]
+    for down, up, factor, rate in adapters:
+        inputs.append((F.linear(F.dropout(x.to(down.dtype), rate), down) * factor).to(x.dtype))
+        weight = torch.cat([weight, up.to(weight.dtype)], 1)
+    x = torch.cat(inputs, -1) if adapters else x
+    return (x, weight, bias) if abs(scale - 1) <= 1e-12 else (x * scale, weight, None if bias is None else bias * scale)
+
+
 @in_graph
 def cross_entropy(
-    notes: Handle,
-    x: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    target: Tensor,
-    scale: float,
-    softcap: float,
-    **options: Any,
+    notes: Handle, x: Tensor, linear: Fields, target: Tensor, scale: float, softcap: float, **options: Any
 ) -> Tensor:
     """`scale` multiplies the logits, before any softcap."""
-    if abs(scale - 1) > 1e-12:
-        x, bias = x * scale, None if bias is None else bias * scale
+    x, weight, bias = _as_plain_head(x, linear, scale)
     take_latest()
     loss = norm_linear_cross_entropy(x, weight, target, norm=None, bias=bias, softcap=softcap, **options)
     note(notes, 0, take_latest())
     return loss
+
+
+@in_graph
+def logprobs(
+    notes: Handle,
+    x: Tensor,
+    linear: Fields,
+    target: Tensor,
+    scale: float,
+    softcap: float,
+    *,
+    expects_sum: bool = False,
+    **options: Any,
+) -> tuple[Tensor | None, ...]:
+    """The fields of `TokenResults`. `expects_sum` says that all rows will probably get the same gradient."""
+    x, weight, bias = _as_plain_head(x, linear, scale)
+    take_latest()
+    results = norm_linear_logprobs(x, weight, target, norm=None, bias=bias, softcap=softcap, **options)
+    note(notes, 0, take_latest())
+    return tuple(results)

@@ -28,9 +28,8 @@ def head_and_loss(
     dtype: torch.dtype,
 ) -> Tensor:
     """`rows` indexes x's leading dimensions."""
-    weight, bias, transposed, _ = linear
-    x, weight = x[rows].reshape(-1, x.shape[-1]), weight.T if transposed else weight
-    loss: Tensor = parts.cross_entropy(handle, x, weight, bias, target, scale, softcap, **options)
+    x = x[rows].reshape(-1, x.shape[-1])
+    loss: Tensor = parts.cross_entropy(handle, x, linear, target, scale, softcap, **options)
     return loss.to(dtype)
 
 

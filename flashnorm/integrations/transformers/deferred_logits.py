@@ -147,7 +147,7 @@ class Logits:
             return None
         self.family.is_fused, scaling = True, (scale * (cap or 1.0), cap or 0.0)
         fused = parts.cross_entropy if isinstance(self.family.notes, str) else _cross_entropy_outside_graphs
-        loss: Tensor = fused(self.family.notes, rows, head.weight, head.bias, target, *scaling, **options)
+        loss: Tensor = fused(self.family.notes, rows, (head.weight, head.bias, False, ()), target, *scaling, **options)
         return loss.to(torch.float32 if self.formula.is_fp32 or autocast_dtype(rows) else rows.dtype)
 
 
