@@ -469,10 +469,10 @@ def norm_linear_logprobs(
         losses = F.nll_loss(every, words, ignore_index=ignore_index, reduction=reduction)
         return by_token(-losses) if reduction == "none" else -losses
 
-    formulas = {
+    formulas: dict[str, Callable[[], Tensor]] = {
         "logprobs": logprobs,
         # A word that a bias of -inf rules out adds nothing.
-        "entropy": lambda: by_token(-(every.exp() * every.clamp(min=torch.finfo(every.dtype).min)).sum(-1)),
+        "entropy": lambda: by_token(-(every.exp() * every.clamp(min=-1000.0)).sum(-1)),
         "lse": lambda: by_token(logits.logsumexp(-1)),
         "is_top1": lambda: by_token(logits.argmax(-1) == words),
     }

@@ -24,6 +24,7 @@ from flashnorm.verify.problems import (
     qk_norm,
 )
 from flashnorm.verify.projected_problems import ProjectedProblem
+from tests.support.head_problems import ALL, METRICS, of
 from tests.support.linear_problems import routed
 from tests.support.problems import AFFINE_LAYER, DROPOUT, RESIDUALS
 from tests.support.stand_in import H100, plans_of, stand_in_gpu, without_extended_kernels
@@ -101,8 +102,11 @@ PROBLEMS = {
     "lora-dropout": (LayerProblem(9, 1024, 3072, RMS, rank=16, lora_dropout=0.1), "Adapter|Gradient$"),
     "lora-64-dropout": (LayerProblem(9, 1024, 3072, RMS, FP16, rank=64, lora_dropout=0.1), "Adapter"),
     "passes": (replace(T5, gated=True, rank=16, lora_dropout=0.1), "Pass|Adapter"),
-    "loss": (LossProblem(9, 1024, 151936, None), "Exponential|Target|Finish"),
-    "capped-loss": (LossProblem(9, 1024, 50257, None, bias=True, options={"softcap": 30.0}), "Exponential|Target"),
+    "loss": (LossProblem(4096, 1024, 151936, None), "Exponential|Target|Finish"),
+    "logprobs": (LossProblem(4096, 1024, 151936, None, frozen=True, metrics=METRICS, **of("logprobs")), "Exp|Finish"),
+    "capped-logprobs": (LossProblem(9, 1024, 50257, None, metrics=METRICS, **of("logprobs", softcap=30.0)), "Exp|Soft"),
+    "entropy": (LossProblem(9, 1024, 50257, None, FP16, **of(*ALL, softcap=30.0)), "Softmax"),
+    "capped-loss": (LossProblem(4096, 1024, 50257, None, bias=True, options={"softcap": 30.0}), "Exponential|Target"),
     "fp16-loss": (LossProblem(9, 1024, 50257, RMS, FP16, options={"softcap": 30.0}), ""),
     "adaptive-mlp": (AdaptiveProblem("norm_mlp", 2, 99, 1536, 6144, RandomNorm("layer")), "Sum$|Gate|Norm"),
     "adaptive-closing": (

@@ -16,6 +16,11 @@ def log(x: Float32) -> Float32:
     return ptx.log2(x) * (1 / LOG2_E)
 
 
+def finite(exponent: Float32) -> Float32:
+    """With the same exponential, to either base. A word that -inf rules out then adds no NaN to the entropy."""
+    return ptx.maximum(exponent, -256.0)
+
+
 def capped(logit: Float32, softcap: Float32 | None) -> tuple[Float32, Float32 | None]:
     """And any slope. The hardware's tanh is too coarse for fp16."""
     if softcap is None:

@@ -1,6 +1,7 @@
-"""The public loss function."""
+"""The head's public functions: the loss, and each token's results."""
 
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -8,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from flashnorm import reference
+from flashnorm.functional import counted_rows
 from flashnorm.functional import linear_arguments as checks
 from flashnorm.functional import sharded_linear as sharded
 from flashnorm.functional.arguments import check_device, check_shape, is_readable
@@ -15,30 +17,44 @@ from flashnorm.functional.sharding import Shards, mesh_of, own_dimensions
 from flashnorm.fusion.chains import normalise
 from flashnorm.gemm.call import Layer
 from flashnorm.loss import op
-from flashnorm.loss.call import Call
+from flashnorm.loss.call import Call, Head, Results, has_own_gradient
 from flashnorm.rowwise.limits import common_obstacle
 from flashnorm.runtime import trust
 from flashnorm.runtime.backend import choose_route, product_dtype, public, substitute
-from flashnorm.spec import Norm, require_finite, require_integer, require_type
+from flashnorm.runtime.descriptions import mapped
+from flashnorm.spec import Norm, TokenResults, require_finite, require_integer, require_type
 
 REDUCTIONS = ("mean", "sum", "none")
+OUTPUTS = TokenResults._fields
 
 
-class _Options(NamedTuple):
-    softcap: float
-    ignore_index: int
-    reduction: str
-    label_smoothing: float
+class Options(NamedTuple):
+    softcap: float = 0.0
+    temperature: float = 1.0
+    ignore_index: int = -100
+    reduction: str = "mean"
+    label_smoothing: float = 0.0
+    outputs: Sequence[str] | None = None  # with none, the results' first field is the loss
+    expects_sum: bool = False  # all rows' log-probabilities will probably get the same gradient
 
 
-def _check_options(options: _Options) -> None:
+def _check_options(options: Options) -> None:
     require_finite("softcap", options.softcap, non_negative=True)
+    require_finite("temperature", options.temperature)
+    if options.temperature < 1e-37:
+        raise ValueError(f"temperature must be positive, with an inverse that fp32 holds, got {options.temperature}")
     require_integer("ignore_index", options.ignore_index, -(2**63))
     if options.reduction not in REDUCTIONS:
         raise ValueError(f"reduction must be one of {REDUCTIONS}, got {options.reduction!r}")
     require_finite("label_smoothing", options.label_smoothing, non_negative=True)
     if options.label_smoothing > 1:
         raise ValueError(f"label_smoothing must be at most 1, got {options.label_smoothing}")
+
+
+def _check_outputs(outputs: Sequence[str]) -> None:
+    require_type("outputs", outputs, (tuple, list), 'a tuple of names, such as ("logprobs",)')
+    if not outputs or any([name not in OUTPUTS for name in outputs]):
+        raise ValueError(f"outputs must name some of {OUTPUTS}, got {outputs!r}")
 
 
 def _checked_target(target: Tensor, x: Tensor, words: int, ignore_index: int) -> Tensor:
@@ -64,22 +80,134 @@ def norm_linear_cross_entropy(
     norm: Norm | None,
     bias: Tensor | None = None,
     softcap: float = 0.0,
+    temperature: float = 1.0,
     ignore_index: int = -100,
     reduction: str = "mean",
     label_smoothing: float = 0.0,
 ) -> Tensor:
-    """`F.cross_entropy` of the softcapped `linear(norm(x))`, in fp32. `x` is [..., K], and `target` is [...].
+    """`F.cross_entropy` of `softcap(linear(norm(x))) / temperature`, in fp32. `x` is [..., K], and `target` is [...].
 
     The kernels hold only a chunk of the logits. For them, a target that is out of range gives NaN.
     """
-    x, options = checks.checked_input(x), _Options(softcap, ignore_index, reduction, label_smoothing)
+    options = Options(softcap, temperature, ignore_index, reduction, label_smoothing)
+    return run_head(x, norm, Layer(weight, bias), target, options)[0]  # type: ignore[return-value]
+
+
+@public
+def norm_linear_logprobs(
+    x: Tensor,
+    weight: Tensor,
+    target: Tensor,
+    *,
+    norm: Norm | None,
+    bias: Tensor | None = None,
+    softcap: float = 0.0,
+    temperature: float = 1.0,
+    ignore_index: int = -100,
+    outputs: Sequence[str] = ("logprobs",),
+    reduction: str = "none",
+) -> TokenResults:
+    """Each token's results of `z = softcap(linear(norm(x))) / temperature`, in fp32 and in `target`'s shape.
+
+    `outputs` names some of "logprobs", which is `log_softmax(z)[target]`; "entropy"; "lse"; and "is_top1", which is
+    `z.argmax(-1) == target`. A `reduction` of "sum" or "mean" makes `logprobs` a scalar, and its gradient faster.
+    """
+    _check_outputs(outputs)
+    options = Options(softcap, temperature, ignore_index, reduction, outputs=outputs)
+    if reduction != "none" and "logprobs" not in outputs:
+        raise ValueError(f'reduction={reduction!r} needs "logprobs" among the outputs, got {outputs!r}')
+    return run_head(x, norm, Layer(weight, bias), target, options)
+
+
+def run_head(x: Tensor, norm: Norm | None, head: Layer, target: Tensor, options: Options) -> TokenResults:
+    """A head with an adapter comes with no norm."""
+    x = checks.checked_input(x)
     checks.check_norm(norm, x.shape[-1], x, optional=True)
     _check_options(options)
-    head = checks.checked_layer("{}", weight, bias, x.shape[-1], x)
-    target = _checked_target(target, x, weight.shape[0], ignore_index)
-    if (mesh := mesh_of([x, target, weight, bias], norm)) is not None:
+    head = Layer(*checks.checked_layer("{}", head.weight, head.bias, x.shape[-1], x)[:2], *head[2:])
+    target = _checked_target(target, x, head.weight.shape[0], options.ignore_index)
+    if (mesh := mesh_of([x, target, *head[:4]], norm)) is not None:
         return _on_mesh(mesh, x, norm, head, target, options)
     return _local(x, norm, head, target, options)
+
+
+def _obstacle(x: Tensor) -> str | None:
+    return "x has no channels" if x.shape[-1] == 0 else common_obstacle(x, token_dimensions=1)
+
+
+def _low_rank(x: Tensor, head: Layer, dtype: torch.dtype) -> Tensor:
+    if (mask := head.lora_mask) is not None:
+        x = reference.dropout(x, mask.dropout.rate, head=mask.head)
+    return F.linear(x, head.lora_a.to(dtype)) * head.lora_scale
+
+
+def _by_reference(x: Tensor, norm: Norm | None, head: Layer, target: Tensor, options: Options) -> TokenResults:
+    library, bias, dtype = substitute.value or reference, head.bias, product_dtype(x)
+    if head.lora_a is not None:
+        bias = F.linear(_low_rank(x, head, dtype), head.lora_b.to(dtype), bias)
+    given = {"norm": norm, "bias": bias, "softcap": options.softcap, "temperature": options.temperature}
+    given |= {"ignore_index": options.ignore_index, "reduction": options.reduction}
+    if options.outputs is not None:
+        return library.norm_linear_logprobs(x, head.weight, target, outputs=options.outputs, **given)  # type: ignore[no-any-return]
+    smoothing = options.label_smoothing
+    return TokenResults(library.norm_linear_cross_entropy(x, head.weight, target, label_smoothing=smoothing, **given))
+
+
+def _by_kernels(x: Tensor, head: Layer, targets: Tensor, options: Options, expects_sum: bool) -> Results:
+    """`x` is a matrix of the products' dtype."""
+    weight, inputs, weights = head.weight, [], []
+    if head.lora_a is not None:
+        up = head.lora_b if head.lora_b.dtype in (x.dtype, torch.float32) else head.lora_b.float()
+        inputs, weights = [_low_rank(x, head, x.dtype)], [up]
+    if spare := -x.shape[1] % 8:
+        x, weight = F.pad(x, (0, spare)), F.pad(weight, (0, spare))
+    operands = Head((x, *inputs), (weight, *weights), head.bias)
+    trained = mapped(operands, lambda tensor: tensor is not None and tensor.requires_grad)
+    expects_sum = expects_sum and torch.is_grad_enabled() and has_own_gradient(trained)
+    results = op.forward(
+        Call(
+            operands,
+            targets,
+            trained,
+            trust.clearance(x.get_device(), "cross_entropy"),
+            float(options.softcap),
+            float(options.temperature),
+            float(options.label_smoothing),
+            int(options.ignore_index),
+            "sum" if expects_sum else options.reduction,
+            tuple([name for name in OUTPUTS[1:] if name in (options.outputs or ())]),
+        )
+    )
+    if not expects_sum:
+        return results
+    losses = counted_rows.through_total(results.losses, results.total, targets != options.ignore_index)
+    return results._replace(losses=losses, total=None)
+
+
+def _local(x: Tensor, norm: Norm | None, head: Layer, target: Tensor, options: Options) -> TokenResults:
+    dtype = product_dtype(x)
+    if choose_route(x, lambda: _obstacle(x), dtype) != "fused":
+        return _by_reference(x, norm, head, target, options)
+    if norm is not None:  # folding its weight into the head's would move more than this pass does
+        x = normalise(x, norm, dtype)
+    x, targets = x.to(dtype).reshape(-1, x.shape[-1]), target.flatten()
+    syncs = counted_rows.may_sync(targets, head.weight)
+    if (rows := counted_rows.find(targets, options.ignore_index) if syncs else None) is not None:
+        x, targets = x.index_select(0, rows), targets[rows]
+    results = _by_kernels(x, head, targets, options, options.expects_sum and syncs)
+
+    def by_token(values: Tensor | None) -> Any:
+        if values is not None and rows is not None:
+            values = values.new_zeros(target.numel()).index_copy(0, rows, values)
+        return None if values is None else values.view(target.shape)
+
+    if options.outputs is not None and "logprobs" not in options.outputs:
+        first = None
+    else:
+        loss = by_token(results.losses) if results.total is None else results.total
+        first = loss if options.outputs is None else 0 - loss  # an ignored row's is +0
+    is_top1 = None if results.is_top1 is None else results.is_top1.bool()
+    return TokenResults(first, by_token(results.entropy), by_token(results.lse), by_token(is_top1))
 
 
 def _mean(total: Tensor, counted: Tensor) -> Tensor:
@@ -88,43 +216,20 @@ def _mean(total: Tensor, counted: Tensor) -> Tensor:
     return total / count.clamp(min=1) + torch.where(count == 0, math.nan, 0.0)
 
 
-def _obstacle(x: Tensor) -> str | None:
-    return "x has no channels" if x.shape[-1] == 0 else common_obstacle(x, token_dimensions=1)
-
-
-def _local(x: Tensor, norm: Norm | None, head: Layer, target: Tensor, options: _Options) -> Tensor:
-    dtype, (weight, bias) = product_dtype(x), head[:2]
-    if choose_route(x, lambda: _obstacle(x), dtype) != "fused":
-        function = (substitute.value or reference).norm_linear_cross_entropy
-        return function(x, weight, target, norm=norm, bias=bias, **options._asdict())  # type: ignore[no-any-return]
-    if norm is not None:  # folding its weight into the head's would move more than this pass does
-        x = normalise(x, norm, dtype)
-    x, words, counted = x.to(dtype).reshape(-1, x.shape[-1]), weight.shape[0], target != options.ignore_index
-    if spare := -x.shape[1] % 8:
-        x, weight = F.pad(x, (0, spare)), F.pad(weight, (0, spare))
-    targets = torch.where(counted, torch.where(target < 0, words, target.clamp(max=words)), -1).int().flatten()
-    clearance, sums = trust.clearance(x.get_device(), "cross_entropy"), options.reduction != "none"
-    scalars = float(options.softcap), float(options.label_smoothing), sums, not weight.requires_grad
-    loss = op.forward(Call(x, weight, bias, targets, clearance, *scalars))[0]
-    return _mean(loss, counted) if options.reduction == "mean" else loss if sums else loss.view(target.shape)
-
-
-def _on_mesh(mesh: Any, x: Tensor, norm: Norm | None, head: Layer, target: Tensor, options: _Options) -> Tensor:
+def _on_mesh(mesh: Any, x: Tensor, norm: Norm | None, head: Layer, target: Tensor, options: Options) -> TokenResults:
     """Each rank takes its own rows and the whole head."""
     shards, rows, sums = Shards(mesh, sharded.row_axes(x, mesh)), own_dimensions(target), options.reduction != "none"
-    local, own = shards.local(x, own_dimensions(x)), Layer(shards.local(head.weight, {}), shards.local(head.bias, {}))
-    target = shards.arranged(target, rows)
-    loss = _local(
-        local, shards.norm(norm), own, target.to_local(), options._replace(reduction="sum" if sums else "none")
-    )
-    if not sums:
-        return shards.whole(loss, rows, target.shape)
+    local, own = shards.local(x, own_dimensions(x)), Layer._make([*[shards.local(y, {}) for y in head[:4]], *head[4:]])
+    arranged, own_options = shards.arranged(target, rows), options._replace(reduction="sum" if sums else "none")
+    first, *others = _local(local, shards.norm(norm), own, arranged.to_local(), own_options)
+
+    def by_token(values: Tensor | None) -> Tensor | None:
+        return None if values is None else shards.whole(values, rows, target.shape)
+
+    if first is None or not sums:
+        return TokenResults(by_token(first), *map(by_token, others))
     parts = [shards.ranks_along(axis) for axis in rows]
-    total = shards.arranged(shards.whole(loss.view([1] * len(parts)), rows, parts), {}).sum()
-    return _mean(total, shards.arranged(target, {}) != options.ignore_index) if options.reduction == "mean" else total
-
-
-@public
-def norm_linear_logprobs(x: Tensor, weight: Tensor, target: Tensor, **options: Any) -> Any:
-    choose_route(x, lambda: "log-probabilities have no kernel", product_dtype(x))
-    return reference.norm_linear_logprobs(x, weight, target, **options)
+    total = shards.arranged(shards.whole(first.view([1] * len(parts)), rows, parts), {}).sum()
+    if options.reduction == "mean":
+        total = _mean(total, shards.arranged(arranged, {}) != options.ignore_index)
+    return TokenResults(total, *map(by_token, others))

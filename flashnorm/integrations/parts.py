@@ -14,7 +14,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from flashnorm.functional.loss import norm_linear_cross_entropy, norm_linear_logprobs
+from flashnorm.functional.loss import Options, run_head
 from flashnorm.fusion import chains, nodes
 from flashnorm.fusion.chooser import Chain
 from flashnorm.fusion.nodes import BranchEnd, BranchStart
@@ -24,7 +24,7 @@ from flashnorm.integrations.graph_calls import in_graph
 from flashnorm.integrations.notes import Handle, Notes, note, resolve
 from flashnorm.runtime.descriptions import mapped, pack, unpack
 from flashnorm.runtime.plan import take_latest
-from flashnorm.spec import Norm
+from flashnorm.spec import Norm, TokenResults
 
 Fields = tuple[Any, ...]
 
@@ -113,43 +113,30 @@ def normalise(notes: Handle, site: int, x: Tensor, norm: Fields) -> Tensor:
     return result
 
 
-def _as_plain_head(x: Tensor, linear: Fields, scale: float) -> tuple[Tensor, Tensor, Tensor | None]:
-    weight, bias, transposed, adapters = linear
-    weight, inputs = weight.T if transposed else weight, [x]
-    for down, up, factor, rate in adapters:
-        inputs.append((F.linear(F.dropout(x.to(down.dtype), rate), down) * factor).to(x.dtype))
-        weight = torch.cat([weight, up.to(weight.dtype)], 1)
-    x = torch.cat(inputs, -1) if adapters else x
-    return (x, weight, bias) if abs(scale - 1) <= 1e-12 else (x * scale, weight, None if bias is None else bias * scale)
+def _head(notes: Handle, x: Tensor, linear: Fields, target: Tensor, scale: float, options: Options) -> TokenResults:
+    """`scale` multiplies the logits, before any softcap."""
+    layer = as_layer(linear)
+    if scale > 0:  # which costs no pass, and no rounding
+        options = options._replace(softcap=options.softcap / scale, temperature=options.temperature / scale)
+    else:
+        x, layer = x * scale, layer._replace(bias=None if layer.bias is None else layer.bias * scale)
+    take_latest()
+    results = run_head(x, None, layer, target, options)
+    note(notes, 0, take_latest())
+    return results
 
 
 @in_graph
 def cross_entropy(
     notes: Handle, x: Tensor, linear: Fields, target: Tensor, scale: float, softcap: float, **options: Any
 ) -> Tensor:
-    """`scale` multiplies the logits, before any softcap."""
-    x, weight, bias = _as_plain_head(x, linear, scale)
-    take_latest()
-    loss = norm_linear_cross_entropy(x, weight, target, norm=None, bias=bias, softcap=softcap, **options)
-    note(notes, 0, take_latest())
-    return loss
+    return _head(notes, x, linear, target, scale, Options(softcap, **options))[0]  # type: ignore[return-value]
 
 
 @in_graph
 def logprobs(
-    notes: Handle,
-    x: Tensor,
-    linear: Fields,
-    target: Tensor,
-    scale: float,
-    softcap: float,
-    *,
-    expects_sum: bool = False,
-    **options: Any,
+    notes: Handle, x: Tensor, linear: Fields, target: Tensor, scale: float, softcap: float, **options: Any
 ) -> tuple[Tensor | None, ...]:
-    """The fields of `TokenResults`. `expects_sum` says that all rows will probably get the same gradient."""
-    x, weight, bias = _as_plain_head(x, linear, scale)
-    take_latest()
-    results = norm_linear_logprobs(x, weight, target, norm=None, bias=bias, softcap=softcap, **options)
-    note(notes, 0, take_latest())
-    return tuple(results)
+    """The fields of `TokenResults`."""
+    given = Options(softcap, reduction="none", outputs=("logprobs",))._replace(**options)
+    return tuple(_head(notes, x, linear, target, scale, given))

@@ -1,53 +1,72 @@
-"""The loss operators' calls and results."""
+"""The head operators' calls and results."""
 
-from typing import NamedTuple
-
-import torch
+from typing import Any, NamedTuple
 
 from flashnorm.runtime.fields import MaybeOperand, Operand
 
-# Few of fp16's logit gradients would be normal numbers without this factor, and none is past 1.
-BOOSTS = {torch.bfloat16: 1.0, torch.float16: 2.0**14}
+
+class Head(NamedTuple):
+    """The logits are the sum of each `input @ weight.T`, and the bias. Terms after the first are adapters'.
+
+    In place of these tensors it may also hold their gradients, or whether each has one.
+    """
+
+    inputs: tuple[Any, ...]  # [M, K], where K is a multiple of 8
+    weights: tuple[Any, ...]  # they and the bias may be fp32
+    bias: Any
 
 
 class Call(NamedTuple):
-    """The cross-entropy of each row's logits, or its sum.
+    """The cross-entropy of each row's logits, and other results of their softmax."""
 
-    The logits are gone when the backward starts. So for a sum the forward computes the gradients as well, and the
-    backward only scales them. Otherwise the backward runs the forward again, with `row_weights`.
-    """
-
-    x: Operand  # [M, K], where K is a multiple of 8
-    weight: Operand  # it and the bias may be fp32
-    bias: MaybeOperand
-    targets: Operand  # see `kernels.config.Rows`
+    head: Head
+    targets: Operand  # int64
+    trained: Head
     clearance: str
     softcap: float
+    temperature: float
     smoothing: float
-    sums: bool
-    frozen_weight: bool
-    row_weights: MaybeOperand = None  # fp32, and at most 1 in size where they are finite
+    ignore_index: int
+    reduction: str
+    outputs: tuple[str, ...]  # the fields of `Results` that are wanted, among the three after `total`
     for_backward: bool = False
 
     @property
-    def differentiates(self) -> bool:
-        return self.for_backward and self.sums
+    def rows(self) -> Any:
+        return self.targets.shape[0]
+
+    @property
+    def words(self) -> Any:
+        return self.head.weights[0].shape[0]
+
+    @property
+    def dtype(self) -> Any:
+        return self.head.inputs[0].dtype
+
+    @property
+    def can_differentiate_early(self) -> bool:
+        """In the forward. A row's upstream gradient only scales that row of an input's, but the rows' shares in the
+        head's own gradients cannot be weighted afterwards."""
+        return self.reduction != "none" or not has_own_gradient(self.trained)
+
+
+def has_own_gradient(flags: Head) -> bool:
+    return any(flags.weights) or flags.bias
 
 
 class Results(NamedTuple):
-    """All are fp32. The gradients are too large by the dtype's boost."""
+    """Or their upstream gradients. The operator returns those that exist."""
 
-    loss: Operand
-    x_gradient: MaybeOperand  # each row is still to be multiplied by its factor
-    factors: MaybeOperand
-    weight_gradient: MaybeOperand
-    bias_gradient: MaybeOperand
+    losses: MaybeOperand
+    total: MaybeOperand  # their sum or mean
+    lse: MaybeOperand
+    entropy: MaybeOperand
+    is_top1: MaybeOperand  # int32
+    kept: MaybeOperand = None  # bytes: see `kept.py`
 
 
-class ScaleCall(NamedTuple):
-    """`matrix * factors * scale`"""
-
-    matrix: Operand
-    factors: Operand  # fp32 [rows, 1]
-    scale: float
-    dtype: torch.dtype
+class BackwardCall(NamedTuple):
+    forward: Call
+    kept: Operand
+    upstreams: Results
+    wanted: Head

@@ -1,87 +1,96 @@
-"""The loss's operator and its derivative."""
+"""The head's operator and its derivative."""
 
 from collections.abc import Sequence
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from flashnorm.loss import plan
-from flashnorm.loss.call import BOOSTS, Call, Results, ScaleCall
+from flashnorm.loss import kept, plan
+from flashnorm.loss.call import BackwardCall, Call, Head, Results
 from flashnorm.runtime.autograd import Derivative, Keeping, Kept
-from flashnorm.runtime.descriptions import pack, unpack
+from flashnorm.runtime.backend import known
+from flashnorm.runtime.descriptions import leaves, mapped, pack, unpack
 from flashnorm.runtime.operator import Operator
 from flashnorm.runtime.plan import Route
 from flashnorm.runtime.program import Builder
 from flashnorm.runtime.views import Shape, View
 
-scale = Operator(
-    "cross_entropy_backward", shapes=lambda call: [Shape(call.matrix.shape, call.dtype)], planner=plan.plan_scale
-)
 
-
-def _shapes(call: Call) -> list[Shape | None]:
-    (rows, width), words = call.x.shape, call.weight.shape[0]
-    sizes: list[Any] = [() if call.sums else (rows,), None, None, None, None]
-    if call.differentiates:
-        of_weight, of_bias = None if call.frozen_weight else (words, width), None if call.bias is None else (1, words)
-        sizes[1:] = (rows, width), (rows,), of_weight, of_bias
-    return [None if own is None else Shape(own, torch.float32) for own in sizes]
+def _exist(call: Call) -> list[bool]:
+    """For each of the results."""
+    return [True, call.reduction != "none", *[name in call.outputs for name in Results._fields[2:5]], call.for_backward]
 
 
 def _named(call: Call, present: Sequence[Any]) -> Results:
-    """The operator returns only the results that exist."""
     remaining = iter(present)
-    return Results._make([shape and next(remaining) for shape in _shapes(call)])
+    return Results._make([next(remaining, None) if exists else None for exists in _exist(call)])
+
+
+def _shapes(call: Call) -> list[Shape]:
+    vector, buffer = Shape((call.rows,), torch.float32), kept.buffer_shape(call) if call.for_backward else None
+    shapes = vector, Shape((), torch.float32), vector, vector, vector._replace(dtype=torch.int32), buffer
+    return [shape for shape, exists in zip(shapes, _exist(call), strict=True) if shape and exists]
 
 
 def _plan(build: Builder, call: Call) -> tuple[list[View], list[Route]]:
-    results = [build.tensor(shape) for shape in _shapes(call) if shape]
+    results = [*map(build.tensor, _shapes(call))]
     return results, [plan.plan_forward(build, call, _named(call, results))]
 
 
+def _plan_backward(build: Builder, call: BackwardCall) -> tuple[list[View], list[Route]]:
+    outs = kept.selected(call.forward.head, call.wanted, lambda x: build.tensor(Shape.like(x)))
+    return [*filter(None, leaves(outs))], [plan.plan_backward(build, call, outs)]
+
+
+def _backward_shapes(call: BackwardCall) -> list[Shape]:
+    return [Shape.like(x) for x, flag in zip(leaves(call.forward.head), leaves(call.wanted), strict=True) if flag]
+
+
 def _kept(call: Call) -> Kept:
-    arguments, results = len(pack(call)[0]), len([*filter(None, _shapes(call))])
-    return Kept([*range(arguments), *range(arguments + 1, arguments + results)], public=1)
+    arguments, public = len(pack(call)[0]), sum(_exist(call)[:-1])
+    return Kept([*range(arguments), arguments + public], public)
 
 
-def _gradients(keeping: Keeping, kept: list[Tensor], upstreams: Sequence[Any], wanted: tuple[bool, ...]) -> list[Any]:
-    call = unpack(kept, *keeping.description)._replace(for_backward=True)
-    results, counted, row_weights = _named(call, [None, *kept[keeping.arguments :]]), call.targets >= 0, None
-    # As in PyTorch, an ignored row's upstream gradient reaches nothing, even if it is NaN.
-    upstream = torch.where(counted.any() if call.sums else counted, upstreams[0], 0.0)
-    if not call.sums:
-        sizes = upstream.abs().nan_to_num(0.0, 0.0)  # so that a row that is not finite spoils no other
-        largest = F.pad(sizes, (0, 1), value=torch.finfo(torch.float32).tiny).amax()
-        row_weights, upstream = upstream / largest, largest
-    if not call.sums or (call.frozen_weight and wanted[1]):
-        again = call._replace(sums=True, frozen_weight=not wanted[1], row_weights=row_weights)
-        results = _named(again, forward(again))
-    gradients: list[Any] = [None] * len(wanted)
+def _gradients(keeping: Keeping, saved: list[Tensor], upstreams: Sequence[Any], wanted: tuple[bool, ...]) -> list[Any]:
+    call, flags = unpack(saved, *keeping.description), iter(wanted)
+    head = mapped(call.head, lambda x: x is not None and next(flags))
+    # The operator gets the only reference to what was kept, and frees it before it allocates the gradients.
+    gradients = iter(backward.run(*pack(BackwardCall(call, saved.pop(), _named(call, upstreams), head))))
+    return [next(gradients) if flag else None for flag in wanted]
 
-    def scaled(matrix: Tensor, factors: Tensor, like: Tensor) -> Tensor:
-        return scale(ScaleCall(matrix, factors, 1 / BOOSTS[call.x.dtype], like.dtype))[0]
 
-    if wanted[0]:
-        factors = torch.where(counted, results.factors * upstream, 0.0)
-        gradients[0] = scaled(results.x_gradient, factors.unsqueeze(1), call.x)
-    if wanted[1]:
-        gradients[1] = scaled(results.weight_gradient, upstream.expand(len(call.weight), 1), call.weight)
-    if call.bias is not None and wanted[2]:
-        gradients[2] = scaled(results.bias_gradient, upstream.expand(1, 1), call.bias)[0]
-    return gradients
+def _expected(call: Call, results: Sequence[View]) -> BackwardCall:
+    losses, total, *_, buffer = _named(call, results)
+    upstreams = Results(None if total else losses, total, None, None, None)
+    return BackwardCall(call._replace(for_backward=False), buffer, upstreams, call.trained)
+
+
+def _product_flops(call: Call, logits: bool, gradients: Head | None) -> int:
+    flags = [(logits, *x) for x in zip(*gradients[:2], strict=True)] if gradients else [(logits,)] * len(call.head[0])
+    return int(2 * call.rows * sum([sum(own) * x.numel() for own, x in zip(flags, call.head.weights, strict=True)]))
 
 
 def _flops(call: Call, tensors: Sequence[Tensor]) -> int:
-    products = 1 + call.differentiates * (2 - call.frozen_weight)
-    return int(2 * products * call.x.shape[0] * call.weight.numel())
+    is_early = call.for_backward and call.can_differentiate_early and not known(kept.excess_of_logits(call) <= 0)
+    return _product_flops(call, True, call.trained if is_early else None)
 
 
-forward = Operator(
+def _backward_flops(given: BackwardCall, tensors: Sequence[Tensor]) -> int:
+    call, has_logits = given.forward, known(kept.excess_of_logits(given.forward) <= 0)
+    only_scales = not has_logits and kept.gradients_serve(call, given.upstreams, given.wanted)
+    return 0 if only_scales else _product_flops(call, not has_logits, given.wanted)
+
+
+backward = Operator("cross_entropy_backward", shapes=_backward_shapes, planner=_plan_backward, flops=_backward_flops)
+_forward = Operator(
     "cross_entropy",
-    shapes=lambda call: [*filter(None, _shapes(call))],
+    shapes=_shapes,
     planner=_plan,
-    derivative=Derivative(_kept, _gradients, scale, lambda call, results: None),
+    derivative=Derivative(_kept, _gradients, backward, _expected),
     flops=_flops,
 )
+
+
+def forward(call: Call) -> Results:
+    return _named(call, _forward(call))

@@ -1,179 +1,171 @@
-"""Plans the loss. For each chunk of rows, it makes the logits' gradient, and cuBLAS multiplies that out."""
+"""Plans the head's forward and backward: the route, the chunks, and what is computed in which pass."""
 
-from collections.abc import Sequence
+from functools import partial
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from flashnorm.gemm import launches, limits
-from flashnorm.gemm.conversions import add_conversions, rounded
+from flashnorm.gemm import limits
+from flashnorm.gemm.conversions import add_conversions, is_transposed
 from flashnorm.gemm.forward import CUBLAS, FUSED
-from flashnorm.gemm.kernels.config import Conversion, ExponentialTensors, column_tiles
-from flashnorm.gemm.products import Product, add_by_cublas, for_cublas, multiply_into_fp32, sum_rows
-from flashnorm.loss.call import BOOSTS, Call, Results, ScaleCall
-from flashnorm.loss.kernels.config import Exponentials, Rows, SortedTargets, TargetTerms
-from flashnorm.rowwise.plan import add_reduction, count_tokens
+from flashnorm.gemm.kernels.config import Conversion
+from flashnorm.gemm.products import add, sum_rows
+from flashnorm.loss import kept
+from flashnorm.loss.call import BackwardCall, Call, Head, Results
+from flashnorm.loss.chunks import Chunks, Work
+from flashnorm.loss.kept import Gradients, Kept
+from flashnorm.loss.kernels.config import Upstreams, Values
+from flashnorm.runtime.descriptions import leaves
 from flashnorm.runtime.plan import Route
 from flashnorm.runtime.program import Builder
-from flashnorm.runtime.views import Shape, View
+from flashnorm.runtime.views import View
 
-EXPONENTIAL = "flashnorm.gemm.kernels.epilogues.exponential:Exponential"
-TARGET_LOGITS = "flashnorm.loss.kernels.targets:TargetLogits"
-FINISH = "flashnorm.loss.kernels.targets:FinishRows"
-ADD_TARGETS = "flashnorm.loss.kernels.targets:AddTargets"
-SOFTMAX = "flashnorm.loss.kernels.softmax:SoftmaxLoss"
-
+ROWS_OF_A_CLUSTER = 256
 # Each chunk reads and writes the weight's fp32 gradient. Twice this many rows still save about 1% of the time.
 USUAL_ROWS = 4096
 FEW_LOGITS = 2**25  # a chunk may always have so many
 _MANY_LOGITS = 2**30  # twice the rows must stay below so many
-_ROWS_OF_A_CLUSTER = 256
+# Without that gradient a chunk only reads the weight again, which its products hide from this many rows on.
+_FEWEST_FROZEN_ROWS = 768
 
 
 def chunk_rows(rows: int, words: int, has_weight_gradient: bool) -> int:
     if rows * words <= FEW_LOGITS:
         return rows
-    most_rows = 2 * USUAL_ROWS if has_weight_gradient and 2 * USUAL_ROWS * words < _MANY_LOGITS else USUAL_ROWS
-    chunks = max(-(-rows // max(most_rows, FEW_LOGITS // words)), 2)
-    return min(-(-rows // (chunks * _ROWS_OF_A_CLUSTER)) * _ROWS_OF_A_CLUSTER, rows)
+    if has_weight_gradient:
+        most_rows = max(2 * USUAL_ROWS if 2 * USUAL_ROWS * words < _MANY_LOGITS else USUAL_ROWS, FEW_LOGITS // words)
+    else:
+        most_rows = max(min(_FEWEST_FROZEN_ROWS, USUAL_ROWS), 4 * FEW_LOGITS // words & -ROWS_OF_A_CLUSTER)
+    chunks = max(-(-rows // most_rows), 2)
+    return min(-(-rows // (chunks * ROWS_OF_A_CLUSTER)) * ROWS_OF_A_CLUSTER, rows)
 
 
-def _aligned_stretches(words: int) -> Sequence[tuple[int, int]]:
-    """Starts and lengths. cuBLAS is several times slower on a size that is no multiple of 8."""
-    return [(first, count) for first, count in ((0, words // 8 * 8), (words // 8 * 8, words % 8)) if count]
-
-
-def _add_product(a: Tensor, b: Tensor, out: Tensor) -> None:
-    torch.addmm(out, a, b, out_dtype=torch.float32, out=out)
-
-
-def _sort(targets: Tensor, words: Tensor, rows: Tensor) -> None:
-    torch.sort(targets, stable=True, out=(words, rows))
-
-
-class _Chunks:
-    """Of one call. The methods work on the rows that `select` has chosen."""
-
-    def __init__(self, build: Builder, call: Call, results: Results, losses: View) -> None:
-        self.build, self.call, self.results = build, call, results
-        self.whole_x, self.words = build.matrix(call.x).view, call.weight.shape[0]  # type: ignore[union-attr]
-        self.weight = build.matrix(rounded(build, call.weight, call.x.dtype)).view  # type: ignore[union-attr]
-        self.size = chunk_rows(call.x.shape[0], self.words, results.weight_gradient is not None)
-        vectors = build.vector(call.targets), build.vector(call.row_weights), losses, results.factors
-        self.whole_rows = Rows(*vectors, call.softcap or None)
-        self.room = build.scratch((self.size, -(-self.words // 64) * 64), call.x.dtype)  # rows start on whole lines
-        self.slopes = build.scratch(losses.shape, torch.float32)
-        self.kept: dict[str, View] = {}
-
-    def scratch(self, name: str, columns: int, dtype: torch.dtype) -> View:
-        """[rows, columns], in memory that all chunks share."""
-        if name not in self.kept:
-            self.kept[name] = self.build.scratch((self.size, columns), dtype)
-        return self.kept[name].narrow(0, 0, self.count)
-
-    def select(self, first: int) -> None:
-        self.first, self.count = first, min(self.size, self.whole_x.shape[0] - first)
-        self.x, self.matrix = self.own(self.whole_x), self.room.narrow(0, 0, self.count)
-        self.rows = Rows._make([self.own(x) if isinstance(x, View) else x for x in self.whole_rows])
-
-    def own(self, x: View) -> View:
-        return x.narrow(0, self.first, self.count)
-
-    def add_fused(self) -> View:
-        """Returns what to multiply the matrix by for the weight's gradient."""
-        build, rows, count = self.build, self.rows, self.count
-        x, matrix = build.matrix(self.x), build.matrix(self.matrix) if self.call.differentiates else None
-        target_logits, sums = (self.scratch(name, 1, torch.float32).view(count) for name in ("logits", "sums"))
-        weight, bias = build.matrix(self.weight), build.vector(self.call.bias)
-        build.launch(TARGET_LOGITS, None, x=x, weight=weight, bias=bias, rows=rows, out=target_logits)
-        gemm = launches.TableGemm(build, [Product([self.x], [self.weight], self.call.bias)])
-        tiles = column_tiles(self.words, gemm.tiling)
-        partials = self.scratch("partials", tiles, torch.float32).view(tiles, count)
-        peaks, overflowed = (build.scratch((size,), torch.int32, zeroed=True) for size in (count, 1))
-        # The second launch raises no peak, and does nothing unless the first has raised one.
-        for earlier, wanted in ((build.scratch((0,), torch.int32),) * 2, (peaks, overflowed)):
-            vectors = target_logits, rows.targets, earlier, peaks, overflowed
-            gemm.launch(EXPONENTIAL, ExponentialTensors(*vectors, matrix, partials, rows.softcap), wanted=wanted)
-        add_reduction(build, partials.unsqueeze(1).unsqueeze(0), [sums])
-        scaled = self.results.weight_gradient and self.scratch("scaled", self.x.shape[1], self.x.dtype)
-        found, dx = Exponentials(target_logits, peaks, sums), self.results.x_gradient
-        terms = dx and TargetTerms(weight, build.matrix(self.own(dx)), self.own(self.slopes))
-        build.launch(FINISH, None, x=x, scaled=build.matrix(scaled), rows=rows, found=found, terms=terms)
-        return scaled or self.x
-
-    def add_unfused(self) -> View:
-        for first, count in _aligned_stretches(self.words):
-            bias = self.call.bias and self.call.bias.narrow(0, first, count)
-            product = Product([self.x], [self.weight.narrow(0, first, count)], bias)
-            add_by_cublas(self.build, product, self.matrix.narrow(1, first, count))
-        settings = {"width": self.words, "smoothing": self.call.smoothing, "boost": BOOSTS[self.x.dtype]}
-        self.build.launch(SOFTMAX, None, matrix=self.build.matrix(self.matrix), rows=self.rows, **settings)
-        return self.x
-
-    def add_gradients(self, scaled: View, *, after_targets: bool) -> None:
-        build, results, over_rows = self.build, self.results, _add_product if self.first else multiply_into_fp32
-        if results.bias_gradient is not None:
-            factors = self.scratch("factors", 1, self.x.dtype).view(self.count)
-            build.call(Tensor.copy_, factors, self.own(results.factors))
-        for first, count in _aligned_stretches(self.words):
-            matrix, weight = self.matrix.narrow(1, first, count), for_cublas(build, self.weight.narrow(0, first, count))
-            over_words = _add_product if first or after_targets else multiply_into_fp32
-            build.call(over_words, matrix, weight, self.own(results.x_gradient))
-            if results.weight_gradient is not None:
-                build.call(
-                    over_rows, matrix.T, for_cublas(build, scaled), results.weight_gradient.narrow(0, first, count)
-                )
-            if results.bias_gradient is not None:
-                build.call(
-                    over_rows, factors.view(1, self.count), matrix, results.bias_gradient.narrow(1, first, count)
-                )
-
-    def add_targets(self) -> None:
-        """After the last chunk."""
-        build, targets, results = self.build, self.whole_rows.targets, self.results
-        order = SortedTargets(build.scratch_like(targets), build.scratch(targets.shape, torch.int64), self.slopes)
-        build.call(_sort, targets, order.words, order.rows)
-        x, weight, bias = *map(build.matrix, (self.whole_x, results.weight_gradient)), results.bias_gradient
-        build.launch(
-            ADD_TARGETS,
-            None,
-            x=x,
-            order=order,
-            words=self.words,
-            weight_gradient=weight,
-            bias_gradient=build.vector(bias),
-        )
-
-
-def _obstacle(build: Builder, call: Call, rows: int) -> str | None:
-    if call.x.dtype == torch.float16:
+def _obstacle(build: Builder, call: Call) -> str | None:
+    """It ignores which gradients are wanted, so that a forward gives the same bits with and without them."""
+    if call.dtype == torch.float16:
         return "fp16 lacks the range for the exponentials"
     if call.smoothing > 0:
         return "label smoothing needs the logits themselves"
-    words = -(-call.weight.shape[0] // 8) * 8
-    return limits.for_table(build, call.clearance, rows, [words], [call.x.shape[1]], 3 * rows * words)
+    rows, words, depths = min(call.rows, USUAL_ROWS), -(-call.words // 8) * 8, [x.shape[1] for x in call.head.inputs]
+    # The targets' logits read x again, and need a weight whose rows are unbroken.
+    extra = (rows + 2 * words * is_transposed(call.head.weights[0]) * rows // call.rows) * sum(depths)
+    return limits.for_table(build, call.clearance, rows, [words], depths, 3 * rows * words - extra)
 
 
-def plan_forward(build: Builder, call: Call, results: Results) -> Route:
-    if (rows := count_tokens(call.x, 1)) == 0:
-        build.zero(results)
-        return Route(CUBLAS)
-    losses = build.scratch((rows,), torch.float32) if call.sums else results.loss
-    chunks = _Chunks(build, call, results, losses)
-    obstacle = _obstacle(build, call, chunks.size)
-    for first in range(0, rows, chunks.size):
-        chunks.select(first)
-        scaled = chunks.add_unfused() if obstacle else chunks.add_fused()
-        if call.differentiates:
-            chunks.add_gradients(scaled, after_targets=obstacle is None)
-    if obstacle is None and (results.weight_gradient or results.bias_gradient):
-        chunks.add_targets()
-    if call.sums:
-        build.call(sum_rows, losses, results.loss)
+def _add_chunks(build: Builder, call: Call, work: Work, obstacle: str | None) -> Route:
+    if work.logits is not None:
+        size = call.rows
+    else:  # with no gradient, the fused GEMM writes no matrix
+        is_large = bool(work.gradients.head.weights[0]) if work.gradients else obstacle is None
+        size = chunk_rows(call.rows, call.words, is_large)
+    Chunks(build, call, work, size, fused=obstacle is None).add()
     return Route(FUSED) if obstacle is None else Route(CUBLAS, {"softmax": obstacle})
 
 
-def plan_scale(build: Builder, call: ScaleCall) -> tuple[list[View], list[Route]]:
-    scaled = build.tensor(Shape(call.matrix.shape, call.dtype))
-    add_conversions(build, [Conversion(call.matrix, scaled, call.scale, call.factors)])
-    return [scaled], [Route("row-wise")]
+def _carved(build: Builder, call: Call, buffer: View) -> Kept:
+    return kept.carve(call, buffer, build.by_size("few logits", kept.excess_of_logits(call) <= 0))
+
+
+def _mean(ignore_index: int, losses: Tensor, targets: Tensor, count: Tensor, out: Tensor) -> None:
+    """With no row to count it is NaN, as in PyTorch."""
+    torch.sum(targets != ignore_index, 0, dtype=count.dtype, out=count)
+    torch.div(losses.sum(), count, out=out)
+
+
+def plan_forward(build: Builder, call: Call, results: Results) -> Route:
+    count, logits, gradients = (
+        _carved(build, call, results.kept) if results.kept else Kept(build.scratch((), torch.float32))
+    )
+    route = Route(CUBLAS)
+    if call.rows > 0:
+        values = Values(results.losses, results.lse, results.entropy, results.is_top1)
+        work = Work(values, gradients, logits=logits, boost=_boost(call))
+        route = _add_chunks(build, call, work, _obstacle(build, call))
+    if call.reduction == "sum":
+        build.call(sum_rows, results.losses, results.total)
+    elif call.reduction == "mean":
+        build.call(partial(_mean, call.ignore_index), results.losses, call.targets, count, results.total)
+    return route
+
+
+def _boost(call: Call) -> float:
+    """Few of fp16's logit gradients would be normal numbers without it, and none is past 1 / temperature. Only the
+    backward knows the upstream gradient, which has the user's own scale in it."""
+    return 2.0**14 * min(call.temperature, 1.0) if call.dtype == torch.float16 else 1.0
+
+
+def _divide(a: Tensor, b: Tensor, out: Tensor) -> None:
+    torch.div(a, b, out=out)
+
+
+def _by_row(x: View, rows: int) -> View:
+    """A scalar or a vector, as [rows, 1]."""
+    return x.as_strided((rows, 1), (x.strides[0] if x.dim() else 0, 1))
+
+
+def _upstream_of_losses(build: Builder, call: Call, upstreams: Results, count: View) -> View:
+    """A scalar, if all rows have the same."""
+    total, losses = upstreams.total, upstreams.losses
+    if total is not None and call.reduction == "mean":
+        build.call(_divide, total, count, total := build.scratch_like(total))
+    if total is not None and losses is not None:
+        build.call(add, losses, total, losses := build.scratch_like(losses))
+    return losses or total or build.scratch((), torch.float32, zeroed=True)
+
+
+def _normalise(ignore_index: int, upstream: Tensor, targets: Tensor, weights: Tensor, largest: Tensor) -> None:
+    """To at most 1, since the fused route divides them by sums that take most of bf16's range."""
+    counted = torch.where(targets != ignore_index, upstream, 0.0)
+    sizes = counted.abs().nan_to_num(0.0, 0.0)  # so that a row that is not finite spoils no other
+    torch.amax(F.pad(sizes, (0, 1), value=torch.finfo(torch.float32).tiny), 0, out=largest)
+    torch.div(counted, largest, out=weights)
+
+
+def _weigh_rows(factors: Tensor, upstream: Tensor, out: Tensor) -> None:
+    """As in PyTorch, an ignored row's upstream gradient reaches nothing, even if it is NaN."""
+    torch.mul(factors, upstream, out=out).masked_fill_(factors == 0, 0.0)
+
+
+def _weigh_all(factors: Tensor, upstream: Tensor, out: Tensor) -> None:
+    out.copy_(torch.where(factors.any(), upstream, 0.0))
+
+
+def _add_scaling(build: Builder, gradients: Gradients, upstream: View | None, scale: float, outs: Head) -> None:
+    """`upstream` is a scalar if the head has a gradient of its own."""
+    of_rows = of_all = None
+    if upstream is not None and any(outs.inputs):
+        build.call(_weigh_rows, gradients.factors, upstream, of_rows := build.scratch_like(gradients.factors))
+    if upstream is not None and any([*outs.weights, outs.bias]):
+        build.call(_weigh_all, gradients.factors, upstream, of_all := build.scratch_like(upstream))
+    weights = [of_rows] * len(outs.inputs) + [of_all] * (len(outs.weights) + 1)
+    for gradient, out, weight in zip(leaves(gradients.head), leaves(outs), weights, strict=True):
+        if out is not None:  # each has a launch, after which its fp32 form is freed
+            source, matrix = build.flattened(gradient), build.flattened(out)
+            add_conversions(build, [Conversion(source, matrix, scale, weight and _by_row(weight, matrix.shape[0]))])
+
+
+def plan_backward(build: Builder, given: BackwardCall, outs: Head) -> Route:
+    call, upstreams = given.forward, given.upstreams
+    if call.rows == 0:
+        build.zero(leaves(outs))
+        return Route(CUBLAS)
+    count, logits, gradients = _carved(build, call, build.contiguous(given.kept, 16))
+    upstream: View | None = _upstream_of_losses(build, call, upstreams, count)
+    if gradients is not None and kept.gradients_serve(call, upstreams, given.wanted):
+        _add_scaling(build, gradients, upstream, 1 / _boost(call), outs)
+        return Route("row-wise")
+    by_row = Upstreams._make([x and _by_row(x, call.rows) for x in (upstream, upstreams.lse, upstreams.entropy)])
+    factors = build.allocate(kept.in_fp32(call.targets))
+    if logits is not None:
+        return _add_chunks(build, call, Work(None, Gradients(outs, factors), by_row, logits), "the logits were kept")
+    gradients = Gradients(kept.selected(call.head, given.wanted, lambda x: build.allocate(kept.in_fp32(x))), factors)
+    obstacle = "the LSE or the entropy has a gradient" if any(by_row[1:]) else _obstacle(build, call)
+    largest = None if obstacle else build.scratch((), torch.float32)
+    if upstream and largest:
+        weights = build.scratch_like(factors)
+        build.call(partial(_normalise, call.ignore_index), upstream, call.targets, weights, largest)
+        by_row = Upstreams(_by_row(weights, call.rows))
+    route = _add_chunks(build, call, Work(None, gradients, by_row), obstacle)
+    _add_scaling(build, gradients, largest, 1.0, outs)
+    return route

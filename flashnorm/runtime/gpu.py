@@ -90,6 +90,11 @@ def current_stream(index: int) -> int:
     return torch_private.current_stream(index)
 
 
+def is_captured(x: torch.Tensor) -> bool:
+    """Whether work on it goes into a CUDA graph."""
+    return x.device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+
+
 def is_current(index: int) -> bool:
     return torch_private.current_device() == index
 

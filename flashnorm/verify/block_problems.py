@@ -1,4 +1,4 @@
-"""Calls of `norm_mlp`, of the loss, and of what `patch` makes of a layer, with seeded random inputs.
+"""Calls of `norm_mlp`, of the head's functions, and of what `patch` makes of a layer, with seeded random inputs.
 
 With `autocast`, the stream and all parameters are fp32, and `dtype` is the products'.
 """
@@ -112,21 +112,35 @@ class LayerProblem(MlpProblem):
 
 @dataclasses.dataclass(frozen=True)
 class LossProblem(_Problem):
-    """Every seventh target is ignored."""
+    """Every seventh target is ignored. With `outputs` among the options, it calls `norm_linear_logprobs`."""
 
     options: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    frozen: bool = False  # the head's weight
+    metrics: tuple[str, ...] = ()  # further outputs, which are computed but not used
 
     def tensors(self, device: str, seed: int = 0) -> Tensors:
         sampler, tensors = self.start(device, seed)
         tensors |= sampler.layer("{}", self.inner, self.width, self.bias, self.transposed)
-        tensors["weight"] *= 3
+        tensors["weight_frozen" if self.frozen else "weight"] = tensors.pop("weight").mul_(3)
         target = torch.empty(self.rows, dtype=torch.int64, device=device).random_(
             self.inner, generator=sampler.generator
         )
         target[1::5], target[3::7] = self.inner - 1, self.options.get("ignore_index", -100)
-        shape = (self.rows,) if self.options.get("reduction") == "none" else ()
-        return tensors | {"target": target, "out0_upstream": sampler.normal(shape, 1.0, 0.5, torch.float32)}
+        reduces = self.options.get("reduction", "none" if "outputs" in self.options else "mean") != "none"
+        for i, name in enumerate(self.options.get("outputs", ["logprobs"])):
+            shape = () if reduces and name == "logprobs" else (self.rows,)
+            tensors[f"out{i}_upstream"] = sampler.normal(shape, 1.0, 0.5, torch.float32)
+        return tensors | {"target": target}
 
-    def result(self, library: Any, tensors: Tensors) -> Tensor:
-        given, norm = (tensors[name] for name in ("x", "weight", "target")), norm_from(self.norm, tensors)
-        return library.norm_linear_cross_entropy(*given, norm=norm, bias=tensors.get("bias"), **self.options)  # type: ignore[no-any-return]
+    def results(self, library: Any, tensors: Tensors) -> Any:
+        given = tensors["x"], tensors["weight_frozen" if self.frozen else "weight"], tensors["target"]
+        keywords = {"norm": norm_from(self.norm, tensors), "bias": tensors.get("bias"), **self.options}
+        with under_autocast(tensors["x"], self.dtype, self.autocast):
+            if "outputs" not in keywords:
+                return library.norm_linear_cross_entropy(*given, **keywords)
+            keywords["outputs"] = (*self.options["outputs"], *self.metrics)
+            return library.norm_linear_logprobs(*given, **keywords)
+
+    def call(self, library: Any, tensors: Tensors) -> tuple[Tensor, ...]:
+        found = self.results(library, tensors)
+        return tuple([getattr(found, x) for x in self.options["outputs"]]) if isinstance(found, tuple) else (found,)

@@ -113,6 +113,7 @@ LINEAR_CHECKS = {
     "branches": BranchesProblem("linear_norm_linear", _ROWS, 768, (768, 1536), _LAYER, bias=True),
     "linear-norm-few-rows": LinearProblem("linear_norm", _FEW_ROWS, 256, (4096,), _WEIGHTED_RMS),
 }
+_LOGPROBS = {"outputs": ("logprobs",), "temperature": 0.7}
 BLOCK_CHECKS: dict[str, Runnable] = {
     "swiglu": MlpProblem(_ROWS, 512, 1536, _WEIGHTED_RMS),
     "gelu-fp16": MlpProblem(_ROWS, 768, 1000, _LAYER, torch.float16, bias=True, activation="gelu", gated=False),
@@ -128,6 +129,8 @@ BLOCK_CHECKS: dict[str, Runnable] = {
     "joint-streams": JointProblem(45, (333, 1111), 768, 768, RandomNorm("layer")),
     "loss": LossProblem(9000, 512, 32000, _WEIGHTED_RMS),
     "loss-softcap": LossProblem(5000, 256, 50257, _LAYER, bias=True, options={"softcap": 5.0, "reduction": "none"}),
+    "logprobs": LossProblem(5000, 256, 32000, None, options=_LOGPROBS, frozen=True, metrics=("entropy", "is_top1")),
+    "entropy": LossProblem(1000, 512, 32000, _LAYER, options={"outputs": ("logprobs", "entropy", "lse")}),
     "loss-few-rows": LossProblem(_FEW_ROWS, 256, 50257, None, torch.float16, options={"label_smoothing": 0.1}),
 }
 HOPPER_CHECKS = {"projected": ProjectedProblem(qk_norm(8, 1100, 1100, batch=8, options={"causal": True}), 1024)}

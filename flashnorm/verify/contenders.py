@@ -15,7 +15,7 @@ from flashnorm.functional.attention import composed, linear_memory
 from flashnorm.fusion import calls
 from flashnorm.reference import Attended
 from flashnorm.runtime.backend import HALF_DTYPES, backend, product_dtype, substitute, without_autocast
-from flashnorm.spec import AttentionOptions, Norm, Packing, Rope, sides_of
+from flashnorm.spec import AttentionOptions, Norm, Packing, Rope, TokenResults, sides_of
 from flashnorm.verify.invocation import Invocation
 from flashnorm.verify.problems import Tensors
 
@@ -243,6 +243,14 @@ class Peer:
             return _passes(reference.norm_linear_cross_entropy, x)(x, weight, target, **given)
         shape = tuple(target.shape) if given["reduction"] == "none" else ()
         return _InPlaceOfPass.apply(shape, F.linear(x, weight, given["bias"]))  # type: ignore[no-untyped-call]
+
+    def norm_linear_logprobs(self, x: Tensor, weight: Tensor, target: Tensor, **given: Any) -> TokenResults:
+        if not self.bare:
+            return _passes(reference.norm_linear_logprobs, x)(x, weight, target, **given)  # type: ignore[no-any-return]
+        first, *others = sorted(given["outputs"], key=TokenResults._fields.index)
+        results = {name: target.new_zeros(target.shape, dtype=torch.float32) for name in others}
+        results[first] = self.norm_linear_cross_entropy(x, weight, target, **given)
+        return TokenResults(**{name: y.bool() if name == "is_top1" else y for name, y in results.items()})
 
 
 class Contenders:

@@ -9,7 +9,7 @@ import torch
 
 import flashnorm
 from flashnorm.functional.attention.arguments import ACTIVATIONS
-from flashnorm.functional.loss import REDUCTIONS
+from flashnorm.functional.loss import OUTPUTS, REDUCTIONS
 from flashnorm.spec import NORM_KINDS
 from flashnorm.verify.adaptive_problems import AdaptiveProblem
 from flashnorm.verify.block_problems import LossProblem, MlpProblem
@@ -17,7 +17,8 @@ from flashnorm.verify.linear_problems import LinearProblem
 from flashnorm.verify.problems import NormRopeProblem, Problem, RandomBias, RandomNorm, RandomRope
 
 _LINEAR_FUNCTIONS = ("norm_linear", "linear_norm", "linear_norm_linear")
-_MLP, _LOSS = "norm_mlp", "norm_linear_cross_entropy"
+_MLP, _LOSS, _LOGPROBS = "norm_mlp", "norm_linear_cross_entropy", "norm_linear_logprobs"
+_BLOCKS = _MLP, _LOSS, _LOGPROBS
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 _PLACES = ("q", "k", "v", "out")
 
@@ -36,7 +37,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     size: dict[str, Any] = {"type": _at_least(1), "metavar": "N"}
     count: dict[str, Any] = {"type": _at_least(0), "metavar": "N"}
     switch: dict[str, Any] = {"action": "store_true"}
-    functions = ["attention", "norm_rope", *_LINEAR_FUNCTIONS, _MLP, _LOSS]
+    functions = ["attention", "norm_rope", *_LINEAR_FUNCTIONS, *_BLOCKS]
     parser.add_argument("--function", choices=functions, help="default: attention")
     parser.add_argument("--dtype", choices=_DTYPES, help="default: bf16")
     parser.add_argument("--autocast", **switch, help="with fp32 inputs and parameters")
@@ -97,11 +98,13 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("an adaptive norm, with a gated residual where the function has one").add_argument
     add("--adaptive", choices=["sample", "token"], help="sizes: --batch, --seqlen, --in-features, --hidden-features")
 
-    add = parser.add_argument_group("the MLP and the loss, which take --activation and --softcap too").add_argument
+    add = parser.add_argument_group("the MLP and the head, which take --activation and --softcap too").add_argument
     add("--hidden-features", **size, help="default: 3072")
     add("--gated", **switch)
     add("--vocabulary", **size, help="default: 32000")
     add("--reduction", choices=REDUCTIONS)
+    add("--temperature", type=float, metavar="X")
+    add("--outputs", nargs="+", choices=OUTPUTS, help="of norm_linear_logprobs; default: logprobs")
     add("--label-smoothing", type=float, metavar="X")
     add("--ignore-index", type=int, metavar="N", help="of every seventh target")
 
@@ -188,12 +191,14 @@ def _block(flag: _Flags, function: str, dtype: torch.dtype) -> MlpProblem | Loss
         shared |= {"activation": flag("activation", "silu"), "gated": flag("gated"), "dropout": flag("dropout", 0.0)}
         shared["residual"] = "x" if flag("residual") else None
         return MlpProblem(*sizes, flag("hidden_features", 3072), dtype=dtype, **shared)
-    names = [name for name in ("softcap", "reduction", "label_smoothing", "ignore_index") if name in flag.given]
-    return LossProblem(*sizes, flag("vocabulary", 32000), dtype=dtype, options={x: flag(x) for x in names}, **shared)
+    names = "softcap", "temperature", "reduction", "ignore_index", *["label_smoothing"] * (function == _LOSS)
+    options = {name: flag(name) for name in names if name in flag.given}
+    options |= {"outputs": tuple(flag("outputs", ["logprobs"]))} if function == _LOGPROBS else {}
+    return LossProblem(*sizes, flag("vocabulary", 32000), dtype=dtype, options=options, **shared)
 
 
 def _adaptive(flag: _Flags, function: str, dtype: torch.dtype) -> AdaptiveProblem:
-    if function in ("attention", _LOSS):
+    if function in ("attention", _LOSS, _LOGPROBS):
         raise ValueError(f"--adaptive needs a linear function, norm_mlp or norm_rope, got {function}")
     sizes = flag("batch", 2), flag("seqlen", 1024), flag("in_features", 1024)
     inner, norm = 0 if function == "norm_rope" else flag("hidden_features", 3072), flag.norm(flag("norm", "layer"))
@@ -204,7 +209,7 @@ def run_with_flags(tool: Callable[..., Any], given: dict[str, Any]) -> Any:
     """`tool` is `check` or `compare`."""
     flag = _Flags(given)
     function, dtype, seed = flag("function", "attention"), _DTYPES[flag("dtype", "bf16")], flag("seed", 0)
-    make = _linear if function in _LINEAR_FUNCTIONS else _block if function in (_MLP, _LOSS) else _attention
+    make = _linear if function in _LINEAR_FUNCTIONS else _block if function in _BLOCKS else _attention
     problem = (_adaptive if flag("adaptive") else make)(flag, function, dtype)
     if flag.unread:
         unread = ", ".join(f"--{name.replace('_', '-')}" for name in flag.unread)

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 
 from flashnorm import torch_private
-from flashnorm.spec import Norm, Rope
+from flashnorm.spec import Norm, Rope, TokenResults
 from flashnorm.torch_private import pytree
 from flashnorm.verify.problems import Tensors
 
@@ -89,10 +89,12 @@ class Invocation:
     def outputs(self, own: Callable[[Tensor], Tensor] | None = None) -> Tensors:
         given = self.args, self.kwargs
         args, kwargs = given if own is None else _mapped(given, "", lambda _, x: own(x))
-        found = pytree.tree_leaves(self.function(*args, **kwargs))
+        found = pytree.tree_leaves(result := self.function(*args, **kwargs))
         tensors = [x for x in found if isinstance(x, Tensor) and x.is_floating_point()]
         if not tensors:
             raise ValueError("function must return at least one floating-point tensor")
+        if isinstance(result, TokenResults):
+            return {name: x for name, x in result._asdict().items() if x is not None and x.is_floating_point()}
         if self.kwargs.get("return_lse") and len(tensors) == 2:
             return {"out": tensors[0], "lse": tensors[1]}
         return {"out": tensors[0]} if len(tensors) == 1 else {f"out[{i}]": x for i, x in enumerate(tensors)}

@@ -58,7 +58,9 @@ def under_autocast(x: Tensor, dtype: torch.dtype, enabled: bool) -> contextlib.A
 
 
 def is_differentiable(name: str) -> bool:
-    return not name.endswith(("upstream", "_cos", "_sin", "_positions", "target", "attn_mask", "alibi_slopes"))
+    return not name.endswith(
+        ("upstream", "_cos", "_sin", "_positions", "target", "attn_mask", "alibi_slopes", "frozen")
+    )
 
 
 @dataclasses.dataclass(frozen=True)

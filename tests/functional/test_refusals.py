@@ -177,6 +177,25 @@ def test_the_loss(change, error, message):
         flashnorm.norm_linear_cross_entropy(**given | change)
 
 
+@pytest.mark.parametrize(
+    ("change", "error", "message"),
+    [
+        ({"outputs": ("logprobs", "logits")}, ValueError, "outputs must name some of"),
+        ({"outputs": ()}, ValueError, "outputs must name some of"),
+        ({"outputs": "entropy"}, TypeError, "outputs must be a tuple of names"),
+        ({"outputs": ["lse"], "reduction": "sum"}, ValueError, 'needs "logprobs"'),
+        ({"temperature": 0}, ValueError, "temperature must be positive"),
+        ({"temperature": -1.0}, ValueError, "temperature must be positive"),
+        ({"temperature": torch.nan}, ValueError, "temperature must be finite"),
+        ({"target": torch.tensor([0, 1])}, ValueError, r"target must have shape \[3\]"),
+    ],
+)
+def test_logprobs(change, error, message):
+    given = {"x": X, "weight": W, "target": torch.tensor([0, -100, 4]), "norm": RMS}
+    with pytest.raises(error, match=message):
+        flashnorm.norm_linear_logprobs(**given | change)
+
+
 @pytest.mark.parametrize("flag", [False, True])
 def test_numpys_bools_and_integers_are_bools_and_integers(flag):
     torch.manual_seed(0)

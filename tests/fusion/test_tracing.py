@@ -14,6 +14,7 @@ from flashnorm.verify.checks import CHECKS
 from flashnorm.verify.problems import Problem, RandomBias, pffn, qk_norm
 from tests.support.adaptive_problems import ADAPTIVE, JOINT
 from tests.support.block_problems import BLOCK_FAMILIES
+from tests.support.head_problems import HEADS
 from tests.support.linear_problems import LINEAR_FAMILIES
 from tests.support.models import batch, each_family, pair
 from tests.support.problems import DROPOUT, OurOperators, each, leaves_of
@@ -21,6 +22,7 @@ from tests.support.stand_in import kernels_in, on_meta, stand_in_gpu, traced_as_
 
 NORM = flashnorm.Norm("rms")
 BLOCKS = {name: BLOCK_FAMILIES[name] for name in ("swiglu", "vit", "lora", "mean", "fp16")}
+BLOCKS |= {f"head-{name}": HEADS[name] for name in ("trained", "frozen", "all")}
 
 
 @pytest.fixture(autouse=True)
@@ -95,6 +97,7 @@ EXPORTED = {
     "linear_norm_linear": (lambda x, w: flashnorm.linear_norm_linear(x, w, w, norm=NORM), (1024,)),
     "norm_mlp": (lambda x, w: flashnorm.norm_mlp(x, w, w, norm=NORM, activation="gelu", residual=x), (1024,)),
     "loss": (lambda x, w: flashnorm.norm_linear_cross_entropy(x, w, x[..., 0].long(), norm=NORM), (1024,)),
+    "logprobs": (lambda x, w: flashnorm.norm_linear_logprobs(x, w[:, :8], x[..., 0].long(), norm=NORM)[0], (8,)),
 }
 
 

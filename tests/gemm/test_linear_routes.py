@@ -5,7 +5,6 @@ import torch
 
 import flashnorm
 from flashnorm.gemm import heuristics
-from flashnorm.loss.plan import chunk_rows
 from flashnorm.rowwise.limits import obstacle_for_rows
 from flashnorm.runtime import gpu, plan
 from flashnorm.verify.adaptive_problems import JointProblem
@@ -108,20 +107,6 @@ def test_results_and_gradients_have_their_shapes(problem):
         results = problem.run(flashnorm, tensors)
     for name, result in results.items():
         assert result.shape == tensors[f"{name}_upstream" if name.startswith("out") else name[1:]].shape
-
-
-@pytest.mark.parametrize(
-    ("rows", "words", "has_weight_gradient", "expected"),
-    [
-        (16384, 128256, True, 8192),
-        (16384, 128256, False, 4096),
-        (16384, 151936, True, 4096),
-        (8192, 128256, True, 4096),
-        (200, 151936, True, 200),
-    ],
-)
-def test_the_loss_takes_larger_chunks_only_where_they_pay_and_stay_small(rows, words, has_weight_gradient, expected):
-    assert chunk_rows(rows, words, has_weight_gradient) == expected
 
 
 @pytest.mark.parametrize("width", [0, 100, 16392])

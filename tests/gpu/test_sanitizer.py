@@ -18,6 +18,7 @@ from flashnorm.verify.problems import Problem, everywhere, qk_norm
 from tests.support.adaptive_problems import ADAPTIVE, JOINT
 from tests.support.block_problems import BLOCK_FAMILIES, LAYERS, LOSSES, MLPS
 from tests.support.dropout_problems import DROPOUTS
+from tests.support.head_problems import HEADS
 from tests.support.linear_problems import LINEAR_FAMILIES, RMS, routed
 from tests.support.problems import FAMILIES, OPTIONS, SPLIT_KEYS
 from tests.support.projected_problems import WITH_EPILOGUE
@@ -56,6 +57,7 @@ PROBLEMS = (
     | {f"resident-{name}": problem for name, problem in RESIDENT.items()}
     | {f"scores-{name}": problem for name, problem in STREAMING.items()}
     | {f"dropout-{name}": problem for name, problem in DROPOUTS.items()}
+    | {f"head-{name}": problem for name, problem in HEADS.items()}
     | {f"split-{name}": problem for name, problem in SPLIT_KEYS.items()}
     | {
         "streaming-64-dense": qk_norm(2, 300, 300, head_dim=64, batch=1, group=2, options=CAUSAL),
@@ -104,6 +106,7 @@ GROUPS = {
     "linear-dropout": [f"dropout-{name}" for name in DROPOUTS if "lora" not in name],
     "lora-dropout": [f"dropout-{name}" for name in DROPOUTS if "lora" in name],
     "losses": list(LOSSES),
+    "heads": [f"head-{name}" for name in HEADS],
     "adaptive": [f"adaptive-{name}" for name in ADAPTIVE],
     "joint": list(JOINT),
     "projected": [f"projected-{name}" for name in WITH_EPILOGUE],

@@ -1,5 +1,6 @@
 """Families of problems for `norm_mlp`, the loss and whole layers, and their hard values."""
 
+import contextlib
 import random
 from dataclasses import replace
 from unittest import mock
@@ -7,7 +8,8 @@ from unittest import mock
 import torch
 
 from flashnorm import reference
-from flashnorm.loss import plan
+from flashnorm.loss import kept, plan
+from flashnorm.runtime.operator import forget_plans
 from flashnorm.verify import accuracy
 from flashnorm.verify.block_problems import LayerProblem, LossProblem, MlpProblem
 from flashnorm.verify.problems import RandomNorm
@@ -40,8 +42,15 @@ BLOCK_FAMILIES = MLPS | LAYERS | LOSSES
 LOSS_TROUBLES = ("confident", "confidently wrong", "large logits", "huge logits", "masked words")
 
 
-def small_chunks():
-    return mock.patch.multiple(plan, USUAL_ROWS=128, FEW_LOGITS=0)
+@contextlib.contextmanager
+def small_chunks(keeps_logits=False):
+    with (
+        mock.patch.multiple(plan, USUAL_ROWS=128, FEW_LOGITS=0),
+        mock.patch.object(kept, "excess_of_logits", lambda call: int(not keeps_logits)),
+    ):
+        forget_plans()
+        yield
+    forget_plans()
 
 
 def with_common_targets(problem, device):

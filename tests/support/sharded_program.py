@@ -92,6 +92,7 @@ CASES = {
     ),
     "the loss over rows": (LOSS, {"x": 0}, None, 2),  # for the sum and the count
     "each row's loss, with a sharded head": (replace(LOSS, options={"reduction": "none"}), {"x": 0, "weight": 0}, 0, 1),
+    "log-probabilities over rows": (replace(LOSS, options={"outputs": ("logprobs", "entropy")}), {"x": 0}, 0, 0),
 }
 
 

@@ -163,6 +163,7 @@ def test_the_verdict_is_plain_also_when_we_lose():
         ("--function linear_norm --adaptive token --batch 2 --seqlen 9 --in-features 16", "residual_gate"),
         ("--function norm_mlp --rows 9 --in-features 16 --gated --bias --residual", "gate_weight"),
         ("--function norm_linear_cross_entropy --rows 9 --in-features 16 --softcap 5", "softcap=5"),
+        ("--function norm_linear_logprobs --rows 9 --in-features 16 --outputs entropy is_top1", "'entropy'"),
     ],
 )
 def test_the_flags_reach_the_call(command, flags, words, capsys):

@@ -226,13 +226,17 @@ class DeltaTensors(NamedTuple):
 
 
 class ExponentialTensors(NamedTuple):
-    """See `epilogues/exponential.py`."""
+    """See `epilogues/exponential.py`. Its option says whether `out` gets the products, and not the exponentials."""
 
-    target_logits: Array
     targets: Array  # int32
+    target_logits: Array
+    rounded_target_logits: Array | None
     peaks: Array  # from an earlier launch; or it has no rows
     new_peaks: Array  # zeroed int32
     overflowed: Array  # a zeroed int32
     out: Array | None
-    partials: Array  # [column tile, row]
+    sums: Array  # this and the next two are [column tile, row]
+    moments: Array | None  # the sums of each exponential times its exponent to base 2
+    rivals: Array | None  # above 0 if an argmax would prefer one of the tile's words to the target
     softcap: Float | None
+    scale: Float

@@ -10,6 +10,7 @@ from torch import Tensor, fx
 
 from flashnorm import torch_private
 from flashnorm.integrations.transformers.mask_limits import Limit, limits_in
+from flashnorm.runtime.gpu import is_captured
 from flashnorm.torch_private import comptime
 
 _Result = TypeVar("_Result")
@@ -38,10 +39,6 @@ def end_forward() -> None:
 
 def forget() -> None:
     _readings.clear()
-
-
-def is_captured(x: Tensor) -> bool:
-    return x.device.type == "cuda" and torch.cuda.is_current_stream_capturing()
 
 
 def can_read(x: Tensor) -> bool:

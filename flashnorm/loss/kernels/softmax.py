@@ -1,4 +1,4 @@
-"""The loss from logits that cuBLAS has written. A CTA takes a row, and puts its gradient in its place."""
+"""The rows' results and the logits' gradient, from a matrix of logits. A CTA takes a row, or a warp a short one."""
 
 import math
 import operator
@@ -13,89 +13,160 @@ from flashnorm.device.control import Invariant
 from flashnorm.device.fragments import across_lanes
 from flashnorm.device.tiles import lane_index
 from flashnorm.device.vectors import Vector, address_of
-from flashnorm.loss.kernels.config import Rows
+from flashnorm.loss.kernels.config import Gradient, Rows, Values
+from flashnorm.loss.kernels.rows import nearest_word, target_of, times_exponential, write_values
 
-_WARPS = 32
-_STEP = 8 * 32 * _WARPS
+_FEWEST_WARPS = 8  # of a CTA
 _LOWEST = -3.0e38  # finite, so that a stretch of -inf gives no NaN
+# The largest logit; the largest before the target; and the sums of the logits, of `exp(exponent)`, and of that times
+# the exponent, which is `(logit - largest) * scale`.
+_STARTS = _LOWEST, -math.inf, 0.0, 0.0, 0.0
 
 
 class _Row(Invariant):
-    def __init__(self, matrix: cute.Tensor, width: Int32, rows: Rows, smoothing: Float32, boost: Float32) -> None:
-        self.matrix, self.rows, self.smoothing, self.boost = matrix, rows, smoothing, boost
-        self.number, self.width = Int32(cute.arch.block_idx()[0]), width
-        self.first, self.target = 8 * Int32(cute.arch.thread_idx()[0]), rows.targets[self.number]
-        self.shared = Int32(cutlass.memory.SmemAllocator().allocate(3 * 4 * _WARPS, byte_alignment=4).toint())
+    def __init__(self, matrix: cute.Tensor, rows: Rows, smoothing: Float32, number: Int32, warps: int) -> None:
+        self.matrix, self.rows, self.smoothing, self.number, self.warps = matrix, rows, smoothing, number, warps
+        self.first, self.target = 8 * (Int32(cute.arch.thread_idx()[0]) % (32 * warps)), target_of(rows, number)
+        self.logit = self.read(nearest_word(rows, self.target), 1)[0][0]
+        self.statistics = cute.make_rmem_tensor(len(_STARTS), Float32)
+        self.keep(*_STARTS)
+
+    def keep(self, *statistics: Float32 | float) -> None:
+        for i, x in enumerate(statistics):
+            self.statistics[i] = Float32(x)
+
+    def kept(self) -> list[Float32]:
+        return [self.statistics[i] for i in range(len(_STARTS))]
 
     def read(self, column: Int32, count: int = 8) -> list[tuple[Float32, Float32 | None]]:
         """With their slopes."""
-        vector = Vector.load(
-            address_of(self.matrix, self.number, column), self.matrix.element_type, count, Boolean(True)
-        )
+        address = address_of(self.matrix, self.number, column)
+        vector = Vector.load(address, self.matrix.element_type, count, Boolean(True))
         return [logits.capped(x, self.rows.softcap) for x in vector.values()]
 
-    def gather(self, column: Int32, peak: Float32, total: Float32, plain: Float32) -> tuple[Float32, ...]:
-        """The largest logit, the sum of `exp(logit - peak)`, and that of the logits."""
-        values, new_peak = [], peak
+    def rebased(self, peak: Float32, new_peak: Float32, total: Float32, moment: Float32) -> tuple[Float32, Float32]:
+        step = logits.finite((peak - new_peak) * self.rows.scale)
+        return total * logits.exp(step), ptx.fma(step, total, moment) * logits.exp(step)
+
+    def gather(self, column: Int32) -> None:
+        (peak, earlier, plain, total, moment), values = self.kept(), []
+        new_peak = peak
         for i, (x, _) in enumerate(self.read(column)):
-            values.append(ptx.select(column + i < self.width, x, -math.inf))
-            new_peak, plain = ptx.maximum(new_peak, values[-1]), plain + ptx.select(column + i < self.width, x, 0.0)
-        return new_peak, sum((logits.exp(x - new_peak) for x in values), total * logits.exp(peak - new_peak)), plain
+            exists = column + i < self.rows.words
+            values.append(ptx.select(exists, x, -math.inf))
+            new_peak, plain = ptx.maximum(new_peak, values[-1]), plain + ptx.select(exists, x, 0.0)
+            earlier = ptx.maximum(earlier, ptx.select(column + i < self.target, x, -math.inf))
+        total, moment = self.rebased(peak, new_peak, total, moment)
+        exponents = [(x - new_peak) * self.rows.scale for x in values]
+        total, moment = sum(map(logits.exp, exponents), total), sum(map(times_exponential, exponents), moment)
+        self.keep(new_peak, earlier, plain, total, moment)
 
-    def across_cta(self, slot: int, x: Float32, combine: Callable[[Float32, Float32], Float32]) -> Float32:
-        start = self.shared + 4 * _WARPS * slot
-        ptx.store("shared", start + 4 * cute.arch.warp_idx(), across_lanes([x], 32, combine), lane_index() == 0)
+    def across_row(self, shared: Int32, x: Float32, combine: Callable[[Float32, Float32], Float32]) -> Float32:
+        (x,) = across_lanes([x], 32, combine)
+        if self.warps == 1:
+            return x
+        ptx.store("shared", shared + 4 * cute.arch.warp_idx(), [x], lane_index() == 0)
         cute.arch.sync_threads()
-        return across_lanes(ptx.load("shared", start + 4 * lane_index(), Float32, 1), 32, combine)[0]
+        return across_lanes(ptx.load("shared", shared + 4 * lane_index(), Float32, 1), 32, combine)[0]
 
-    def finish(self, own_peak: Float32, own_total: Float32, own_plain: Float32) -> tuple[Float32, Float32]:
-        """Writes the loss. Returns the peak, and the reciprocal of the sum."""
-        word = Int32(cutlass.max(cutlass.min(self.target, self.width - 1), 0))
-        logit = ptx.select(word == self.target, self.read(word, 1)[0][0], math.nan)
-        peak = self.across_cta(0, own_peak, ptx.maximum)
-        total = self.across_cta(1, own_total * logits.exp(own_peak - peak), operator.add)
-        mean = self.across_cta(2, own_plain, operator.add) * ptx.reciprocal(Float32(self.width))
+    def combine(self, shared: Int32, has_entropy: bool, has_rank: bool) -> None:
+        """What is not combined is dead code, in the sweep too."""
+        (own_peak, earlier, plain, total, moment), slots = self.kept(), (shared + 128 * i for i in range(len(_STARTS)))
+        peak = self.across_row(next(slots), own_peak, ptx.maximum)
+        total, moment = self.rebased(own_peak, peak, total, moment)
+        self.keep(
+            peak,
+            self.across_row(next(slots), earlier, ptx.maximum) if has_rank else 0.0,
+            self.across_row(next(slots), plain, operator.add),
+            self.across_row(next(slots), total, operator.add),
+            self.across_row(next(slots), moment, operator.add) if has_entropy else 0.0,
+        )
+
+    def write(self, values: Values) -> None:
+        (peak, earlier, plain, total, moment), rows, logit = self.kept(), self.rows, self.logit
+        mean = plain * ptx.reciprocal(Float32(rows.words))
         smoothed = ptx.select(self.smoothing > 0.0, self.smoothing * (logit - mean), 0.0)
-        loss = ptx.select(self.target < 0, 0.0, (peak - logit) + logits.log(total) + smoothed)
-        ptx.store("global", address_of(self.rows.losses, self.number), [loss], self.first == 0)
-        return peak, ptx.select(self.target < self.width, ptx.reciprocal(total), math.nan)
+        write_values(
+            values,
+            rows,
+            self.number,
+            self.target,
+            self.first == 0,
+            loss=(peak - logit + smoothed) * rows.scale + logits.log(total),
+            shift=peak,
+            log_total=logits.log(total),
+            mean_exponent=moment * ptx.reciprocal(total),
+            is_top1=(logit >= peak) & (logit > earlier),
+        )
 
-    def weight(self) -> Float32:
-        ptx.store("global", address_of(self.rows.factors, self.number), [Float32(1.0)], self.first == 0)
-        weight = self.boost if self.rows.weights is None else self.boost * self.rows.weights[self.number]
-        return ptx.select(self.target < 0, 0.0, weight)
+    def weights(self, gradient: Gradient) -> list[Float32 | None]:
+        """Of the loss, the LSE and the entropy."""
+        counts = ptx.select(self.target < 0, 0.0, 1.0)
+        ptx.store("global", address_of(gradient.factors, self.number), [counts], self.first == 0)
+        of_loss, *others = [None if x is None else x[self.number, 0] for x in gradient.upstreams]
+        return [
+            None if x is None else ptx.select(self.target < 0, 0.0, x * gradient.boost * self.rows.scale)
+            for x in (1.0 if of_loss is None else of_loss, *others)
+        ]
 
-    def differentiate(self, column: Int32, peak: Float32, inverse: Float32, weight: Float32) -> None:
-        share, gradients = self.smoothing * ptx.reciprocal(Float32(self.width)), []
+    def differentiate(self, column: Int32, out: cute.Tensor, weights: list[Float32 | None]) -> None:
+        (peak, _, _, total, moment), (of_loss, of_lse, of_entropy), gradients = self.kept(), weights, []
+        inverse = ptx.select(self.target < self.rows.words, ptx.reciprocal(total), math.nan)
+        share = self.smoothing * ptx.reciprocal(Float32(self.rows.words))
         for i, (x, slope) in enumerate(self.read(column)):
+            exponent = (x - peak) * self.rows.scale
             wanted = ptx.select(column + i == self.target, 1.0 - self.smoothing + share, share)
-            gradient = ptx.fma(logits.exp(x - peak), inverse, -wanted) * weight
+            gradient = ptx.fma(logits.exp(exponent), inverse, -wanted) * of_loss
+            if of_lse is not None:
+                gradient += logits.exp(exponent) * inverse * of_lse
+            if of_entropy is not None:
+                gradient += logits.exp(exponent) * inverse * of_entropy * (moment * inverse - logits.finite(exponent))
             gradients.append(gradient if slope is None else gradient * slope)
-        address = address_of(self.matrix, self.number, column)
-        vectors.store(address, gradients, self.matrix.element_type, Boolean(True))
+        vectors.store(address_of(out, self.number, column), gradients, out.element_type, Boolean(True))
 
 
 class SoftmaxLoss:
-    def __init__(self, config: None) -> None:
-        pass
+    def __init__(self, warps: int) -> None:
+        """That share a row: 1 or 32."""
+        self.warps, self.rows_each = warps, max(_FEWEST_WARPS // warps, 1)
 
     @cute.jit
     def __call__(
-        self, matrix: cute.Tensor, width: Int32, rows: Rows, smoothing: Float32, boost: Float32, stream: CUstream
+        self,
+        matrix: cute.Tensor,
+        rows: Rows,
+        smoothing: Float32,
+        values: Values | None,
+        gradient: Gradient | None,
+        stream: CUstream,
     ) -> None:
-        """The matrix is `width` padded to a multiple of 8. The gradient is written only if `rows` has factors, and is
-        `boost` times too large."""
-        launcher = self.softmax_loss(matrix, width, rows, smoothing, boost)
-        launcher.launch(grid=(matrix.shape[0], 1, 1), block=(32 * _WARPS, 1, 1), stream=stream)
+        """The matrices are padded to a multiple of 8 words."""
+        self.softmax_loss(matrix, rows, smoothing, values, gradient).launch(
+            grid=(cute.ceil_div(matrix.shape[0], self.rows_each), 1, 1),
+            block=(32 * self.warps * self.rows_each, 1, 1),
+            stream=stream,
+        )
 
     @cute.kernel
-    def softmax_loss(self, matrix: cute.Tensor, width: Int32, rows: Rows, smoothing: Float32, boost: Float32) -> None:
-        row = _Row(matrix, width, rows, smoothing, boost)
-        peak, total, plain = Float32(_LOWEST), Float32(0.0), Float32(0.0)
-        for column in cutlass.range(row.first, row.width, _STEP, unroll=2):
-            peak, total, plain = row.gather(column, peak, total, plain)
-        peak, inverse = row.finish(peak, total, plain)
-        if cutlass.const_expr(rows.factors is not None):
-            weight = row.weight()
-            for column in cutlass.range(row.first, row.width, _STEP, unroll=2):
-                row.differentiate(column, peak, inverse, weight)
+    def softmax_loss(
+        self, matrix: cute.Tensor, rows: Rows, smoothing: Float32, values: Values | None, gradient: Gradient | None
+    ) -> None:
+        shared = Int32(cutlass.memory.SmemAllocator().allocate(128 * len(_STARTS), byte_alignment=4).toint())
+        number = Int32(cute.arch.block_idx()[0] * self.rows_each + cute.arch.warp_idx() // self.warps)
+        if number < matrix.shape[0]:
+            row = _Row(matrix, rows, smoothing, number, self.warps)
+            for column in cutlass.range(row.first, rows.words, 256 * self.warps, unroll=2):
+                row.gather(column)
+            row.combine(shared, *_needs(values, gradient))
+            if cutlass.const_expr(values is not None):
+                row.write(values)  # type: ignore[arg-type]
+            if cutlass.const_expr(gradient is not None):
+                weights = row.weights(gradient)  # type: ignore[arg-type]
+                for column in cutlass.range(row.first, rows.words, 256 * self.warps, unroll=2):
+                    row.differentiate(column, gradient.matrix, weights)  # type: ignore[union-attr]
+
+
+def _needs(values: Values | None, gradient: Gradient | None) -> tuple[bool, bool]:
+    """The entropy, and the target's rank."""
+    has_entropy = any(x is not None and x.entropy is not None for x in (values, gradient and gradient.upstreams))
+    return has_entropy, values is not None and values.is_top1 is not None

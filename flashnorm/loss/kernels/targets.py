@@ -9,6 +9,7 @@ and PyTorch's `p - 1` rounds to -1. A rounded entry times a rounded operand woul
 
 import math
 import operator
+from collections.abc import Sequence
 
 import cutlass
 from cuda.bindings.driver import CUstream
@@ -19,7 +20,9 @@ from flashnorm.device.control import Invariant, when
 from flashnorm.device.fragments import across_lanes
 from flashnorm.device.tiles import lane_index
 from flashnorm.device.vectors import Vector, address_of
-from flashnorm.loss.kernels.config import Exponentials, Rows, SortedTargets, TargetTerms
+from flashnorm.loss.kernels import config
+from flashnorm.loss.kernels.config import Exponentials, Factors, Rows, SortedTargets, Term, Values
+from flashnorm.loss.kernels.rows import nearest_word, target_of, times_exponential, write_values
 
 _WARPS = _IN_FLIGHT = 8
 _SERIES_UP_TO = 2.0**-6
@@ -37,14 +40,33 @@ def _values(matrix: cute.Tensor, row: Int32, column: Int32) -> list[Float32]:
     return Vector.load(address_of(matrix, row, column), matrix.element_type, 8, Boolean(True)).values()
 
 
-def _nearest_word(target: Int32, mWeight: cute.Tensor) -> Int32:
-    return Int32(cutlass.max(cutlass.min(target, mWeight.shape[0] - 1), 0))
-
-
 def _dot(a: list[Float32], b: list[Float32], total: Float32) -> Float32:
     for x, y in zip(a, b, strict=True):
         total = ptx.fma(x, y, total)
     return total
+
+
+@cute.jit
+def _lanes_share(term: cutlass.Constexpr[Term], row: Int32, word: Int32) -> Float32:
+    total = Float32(0.0)
+    for column in cutlass.range(8 * lane_index(), term.x.shape[1], 256, unroll=1):
+        total = _dot(_values(term.x, row, column), _values(term.weight, word, column), total)
+    return total
+
+
+def _write_target(
+    row: Int32, terms: Sequence[Term], mBias: cute.Tensor | None, rows: Rows, out: config.TargetLogits
+) -> None:
+    target, leads = target_of(rows, row), lane_index() == 0
+    word, dtype = nearest_word(rows, target), terms[0].x.element_type
+    (total,) = across_lanes([sum(_lanes_share(term, row, word) for term in terms)], 32, operator.add)
+    if mBias is not None:
+        total += Float32(mBias[word])
+    ptx.store("global", address_of(out.words, row), [target], leads)
+    for vector, product in ((out.exact, total), (out.rounded, ptx.unpack(ptx.pack(total, total, dtype), dtype)[0])):
+        if vector is not None:
+            logit = ptx.select(target == word, logits.capped(product, rows.softcap)[0], math.nan)
+            ptx.store("global", address_of(vector, row), [ptx.select(target < 0, math.inf, logit)], leads)
 
 
 class TargetLogits:
@@ -55,32 +77,17 @@ class TargetLogits:
 
     @cute.jit
     def __call__(
-        self,
-        x: cute.Tensor,
-        weight: cute.Tensor,
-        bias: cute.Tensor | None,
-        rows: Rows,
-        out: cute.Tensor,
-        stream: CUstream,
+        self, terms: Sequence[Term], bias: cute.Tensor | None, rows: Rows, out: config.TargetLogits, stream: CUstream
     ) -> None:
-        self.target_logits(x, weight, bias, rows, out).launch(**_launch_shape(x.shape[0]), stream=stream)
+        self.target_logits(terms, bias, rows, out).launch(**_launch_shape(rows.targets.shape[0]), stream=stream)
 
     @cute.kernel
     def target_logits(
-        self, mX: cute.Tensor, mWeight: cute.Tensor, mBias: cute.Tensor | None, rows: Rows, mOut: cute.Tensor
+        self, terms: Sequence[Term], mBias: cute.Tensor | None, rows: Rows, out: config.TargetLogits
     ) -> None:
         row = _own_row()
-        if row < mX.shape[0]:
-            target = rows.targets[row]
-            word = _nearest_word(target, mWeight)
-            total = Float32(0.0)
-            for column in cutlass.range(8 * lane_index(), mX.shape[1], 256, unroll=1):
-                total = _dot(_values(mX, row, column), _values(mWeight, word, column), total)
-            total = across_lanes([total], 32, operator.add)[0]
-            if cutlass.const_expr(mBias is not None):
-                total += Float32(mBias[word])  # type: ignore[index]
-            logit = ptx.select(target == word, logits.capped(total, rows.softcap)[0], math.nan)
-            ptx.store("global", address_of(mOut, row), [ptx.select(target < 0, math.inf, logit)], lane_index() == 0)
+        if row < rows.targets.shape[0]:
+            _write_target(row, terms, mBias, rows, out)
 
 
 def _log_of_one_plus(x: Float32) -> Float32:
@@ -88,29 +95,58 @@ def _log_of_one_plus(x: Float32) -> Float32:
     return ptx.select(x < _SERIES_UP_TO, series, logits.log(x + 1.0))
 
 
-def _finish_row(row: Int32, rows: Rows, found: Exponentials, terms: TargetTerms | None) -> tuple[Float32, Float32]:
-    """Returns its factor, and what the matrix lacks at the target."""
-    target, logit, peak, others = rows.targets[row], found.target_logits[row], found.peaks[row], found.sums[row]
-    below, leads = logit - logits.shift_of(logit, peak), lane_index() == 0
+@cute.jit
+def _scale(mSource: cute.Tensor, source: Int32, mOut: cute.Tensor, row: Int32, factor: Float32) -> None:
+    for column in cutlass.range(8 * lane_index(), mSource.shape[1], 256, unroll=1):
+        values = [x * factor for x in _values(mSource, source, column)]
+        vectors.store(address_of(mOut, row, column), values, mOut.element_type, Boolean(True))
+
+
+def _finish_row(
+    row: Int32,
+    rows: Rows,
+    targets: config.TargetLogits,
+    found: Exponentials,
+    values: Values | None,
+    factors: Factors | None,
+    terms: Sequence[Term],
+) -> None:
+    target, logit, peak, others = targets.words[row], targets.exact[row], found.peaks[row], found.sums[row]
+    shift, leads = logits.shift_of(logit, peak), lane_index() == 0
+    below = (logit - shift) * rows.scale
     total = others + logits.exp(below)
-    loss = ptx.select(peak == 0, _log_of_one_plus(others), logits.log(total)) - below
-    ptx.store("global", address_of(rows.losses, row), [ptx.select(target < 0, 0.0, loss)], leads)
-    factor = ptx.reciprocal(total) * (1.0 if rows.weights is None else rows.weights[row])
+    if values is not None:
+        log_total = ptx.select(peak == 0, _log_of_one_plus(others), logits.log(total))
+        moment = times_exponential(below) + (0.0 if found.moments is None else found.moments[row] * math.log(2))
+        write_values(
+            values,
+            rows,
+            row,
+            target,
+            leads,
+            loss=log_total - below,
+            shift=shift,
+            log_total=log_total,
+            mean_exponent=moment * ptx.reciprocal(total),
+            is_top1=found.rivals is not None and found.rivals[row] == 0.0,
+        )
+    if factors is None:
+        return
+    factor = ptx.reciprocal(total) * rows.scale * (1.0 if factors.upstream is None else factors.upstream[row, 0])
     tanh = 0.0 if rows.softcap is None else logit * ptx.reciprocal(rows.softcap)
+    # The second is what the matrix lacks at the target.
     factor, entry = (ptx.select(target < 0, 0.0, x) for x in (factor, others * (tanh * tanh - 1.0)))
-    if terms is not None:
-        ptx.store("global", address_of(rows.factors, row), [factor], leads)
-        ptx.store("global", address_of(terms.slopes, row), [entry * factor], leads)
-    return factor, entry
-
-
-def _scale(mSource: cute.Tensor, source: Int32, mOut: cute.Tensor, row: Int32, column: Int32, factor: Float32) -> None:
-    values = [x * factor for x in _values(mSource, source, column)]
-    vectors.store(address_of(mOut, row, column), values, mOut.element_type, Boolean(True))
+    ptx.store("global", address_of(factors.rows, row), [factor], leads)
+    ptx.store("global", address_of(factors.slopes, row), [entry * factor], leads)
+    for term in terms:
+        if term.x_gradient is not None:
+            _scale(term.weight, nearest_word(rows, target), term.x_gradient, row, entry)
+        if term.scaled is not None:
+            _scale(term.x, row, term.scaled, row, factor)
 
 
 class FinishRows:
-    """Writes the losses. For the gradients, it writes the factors, the targets' terms, and x times the factors."""
+    """Writes the rows' results, and for the gradients the factors, the targets' terms, and x times the factors."""
 
     def __init__(self, config: None) -> None:
         pass
@@ -118,29 +154,30 @@ class FinishRows:
     @cute.jit
     def __call__(
         self,
-        x: cute.Tensor,
-        scaled: cute.Tensor | None,
         rows: Rows,
+        targets: config.TargetLogits,
         found: Exponentials,
-        terms: TargetTerms | None,
+        values: Values | None,
+        factors: Factors | None,
+        terms: Sequence[Term],
         stream: CUstream,
     ) -> None:
-        self.finish_rows(x, scaled, rows, found, terms).launch(**_launch_shape(x.shape[0]), stream=stream)
+        launcher = self.finish_rows(rows, targets, found, values, factors, terms)
+        launcher.launch(**_launch_shape(rows.targets.shape[0]), stream=stream)
 
     @cute.kernel
     def finish_rows(
-        self, mX: cute.Tensor, mScaled: cute.Tensor | None, rows: Rows, found: Exponentials, terms: TargetTerms | None
+        self,
+        rows: Rows,
+        targets: config.TargetLogits,
+        found: Exponentials,
+        values: Values | None,
+        factors: Factors | None,
+        terms: Sequence[Term],
     ) -> None:
         row = _own_row()
-        if row < mX.shape[0]:
-            factor, entry = _finish_row(row, rows, found, terms)
-            if cutlass.const_expr(terms is not None):
-                mWeight, mDx, _ = terms  # type: ignore[misc]
-                word = _nearest_word(rows.targets[row], mWeight)
-                for column in cutlass.range(8 * lane_index(), mX.shape[1], 256, unroll=1):
-                    _scale(mWeight, word, mDx, row, column, entry)
-                    if cutlass.const_expr(mScaled is not None):
-                        _scale(mX, row, mScaled, row, column, factor)
+        if row < rows.targets.shape[0]:
+            _finish_row(row, rows, targets, found, values, factors, terms)
 
 
 class _Run(Invariant):

@@ -1,0 +1,189 @@
+"""The launches for each chunk of rows: its logits, its results, the logits' gradient, and the products with that."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from flashnorm.gemm import launches
+from flashnorm.gemm.conversions import is_transposed, rounded
+from flashnorm.gemm.kernels.config import ExponentialTensors, column_tiles
+from flashnorm.gemm.products import Product, add_by_cublas, for_cublas
+from flashnorm.loss.call import Call
+from flashnorm.loss.kept import Gradients, matrix_shape
+from flashnorm.loss.kernels import config as kernels
+from flashnorm.rowwise.plan import add_reduction
+from flashnorm.runtime.descriptions import mapped
+from flashnorm.runtime.program import Builder
+from flashnorm.runtime.views import View
+
+EXPONENTIAL = "flashnorm.gemm.kernels.epilogues.exponential:Exponential"
+TARGET_LOGITS = "flashnorm.loss.kernels.targets:TargetLogits"
+FINISH = "flashnorm.loss.kernels.targets:FinishRows"
+ADD_TARGETS = "flashnorm.loss.kernels.targets:AddTargets"
+SOFTMAX = "flashnorm.loss.kernels.softmax:SoftmaxLoss"
+
+_MOST_WORDS_OF_A_WARP = 2048
+_FEWEST_WORDS_TO_SPLIT = 256
+
+
+class Work(NamedTuple):
+    """What a pass over the rows computes."""
+
+    values: kernels.Values | None = None
+    gradients: Gradients | None = None  # in fp32, unless the logits are given
+    upstreams: kernels.Upstreams = kernels.Upstreams()
+    logits: View | None = None  # are written with the values, and otherwise given
+    boost: float = 1.0  # multiplies the gradients
+
+
+def _aligned_stretches(words: int) -> Sequence[tuple[int, int]]:
+    """Starts and lengths. cuBLAS is several times slower on a large size that is no multiple of 8."""
+    whole = words if words < _FEWEST_WORDS_TO_SPLIT else words // 8 * 8
+    return [(first, count) for first, count in ((0, whole), (whole, words - whole)) if count]
+
+
+def _wider(a: Tensor, out: Tensor) -> dict[str, Any]:
+    return {} if out.dtype == a.dtype else {"out_dtype": out.dtype}
+
+
+def _multiply(a: Tensor, b: Tensor, out: Tensor) -> None:
+    torch.mm(a, b, **_wider(a, out), out=out)
+
+
+def _add_product(a: Tensor, b: Tensor, out: Tensor) -> None:
+    torch.addmm(out, a, b, **_wider(a, out), out=out)
+
+
+def _sort(targets: Tensor, words: Tensor, rows: Tensor) -> None:
+    torch.sort(targets, stable=True, out=(words, rows))
+
+
+def _words_of(number: int) -> tuple[int, int]:
+    """The low and the high 32 bits, both signed."""
+    return (number + 2**31) % 2**32 - 2**31, number >> 32
+
+
+class Chunks:
+    """Of one pass. The methods work on the rows that `select` has chosen."""
+
+    def __init__(self, build: Builder, call: Call, work: Work, size: int, *, fused: bool) -> None:
+        self.build, self.call, self.work, self.size, self.fused = build, call, work, size, fused
+        self.all_inputs = [build.matrix(x).view for x in call.head.inputs]  # type: ignore[union-attr]
+        weights = [rounded(build, x, call.dtype) for x in call.head.weights]
+        self.weights = [x if is_transposed(x) and not fused else build.matrix(x).view for x in weights]  # type: ignore[union-attr]
+        self.targets = build.vector(call.targets)
+        self.target_words, self.slopes = (build.scratch((call.rows * fused,), x) for x in (torch.int32, torch.float32))
+        self.shared: dict[object, View] = {}
+
+    def add(self) -> None:
+        for first in range(0, self.call.rows, self.size):
+            self.select(first)
+            scaled = self.add_fused() if self.fused else self.add_unfused()
+            if self.work.gradients is not None:
+                self.add_products(self.work.gradients, scaled)
+        if self.fused and self.work.gradients is not None:
+            self.add_targets(self.work.gradients)
+
+    def select(self, first: int) -> None:
+        call, self.first, self.count = self.call, first, min(self.size, self.call.rows - first)
+        self.inputs, formula = [*map(self.own, self.all_inputs)], (call.softcap or None, 1 / call.temperature)
+        self.rows = kernels.Rows(self.own(self.targets), _words_of(call.ignore_index), call.words, *formula)
+
+    def own(self, tree: Any) -> Any:
+        return mapped(tree, lambda x: x and x.narrow(0, self.first, self.count))
+
+    def scratch(self, name: object, columns: int, dtype: torch.dtype) -> View:
+        """[rows, columns], in memory that all chunks share."""
+        if name not in self.shared:
+            self.shared[name] = self.build.scratch((self.size, columns), dtype)
+        return self.shared[name].narrow(0, 0, self.count)
+
+    def vector(self, name: str) -> View:
+        return self.scratch(name, 1, torch.float32).view(self.count)
+
+    def matrix(self) -> View:
+        return self.scratch("matrix", matrix_shape(self.call, 0).sizes[1], self.call.dtype)
+
+    def add_fused(self) -> list[Any]:
+        """Returns what to multiply the matrix by for each weight's gradient."""
+        build, gradients, values = self.build, self.work.gradients, self.own(self.work.values)
+        terms = [kernels.Term(build.matrix(x), build.matrix(y)) for x, y in zip(self.inputs, self.weights, strict=True)]
+        rounded_logits = values and values.is_top1 and self.vector("rounded")
+        targets = kernels.TargetLogits(self.own(self.target_words), self.vector("exact"), rounded_logits)
+        build.launch(
+            TARGET_LOGITS, None, terms=terms, bias=build.vector(self.call.head.bias), rows=self.rows, out=targets
+        )
+        found, factors, scaled = self.add_exponentials(targets, values and values.entropy), None, []
+        if gradients is not None:
+            factors = self.own(kernels.Factors(self.work.upstreams.losses, gradients.factors, self.slopes))
+            for i, (dx, dweight) in enumerate(zip(*gradients.head[:2], strict=True)):
+                scaled.append(dweight and self.scratch(("scaled", i), dweight.shape[1], self.call.dtype))
+                terms[i] = terms[i]._replace(x_gradient=build.matrix(self.own(dx)), scaled=build.matrix(scaled[i]))
+        given = {"values": values, "factors": factors, "terms": terms if gradients else []}
+        build.launch(FINISH, None, rows=self.rows, targets=targets, found=found, **given)
+        return scaled
+
+    def add_exponentials(self, targets: kernels.TargetLogits, entropy: View | None) -> kernels.Exponentials:
+        build, count, logits = self.build, self.count, self.own(self.work.logits)
+        gemm = launches.TableGemm(build, [Product(self.inputs, self.weights, self.call.head.bias)])
+        tiles = column_tiles(self.call.words, gemm.tiling)
+        sums = [self.vector("sums"), entropy and self.vector("moments"), targets.rounded and self.vector("rivals")]
+        kinds = len([*filter(None, sums)])
+        partials = self.scratch("partials", kinds * tiles, torch.float32).view(kinds, tiles, count)
+        remaining = iter(partials.unbind())
+        outs = build.matrix(self.matrix() if self.work.gradients else logits), *[x and next(remaining) for x in sums]
+        peaks, overflowed = (build.scratch((size,), torch.int32, zeroed=True) for size in (count, 1))
+        # The second launch raises no peak, and does nothing unless the first has raised one.
+        for earlier, wanted in ((build.scratch((0,), torch.int32),) * 2, (peaks, overflowed)):
+            tensors = *targets, earlier, peaks, overflowed, *outs, self.rows.softcap, self.rows.scale
+            gemm.launch(EXPONENTIAL, ExponentialTensors._make(tensors), logits is not None, wanted=wanted)
+        add_reduction(build, partials.unsqueeze(2), sums)
+        return kernels.Exponentials._make([peaks, *sums])
+
+    def add_unfused(self) -> list[Any]:
+        build, call, work = self.build, self.call, self.work
+        logits, gradient = self.own(work.logits) or self.matrix(), None
+        for first, count in _aligned_stretches(call.words) if work.values or not work.logits else ():
+            *weights, bias = [x and x.narrow(0, first, count) for x in (*self.weights, call.head.bias)]
+            add_by_cublas(build, Product(self.inputs, weights, bias), logits.narrow(1, first, count))
+        if work.gradients is not None:
+            factors, upstreams = self.own((work.gradients.factors, work.upstreams))
+            gradient = kernels.Gradient(build.matrix(self.matrix()), factors, upstreams, work.boost)
+        given = {"smoothing": call.smoothing, "values": self.own(work.values), "gradient": gradient}
+        warps = 1 if call.words <= _MOST_WORDS_OF_A_WARP else 32
+        build.launch(SOFTMAX, warps, matrix=build.matrix(logits), rows=self.rows, **given)
+        return self.inputs
+
+    def add_products(self, gradients: Gradients, scaled: list[Any]) -> None:
+        build, (dxs, dweights, dbias) = self.build, gradients.head
+        over_rows = _add_product if self.first else _multiply
+        if dbias is not None:
+            factors = self.scratch("factors", 1, self.call.dtype).view(1, self.count)
+            build.call(Tensor.copy_, factors.view(self.count), self.own(gradients.factors))
+        for first, count in _aligned_stretches(self.call.words):
+            matrix, over_words = (
+                self.matrix().narrow(1, first, count),
+                _add_product if first or self.fused else _multiply,
+            )
+            for dx, dweight, x, weight in zip(dxs, dweights, scaled, self.weights, strict=True):
+                if dx is not None:
+                    build.call(over_words, matrix, for_cublas(build, weight.narrow(0, first, count)), self.own(dx))
+                if dweight is not None:
+                    build.call(over_rows, matrix.T, for_cublas(build, x), dweight.narrow(0, first, count))
+            if dbias is not None:
+                build.call(over_rows, factors, matrix, dbias.narrow(0, first, count).view(1, count))
+
+    def add_targets(self, gradients: Gradients) -> None:
+        """After the last chunk."""
+        build, words, (_, dweights, dbias) = self.build, self.target_words, gradients.head
+        if not any(dweights) and dbias is None:
+            return
+        order = kernels.SortedTargets(build.scratch_like(words), build.scratch(words.shape, torch.int64), self.slopes)
+        build.call(_sort, words, order.words, order.rows)
+        for x, dweight in zip(self.all_inputs, dweights, strict=True):
+            if dweight or dbias:
+                outs = {"weight_gradient": build.matrix(dweight), "bias_gradient": build.vector(dbias)}
+                build.launch(ADD_TARGETS, None, x=build.matrix(x), order=order, words=self.call.words, **outs)
+            dbias = None
