@@ -69,7 +69,15 @@ def test_verify_reaches_the_fused_kernels(problem, card):
     with stand_in_gpu(card), flashnorm.backend("fused"):
         taken = set(kernels_in(plans_of(problem)))
     if isinstance(problem, LayerProblem):
-        expected["branches"] = {"Activation", "PostNorm", "NormGradient"} | ({"Linear"} if problem.rank else set())
+        expected["branches"] = {"Activation"} | {
+            name
+            for name, reason in (
+                ("PostNorm", problem.out_norm),
+                ("NormGradient", problem.norm),
+                ("Linear", problem.rank),
+            )
+            if reason
+        }
     if isinstance(problem, JointProblem):
         expected["branches"] |= {"GemmPlaced"}
     assert taken and taken >= expected[race_of(problem).kernels]

@@ -40,7 +40,7 @@ def blackwell(monkeypatch, tmp_path):
     monkeypatch.setattr(gpu, "missing", lambda **_: None)
     monkeypatch.setattr(routes, "_warned", set())
     monkeypatch.setattr(composed, "_flash_attn_serves", lambda q: False)
-    monkeypatch.setattr(pytorch_packed, "_is_available", routes.runs_while_tracing(lambda index: True))
+    monkeypatch.setattr(pytorch_packed, "is_available", routes.runs_while_tracing(lambda index: True))
     with stand_in_gpu(B200):
         yield
 
