@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 
 import flashnorm
-from benchmarks import attention, blocks, linear
+from benchmarks import attention, blocks, head, linear
 from benchmarks.attention import LLM, POOLING, VIT, Shape, softmax, tables
 from benchmarks.holding import holding
 from benchmarks.workload import EPS, Workload, compiled, random_leaf
@@ -242,6 +242,7 @@ STUDIES: dict[str, tuple[str, str, Callable[[], Table]]] = {
     "quack": ("Beside quack's epilogues: the forward with RMSNorm", "K and N", quack),
     "mlps": ("A norm, an MLP and the residual", "Shape", blocks.mlps),
     "losses": ("The final norm, the head and the loss: a training step", "Shape", blocks.losses),
+    "logprobs": ("The head's per-token results: a training step", "Log-probabilities", head.times_and_memory),
     "sharing": ("A training step beside a kernel that holds SMs", "Workload", sharing),
     "host": ("Host time of a warm call", "Call", host),
 }

@@ -72,7 +72,7 @@ def test_gradients_change_no_bit(running):
 
 
 @pytest.mark.parametrize("family", ["trained", "frozen", "mean", "all"])
-def test_runs_agree_to_the_bit_and_a_capture_does_not_sync(family, running):
+def test_the_same_bits_in_each_run_on_a_side_stream_and_in_a_graph(family, running):
     problem = replace(head.HEADS[family], rows=3000)
     tensors = problem.tensors("cuda")
     with running():
@@ -80,8 +80,18 @@ def test_runs_agree_to_the_bit_and_a_capture_does_not_sync(family, running):
         for _ in range(19):
             assert_identical(problem.run(flashnorm, tensors), first)
         under_pytorch.test_a_side_stream_without_a_host_sync(problem)
-        with head.syncing():
-            under_pytorch.test_cuda_graph_replay_with_new_values(replace(problem, rows=200))
+        under_pytorch.test_cuda_graph_replay_with_new_values(problem)
+
+
+def test_a_capture_computes_the_rows_that_its_warm_up_left_out():
+    problem = replace(head.HEADS["mean"], rows=3000, width=512, inner=4000)
+    tensors, graph = problem.tensors("cuda"), torch.cuda.CUDAGraph()
+    with head.syncing():
+        problem.run(flashnorm, tensors | {"target": torch.full_like(tensors["target"], -100)})
+        with torch.cuda.graph(graph):
+            results = problem.run(flashnorm, tensors)
+    graph.replay()
+    assert_passed(accuracy.judge(problem, tensors, results))
 
 
 @pytest.mark.parametrize("family", ["trained", "frozen", "mean"])
