@@ -139,12 +139,38 @@ def new_model_with_loss(base: type, head: str) -> nn.Module:
     return model
 
 
-def _models_with_heads(model: nn.Module) -> list[tuple[nn.Module, str]]:
-    from flashnorm.integrations.transformers.model_with_loss import head_name  # noqa: PLC0415
+@functools.cache
+def _holder_class(base: type, head: str) -> Any:
+    from flashnorm.integrations.transformers.model_with_loss import holder_class  # noqa: PLC0415
 
-    if not (found := [(module, name) for module in model.modules() if (name := head_name(module)) is not None]):
+    return holder_class(base, head, new_head_holder)
+
+
+def new_head_holder(base: type, head: str) -> nn.Module:
+    """An empty parent of a model's head, which a copy or a pickle then fills."""
+    holder: nn.Module = object.__new__(_holder_class(base, head))
+    return holder
+
+
+def _patch_losses(model: nn.Module) -> None:
+    from flashnorm.integrations.notes import LayerState  # noqa: PLC0415
+    from flashnorm.integrations.reading.wrappers import change_class  # noqa: PLC0415
+    from flashnorm.integrations.transformers.heads import head_path  # noqa: PLC0415
+
+    if not (found := [(module, path) for module in model.modules() if (path := head_path(module))]):
         raise ValueError(f"loss=True needs a language model of transformers with its head, got {type(model).__name__}")
-    return found
+    for module, path in reversed(found):  # a decoder may hold the head of the model around it
+        if "flashnorm_loss" in vars(module):
+            continue
+        base: type = type(module)
+        if not change_class(module, _class_with_loss(base, path)):
+            warn_once(f"flashnorm is leaving the loss to {base.__name__}, since {REPLACED}")
+            continue
+        vars(module)["flashnorm_loss"] = LayerState()
+        parent, _, name = path.rpartition(".")
+        holder: Any = module.get_submodule(parent)
+        if not hasattr(holder, "flashnorm_base"):
+            holder.__class__ = _holder_class(holder.__class__, name)
 
 
 def before_layers(owner: nn.Module, args: object) -> None:
@@ -190,8 +216,8 @@ def patch(
     otherwise, this raises ValueError and changes nothing.
 
     With `loss`, a language model's training call with labels fuses the head into the loss, and returns no logits.
+    The Trainer's evaluation of a loss and TRL's trainers then take our head too.
     """
-    from flashnorm.integrations.notes import LayerState  # noqa: PLC0415
     from flashnorm.integrations.reading.wrappers import change_class  # noqa: PLC0415
     from flashnorm.integrations.transformers.layer import adopt, new_options  # noqa: PLC0415
     from flashnorm.integrations.transformers.own_layers import check_descriptions  # noqa: PLC0415
@@ -201,14 +227,8 @@ def patch(
     require_type("loss", loss, bool, "a bool")
     own = check_descriptions(model, {} if layers is None else layers)
     found = known_layers(model, own)
-    for module, head in _models_with_heads(model) if loss else ():
-        if "flashnorm_loss" in vars(module):
-            continue
-        base: type = type(module)
-        if change_class(module, _class_with_loss(base, head)):
-            vars(module)["flashnorm_loss"] = LayerState()
-        else:
-            warn_once(f"flashnorm is leaving the loss to {type(module).__name__}, since {REPLACED}")
+    if loss:
+        _patch_losses(model)
     promised = any(getattr(layer, "flashnorm_options", {}).get("padding_at_ends") for _, layer in found)
     options = new_options(padding_at_ends or promised, len(found))
     for name, layer in found:

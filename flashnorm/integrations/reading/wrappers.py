@@ -1,18 +1,15 @@
-"""A `forward` that is set on a module itself, as accelerate does for `device_map` and for mixed precision.
+"""A `forward` that is set on a module itself, as accelerate does for `device_map` and mixed precision, and TRL too.
 
 Such a wrapper holds the forward that the module's class had at the time, and so passes a later class by.
 """
 
-from collections.abc import Callable
-from functools import partial
-from types import MethodType
+from functools import partial, update_wrapper
+from types import CellType, FunctionType, MethodType
 from typing import Any
 
 from torch import nn
 
-from flashnorm.integrations.reading.source import is_from
-
-Redirect = Callable[[], None]  # to the forward of the module's class as it is then
+from flashnorm.integrations.reading.source import closure_of, is_from
 
 
 def _is_own_forward(function: Any, module: nn.Module) -> bool:
@@ -25,34 +22,62 @@ def _calls_hook(function: Any, module: nn.Module) -> bool:
     return is_accelerates and function.args[0] is module
 
 
-def _redirect_through(module: nn.Module, name: str) -> Redirect | None:
-    fields = vars(module)
-    function = fields.get(name)
-    if _is_own_forward(function, module):
-        return lambda: fields.update({name: MethodType(type(module).forward, module)})
-    if name == "forward" and _calls_hook(function, module):
-        return _redirect_through(module, "_old_forward")
-    function = getattr(function, "__func__", function)
-    if not is_from(function, "accelerate.utils.operations", "forward"):
-        return None
-    casting = function.__wrapped__.model_forward  # type: ignore[union-attr]
-    if not is_from(casting, "torch.amp.autocast_mode", "decorate_autocast"):
-        return None
-    cell = casting.__closure__[casting.__code__.co_freevars.index("func")]
-    if cell.cell_contents is type(module).forward:
-        return lambda: setattr(cell, "cell_contents", type(module).forward)
-    wraps_hook = name == "forward" and _calls_hook(cell.cell_contents, module)
-    return _redirect_through(module, "_old_forward") if wraps_hook else None
+def is_trls(function: Any) -> bool:
+    return isinstance(function, FunctionType) and str(function.__globals__.get("__name__")).startswith("trl.")
+
+
+def copy_of(function: Any, changed_globals: dict[str, Any] | None = None, **changed_cells: Any) -> Any:
+    """Copies of a model share its wrappers, so none is changed in place."""
+    code, names = function.__code__, function.__globals__
+    if changed_globals is not None:
+        # torch.compile keeps its graphs by the code object, and finds a function's globals by their `__name__`.
+        code, names = code.replace(), {key: x for key, x in names.items() if key != "__name__"} | changed_globals
+    cells = zip(code.co_freevars, function.__closure__ or (), strict=True)
+    closure = tuple([CellType(changed_cells[name]) if name in changed_cells else cell for name, cell in cells])
+    copy = update_wrapper(FunctionType(code, names, None, function.__defaults__, closure), function)
+    copy.__kwdefaults__, copy.__dict__ = function.__kwdefaults__, dict(vars(function))  # type: ignore[attr-defined]
+    return copy
+
+
+def _redirected_trl(function: Any, module: nn.Module, cls: Any) -> Any:
+    """TRL's forward has a head of its own, and passes other calls to the one before it. `cls` may bring our head."""
+    before = _redirected(closure_of(function).get("original_forward"), module, cls)
+    function = function if before is None else copy_of(function, original_forward=before)
+    return cls.flashnorm_around_trl(function) if hasattr(cls, "flashnorm_around_trl") else function
+
+
+def _redirected(function: Any, module: nn.Module, cls: Any) -> Any:
+    """The same wrappers around the forward of `cls`, or None if we do not know them."""
+    if type(function) is MethodType and function.__self__ is module:
+        inner = _redirected(function.__func__, module, cls)
+        return inner and MethodType(inner, module)
+    if function is type(module).forward:
+        return cls.forward
+    if _calls_hook(function, module):
+        if (inner := _redirected(vars(module).get("_old_forward"), module, cls)) is not None:
+            vars(module)["_old_forward"] = inner
+        return inner and function
+    if is_from(function, "accelerate.utils.operations", "forward"):
+        inner = _redirected(function.__wrapped__.model_forward, module, cls)
+        return inner and function.__globals__["convert_outputs_to_fp32"](inner)
+    if is_from(function, "torch.amp.autocast_mode", "decorate_autocast"):
+        inner = _redirected(closure_of(function)["func"], module, cls)
+        return inner and copy_of(function, func=inner)
+    if is_from(function, "flashnorm.integrations.transformers.trl_head", "around_trl"):
+        function = function.__wrapped__
+    has_head = hasattr(type(module), "loss_function")
+    return _redirected_trl(function, module, cls) if has_head and is_trls(function) else None
 
 
 def change_class(module: nn.Module, cls: type) -> bool:
     """Unless its calls would not reach the forward of `cls`. Then the module stays as it is, since transformers
     checkpoints only in the forward of a layer's own class."""
-    redirect = _redirect_through(module, "forward") if "forward" in vars(module) else lambda: None
-    if redirect is not None:
-        module.__class__ = cls
-        redirect()
-    return redirect is not None
+    if "forward" in vars(module):
+        if (forward := _redirected(vars(module)["forward"], module, cls)) is None:
+            return False
+        vars(module)["forward"] = forward
+    module.__class__ = cls
+    return True
 
 
 def wrapper_is_idle(module: nn.Module, caller: nn.Module | None) -> bool:

@@ -1,8 +1,8 @@
 """Logits that are not computed until something needs their values.
 
-A model's own forward works on them. They follow what it does on the way to its loss: scaling, a softcap, and picking or
-reshaping rows. `F.cross_entropy` on them is then our function on the head's input. Anything else computes them all, by
-the model's own operations and in their order, and from then on each stands for its tensor.
+A model's own forward works on them. They follow what it does on the way to its loss: a bias, scaling, a softcap, and
+picking or reshaping rows. `F.cross_entropy` on them is then our function on the head's input. Anything else computes
+them all, by the model's own operations and in their order, and from then on each stands for its tensor.
 """
 
 from collections.abc import Callable
@@ -11,23 +11,23 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
 from flashnorm.integrations import parts
 from flashnorm.integrations.notes import Handle
+from flashnorm.integrations.transformers import heads
 from flashnorm.runtime.backend import autocast_dtype
 
-_OPERATORS = ("add", "radd", "sub", "rsub", "rtruediv", "neg", "pow", "matmul", "setitem", "len", "iter", "bool")
+_OPERATORS = ("radd", "sub", "rsub", "rtruediv", "neg", "pow", "matmul", "setitem", "len", "iter", "bool")
 _IN_PLACE = ("iadd", "isub", "imul", "itruediv")
 _COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
-# After a graph break each call has notes of its own, and a graph that took them would be compiled for each.
-_cross_entropy_outside_graphs = torch.compiler.disable(parts.cross_entropy)
+_fused_loss = heads.with_notes(parts.cross_entropy)
 
 
 class Family:
     """The logits that come from one call of the head. It refers to none of them, or a cycle would hold their graph."""
 
-    def __init__(self, head: nn.Linear, rows: Tensor, notes: Handle) -> None:
+    def __init__(self, head: Any, rows: Tensor, notes: Handle) -> None:
         self.head, self.rows, self.notes, self.differentiates = head, rows, notes, torch.is_grad_enabled()
         self.steps: list[tuple[int, Callable[[Tensor], Tensor]]] = []  # each on the value of that number
         self.values: list[Tensor] = []  # the head's result, then the steps'
@@ -44,12 +44,13 @@ class Family:
 
 @dataclass  # not a named tuple, whose `_replace` torch 2.11's compiler gets wrong at a graph break
 class _Formula:
-    """`head(rows) * scale`, or with a cap, `cap * tanh(head(rows) * scale)`."""
+    """`z = (head(rows) + bias) * scale`, or with a cap, `cap * tanh(z)`."""
 
     rows: Tensor
     scale: float = 1.0
     cap: float | None = None
     is_fp32: bool = False
+    bias: Tensor | None = None
 
 
 def _computed(value: Any) -> Any:
@@ -85,6 +86,16 @@ class Logits:
 
     def __truediv__(self, divisor: Any) -> Any:
         return self._then(lambda x: x / _computed(divisor), self._scaled(divisor, inverse=True))
+
+    def _biased(self, bias: Any) -> _Formula | None:
+        own, words = self.formula, self.shape[-1]
+        is_row = isinstance(bias, Tensor) and tuple(bias.shape) in ((words,), (1, words)) and own.rows.dim() > 1
+        if not is_row or bias.dtype != self.family.head.weight.dtype:
+            return None
+        return replace(own, bias=bias.flatten()) if own.cap is None and own.scale == 1 and own.bias is None else None
+
+    def __add__(self, other: Any) -> Any:
+        return self._then(lambda x: x + _computed(other), self._biased(other))
 
     def tanh(self) -> Any:
         return self._then(torch.tanh, replace(self.formula, cap=1.0) if self.formula.cap is None else None)
@@ -140,14 +151,16 @@ class Logits:
     def _cross_entropy(
         self, target: Any, weight: Any = None, size_average: Any = None, reduce: Any = None, **options: Any
     ) -> Tensor | None:
-        rows, scale, cap, head = self.formula.rows, self.formula.scale, self.formula.cap, self.family.head
+        rows, scale, cap, added = self.formula.rows, self.formula.scale, self.formula.cap, self.formula.bias
         is_plain = weight is None and size_average is None and reduce is None and not self.family.values
         has_classes = isinstance(target, Tensor) and target.dtype == torch.int64 and target.dim() == 1
         if not (is_plain and has_classes and rows.dim() == 2):
             return None
         self.family.is_fused, scaling = True, (scale * (cap or 1.0), cap or 0.0)
-        fused = parts.cross_entropy if isinstance(self.family.notes, str) else _cross_entropy_outside_graphs
-        loss: Tensor = fused(self.family.notes, rows, (head.weight, head.bias, False, ()), target, *scaling, **options)
+        words, bias, *rest = heads.as_linear(self.family.head)
+        if added is not None:
+            bias = added if bias is None else bias + added
+        loss: Tensor = _fused_loss(self.family.notes, rows, (words, bias, *rest), target, *scaling, **options)
         return loss.to(torch.float32 if self.formula.is_fp32 or autocast_dtype(rows) else rows.dtype)
 
 
@@ -162,12 +175,11 @@ for _name in (*_OPERATORS, *_IN_PLACE, *_COMPARISONS):
 class Head:
     """Stands in for a model's head."""
 
-    def __init__(self, head: nn.Linear, notes: Handle) -> None:
+    def __init__(self, head: Any, notes: Handle) -> None:
         self.head, self.notes = head, notes
 
     def __call__(self, rows: Tensor) -> Logits:
-        if "forward" in vars(self.head):
-            rows = rows.to(self.head.weight.device)  # as accelerate's hook would
+        rows = rows.to(self.head.weight.device)  # as accelerate's hook would
         return Logits(Family(self.head, rows, self.notes), _Formula(rows))
 
     def __getattr__(self, name: str) -> Any:

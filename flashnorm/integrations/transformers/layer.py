@@ -75,17 +75,23 @@ def new_options(padding_at_ends: bool, layers: int) -> dict[str, Any]:
     return {"padding_at_ends": padding_at_ends, "calls_before_warning": layers}
 
 
+def device_obstacle(x: Tensor) -> str | None:
+    """Why the default backend has no kernel for this tensor on a GPU."""
+    if current_backend() != "auto" or not x.is_cuda:
+        return None
+    if x.dtype not in HALF_DTYPES and (x.dtype == torch.float64 or autocast_dtype(x) not in HALF_DTYPES):
+        return f"the kernels take bf16 or fp16, not {x.dtype}"
+    return gpu.unsupported(x.get_device())
+
+
 def _obstacle(x: Any) -> str | None:
     """Why no program is looked for. On a CPU the reference runs, so that a patched model can be checked anywhere."""
     if plain_library.value is not None:
         return "check runs the model's own code too"
     if type(x) not in PLAIN_TYPES:
         return f"its input is a {type(x).__name__}"
-    if current_backend() == "auto" and x.is_cuda and x.dim() > 1:
-        if x.dtype not in HALF_DTYPES and (x.dtype == torch.float64 or autocast_dtype(x) not in HALF_DTYPES):
-            return f"the kernels take bf16 or fp16, not {x.dtype}"
-        if (reason := gpu.unsupported(x.get_device())) is not None:
-            return reason
+    if x.dim() > 1 and (reason := device_obstacle(x)) is not None:
+        return reason
     if x.dim() < 2 or x.numel() == 0 or not x.is_floating_point() or x.is_nested:
         return "its input is not [..., tokens, width], or is empty"
     return None

@@ -3,25 +3,22 @@
 import functools
 import inspect
 import threading
-import traceback
 from collections.abc import Callable
+from types import MethodType
 from typing import Any
 
-import torch
 import torch.nn.functional as F
 from torch import nn
-from transformers.loss.loss_utils import ForCausalLMLoss
+from transformers.loss.loss_utils import ForCausalLMLoss, ForMaskedLMLoss
 
-from flashnorm import torch_private
 from flashnorm.integrations import notes
-from flashnorm.integrations.notes import Handle, Notes, Site
-from flashnorm.integrations.reading.wrappers import wrapper_is_idle
+from flashnorm.integrations.reading.wrappers import is_trls
+from flashnorm.integrations.transformers import callers, heads
 from flashnorm.integrations.transformers.deferred_logits import Head, Logits
-from flashnorm.runtime.operator import PLAIN_TYPES
-from flashnorm.torch_private import runs_while_tracing
+from flashnorm.integrations.transformers.trl_head import with_our_head
 
-_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
-_NEEDS_LOGITS = "its forward does more with the logits than scale and cap them"
+_Rebuild = Callable[[type, str], nn.Module]  # makes an empty module of our class, for a copy or a pickle
+_OF_REPLICA = "flashnorm_loss_alone"
 
 
 class _Call(threading.local):
@@ -34,48 +31,33 @@ class _Call(threading.local):
 _call = _Call()
 
 
-def head_name(module: Any) -> str | None:
-    """That of the child which gives a transformers model's logits."""
-    has_loss = hasattr(type(module), "loss_function") and "labels" in inspect.signature(module.forward).parameters
-    head = module.get_output_embeddings() if has_loss else None
-    return next((name for name, child in module.named_children() if child is head), None)
+def _is_cross_entropy(function: Any) -> bool:
+    return function is ForCausalLMLoss or function is ForMaskedLMLoss
 
 
 def _uncompiled(function: Any) -> Any:
-    return function if function is ForCausalLMLoss else getattr(function, "_torchdynamo_orig_callable", function)
+    return function if _is_cross_entropy(function) else getattr(function, "_torchdynamo_orig_callable", function)
 
 
-def _obstacle(model: Any, base: Any, head: Any) -> str | None:
+def _code_obstacle(model: Any, base: Any, home: Any) -> str | None:
     """Code that we do not know could hand the logits to an autograd.Function, which would not see them as a tensor."""
     if not base.forward.__module__.startswith("transformers.models."):
         return "its forward is not transformers'"
-    if _uncompiled(model.loss_function) is not ForCausalLMLoss or F.cross_entropy.__module__ != F.__name__:
-        return "its loss function has been replaced"
-    if type(head) is not nn.Linear or type(head.weight) not in PLAIN_TYPES:
-        return "its head is no plain torch.nn.Linear"
-    if any([getattr(head, kind) or getattr(nn.modules.module, f"_global{kind}") for kind in _HOOKS]):
-        return "its head has hooks"
-    is_stock = nn.Linear.forward.__module__ == nn.Linear.__module__ and F.linear is torch_private.native.linear
-    is_stock = is_stock and ("forward" not in head.__dict__ or wrapper_is_idle(head, None))
-    return None if is_stock else "its head's forward has been replaced"
+    function = _uncompiled(model.loss_function)
+    is_stock = F.cross_entropy.__module__ == F.__name__
+    is_stock = is_stock and getattr(home, "CrossEntropyLoss", nn.CrossEntropyLoss) is nn.CrossEntropyLoss
+    if is_stock and _is_cross_entropy(function):
+        return None
+    is_stock = is_stock and getattr(function, "__module__", "").startswith("transformers.loss.")
+    return "its loss is no cross-entropy of tokens" if is_stock else "its loss function has been replaced"
 
 
-@runs_while_tracing
-def _is_called_by_cpt() -> bool:
-    """That method of PEFT's passes labels, and then reads the logits. It leaves no mark on the model."""
-    frames = [frame for frame, _ in traceback.walk_stack(inspect.currentframe())]
-    return any("_cpt_forward" in x.f_code.co_name and x.f_globals.get("__name__") == "peft.peft_model" for x in frames)
-
-
-def _new_notes(obstacle: str | None, on_gpu: bool) -> Notes:
-    taken = Notes((Site(notes.LOSS, obstacle),), on_gpu)
-    taken.outcomes[0] = _NEEDS_LOGITS  # until the loss is fused
-    return taken
-
-
-@runs_while_tracing
-def _stored_notes(obstacle: str | None, on_gpu: bool) -> str:
-    return notes.store(_new_notes(obstacle, on_gpu), notes.LOSS)
+def _call_obstacle(model: Any, labels: Any, kwargs: dict[str, Any]) -> str | None:
+    if labels is None:
+        return "it is no training call with labels"
+    if not (model.training or model.__dict__.get(_OF_REPLICA) or callers.wants_loss_alone(model)):
+        return "in eval() mode its caller may read the logits"
+    return "PEFT's CPT reads the logits" if kwargs.get("inputs_embeds") is not None and callers.is_cpt() else None
 
 
 def _returned(value: Any) -> Any:
@@ -92,42 +74,63 @@ def _without_stand_ins(output: Any) -> Any:
     return type(output)(**{name: _returned(x) for name, x in output.items()})
 
 
-def patched_class(base: Any, name: str, rebuild: Callable[[type, str], nn.Module]) -> Any:
-    """`name` is the head's. `rebuild` makes an empty model of this class, for a copy or a pickle."""
+def _subclass(base: Any, path: str, rebuild: _Rebuild, members: dict[str, Any]) -> Any:
+    """If the head is its own child, it gives out the stand-in during a call."""
+
+    def head(self: Any) -> Any:
+        own, stand_in = self._modules[path], _call.head
+        return stand_in if stand_in is not None and stand_in.head is own else own
+
+    def reduce(self: nn.Module, protocol: int) -> tuple[object, ...]:
+        return rebuild, (base, path), {key: x for key, x in self.__getstate__().items() if key != "flashnorm_loss"}
+
+    # transformers looks for a model's source file by its module.
+    members = members | {"__reduce_ex__": reduce, "__module__": base.__module__, "flashnorm_base": base}
+    return type(base.__name__, (base,), members | ({} if "." in path else {path: property(head)}))
+
+
+def holder_class(base: Any, name: str, rebuild: _Rebuild) -> Any:
+    """For a module inside the model that has the head as its child, such as BERT's `cls.predictions`."""
+    return _subclass(base, name, rebuild, {})
+
+
+def patched_class(base: Any, path: str, rebuild: _Rebuild) -> Any:
+    """`path` is the head's."""
     labels_at = list(inspect.signature(base.forward).parameters).index("labels") - 1
-    own_loss_function = base.loss_function.fget
+    own_loss_function, home = base.loss_function.fget, inspect.getmodule(base.forward)
 
     @functools.wraps(base.forward)
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
-        labels, head = args[labels_at] if len(args) > labels_at else kwargs.get("labels"), self._modules[name]
-        obstacle = (
-            _obstacle(self, base, head)
-            if self.training and labels is not None
-            else "it is no training call with labels"
-        )
-        if obstacle is None and kwargs.get("inputs_embeds") is not None and _is_called_by_cpt():
-            obstacle = "PEFT's CPT reads the logits"
-        given = obstacle, obstacle is None and head.weight.is_cuda
-        handle: Handle = _stored_notes(*given) if torch.compiler.is_compiling() else _new_notes(*given)
-        notes.mark_as_last(self.flashnorm_loss, handle)
-        outer, _call.head = _call.head, None if obstacle else Head(head, handle)
+        if "flashnorm_loss" not in self.__dict__:  # a wrapper has kept this function past `unpatch`
+            return base.forward(self, *args, **kwargs)
+        along, outer = heads.modules_along(self, path), _call.head
+        if outer is not None and outer.head is along[-1]:  # the model around this decoder computes the loss
+            notes.mark_as_last(self.flashnorm_loss, outer.notes)
+            return base.forward(self, *args, **kwargs)
+        labels = args[labels_at] if len(args) > labels_at else kwargs.get("labels")
+        obstacle = _call_obstacle(self, labels, kwargs) or _code_obstacle(self, base, home) or heads.obstacle(along)
+        handle = heads.start_notes(self, obstacle, along[-1])
+        _call.head = None if obstacle else Head(along[-1], handle)
         try:
             return _without_stand_ins(base.forward(self, *args, **kwargs))
         finally:
             _call.head = outer
 
-    def head(self: Any) -> Any:
-        own, stand_in = self._modules[name], _call.head
-        return stand_in if stand_in is not None and stand_in.head is own else own
-
     def loss_function(self: Any) -> Any:
         function = own_loss_function(self)
         return function if _call.head is None else _uncompiled(function)
 
-    def reduce(self: nn.Module, protocol: int) -> tuple[object, ...]:
-        return rebuild, (base, name), {key: x for key, x in self.__getstate__().items() if key != "flashnorm_loss"}
+    def set_attribute(self: Any, name: str, value: Any) -> None:
+        if name == "forward" and type(value) is MethodType and is_trls(value.__func__):
+            value = MethodType(with_our_head(value.__func__), value.__self__)
+        base.__setattr__(self, name, value)
 
-    # transformers looks for a model's source file by its module.
-    members = {"forward": forward, "__reduce_ex__": reduce, "__module__": base.__module__, name: property(head)}
-    members |= {"loss_function": base.loss_function.getter(loss_function), "flashnorm_base": base}
-    return type(base.__name__, (base,), members)
+    def replicate(self: Any) -> Any:
+        """A replica serves one call, in a thread whose stack does not show the Trainer."""
+        replica = base._replicate_for_data_parallel(self)
+        vars(replica)[_OF_REPLICA] = not self.training and callers.wants_loss_alone(self)
+        return replica
+
+    members = {"forward": forward, "loss_function": base.loss_function.getter(loss_function)}
+    members |= {"__setattr__": set_attribute, "flashnorm_around_trl": staticmethod(with_our_head)}
+    return _subclass(base, path, rebuild, members | {"_replicate_for_data_parallel": replicate})

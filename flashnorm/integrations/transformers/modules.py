@@ -58,6 +58,10 @@ def _full_name(module: nn.Module) -> str:
     return f"{type(module).__module__}.{type(module).__name__}"
 
 
+def is_lora(module: nn.Module) -> bool:
+    return _full_name(module) == _LORA
+
+
 def looks_linear(module: nn.Module) -> bool:
     name = type(module).__name__
     return isinstance(module, nn.Linear) or "Conv1D" in name or ("Linear" in name and "Attention" not in name)
@@ -96,7 +100,7 @@ class Modules:
     def linear(self, step: Step) -> Linear | str:
         module = step.operands[0]
         try:
-            return self._adapted(module) if _full_name(module.value) == _LORA else self._plain(module)
+            return self._adapted(module) if is_lora(module.value) else self._plain(module)
         except Unreadable as error:
             return f"{module.path} {error}"
 

@@ -123,8 +123,9 @@ def test_other_calls_return_logits():
     (stock, patched), inputs = with_loss(build("Llama")), labelled()
     assert patched(**inputs, return_dict=False)[1] is None
     torch.testing.assert_close(patched(inputs["input_ids"]).logits, stock(inputs["input_ids"]).logits)
-    torch.testing.assert_close(patched.eval()(**inputs).logits, stock.eval()(**inputs).logits)
     assert reason_of(patched) == "it is no training call with labels"
+    torch.testing.assert_close(patched.eval()(**inputs).logits, stock.eval()(**inputs).logits)
+    assert reason_of(patched) == "in eval() mode its caller may read the logits"
 
 
 @pytest.mark.parametrize(
