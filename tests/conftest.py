@@ -1,3 +1,4 @@
+import os
 from unittest import mock
 
 import pytest
@@ -8,6 +9,9 @@ from flashnorm.attention.limits import head_size_obstacle
 from flashnorm.runtime import ahead, gpu
 from flashnorm.runtime.operator import forget_plans
 from tests.support import left_to_the_sweep
+
+# TRL reports each trainer that is built. huggingface_hub reads this when it is imported.
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 
 
 @pytest.hookimpl(wrapper=True)

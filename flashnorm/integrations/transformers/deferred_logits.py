@@ -143,6 +143,9 @@ class Logits:
         kwargs = kwargs or {}
         if function is torch.tanh and len(args) == 1 and not kwargs:
             return args[0].tanh()
+        if function is Tensor.add and len(args) == 2 and not kwargs:  # torch.compile sends `+` here, in either order
+            logits, other = args if isinstance(args[0], Logits) else args[::-1]
+            return logits.__add__(other)
         is_loss = function is F.cross_entropy and len(args) == 2 and isinstance(args[0], Logits)
         if is_loss and (loss := args[0]._cross_entropy(args[1], **kwargs)) is not None:
             return loss

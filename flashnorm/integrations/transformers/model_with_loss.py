@@ -7,6 +7,7 @@ from collections.abc import Callable
 from types import MethodType
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import nn
 from transformers.loss.loss_utils import ForCausalLMLoss, ForMaskedLMLoss
@@ -15,6 +16,7 @@ from flashnorm.integrations import notes
 from flashnorm.integrations.reading.wrappers import is_trls
 from flashnorm.integrations.transformers import callers, heads
 from flashnorm.integrations.transformers.deferred_logits import Head, Logits
+from flashnorm.integrations.transformers.traceable_loss import traceable
 from flashnorm.integrations.transformers.trl_head import with_our_head
 
 _Rebuild = Callable[[type, str], nn.Module]  # makes an empty module of our class, for a copy or a pickle
@@ -98,6 +100,7 @@ def patched_class(base: Any, path: str, rebuild: _Rebuild) -> Any:
     """`path` is the head's."""
     labels_at = list(inspect.signature(base.forward).parameters).index("labels") - 1
     own_loss_function, home = base.loss_function.fget, inspect.getmodule(base.forward)
+    for_graphs = traceable(base.forward)
 
     @functools.wraps(base.forward)
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
@@ -112,7 +115,8 @@ def patched_class(base: Any, path: str, rebuild: _Rebuild) -> Any:
         handle = heads.start_notes(self, obstacle, along[-1])
         _call.head = None if obstacle else Head(along[-1], handle)
         try:
-            return _without_stand_ins(base.forward(self, *args, **kwargs))
+            own = for_graphs() if obstacle is None and torch.compiler.is_compiling() else base.forward
+            return _without_stand_ins(own(self, *args, **kwargs))
         finally:
             _call.head = outer
 
