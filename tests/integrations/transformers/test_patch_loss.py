@@ -123,8 +123,9 @@ def test_other_calls_return_logits():
     (stock, patched), inputs = with_loss(build("Llama")), labelled()
     assert patched(**inputs, return_dict=False)[1] is None
     torch.testing.assert_close(patched(inputs["input_ids"]).logits, stock(inputs["input_ids"]).logits)
-    torch.testing.assert_close(patched.eval()(**inputs).logits, stock.eval()(**inputs).logits)
     assert reason_of(patched) == "it is no training call with labels"
+    torch.testing.assert_close(patched.eval()(**inputs).logits, stock.eval()(**inputs).logits)
+    assert reason_of(patched) == "in eval() mode its caller may read the logits"
 
 
 @pytest.mark.parametrize(
@@ -174,6 +175,10 @@ def changed_in_place(logits):
         (lambda z: (2.5 * torch.tanh(z / 1.5) / 2).view(-1, 11), True),
         (lambda z: z.float()[..., :-1, :].contiguous().reshape(-1, 11), True),
         (lambda z: z[torch.arange(10).view(2, 5) % 3 > 0], True),
+        (lambda z: torch.tanh((z + torch.arange(11.0)[None] / 9) * 0.5).view(-1, 11), True),
+        (lambda z: (torch.arange(11.0) + z).view(-1, 11), True),
+        (lambda z: (z * 2 + torch.arange(11.0)).view(-1, 11), False),
+        (lambda z: (z + torch.arange(55.0).view(5, 11).sin()).view(-1, 11), False),
         (lambda z: torch.tanh(torch.tanh(z)).view(-1, 11), False),
         (lambda z: (z * -1).view(-1, 11), False),
         (lambda z: z[..., :9].reshape(-1, 9), False),
