@@ -7,6 +7,7 @@ from flashnorm.verify.checking import InFloat64
 from flashnorm.verify.invocation import Invocation
 from tests.emulator.launches import emulated_gpu
 from tests.emulator.machine import Settings
+from tests.support.gdpa_blocks import Hstu, Pffn
 from tests.support.graphs import compiled
 from tests.support.joint_block import JointBlock, inputs
 from tests.support.linear_problems import routed
@@ -44,6 +45,19 @@ def test_pytorchs_encoder_layer(batch_first):
     layer = torch.nn.TransformerEncoderLayer(128, 2, 136, 0.0, "gelu", batch_first=batch_first, norm_first=True)
     launched = launched_within_the_rule(layer, {"src": torch.randn(5, 21, 128)})
     assert {"PreNorm", "ActivationGradient", "ResidentForward"} <= launched
+
+
+@pytest.mark.parametrize("shared", [False, True])
+def test_a_pffn_block(shared):
+    torch.manual_seed(0)
+    given = {"x": torch.randn(3, 50, 128), "profile": torch.randn(3, 8)}
+    launched = launched_within_the_rule(Pffn(2, 64, 16, shared), given)
+    assert {"ResidentForward", "ResidentBackward"} <= launched and "NormForward" not in launched
+
+
+def test_an_hstu_block():
+    torch.manual_seed(0)
+    assert "BiasGradient" in launched_within_the_rule(Hstu(2, 64), {"x": torch.randn(2, 40, 128)})
 
 
 @pytest.mark.timeout(1800)

@@ -24,6 +24,8 @@ from flashnorm.runtime.descriptions import mapped, unpack
 from flashnorm.torch_private import version
 
 _HEADS_FIRST = (0, 2, 1)
+DYNAMIC_HEAD_SIZE = "its head size is marked as dynamic, and a kernel serves only one"
+FP32_INPUT = "its input is fp32"
 _RARE_MULTIHEAD = (
     "nn.MultiheadAttention has no batch, kdim, add_bias_kv or add_zero_attn, or its weights are read, or it has a mask "
     "without need_weights=False"
@@ -127,7 +129,7 @@ class Attention:
             fits = all(value(stream.x).dtype in (dtypes[:1] if norms else dtypes) for stream in found.streams)
             if fits and len(nodes.readers(heads.x)) == 1 and is_private([heads.x], tensors_in(tuple(found))):
                 return found, norms or []
-            self.graph.reasons |= {norm.result: READ_ELSEWHERE if fits else "its input is fp32" for norm in norms or ()}
+            self.graph.reasons |= {norm.result: READ_ELSEWHERE if fits else FP32_INPUT for norm in norms or ()}
         return heads, []
 
     def norm_after(self, out: Node, order: Order) -> tuple[FoundNorm, Order] | None:
@@ -220,7 +222,7 @@ def _obstacle(q: Node, k: Node, v: Node, mask: Any, dropout: Any, causal: Any, s
     if not isinstance(causal, bool) or None in numbers:
         return "its options are not constant"
     if any(nodes.is_marked_dynamic(shape(x)[-1]) for x in (q, k, v)):
-        return "its head size is marked as dynamic, and a kernel serves only one"
+        return DYNAMIC_HEAD_SIZE
     if causal and not same_sizes(shape(q)[2:3], shape(k)[2:3]):
         return "it is causal, with other keys than queries"
     is_alike = same_sizes(shape(k)[:3], shape(v)[:3]) and same_sizes(shape(q)[:1], shape(k)[:1])

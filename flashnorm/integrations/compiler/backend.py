@@ -9,6 +9,7 @@ from torch import fx
 
 from flashnorm.integrations import notes
 from flashnorm.integrations.compiler.attention import Attention
+from flashnorm.integrations.compiler.gdpa import fuse_written_out
 from flashnorm.integrations.compiler.graph import Graph, Mode
 from flashnorm.integrations.compiler.linears import Linears
 from flashnorm.integrations.compiler.loss import fuse_loss
@@ -38,6 +39,7 @@ def rewrite(module: fx.GraphModule, mode: Mode) -> list[notes.Place]:
     norms, misses = find_norms(graph.steps)
     attention = Attention(graph, norms)
     attention.run()
+    fuse_written_out(attention)
     for node in graph.steps:
         fuse_loss(graph, node)
     Linears(graph, norms, attention.calls).run()

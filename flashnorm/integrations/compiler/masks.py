@@ -1,4 +1,4 @@
-"""Tells whether a mask that the graph builds from constants is the causal one, at every length.
+"""Tells whether a mask that the graph builds is the causal one at every length, or holds only 0 and 1.
 
 It follows a square mask as three values: those below the diagonal, on it, and above it.
 """
@@ -18,7 +18,8 @@ _OFFSETS = (-1, 0, 1)  # a key's position less its query's
 _CONSTANTS = {"ones": 1, "new_ones": 1, "ones_like": 1, "zeros": 0, "new_zeros": 0, "zeros_like": 0}
 _FILLED = {"full": 1, "new_full": 2, "full_like": 1}  # the argument that holds the value
 _COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
-_ELEMENTWISE = (*_COMPARISONS, "invert", "logical_not", "bitwise_not", "masked_fill", "where", "bool")
+_ELEMENTWISE = (*_COMPARISONS, "invert", "logical_not", "bitwise_not", "masked_fill", "where", "bool", "sub")
+_KEEP_VALUES = ("cast", "copy", "expand", "getitem", "transpose", "permute", "tril", "triu")
 _MOST_STEPS = 16
 
 
@@ -86,11 +87,30 @@ class _Follower:
         return None if found is None else found.to(value(node).dtype)
 
 
-def causal_steps(mask: Any, tokens: Any) -> list[Node] | None:
-    """Those that build it, if it lets each query see just the keys up to its own."""
+def steps_that_give(mask: Any, tokens: Any, values: list[Any]) -> list[Node] | None:
+    """Those that build it, if it has these values below the diagonal, on it, and above it."""
     follower = _Follower(tokens)
     found = follower.values(mask)
     if found is None or any(value(step).requires_grad for step in follower.steps if nodes.is_tensor(step)):
         return None
-    causal = [True, True, False] if found.dtype == torch.bool else [0, 0, -math.inf]
-    return follower.steps if found.tolist() == causal else None
+    return follower.steps if found.tolist() == values else None
+
+
+def causal_steps(mask: Any, tokens: Any) -> list[Node] | None:
+    """For `scaled_dot_product_attention`: if it lets each query see just the keys up to its own."""
+    return steps_that_give(mask, tokens, [True, True, False] if value(mask).dtype == torch.bool else [0, 0, -math.inf])
+
+
+def binary_steps(mask: Any, depth: int = 0) -> list[Node] | None:
+    """Those that build it, if it can hold only 0 and 1."""
+    if not nodes.is_tensor(mask) or value(mask).requires_grad or depth > _MOST_STEPS // 2:
+        return None
+    name, difference = nodes.name_of(mask), match(mask, "sub")
+    if value(mask).dtype == torch.bool or name in _CONSTANTS:
+        return [mask]
+    if difference and nodes.number(difference[0]) == 1:
+        operands = difference[1:]
+    else:
+        operands = match(mask, "mul") or (mask.args[:1] if name in _KEEP_VALUES or nodes.reshaped(mask) else ())
+    found = [binary_steps(x, depth + 1) for x in operands]
+    return [mask, *[step for steps in found for step in steps or ()]] if found and all(found) else None

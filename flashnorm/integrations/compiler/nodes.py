@@ -29,6 +29,7 @@ _SPELLINGS = {
     "cast": "to type type_as float double half bfloat16",
     "copy": "contiguous clone",
     "getitem": "__getitem__",
+    "expand": "expand_as broadcast_to",
 }
 _NAMES = {spelling: name for name, spellings in _SPELLINGS.items() for spelling in spellings.split()}
 _ASSIGNMENTS = {f"i{name}": name for name in ("add", "sub", "mul", "truediv", "pow", "floordiv", "mod", "matmul")}
@@ -47,6 +48,7 @@ _CHANGING = (
 )
 _FRESH = frozenset(["linear", "matmul", "add", "sub", "mul", "div", "pow", "square", "mean", "var", "rsqrt", "sqrt"])
 _FRESH |= {"ones", "zeros", "full", "ones_like", "zeros_like", "full_like", "tril", "triu"}
+_FRESH |= {"bmm", "einsum", "masked_fill", "where", "silu", "gelu"}
 _READ_SIZES = frozenset(["size", "dim", "numel", "empty_like", "zeros_like", "ones_like", "new_empty", "new_zeros"])
 _RESHAPE_IN_PLACE = frozenset(
     [
@@ -78,6 +80,9 @@ _SIGNATURES: dict[str, dict[str, Any]] = {
     **{name: {} for name in ("neg", "square", "sqrt", "rsqrt", "reciprocal", "tanh", "sigmoid")},
     **{name: {} for name in ("view_as_real", "view_as_complex", "t")},
     **{name: {"diagonal": 0} for name in ("tril", "triu")},
+    "bmm": {"mat2": _REQUIRED},
+    "masked_fill": {"mask": _REQUIRED, "value": _REQUIRED},
+    "where": {"input": _REQUIRED, "other": _REQUIRED},  # as a method, it has the condition in `input`'s place
     "addmm": {"mat1": _REQUIRED, "mat2": _REQUIRED},
     "addcmul": {"tensor1": _REQUIRED, "tensor2": _REQUIRED},
     "pow": {"exponent": _REQUIRED},
@@ -102,7 +107,7 @@ _SIGNATURES: dict[str, dict[str, Any]] = {
 }
 _FIRST_PARAMETERS = ("input", "tensors", "query")
 _PURE = frozenset(
-    [*_SIGNATURES, *_SPELLINGS, *_READ_SIZES, "permute", "expand", "narrow", "cos", "sin", "detach", "complex"]
+    [*_SIGNATURES, *_SPELLINGS, *_READ_SIZES, "permute", "narrow", "cos", "sin", "detach", "complex"]
 )
 
 
@@ -199,6 +204,8 @@ def name_of(node: Any, depth: int = 0) -> str:
     name = spelling(node)
     if not name or "out" in node.kwargs or "reshaped" in node.meta:
         return ""
+    if name == "einsum" and len(node.all_input_nodes) < 2 and len(node.args) < 3:  # it may be a view
+        return "einsum of one"
     if is_in_place(node):
         is_fresh = node.args and depth < _DEEPEST_PRODUCT and name_of(node.args[0], depth + 1) in _FRESH
         name = _ASSIGNMENTS.get(name, name.removesuffix("_")) if is_fresh and len(node.args[0].users) == 1 else ""
@@ -299,6 +306,20 @@ def _times_1(node: Any) -> Node | None:
     return None
 
 
+def scaled(node: Any) -> Node | None:
+    """Its operand, if it multiplies or divides that by a number, which may be symbolic."""
+    for x, factor in [*either_order(node, "mul"), *filter(None, [match(node, "div")])]:
+        if is_float(x) and isinstance(value(factor), (int, float, torch.SymInt, torch.SymFloat)):
+            return x  # type: ignore[no-any-return]
+    return None
+
+
+def scale_of(node: Node) -> float | None:
+    """For one that is `scaled`. A symbolic float gets a guard."""
+    factor = number(node.args[node.args[0] is scaled(node)], fixes=True) if len(node.args) == 2 else None
+    return 1 / factor if factor and name_of(node) == "div" else factor
+
+
 def copied(node: Any) -> Node | None:
     """Its operand, if it has that operand's values and dtype."""
     if (dropout := match(node, "dropout")) and (dropout[2] is False or number(dropout[1], fixes=True) == 0):
@@ -338,7 +359,9 @@ def axis(dim: Any, node: Node) -> int | None:
 
 def permutation(node: Any) -> tuple[Node, list[int]] | None:
     """Its operand, and for each of its own dimensions the operand's."""
-    if (swap := match(node, "transpose")) and is_tensor(swap[0]):
+    attribute = match(node, "getattr")
+    swap = (attribute[0], -2, -1) if attribute and attribute[1] == "mT" else match(node, "transpose")
+    if swap and is_tensor(swap[0]):
         order, dims = list(range(len(shape(node)))), [axis(dim, node) for dim in swap[1:]]
         if dims[0] is None or dims[1] is None:
             return None
