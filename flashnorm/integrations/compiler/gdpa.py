@@ -126,7 +126,9 @@ class _Finder:
         views = self.views(*found[-1][:2])
         for norm in self.attention.norms.values():
             if norm.x in views and views[norm.x][-1] in _SPANS and self.graph.has(norm.result):
-                found.append(found[-1]._replace(result=norm.result, layout=views[norm.x], norm=norm, span=views[norm.x][-1]))
+                found.append(
+                    found[-1]._replace(result=norm.result, layout=views[norm.x], norm=norm, span=views[norm.x][-1])
+                )
                 break
         if total := self.sum_with(last := found[-1], q.chain):
             found.append(_Ending(*total[:2], max(total[2], last.depth), *last[3:-1], outer_residual=True))

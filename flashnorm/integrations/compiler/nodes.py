@@ -106,9 +106,7 @@ _SIGNATURES: dict[str, dict[str, Any]] = {
     | {"reduction": "mean", "label_smoothing": 0.0},
 }
 _FIRST_PARAMETERS = ("input", "tensors", "query")
-_PURE = frozenset(
-    [*_SIGNATURES, *_SPELLINGS, *_READ_SIZES, "permute", "narrow", "cos", "sin", "detach", "complex"]
-)
+_PURE = frozenset([*_SIGNATURES, *_SPELLINGS, *_READ_SIZES, "permute", "narrow", "cos", "sin", "detach", "complex"])
 
 
 def value(node: Any) -> Any:

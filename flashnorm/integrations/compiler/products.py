@@ -135,7 +135,9 @@ def _named(first: Product) -> tuple[dict[str, str], Sizes] | None:
     for letters, sizes in _batches(q, first, others):
         letters.update({queries[0]: "q", keys[0]: "k", first.summed: "d"})
         sizes.update({"q": q.size(queries[0]), "k": k.size(keys[0]), "d": q.size(first.summed)})
-        ways.append(({label: "".join(x for x in dim if not axes.is_1(sizes[x])) for label, dim in letters.items()}, sizes))
+        ways.append(
+            ({label: "".join(x for x in dim if not axes.is_1(sizes[x])) for label, dim in letters.items()}, sizes)
+        )
 
     def joins_heads(way: tuple[dict[str, str], Sizes]) -> bool:
         """As a norm across heads needs."""

@@ -54,7 +54,9 @@ class Scores:
 
     def read(self, step: Step) -> None:
         node, name = step.result, nodes.spelling(step.result)
-        others = [y for x, y in nodes.either_order(node, "mul") + nodes.either_order(node, "add") if x is step.x is not y]
+        others = [
+            y for x, y in nodes.either_order(node, "mul") + nodes.either_order(node, "add") if x is step.x is not y
+        ]
         if axes.moved(node) or nodes.converted(node):
             return
         if step.activation is not None:

@@ -46,13 +46,19 @@ def causal():
     return torch.ones(S, S, dtype=torch.bool).tril()
 
 
-@pytest.mark.parametrize("options", cases({"own": (False, False), "shared": (True, False), "dynamic": (False, True)}, "own"))
+@pytest.mark.parametrize(
+    "options", cases({"own": (False, False), "shared": (True, False), "dynamic": (False, True)}, "own")
+)
 def test_a_pffn_block_is_one_call(options):
     shared, dynamic = options
     with options_seen() as seen:
-        findings = agrees(Pffn(H, D, 6, shared), torch.randn(B, S, H * D), torch.randn(B, 8), options={"dynamic": dynamic})
+        findings = agrees(
+            Pffn(H, D, 6, shared), torch.randn(B, S, H * D), torch.randn(B, 8), options={"dynamic": dynamic}
+        )
     assert (fused(findings), left(findings)) == ({"qk norm and rope": 1, "attention": 1}, [])
-    assert seen().inner_residual and seen().outer_residual and seen().q_norm.across_heads and seen().out_norm.across_heads
+    assert (
+        seen().inner_residual and seen().outer_residual and seen().q_norm.across_heads and seen().out_norm.across_heads
+    )
 
 
 @pytest.mark.parametrize("dynamic", cases({"static": False, "dynamic": True}, "static"))
@@ -210,7 +216,9 @@ PRODUCTS = {
     "RoPE": _with_rope,
     "shared by the batch": _shared,
     "no batch": _packed,
-    "expanded": lambda q, k, v: F.silu(_norm(q) @ _norm(k[:1]).expand_as(k).contiguous().mT) @ v[0].expand(B, -1, -1, -1),
+    "expanded": lambda q, k, v: (
+        F.silu(_norm(q) @ _norm(k[:1]).expand_as(k).contiguous().mT) @ v[0].expand(B, -1, -1, -1)
+    ),
     "one key head": lambda q, k, v: F.silu(q @ _norm(k[:, :1]).mT) @ v[:, :1],
     "only the keys shared": lambda q, k, v: F.silu(q @ _norm(k[0, :1]).mT) @ v,
     "shared queries": lambda q, k, v: F.silu(_norm(q[0, :, :2]) @ k.mT) @ v,
@@ -218,7 +226,9 @@ PRODUCTS = {
     "one sample and one query": lambda q, k, v: _norm(F.relu(_norm(q[:1, :, :1]) @ k[:1].mT) @ v[:1]),
     "narrow values": lambda q, k, v: _norm(F.relu(q @ k[:, :, :3].mT) @ v[:, :, :3, :4]),
     "transposed": lambda q, k, v: (v.mT @ F.silu(k @ _norm(q).mT)).mT,
-    "an ellipsis": lambda q, k, v: torch.einsum("...ij,...jd->...id", torch.einsum("...id,...jd->...ij", q, k).relu(), v),
+    "an ellipsis": lambda q, k, v: torch.einsum(
+        "...ij,...jd->...id", torch.einsum("...id,...jd->...ij", q, k).relu(), v
+    ),
     "one tensor for all": lambda q, k, v: q + F.relu(q @ q.mT) @ q,
 }
 
