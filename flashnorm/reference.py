@@ -425,7 +425,9 @@ def norm_mlp(
 
 
 def _logits(x: Tensor, weight: Tensor, bias: Tensor | None, softcap: float, temperature: float) -> Tensor:
-    logits = _widened(F.linear(x, weight, bias)).reshape(-1, weight.shape[0])
+    is_wider = bias is not None and bias.dtype != weight.dtype
+    logits = _widened(F.linear(x, weight)) + bias if is_wider else _widened(F.linear(x, weight, bias))
+    logits = logits.reshape(-1, weight.shape[0])
     logits = softcap * torch.tanh(logits / softcap) if softcap > 0 else logits
     return logits if temperature == 1 else logits / temperature
 

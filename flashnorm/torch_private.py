@@ -130,6 +130,11 @@ def allow_graph_cache(function: Callable[..., Any]) -> None:
     torch._inductor.config.unsafe_marked_cacheable_functions[f"{function.__module__}.{function.__name__}"] = ""
 
 
+def is_all_dynamic() -> bool:
+    """As under `dynamic=True`. Otherwise a number is symbolic only once it has changed."""
+    return not torch._dynamo.config.assume_static_by_default
+
+
 def current_trace() -> tuple[object, str] | None:
     """torch.compile's record of the frame that it is tracing, and a name that is the same in the next start."""
     from torch._guards import CompileContext  # noqa: PLC0415

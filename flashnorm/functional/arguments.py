@@ -45,10 +45,12 @@ def check_companion(name: str, x: Tensor, like_name: str, like: Tensor, *, or_fp
         raise TypeError(f"{name} must have {expected}, got {x.dtype}")
 
 
-def checked_operand(name: str, x: Tensor, like_name: str, like: Tensor, *, unrounded: bool = False) -> Tensor:
+def checked_operand(
+    name: str, x: Tensor, like_name: str, like: Tensor, *, unrounded: bool = False, or_fp32: bool = False
+) -> Tensor:
     """A companion that autocast may convert. An `unrounded` one feeds a norm or a sum, and so keeps its digits."""
     if (dtype := autocast_dtype(like)) is None or like.dtype == torch.float64:
-        check_companion(name, x, like_name, like)
+        check_companion(name, x, like_name, like, or_fp32=or_fp32)
         return x
     check_floating(name, x)
     check_device(name, x, like_name, like)

@@ -15,13 +15,15 @@ def checked_input(x: Tensor) -> Tensor:
     return checks.checked_operand("x", x, "x", x, unrounded=True)
 
 
-def checked_layer(name: str, weight: Tensor, bias: Tensor | None, width: int, x: Tensor) -> Layer:
+def checked_layer(
+    name: str, weight: Tensor, bias: Tensor | None, width: int, x: Tensor, *, fp32_bias: bool = False
+) -> Layer:
     """`name` has {} for "weight" or "bias"."""
     weight = checks.checked_operand(name.format("weight"), weight, "x", x, unrounded=True)
     if weight.dim() != 2 or weight.shape[1] != width:
         raise ValueError(f"{name.format('weight')} must have shape [N, {width}], got {list(weight.shape)}")
     if bias is not None:
-        bias = checks.checked_operand(name.format("bias"), bias, "x", x, unrounded=True)
+        bias = checks.checked_operand(name.format("bias"), bias, "x", x, unrounded=True, or_fp32=fp32_bias)
         checks.check_shape(name.format("bias"), bias, [(weight.shape[0],)])
     return Layer(weight, bias)
 

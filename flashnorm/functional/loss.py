@@ -124,7 +124,7 @@ def run_head(x: Tensor, norm: Norm | None, head: Layer, target: Tensor, options:
     x = checks.checked_input(x)
     checks.check_norm(norm, x.shape[-1], x, optional=True)
     _check_options(options)
-    head = Layer(*checks.checked_layer("{}", head.weight, head.bias, x.shape[-1], x)[:2], *head[2:])
+    head = Layer(*checks.checked_layer("{}", *head[:2], x.shape[-1], x, fp32_bias=True)[:2], *head[2:])
     target = _checked_target(target, x, head.weight.shape[0], options.ignore_index)
     if (mesh := mesh_of([x, target, *head[:4]], norm)) is not None:
         return _on_mesh(mesh, x, norm, head, target, options)
@@ -144,7 +144,8 @@ def _low_rank(x: Tensor, head: Layer, dtype: torch.dtype) -> Tensor:
 def _by_reference(x: Tensor, norm: Norm | None, head: Layer, target: Tensor, options: Options) -> TokenResults:
     library, bias, dtype = substitute.value or reference, head.bias, product_dtype(x)
     if head.lora_a is not None:
-        bias = F.linear(_low_rank(x, head, dtype), head.lora_b.to(dtype), bias)
+        adapted = F.linear(_low_rank(x, head, dtype), head.lora_b.to(dtype))
+        bias = adapted if bias is None else adapted + bias
     given = {"norm": norm, "bias": bias, "softcap": options.softcap, "temperature": options.temperature}
     given |= {"ignore_index": options.ignore_index, "reduction": options.reduction}
     if options.outputs is not None:

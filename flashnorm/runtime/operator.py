@@ -28,6 +28,7 @@ _LIBRARY = torch.library.Library("flashnorm", "FRAGMENT")
 _FLOP_FORMULAS: dict[object, Callable[..., int]] = {}
 _PLAIN_TYPES = frozenset(PLAIN_TYPES)
 _MOST_PLANS = 2048
+_TYPICAL_ROWS = 2048  # for the notes of a graph in which a mask picks them
 
 
 def wants_gradient(tensors: Sequence[Tensor | None]) -> bool:
@@ -122,7 +123,8 @@ def ready(plan: Plan) -> Plan:
 
 
 def _hints(sizes: Sequence[Any]) -> tuple[Any, ...]:
-    return tuple([size.node.hint if isinstance(size, (torch.SymInt, torch.SymFloat)) else size for size in sizes])
+    hints = [size.node.hint if isinstance(size, (torch.SymInt, torch.SymFloat)) else size for size in sizes]
+    return tuple([_TYPICAL_ROWS if hint is None else hint for hint in hints])
 
 
 class _Carried(torch.autograd.Function):

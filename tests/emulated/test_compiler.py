@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import torch.nn.functional as F
 
 from flashnorm.verify.checking import InFloat64
 from flashnorm.verify.invocation import Invocation
@@ -58,6 +59,21 @@ def test_a_pffn_block(shared):
 def test_an_hstu_block():
     torch.manual_seed(0)
     assert "BiasGradient" in launched_within_the_rule(Hstu(2, 64), {"x": torch.randn(2, 40, 128)})
+
+
+class Head(torch.nn.Linear):
+    def forward(self, x, target, temperature):
+        logits, counts = super().forward(x).float(), target % 3 > 0
+        if temperature is None:
+            return F.cross_entropy(23 * torch.sigmoid((logits[counts] + 5) / 7.5), target[counts])
+        return (logits / temperature).log_softmax(-1).gather(-1, target[..., None])
+
+
+@pytest.mark.parametrize("temperature", [None, 0.7])
+def test_a_head_with_picked_rows_or_a_symbolic_temperature(temperature):
+    torch.manual_seed(0)
+    given = {"x": torch.randn(2, 75, 64), "target": torch.randint(300, (2, 75)), "temperature": temperature}
+    assert "Exponential" in launched_within_the_rule(Head(64, 300), given, dynamic=temperature is not None)
 
 
 @pytest.mark.timeout(1800)

@@ -12,7 +12,7 @@ from flashnorm.integrations.compiler.attention import Attention
 from flashnorm.integrations.compiler.gdpa import fuse_written_out
 from flashnorm.integrations.compiler.graph import Graph, Mode
 from flashnorm.integrations.compiler.linears import Linears
-from flashnorm.integrations.compiler.loss import fuse_loss
+from flashnorm.integrations.compiler.loss import fuse_losses
 from flashnorm.integrations.compiler.norms import find_norms
 from flashnorm.integrations.compiler.respelling import respell
 from flashnorm.torch_private import inductor
@@ -40,8 +40,7 @@ def rewrite(module: fx.GraphModule, mode: Mode) -> list[notes.Place]:
     attention = Attention(graph, norms)
     attention.run()
     fuse_written_out(attention)
-    for node in graph.steps:
-        fuse_loss(graph, node)
+    fuse_losses(graph)
     Linears(graph, norms, attention.calls).run()
     unfused = [norm for norm in norms if graph.has(norm.result)]
     left = {norm.statistic: graph.reasons.get(norm.result) or _why_alone(norm.result) for norm in unfused}

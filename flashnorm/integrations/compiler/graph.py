@@ -22,6 +22,7 @@ from flashnorm.torch_private import enable_python_dispatcher
 
 READ_ELSEWHERE = "something else reads or changes a value in between"
 _MAY_CHANGE = "a step in between may change its inputs"
+_HARMLESS = re.compile("sdp|_log_api|_assert_scalar|sym_constrain")
 _INPUTS = "the graph's inputs, any of which may share memory in a later call"
 
 
@@ -150,9 +151,7 @@ class Graph:
             return False
         if any(isinstance(value(x), (Tensor, tuple, list)) for x in step.all_input_nodes):
             return not memory.isdisjoint(self._memory(step.all_input_nodes))
-        is_harmless = self.modes[step].after(step) is not self.modes[step] or re.search(
-            "sdp|_log_api", str(step.target)
-        )
+        is_harmless = self.modes[step].after(step) is not self.modes[step] or _HARMLESS.search(str(step.target))
         return not (is_harmless or isinstance(value(step), Tensor))  # it may switch the stream, say
 
     def may_change(self, tensors: Iterable[Node], own_steps: set[Node], last: Node) -> bool:

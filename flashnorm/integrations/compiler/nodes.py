@@ -1,7 +1,9 @@
 """What a node of Dynamo's graph computes, however it was spelled. Whatever is not known here matches nothing."""
 
+import contextlib
 import inspect
 import operator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -70,7 +72,7 @@ _REQUIRED = object()
 # The parameters after the first, with their defaults
 _SIGNATURES: dict[str, dict[str, Any]] = {
     **{name: {"other": _REQUIRED} for name in ("add", "sub", "mul", "div", "matmul")},
-    **{name: {"dim": None, "keepdim": False} for name in ("mean", "sum")},
+    **{name: {"dim": None, "keepdim": False} for name in ("mean", "sum", "logsumexp")},
     **{name: {"dim": 0} for name in ("cat", "stack", "unbind")},
     **{name: {"inplace": False} for name in ("relu", "silu", "hardswish")},
     **{
@@ -104,6 +106,10 @@ _SIGNATURES: dict[str, dict[str, Any]] = {
     | {"is_causal": False, "scale": None, "enable_gqa": False},
     "cross_entropy": {"target": _REQUIRED, "weight": None, "size_average": None, "ignore_index": -100, "reduce": None}
     | {"reduction": "mean", "label_smoothing": 0.0},
+    "nll_loss": {"target": _REQUIRED, "weight": None, "size_average": None, "ignore_index": -100, "reduce": None}
+    | {"reduction": "mean"},
+    "log_softmax": {"dim": _REQUIRED, "_stacklevel": None, "dtype": None},  # or as a method, the dtype is second
+    "gather": {"dim": _REQUIRED, "index": _REQUIRED, "sparse_grad": False},
 }
 _FIRST_PARAMETERS = ("input", "tensors", "query")
 _PURE = frozenset([*_SIGNATURES, *_SPELLINGS, *_READ_SIZES, "permute", "narrow", "cos", "sin", "detach", "complex"])
@@ -119,7 +125,18 @@ def is_tensor(node: Any) -> bool:
     example = value(node)
     if type(example) is not FakeTensor or example.layout != torch.strided or example.is_nested:
         return False
-    return "reshaped" not in getattr(node, "meta", ()) and not has_free_unbacked_symbols(example)
+    marks = getattr(node, "meta", ())
+    return "reshaped" not in marks and ("may be picked" in marks or not has_free_unbacked_symbols(example))
+
+
+@contextlib.contextmanager
+def with_picked_rows(steps: list[Node]) -> Iterator[None]:
+    """Inside, a tensor is plain even if its sizes depend on values. Only the head takes those."""
+    for node in steps:
+        node.meta["may be picked"] = True
+    yield
+    for node in steps[0].graph.nodes:
+        node.meta.pop("may be picked", None)
 
 
 def mark_reshaped(steps: list[Node]) -> None:
@@ -247,6 +264,10 @@ def writes_to(node: Any) -> list[Node]:
     return writes if writes == users[: len(writes)] else []
 
 
+def is_sym_size(node: Node) -> bool:
+    return node.target is torch.ops.aten.sym_size.int
+
+
 def operands(node: Node) -> list[Node]:
     """Those whose values it reads. It may read only the sizes or the dtype of others."""
     name = name_of(node)
@@ -254,7 +275,8 @@ def operands(node: Node) -> list[Node]:
         return writes
     if name == "setitem" and node in writes_to(node.args[0]):
         return [node.args[2]] if isinstance(node.args[2], Node) else []
-    if name in _READ_SIZES or (name == "getattr" and node.args[1] in ("shape", "dtype", "device", "ndim")):
+    reads_sizes = name in _READ_SIZES or is_sym_size(node)
+    if reads_sizes or (name == "getattr" and node.args[1] in ("shape", "dtype", "device", "ndim")):
         return []
     if name in ("cast", "reshape", "expand") and node.args:
         return [node.args[0]]  # type: ignore[list-item]

@@ -387,43 +387,6 @@ def test_keys_that_are_returned_keep_their_norm():
     assert len(left(agrees(model, *heads()))) == 1
 
 
-LOSSES = {
-    "plain": lambda logits, y: F.cross_entropy(logits.view(-1, logits.size(-1)), y.view(-1), ignore_index=3),
-    "shifted": lambda logits, y: F.cross_entropy(logits[:, :-1, :].float().flatten(0, 1), y[:, 1:].flatten()),
-    "capped": lambda logits, y: F.cross_entropy(
-        3 * torch.tanh(logits / 4).flatten(0, 1), y.flatten(), reduction="none"
-    ),
-    "smoothed": lambda logits, y: F.cross_entropy(logits.flatten(0, 1) * 0.5, y.flatten(), label_smoothing=0.1),
-}
-NEAR_LOSSES = {
-    "the logits too": lambda logits, y: (LOSSES["plain"](logits, y), logits),
-    "fewer words": lambda logits, y: F.cross_entropy(logits[..., :9].flatten(0, 1), y.flatten()),
-    "regrouped": lambda logits, y: F.cross_entropy(logits.view(-1, 20), y.flatten()[:TOKENS]),
-    "weights": lambda logits, y: F.cross_entropy(logits.flatten(0, 1), y.flatten(), torch.arange(10.0)),
-    "by nll_loss": lambda logits, y: F.nll_loss(logits.flatten(0, 1).log_softmax(-1), y.flatten()),
-    "negated": lambda logits, y: LOSSES["plain"](logits * -1, y),
-}
-
-
-@pytest.mark.parametrize("name", LOSSES | NEAR_LOSSES)
-def test_the_head_and_the_loss(name):
-    target, loss = torch.randint(9, (2, TOKENS)), (LOSSES | NEAR_LOSSES)[name]
-    findings = agrees(lambda x, w, b, weight: loss(F.linear(x, weight, b[:10]), target), *layer(10))
-    assert fused(findings) == ({"loss": 1} if name in LOSSES else {})
-    assert len(left(findings, "loss")) == (name in NEAR_LOSSES)
-
-
-def test_a_loss_with_a_symbolic_softcap_is_explained():
-    class Head(nn.Linear):
-        def forward(self, x, target):
-            return F.cross_entropy(self.cap * torch.tanh(F.linear(x, self.weight) / self.cap), target)
-
-    head = Head(WIDTH, 10, bias=False)
-    head.cap = 15.0
-    findings = agrees(head, torch.randn(TOKENS, WIDTH), torch.randint(9, (TOKENS,)), options={"dynamic": True})
-    assert "symbolic" in left(findings, "loss")[0]
-
-
 def test_the_backend_takes_the_name_of_a_region():
     def backend(module, examples):
         return torch._dynamo.lookup_backend("flashnorm")(module, examples, name="block")
