@@ -426,8 +426,8 @@ def norm_mlp(
 
 def _logits(x: Tensor, weight: Tensor, bias: Tensor | None, softcap: float, temperature: float) -> Tensor:
     is_wider = bias is not None and bias.dtype != weight.dtype
-    logits = _widened(F.linear(x, weight)) + bias if is_wider else _widened(F.linear(x, weight, bias))
-    logits = logits.reshape(-1, weight.shape[0])
+    logits = _widened(F.linear(x, weight, None if is_wider else bias))
+    logits = (logits + bias if bias is not None and is_wider else logits).reshape(-1, weight.shape[0])
     logits = softcap * torch.tanh(logits / softcap) if softcap > 0 else logits
     return logits if temperature == 1 else logits / temperature
 

@@ -120,6 +120,8 @@ PROBLEMS = {
         Problem(1, 128, 600, 600, norms={"q": RMS}, ropes=dict.fromkeys("qk", RandomRope(per_channel=True))),
         "Streaming|Norm",
     ),
+    "width-1020": (LinearProblem("norm_linear", 9, 1020, (8,), AFFINE_LAYER), "Norm"),
+    "width-2731": (LinearProblem("norm_linear", 9, 2731, (8,), AFFINE_LAYER), "Norm"),
     "40-heads": (
         NormRopeProblem(40, 128, 9, 0, norms={"q": WIDE_LAYER}, ropes={"q": RandomRope(interleaved=True)}),
         "Norm",
@@ -154,6 +156,7 @@ SPILLED_BYTES = {
     ("t5-dropout", "sm_90a"): 24,
     ("lora-dropout", "sm_90a"): 56,
     ("bert-autocast-dropout", "sm_90a"): 24,  # an fp32 sum beside a bias's, with or without dropout
+    **{("width-1020", target): 8 for target in ("sm_90a", "sm_100a", "sm_103a")},  # while it stages the parameters
     ("per-channel", "sm_90a"): 16,  # twice the angles are in flight
     # Dropout's mask and a bias's address come on top of loops that were full.
     ("dropout-64", "sm_90a"): 24,

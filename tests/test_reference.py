@@ -210,6 +210,18 @@ def test_from_module(module, dtype):
     torch.testing.assert_close(flashnorm.norm_rope(x, norm), module(x))
 
 
+def test_each_tokens_results_follow_their_formulas():
+    torch.manual_seed(0)
+    x, weight, bias = [torch.randn(sizes, dtype=torch.float64) for sizes in [(2, 3, 8), (5, 8), (5,)]]
+    target = torch.tensor([[0, 4, -100], [2, 2, 1]])
+    options = {"softcap": 3.0, "temperature": 0.7, "outputs": flashnorm.TokenResults._fields}
+    results = flashnorm.norm_linear_logprobs(x, weight, target, norm=Norm("rms", eps=0.0), bias=bias, **options)
+    z = 3 * torch.tanh(F.linear(F.rms_norm(x, (8,), eps=0.0), weight, bias) / 3) / 0.7
+    words = torch.distributions.Categorical(logits=z)
+    expected = words.log_prob(target.clamp(min=0)), words.entropy(), z.logsumexp(-1), z.argmax(-1) == target
+    torch.testing.assert_close(tuple(results), tuple([y * (target >= 0) for y in expected]))
+
+
 def test_an_adaptive_norm_and_a_gate_follow_their_formulas():
     torch.manual_seed(0)
     (x, residual), (scale, shift, gate), weight, gamma = [

@@ -11,8 +11,8 @@ from flashnorm.functional import sharded_linear as sharded
 from flashnorm.functional.arguments import check_shape
 from flashnorm.functional.linear import norm_linear
 from flashnorm.functional.sharding import Shards, distributed, mesh_of, own_dimensions
-from flashnorm.fusion import calls, nodes
-from flashnorm.fusion.chains import DROPOUT_WIDTH, HIDDEN_WIDTH
+from flashnorm.fusion import calls, hidden_width, nodes
+from flashnorm.fusion.chains import DROPOUT_WIDTH
 from flashnorm.fusion.replay import replayed
 from flashnorm.gemm.call import Layer, Mask, with_width
 from flashnorm.rowwise.limits import obstacle_for_rows
@@ -68,8 +68,8 @@ def norm_mlp(
 
 def _obstacle(x: Tensor, norm: Norm | None, layers: Sequence[Layer], gate: Tensor | None, rate: float) -> str | None:
     hidden, width = layers[0].weight.shape[0], layers[-1].weight.shape[0]
-    if hidden % 8 != 0 or hidden == 0:
-        return HIDDEN_WIDTH
+    if reason := hidden_width.obstacle(x, hidden):
+        return reason
     if rate and width % 8 != 0:
         return DROPOUT_WIDTH
     after = None if gate is None else obstacle_for_rows(x, width, None, gate)

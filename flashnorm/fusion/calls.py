@@ -8,7 +8,7 @@ from torch import Tensor
 
 from flashnorm import spec
 from flashnorm.attention.call import Call as AttentionCall
-from flashnorm.fusion import nodes, op
+from flashnorm.fusion import hidden_width, nodes, op
 from flashnorm.fusion.block import Block, block_of
 from flashnorm.fusion.nodes import BranchEnd, BranchStart, Fusion
 from flashnorm.gemm.call import Mask
@@ -68,7 +68,7 @@ def execute(fusions: Sequence[Fusion], outputs: Sequence[Any], x: Tensor, dtype:
     has_gemms = isinstance(fusions[0], (BranchStart, BranchEnd))
     clearance = trust.clearance(x.get_device(), _family(fusions, outputs, dtype)) if has_gemms else trust.OPEN
     clearances = [clearance] * len(fusions)
-    fusions = [_lowered(fusion, x.device) for fusion in fusions]
+    fusions = [_lowered(fusion, x.device) for fusion in hidden_width.padded(fusions)]
     if (rehearsal := current_rehearsal()) is not None:
         results: list[Tensor] = rehearsal.add(block_of(fusions, clearances, outputs, dtype))
         return results

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from flashnorm import reference, spec
-from flashnorm.fusion import calls, nodes
+from flashnorm.fusion import calls, hidden_width, nodes
 from flashnorm.fusion.nodes import BranchEnd, BranchStart, all_nodes, is_name
 from flashnorm.gemm.call import Layer, Mask
 from flashnorm.rowwise.limits import obstacle_for_rows
@@ -20,7 +20,6 @@ from flashnorm.runtime.views import Shape
 
 Outcome = tuple[Any, int]  # as `plan.take_latest` gives it, and the fusion's number in that plan
 
-HIDDEN_WIDTH = "the kernels take a hidden layer whose width is a multiple of 8"
 DROPOUT_WIDTH = "the kernels take dropout over a multiple of 8 channels"
 _MISFIT = "its tensors have shapes or dtypes that no kernel takes, such as a residual that broadcasts"
 
@@ -87,12 +86,14 @@ def _shapes_if_fit(fusions: Sequence[Any], x: Tensor) -> dict[str, Shape] | None
 
 
 def _obstacle(fusions: Sequence[Any], shapes: dict[str, Shape], x: Tensor) -> str | None:
+    hidden = [node.result for node in all_nodes(fusions) if isinstance(node, nodes.Activation)]
     for node in all_nodes(fusions):
         width = shapes[node.result].sizes[-1]
-        if isinstance(node, nodes.Activation) and (width % 8 != 0 or width == 0):
-            return HIDDEN_WIDTH
+        if isinstance(node, nodes.Activation) and (reason := hidden_width.obstacle(x, width)):
+            return reason
         dropped = node.layer.weight.shape[1] if isinstance(node, nodes.Linear) else width
-        if nodes.mask_of(node) is not None and dropped % 8 != 0:
+        is_hidden = isinstance(node, nodes.Activation) or (is_name(node[1]) and node[1] in hidden)
+        if nodes.mask_of(node) is not None and dropped % 8 != 0 and not is_hidden:
             return DROPOUT_WIDTH
         if isinstance(node, (nodes.Norm, nodes.Gate)):
             norm, table = (node.norm, None) if isinstance(node, nodes.Norm) else (None, node.table)

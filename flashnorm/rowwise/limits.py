@@ -39,8 +39,8 @@ def common_obstacle(x: Tensor, token_dimensions: int = 2) -> str | None:
 
 def width_obstacle(index: int, heads: int, head_dim: int, norm: Norm | None, rope: Rope | None) -> str | None:
     """For a row-wise pass."""
-    if head_dim % 8 != 0:
-        return "the norm kernels take head sizes that are multiples of 8"
+    if rope is not None and head_dim % 4 != 0:
+        return "the kernels rotate only heads whose size is a multiple of 4"
     spanned = operator.index(heads) if norm is not None and norm.across_heads else 1
     half = 0 if rope is None else operator.index(rope.half)
     return _layout_obstacle(index, spanned, operator.index(head_dim), half, rope is not None and rope.interleaved)
@@ -60,8 +60,8 @@ def obstacle(x: Tensor, norm: Norm | None, rope: Rope | None) -> str | None:
 
 def obstacle_for_rows(x: Tensor, width: int, norm: Norm | None = None, gate: Tensor | None = None) -> str | None:
     """For a norm over whole rows of so many channels, in a pass or in a GEMM."""
-    if width % 8 != 0 or not 0 < width <= MAX_WIDTH:
-        return f"the kernels take norms over a multiple of 8 channels, from 8 to {MAX_WIDTH}"
+    if not 0 < width <= MAX_WIDTH:
+        return f"the kernels take norms over 1 to {MAX_WIDTH} channels"
     if reason := groups.size_obstacle(norm, gate):
         return reason
     too_wide = width > _WIDEST_ON_OTHER_GPUS and not gpu.fuses(x.get_device())

@@ -163,8 +163,11 @@ def measure(
         return times, {name: timing.peak_bytes(step) for name, step in steps["train"].items()}
 
 
-def compare_invocation(invocation: Invocation, *, with_own_attention: bool = False) -> Comparison:
-    """`with_own_attention` adds our kernel as a peer, which shows what fusion alone is worth."""
+def compare_invocation(
+    invocation: Invocation, *, with_own_attention: bool = False, with_all: bool = False
+) -> Comparison:
+    """`with_own_attention` adds our kernel as a peer, which shows what fusion alone is worth. `with_all` adds
+    PyTorch's own kernels even where flash-attn or cuDNN serves the call."""
     _progress("running flashnorm")
     field = _Field(Contenders(invocation), ours := first_run(invocation))
     on_gpu = invocation.device.type == "cuda"
@@ -174,8 +177,9 @@ def compare_invocation(invocation: Invocation, *, with_own_attention: bool = Fal
     elif field.contenders.peer("bare: nothing").has_bias:
         for implementation in ("PyTorch", "FlexAttention", "Inductor"):
             field.enter(implementation)
-    elif not any([field.enter("flash-attn"), field.enter("cuDNN")]) or ours.is_random:
-        field.enter("PyTorch")
+    elif not any([field.enter("flash-attn"), field.enter("cuDNN")]) or ours.is_random or with_all:
+        for implementation in ("PyTorch", "efficient attention")[: 1 + with_all]:
+            field.enter(implementation)
     if attends and with_own_attention:
         field.enter("flashnorm", "own ")
     if ours.is_random:

@@ -47,14 +47,16 @@ def _flash_attn(q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions, pack
     return out, lse if options.return_lse else None
 
 
-def _cudnn(q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions, packing: Packing | None) -> Attended:
+def _sdpa(
+    kernel: SDPBackend, q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions, packing: Packing | None
+) -> Attended:
     left, right = options.window()
     causal = right == 0 and q.shape[1] == k.shape[1]
     is_masked = left is not None or not (right is None or causal or q.shape[1] == 1)
     has_more = options.softcap > 0 or options.learnable_sink is not None or options.return_lse or options.deterministic
     if packing is not None or is_masked or has_more or options.is_biased or options.activation != "softmax":
         raise NotImplementedError("through PyTorch it takes only dense softmax attention, causal or not")
-    with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
+    with sdpa_kernel(kernel):
         out = F.scaled_dot_product_attention(
             q.transpose(1, 2),
             k.transpose(1, 2),
@@ -112,9 +114,10 @@ def _nothing(q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions, packing
 
 
 # cuBLAS is for a call with no attention.
-CORES = {
+CORES: dict[str, reference.Core] = {
     "flash-attn": _flash_attn,
-    "cuDNN": _cudnn,
+    "cuDNN": functools.partial(_sdpa, SDPBackend.CUDNN_ATTENTION),
+    "efficient attention": functools.partial(_sdpa, SDPBackend.EFFICIENT_ATTENTION),
     "PyTorch": _pytorch,
     "FlexAttention": _flex_attention,
     "Inductor": _inductor,

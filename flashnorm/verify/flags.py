@@ -205,15 +205,20 @@ def _adaptive(flag: _Flags, function: str, dtype: torch.dtype) -> AdaptiveProble
     return AdaptiveProblem(function, *sizes, inner, norm, dtype, per_token=flag("adaptive") == "token")
 
 
-def run_with_flags(tool: Callable[..., Any], given: dict[str, Any]) -> Any:
-    """`tool` is `check` or `compare`."""
+def problem_of(given: dict[str, Any]) -> Any:
     flag = _Flags(given)
-    function, dtype, seed = flag("function", "attention"), _DTYPES[flag("dtype", "bf16")], flag("seed", 0)
+    function, dtype, _ = flag("function", "attention"), _DTYPES[flag("dtype", "bf16")], flag("seed")
     make = _linear if function in _LINEAR_FUNCTIONS else _block if function in _BLOCKS else _attention
     problem = (_adaptive if flag("adaptive") else make)(flag, function, dtype)
     if flag.unread:
         unread = ", ".join(f"--{name.replace('_', '-')}" for name in flag.unread)
         raise ValueError(f"{unread} would have no effect on {function} with these flags")
+    return problem
+
+
+def run_with_flags(tool: Callable[..., Any], given: dict[str, Any]) -> Any:
+    """`tool` is `check` or `compare`."""
+    problem, seed = problem_of(given), given.get("seed", 0)
 
     class Library:
         def __getattr__(self, name: str) -> Callable[..., Any]:

@@ -16,6 +16,7 @@ from tests.support.block_problems import (
     LOSS_TROUBLES,
     LOSSES,
     MLPS,
+    ODD_WIDTHS,
     assert_ignored_rows_have_no_say,
     assert_rows_are_independent,
     early_in_training,
@@ -55,6 +56,13 @@ def test_the_rule_holds_beside_cublas(problem):
         results, launched = run_emulated(problem, FEW_SMS)
     assert {*launched} >= PASSES or "SoftmaxLoss" in launched
     assert_passed(accuracy.judge(problem, problem.tensors("cpu"), results))
+
+
+@each(ODD_WIDTHS)
+@pytest.mark.parametrize("architecture", ["sm_90a"], indirect=True)
+def test_widths_that_are_no_multiple_of_8(problem):
+    with routed(fused=True):
+        assert_passed(emulated_verdicts(problem, FEW_SMS))
 
 
 @pytest.mark.sweep

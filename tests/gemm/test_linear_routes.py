@@ -117,9 +117,9 @@ def test_results_and_gradients_have_their_shapes(problem):
         assert result.shape == tensors[f"{name}_upstream" if name.startswith("out") else name[1:]].shape
 
 
-@pytest.mark.parametrize("width", [0, 100, 16392])
+@pytest.mark.parametrize("width", [0, 16385])
 def test_the_widths_that_no_kernel_takes(width):
-    assert "multiple of 8" in obstacle_for_rows(torch.empty(9, 64, device="meta"), width)
+    assert "1 to 16384" in obstacle_for_rows(torch.empty(9, 64, device="meta"), width)
 
 
 @pytest.mark.parametrize("sms", [8, 16, 60, 114, 132])

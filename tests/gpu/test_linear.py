@@ -6,13 +6,15 @@ from unittest import mock
 
 import pytest
 import torch
+import torch.nn.functional as F
 
 import flashnorm
 from flashnorm.runtime import backend as routes
 from flashnorm.runtime import cache
-from flashnorm.verify import accuracy
+from flashnorm.verify import accuracy, timing
 from flashnorm.verify.checks import LINEAR_CHECKS
 from flashnorm.verify.linear_problems import LinearProblem
+from tests.support.block_problems import ODD_WIDTHS
 from tests.support.linear_problems import (
     LAYER,
     LINEAR_FAMILIES,
@@ -79,10 +81,29 @@ def test_layers_that_only_cublas_takes(depth, widths):
     assert_rule(LinearProblem("norm_linear", 300, depth, widths, RMS, bias=True))
 
 
+@each(ODD_WIDTHS)
+def test_widths_that_are_no_multiple_of_8(problem):
+    assert_rule(problem)
+
+
+def test_a_norm_of_an_odd_width_takes_no_more_memory_than_pytorchs():
+    tensors = LinearProblem("norm_linear", 16384, 1020, (1024,), AFFINE_LAYER).tensors("cuda")
+    x, weight, gain, bias = leaves = [
+        tensors[name].requires_grad_() for name in ("x", "weight0", "norm_weight", "norm_bias")
+    ]
+
+    def peak(call):
+        torch.autograd.grad(call(), leaves, tensors["out0_upstream"])
+        return timing.peak_bytes(lambda: torch.autograd.grad(call(), leaves, tensors["out0_upstream"]))
+
+    plain = peak(lambda: F.linear(F.layer_norm(x, (1020,), gain, bias), weight))
+    assert peak(lambda: flashnorm.norm_linear(x, weight, norm=flashnorm.Norm("layer", gain, bias))) < 1.5 * plain
+
+
 def test_a_norm_that_no_kernel_takes_is_composed(monkeypatch):
     monkeypatch.setattr(routes, "_warned", set())
-    problem = LinearProblem("linear_norm", 300, 64, (100,), RMS)
-    with pytest.raises(NotImplementedError, match="multiple of 8"):
+    problem = LinearProblem("linear_norm", 300, 64, (16392,), RMS)
+    with pytest.raises(NotImplementedError, match="1 to 16384"):
         problem.call(flashnorm, problem.tensors("cuda"))
     with flashnorm.backend("auto"), pytest.warns(flashnorm.FallbackWarning):
         assert_rule(problem)

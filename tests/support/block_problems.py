@@ -11,7 +11,9 @@ from flashnorm import reference
 from flashnorm.loss import kept, plan
 from flashnorm.runtime.operator import forget_plans
 from flashnorm.verify import accuracy
+from flashnorm.verify.adaptive_problems import AdaptiveProblem
 from flashnorm.verify.block_problems import LayerProblem, LossProblem, MlpProblem
+from flashnorm.verify.linear_problems import LinearProblem
 from flashnorm.verify.problems import RandomNorm
 from tests.support.linear_problems import FP16, LAYER, RMS
 from tests.support.problems import AFFINE_LAYER, assert_identical, assert_passed
@@ -30,6 +32,18 @@ LAYERS = {
     "gemma-autocast": LayerProblem(300, 136, 128, RMS, autocast=True, out_norm=RMS, rank=8),
     "vit-autocast": LayerProblem(300, 264, 72, LAYER, FP16, bias=True, autocast=True, **GELU),
     "bert": LayerProblem(300, 72, 200, None, bias=True, out_norm=AFFINE_LAYER, **GELU),
+}
+ODD_WIDTHS = {
+    "norm-1020": LinearProblem("norm_linear", 40, 1020, (24, 7), AFFINE_LAYER, bias=True),
+    "norm-1": LinearProblem("linear_norm", 40, 16, (1,), RMS._replace(eps=1.0)),
+    "norm-2731": LinearProblem(
+        "linear_norm_linear", 9, 16, (2731, 8), AFFINE_LAYER, FP16, residual=True, autocast=True
+    ),
+    "gate-45": AdaptiveProblem("norm_mlp", 2, 50, 45, 27, LAYER),
+    "hidden-85": MlpProblem(150, 64, 85, RMS, bias=True),
+    "hidden-lora": LayerProblem(
+        150, 64, 100, RMS, transposed=True, rank=8, lora_dropout=0.1, hidden_dropout=0.1, **GELU
+    ),
 }
 LOSSES = {
     "mean": LossProblem(300, 72, 1000, RMS),

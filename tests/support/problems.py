@@ -102,6 +102,8 @@ NORM_ROPE = {
         ("per-channel", (3, 40, 9), torch.bfloat16, _WEIGHTED, RandomRope(12, per_channel=True)),
         ("flux", (3, 128, 9), torch.bfloat16, _WEIGHTED, RandomRope(interleaved=True, per_channel=True)),
         ("wide-heads", (2, 1064, 5), torch.bfloat16, AFFINE_LAYER, RandomRope(64)),
+        ("head-100", (3, 100, 9), torch.bfloat16, _WEIGHTED, RandomRope(20, interleaved=True)),
+        ("head-35", (3, 35, 9), torch.float16, AFFINE_LAYER._replace(across_heads=True), None),
         ("norm-alone", (1, 1024, 9), torch.bfloat16, AFFINE_LAYER, None),
     ]
 }

@@ -57,17 +57,21 @@ def after(move: Node, layout: Layout, sizes: Sizes) -> Layout | None:
 
 def sources(node: Node, layout: Layout, sizes: Sizes) -> list[tuple[Node, Layout]]:
     """It, and what it was moved from, as far back as the axes stay whole. An expanded batch or head is dropped."""
+    source: Node | None
     found: Layout | None
     if (permuted := nodes.permutation(node)) is not None:
         source, found = permuted[0], tuple([layout[permuted[1].index(dim)] for dim in range(len(layout))])
-    elif (source := moved(node)) is not None:  # type: ignore[assignment]
+    elif (source := moved(node)) is not None:
         found = regrouped(layout, sizes, shape(source)) if nodes.is_tensor(source) else None
     elif (source := nodes.first_operand(node, "expand")) is not None:
         found = broadcast(layout, shape(source))
         found = found if {*"".join(layout)} - {*"".join(found)} <= {*"bh"} else None
     else:
         found = None
-    return [(node, layout), *([] if found is None or not can_split(found) else sources(source, found, sizes))]
+    return [
+        (node, layout),
+        *([] if source is None or found is None or not can_split(found) else sources(source, found, sizes)),
+    ]
 
 
 def views(node: Node, layout: Layout, sizes: Sizes) -> dict[Node, Layout]:

@@ -131,7 +131,9 @@ class _Finder:
                 )
                 break
         if total := self.sum_with(last := found[-1], q.chain):
-            found.append(_Ending(*total[:2], max(total[2], last.depth), *last[3:-1], outer_residual=True))
+            found.append(
+                last._replace(result=total[0], layout=total[1], depth=max(total[2], last.depth), outer_residual=True)
+            )
         return found
 
     def rounded(self, result: Node) -> Node:
@@ -181,7 +183,7 @@ class _Finder:
         except Unserved as refusal:
             outcome = str(refusal)
         self.attention.calls.add(self.pair.second)
-        self.graph.leave(self.pair.second, notes.ATTENTION, outcome)
+        self.graph.leave(self.pair.second, notes.ATTENTION, str(outcome))
 
 
 def _doubt(pair: Pair) -> int:

@@ -41,8 +41,8 @@ def head_and_loss(
         bias = added if bias is None else bias + added
     given = handle, x.reshape(-1, x.shape[-1]), (weight, bias, transposed, adapters), target.flatten(), scale, softcap
     if options is None:
-        return parts.logprobs(*given, ignore_index=_NO_TARGET)[0].view(target.shape[:rank]).to(dtype)  # type: ignore[no-any-return]
-    return parts.cross_entropy(*given, **options).to(dtype)  # type: ignore[no-any-return]
+        return parts.logprobs(*given, ignore_index=_NO_TARGET)[0].view(target.shape[:rank]).to(dtype)  # type: ignore[union-attr]
+    return parts.cross_entropy(*given, **options).to(dtype)
 
 
 class _Reading(NamedTuple):

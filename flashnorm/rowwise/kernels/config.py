@@ -31,15 +31,15 @@ class Layout(NamedTuple):
     @classmethod
     def of(cls, spanned_heads: int, head_dim: int, half: int, interleaved: bool) -> "Layout | None":
         """`half` is RoPE's, or 0. None if the rows are too wide."""
-        vector = math.gcd(8, head_dim // 2, 2 * half if interleaved else half)
-        units = head_dim // (2 * vector)
+        vector = math.gcd(8, head_dim, head_dim // 2, 2 * half if interleaved else half)
+        units = -(-head_dim // (2 * vector))
         lanes = min(1 << (units - 1).bit_length(), 32, (1 << (MAX_THREADS // spanned_heads).bit_length()) // 2)
         if spanned_heads == 1 and head_dim > _WIDEST_FOR_A_WARP:
             lanes = min(1 << (-(-head_dim // _VALUES_OF_A_WIDE_HEAD) - 1).bit_length(), MAX_THREADS)
         if lanes == 0 or 2 * vector * -(-units // lanes) > MAX_VALUES:
             return None
         threads = _THREADS_FOR_HEADS if spanned_heads == 1 and lanes <= 32 else 32 * -(-spanned_heads * lanes // 32)
-        padded = units % lanes != 0 or (spanned_heads > 1 and threads != spanned_heads * lanes)
+        padded = head_dim % (2 * vector * lanes) != 0 or (spanned_heads > 1 and threads != spanned_heads * lanes)
         return cls(vector, lanes, -(-units // lanes), threads, padded)
 
 

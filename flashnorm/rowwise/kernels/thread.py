@@ -75,13 +75,13 @@ class RowThread(Invariant):
         return (self.lane + j // 2 * self.layout.lanes) * self.layout.vector
 
     def column(self, j: int) -> Int32:
-        start, rotating, half = self._unit_start(j), self.config.rope, self.config.head_dim // 2
+        start, rotating, half = self._unit_start(j), self.config.rope, -(-self.config.head_dim // 2)
         if rotating is None or rotating.interleaved or rotating.half == half:
             return start + j % 2 * half
         return start + ptx.select(start < rotating.half, j % 2 * rotating.half, half if j % 2 else rotating.half, Int32)
 
     def has(self, j: int) -> Boolean:
-        half = self.config.head_dim // 2
+        half = (self.config.head_dim + 1 - j % 2) // 2  # of an odd head, the first is the longer
         whole = (j // 2 + 1) * self.layout.lanes * self.layout.vector <= half
         return self.works if whole else self.works & (self._unit_start(j) < half)
 
