@@ -75,7 +75,7 @@ def fastest_core(q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions, pac
     needs_more = options.dropout_p > 0 or options.learnable_sink is not None or options.attn_bias is not None
     out, lse = call_peer(peer, None if needs_more else plain, q, k, v)
     # The peers' backwards read their output. If it is the call's result too, the user may change it in place.
-    is_result = packing is None and options.out_norm is None and not (options.inner_residual or options.outer_residual)
+    is_result = options.out_norm is None and not (options.inner_residual or options.outer_residual)
     return out.clone(memory_format=torch.contiguous_format) if is_result and out.requires_grad else out, lse
 
 
