@@ -1,6 +1,7 @@
 """LayerNorm and RMSNorm, fused into the attention or GEMM kernel beside them."""
 
 from flashnorm import nn
+from flashnorm.functional.attention.cached import flashnorm_attn_with_kvcache
 from flashnorm.functional.attention.interface import flashnorm_attn_func, flashnorm_attn_varlen_func
 from flashnorm.functional.linear import linear_norm, linear_norm_linear, norm_linear
 from flashnorm.functional.loss import norm_linear_cross_entropy, norm_linear_logprobs
@@ -26,6 +27,7 @@ __all__ = [
     "explain",
     "flashnorm_attn_func",
     "flashnorm_attn_varlen_func",
+    "flashnorm_attn_with_kvcache",
     "linear_norm",
     "linear_norm_linear",
     "nn",

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from flashnorm.device import philox
 from flashnorm.runtime.seeds import fixed_seed
-from flashnorm.spec import AttentionOptions, Norm, Packing, Rope, Side, TokenResults, sides_of
+from flashnorm.spec import AttentionOptions, KVCache, Norm, Packing, Rope, Side, TokenResults, sides_of
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "identity": lambda s: s,
@@ -325,6 +325,106 @@ def flashnorm_attn_varlen_func(
 ) -> Any:
     packing = Packing(cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, seqused_q, seqused_k)
     return attention(q, k, v, AttentionOptions(**options), packing, core)
+
+
+def rope_at_places(rope: Rope | None, cache: KVCache, new: int, tokens: int) -> Rope | None:
+    """With a row for each of a sequence's last `tokens`, once it has `new` more."""
+    if rope is not None and rope.positions is None:
+        steps = torch.arange(new - tokens, new, device=cache.lengths.device)
+        rope = rope.with_tables(rope.cos, rope.sin, cache.lengths[:, None] + steps)
+    return None if rope is None else rope.for_tokens(tokens)
+
+
+def _located(cache: KVCache, places: Tensor) -> tuple[tuple[Tensor, Tensor], Tensor]:
+    """For places of [B, n]: a safe index of the cache's first two dimensions, and whether it is that place's."""
+    count, size = cache.keys.shape[:2]
+    rows = places.clamp(0, cache.capacity - 1)
+    if cache.page_table is not None:
+        outer = cache.page_table.long().gather(1, rows // size)
+    else:
+        outer = torch.arange(len(places), device=places.device) if cache.entries is None else cache.entries.long()
+        outer = outer[:, None].expand_as(places)
+    return (outer.clamp(0, count - 1), rows % size), (rows == places) & (outer >= 0) & (outer < count)
+
+
+def _append(cache: KVCache, k: Tensor, v: Tensor) -> None:
+    """With no sync, nothing can be left out of an indexed write. So a row that has no place repeats one that has."""
+    index, exists = _located(cache, cache.lengths[:, None] + torch.arange(k.shape[1], device=k.device))
+    exists = (exists & (cache.lengths[:, None] >= 0)).flatten()
+    sources = torch.where(exists, torch.arange(len(exists), device=k.device), exists.int().argmax())
+    outer, rows = [x.flatten()[sources] for x in index]
+    for stored, new in ((cache.keys, k), (cache.values, v)):
+        stored[outer, rows] = torch.where(exists.any(), new.flatten(0, 1)[sources], stored[outer, rows])
+
+
+def _as_packed(cache: KVCache, first: Tensor, ends: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """Keys, values and cu_seqlens, in which each sequence starts at its place `first`. Last, whether all its places
+    up to `ends` exist. It copies only a cache whose sequences do not follow each other."""
+    batch, room = len(first), cache.capacity
+    starts = room * torch.arange(batch + 1, device=first.device)
+    if cache.page_table is None and cache.entries is None:
+        keys, values = [x[:batch].flatten(0, 1) for x in cache[:2]]  # type: ignore[index]
+        return keys, values, starts + F.pad(first, (0, 1)), ends <= room
+    places = first[:, None] + torch.arange(room, device=first.device)
+    index, exists = _located(cache, places)
+    is_whole = (exists | (places >= ends[:, None])).all(1) & (ends <= room)
+    is_whole = (
+        is_whole if cache.entries is None else is_whole & (cache.entries >= 0) & (cache.entries < len(cache.keys))
+    )
+    return cache.keys[index].flatten(0, 1), cache.values[index].flatten(0, 1), starts, is_whole
+
+
+def _rounded_norm_rope(x: Tensor, norm: Norm | None, rope: Rope | None, dtype: torch.dtype) -> Tensor:
+    return norm_rope(x, norm, rope).to(dtype)
+
+
+def cached_attention(
+    q: Tensor,
+    k: Tensor | None,
+    v: Tensor | None,
+    cache: KVCache,
+    options: AttentionOptions,
+    prepare: Callable[..., Tensor] = _rounded_norm_rope,
+    attend: Callable[..., Any] = attention,
+) -> Any:
+    """It appends, and then attends to the cache as to a packed batch."""
+    (batch, queries), new, dtype = q.shape[:2], 0 if k is None else k.shape[1], cache.keys.dtype
+    if k is not None and v is not None and k.numel() > 0:
+        k = prepare(k, options.k_norm, rope_at_places(options.k_rope, cache, new, new), dtype)
+        _append(cache, k, prepare(v, options.v_norm, None, dtype))
+    q = prepare(q, options.q_norm, rope_at_places(options.q_rope, cache, new, queries), dtype)
+    lengths, left = cache.lengths.long(), options.window()[0]
+    ends, first = lengths + new, torch.zeros_like(lengths) if cache.leftpad is None else cache.leftpad.long()
+    first = first if left is None else first.maximum(ends - queries - left)
+    first = first.minimum(lengths).clamp(0, cache.capacity)
+    keys, values, cu_seqlens_k, is_whole = _as_packed(cache, first, ends)
+    is_whole, cu_seqlens_q = is_whole & (lengths >= 0), queries * torch.arange(batch + 1, device=q.device)
+    used = torch.where(is_whole, ends - first, 0).int()
+    packing = Packing(cu_seqlens_q.int(), cu_seqlens_k.int(), queries, cache.capacity, None, used)
+    core = options._replace(q_norm=None, k_norm=None, v_norm=None, q_rope=None, k_rope=None)
+    found = attend(q.flatten(0, 1), keys, values, core, packing)
+    out = (found[0] if options.return_lse else found).unflatten(0, (batch, queries))
+    out = out.masked_fill(~is_whole.view(-1, 1, 1, 1), torch.nan)
+    return (out, found[1].unflatten(1, (batch, queries)).transpose(0, 1).contiguous()) if options.return_lse else out
+
+
+@torch.no_grad()
+def flashnorm_attn_with_kvcache(
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    k: Tensor | None = None,
+    v: Tensor | None = None,
+    *,
+    cache_seqlens: int | Tensor,
+    cache_batch_idx: Tensor | None = None,
+    cache_leftpad: Tensor | None = None,
+    page_table: Tensor | None = None,
+    **options: Any,
+) -> Any:
+    lengths = torch.as_tensor(cache_seqlens, device=q.device).expand(len(q))
+    cache = KVCache(k_cache, v_cache, lengths, cache_batch_idx, cache_leftpad, page_table)
+    return cached_attention(q, k, v, cache, AttentionOptions(**options))
 
 
 def norm_linear(

@@ -247,3 +247,19 @@ def sides_of(packing: Packing | None) -> tuple[Side, Side]:
     if packing is None:
         return (None, None), (None, None)
     return (packing.cu_seqlens_q, packing.seqused_q), (packing.cu_seqlens_k, packing.seqused_k)
+
+
+class KVCache(NamedTuple):
+    """Where the sequences of a cache lie. The fields are arguments of `flashnorm_attn_with_kvcache`, in their order."""
+
+    keys: Tensor
+    values: Tensor
+    lengths: Tensor
+    entries: Tensor | None = None
+    leftpad: Tensor | None = None
+    page_table: Tensor | None = None
+
+    @property
+    def capacity(self) -> int:
+        """The rows that one sequence has room for."""
+        return self.keys.shape[1] * (1 if self.page_table is None else self.page_table.shape[1])

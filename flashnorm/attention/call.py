@@ -1,6 +1,7 @@
 """An attention call, its results and its gradients."""
 
 import operator
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -14,6 +15,19 @@ from flashnorm.runtime.views import Shape
 from flashnorm.spec import AttentionOptions, Packing
 
 PLACES = {Q: "q", K: "k", V: "v", OUT: "out"}
+
+
+class CacheFields(NamedTuple):
+    """A `KVCache`. If the call does not append to it, its k and v are the caches themselves."""
+
+    keys: Operand
+    values: Operand
+    lengths: MaybeOperand = None
+    entries: MaybeOperand = None
+    leftpad: MaybeOperand = None
+    page_table: MaybeOperand = None
+    appends: bool = False
+    by_place: tuple[bool, bool] = (False, False)  # whether q's and k's tables have a row for each place in it
 
 
 class Call(NamedTuple):
@@ -42,6 +56,7 @@ class Call(NamedTuple):
     top_left: bool
     deterministic: bool
     return_lse: bool
+    cache: CacheFields | None = None
 
     @staticmethod
     def of(q: Any, k: Any, v: Any, options: AttentionOptions, packing: Packing | None) -> "Call":
@@ -155,11 +170,14 @@ class Call(NamedTuple):
         """Where these, by place, have been normalised and rotated already."""
         return self.without(*inputs)._replace(**{PLACES[place]: x for place, x in inputs.items()})
 
-    def config(self, generation: str) -> AttentionConfig:
+    def config(self, generation: str, widths: Sequence[int] | None = None) -> AttentionConfig:
+        """`widths` are the tiles', if they are not those of the streaming kernels."""
         channels = self.q.shape[-1], self.v.shape[-1]
+        head_dim, value_dim = widths or tile_widths(*channels, generation)
         return AttentionConfig(
             self.q.dtype,
-            *tile_widths(*channels, generation),
+            head_dim,
+            value_dim,
             channels,
             self.packed,
             tuple([norm.config(self.shape(place).sizes[-2]) for place, norm in enumerate(self.norms)]),

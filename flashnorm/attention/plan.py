@@ -1,6 +1,7 @@
 """Plans an attention call: which family of kernels serves it, and which of its norms need a pass of their own.
 
-A family is a module with the same few names: `resident_plan`, `streaming_plan` or `extended_plan`.
+A family is a module with the same few names: `resident_plan`, `streaming_plan` or `extended_plan`. `decoding_plan` has
+only a forward.
 """
 
 from types import ModuleType
@@ -8,7 +9,7 @@ from typing import Any
 
 import torch
 
-from flashnorm.attention import extended_plan, families, operands, resident_plan, streaming_plan
+from flashnorm.attention import decoding_plan, extended_plan, families, operands, resident_plan, streaming_plan
 from flashnorm.attention.call import PLACES, BackwardCall, Call, Gradients, Results
 from flashnorm.attention.kernels.config import OUT, Q
 from flashnorm.attention.kernels.resident.config import MAX_KEYS
@@ -100,7 +101,8 @@ def _for_this_batch(build: Builder, call: Call, *views: Any) -> tuple[Any, ...]:
 def plan_forward(build: Builder, call: Call, results: Results) -> Route:
     call, out = _for_this_batch(build, call, results.out)
     results = results._replace(out=out)
-    split = _Split(call, _family(build, call))
+    decodes = results.saved is None and decoding_plan.takes(build, call)
+    split = _Split(call, decoding_plan if decodes else _family(build, call))
     if rowwise.count_tokens(call.q) == 0 or call.sequences == 0:
         build.zero([results.out, results.saved])
         operands.add_blank_lse(build, results.lse)

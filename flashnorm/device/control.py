@@ -45,3 +45,9 @@ def either(condition: Boolean, action: cutlass.Constexpr[Callable[[bool], None]]
         action(True)
     else:
         action(False)
+
+
+@cute.jit
+def for_each(first: Int32, end: Int32, step: Int32 | int, action: cutlass.Constexpr[Callable[[Int32], None]]) -> None:
+    for index in cutlass.range(first, end, step, unroll=1):
+        action(index)

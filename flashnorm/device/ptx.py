@@ -167,8 +167,9 @@ def from_lane(word: Int32, lane: Int32) -> Int32:
     return asm("shfl.sync.idx.b32 $0, $1, $2, 31, -1;", [Int32], word, lane)[0]
 
 
-def load_matrices(address: Int32) -> list[Int32]:
-    return asm("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {$0, $1, $2, $3}, [$4];", [Int32] * 4, address)
+def load_matrices(address: Int32, *, transposed: bool = False) -> list[Int32]:
+    opcode = f"ldmatrix.sync.aligned.m8n8.x4{'.trans' * transposed}.shared.b16"
+    return asm(opcode + " {$0, $1, $2, $3}, [$4];", [Int32] * 4, address)
 
 
 def store_matrices(address: Int32, words: Sequence[Int32]) -> None:
@@ -287,6 +288,14 @@ def copy_or_zero(destination: Int32, source: Int64, wanted: Boolean) -> None:
 def in_peer(address: Int32, rank: Int32) -> Int32:
     """The same shared address in CTA `rank` of the cluster."""
     return asm("mapa.shared::cluster.u32 $0, $1, $2;", [Int32], address, rank, pure=True)[0]
+
+
+def load_from_peer(address: Int32, count: int, wanted: Boolean) -> list[Float32]:
+    """Zeros where not `wanted`."""
+    width, values = _vector(count, 0)
+    preset = "".join(f"mov.b32 ${i}, 0; " for i in range(count))
+    text = f"{preset}@${count + 1} ld.shared::cluster{width} {values}, [${count}];"
+    return asm(text, [Float32] * count, address, Boolean(wanted))
 
 
 def arrive_in_peer(barrier: Int32, rank: Int32, wanted: Boolean) -> None:

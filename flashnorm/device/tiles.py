@@ -101,6 +101,13 @@ class GlobalRows(NamedTuple):
         return cls(Int64(tensor.iterator.toint()) + offset, row_stride, Int32(count), tensor.shape[1])
 
 
+class ScatteredRows(NamedTuple):
+    """Rows that lie anywhere in global memory."""
+
+    locate: Callable[[Int32], tuple[Int64, Boolean]]  # a row's address, and whether it may be touched
+    columns: int
+
+
 class Tile:
     def __init__(self, address: Int32, rows: int, columns: int, dtype: ptx.DType) -> None:
         self.address, self.rows, self.columns, self.dtype = address, rows, columns, dtype
@@ -169,8 +176,9 @@ class WarpRows(Invariant):
         in_block = (lane & 15) * self.row_bytes + (((lane >> 4) ^ self._twist(lane)) << 4)
         return self.start + (in_block ^ (fragment * 32)) + block * self.block_bytes
 
-    def words(self, j: int) -> Words:
-        return ptx.load_matrices(self._matrix_address(j))
+    def words(self, j: int, *, transposed: bool = False) -> Words:
+        """`transposed` turns each block of 8 by 8."""
+        return ptx.load_matrices(self._matrix_address(j), transposed=transposed)
 
     def fragment(self, j: int) -> Fragment:
         return unpack_fragment(self.words(j), self.dtype)
@@ -240,8 +248,13 @@ class WarpRows(Invariant):
                     start + (swizzled ^ (self._twist(step) << 4)) + offset,
                 )
 
-    def _global_vectors(self, rows: GlobalRows) -> Iterator[tuple[Int32, Int64, Boolean]]:
+    def _global_vectors(self, rows: GlobalRows | ScatteredRows) -> Iterator[tuple[Int32, Int64, Boolean]]:
         """(shared address, global address, whether the vector exists)."""
+        if isinstance(rows, ScatteredRows):
+            for _, row, offset, shared in self._vectors():
+                start, exists = rows.locate(row)
+                yield shared, start + Int64(offset), exists & (offset < 2 * rows.columns)
+            return
         padded = isinstance(rows.columns, int) and rows.columns < self.columns
         address, stride = rows.address, rows.stride * (256 // (self.columns & -self.columns))
         for step, row, offset, shared in self._vectors():
@@ -254,7 +267,7 @@ class WarpRows(Invariant):
         ptx.fence_for_async_proxy()
         cute.arch.sync_warp()
 
-    def copy_to(self, rows: GlobalRows) -> None:
+    def copy_to(self, rows: GlobalRows | ScatteredRows) -> None:
         """Plain stores: TMA would clip at the tensor's edge, and so overwrite the next sequence."""
         moves = list(self._global_vectors(rows))
         for start in range(0, len(moves), 4):
@@ -263,7 +276,7 @@ class WarpRows(Invariant):
                 ptx.store("global.L1::no_allocate", address, vector, wanted=exists)
         cute.arch.sync_warp()
 
-    def start_copy_from(self, rows: GlobalRows) -> None:
+    def start_copy_from(self, rows: GlobalRows | ScatteredRows) -> None:
         """Rows that do not exist arrive as zeros. Finish with `wait_for_copies`."""
         for shared, address, exists in self._global_vectors(rows):
             ptx.copy_or_zero(shared, address, exists)

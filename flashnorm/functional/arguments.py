@@ -135,10 +135,8 @@ def is_readable(x: Tensor) -> bool:
     return x.is_cpu and not torch.compiler.is_compiling() and type(x) is Tensor and torch_private.has_storage(x)
 
 
-def checked_rope(name: str, rope: Rope | None, x_name: str, x: Tensor) -> Rope | None:
-    """For `x` of shape [B, S, H, D] or [T, H, D]. The result has a row for each token."""
-    if rope is None:
-        return None
+def check_tables(name: str, rope: Rope, x_name: str, x: Tensor) -> None:
+    """But for their rows."""
     require_type(name, rope, Rope, "a flashnorm.Rope or None")
     check_companion(f"{name}.cos", rope.cos, x_name, x, or_fp32=True)
     check_companion(f"{name}.sin", rope.sin, x_name, x, or_fp32=True)
@@ -149,8 +147,15 @@ def checked_rope(name: str, rope: Rope | None, x_name: str, x: Tensor) -> Rope |
             f"{count} to {x.shape[-1] // 2 * count} columns, {each} for each pair of {x_name}'s channels that turns"
         )
         raise ValueError(f"{name}.cos must have {expected}, got shape {list(rope.cos.shape)}")
+
+
+def checked_rope(name: str, rope: Rope | None, x_name: str, x: Tensor) -> Rope | None:
+    """For `x` of shape [B, S, H, D] or [T, H, D]. The result has a row for each token."""
+    if rope is None:
+        return None
+    check_tables(name, rope, x_name, x)
     if rope.positions is None:
-        own = (x.shape[-3], columns)
+        own = (x.shape[-3], rope.cos.shape[-1])
         check_shape(f"{name}.cos", rope.cos, [own, (1, *own), *[(x.shape[0], *own)] * (x.dim() == 4)])
     else:
         _check_positions(name, rope, x_name, x)

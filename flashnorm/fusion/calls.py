@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 from flashnorm import spec
+from flashnorm.attention.call import CacheFields
 from flashnorm.attention.call import Call as AttentionCall
-from flashnorm.fusion import hidden_width, nodes, op
+from flashnorm.fusion import appending, hidden_width, nodes, op
 from flashnorm.fusion.block import Block, block_of
 from flashnorm.fusion.nodes import BranchEnd, BranchStart, Fusion
 from flashnorm.gemm.call import Mask
@@ -59,6 +60,9 @@ def carried_among(outputs: Sequence[Any], differentiates: bool) -> list[Any]:
 
 
 def run_block(block: Block) -> Sequence[Tensor]:
+    cache = block.fusions[0].call.cache if isinstance(block.fusions[0], nodes.Attention) else None
+    if cache is not None and cache.appends:
+        return appending.run(block, cache[:2])
     carried = [(i, int(name[1:])) for i, name in enumerate(block.outputs) if name[1:].isdigit()]
     return op.forward.run(*pack(block), carried)[: len(block.outputs)]
 
@@ -98,8 +102,15 @@ def norm_rope(
     return run_pass(Call(x, NormFields.of(norm), RopeFields.of(rope, norm), cu_seqlens, residual, seqused, dtype=dtype))
 
 
-def attend(q: Tensor, k: Tensor, v: Tensor, options: spec.AttentionOptions, packing: spec.Packing | None) -> Any:
-    call = AttentionCall.of(q, k, v, options, packing)
+def attend(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    options: spec.AttentionOptions,
+    packing: spec.Packing | None,
+    cache: CacheFields | None = None,
+) -> Any:
+    call = AttentionCall.of(q, k, v, options, packing)._replace(cache=cache)
     if call.scores.dropout is not None:
         call = call._replace(scores=call.scores._replace(dropout=call.scores.dropout.seeded(q.device)))
     if call.return_lse:

@@ -58,6 +58,9 @@ class Visibility:
             | (self.position + (WARP_ROWS - 1) > self.left)
         )
 
+    def row_steps(self) -> list[Int32]:
+        return thread_rows()
+
     def bits(self) -> list[Int32]:
         """For each of the lane's rows, a word whose bit 4j + i says whether value i of fragment j is visible."""
 
@@ -65,7 +68,7 @@ class Visibility:
             reach = Int32(cutlass.max(clamp(key, 0, self.columns) - (lane_index() & 3) * 2, 0))
             return ptx.low_bits((reach >> 3) * 2 + cutlass.min(reach & 7, 2))
 
-        rows = [self.position + row for row in thread_rows()]
+        rows = [self.position + row for row in self.row_steps()]
         ends = [Int32(cutlass.min(row + self.right + 1, self.keys)) for row in rows]
         starts = [Int32(cutlass.max(row, self.left)) - self.left for row in rows]
         return [columns_before(end) & ~columns_before(start) for start, end in zip(starts, ends, strict=True)]

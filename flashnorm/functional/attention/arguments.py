@@ -41,6 +41,12 @@ def check_scalar_options(options: AttentionOptions) -> None:
             require_integer("each side of window_size", side, -1, "an int or None")
 
 
+def check_sinks(sinks: Tensor | None, q: Tensor) -> None:
+    if sinks is not None:
+        checks.check_companion("learnable_sink", sinks, "q", q, or_fp32=True)
+        checks.check_shape("learnable_sink", sinks, [(q.shape[-2],)])
+
+
 def checked_options(
     q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions, packing: Packing | None
 ) -> AttentionOptions:
@@ -55,9 +61,7 @@ def checked_options(
         checks.check_head_norm("out_norm", options.out_norm, "q", out)
     if (options.inner_residual or options.outer_residual) and v.shape[-1] != q.shape[-1]:
         raise ValueError(f"with a residual, v must have q's head size, {q.shape[-1]}, got {v.shape[-1]}")
-    if options.learnable_sink is not None:
-        checks.check_companion("learnable_sink", options.learnable_sink, "q", q, or_fp32=True)
-        checks.check_shape("learnable_sink", options.learnable_sink, [(q.shape[-2],)])
+    check_sinks(options.learnable_sink, q)
     if packing is not None:
         _check_side("q", packing.cu_seqlens_q, packing.seqused_q, packing.max_seqlen_q, q)
         _check_side("k", packing.cu_seqlens_k, packing.seqused_k, packing.max_seqlen_k, k)
@@ -102,7 +106,7 @@ def _check_biases(q: Tensor, k: Tensor, options: AttentionOptions, packing: Pack
         checks.check_shape("alibi_slopes", slopes, [full[1:2], full[:2]])
 
 
-def _check_lengths(name: str, lengths: Tensor, side: str, x: Tensor) -> None:
+def check_int32(name: str, lengths: Tensor, side: str, x: Tensor) -> None:
     require_type(name, lengths, Tensor, "a tensor")
     if lengths.dtype != torch.int32:
         raise TypeError(f"{name} must have dtype torch.int32, got {lengths.dtype}")
@@ -111,11 +115,11 @@ def _check_lengths(name: str, lengths: Tensor, side: str, x: Tensor) -> None:
 
 def _check_side(side: str, cu_seqlens: Tensor, seqused: Tensor | None, max_seqlen: int, x: Tensor) -> None:
     name = f"cu_seqlens_{side}"
-    _check_lengths(name, cu_seqlens, side, x)
+    check_int32(name, cu_seqlens, side, x)
     if cu_seqlens.dim() != 1 or cu_seqlens.shape[0] == 0:
         raise ValueError(f"{name} must have shape [B + 1], got {list(cu_seqlens.shape)}")
     if seqused is not None:
-        _check_lengths(f"seqused_{side}", seqused, side, x)
+        check_int32(f"seqused_{side}", seqused, side, x)
         checks.check_shape(f"seqused_{side}", seqused, [(cu_seqlens.shape[0] - 1,)])
     require_integer(f"max_seqlen_{side}", max_seqlen, 0)
     if checks.is_readable(cu_seqlens):

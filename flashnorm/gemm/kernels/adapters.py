@@ -5,7 +5,7 @@ A warp multiplies by `mma.sync`, straight from global memory: each lane loads wh
 columns are numbered to suit. An MMA takes a tile of 8 ranks.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial, reduce
 from typing import Any
 
@@ -13,7 +13,8 @@ import cutlass
 from cuda.bindings.driver import CUstream
 from cutlass import Float32, Int32, cute
 
-from flashnorm.device import ptx, vectors
+from flashnorm.device import ptx, vectors, warp_mma
+from flashnorm.device.control import for_each
 from flashnorm.device.dropout import drawn_word
 from flashnorm.device.fragments import add
 from flashnorm.device.tiles import WARP_ROWS, lane_index
@@ -23,13 +24,6 @@ from flashnorm.gemm.kernels.strips import Packed, pack, values_of
 
 _TILE_RANKS = 8
 _STEPS_AHEAD = 2  # of a prefetch
-
-
-def _mma(sums: Sequence[Float32], a: Sequence[Int32], b: Int32, dtype: ptx.DType) -> list[Float32]:
-    """16 by 8 by 8. Lane 4g + t has rows g and g + 8 of a and of the sums, and column g of b, each at 2t and 2t + 1."""
-    kind = "bf16" if dtype is cutlass.BFloat16 else "f16"
-    operands = "{$0, $1, $2, $3}, {$4, $5}, {$6}, {$7, $8, $9, $10}"
-    return ptx.asm(f"mma.sync.aligned.m16n8k8.row.col.f32.{kind}.{kind}.f32 {operands};", [Float32] * 4, *a, b, *sums)
 
 
 def _transposed(first: Int32, second: Int32) -> list[Int32]:
@@ -47,12 +41,6 @@ def _load(matrix: cute.Tensor, row: Int32, column: Int32, count: int = 8) -> lis
 
 def _tiles(adapter: Adapter) -> range:
     return range(0, adapter.low_rank.shape[1], _TILE_RANKS)
-
-
-@cute.jit
-def _for_each(first: Int32, end: Int32, step: Int32, action: cutlass.Constexpr[Callable[[Int32], None]]) -> None:
-    for index in cutlass.range(first, end, step, unroll=1):
-        action(index)
 
 
 class _Patch:
@@ -101,8 +89,7 @@ class _Sums:
         return [self.values[4 * mma + i] for i in range(4)]
 
     def add(self, mma: int, a: Sequence[Int32], b: Int32, dtype: ptx.DType) -> None:
-        for i, value in enumerate(_mma(self.of(mma), a, b, dtype), 4 * mma):
-            self.values[i] = value
+        warp_mma.accumulate(self.values, mma, a, [b], dtype)
 
     def over_warps(self, room: Int32) -> list[list[Float32]]:
         """The whole CTA asks together."""
@@ -164,7 +151,7 @@ class AdapterDown(_Kernel):
                         for mma in sums.mmas:
                             sums.add(mma, (rows[2 * mma][i], rows[2 * mma + 1][i]), b, x.element_type)
 
-        _for_each(32 * _warp(), Int32(x.shape[1]), Int32(stride), step)
+        for_each(32 * _warp(), Int32(x.shape[1]), Int32(stride), step)
         for (_, _, out), tiles in zip(adapters, every, strict=True):
             for tile, sums in tiles.items():
                 pairs = [four[i : i + 2] for four in sums.over_warps(room) for i in (0, 2)]
@@ -205,7 +192,7 @@ class AdapterWeightGradient(_Kernel):
                         for mma, a in enumerate(columns):
                             sums.add(mma, a, _transposed(own[i], own[i + 1])[0], x.element_type)
 
-        _for_each(first, Int32(x.shape[0]), stride, step)
+        for_each(first, Int32(x.shape[0]), stride, step)
         part, column = Int32(cute.arch.block_idx()[1]), patch_at(first).column
         for (_, out, _), tiles in zip(adapters, every, strict=True):
             for tile, sums in tiles.items():
@@ -246,4 +233,4 @@ class AdapterInputGradient(_Kernel):
             for own, words in zip(patch.rows, total, strict=True):
                 ptx.store("global", address_of(dx, own, column), words, _exists(dx, own, column))
 
-        _for_each(first, Int32(dx.shape[0]), stride, step)
+        for_each(first, Int32(dx.shape[0]), stride, step)

@@ -1,0 +1,83 @@
+"""Plans the decoding kernel: for a call with a cache, and for a few queries that need no gradient."""
+
+import torch
+
+from flashnorm.attention import operands
+from flashnorm.attention.call import CacheFields, Call
+from flashnorm.attention.kernels.config import OUT, K, V
+from flashnorm.attention.kernels.decoding import config as kernel
+from flashnorm.runtime.program import Builder
+from flashnorm.runtime.views import Aligned, View
+
+NAME, HEADS_ON_CHIP = "decoding", 1
+FORWARD = "flashnorm.attention.kernels.decoding.forward:DecodingForward"
+
+_MOST_QUERIES = 16  # without a cache. The other families' tiles have room for 64 or more of each head.
+_CTAS_ON_AN_SM, _FEWEST_KEYS_OF_A_SPLIT = 2, 2 * kernel.BLOCK_KEYS
+
+
+def takes(build: Builder, call: Call) -> bool:
+    """For a forward that saves nothing."""
+    if call.cache is not None:
+        return True
+    has_more = call.packed or call.inner_residual or call.outer_residual or call.top_left
+    has_more = has_more or call.scores.dropout is not None or call.scores.alibi_slopes is not None
+    if has_more or any(map(call.transforms, (K, V, OUT))) or build.gpu.generation != "sm90":
+        return False
+    (_, queries, heads, _), (_, keys, key_heads, _) = call.q.shape, call.k.shape
+    is_few = queries <= _MOST_QUERIES and queries * heads // key_heads <= kernel.WARPS * kernel.STRIP
+    return keys > 0 and build.by_size("few queries", is_few)
+
+
+def _splits(build: Builder, call: Call, capacity: int, items: int) -> int:
+    """The host knows only how many keys there is room for."""
+    visible = min(capacity, call.window_left + call.q.shape[1])
+    wanted = min(_CTAS_ON_AN_SM * build.gpu.sms // items, -(-visible // _FEWEST_KEYS_OF_A_SPLIT))
+    return 1 << min(max(wanted, 1), kernel.MOST_SPLITS).bit_length() - 1
+
+
+def _bias(build: Builder, call: Call) -> View | None:
+    """As [B, H, Sq, Sk]."""
+    if (bias := call.scores.bias) is None:
+        return None
+    keys, sizes = call.k.shape[1], (*[1] * (4 - bias.dim()), *bias.shape)
+
+    def broadcast(x: View, sizes: tuple[int, ...]) -> View:
+        own = [0 if size == 1 else stride for size, stride in zip(x.shape, x.strides, strict=True)]
+        return x.as_strided(sizes, (*[0] * (4 - x.dim()), *own))
+
+    rows = broadcast(bias, (*sizes[:3], keys))
+    rows = rows if rows.has_aligned_rows(rows.dtype.itemsize) else build.copy(rows)
+    whole = broadcast(rows, (call.q.shape[0], call.q.shape[2], call.q.shape[1], keys))
+    whole.dtype = torch.int8 if whole.dtype == torch.bool else whole.dtype
+    return whole
+
+
+def _parameter(build: Builder, x: View | None, channels: int) -> Aligned | None:
+    return x and build.rows(build.contiguous(x).view(x.numel() // channels, channels))
+
+
+def add_forward(build: Builder, call: Call, out: View, lse: View | None, saved: object) -> dict[str, str]:
+    cache = call.cache or CacheFields(call.k, call.v)
+    (batch, queries, heads, _), (_, rows, key_heads, _) = call.q.shape, cache.keys.shape
+    pairs, widths = queries * heads // key_heads, [-(-x.shape[-1] // 16) * 16 for x in (call.q, call.v)]
+    strips = 1 if build.by_size("one strip", pairs <= kernel.STRIP) else kernel.WARPS
+    config = kernel.DecodingConfig(call.config(build.gpu.generation, widths), strips, cache.by_place)
+    tiles, capacity = -(-pairs // config.rows), rows * (cache.page_table.shape[1] if cache.page_table else 1)
+    parameters = [_parameter(build, x, call.shape(i // 2).sizes[-1]) for i, x in enumerate(call.parameters)]
+    stored = [build.rows(x) for x in cache[:2]]
+    new = [build.rows(x) if cache.appends else None for x in (call.k, call.v)]
+    lengths, entries, leftpad = map(build.vector, (cache.lengths, cache.entries, cache.leftpad))
+    build.launch(
+        FORWARD,
+        config,
+        tensors=kernel.Tensors(build.rows(call.q), *new, build.rows(out), lse, build.vector(call.sinks)),  # type: ignore[call-arg]
+        cache=kernel.Cache(*stored, lengths, rows, entries, leftpad, cache.page_table),  # type: ignore[call-arg]
+        settings=operands.settings_of(build, call, _bias(build, call))._replace(parameters=parameters),  # type: ignore[arg-type]
+        tiles=tiles,
+        splits=_splits(build, call, capacity, batch * key_heads * tiles),
+    )
+    for given, own in zip(cache[:2], stored, strict=True):
+        if cache.appends and own is not None and own.view != given:  # the kernel could not reach it in place
+            build.call(torch.Tensor.copy_, given, own.view)
+    return {}

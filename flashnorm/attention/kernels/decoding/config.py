@@ -1,0 +1,49 @@
+"""What the decoding kernel is compiled for, and its run-time arguments."""
+
+from typing import NamedTuple
+
+from flashnorm.attention.kernels.config import AttentionConfig
+from flashnorm.device.config import Array, Int
+
+WARPS, STRIP = 4, 16  # each warp loads a strip of a block's keys, which lies within one page
+BLOCK_KEYS = WARPS * STRIP
+MOST_NEW_KEYS = BLOCK_KEYS
+MOST_SPLITS = 8  # the largest cluster that every GPU takes
+LARGEST_HEAD = 256
+_RING_BYTES = 96 * 1024  # so that two CTAs share an SM
+
+
+class DecodingConfig(NamedTuple):
+    """A CTA's rows are pairs of a query and a head, for one head of keys. With one strip of them, each warp takes
+    the keys that it has loaded. With four, each takes a strip of rows and all keys."""
+
+    attention: AttentionConfig
+    strips: int
+    by_place: tuple[bool, bool]  # whether RoPE's tables for q and k have a row for each place in the cache
+
+    @property
+    def rows(self) -> int:
+        return STRIP * self.strips
+
+    @property
+    def stages(self) -> int:
+        return min(max(_RING_BYTES // (2 * BLOCK_KEYS * (self.attention.head_dim + self.attention.value_dim)), 2), 4)
+
+
+class Cache(NamedTuple):
+    keys: Array  # [entry or page, row, head, channel]
+    values: Array
+    lengths: Array | None
+    length: Int  # of every sequence, if there are no `lengths`
+    entries: Array | None  # of each sequence
+    leftpad: Array | None
+    page_table: Array | None
+
+
+class Tensors(NamedTuple):
+    q: Array
+    k: Array | None  # of the new tokens
+    v: Array | None
+    out: Array
+    lse: Array | None
+    sinks: Array | None
