@@ -188,12 +188,12 @@ def load(space: str, address: Int32 | Int64, dtype: DType, count: int) -> list[A
 
 
 def load_or(
-    default: float, address: Int64, wanted: Boolean, dtype: DType = Float32, count: int = 1, hint: str = ""
+    default: float, address: Int64, wanted: Boolean, dtype: DType = Float32, count: int = 1, path: str = ".nc"
 ) -> list[Any]:
-    """Reads global memory only where `wanted`."""
+    """Reads global memory only where `wanted`. `path` has the modifiers for the caches."""
     width, values = _vector(count, 0)
     preset = "".join(f"mov.b32 ${i}, ${count + 2}; " for i in range(count))
-    text = f"{preset}@${count + 1} ld.global.nc{hint}{width} {values}, [${count}];"
+    text = f"{preset}@${count + 1} ld.global{path}{width} {values}, [${count}];"
     return asm(text, [dtype] * count, address, Boolean(wanted), dtype(default))
 
 

@@ -21,12 +21,12 @@ class Vector(NamedTuple):
     length: int
 
     @classmethod
-    def load(cls, address: Int64, dtype: ptx.DType, count: int, wanted: Boolean) -> "Vector":
+    def load(cls, address: Int64, dtype: ptx.DType, count: int, wanted: Boolean, path: str = ".nc") -> "Vector":
         """Zeros where not `wanted`."""
         size = count * dtype.width // 32
         if size == 0:
             return cls([ptx.load_half_or_zero(address, wanted)], dtype, count)
-        loads = (ptx.load_or(0, address + 4 * first, wanted, Int32, min(size, 4)) for first in range(0, size, 4))
+        loads = (ptx.load_or(0, address + 4 * first, wanted, Int32, min(size, 4), path) for first in range(0, size, 4))
         return cls([word for words in loads for word in words], dtype, count)
 
     def values(self) -> list[Float32]:

@@ -8,13 +8,15 @@ from flashnorm.fusion import nodes
 from flashnorm.fusion.block import Block, Layout, input_names, sliced
 from flashnorm.fusion.nodes import BranchEnd, BranchStart, nodes_of
 from flashnorm.gemm import forward as gemm
+from flashnorm.gemm import skinny
 from flashnorm.gemm.call import Layer, PostNormCall, PreNormCall
 from flashnorm.gemm.conversions import add_conversions, add_rounding
 from flashnorm.gemm.kernels.config import Conversion
 from flashnorm.rowwise import plan as rowwise
+from flashnorm.runtime.fields import NO_NORM
 from flashnorm.runtime.plan import Route
 from flashnorm.runtime.program import Builder
-from flashnorm.runtime.views import View
+from flashnorm.runtime.views import ALIGNMENT, View
 
 _JOINED = {"q_norm": "each stream has its own norms, whose passes also join the streams"}
 
@@ -27,6 +29,7 @@ class _Forward:
         self.views: dict[str, View] = dict(zip(input_names(block), block.inputs, strict=True))
         self.views |= {name: build.tensor(layout.shapes[name]) for name in layout.results if name not in self.views}
         self.operands: set[str] = set()  # the fp32 values that have been rounded
+        self.skinny: set[str] = set()  # the first linear layer of each fusion that takes that kernel
         for node in layout.nodes:
             if isinstance(node, nodes.Join):
                 self.views |= layout.parts_of(node, self.room(node.result))
@@ -42,14 +45,30 @@ class _Forward:
     def bound(self, tree: Any) -> Any:
         return self.layout.bound(tree, self.views)
 
-    def round_weights(self) -> None:
-        """In one launch for the whole block."""
-        conversions = []
+    def is_skinny(self, fusion: BranchStart | BranchEnd, clearance: str) -> bool:
+        every, is_start = nodes_of(fusion), isinstance(fusion, BranchStart)
+        if self.block.for_backward or any([nodes.mask_of(x) is not None or isinstance(x, nodes.Gate) for x in every]):
+            return False
+        layers = [self.bound(node.layer) for node in every if isinstance(node, nodes.Linear)]
+        norm = self.bound(fusion.norm.norm) if is_start and fusion.norm else NO_NORM
+        rooms = [self.views[node.result] for node in every if node.result in self.views]
+        has_matrices = all([room.as_matrix() and room.has_aligned_rows(ALIGNMENT) for room in rooms])
+        return has_matrices and skinny.takes(self.build, clearance, self.layout.rows(every[0].x), layers, norm)
+
+    def prepare_weights(self) -> None:
+        """Those that no skinny kernel reads are rounded, in one launch for the whole block."""
+        conversions, block = [], self.block
         for node in self.layout.nodes:
-            if isinstance(node, nodes.Slice) and node.x in input_names(self.block):
+            if isinstance(node, nodes.Slice) and node.x in input_names(block):
                 self.views[node.result] = sliced(self.views[node.x], node)
-            elif isinstance(node, nodes.Linear) and (rounded := self.room_if_exists(f"{node.result}.rounded")):
-                conversions.append(Conversion(self.views[node.layer.weight], rounded, 1.0, None))
+        for fusion, clearance in zip(block.fusions, block.clearances, strict=True):
+            linears = [node for node in nodes_of(fusion) if isinstance(node, nodes.Linear)]
+            if linears and self.is_skinny(fusion, clearance):  # type: ignore[arg-type]
+                self.skinny.add(linears[0].result)
+                continue
+            for node in linears:
+                if rounded := self.room_if_exists(f"{node.result}.rounded"):
+                    conversions.append(Conversion(self.views[node.layer.weight], rounded, 1.0, None))
         add_conversions(self.build, conversions)
 
     def new_operand(self, name: str) -> View | None:
@@ -75,6 +94,9 @@ class _Forward:
         if norm is not None:
             kept = [views.get(f"{norm.result}{ending}") for ending in (".statistics", "", ".standardised")]
             call = PreNormCall(*call[:4], self.bound(norm.norm), *kept)
+        if linears[0].result in self.skinny:
+            outs = [self.room((activation or linear).result) for linear in linears]
+            return skinny.add_start(self.build, call, outs, activation and activation.name)
         if activation is None:
             return gemm.add_pre_norm(self.build, call, [self.room(linear.result) for linear in linears])
         names = [f"{activation.result}.slope"] if activation.factor is None else [activation.x, activation.factor]
@@ -97,6 +119,8 @@ class _Forward:
                 statistics=views.get(f"{norm.result}.statistics"),
                 rounded_out=self.new_operand(norm.result),
             )
+        if linear.result in self.skinny:
+            return skinny.add_end(self.build, call, self.block.dtype)
         return gemm.add_post_norm(self.build, call)
 
     def add(self, fusion: Any, clearance: str) -> Route | None:
@@ -122,6 +146,6 @@ class _Forward:
 
 def plan_forward(build: Builder, block: Block) -> tuple[list[View], list[Route]]:
     forward = _Forward(build, block)
-    forward.round_weights()
+    forward.prepare_weights()
     routes = [*map(forward.add, block.fusions, block.clearances)]
     return [forward.views[name] for name in forward.layout.results], [route for route in routes if route is not None]

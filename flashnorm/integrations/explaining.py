@@ -80,7 +80,12 @@ def _of_linears(plan: Plan | None, on_gpu: bool) -> _Outcome:
         return outcome
     if unfused := plan.route.unfused:
         part = next(iter(unfused))
-        route, text = _UNFUSED[part] if plan.route.name == "cublas" else (ROWWISE, "a row-wise pass, then a fused GEMM")
+        beside = (
+            "a skinny GEMM, then a row-wise pass"
+            if plan.route.name == "skinny"
+            else "a row-wise pass, then a fused GEMM"
+        )
+        route, text = _UNFUSED[part] if plan.route.name == "cublas" else (ROWWISE, beside)
         return _Outcome(route, text, unfused[part])
     backward = plan.backward()
     late = backward is not None and backward.route.unfused

@@ -13,7 +13,7 @@ from flashnorm.runtime.placeholders import end_rehearsal
 class Route(NamedTuple):
     """What a planner decides, besides the program that it writes."""
 
-    name: str  # "resident", "streaming", "gemm", "cublas" or "row-wise"; with no operator, "composed" or "reference"
+    name: str  # a family of kernels, or "cublas"; with no operator, "composed" or "reference"
     unfused: Mapping[str, str] = {}  # the norms and sums that take a pass of their own, and why
 
 

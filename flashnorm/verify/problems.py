@@ -215,6 +215,21 @@ class NormRopeProblem(Problem):
         return out
 
 
+class Forward(NamedTuple):
+    """A problem without its gradients."""
+
+    problem: Any
+
+    def tensors(self, device: str, seed: int = 0) -> Tensors:
+        tensors: Tensors = self.problem.tensors(device, seed)
+        return tensors
+
+    def run(self, library: Any, tensors: Tensors) -> Tensors:
+        with torch.no_grad():
+            found = self.problem.call(library, tensors)
+        return {f"out{i}": x for i, x in enumerate(found if isinstance(found, tuple) else (found,))}
+
+
 def qk_norm(heads: int, queries: int | tuple[int, ...], keys: int | tuple[int, ...], **rest: Any) -> Problem:
     """A weighted RMSNorm on each head of q and k, then RoPE."""
     norms, ropes = dict.fromkeys("qk", RandomNorm("rms", weight=True)), dict.fromkeys("qk", RandomRope())

@@ -8,11 +8,12 @@ import torch
 
 import flashnorm
 from flashnorm.verify import accuracy
+from flashnorm.verify.problems import Forward
 from tests.emulated.common import emulated_verdicts, run_emulated
 from tests.emulator.launches import emulated_gpu
 from tests.emulator.machine import Settings
 from tests.support import cached_problems as cached
-from tests.support.cached_problems import CACHED, FEW_QUERIES, Forward
+from tests.support.cached_problems import CACHED, FEW_QUERIES
 from tests.support.problems import assert_identical, assert_passed, each
 
 pytestmark = pytest.mark.emulated

@@ -64,18 +64,6 @@ FEW_QUERIES = {
 TROUBLES = ("a full cache", "a negative length", "a huge length", "an old page", "a new page", "an entry")
 
 
-class Forward:
-    """A problem without its gradients."""
-
-    def __init__(self, problem):
-        self.problem, self.tensors = problem, problem.tensors
-
-    @torch.no_grad()
-    def run(self, library, tensors):
-        found = self.problem.call(library, tensors)
-        return dict(enumerate(found)) if isinstance(found, tuple) else {"out": found}
-
-
 def random_cached_problem(seed, most=300):
     draw = random.Random(seed)
     tokens, batch, group = draw.choice([1, 1, 2, 7, 17, 64]), draw.randint(1, 3), draw.choice([1, 2, 5, 8])

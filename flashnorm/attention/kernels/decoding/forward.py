@@ -14,7 +14,7 @@ from flashnorm.attention.kernels.config import K, Q, Settings, V
 from flashnorm.attention.kernels.decoding.config import BLOCK_KEYS, STRIP, WARPS, Cache, DecodingConfig, Tensors
 from flashnorm.attention.kernels.decoding.merge import Merge, Partial
 from flashnorm.attention.kernels.decoding.scores import Bias, PackedVisibility
-from flashnorm.attention.kernels.decoding.sequence import Block, CachedSequence
+from flashnorm.attention.kernels.decoding.sequence import CachedSequence
 from flashnorm.attention.kernels.decoding.tokens import Row, transform
 from flashnorm.attention.kernels.scores import OnlineSoftmax, ScoreFunction, close_row
 from flashnorm.device import ptx, vectors, warp_mma
@@ -34,6 +34,8 @@ from flashnorm.device.tiles import (
     thread_rows,
 )
 from flashnorm.device.vectors import address_of
+
+_MOST_CHANNELS_WITH_Q_IN_REGISTERS = 256
 
 
 class DecodingForward:
@@ -131,9 +133,12 @@ class Cta(Invariant):
 
         self.q.start_copy_from(ScatteredRows(locate, self.tensors.q.shape[3]))
 
-    def append(self, number: Int32, block: Block) -> None:
+    def append(self) -> None:
         """The warp's strip of the new tokens. If one has no place in the cache, the values become NaN."""
-        sequence, strips, offset = self.sequence, self.strips_of(number, self.warp), STRIP * self.warp
+        sequence, strips, offset = self.sequence, self.strips_of(self.first, self.warp), STRIP * self.warp
+        block = sequence.block(self.first)
+        cute.arch.cp_async_wait_group(self.config.stages - 1)
+        cute.arch.sync_warp()
 
         def row_at(index: Int32) -> Row:
             return Row(offset + index, self.head, block.start + offset + index < block.end)
@@ -158,14 +163,11 @@ class Cta(Invariant):
         first, columns = block.start + STRIP * own[0], STRIP * len(own)
         bias = Bias(self.settings.scores.bias, self.batch, self.rows, first, columns)
         cute.arch.cp_async_wait_group(self.config.stages - 1)
-        cute.arch.sync_warp()
-        if self.tensors.k is not None:
-            when(block.is_new & (block.start + STRIP * self.warp < block.end), partial(self.append, number, block))
         self.sync_readers()
 
         strips, scores = [self.strips_of(number, strip) for strip in own], accumulator(columns)
         scores.fill(0.0)
-        for j, query in enumerate(self.q_words):
+        for j, query in enumerate(self.q_words or map(self.q.words, range(self.q.fragments))):
             for i, (keys, _) in enumerate(strips):
                 words = keys.words(j)
                 for half in (0, 1):
@@ -197,8 +199,9 @@ class Cta(Invariant):
         values = [x * ptx.select(self.sequence.is_valid, factor, math.nan) for x in merged.values]
         vectors.store(address_of(out, self.batch, row.token, row.head, channel), values, self.dtype, Boolean(True))
 
-    def prepare_queries(self) -> None:
-        config, sequence, has_strip = self.config, self.sequence, self.warp < self.config.strips
+    def prepare_tokens(self) -> None:
+        """The last warp takes a single strip of queries, since the first has the new keys."""
+        config, sequence, has_strip = self.config, self.sequence, self.warp >= WARPS - self.config.strips
         when(has_strip, self.start_loading_queries)
         cute.arch.cp_async_commit_group()
         for stage in range(config.stages):
@@ -207,8 +210,12 @@ class Cta(Invariant):
         cute.arch.sync_warp()
         row_at = partial(self.row, strip=self.strip)
         when(has_strip, lambda: transform(config, self.settings, Q, self.q, row_at, self.batch, sequence.first_query))
+        if self.tensors.k is not None:
+            when((self.first == 0) & (self.end > 0) & (STRIP * self.warp < self.tensors.k.shape[1]), self.append)
         cute.arch.sync_threads()
-        self.q_words, self.rows = [*map(self.q.words, range(self.q.fragments))], [*map(row_at, thread_rows())]
+        is_kept = self.attention.head_dim + self.attention.value_dim <= _MOST_CHANNELS_WITH_Q_IN_REGISTERS
+        self.q_words = [*map(self.q.words, range(self.q.fragments))] if is_kept else []
+        self.rows = [*map(row_at, thread_rows())]
         top = row_at(0).token
         self.position, self.steps = sequence.first_query + top, [row.token - top for row in self.rows]
 
@@ -217,7 +224,7 @@ class Cta(Invariant):
         self.prefetch()
         wait_for_previous_kernel()
         self.locate()
-        self.prepare_queries()
+        self.prepare_tokens()
         self.function, self.output = (
             ScoreFunction(self.attention, self.settings.scores),
             accumulator(self.attention.value_dim),

@@ -83,4 +83,7 @@ class Merge(Invariant):
             for_each(self.thread, self.items, 32 * WARPS, self._of_warps)
         sync_cluster(MOST_SPLITS)
         for_each(split * (32 * WARPS) + self.thread, self.items, splits * (32 * WARPS), of_ctas)
-        sync_cluster(MOST_SPLITS)  # no CTA exits while a peer reads it
+        # No CTA exits while a peer reads it. A release would wait for the results' stores.
+        cute.arch.sync_warp()
+        cute.arch.cluster_arrive_relaxed()
+        cute.arch.cluster_wait()

@@ -30,7 +30,7 @@ class Block(NamedTuple):
 
 
 class CachedSequence(Invariant):
-    """Its blocks are those of the old keys that some query may see, and then one of all new keys."""
+    """Its blocks are one of all new keys, if there are any, and then those of the old keys that some query may see."""
 
     def __init__(self, cache: Cache, batch: Int32, head: Int32, queries: Int32, new: Int32 | None, left: Int32) -> None:
         self.cache, self.batch, self.head = cache, batch, head
@@ -53,12 +53,12 @@ class CachedSequence(Invariant):
         self.first = clamp(Int32(cutlass.max(padding, self.first_query - left)), 0, self.length)
         if cache.page_table is not None:
             self.first = ptx.select(self.first < self.length, self.first & -STRIP, self.first, Int32)
-        self.old_blocks = ptx.divide(self.length - self.first + (BLOCK_KEYS - 1), BLOCK_KEYS)[0]
-        self.blocks = self.old_blocks + int(new is not None)
+        self.new_blocks = int(new is not None)
+        self.blocks = self.new_blocks + ptx.divide(self.length - self.first + (BLOCK_KEYS - 1), BLOCK_KEYS)[0]
 
     def block(self, number: Int32) -> Block:
-        is_new = number >= self.old_blocks
-        start = ptx.select(is_new, self.length, self.first + BLOCK_KEYS * number, Int32)
+        is_new = number < self.new_blocks
+        start = ptx.select(is_new, self.length, self.first + BLOCK_KEYS * (number - self.new_blocks), Int32)
         return Block(start, ptx.select(is_new, self.total, self.length, Int32), is_new)
 
     def place(self, key: Int32, wanted: Boolean) -> Place:
