@@ -12,12 +12,13 @@ from torch import Tensor
 from torch.autograd import forward_ad
 from torch.overrides import _get_current_function_mode as current_function_mode
 from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import TorchDispatchMode as DispatchMode
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack as dispatch_modes
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _C: Any = torch._C
 
-__all__ = ["current_function_mode", "dispatch_modes", "pytree"]
+__all__ = ["DispatchMode", "current_function_mode", "dispatch_modes", "pytree"]
 
 any_requires_grad, has_storage = _C._any_requires_grad, _C._has_storage
 count_dispatch_modes, is_jit_tracing = _C._len_torch_dispatch_stack, _C._is_tracing

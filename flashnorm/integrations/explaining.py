@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
+from flashnorm.integrations import generations
 from flashnorm.integrations.patching import REPLACED, known_layers, overrides_forward
 from flashnorm.runtime.plan import Plan
 from flashnorm.spec import require_type
@@ -151,6 +152,18 @@ def _findings(name: str, layer: Any) -> list[Finding]:
     return [_finding(name, "whole layer", OWN_CODE, OWN_CODE, reason)]
 
 
+def _of_generate(name: str, module: nn.Module) -> list[Finding]:
+    """If that was its last call."""
+    memory = generations.of_models.get(module)
+    if memory is None or memory.last is None or memory.notes_after != generations.latest_notes(module):
+        return []
+    is_served, reason = memory.last
+    text = f"{'captured' if reason is None else 'eager'} steps on a preallocated cache"
+    if is_served and not next(module.parameters()).is_cuda:
+        return [_finding(name, "generate", REFERENCE, f"{text} on a GPU; here the reference runs", reason)]
+    return [_finding(name, "generate", *(FUSED, text) if is_served else (OWN_CODE, OWN_CODE), reason)]
+
+
 def _layer_of(*paths: str) -> str:
     """A path up to its first number, as in "blocks.3"."""
     numbered = [found[0] for path in paths if (found := re.match(r"(.*?\.)??\d+(?=\.|$)", path))]
@@ -217,6 +230,7 @@ def explain(model: nn.Module, *args: Any, **kwargs: Any) -> Report:
         findings = [finding for name, layer in layers for finding in _findings(name, layer)]
         for name, module in losses:
             findings += _of_last_call(name, module, module.flashnorm_loss, "loss")
+        findings += [x for name, module in model.named_modules() for x in _of_generate(name or "model", module)]
         return Report(findings)
     finally:
         for state, last in states.items():

@@ -124,6 +124,25 @@ class PatchEmbedding:
 
 
 @functools.cache
+def _class_with_generate(base: type) -> Any:
+    from flashnorm.integrations.transformers.generation.generating import patched_class  # noqa: PLC0415
+
+    return patched_class(base, new_generating_model)
+
+
+def _generating_class(base: type) -> Any:
+    """Or `base`, if it does not generate or is ours already."""
+    generates = any(cls.__name__ == "GenerationMixin" for cls in base.__mro__)
+    return _class_with_generate(base) if generates and not hasattr(base, "flashnorm_generates") else base
+
+
+def new_generating_model(base: type) -> nn.Module:
+    """An empty model with our `generate`, which a copy or a pickle then fills."""
+    model: nn.Module = object.__new__(_generating_class(base))
+    return model
+
+
+@functools.cache
 def _class_with_loss(base: type, head: str) -> Any:
     from flashnorm.integrations.transformers.model_with_loss import patched_class  # noqa: PLC0415
 
@@ -134,7 +153,7 @@ def new_model_with_loss(base: type, head: str) -> nn.Module:
     """An empty model whose loss is fused, which a copy or a pickle then fills."""
     from flashnorm.integrations.notes import LayerState  # noqa: PLC0415
 
-    model: nn.Module = object.__new__(_class_with_loss(base, head))
+    model: nn.Module = object.__new__(_class_with_loss(_generating_class(base), head))
     vars(model)["flashnorm_loss"] = LayerState()
     return model
 
@@ -162,7 +181,7 @@ def _patch_losses(model: nn.Module) -> None:
     for module, path in reversed(found):  # a decoder may hold the head of the model around it
         if "flashnorm_loss" in vars(module):
             continue
-        base: type = type(module)
+        base: type = _generating_class(type(module))
         if not change_class(module, _class_with_loss(base, path)):
             warn_once(f"flashnorm is leaving the loss to {base.__name__}, since {REPLACED}")
             continue
@@ -215,6 +234,8 @@ def patch(
     `layers` adds classes of your own, each with the paths of the norms that you expect to be fused. If its forward says
     otherwise, this raises ValueError and changes nothing.
 
+    A language model's `generate` then takes a preallocated cache and a captured step.
+
     With `loss`, a language model's training call with labels fuses the head into the loss, and returns no logits.
     The Trainer's evaluation of a loss and TRL's trainers then take our head too.
     """
@@ -229,6 +250,9 @@ def patch(
     found = known_layers(model, own)
     if loss:
         _patch_losses(model)
+    for module in model.modules():
+        if (cls := _generating_class(type(module))) is not type(module):
+            module.__class__ = cls
     promised = any(getattr(layer, "flashnorm_options", {}).get("padding_at_ends") for _, layer in found)
     options = new_options(padding_at_ends or promised, len(found))
     for name, layer in found:

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 from torch import nn
 
-from flashnorm.integrations import patching
+from flashnorm.integrations import generations, patching
 from flashnorm.integrations.reading.source import without_checkpointing
 from flashnorm.integrations.reading.wrappers import change_class
 from flashnorm.runtime.backend import warn_once
@@ -80,4 +80,5 @@ def unpatch(model: _Model) -> _Model:
     require_type("model", model, nn.Module, "a torch.nn.Module")
     for module in model.modules():
         list(_unpatch_module(module))
+        generations.of_models.pop(module, None)
     return model

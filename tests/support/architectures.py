@@ -103,15 +103,15 @@ def small_fields(config, head_dim):
     return fields | BY_MODEL_TYPE.get(config.model_type, {})
 
 
-def build(model_type, head_dim=16, **settings):
+def build(model_type, head_dim=16, kind=hf.AutoModel, **settings):
     """With uneven weights, in eval mode."""
     config_class = hf.CONFIG_MAPPING[model_type]
     config = config_class(**small_fields(config_class(), head_dim) | settings)
     with torch.device("meta"):
-        if sum(x.numel() for x in hf.AutoModel.from_config(copy.deepcopy(config)).parameters()) > MOST_PARAMETERS:
+        if sum(x.numel() for x in kind.from_config(copy.deepcopy(config)).parameters()) > MOST_PARAMETERS:
             raise ValueError("it stays large")
     torch.manual_seed(0)
-    model = hf.AutoModel.from_config(config, dtype=torch.float32).eval()
+    model = kind.from_config(config, dtype=torch.float32).eval()
     with torch.no_grad():
         for parameter in model.parameters():
             if parameter.dim() == 1 and parameter.is_floating_point():

@@ -25,6 +25,12 @@ def has_foreign_hooks(layer: nn.Module) -> bool:
     return any([not _home(hook).startswith(("torch.distributed.fsdp", _CAPTURING)) for hook in hooks])
 
 
+def has_users_hooks(module: nn.Module) -> bool:
+    """In its forward. Ours and transformers' recorders do not count."""
+    hooks = (*module._forward_pre_hooks.values(), *module._forward_hooks.values())
+    return any([not _home(hook).startswith(("flashnorm.", _CAPTURING)) for hook in hooks])
+
+
 def global_obstacle(graph: Graph) -> str | None:
     home = graph.constant(nn.modules.module).source
     for kind in _KINDS:

@@ -37,6 +37,7 @@ _PURE_BUILTINS = ("abs", "bool", "float", "hasattr", "int", "isinstance", "len",
 _PURE_FUNCTIONS = ("get_interface", "is_flash_attention_requested")
 _IN_PLACE = {ast.Add: operator.iadd, ast.Sub: operator.isub, ast.Mult: operator.imul, ast.Div: operator.itruediv}
 _NOT_ALONE = (ast.Return, ast.Yield, ast.YieldFrom, ast.Delete, ast.Global, ast.Lambda, ast.FunctionDef, ast.Import)
+_STORING_CACHES = ("DynamicCache", "StaticCache", "DecodingCache")
 _HOLE = ast.Name("{}")
 
 
@@ -58,7 +59,7 @@ def _require_no_keywords(*values: Any) -> None:
 
 def _only_stores(cache: Any) -> bool:
     """What it is given, and so leaves the `**kwargs` alone."""
-    return getattr(getattr(cache, "kind", None), "__name__", None) == "DynamicCache"
+    return getattr(getattr(cache, "kind", None), "__name__", None) in _STORING_CACHES
 
 
 def _conditions_of_cast(node: ast.If) -> list[ast.expr] | None:

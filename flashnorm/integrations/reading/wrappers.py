@@ -69,10 +69,14 @@ def _redirected(function: Any, module: nn.Module, cls: Any) -> Any:
     return _redirected_trl(function, module, cls) if has_head and is_trls(function) else None
 
 
+def is_known_wrapper(module: nn.Module) -> bool:
+    return _redirected(vars(module)["forward"], module, type(module)) is not None
+
+
 def change_class(module: nn.Module, cls: type) -> bool:
     """Unless its calls would not reach the forward of `cls`. Then the module stays as it is, since transformers
     checkpoints only in the forward of a layer's own class."""
-    if "forward" in vars(module):
+    if "forward" in vars(module) and cls.forward is not type(module).forward:  # type: ignore[attr-defined]
         if (forward := _redirected(vars(module)["forward"], module, cls)) is None:
             return False
         vars(module)["forward"] = forward

@@ -43,7 +43,7 @@ class Scores(NamedTuple):
     sinks: Any = None
 
 
-def _unpacked(heads: Heads, flat: bool = False) -> tuple[Tensor, Norm | None, Rope | None]:
+def unpacked(heads: Heads, flat: bool = False) -> tuple[Tensor, Norm | None, Rope | None]:
     """A norm that no kernel takes is applied here. With `flat`, the tables are for the batch's tokens in one row."""
     x, fields, width, tables = heads
     norm = None
@@ -64,7 +64,7 @@ def _unpacked(heads: Heads, flat: bool = False) -> tuple[Tensor, Norm | None, Ro
 @in_graph
 def finish(notes: Handle, site: int, heads: Heads) -> Tensor:
     """The norm and the rotation as a pass of their own."""
-    x, norm, rope = _unpacked(heads)
+    x, norm, rope = unpacked(heads)
     if norm is None and rope is None:
         return x
     take_latest()
@@ -124,7 +124,7 @@ def _fused(
     """`layout` has a `Layout`'s fields from its window to its blocks, and `scores` those of `Scores`."""
     window, queries, keys, longest, blocks = layout
     flat = queries is not None and blocks is None
-    (q, q_norm, q_rope), (k, k_norm, k_rope), (v, v_norm, _) = [_unpacked(heads, flat) for heads in group]
+    (q, q_norm, q_rope), (k, k_norm, k_rope), (v, v_norm, _) = [unpacked(heads, flat) for heads in group]
     left, right = [None if side is None else int(side) for side in window]  # a graph may have made them symbolic
     scale, softcap, dropout, deterministic, sinks = scores
     if blocks is not None:
@@ -151,7 +151,7 @@ def _is_hopper(index: int) -> bool:
     return gpu.generation(index) == "sm90"
 
 
-def _shape_obstacle(q: Tensor, k: Tensor, v: Tensor, sinks: Any, autocast: bool) -> str | None:
+def shape_obstacle(q: Tensor, k: Tensor, v: Tensor, sinks: Any, autocast: bool) -> str | None:
     if (
         q.dim() != 4
         or k.dim() != 4
@@ -241,15 +241,17 @@ def attend(
     q, k, v = group[0][0], group[1][0], group[2][0]
     scores, (mask, position_bias, _), (causal, hint, promised, boundaries, is_given) = Scores(*settings), given, of_mask
     use = layouts.Use(causal, hint, promised, boundaries, is_given, scores.sinks is not None, scores.dropout > 0)
-    obstacle, layout = _shape_obstacle(q, k, v, scores.sinks, autocast), Layout()
+    obstacle, layout = shape_obstacle(q, k, v, scores.sinks, autocast), Layout()
     if obstacle is None and k.shape[1] != q.shape[1]:
         is_bare = mask is None and position_bias is None and group[1][3] is None
         if kind == SDPA and is_bare and causal and 1 < q.shape[1] < k.shape[1]:
             # As sdpa does. It happens when a checkpoint recomputes a layer whose cache has kept the first run's keys.
             group = group[0], (k[:, : q.shape[1]], *group[1][1:]), (v[:, : q.shape[1]], *group[2][1:])
-        elif cached:
-            obstacle = "the cache holds earlier tokens"
-        elif causal or kind == FLASH_ATTN:
+        elif cached and kind == FLASH_ATTN and mask is not None:
+            obstacle = "under flash-attn, it has both a mask and a cache with earlier tokens"
+        elif (causal or kind == FLASH_ATTN) and not (
+            cached and (mask is not None or kind != PYTORCH) and q.shape[1] < k.shape[1]
+        ):
             obstacle = f"it has other keys than queries, and is {'causal' if causal else 'set to flash-attn'}"
     if obstacle is None:
         sizes = q.shape[0], q.shape[2], q.shape[1], group[1][0].shape[1]

@@ -9,6 +9,8 @@ from flashnorm.integrations.reading.graph import ITEM, Known, Step, Unreadable, 
 from flashnorm.integrations.reading.source import is_from, plain_function
 from flashnorm.integrations.transformers import attending, rotations
 from flashnorm.integrations.transformers.attention_functions import Settings, first_tensor, settings_of
+from flashnorm.integrations.transformers.generation import attending as decoding
+from flashnorm.integrations.transformers.generation.cache import DecodingCache
 from flashnorm.integrations.transformers.mlps import PRODUCT
 from flashnorm.integrations.transformers.modules import NormModule, assume_dependencies, is_linear_call, is_norm_call
 from flashnorm.integrations.transformers.rewrite import NOTES, READINGS, Rewrite
@@ -63,10 +65,35 @@ def _reading(value: Any) -> Any:
     return None if name is None else Known(f"{READINGS.source}.get({name!r})", None)
 
 
+def _update_of(k: Step, v: Step) -> Step | None:
+    """The call of a cache that has given both."""
+    stored = [_source_of_item(x) for x in (k, v)]
+    update = stored[0][0] if stored[0] and stored[1] and stored[0][0] is stored[1][0] else None
+    return update if update is not None and update.calls_method("update") else None
+
+
 class Attention:
     def __init__(self, rewrite: Rewrite, step: Step) -> None:
         self.rewrite, self.graph, self.step = rewrite, rewrite.graph, step
         self.obstacles: list[str] = []  # of the norms and RoPE
+        self.held: Known | None = None  # the layer's part of a `DecodingCache`, if attention appends to that
+        self.cache = ""  # the source of that cache
+
+    def take_update(self, settings: Settings, start: int) -> None:
+        """On our own cache, attention gets the new keys and values, and appends them itself."""
+        assert self.step.args is not None
+        k, v = self.step.args[start + 1 : start + 3]
+        update, only_user = _update_of(k, v), self.rewrite.only_user
+        if update is None or getattr(update.operands[0], "kind", None) is not DecodingCache:
+            return
+        new_k, new_v, index, *_ = *(update.args or ()), None, None, None
+        is_private = only_user(k) and only_user(v) and len(self.graph.users(update)) == 2
+        is_usual = settings.position_bias is None and settings.cu_seqlens is None and settings.kind != attending.PYTORCH
+        has_tensors = isinstance(new_k, Step) and isinstance(new_v, Step) and (k.operands[1], v.operands[1]) == (0, 1)
+        if is_private and is_usual and has_tensors and isinstance(index, Known):
+            self.rewrite.replace({k: new_k, v: new_v}, update)
+            self.cache = update.operands[0].template
+            self.held = Known(f"{self.cache}.take({index.source})", None)
 
     def is_private(self, chain: _Chain, value: Step) -> bool:
         return value is chain.end or self.rewrite.only_user(value) is not None
@@ -121,10 +148,8 @@ class Attention:
 
     def chains(self, q: Step, k: Step, v: Step) -> tuple[list[_Chain], bool]:
         """Of k and v as they go into the cache, if there is one."""
-        stored = [_source_of_item(x) for x in (k, v)]
-        update = stored[0][0] if stored[0] and stored[1] and stored[0][0] is stored[1][0] else None
-        cached = update is not None and update.calls_method("update")
-        if update is not None and cached and all(isinstance(x, Step) for x in (update.args or (None,))[:2]):
+        update = _update_of(k, v)
+        if update is not None and all(isinstance(x, Step) for x in (update.args or (None,))[:2]):
             k, v = (update.args or ())[:2]
         ends = [q, k, v]
         chains = [self.chain(x, rotates=x is not v) for x in ends]
@@ -134,7 +159,7 @@ class Attention:
             chains = [self.chain(x, rotates=False) for x in ends]
         if len(set(ends)) < 3:
             chains = [_Chain(x, x) for x in ends]
-        return chains, cached
+        return chains, update is not None
 
     def transposed(self, before: Step, value: Step) -> Step:
         return self.graph.insert(before, Step("{}.transpose", (value,), (1, 2)))
@@ -171,6 +196,8 @@ class Attention:
         tables = [_source_of_item(x) for x in (cos, sin)]
         is_pair = tables[0] and tables[1] and tables[0][0] is tables[1][0] and (tables[0][1], tables[1][1]) == (0, 1)
         reading = _reading(tables[0][0]) if is_pair and tables[0] else None
+        if reading is not None and tables[0] and self.cache:
+            reading = Known(f"{self.cache}.storages_of({tables[0][0].template})", None)
         own_code = graph.constant(call.callee.value), tuple(args), call.kwargs, dimensions
         inputs = tuple([self.heads(call, chain) for chain in group])
         found = self.rewrite.call(call, attending.rotate, NOTES, sites, own_code, number, inputs, cos, sin, reading)
@@ -219,6 +246,8 @@ class Attention:
         assert step.args is not None and start is not None
         settings = self.settings()
         settings = settings if isinstance(settings, str) else self.take_scale(step.args[start], settings)
+        if not isinstance(settings, str):
+            self.take_update(settings, start)
         chains, cached = self.chains(*step.args[start : start + 3])
         prepared = [chain for chain in chains if chain.rope or chain.norm]
         qk, own_rope = (rewrite.site(notes.QK), rewrite.site(notes.QK)) if prepared else (-1, -1)
@@ -252,13 +281,17 @@ class Attention:
         rewrite, step, start = self.rewrite, self.step, first_tensor(self.step)
         assert step.args is not None and start is not None
         group = []
-        for given in step.args[start : start + 3]:
-            x = given if given in pending else self.without_copy(given)
+        for tensor in step.args[start : start + 3]:
+            x = tensor if tensor in pending else self.without_copy(tensor)
             if x not in pending and _swaps_heads(x) and rewrite.only_user(x):
                 self.graph.remove(x)
                 group.append((x.operands[0], None, None, None))
             else:
                 group.append(pending[x] if x in pending else (self.transposed(step, x), None, None, None))
+        if self.held is not None:
+            given = self.held, tuple(group), settings.mask, (*settings.scores,), settings.window
+            rewrite.replace({step: (call := rewrite.call(step, decoding.attend, NOTES, sites[1], *given))})
+            return call
         after, kwargs = step.args[start + 3 :], dict(step.kwargs)
         if settings.kind == attending.SDPA and not after:
             after = (kwargs.pop("attention_mask"),)

@@ -84,7 +84,8 @@ def _subclass(base: Any, path: str, rebuild: _Rebuild, members: dict[str, Any]) 
         return stand_in if stand_in is not None and stand_in.head is own else own
 
     def reduce(self: nn.Module, protocol: int) -> tuple[object, ...]:
-        return rebuild, (base, path), {key: x for key, x in self.__getstate__().items() if key != "flashnorm_loss"}
+        stock = base.flashnorm_base if "flashnorm_generates" in vars(base) else base
+        return rebuild, (stock, path), {key: x for key, x in self.__getstate__().items() if key != "flashnorm_loss"}
 
     # transformers looks for a model's source file by its module.
     members = members | {"__reduce_ex__": reduce, "__module__": base.__module__, "flashnorm_base": base}

@@ -12,12 +12,13 @@ from flashnorm.integrations import parts
 from flashnorm.integrations.notes import Notes
 from flashnorm.integrations.reading.graph import ITEM, Known, Step, inputs_of, leaves
 from flashnorm.integrations.transformers import attending
+from flashnorm.integrations.transformers.generation import attending as decoding
 from flashnorm.integrations.transformers.rewrite import NOTES, Rewrite
 
 _OWN_CODE = (
     2  # among the arguments of `attending.attend` and `attending.rotate`, which read it only if they do not fuse
 )
-_OURS = (parts.run, parts.normalise, attending.attend, attending.rotate, attending.finish)
+_OURS = (parts.run, parts.normalise, attending.attend, attending.rotate, attending.finish, decoding.attend)
 
 
 class Run:

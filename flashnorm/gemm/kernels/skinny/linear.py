@@ -104,6 +104,7 @@ class Cta(Invariant):
                 )
                 for column in [first + _QUAD_DEPTH * i + 8 * (lane_index() & 3) for i in range(count)]
             ]
+            ptx.stop_reordering()  # or ptxas saves registers, and loads each vector just before its use
             for of_weights, of_x, parameters in loaded:
                 if norm is not None and parameters is not None:
                     rows = [as_pairs(row, self.dtype) for row in norm.apply([y.values() for y in of_x], parameters)]

@@ -30,7 +30,9 @@ class InputNorm(Invariant):
 
         def step(first: Int32) -> None:
             columns, sums = [first + 8 * (32 * i + lane_index()) for i in range(count)], RowSums(chains=2)
-            for column, loaded in [(x, [self.x.load(row, x) for row in rows]) for x in columns]:
+            vectors = [[self.x.load(row, column) for row in rows] for column in columns]
+            ptx.stop_reordering()
+            for column, loaded in zip(columns, vectors, strict=True):
                 fragment = RowNorm.centre([vector.values() for vector in loaded], centres)
                 if centres is not None:
                     fragment = [[ptx.select(column < self.x.columns, x, 0.0) for x in row] for row in fragment]

@@ -1,0 +1,94 @@
+"""The decoding steps of one call of `generate`. Its graphs end with it, so they never hold an outdated model."""
+
+import contextlib
+from typing import Any
+
+from torch import Tensor, nn
+
+from flashnorm.integrations.generations import Generations
+from flashnorm.integrations.transformers.generation import capturing
+from flashnorm.integrations.transformers.generation.cache import DecodingCache
+from flashnorm.runtime.backend import autocast_dtype
+
+_MOST_VERDICTS = 64
+
+
+class Steps:
+    """After each growth of the cache, one runs eagerly and the next is captured. If the model is new to us, a watched
+    one comes between them."""
+
+    def __init__(
+        self, model: Any, inputs: dict[str, Any], cache_name: str, cache: DecodingCache, memory: Generations
+    ) -> None:
+        """`inputs` are those of the first."""
+        self.model, self.cache, self.memory = model, cache, memory
+        self.ids, self.positions = inputs["input_ids"].clone(), inputs["position_ids"].clone()
+        own = {"input_ids": self.ids, "position_ids": self.positions, "attention_mask": cache.mask, cache_name: cache}
+        self.inputs, self.may_capture = inputs | own, capturing.can_capture(self.ids)
+        self.graph: Any = None
+        self.logits: Tensor | None = None  # that the graph fills
+        self.why_uncaptured: str | None = None
+        modules: list[nn.Module] = [*model.modules()]
+        self.kind = (
+            len(self.ids),
+            autocast_dtype(self.ids),
+            repr(vars(model.config)),
+            *[(type(x), x.training) for x in modules],
+        )
+        # A graph may not outlive what it reads, even if a logits processor replaces it.
+        self.weights = [x.data for module in modules for x in (*module.parameters(False), *module.buffers(False))]
+
+    def _run(self) -> Tensor:
+        self.cache.taken.clear()
+        logits: Tensor = self.model(**self.inputs).logits
+        self.cache.end_step()
+        self.positions.add_(1)
+        return logits
+
+    def _watched(self) -> Tensor:
+        with capturing.SyncWatch() as watch:
+            logits = self._run()
+        if len(self.memory.capture_obstacles) >= _MOST_VERDICTS:
+            self.memory.capture_obstacles.clear()
+        self.memory.capture_obstacles[self.kind] = self.why_uncaptured = watch.found
+        return logits
+
+    def _capture(self) -> None:
+        spent = None
+        with contextlib.suppress(IndexError):  # another thread may take the last one
+            spent = self.memory.spent_graphs.pop()
+        found = capturing.capture(self._run, self.ids.device, spent)
+        if isinstance(found, str):
+            self.why_uncaptured = found
+            self.memory.spent_graphs.extend(filter(None, [spent]))
+        else:
+            self.graph, self.logits = found
+
+    def retire_graph(self) -> None:
+        graph, self.graph, self.logits = self.graph, None, None
+        self.memory.spent_graphs.extend(filter(None, [graph]))
+
+    def _next_logits(self) -> Tensor:
+        if self.graph is None and self.may_capture and self.why_uncaptured is None:
+            if self.cache.steps == 0:
+                with capturing.on_side_stream(self.ids.device):
+                    return self._run()
+            if self.kind not in self.memory.capture_obstacles:
+                return self._watched()
+            self.why_uncaptured = self.memory.capture_obstacles.get(self.kind)
+            if self.why_uncaptured is None:
+                self._capture()
+        if self.logits is None:
+            return self._run()
+        self.graph.replay()
+        return self.logits
+
+    def logits_after(self, ids: Tensor) -> Tensor:
+        """They last until the next step."""
+        self.ids.copy_(ids)
+        if self.cache.steps == self.cache.room:
+            self.retire_graph()
+            self.cache.grow()
+        logits = self._next_logits()
+        self.cache.steps += 1
+        return logits
