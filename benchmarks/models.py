@@ -1,4 +1,4 @@
-"""Times whole training steps and `generate()`, stock and patched: python -m benchmarks.models"""
+"""Times whole training steps, stock and patched: python -m benchmarks.models"""
 
 import argparse
 import contextlib
@@ -316,39 +316,11 @@ def measure_training(name: str, contenders: list[str]) -> dict[str, dict[str, fl
     }
 
 
-def measure_generation(config: Any, rows: int, prompt: int, runs: int = 24) -> dict[str, float]:
-    """Milliseconds for 12 new tokens, on the default backend. The best run counts: a host's noise only adds."""
-    with torch.device("cuda"):
-        stock, ids = hf.AutoModelForCausalLM.from_config(config).bfloat16().eval(), _tokens(rows, prompt)
-    models = {"Stock": stock, "flashnorm": flashnorm.patch(copy.deepcopy(stock))}
-    times: dict[str, list[float]] = {name: [] for name in models}
-    for run in range(runs + 1):
-        for name, model in list(models.items())[:: 1 if run % 2 else -1]:
-            start = time.perf_counter()
-            model.generate(
-                ids, attention_mask=torch.ones_like(ids), min_new_tokens=12, max_new_tokens=12, pad_token_id=0
-            ).cpu()
-            times[name].append(1e3 * (time.perf_counter() - start))
-    return {name: min(values) for name, values in times.items()}
-
-
-def generation() -> dict[str, dict[str, float]]:
-    configs = {"Qwen3-0.6B": qwen3_config(), "GPT-2": hf.GPT2Config()}
-    return {
-        f"{name}, {rows} by {prompt}": measure_generation(config, rows, prompt)
-        for name, config in configs.items()
-        for rows, prompt in ((1, 64), (32, 960))
-    }
-
-
 def compilation() -> dict[str, dict[str, float]]:
     return {name: measure_compilation(_on_gpu(name)) for name in ("sd3", "wan", "vit")}
 
 
-STUDIES = {
-    "generate": ("Milliseconds for 12 new tokens", generation),
-    "compile-time": ("Seconds for the first step", compilation),
-}
+STUDIES = {"compile-time": ("Seconds for the first step", compilation)}
 
 
 def tables(results: dict[str, Any]) -> str:

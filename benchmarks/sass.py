@@ -37,6 +37,10 @@ def _flow(cubin: Path) -> tuple[list[str], networkx.DiGraph]:
     return instructions, graph.subgraph({0, *networkx.descendants(graph, 0)})
 
 
+def instructions_in(cubin: Path) -> list[str]:
+    return _flow(cubin)[0]
+
+
 def stack_bytes(cubin: Path) -> int:
     """What a thread keeps in local memory, which here is only its spilled registers."""
     command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", cubin]

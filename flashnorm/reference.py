@@ -363,7 +363,7 @@ def _as_packed(cache: KVCache, first: Tensor, ends: Tensor) -> tuple[Tensor, Ten
     batch, room = len(first), cache.capacity
     starts = room * torch.arange(batch + 1, device=first.device)
     if cache.page_table is None and cache.entries is None:
-        keys, values = [x[:batch].flatten(0, 1) for x in cache[:2]]  # type: ignore[index]
+        keys, values = [x[:batch].flatten(0, 1) for x in cache[:2]]
         return keys, values, starts + F.pad(first, (0, 1)), ends <= room
     places = first[:, None] + torch.arange(room, device=first.device)
     index, exists = _located(cache, places)
@@ -378,16 +378,15 @@ def _rounded_norm_rope(x: Tensor, norm: Norm | None, rope: Rope | None, dtype: t
     return norm_rope(x, norm, rope).to(dtype)
 
 
-def cached_attention(
+def append_and_pack(
     q: Tensor,
     k: Tensor | None,
     v: Tensor | None,
     cache: KVCache,
     options: AttentionOptions,
     prepare: Callable[..., Tensor] = _rounded_norm_rope,
-    attend: Callable[..., Any] = attention,
-) -> Any:
-    """It appends, and then attends to the cache as to a packed batch."""
+) -> tuple[list[Tensor], Packing, Tensor]:
+    """Writes the new rows. Returns q and the cache as a packed batch, and whether each sequence has all its rows."""
     (batch, queries), new, dtype = q.shape[:2], 0 if k is None else k.shape[1], cache.keys.dtype
     if k is not None and v is not None and k.numel() > 0:
         k = prepare(k, options.k_norm, rope_at_places(options.k_rope, cache, new, new), dtype)
@@ -401,8 +400,20 @@ def cached_attention(
     is_whole, cu_seqlens_q = is_whole & (lengths >= 0), queries * torch.arange(batch + 1, device=q.device)
     used = torch.where(is_whole, ends - first, 0).int()
     packing = Packing(cu_seqlens_q.int(), cu_seqlens_k.int(), queries, cache.capacity, None, used)
-    core = options._replace(q_norm=None, k_norm=None, v_norm=None, q_rope=None, k_rope=None)
-    found = attend(q.flatten(0, 1), keys, values, core, packing)
+    return [q.flatten(0, 1), keys, values], packing, is_whole
+
+
+def cached_attention(
+    q: Tensor,
+    k: Tensor | None,
+    v: Tensor | None,
+    cache: KVCache,
+    options: AttentionOptions,
+    pack: Callable[..., Any] = append_and_pack,
+    attend: Callable[..., Any] = attention,
+) -> Any:
+    (batch, queries), (packed, packing, is_whole) = q.shape[:2], pack(q, k, v, cache, options)
+    found = attend(*packed, options._replace(q_norm=None, k_norm=None, v_norm=None, q_rope=None, k_rope=None), packing)
     out = (found[0] if options.return_lse else found).unflatten(0, (batch, queries))
     out = out.masked_fill(~is_whole.view(-1, 1, 1, 1), torch.nan)
     return (out, found[1].unflatten(1, (batch, queries)).transpose(0, 1).contiguous()) if options.return_lse else out

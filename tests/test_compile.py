@@ -10,10 +10,13 @@ from dataclasses import replace
 import pytest
 import torch
 
+import flashnorm
 from flashnorm.verify.adaptive_problems import AdaptiveProblem, JointProblem
 from flashnorm.verify.block_problems import LayerProblem, LossProblem, MlpProblem
+from flashnorm.verify.cached_problems import CachedProblem
 from flashnorm.verify.linear_problems import BranchesProblem, LinearProblem
 from flashnorm.verify.problems import (
+    Forward,
     NormRopeProblem,
     Problem,
     RandomBias,
@@ -24,6 +27,7 @@ from flashnorm.verify.problems import (
     qk_norm,
 )
 from flashnorm.verify.projected_problems import ProjectedProblem
+from tests.support.cached_problems import CACHED, QK
 from tests.support.head_problems import ALL, METRICS, of
 from tests.support.linear_problems import routed
 from tests.support.problems import AFFINE_LAYER, DROPOUT, RESIDUALS
@@ -120,6 +124,12 @@ PROBLEMS = {
         Problem(1, 128, 600, 600, norms={"q": RMS}, ropes=dict.fromkeys("qk", RandomRope(per_channel=True))),
         "Streaming|Norm",
     ),
+    "cached-128": (CachedProblem(16, 128, 1, 1, group=2, lengths=(999,), leftpad=(0,), **QK), "Decoding"),
+    "cached-256": (CachedProblem(8, 256, 1, 1, group=2, lengths=(999,), **QK), "Decoding"),
+    **{f"cached-{name}": (CACHED[name], "Decoding") for name in ("paged-speculative", "window-softcap", "chunk")},
+    "skinny": (Forward(LayerProblem(1, 1024, 3072, RMS)), "Skinny"),
+    "skinny-32": (Forward(LayerProblem(32, 4096, 12288, RMS)), "Skinny"),
+    "skinny-lora": (Forward(LayerProblem(32, 768, 3072, AFFINE_LAYER, bias=True, rank=16)), "Skinny"),
     "width-1020": (LinearProblem("norm_linear", 9, 1020, (8,), AFFINE_LAYER), "Norm"),
     "width-2731": (LinearProblem("norm_linear", 9, 2731, (8,), AFFINE_LAYER), "Norm"),
     "40-heads": (
@@ -169,7 +179,7 @@ SPILLED_BYTES = {
 
 # The main kernels, for every run; the sweep has the rest.
 EVERY_RUN = {
-    "sm_90a": ("pffn", "llm", "rms-linear", "linear-norm"),
+    "sm_90a": ("pffn", "llm", "rms-linear", "linear-norm", "cached-128"),
     "sm_100a": ("pffn", "rms-linear"),
     "sm_103a": ("pooling",),
 }
@@ -203,11 +213,22 @@ def compile_kernels(name, folder, architecture="sm_90a"):
 
     problem, pattern = (PROBLEMS | EXTENDED)[name]
     family = contextlib.nullcontext() if name in EXTENDED else without_extended_kernels()
-    with stand_in_gpu(H100._replace(architecture=architecture)), routed(fused=name != "passes"), family:
+    route = flashnorm.backend("fused") if name.startswith("skinny") else routed(fused=name != "passes")
+    with stand_in_gpu(H100._replace(architecture=architecture)), route, family:
         plans = plans_of(problem, problem.tensors("cpu") if getattr(problem, "autocast", False) else None)
     for kernel in dict.fromkeys(kernel for plan in plans for kernel in plan.program.kernels):
         if re.search(pattern, kernel.name):
             compile_kernel(kernel, f"--keep-cubin --dump-dir {folder}")
+
+
+def assert_nothing_is_touched_before_the_wait(cubin):
+    """These kernels start while the one before them runs. Only a prefetch's address may come from memory that early,
+    by a load that leaves nothing in L1. ptxas is free to move a load that it takes for a constant."""
+    from benchmarks.sass import instructions_in  # noqa: PLC0415
+
+    instructions = instructions_in(cubin)
+    early = instructions[: next(i for i, x in enumerate(instructions) if "ACQBULK" in x)]
+    assert all("LDG" in x and "STRONG.GPU" in x for x in early if re.search(r"\b(LDG|STG|LD\.|ST\.|ATOM|RED\.)", x))
 
 
 @pytest.mark.parametrize(("name", "architecture"), CASES)
@@ -221,10 +242,12 @@ def test_compiles_cleanly(name, architecture, tmp_path):
     report = " ".join((child.stdout + child.stderr).split())
     assert child.returncode == 0, report
     spilled = [int(count) for count in re.findall(r"(\d+) bytes spill stores", report)]
-    assert len(spilled) >= 2, report
+    assert len(spilled) >= 2 - name.startswith("cached"), report
     assert sum(spilled) <= SPILLED_BYTES.get((name, architecture), 0), report
     assert "Performance Loss" not in report
     assert "warning[" not in report
+    for cubin in tmp_path.glob("*.cubin") if name.startswith(("cached", "skinny")) else ():
+        assert_nothing_is_touched_before_the_wait(cubin)
     if architecture.startswith("sm_10"):
         used = re.findall(r"function 'kernel_cutlass_([a-z_]+?)_flash[a-z_0-9]*([A-Za-z]*).*?Used (\d+) reg", report)
         assert len(used) == len(spilled), report

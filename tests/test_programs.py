@@ -35,6 +35,7 @@ def python(*arguments, **options):
         (["examples/finetune_with_trainer.py"], "curves agree"),
         (["examples/finetune_with_trainer.py", "--lora"], "curves agree"),
         (["examples/train_hstu.py"], "curves agree"),
+        pytest.param(["examples/generate.py", "--tokens", "8"], "are the same", marks=pytest.mark.sweep),
         pytest.param(["examples/dpo_with_trl.py"], "curves agree", marks=pytest.mark.sweep),
         pytest.param(["examples/dpo_with_trl.py", "--lora"], "curves agree", marks=pytest.mark.sweep),
     ],

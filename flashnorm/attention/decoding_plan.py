@@ -54,7 +54,7 @@ def _bias(build: Builder, call: Call) -> View | None:
 
 
 def _parameter(build: Builder, x: View | None, channels: int) -> Aligned | None:
-    return x and build.rows(build.contiguous(x).view(x.numel() // channels, channels))
+    return None if x is None else build.rows(build.contiguous(x).view(x.numel() // channels, channels))
 
 
 def add_forward(build: Builder, call: Call, out: View, lse: View | None, saved: object) -> dict[str, str]:

@@ -74,7 +74,7 @@ def _launch(
     build.launch(
         SKINNY_LINEAR,
         config,
-        tensors=SkinnyTensors(*inputs, norm.eps, norm.weight_offset, layers, build.matrix(residual)),  # type: ignore[call-arg]
+        tensors=SkinnyTensors(*inputs, norm.eps, norm.weight_offset, layers, build.matrix(residual)),  # type: ignore[call-arg, arg-type]
         ctas=ctas,
         prefetched_bytes=min(weight.shape[1] * weight.dtype.itemsize, _PREFETCHED_BYTES // running_rows),
     )

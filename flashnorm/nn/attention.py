@@ -7,6 +7,7 @@ from torch import Tensor
 
 from flashnorm.functional.arguments import check_floating, check_shape, parameter_shapes
 from flashnorm.functional.attention.arguments import check_scalar_options
+from flashnorm.functional.attention.cached import flashnorm_attn_with_kvcache
 from flashnorm.functional.attention.interface import attend
 from flashnorm.nn.norms import NormParameters, as_template
 from flashnorm.spec import AttentionOptions, Norm, Packing, Rope, as_bool, require_integer
@@ -144,6 +145,25 @@ class FlashNormAttention(torch.nn.Module):
         norms = [None if norm is None else norm() for norm in (self.q_norm, self.k_norm, self.v_norm, self.out_norm)]
         options = self._options(norms, q_rope, k_rope)._replace(learnable_sink=learnable_sink, return_lse=return_lse)
         return attend(q, k, v, options._replace(attn_bias=attn_bias, alibi_slopes=alibi_slopes), packing)
+
+    def with_kvcache(
+        self,
+        q: Tensor,
+        k_cache: Tensor,
+        v_cache: Tensor,
+        k: Tensor | None = None,
+        v: Tensor | None = None,
+        **given: Any,
+    ) -> Any:
+        """`flashnorm_attn_with_kvcache` with this module's norms and options, and any other keywords."""
+        if self.inner_residual or self.outer_residual or (self.training and self.dropout_p > 0):
+            raise ValueError("attention over a cache takes no residual and no dropout, and this module has one")
+        names = ("q_norm", "out_norm") if k is None else ("q_norm", "k_norm", "v_norm", "out_norm")
+        own = {name: norm() for name in names if (norm := getattr(self, name)) is not None}
+        own |= {
+            name: getattr(self, name) for name in ("softmax_scale", "causal", "window_size", "softcap", "activation")
+        }
+        return flashnorm_attn_with_kvcache(q, k_cache, v_cache, k, v, **own, **given)
 
     def extra_repr(self) -> str:
         return f"{self.num_heads}, {self.head_dim}, num_kv_heads={self.num_kv_heads}, activation={self.activation!r}"

@@ -1,21 +1,23 @@
 """What `python -m flashnorm verify` runs, and which kernels each problem takes."""
 
-from typing import TypeGuard
+from typing import Any, TypeGuard
 
 import torch
 
-from flashnorm.attention import flash_attn_4
+from flashnorm.attention import decoding_plan, flash_attn_4
 from flashnorm.attention.call import Call
 from flashnorm.attention.kernels.streaming.config import LARGEST_HEAD
 from flashnorm.functional.attention import clearance
 from flashnorm.functional.attention.clearance import Race
-from flashnorm.gemm import heuristics
+from flashnorm.gemm import heuristics, skinny
 from flashnorm.runtime import trust
 from flashnorm.spec import AttentionOptions, Packing
 from flashnorm.verify.adaptive_problems import AdaptiveProblem, JointProblem
 from flashnorm.verify.block_problems import LayerProblem, LossProblem, MlpProblem
+from flashnorm.verify.cached_problems import CachedProblem
 from flashnorm.verify.linear_problems import BranchesProblem, LinearProblem
 from flashnorm.verify.problems import (
+    Forward,
     NormRopeProblem,
     Problem,
     RandomBias,
@@ -133,8 +135,18 @@ BLOCK_CHECKS: dict[str, Runnable] = {
     "entropy": LossProblem(1000, 512, 32000, _LAYER, options={"outputs": ("logprobs", "entropy", "lse")}),
     "loss-few-rows": LossProblem(_FEW_ROWS, 256, 50257, None, torch.float16, options={"label_smoothing": 0.1}),
 }
+_QK: dict[str, Any] = {"norms": dict.fromkeys("qk", _WEIGHTED_RMS), "ropes": dict.fromkeys("qk", RandomRope())}
+_CACHED, _CAUSAL = (3000, 0, 64, 777), {"causal": True}
+DECODING_CHECKS: dict[str, Runnable] = {
+    "cached": CachedProblem(16, 128, 1, 1, group=2, lengths=_CACHED, leftpad=(37, 0, 64, 0), **_QK),
+    "cached-paged": CachedProblem(32, 64, 5, 5, group=4, lengths=_CACHED * 20, page_size=16, options=_CAUSAL, **_QK),
+    "cached-window": CachedProblem(4, 256, 2, 2, lengths=_CACHED, sinks=True, options={"window_size": (500, 0)}),
+    "skinny-swiglu": Forward(MlpProblem(1, 4096, 14336, _WEIGHTED_RMS)),
+    "skinny-gelu-fp16": Forward(MlpProblem(64, 768, 1000, _LAYER, torch.float16, activation="gelu", gated=False)),
+    "skinny-lora-autocast": Forward(LayerProblem(20, 768, 1024, _WEIGHTED_RMS, autocast=True, rank=16)),
+}
 HOPPER_CHECKS = {"projected": ProjectedProblem(qk_norm(8, 1100, 1100, batch=8, options={"causal": True}), 1024)}
-ALL_CHECKS: dict[str, Runnable] = {**CHECKS, **LINEAR_CHECKS, **BLOCK_CHECKS, **HOPPER_CHECKS}
+ALL_CHECKS: dict[str, Runnable] = {**CHECKS, **LINEAR_CHECKS, **BLOCK_CHECKS, **DECODING_CHECKS, **HOPPER_CHECKS}
 _FAMILIES: dict[type, str] = {
     BranchesProblem: "branches",
     LayerProblem: "branches",
@@ -144,7 +156,7 @@ _FAMILIES: dict[type, str] = {
 
 
 def _is_attention(problem: Runnable) -> TypeGuard[Problem]:
-    return isinstance(problem, Problem) and not isinstance(problem, NormRopeProblem)
+    return isinstance(problem, Problem) and not isinstance(problem, (NormRopeProblem, CachedProblem))
 
 
 def _call_of(problem: Problem) -> Call:
@@ -159,6 +171,8 @@ def race_of(problem: Runnable) -> Race:
     """On a Blackwell."""
     if _is_attention(problem):
         return clearance.race_of(_call_of(problem))
+    if isinstance(problem, (CachedProblem, Forward)):
+        return Race(skinny.NAME if isinstance(problem, Forward) else decoding_plan.NAME, "any")
     if isinstance(problem, ProjectedProblem):
         return Race("branches", "any")
     if isinstance(problem, (AdaptiveProblem, JointProblem)):
@@ -175,6 +189,8 @@ def race_of(problem: Runnable) -> Race:
 def has_kernel(problem: Runnable, generation: str) -> bool:
     if isinstance(problem, ProjectedProblem):
         return generation == "sm90"
+    if isinstance(problem, CachedProblem):
+        return max(problem.head_sizes) <= LARGEST_HEAD.get(generation, 0)
     if not _is_attention(problem) or max(problem.head_sizes) <= LARGEST_HEAD.get(generation, 0):
         return True
     return generation == "sm100" and problem.head_sizes in flash_attn_4.LARGE_HEADS and flash_attn_4.obstacle() is None

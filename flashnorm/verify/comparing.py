@@ -136,6 +136,8 @@ class _Field:
         if implementation == "flash-attn" and self.contenders.peer(unfused).activations != {"softmax"}:
             self.notes[implementation] = "it has only softmax, so its times are for that, over the same shapes"
             return False
+        if self.contenders.peer(unfused).gathers_cache:
+            self.notes[implementation] = "its times include gathering the cache, which it might read in place"
         if not self.ours.is_random:
             self._compare_values(unfused, values)
         return True

@@ -15,7 +15,7 @@ from flashnorm.functional.attention import composed, linear_memory
 from flashnorm.fusion import calls
 from flashnorm.reference import Attended
 from flashnorm.runtime.backend import HALF_DTYPES, backend, product_dtype, substitute, without_autocast
-from flashnorm.spec import AttentionOptions, Norm, Packing, Rope, TokenResults, sides_of
+from flashnorm.spec import AttentionOptions, KVCache, Norm, Packing, Rope, TokenResults, sides_of
 from flashnorm.verify.invocation import Invocation
 from flashnorm.verify.problems import Tensors
 
@@ -179,7 +179,7 @@ class Peer:
     def __init__(self, core: reference.Core, bare: bool) -> None:
         self.core, self.bare = core, bare
         self.activations: set[str] = set()  # of the attention calls so far
-        self.has_bias = False  # in one of them
+        self.has_bias = self.gathers_cache = False  # in one of them
         self.masks_unowned_rows = False  # which peers leave unwritten. That is for comparing values, and is not timed.
 
     def attention(self, q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions, packing: Packing | None) -> Any:
@@ -204,6 +204,14 @@ class Peer:
         if lse is not None and queries[0] is not None:
             lse = lse.masked_fill(~reference.is_owned(len(q), queries[0], queries[1]), -torch.inf)
         return out if lse is None else (out, lse)
+
+    def cached_attention(self, q: Tensor, k: Any, v: Any, cache: KVCache, options: AttentionOptions) -> Any:
+        """A bare peer still appends."""
+        if self.bare:
+            options = options._replace(q_norm=None, k_norm=None, v_norm=None, q_rope=None, k_rope=None)
+        self.gathers_cache |= cache.page_table is not None or cache.entries is not None
+        pack = _passes(reference.append_and_pack, q)
+        return reference.cached_attention(q, k, v, cache, options, pack, self.attention)
 
     def norm_rope(self, x: Tensor, norm: Norm | None, rope: Rope | None = None) -> Tensor:
         return x if self.bare else _passes(_prepared, x)([(x, norm, rope)])[0]

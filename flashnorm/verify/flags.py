@@ -13,6 +13,7 @@ from flashnorm.functional.loss import OUTPUTS, REDUCTIONS
 from flashnorm.spec import NORM_KINDS
 from flashnorm.verify.adaptive_problems import AdaptiveProblem
 from flashnorm.verify.block_problems import LossProblem, MlpProblem
+from flashnorm.verify.cached_problems import CachedProblem
 from flashnorm.verify.linear_problems import LinearProblem
 from flashnorm.verify.problems import NormRopeProblem, Problem, RandomBias, RandomNorm, RandomRope
 
@@ -21,6 +22,7 @@ _MLP, _LOSS, _LOGPROBS = "norm_mlp", "norm_linear_cross_entropy", "norm_linear_l
 _BLOCKS = _MLP, _LOSS, _LOGPROBS
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 _PLACES = ("q", "k", "v", "out")
+_KEYWORDS = {"scale": "softmax_scale", "dropout": "dropout_p", "window": "window_size"}
 
 
 def _at_least(lowest: int) -> Callable[[str], int]:
@@ -56,6 +58,10 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add("--kv-lengths", **count, nargs="+", help="and of keys; default: --kv-seqlen, or as many as queries")
     add("--unused-q", **count, help="pass seqused_q, with so many rows of each sequence left out")
     add("--unused-k", **count, help="the same for seqused_k")
+
+    add = parser.add_argument_group("attention over a cache, for --seqlen new tokens; default: 1").add_argument
+    add("--cache-seqlens", **count, nargs="+", help="the rows that each sequence has in it")
+    add("--page-size", **size)
 
     add = parser.add_argument_group("attention's options").add_argument
     for name in ("causal", "deterministic", "sinks", "return-lse", "inner-residual", "outer-residual"):
@@ -144,14 +150,29 @@ def _query_lengths(flag: _Flags) -> int | tuple[int, ...]:
     return tuple(draw.randint(1, longest) for _ in range(flag("batch", 2))) if flag("packed") else longest
 
 
+def _attention_fields(flag: _Flags, head_dim: int, heads: int, keywords: tuple[str, ...]) -> dict[str, Any]:
+    """Those that a call has with or without a cache. `keywords` are the further options that it takes."""
+    if heads % (key_heads := flag("kv_heads", heads)):
+        raise ValueError(f"--kv-heads must divide --heads, {heads}, got {key_heads}")
+    names = [
+        x for x in ("causal", "softcap", "activation", "return_lse", "scale", "window", *keywords) if x in flag.given
+    ]
+    options = {_KEYWORDS.get(name, name): tuple(x) if isinstance(x := flag(name), list) else x for name in names}
+    fields = {"group": heads // key_heads, "value_dim": flag("value_dim", None), "options": options}
+    return fields | {"sinks": flag("sinks"), "autocast": flag("autocast")} | _steps(flag, _PLACES, head_dim)
+
+
 def _attention(flag: _Flags, function: str, dtype: torch.dtype) -> Problem:
-    heads, head_dim, queries = flag("heads", 8), flag("head_dim", 128), _query_lengths(flag)
+    heads, head_dim = flag("heads", 8), flag("head_dim", 128)
     shared: dict[str, Any] = {"dtype": dtype}
+    if function == "attention" and (lengths := flag("cache_seqlens")):
+        shared |= {"lengths": tuple(lengths), "page_size": flag("page_size", None)}
+        new = flag("seqlen", 1)
+        return CachedProblem(heads, head_dim, new, new, **shared, **_attention_fields(flag, head_dim, heads, ()))
+    queries = _query_lengths(flag)
     shared |= {"batch": flag("batch", 2)} if isinstance(queries, int) else {}
     if function == "norm_rope":
         return NormRopeProblem(heads, head_dim, queries, 0, **shared, **_steps(flag, ("q",), head_dim))
-    if heads % (key_heads := flag("kv_heads", heads)):
-        raise ValueError(f"--kv-heads must divide --heads, {heads}, got {key_heads}")
     if isinstance(queries, int):
         keys = flag("kv_seqlen", queries)
     else:
@@ -159,16 +180,10 @@ def _attention(flag: _Flags, function: str, dtype: torch.dtype) -> Problem:
         shared["unused"] = flag("unused_q", None), flag("unused_k", None)
         if len(keys) != len(queries):
             raise ValueError(f"--kv-lengths must have {len(queries)} numbers, got {len(keys)}")
-    names = {name: name for name in ("causal", "deterministic", "softcap", "activation", "return_lse")}
-    names |= {name: name for name in ("inner_residual", "outer_residual")}
-    names |= {"scale": "softmax_scale", "dropout": "dropout_p", "window": "window_size"}
-    options = {keyword: flag(name) for name, keyword in names.items() if name in flag.given}
-    options = {keyword: tuple(x) if isinstance(x, list) else x for keyword, x in options.items()}
-    shared |= {"group": heads // key_heads, "value_dim": flag("value_dim", None), "sinks": flag("sinks")}
-    shared |= {"autocast": flag("autocast"), "alibi": "h" * flag("alibi")}
+    shared |= _attention_fields(flag, head_dim, heads, ("deterministic", "inner_residual", "outer_residual", "dropout"))
     if axes := flag("attn_bias"):
         shared["bias"] = RandomBias(axes, torch.bool, 0.5) if flag("attn_mask") else RandomBias(axes)
-    return Problem(heads, head_dim, queries, keys, options=options, **shared, **_steps(flag, _PLACES, head_dim))
+    return Problem(heads, head_dim, queries, keys, alibi="h" * flag("alibi"), **shared)
 
 
 def _linear(flag: _Flags, function: str, dtype: torch.dtype) -> LinearProblem:

@@ -13,7 +13,7 @@ from typing import Any
 import flashnorm
 from flashnorm.runtime import gpu, trust
 from flashnorm.verify import accuracy
-from flashnorm.verify.checks import ALL_CHECKS, CHECKS, checks_for, race_of
+from flashnorm.verify.checks import ALL_CHECKS, CHECKS, DECODING_CHECKS, checks_for, race_of
 from flashnorm.verify.info import facts
 from flashnorm.verify.races import costs_here, race_here, races
 
@@ -21,7 +21,7 @@ from flashnorm.verify.races import costs_here, race_here, races
 def check_here(name: str) -> bool:
     problem = ALL_CHECKS[name]
     # A Blackwell's measured costs must not send a family's check to cuBLAS.
-    is_gemm = name not in CHECKS and race_of(problem).kernels != trust.ROWWISE
+    is_gemm = name not in CHECKS | DECODING_CHECKS and race_of(problem).kernels != trust.ROWWISE
     with flashnorm.backend("fused"), trust.forced() if is_gemm else contextlib.nullcontext():
         verdicts = accuracy.check(problem, problem.tensors("cuda"))
     print(*verdicts, sep="\n")

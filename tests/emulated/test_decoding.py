@@ -15,6 +15,7 @@ from tests.emulator.machine import Settings
 from tests.support import cached_problems as cached
 from tests.support.cached_problems import CACHED, FEW_QUERIES
 from tests.support.problems import assert_identical, assert_passed, each
+from tests.support.stand_in import traced_as_on_a_gpu
 
 pytestmark = pytest.mark.emulated
 
@@ -72,6 +73,21 @@ def test_a_cache_of_any_strides_is_written_in_place(layout):
     torch.testing.assert_close(
         [out, *caches], [expected, tensors["k_cache"], tensors["v_cache"]], equal_nan=True, rtol=0, atol=0
     )
+
+
+@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.sweep)])
+def test_a_compiled_call_writes_two_views_of_one_buffer(backend):
+    problem = CACHED["qwen"]
+    tensors = problem.tensors("cpu")
+    both = torch.stack([tensors["k_cache"], tensors["v_cache"]])
+    compiled = torch.compile(
+        lambda both: problem.call(flashnorm, tensors | {"k_cache": both[0], "v_cache": both[1]}),
+        backend=backend,
+        fullgraph=True,
+    )
+    with running(), traced_as_on_a_gpu():
+        out, expected = compiled(both), problem.call(flashnorm, tensors)
+    torch.testing.assert_close([out, *both], [expected, tensors["k_cache"], tensors["v_cache"]], equal_nan=True)
 
 
 @pytest.mark.sweep

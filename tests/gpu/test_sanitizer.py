@@ -14,15 +14,17 @@ import torch.nn.functional as F
 import flashnorm
 from flashnorm.runtime import program
 from flashnorm.verify.linear_problems import BranchesProblem
-from flashnorm.verify.problems import Problem, everywhere, qk_norm
+from flashnorm.verify.problems import Forward, Problem, everywhere, qk_norm
 from tests.support.adaptive_problems import ADAPTIVE, JOINT
 from tests.support.block_problems import BLOCK_FAMILIES, LAYERS, LOSSES, MLPS
+from tests.support.cached_problems import CACHED, FEW_QUERIES
 from tests.support.dropout_problems import DROPOUTS
 from tests.support.head_problems import HEADS
 from tests.support.linear_problems import LINEAR_FAMILIES, RMS, routed
 from tests.support.problems import FAMILIES, OPTIONS, SPLIT_KEYS
 from tests.support.projected_problems import WITH_EPILOGUE
 from tests.support.score_problems import RESIDENT, STREAMING
+from tests.support.skinny_problems import SKINNY
 
 
 def on_cpu(product):
@@ -59,6 +61,9 @@ PROBLEMS = (
     | {f"dropout-{name}": problem for name, problem in DROPOUTS.items()}
     | {f"head-{name}": problem for name, problem in HEADS.items()}
     | {f"split-{name}": problem for name, problem in SPLIT_KEYS.items()}
+    | {f"cached-{name}": problem for name, problem in CACHED.items()}
+    | {f"few-{name}": Forward(problem) for name, problem in FEW_QUERIES.items()}
+    | {f"skinny-{name}": problem for name, problem in SKINNY.items()}
     | {
         "streaming-64-dense": qk_norm(2, 300, 300, head_dim=64, batch=1, group=2, options=CAUSAL),
         "streaming-64-packed": Problem(2, 64, *LONG, norms=everywhere(RMS)),
@@ -74,7 +79,8 @@ def run_kernels(family):
     # Autograd's thread could still be freeing tensors when the process exits, and abort it.
     one_thread = torch.autograd.set_multithreading_enabled(False)
     own_edges = mock.patch.object(program, "LARGEST_SHARED_BYTES", 0)
-    with flashnorm.backend("fused"), routed(fused=True), without_cublas(), one_thread, own_edges:
+    route = contextlib.nullcontext() if family.startswith("skinny") else routed(fused=True)
+    with flashnorm.backend("fused"), route, without_cublas(), one_thread, own_edges:
         problem.run(flashnorm, problem.tensors("cuda"))
     torch.cuda.synchronize()
 
@@ -110,6 +116,8 @@ GROUPS = {
     "adaptive": [f"adaptive-{name}" for name in ADAPTIVE],
     "joint": list(JOINT),
     "projected": [f"projected-{name}" for name in WITH_EPILOGUE],
+    "decoding": [name for name in PROBLEMS if name.startswith(("cached-", "few-"))],
+    "skinny": [f"skinny-{name}" for name in SKINNY],
     "per-channel": ["per-channel", "per-channel-resident"],
 }
 

@@ -18,7 +18,7 @@ from flashnorm.attention import flash_attn_4
 from flashnorm.functional.attention import composed, pytorch_packed
 from flashnorm.gemm import heuristics
 from flashnorm.runtime import backend as routes
-from flashnorm.runtime import cache, gpu, trust
+from flashnorm.runtime import cache, gpu, plan, trust
 from flashnorm.runtime.operator import forget_plans
 from flashnorm.verify import runner
 from flashnorm.verify.checks import ALL_CHECKS, checks_for, race_of
@@ -81,7 +81,7 @@ def races_of(*families):
 
 
 def test_every_family_has_checks_and_every_class_a_race():
-    assert {race_of(problem).kernels for problem in CHECKS} == {*FAMILIES, trust.ROWWISE}
+    assert {race_of(problem).kernels for problem in CHECKS} == {*FAMILIES, trust.ROWWISE, "decoding", "skinny"}
     for family in FAMILIES:
         classes = heuristics.SIZE_CLASSES if "-" not in family else ["masked", "unmasked"]
         classes = ["few queries"] if family.startswith("streaming") else classes
@@ -131,6 +131,22 @@ def test_a_call_with_no_peer_is_told_that_its_kernels_failed(monkeypatch):
     run_verify(monkeypatch, failing=["pooling"])
     with pytest.warns(flashnorm.FallbackWarning, match="streaming-128 kernels failed"):
         assert kernels_taken(GDPA) <= ROWWISE
+
+
+@pytest.mark.parametrize(("name", "kernel"), [("cached", "DecodingForward"), ("skinny-swiglu", "SkinnyLinear")])
+def test_decoding_kernels_need_only_to_have_passed(name, kernel, monkeypatch):
+    def is_taken():
+        forget_plans()
+        with warnings.catch_warnings(action="ignore"), plan.recording() as plans, torch.no_grad():
+            problem = getattr(ALL_CHECKS[name], "problem", ALL_CHECKS[name])
+            problem.call(flashnorm, on_meta(problem))
+        return kernel in kernels_in(plans)
+
+    assert not is_taken()
+    run_verify(monkeypatch, slower=RACES)
+    assert is_taken()
+    run_verify(monkeypatch, failing=[name])
+    assert not is_taken()
 
 
 def test_the_cost_model_takes_the_cards_own_costs(monkeypatch):

@@ -1,6 +1,7 @@
 """Prompts, a record of `generate`'s logits, and a stand-in for CUDA graphs."""
 
 import contextlib
+import copy
 from types import SimpleNamespace
 from unittest import mock
 
@@ -9,7 +10,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 import flashnorm
 from flashnorm.integrations.transformers.generation import capturing
-from tests.support.models import VOCABULARY
+from tests.support.models import VOCABULARY, assert_accurate
 
 
 def prompts(device="cpu", padding=(0, 3, 6), tokens=7):
@@ -32,8 +33,21 @@ def assert_generates_the_same(stock, patched, given, **options):
     return cache, expected[2]
 
 
+def assert_steps_are_accurate(stock, given, ids, logits):
+    """The accuracy rule, against the stock model's steps along the same tokens."""
+
+    def next_token(row, before):
+        return [int(ids[row, len(before)])]
+
+    plain, exact = [
+        generated(model, given, len(logits), prefix_allowed_tokens_fn=next_token)[1]
+        for model in (stock, copy.deepcopy(stock).double())
+    ]
+    assert_accurate({"logits": logits}, {"logits": plain}, {"logits": exact.double()})
+
+
 def outcome_of(model):
-    (finding,) = [x for x in flashnorm.explain(model) if x.part == "generate"]
+    *_, finding = [x for x in flashnorm.explain(model) if x.part == "generate"]
     return finding.route != "own code", finding.reason
 
 
@@ -46,7 +60,8 @@ def traced_in_place_of_captures():
         steps = step.__self__
         counters = [(x, x.clone()) for x in (steps.positions, steps.cache.lengths)]
         traced = make_fx(lambda: step())()  # noqa: PLW0108
-        result = torch.empty_like(traced.graph.output_node().args[0].meta["val"], device="cpu")
+        like = traced.graph.output_node().args[0].meta["val"]
+        result = torch.empty(like.shape, dtype=like.dtype)
         for x, before in counters:
             x.copy_(before)
         graphs.append(SimpleNamespace(replay=lambda: result.copy_(traced())))

@@ -67,7 +67,7 @@ def traced_as_on_a_gpu():
     """Within `stand_in_gpu`. torch.compile reads a tensor's device for itself, so this passes over that check."""
     torch.compiler.reset()
     with contextlib.ExitStack() as stack:
-        for module in ("attention.interface", "linear", "mlp", "norm_rope", "loss"):
+        for module in ("attention.interface", "attention.cached", "linear", "mlp", "norm_rope", "loss"):
             stack.enter_context(mock.patch(f"flashnorm.functional.{module}.choose_route", _fused_unless))
         stack.enter_context(mock.patch("flashnorm.fusion.chains.choose_route", _fused_unless))
         yield

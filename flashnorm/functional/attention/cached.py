@@ -1,5 +1,6 @@
 """The public function for attention over a cache."""
 
+import functools
 import operator
 from typing import Any
 
@@ -81,10 +82,13 @@ def attend_cached(q: Tensor, k: Tensor | None, v: Tensor | None, cache: KVCache,
     with without_autocast(q):
         if route == "fused" and _suits_kernel(q, k, cache):
             return _by_kernel(q, k, v, cache, options)
-        takes_passes = route != "reference" and limits.takes_passes(q, cache.keys, cache.values, options)
-        return reference.cached_attention(
-            q, k, v, cache, options, *((_as_pass,) if takes_passes else ()), attend=attend
-        )
+        if route == "reference":
+            plain = functools.partial(reference.attention, core=composed.reference_core)
+            return reference.cached_attention(q, k, v, cache, options, attend=plain)
+        pack: Any = reference.append_and_pack
+        if limits.takes_passes(q, cache.keys, cache.values, options):
+            pack = functools.partial(pack, prepare=_as_pass)
+        return reference.cached_attention(q, k, v, cache, options, pack, attend)
 
 
 def _as_pass(x: Tensor, norm: Norm | None, rope: Rope | None, dtype: torch.dtype) -> Tensor:

@@ -22,7 +22,7 @@ KINDS = dict.fromkeys(modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES, 
 KINDS |= dict.fromkeys(modeling_auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES, hf.AutoModelForSeq2SeqLM)
 KINDS |= dict.fromkeys(modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, hf.AutoModelForCausalLM)
 SERVED = ("mistral", "gemma2", "gpt_oss")
-EVERY_RUN = (*SERVED, "t5")
+EVERY_RUN = (*SERVED, "mt5")
 
 
 @pytest.mark.parametrize(
@@ -40,5 +40,4 @@ def test_it_generates_as_the_stock_model_does(model_type):
         pytest.skip("the sweep cannot build, feed or patch it")
     with traced_in_place_of_captures():
         assert_generates_the_same(stock, patched, prompts())
-    print("OUTCOME", model_type, outcome_of(patched))
     assert outcome_of(patched)[0] or model_type not in SERVED

@@ -1,7 +1,7 @@
 """The norm and the rotation of a strip whose rows are any tokens and heads."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import cutlass
 from cutlass import Boolean, Float32, Int32, cute
@@ -9,6 +9,7 @@ from cutlass import Boolean, Float32, Int32, cute
 from flashnorm.attention.kernels.config import Settings
 from flashnorm.attention.kernels.decoding.config import DecodingConfig
 from flashnorm.device import ptx
+from flashnorm.device.config import RopeConfig, Tables
 from flashnorm.device.fragments import Fragment, Source, quad_total
 from flashnorm.device.norm import AdaptiveNorm, PaddedNorm
 from flashnorm.device.rope import TileRotation
@@ -28,8 +29,8 @@ class _Norm(PaddedNorm, AdaptiveNorm):
 
 
 class _Rotation(TileRotation):
-    def __init__(self, rows: list[tuple[Int32, Boolean]], *arguments: Any) -> None:
-        super().__init__(*arguments, Int32(0), Int32(0))
+    def __init__(self, rows: list[tuple[Int32, Boolean]], rope: RopeConfig, tables: Tables, batch: Int32) -> None:
+        super().__init__(rope, tables, batch, Int32(0), Int32(0))
         self.rows = rows
 
     def table_rows(self) -> list[tuple[Int32, Boolean]]:
@@ -94,4 +95,4 @@ def transform(
     if steps.changes_anything:
         steps.rotate_early()
         x = strip.cached()
-        strip.write(map(finished, in_order(steps.result(x, steps.norm and steps.norm.statistics(x)))))
+        strip.write(map(finished, in_order(steps.result(x, None if steps.norm is None else steps.norm.statistics(x)))))

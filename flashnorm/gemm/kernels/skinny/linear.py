@@ -100,7 +100,7 @@ class Cta(Invariant):
                         for i, (matrix, row) in strips.items()
                     },
                     [x.load(self.first_row + TILE_ROWS * tile + quad, column) for tile in tiles],
-                    norm and norm.load_parameters(column),
+                    None if norm is None else norm.load_parameters(column),
                 )
                 for column in [first + _QUAD_DEPTH * i + 8 * (lane_index() & 3) for i in range(count)]
             ]

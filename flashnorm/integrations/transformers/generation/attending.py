@@ -24,12 +24,8 @@ def _obstacle(held: Held, group: tuple[Heads, ...], mask: Any, scores: Scores, w
         return "attention gets a mask or a window that the cache does not stand for"
     if scores.dropout > 0:
         return "attention dropout is active"
-    fits = all(
-        [
-            x.shape == (len(y), 1, *y.shape[2:]) and y.dtype == product_dtype(x)
-            for x, y in zip((k, v), cache, strict=False)
-        ]
-    )  # type: ignore[arg-type, union-attr]
+    pairs = (k, cache.keys), (v, cache.values)
+    fits = all([x.shape == (len(y), 1, *y.shape[2:]) and y.dtype == product_dtype(x) for x, y in pairs])
     return None if fits and q.shape[1] == 1 else "a step's keys differ from the cache's in their shape or dtype"
 
 

@@ -62,7 +62,7 @@ def can_capture(x: Tensor) -> bool:
 
 @functools.cache
 def _side_stream(device: torch.device) -> torch.cuda.Stream:
-    return torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
+    return torch.cuda.Stream(device)
 
 
 @contextlib.contextmanager

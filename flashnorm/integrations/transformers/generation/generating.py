@@ -31,24 +31,18 @@ class _StandIn:
 
     def prepare_inputs_for_generation(self, input_ids: Tensor, **kwargs: Any) -> dict[str, Any]:
         """The GPU idles while this runs, and our steps need only the token."""
-        self.prepare, self.ids = (
-            functools.partial(self.model.prepare_inputs_for_generation, input_ids, **kwargs),
-            input_ids,
-        )
+        self.prepare = functools.partial(self.model.prepare_inputs_for_generation, input_ids, **kwargs)
+        self.ids = input_ids
         return self.prepare() if self.steps is None else {}
 
     def _start(self, inputs: dict[str, Any]) -> Steps:
         name = next((name for name, value in inputs.items() if isinstance(value, Cache)), "")
-        if (
-            reason := obstacles.of_model(self.model)
-            or obstacles.of_cache(inputs.get(name))
-            or obstacles.of_inputs(inputs, name)
-        ):
+        reason = obstacles.of_model(self.model) or obstacles.of_cache(inputs.get(name))
+        if reason := reason or obstacles.of_inputs(inputs, name):
             raise Unserved(reason)
         tokens = inputs[name].get_seq_length() + 1
-        if isinstance(
-            padding := obstacles.left_padding(inputs.get("attention_mask"), inputs["input_ids"], tokens), str
-        ):
+        padding = obstacles.left_padding(inputs.get("attention_mask"), inputs["input_ids"], tokens)
+        if isinstance(padding, str):
             raise Unserved(padding)
         cache = DecodingCache(inputs[name], padding, self.most_tokens - self.ids.shape[1])
         return Steps(self.model, inputs, name, cache, self.memory)
@@ -57,7 +51,7 @@ class _StandIn:
         if self.reason is None:
             try:
                 self.steps = self.steps or self._start(inputs)
-                return CausalLMOutput(logits=self.steps.logits_after(self.ids[:, -1:]))  # type: ignore[arg-type]
+                return CausalLMOutput(logits=self.steps.logits_after(self.ids[:, -1:]))
             except Unserved as refusal:
                 self.reason = str(refusal)
             self.finish()

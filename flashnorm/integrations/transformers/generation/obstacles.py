@@ -24,11 +24,8 @@ def _of_module(name: str, module: nn.Module) -> str | None:
         return f"{name} has hooks"
     if module._compiled_call_impl is not None or not str(type(module).forward.__module__).startswith(_KNOWN_CODE):
         return f"{name} is compiled, or is a {type(module).__name__} with code that flashnorm does not know"
-    return (
-        None
-        if "forward" not in vars(module) or is_known_wrapper(module)
-        else f"the forward of {name} has been replaced"
-    )
+    is_replaced = "forward" in vars(module) and not is_known_wrapper(module)
+    return f"the forward of {name} has been replaced" if is_replaced else None
 
 
 def of_model(model: Any) -> str | None:
@@ -63,11 +60,8 @@ def of_cache(cache: Any) -> str | None:
 
 def of_inputs(inputs: dict[str, Any], cache_name: str) -> str | None:
     """Those of the first step after the prompt."""
-    ids, positions, device = (
-        inputs.get("input_ids"),
-        inputs.get("position_ids"),
-        inputs[cache_name].layers[0].keys.device,
-    )
+    ids, positions = inputs.get("input_ids"), inputs.get("position_ids")
+    device = inputs[cache_name].layers[0].keys.device
     if not all([type(x) is Tensor and x.shape[-1] == 1 and x.device == device for x in (ids, positions)]):
         return "a step does not get one token and its position_ids, on the cache's device"
     for name, value in inputs.items():

@@ -1,6 +1,7 @@
 """The decoding steps of one call of `generate`. Its graphs end with it, so they never hold an outdated model."""
 
 import contextlib
+from collections.abc import Hashable
 from typing import Any
 
 from torch import Tensor, nn
@@ -29,12 +30,8 @@ class Steps:
         self.logits: Tensor | None = None  # that the graph fills
         self.why_uncaptured: str | None = None
         modules: list[nn.Module] = [*model.modules()]
-        self.kind = (
-            len(self.ids),
-            autocast_dtype(self.ids),
-            repr(vars(model.config)),
-            *[(type(x), x.training) for x in modules],
-        )
+        structure = tuple([(type(x), x.training) for x in modules])
+        self.kind: Hashable = len(self.ids), autocast_dtype(self.ids), repr(vars(model.config)), structure
         # A graph may not outlive what it reads, even if a logits processor replaces it.
         self.weights = [x.data for module in modules for x in (*module.parameters(False), *module.buffers(False))]
 
@@ -46,7 +43,7 @@ class Steps:
         return logits
 
     def _watched(self) -> Tensor:
-        with capturing.SyncWatch() as watch:
+        with capturing.SyncWatch() as watch:  # type: ignore[no-untyped-call]
             logits = self._run()
         if len(self.memory.capture_obstacles) >= _MOST_VERDICTS:
             self.memory.capture_obstacles.clear()
