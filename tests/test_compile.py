@@ -167,6 +167,7 @@ SPILLED_BYTES = {
     ("lora-dropout", "sm_90a"): 56,
     ("bert-autocast-dropout", "sm_90a"): 24,  # an fp32 sum beside a bias's, with or without dropout
     **{("width-1020", target): 8 for target in ("sm_90a", "sm_100a", "sm_103a")},  # while it stages the parameters
+    ("cached-256", "sm_90a"): 240,  # a warp holds 16 rows of both q and the output
     ("per-channel", "sm_90a"): 16,  # twice the angles are in flight
     # Dropout's mask and a bias's address come on top of loops that were full.
     ("dropout-64", "sm_90a"): 24,
