@@ -20,6 +20,7 @@ import flashnorm
 from benchmarks import report
 from benchmarks.models import qwen3_config
 from benchmarks.workload import require_gpu
+from flashnorm.integrations import generations
 from flashnorm.integrations.transformers.generation.steps import Steps
 from flashnorm.spec import AttentionOptions
 from flashnorm.verify import timing
@@ -28,7 +29,7 @@ from flashnorm.verify.contenders import CORES
 Row = dict[str, float]
 
 KEYS, NEW_TOKENS, PAGE_SIZE = 1024, 256, 16
-_CACHES = 8  # that take turns, so that none stays in L2
+_CACHED_BYTES = 2**28  # at least, in caches that take turns, so that none stays in L2
 # Sequences, keys, heads, key heads and head size
 SHAPES = [(1, 1024, 16, 8, 128), (32, 1024, 16, 8, 128), (1, 1024, 32, 8, 64), (32, 1024, 32, 8, 64)]
 SHAPES += [(1, 32768, 32, 8, 128), (7, 4992, 28, 4, 128), (256, 512, 12, 12, 64)]
@@ -81,12 +82,13 @@ def _captured(call: Callable[[Tensor, Tensor], object], caches: Tensor) -> timin
 @torch.no_grad()
 def measure_attention(batch: int, keys: int, heads: int, key_heads: int, head_dim: int) -> Row:
     q = torch.randn(batch, 1, heads, head_dim, device="cuda", dtype=torch.bfloat16)
-    caches = q.new_empty(_CACHES, 2, batch, keys, key_heads, head_dim).normal_()
+    count = max(_CACHED_BYTES // (4 * batch * keys * key_heads * head_dim), 8)
+    caches = q.new_empty(count, 2, batch, keys, key_heads, head_dim).normal_()
     calls = attention_calls(q, keys, key_heads)
     with flashnorm.backend("fused"):
         times = timing.side_by_side({name: _captured(call, caches) for name, call in calls.items()})
     times["Limit"] = caches.nbytes / read_bytes_per_microsecond()
-    return {name: total / _CACHES for name, total in times.items()}
+    return {name: total / count for name, total in times.items()}
 
 
 def milliseconds_a_token(model: Any, ids: Tensor, tokens: int = NEW_TOKENS, **options: Any) -> float:
@@ -120,7 +122,7 @@ def _step_milliseconds(patched: Any, ids: Tensor) -> float:
     return statistics.median(start.elapsed_time(end) for start, end in events)
 
 
-def measure_generation(config: Any, batch: int, rounds: int = 3) -> Row:
+def measure_generation(config: Any, batch: int, compiles: bool, rounds: int = 3) -> Row:
     """On the default backend. The prompt is so long that a step has `KEYS` keys on average."""
     with torch.device("cuda"):
         stock = hf.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
@@ -133,7 +135,10 @@ def measure_generation(config: Any, batch: int, rounds: int = 3) -> Row:
         "flashnorm": functools.partial(milliseconds_a_token, patched, ids),
         "Its step alone": functools.partial(_step_milliseconds, patched, ids),
     }
+    runs = {name: run for name, run in runs.items() if compiles or "compiled" not in name}
     turns = [{name: run() for name, run in runs.items()} for _ in range(1 + rounds)][1:]
+    if (outcome := generations.of_models[patched].last) != (True, None):
+        raise RuntimeError(f"the steps were not captured: {outcome}")
     layers = sum(x.nbytes for module in (stock.model.layers, stock.lm_head) for x in module.parameters())
     cache = 2 * 2 * batch * KEYS * config.num_hidden_layers * config.num_key_value_heads * config.head_dim
     limit = (layers + cache) / read_bytes_per_microsecond() / 1e3
@@ -143,26 +148,28 @@ def measure_generation(config: Any, batch: int, rounds: int = 3) -> Row:
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.decoding", description=__doc__)
     parser.add_argument("--only", action="append", choices=["attention", *MODELS], help="may be repeated")
+    parser.add_argument("--no-compile", dest="compile", action="store_false", help="leave out the compiled peer")
     parser.add_argument("--out", type=Path, default=Path("build/benchmark"), help="default: %(default)s")
     arguments = parser.parse_args()
     require_gpu()
     torch.manual_seed(0)
-    chosen = arguments.only or ["attention", *MODELS]
-    results = {
-        "Attention for one query, µs": {str(x): measure_attention(*x) for x in SHAPES if "attention" in chosen},
-        "generate, ms a token": {
-            f"{name}, {batch}": measure_generation(config, batch)
-            for name, config in MODELS.items()
-            for batch in (1, 32)
-            if name in chosen
-        },
-    }
+    arguments.out.mkdir(parents=True, exist_ok=True)
+    results: dict[str, dict[str, Row]] = {}
+
+    def keep(title: str, case: str, row: Row) -> None:
+        results.setdefault(title, {})[case] = row
+        print(case, row, flush=True)
+        (arguments.out / "decoding.json").write_text(json.dumps(results, indent=1) + "\n")
+
+    for name in arguments.only or ["attention", *MODELS]:
+        for shape in SHAPES if name == "attention" else ():
+            keep("Attention for one query, µs", str(shape), measure_attention(*shape))
+        for batch in (1, 32) if name in MODELS else ():
+            keep("generate, ms a token", f"{name}, {batch}", measure_generation(MODELS[name], batch, arguments.compile))
     text = f"{torch.cuda.get_device_name()}; torch {torch.__version__}; transformers {hf.__version__}\n"
     for title, rows in results.items():
         cells = [[name, *(f"{x:.3g}" for x in row.values())] for name, row in rows.items()]
-        text += f"\n## {title}\n\n{report.table(['Case', *next(iter(rows.values()))], cells)}" if rows else ""
-    arguments.out.mkdir(parents=True, exist_ok=True)
-    (arguments.out / "decoding.json").write_text(json.dumps(results, indent=1) + "\n")
+        text += f"\n## {title}\n\n{report.table(['Case', *next(iter(rows.values()))], cells)}"
     (arguments.out / "decoding.md").write_text(text, encoding="utf-8")
     print(f"{text}\nWritten to {arguments.out}")
 

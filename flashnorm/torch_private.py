@@ -72,6 +72,11 @@ def is_any_mode_active() -> bool:
     return bool(count_dispatch_modes() or _C._is_torch_function_mode_enabled() or under_transform() or is_jit_tracing())
 
 
+def stop_allocating_to(pool: Any, device: torch.device) -> None:
+    """Raises RuntimeError unless a capture has left the allocator doing so."""
+    _C._cuda_endAllocateToPool(device.index, pool)
+
+
 def version(x: Tensor) -> int | None:
     """The count of changes in place, which an inference tensor does not keep."""
     return None if x.is_inference() else x._version

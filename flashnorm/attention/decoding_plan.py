@@ -6,6 +6,7 @@ from flashnorm.attention import operands
 from flashnorm.attention.call import CacheFields, Call
 from flashnorm.attention.kernels.config import OUT, K, V
 from flashnorm.attention.kernels.decoding import config as kernel
+from flashnorm.runtime import gpu
 from flashnorm.runtime.program import Builder
 from flashnorm.runtime.views import Aligned, View
 
@@ -13,7 +14,7 @@ NAME, HEADS_ON_CHIP = "decoding", 1
 FORWARD = "flashnorm.attention.kernels.decoding.forward:DecodingForward"
 
 _MOST_QUERIES = 16  # without a cache. The other families' tiles have room for 64 or more of each head.
-_CTAS_ON_AN_SM, _FEWEST_KEYS_OF_A_SPLIT = 2, 2 * kernel.BLOCK_KEYS
+_FEWEST_KEYS_OF_A_SPLIT = 2 * kernel.BLOCK_KEYS
 
 
 def takes(build: Builder, call: Call) -> bool:
@@ -29,11 +30,13 @@ def takes(build: Builder, call: Call) -> bool:
     return keys > 0 and build.by_size("few queries", is_few)
 
 
-def _splits(build: Builder, call: Call, capacity: int, items: int) -> int:
-    """The host knows only how many keys there is room for."""
-    visible = min(capacity, call.window_left + call.q.shape[1])
-    wanted = min(_CTAS_ON_AN_SM * build.gpu.sms // items, -(-visible // _FEWEST_KEYS_OF_A_SPLIT))
-    return 1 << min(max(wanted, 1), kernel.MOST_SPLITS).bit_length() - 1
+def _splits(build: Builder, call: Call, config: kernel.DecodingConfig, capacity: int, items: int) -> int:
+    """As many as run in one wave. The host knows only how many keys there is room for."""
+    wanted = -(-min(capacity, call.window_left + call.q.shape[1]) // _FEWEST_KEYS_OF_A_SPLIT)
+    splits = 1 << min(max(wanted, 1), kernel.MOST_SPLITS).bit_length() - 1
+    while splits > 1 and items * splits > config.ctas_on_an_sm * gpu.concurrent_ctas(build.gpu, splits):
+        splits //= 2
+    return splits
 
 
 def _bias(build: Builder, call: Call) -> View | None:
@@ -75,7 +78,7 @@ def add_forward(build: Builder, call: Call, out: View, lse: View | None, saved: 
         cache=kernel.Cache(*stored, lengths, rows, entries, leftpad, cache.page_table),  # type: ignore[call-arg]
         settings=operands.settings_of(build, call, _bias(build, call))._replace(parameters=parameters),  # type: ignore[arg-type]
         tiles=tiles,
-        splits=_splits(build, call, capacity, batch * key_heads * tiles),
+        splits=_splits(build, call, config, capacity, batch * key_heads * tiles),
     )
     for given, own in zip(cache[:2], stored, strict=True):
         if cache.appends and own is not None and own.view != given:  # the kernel could not reach it in place

@@ -16,6 +16,7 @@ LAYER = ["SkinnyLinear", "DecodingForward", "SkinnyLinear", "SkinnyLinear", "Ski
 def test_the_rule_holds_and_a_layer_is_five_kernels(architecture, family):
     both = pair("Qwen3" if family == "LoRA" else family, head_dim=32, layers=1)
     stock, patched = [(with_lora(x, r=8) if family == "LoRA" else x).bfloat16().eval() for x in both]
+    patched.enable_input_require_grads()  # as checkpointing does
     with emulated_gpu(Settings(sms=4)) as launched:
         ids, logits, _ = generated(patched, given := prompts(), tokens=4)
     assert outcome_of(patched) == (True, None) and launched.count("DecodingForward") >= 3

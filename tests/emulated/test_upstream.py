@@ -21,7 +21,7 @@ from tests.support.problems import assert_passed
 pytestmark = pytest.mark.emulated
 sweep = pytest.mark.sweep
 
-BLACKWELL, HOPPER = 100, 90
+BLACKWELL, HOPPER, RTX = 100, 90, 120
 GEMM_SHAPE = (392, 264, 136)  # ragged in every direction, with more tiles than CTAs
 CAUSAL = Problem(1, 128, 300, 300, batch=1, options={"causal": True})
 PACKED = Problem(
@@ -77,6 +77,14 @@ def test_upstream_flash_attention_forward_and_backward(on, architecture, problem
         assert [verdict.name for verdict in verdicts] == ["out", "dq", "dk", "dv"]
         assert set(re.findall(r"\.target (\w+)", ptx)) == {f"sm_{architecture}a"}
         assert_passed(verdicts)
+
+
+@sweep
+def test_upstream_flash_attention_on_warp_level_mmas():
+    with upstream.process_for(RTX) as rtx:
+        verdicts, ptx = rtx.submit(upstream.attention, CAUSAL, Settings()).result()
+    assert all(opcode in ptx for opcode in ("mma.sync.aligned.m16n8k16", "ldmatrix", ".trans", "cp.async.cg"))
+    assert_passed(verdicts)
 
 
 GEMM_FAULTS = {

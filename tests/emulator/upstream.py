@@ -23,7 +23,7 @@ _run = SimpleNamespace(settings=None, edit=None, ptx=[])  # their caches keep a 
 
 
 def process_for(architecture, multiprocessors=MULTIPROCESSORS):
-    """`architecture` is 90, 100 or 103. Submit this module's `attention` and `gemm` to it."""
+    """`architecture` is 90, 100, 103 or 120. Submit this module's `attention` and `gemm` to it."""
     return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _set_up, (architecture, multiprocessors))
 
 

@@ -61,7 +61,8 @@ def test_it_never_syncs_and_compiles_whole(problem):
         torch.cuda.set_sync_debug_mode("default")
     found = torch.compile(problem.call, fullgraph=True)(flashnorm, tensors)
     out = found[0] if isinstance(found, tuple) else found
-    torch.testing.assert_close([out, tensors["v_cache"]], [expected["out"], caches[1]], equal_nan=True)
+    assert accuracy.Error.of(out, expected["out"].double()).whole < 2**-8  # Inductor may round a key the other way
+    torch.testing.assert_close(tensors["v_cache"], caches[1], equal_nan=True)
 
 
 def test_a_graph_reads_the_lengths_when_it_is_replayed():

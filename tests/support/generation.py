@@ -67,6 +67,5 @@ def traced_in_place_of_captures():
         graphs.append(SimpleNamespace(replay=lambda: result.copy_(traced())))
         return graphs[-1], result
 
-    on_cpu = {"can_capture": lambda x: True, "on_side_stream": lambda device: contextlib.nullcontext()}
-    with mock.patch.multiple(capturing, capture=capture, **on_cpu):
+    with mock.patch.multiple(capturing, capture=capture, can_capture=lambda x: True):
         yield graphs

@@ -25,10 +25,15 @@ def has_foreign_hooks(layer: nn.Module) -> bool:
     return any([not _home(hook).startswith(("torch.distributed.fsdp", _CAPTURING)) for hook in hooks])
 
 
+def _is_idle_in_inference(hook: Any) -> bool:
+    """Checkpointing and PEFT leave a hook on the embedding, which makes its result require a gradient."""
+    marks_result = getattr(hook, "__name__", "").startswith("make_inputs_require_grad")
+    return _home(hook).startswith(("transformers.", "peft.", "trl.") if marks_result else ("flashnorm.", _CAPTURING))
+
+
 def has_users_hooks(module: nn.Module) -> bool:
-    """In its forward. Ours and transformers' recorders do not count."""
-    hooks = (*module._forward_pre_hooks.values(), *module._forward_hooks.values())
-    return any([not _home(hook).startswith(("flashnorm.", _CAPTURING)) for hook in hooks])
+    """That could matter in a forward without gradients. Ours and transformers' recorders do not."""
+    return not all(map(_is_idle_in_inference, (*module._forward_pre_hooks.values(), *module._forward_hooks.values())))
 
 
 def global_obstacle(graph: Graph) -> str | None:

@@ -5,7 +5,7 @@ import gc
 import pickle
 import weakref
 from concurrent.futures import ThreadPoolExecutor
-from types import SimpleNamespace
+from types import MethodType, SimpleNamespace
 from unittest import mock
 
 import peft
@@ -15,7 +15,7 @@ import transformers as hf
 
 import flashnorm
 from flashnorm.integrations.transformers.generation import cache as our_cache
-from tests.support import models
+from tests.support import architectures, models
 from tests.support.generation import (
     assert_generates_the_same,
     generated,
@@ -141,10 +141,12 @@ def test_a_hook_sees_every_step():
     assert len(calls) == 9 and outcome_of(patched) == (False, "model.layers.1.mlp has hooks")
 
 
-def test_rope_that_reads_the_length_is_not_captured(graphs):
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_rope_that_reads_the_length_is_not_captured(mode, graphs):
     rope = {"rope_type": "dynamic", "factor": 4.0, "rope_theta": 100.0}
     stock, patched = pair("Llama", rope_parameters=rope, max_position_embeddings=11)
-    assert_generates_the_same(stock, patched, prompts())
+    with mode():
+        assert_generates_the_same(stock, patched, prompts())
     is_served, reason = outcome_of(patched)
     assert is_served and "syncs" in reason and not graphs
 
@@ -164,7 +166,8 @@ def test_it_sees_weights_that_were_trained_or_replaced():
 @pytest.mark.parametrize("is_patched_first", [False, True])
 def test_it_sees_adapters_that_were_switched(is_patched_first):
     stock, patched = models.build("Qwen3"), models.build("Qwen3")
-    both = [with_lora(stock), flashnorm.patch(with_lora(flashnorm.patch(patched) if is_patched_first else patched))]
+    patched = flashnorm.patch(patched) if is_patched_first else patched
+    both = [with_lora(stock, task_type="CAUSAL_LM"), flashnorm.patch(with_lora(patched, task_type="CAUSAL_LM"))]
     for model in both:
         torch.manual_seed(5)
         model.add_adapter("other", peft.LoraConfig(target_modules=["v_proj"], init_lora_weights=False))
@@ -176,6 +179,23 @@ def test_it_sees_adapters_that_were_switched(is_patched_first):
         assert outcome_of(both[1]) == SERVED
     with both[0].disable_adapter(), both[1].disable_adapter():
         assert_generates_the_same(*both, prompts())
+
+
+@pytest.mark.parametrize("change", [None, "position_ids", "cache"])
+def test_a_models_own_inputs_are_followed(change):
+    """Phi-3 drops its cache at the length where its RoPE changes."""
+    stock = architectures.build("phi3", kind=hf.AutoModelForCausalLM)
+    stock.config.original_max_position_embeddings = 12 if change == "cache" else 99
+    both = stock, flashnorm.patch(copy.deepcopy(stock))
+
+    def prepare(model, input_ids, **kwargs):
+        inputs = type(model).prepare_inputs_for_generation(model, input_ids, **kwargs)
+        return inputs | {"position_ids": inputs["position_ids"] + 5 * (input_ids.shape[1] > 12)}
+
+    for model in both if change == "position_ids" else ():
+        model.prepare_inputs_for_generation = MethodType(prepare, model)
+    assert_generates_the_same(*both, prompts())
+    assert outcome_of(both[1])[0] == (change is None)
 
 
 def test_an_error_in_the_loop_leaves_the_model_usable():

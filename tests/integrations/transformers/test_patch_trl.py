@@ -12,6 +12,7 @@ from trl.trainer import utils as trl_utils
 from trl.trainer.utils import add_fused_lm_head
 
 import flashnorm
+from flashnorm.integrations import generations
 from tests.integrations.transformers.test_patch_accelerate import dispatched, prepared
 from tests.integrations.transformers.test_patch_loss import SIZES, labelled, reason_of
 from tests.support.models import build
@@ -74,6 +75,9 @@ def test_a_trainer_logs_the_same(kind, patches_first, settings, tmp_path):
     for model in models_of(trainer):
         findings = flashnorm.explain(model)
         assert findings[-1].part == "loss" and {finding.reason for finding in findings} == {None}
+    if kind == "GRPO":
+        generators = [x for x in trainer.model.modules() if x in generations.of_models]
+        assert [generations.of_models[x].last for x in generators] == [(True, None)]
 
 
 @pytest.mark.parametrize(

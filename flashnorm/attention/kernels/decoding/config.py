@@ -26,8 +26,16 @@ class DecodingConfig(NamedTuple):
         return STRIP * self.strips
 
     @property
+    def _stage_bytes(self) -> int:
+        return 2 * BLOCK_KEYS * (self.attention.head_dim + self.attention.value_dim)
+
+    @property
     def stages(self) -> int:
-        return min(max(_RING_BYTES // (2 * BLOCK_KEYS * (self.attention.head_dim + self.attention.value_dim)), 2), 4)
+        return min(max(_RING_BYTES // self._stage_bytes, 2), 4)
+
+    @property
+    def ctas_on_an_sm(self) -> int:
+        return 2 if self.stages * self._stage_bytes <= _RING_BYTES else 1
 
 
 class Cache(NamedTuple):

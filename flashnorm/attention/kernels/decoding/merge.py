@@ -10,7 +10,6 @@ from cutlass import Float32, Int32, cute
 
 from flashnorm.attention.kernels.decoding.config import MOST_SPLITS, STRIP, WARPS, DecodingConfig
 from flashnorm.device import ptx
-from flashnorm.device.barriers import sync_cluster
 from flashnorm.device.control import Invariant, for_each
 from flashnorm.device.tiles import FRAGMENT_COLUMNS, lane_index, read_accumulator, thread_rows
 
@@ -34,6 +33,13 @@ def _merged(parts: list[Partial], rate: Float32 | None) -> Partial:
     for part, weight in zip(parts, weights, strict=True):
         sums = [ptx.fma(x, weight, total) for x, total in zip((part.total, *part.values), sums, strict=True)]
     return Partial(row_max, sums[0], sums[1:])
+
+
+def _meet_cluster() -> None:
+    """The usual arrival would wait for the stores to global memory."""
+    cute.arch.sync_warp()
+    cute.arch.cluster_arrive_relaxed()
+    cute.arch.cluster_wait()
 
 
 class Merge(Invariant):
@@ -81,9 +87,8 @@ class Merge(Invariant):
         if self.config.strips == 1:
             cute.arch.sync_threads()
             for_each(self.thread, self.items, 32 * WARPS, self._of_warps)
-        sync_cluster(MOST_SPLITS)
+        cute.arch.sync_threads()
+        ptx.release_shared_to_cluster()
+        _meet_cluster()
         for_each(split * (32 * WARPS) + self.thread, self.items, splits * (32 * WARPS), of_ctas)
-        # No CTA exits while a peer reads it. A release would wait for the results' stores.
-        cute.arch.sync_warp()
-        cute.arch.cluster_arrive_relaxed()
-        cute.arch.cluster_wait()
+        _meet_cluster()  # no CTA exits while a peer reads it

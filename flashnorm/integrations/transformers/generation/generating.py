@@ -24,16 +24,17 @@ class _StandIn:
         self.steps: Steps | None = None
         self.reason: str | None = None  # why the model takes its own
         self.prepare: Callable[[], dict[str, Any]] = dict
+        self.has_own_inputs = obstacles.has_own(model, "prepare_inputs_for_generation")  # as under PEFT
         self.ids: Tensor
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.model, name)
 
     def prepare_inputs_for_generation(self, input_ids: Tensor, **kwargs: Any) -> dict[str, Any]:
-        """The GPU idles while this runs, and our steps need only the token."""
+        """The GPU idles while this runs, and of transformers' own inputs our steps need only the token."""
         self.prepare = functools.partial(self.model.prepare_inputs_for_generation, input_ids, **kwargs)
         self.ids = input_ids
-        return self.prepare() if self.steps is None else {}
+        return self.prepare() if self.steps is None or self.has_own_inputs else {}
 
     def _start(self, inputs: dict[str, Any]) -> Steps:
         name = next((name for name, value in inputs.items() if isinstance(value, Cache)), "")
@@ -50,12 +51,14 @@ class _StandIn:
     def __call__(self, **inputs: Any) -> Any:
         if self.reason is None:
             try:
+                if self.steps is not None and self.has_own_inputs and not self.steps.foresaw(inputs):
+                    raise Unserved("its prepare_inputs_for_generation changes a step's inputs")
                 self.steps = self.steps or self._start(inputs)
-                return CausalLMOutput(logits=self.steps.logits_after(self.ids[:, -1:]))
+                return CausalLMOutput(logits=self.steps.logits_after(inputs.get("input_ids", self.ids[:, -1:])))
             except Unserved as refusal:
                 self.reason = str(refusal)
             self.finish()
-            inputs = self.prepare() | inputs
+            inputs = self.prepare() | {"return_dict": True}  # on a cache that is up to date
         return self.model(**inputs)
 
     def finish(self) -> None:

@@ -14,8 +14,11 @@ from flashnorm.probing import PLAIN_VALUES
 from flashnorm.torch_private import is_any_mode_active
 
 _KNOWN_CODE = ("torch.nn.", "transformers.", "peft.", "flashnorm.")
-_STEP_METHODS = ("prepare_inputs_for_generation", "_update_model_kwargs_for_generation")
 _LAYER_TYPES = frozenset(["full_attention", "sliding_attention"])
+
+
+def has_own(model: Any, method: str) -> bool:
+    return getattr(getattr(model, method), "__func__", None) is not getattr(GenerationMixin, method)
 
 
 def _of_module(name: str, module: nn.Module) -> str | None:
@@ -32,9 +35,8 @@ def of_model(model: Any) -> str | None:
     config = model.config.get_text_config()
     if model.config.is_encoder_decoder:
         return "it is an encoder-decoder model"
-    for name in _STEP_METHODS:
-        if getattr(getattr(model, name), "__func__", None) is not getattr(GenerationMixin, name):
-            return f"the model has its own {name}"
+    if has_own(model, name := "_update_model_kwargs_for_generation"):
+        return f"the model has its own {name}"
     if kinds := sorted({*(getattr(config, "layer_types", None) or ())} - _LAYER_TYPES):
         return f"it has layers of {kinds[0]}"
     if nn.modules.module._global_forward_hooks or nn.modules.module._global_forward_pre_hooks or is_any_mode_active():

@@ -1,7 +1,6 @@
 """The decoding steps of one call of `generate`. Its graphs end with it, so they never hold an outdated model."""
 
 import contextlib
-from collections.abc import Hashable
 from typing import Any
 
 from torch import Tensor, nn
@@ -22,7 +21,7 @@ class Steps:
         self, model: Any, inputs: dict[str, Any], cache_name: str, cache: DecodingCache, memory: Generations
     ) -> None:
         """`inputs` are those of the first."""
-        self.model, self.cache, self.memory = model, cache, memory
+        self.model, self.cache, self.memory, self.cache_name = model, cache, memory, cache_name
         self.ids, self.positions = inputs["input_ids"].clone(), inputs["position_ids"].clone()
         own = {"input_ids": self.ids, "position_ids": self.positions, "attention_mask": cache.mask, cache_name: cache}
         self.inputs, self.may_capture = inputs | own, capturing.can_capture(self.ids)
@@ -31,7 +30,7 @@ class Steps:
         self.why_uncaptured: str | None = None
         modules: list[nn.Module] = [*model.modules()]
         structure = tuple([(type(x), x.training) for x in modules])
-        self.kind: Hashable = len(self.ids), autocast_dtype(self.ids), repr(vars(model.config)), structure
+        self.kind: Any = len(self.ids), autocast_dtype(self.ids), repr(vars(model.config)), structure
         # A graph may not outlive what it reads, even if a logits processor replaces it.
         self.weights = [x.data for module in modules for x in (*module.parameters(False), *module.buffers(False))]
 
@@ -57,7 +56,6 @@ class Steps:
         found = capturing.capture(self._run, self.ids.device, spent)
         if isinstance(found, str):
             self.why_uncaptured = found
-            self.memory.spent_graphs.extend(filter(None, [spent]))
         else:
             self.graph, self.logits = found
 
@@ -66,10 +64,7 @@ class Steps:
         self.memory.spent_graphs.extend(filter(None, [graph]))
 
     def _next_logits(self) -> Tensor:
-        if self.graph is None and self.may_capture and self.why_uncaptured is None:
-            if self.cache.steps == 0:
-                with capturing.on_side_stream(self.ids.device):
-                    return self._run()
+        if self.graph is None and self.may_capture and self.why_uncaptured is None and self.cache.steps > 0:
             if self.kind not in self.memory.capture_obstacles:
                 return self._watched()
             self.why_uncaptured = self.memory.capture_obstacles.get(self.kind)
@@ -79,6 +74,21 @@ class Steps:
             return self._run()
         self.graph.replay()
         return self.logits
+
+    def foresaw(self, inputs: dict[str, Any]) -> bool:
+        """Whether the next step stands for a call with these. It syncs."""
+        if inputs.keys() | {"attention_mask"} != self.inputs.keys():
+            return False
+        others = {**inputs, self.cache_name: inputs[self.cache_name] is self.cache.stock}
+        ids, positions, mask = [others.pop(name, None) for name in ("input_ids", "position_ids", "attention_mask")]
+        expected = self.inputs | {self.cache_name: True}
+        return (
+            all([type(x) is type(expected[name]) and x == expected[name] for name, x in others.items()])
+            and all([type(x) is Tensor for x in (ids, positions)])
+            and (mask is None or mask.shape == (len(ids), self.cache.tokens + self.cache.steps + 1))
+            and ids.shape == self.ids.shape
+            and positions.equal(self.positions)
+        )
 
     def logits_after(self, ids: Tensor) -> Tensor:
         """They last until the next step."""
