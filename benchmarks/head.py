@@ -78,4 +78,5 @@ def times_and_memory() -> Table:
         steps = _steps(case)
         table[name] = timing.sustained_microseconds(steps, rounds=4)
         table[name] |= {f"{label}, MiB": timing.peak_bytes(step) / 2**20 for label, step in steps.items()}
+        print(name, table[name], flush=True)
     return table

@@ -85,7 +85,10 @@ def main() -> None:
     torch.manual_seed(0)
     with torch.device("cuda"):
         stock, ids = hf.Qwen3ForCausalLM(qwen3_config()).bfloat16(), torch.randint(1000, 30000, (8, 2048))
-    results = {case: measure(case, stock, ids) for case in arguments.only or CASES}
+    results = {}
+    for case in arguments.only or CASES:
+        results[case] = measure(case, stock, ids)
+        print(case, results[case], flush=True)
     versions = {x.__name__: x.__version__ for x in (torch, hf, trl)}
     text = f"Qwen3-0.6B in bf16, 8 by 2048; {torch.cuda.get_device_name()}; {versions}\n{tables(results)}"
     arguments.out.mkdir(parents=True, exist_ok=True)

@@ -25,7 +25,7 @@ def _time_row(name: str, times: dict[str, float], floor: float) -> dict[str, str
         "Workload": name,
         **{heading: f"{value:.0f}" for heading, value in figures.items()},
         "Over floor": f"{ours / floor:.2f}",
-        "Hidden": f"{(unfused - ours) / (unfused - bare):.0%}",
+        "Hidden": f"{(unfused - ours) / (unfused - bare):.0%}" if unfused > 1.02 * bare else "",
         "Speed-up": f"{unfused / ours:.2f}",
     }
 

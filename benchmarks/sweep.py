@@ -118,8 +118,8 @@ def ratios(flags: str) -> dict[str, Any]:
     try:
         with warnings.catch_warnings(action="ignore", category=flashnorm.FallbackWarning):
             found = run_with_flags(_compare, parsed(flags))
-    except torch.OutOfMemoryError:
-        return {"failure": "out of memory"}
+    except Exception as error:  # one call's trouble must not cost the others' figures
+        return {"failure": f"{type(error).__name__}: {error}".splitlines()[0]}
     finally:
         torch.compiler.reset()
         torch.cuda.empty_cache()
@@ -149,7 +149,7 @@ def main() -> None:
     parser.add_argument("--out", type=Path, default=Path("build/benchmark"), help="default: %(default)s")
     arguments = parser.parse_args()
     require_gpu()
-    os.environ["FLASHNORM_QUIET"] = "1"
+    os.environ.update(FLASHNORM_QUIET="1", FLASH_ATTENTION_CUTE_DSL_CACHE_ENABLED="1")
     arguments.out.mkdir(parents=True, exist_ok=True)
     calls, results = random_calls(arguments.seed, arguments.calls, arguments.only or [*FUNCTIONS]), {}
     if arguments.jobs > 1:  # they share the GPU, so their times are dropped

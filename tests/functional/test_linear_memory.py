@@ -159,6 +159,14 @@ def _flash_backward(dout, q, k, v, out, lse, cu_q, cu_k, *_, scale, window_size_
     return dq, dk, dv
 
 
+@pytest.mark.parametrize(("batch", "is_served"), [(65_535, True), (65_536, False)])
+def test_pytorchs_kernels_get_no_more_sequences_than_their_grid_takes(batch, is_served, monkeypatch):
+    monkeypatch.setattr(pytorch_packed, "is_available", lambda index: True)
+    q, boundaries = torch.empty(batch, 1, 1, 8, device="meta"), torch.empty(batch + 1, device="meta")
+    assert pytorch_packed.serves(q, q, q, AttentionOptions(), None) == is_served
+    assert pytorch_packed.serves(*[q[0]] * 3, AttentionOptions(), Packing(boundaries, boundaries, 1, 1)) == is_served
+
+
 @pytest.mark.parametrize("seed", range(20))
 def test_what_is_arranged_around_pytorchs_kernels(seed, monkeypatch):
     """They need a GPU, so `tests/gpu/test_fallback.py` has the real ones."""

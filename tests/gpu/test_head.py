@@ -94,15 +94,16 @@ def test_a_capture_computes_the_rows_that_its_warm_up_left_out():
     assert_passed(accuracy.judge(problem, tensors, results))
 
 
-@pytest.mark.parametrize("family", ["trained", "frozen", "mean"])
-def test_one_compiled_graph_keeps_the_logits_or_the_gradients(family):
+@pytest.mark.parametrize(("family", "fused"), [("trained", True), ("frozen", True), ("mean", True), ("mean", False)])
+def test_one_compiled_graph_keeps_the_logits_or_the_gradients(family, fused):
     problem = head.HEADS[family]
     torch.compiler.reset()
     compiled = torch.compile(problem.call, fullgraph=True)
     for step, rows in enumerate((300, 77, 1000)):
         tensors = replace(problem, rows=rows).tensors("cuda")
         leaves = leaves_of(tensors)
-        with head.syncing(), torch.compiler.set_stance("fail_on_recompile" if step == 2 else "default"):
+        stance = torch.compiler.set_stance("fail_on_recompile" if step == 2 else "default")
+        with head.syncing(), routed(fused=fused), stance:
             outputs = compiled(flashnorm, tensors | leaves)
         assert_passed(accuracy.judge(problem, tensors, under_pytorch.results_of(outputs, leaves, tensors)))
 

@@ -1,5 +1,6 @@
 """Our head under TRL, in the Trainer's evaluation, and in masked, encoder-decoder and adapted models."""
 
+import contextlib
 import copy
 
 import pytest
@@ -9,7 +10,9 @@ from accelerate.state import AcceleratorState
 
 import flashnorm
 from flashnorm.verify import timing
+from tests.support.head_problems import syncing
 from tests.support.heads import model_and_batch, with_adapted_head
+from tests.support.linear_problems import routed
 from tests.support.models import assert_accurate, batch, build, step
 
 DEVICE = "cuda"
@@ -20,6 +23,13 @@ def fresh_accelerate():
     AcceleratorState._reset_state(reset_partial_state=True)
     yield
     AcceleratorState._reset_state(reset_partial_state=True)
+
+
+@pytest.fixture(params=[True, False], ids=["fused", "row-wise"])
+def each_route(request):
+    """At these sizes the head would take cuBLAS, and would not leave out ignored rows."""
+    with routed(fused=True) if request.param else contextlib.nullcontext(), syncing():
+        yield
 
 
 def labelled():
@@ -40,6 +50,7 @@ def assert_took_our_head(model):
     )
 
 
+@pytest.mark.usefixtures("each_route")
 @pytest.mark.parametrize("name", ["BERT", "ModernBERT", "T5", "BART", "LoRA"])
 def test_the_rule_holds_for_the_gradients(name):
     if name == "LoRA":
@@ -55,7 +66,9 @@ def test_the_rule_holds_for_the_gradients(name):
     assert_took_our_head(models[0])
 
 
+@pytest.mark.usefixtures("each_route")
 def test_the_rule_holds_for_what_trl_gets():
+    pytest.importorskip("datasets")
     trl = pytest.importorskip("trl.trainer.utils")
     from tests.support.trl_trainers import token_results  # noqa: PLC0415
 
@@ -73,6 +86,7 @@ def test_the_rule_holds_for_what_trl_gets():
 @pytest.mark.parametrize("lora", [False, True])
 @pytest.mark.parametrize("kind", ["SFT", "DPO"])
 def test_trls_trainers_log_the_same(kind, lora, tmp_path):
+    pytest.importorskip("datasets")
     pytest.importorskip("trl")
     from tests.support.trl_trainers import models_of, train_both  # noqa: PLC0415
 

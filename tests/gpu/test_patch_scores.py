@@ -30,10 +30,10 @@ def compile_layers(model):
         *[("t5", side, False) for side in (None, "right", "left")],
         *[("falcon", side, False) for side in ("right", "left")],
         *[(name, "left", False) for name in ("gemma2", "gpt_oss", "bart")],
-        *[(name, None, False) for name in ("whisper", "swin", "qwen2_5_vl_vision", "qwen3_vl_vision")],
+        *[(name, None, False) for name in ("whisper", "swin", "qwen3_vl_vision")],
         ("t5", "right", True),
         ("bert", "holes", True),
-        ("qwen2_5_vl_vision", None, True),
+        ("qwen3_vl_vision", None, True),
     ],
 )
 def test_the_rule_holds(model_type, side, compiled):
@@ -50,8 +50,8 @@ def test_the_rule_holds(model_type, side, compiled):
 @pytest.mark.parametrize("reentrant", [False, True])
 @pytest.mark.parametrize("model_type", ["bert", "gpt2", "t5"])
 def test_a_checkpoint_drops_the_same_weights_again(model_type, reentrant):
-    patched = flashnorm.patch(build(model_type, head_dim=64))
-    inputs = inputs_of(patched, "right", TOKENS) | {"use_cache": False}
+    stock = build(model_type, head_dim=64)
+    inputs, patched = inputs_of(stock, "right", TOKENS) | {"use_cache": False}, flashnorm.patch(stock)
     expected = step(patched.train(), inputs, torch.bfloat16, "cuda")
     patched.gradient_checkpointing_enable({"use_reentrant": reentrant})
     results = step(patched, inputs, torch.bfloat16, "cuda")

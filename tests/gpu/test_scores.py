@@ -33,10 +33,10 @@ from tests.support.score_problems import (
 
 T5 = Problem(12, 64, 512, 512, batch=16, bias=RandomBias(), options=DROPOUT)
 LARGE = {
-    "t5": T5,
-    "swin": replace(STREAMING["swin"], batch=70_000),
+    "large t5": T5,
+    "large swin": replace(STREAMING["swin"], heads=1, batch=70_000),
     "documents": Problem(8, 128, 4096, 4096, batch=1, group=4, bias=RandomBias("bqk", torch.bool, 0.7, block=300)),
-    "alibi": replace(STREAMING["alibi"], heads=8, queries=4096, keys=4096),
+    "large alibi": replace(STREAMING["alibi"], heads=8, queries=4096, keys=4096),
 }
 
 

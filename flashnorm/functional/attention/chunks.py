@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from flashnorm import reference
+from flashnorm.runtime import gpu
 from flashnorm.spec import AttentionOptions, Packing
 
 FEWEST_SCORES, MOST_SCORES = 2**24, 2**26  # in a chunk. Between them, as many as q has values.
@@ -85,15 +86,17 @@ def _chunks(q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions, packing:
         yield _Chunk(*indices, first + row < own_queries, key < own_keys, places)
 
 
-def _generator(seed: Tensor | None, device: torch.device) -> torch.Generator | None:
-    return None if seed is None else torch.Generator(device).manual_seed(int(seed))
+def _generator(seed: Tensor | None, q: Tensor) -> torch.Generator | None:
+    if seed is not None and gpu.is_captured(q):
+        raise NotImplementedError("no kernel takes this attention call, and a CUDA graph would repeat its dropout mask")
+    return None if seed is None else torch.Generator(q.device).manual_seed(int(seed))
 
 
 def forward(
     q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions, packing: Packing, seed: Tensor | None
 ) -> tuple[Tensor, Tensor]:
     """The output, and an LSE of [H, T] that is filled in if it is asked for. `seed` is dropout's, on the CPU."""
-    out, generator = q.new_zeros(len(q) + 1, q.shape[1], v.shape[2]), _generator(seed, q.device)
+    out, generator = q.new_zeros(len(q) + 1, q.shape[1], v.shape[2]), _generator(seed, q)
     lse = q.new_full(out.shape[:2], -torch.inf, dtype=torch.promote_types(q.dtype, torch.float32))
     for chunk in _chunks(q, k, v, options, packing):
         own_out, own_lse = reference.weigh_values(
@@ -117,7 +120,7 @@ def backward(
     learns_bias: bool,
 ) -> list[Tensor]:
     """The gradients of q, k, v, any sinks, and the bias if it `learns_bias`."""
-    summed, generator = torch.promote_types(q.dtype, torch.float32), _generator(seed, q.device)
+    summed, generator = torch.promote_types(q.dtype, torch.float32), _generator(seed, q)
     dq, dk, dv = (
         q.new_zeros(len(q) + 1, *q.shape[1:]),
         k.new_zeros(k.shape, dtype=summed),

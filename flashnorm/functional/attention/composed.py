@@ -81,7 +81,7 @@ def fastest_core(q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions, pac
 
 def has_peer(q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions, packing: Packing | None) -> bool:
     """Whether a flash kernel of PyTorch's or of flash-attn's takes the call. If not, it goes in chunks."""
-    return pytorch_packed.serves(q, k, v, options) or _flash_attn_takes(q, k, v, options, packing)
+    return pytorch_packed.serves(q, k, v, options, packing) or _flash_attn_takes(q, k, v, options, packing)
 
 
 def _is_usual(q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions) -> bool:
@@ -101,7 +101,8 @@ def _by_a_peer(q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions, packi
     left, right = options.window()
     maskless = packing is None and left is None and (right is None or (right == 0 and q.shape[1] == k.shape[1]))
     # Where its flash kernels do not serve, sdpa may hold all scores. By cuDNN, four queries would share a dropout mask.
-    if _is_usual(q, k, v, options) and maskless and options.dropout_p == 0 and pytorch_packed.serves(q, k, v, options):
+    is_plain = _is_usual(q, k, v, options) and maskless and options.dropout_p == 0
+    if is_plain and pytorch_packed.serves(q, k, v, options, packing):
         out = F.scaled_dot_product_attention(
             q.transpose(1, 2),
             k.transpose(1, 2),

@@ -197,7 +197,7 @@ def _packed_core(
 def core(
     q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions, packing: Packing | None, may_use_flash: bool = False
 ) -> reference.Attended:
-    by_pytorch = may_use_flash and pytorch_packed.serves(q, k, v, options)
+    by_pytorch = may_use_flash and pytorch_packed.serves(q, k, v, options, packing)
     if packing is None:
         flat_q, flat_k, flat_v, whole = as_packed(q, k, v)
         out, lse = _packed_core(flat_q, flat_k, flat_v, options, whole, by_pytorch)

@@ -9,8 +9,6 @@ from flashnorm import reference
 from flashnorm.functional.attention import chunks, pytorch_packed
 from flashnorm.spec import AttentionOptions
 
-_MOST_SAMPLES = 65535  # that it takes with dropout
-
 
 def serves(q: Tensor, k: Tensor, options: AttentionOptions) -> bool:
     """A window goes into the bias, and the kernel writes a gradient for each score of a sample. So for these, the bias
@@ -31,8 +29,10 @@ def attend(q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions) -> Tensor
         bias = bias & visible if bias.dtype == torch.bool else bias.masked_fill(~visible, -torch.inf)
     bias = bias.expand(*bias.shape[:-1], k.shape[1])
     bias = bias if bias.stride(-1) == 1 else bias.contiguous()
+    if not torch.compiler.is_compiling() and bias.storage_offset() % 8 != 0:  # PyTorch aligns only the strides
+        bias = bias.clone()
     k, v = [x if group == 1 else x.repeat_interleave(group, dim=2) for x in (k, v)]
-    samples = _MOST_SAMPLES
+    samples = pytorch_packed.MOST_SEQUENCES
     if bias.requires_grad:
         samples = min(
             max(max(bias.numel(), 4 * chunks.MOST_SCORES) // (q.shape[1] * q.shape[2] * k.shape[1]), 1), samples

@@ -13,6 +13,7 @@ from flashnorm import reference
 from flashnorm.spec import AttentionOptions, Packing
 from flashnorm.torch_private import flash_attention, flash_attention_backward, runs_while_tracing
 
+MOST_SEQUENCES = 65535  # they are a dimension of its kernels' grid
 _SPARE_CHANNELS = 8  # for the LSE's gradient
 
 
@@ -22,13 +23,15 @@ def is_available(index: int) -> bool:
     return is_nvidias and torch.cuda.get_device_capability(index)[0] >= 8
 
 
-def serves(q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions) -> bool:
+def serves(q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions, packing: Packing | None) -> bool:
     """They add up dq in no fixed order, and with dropout some GPUs have no backward beyond 192 channels."""
     is_plain = options.activation == "softmax" and options.softcap == 0 and options.scale(q.shape[-1]) > 0
     size = max(q.shape[-1], v.shape[-1]) + _SPARE_CHANNELS * bool(options.return_lse)
     fits = size <= (192 if options.dropout_p > 0 else 256) and q.numel() > 0 and k.numel() > 0
     is_plain = is_plain and not (options.deterministic or options.top_left or options.is_biased)
-    return is_plain and fits and is_available(q.get_device())
+    sequences = q.shape[0] if packing is None else packing.cu_seqlens_q.shape[0] - 1
+    parts = 1 if packing is None or (packing.seqused_q is None and packing.seqused_k is None) else 3
+    return is_plain and fits and sequences * parts <= MOST_SEQUENCES and is_available(q.get_device())
 
 
 def _padded(tensors: list[Tensor], spare: int = 0) -> list[Tensor]:
