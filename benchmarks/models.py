@@ -190,11 +190,21 @@ def _language_model_in(model: nn.Module) -> Any:
     return next((x for x in model.modules() if isinstance(x, _LANGUAGE_MODELS)), None)
 
 
-def fuse(model: nn.Module) -> nn.Module:
+def fuse(model: nn.Module, fp8: Any = False) -> nn.Module:
     if isinstance(model, PffnStack):
         model.library = flashnorm.__name__
         return model
-    return flashnorm.patch(model, padding_at_ends=True, loss=_language_model_in(model) is not None)
+    return flashnorm.patch(model, padding_at_ends=True, loss=_language_model_in(model) is not None, fp8=fp8)
+
+
+def with_torchao(model: nn.Module) -> nn.Module:
+    """Its fastest recipe, which has a scale for each tensor. As in ours, the head stays in 16 bits."""
+    from torchao.float8 import convert_to_float8_training  # noqa: PLC0415
+
+    def is_converted(linear: nn.Module, name: str) -> bool:
+        return re.search(r"\.\d+\.", name) is not None and all(size % 16 == 0 for size in linear.weight.shape)
+
+    return compile_blocks(convert_to_float8_training(model, module_filter_fn=is_converted))
 
 
 def with_liger(model: nn.Module) -> Callable[..., Any]:
@@ -253,12 +263,20 @@ CONTENDERS: dict[str, Callable[[nn.Module], Callable[..., Any]]] = {
     OURS: lambda model: compile_blocks(fuse(model)),
     BACKEND: partial(compile_blocks, backend="flashnorm"),
 }
+FP8_CONTENDERS = {
+    "torchao, compiled": with_torchao,
+    'flashnorm, fp8="backward"': partial(fuse, fp8="backward"),
+    "flashnorm, fp8=True": partial(fuse, fp8=True),
+}
 
 
 def steps_of(case: Case, contender: str) -> tuple[timing.Step, timing.Step]:
     """A training step, and the forward alone."""
     model = copy.deepcopy(case.model).to(torch.float32 if case.autocast else torch.bfloat16)
-    call, parameters = CONTENDERS[contender](model), [x for x in model.parameters() if x.requires_grad]
+    call, parameters = (
+        (CONTENDERS | FP8_CONTENDERS)[contender](model),
+        [x for x in model.parameters() if x.requires_grad],
+    )
 
     def forward() -> Tensor:
         with torch.autocast("cuda", torch.bfloat16, enabled=case.autocast):
@@ -329,7 +347,7 @@ def tables(results: dict[str, Any]) -> str:
     sections = {title: {n: x[title] for n, x in training.items()} for title in next(iter(training.values()), ())}
     sections |= {title: results[name] for name, (title, _) in STUDIES.items() if name in results}
     for title, rows in sections.items():
-        columns = [x for x in (*CONTENDERS, "Stock", "flashnorm") if any(x in row for row in rows.values())]
+        columns = [x for x in (*CONTENDERS, *FP8_CONTENDERS) if any(x in row for row in rows.values())]
         cells = [[name, *(f"{row[x]:.0f}" if x in row else "" for x in columns)] for name, row in rows.items()]
         text += f"\n## {title}\n\n{report.table(['Model', *columns], cells)}"
     return text
@@ -340,6 +358,7 @@ def main() -> None:
     parser.add_argument("--only", action="append", choices=[*CASES, *STUDIES], help="may be repeated")
     parser.add_argument("--compiled", action="store_true", help="leave out the eager contenders")
     parser.add_argument("--without", action="append", choices=CONTENDERS, default=[], help="a contender to leave out")
+    parser.add_argument("--fp8", action="store_true", help="add our FP8 modes, and torchao's if it is installed")
     parser.add_argument("--no-cudnn", action="store_true", help="keep PyTorch's attention off cuDNN's kernels")
     parser.add_argument("--out", type=Path, default=Path("build/benchmark"), help="default: %(default)s")
     arguments = parser.parse_args()
@@ -354,6 +373,8 @@ def main() -> None:
     contenders = [
         x for x in ([STOCK, OURS, BACKEND] if arguments.compiled else CONTENDERS) if x not in arguments.without
     ]
+    if arguments.fp8:
+        contenders += [x for x in FP8_CONTENDERS if "torchao" not in x or importlib.util.find_spec("torchao")]
     for name in arguments.only or [*CASES, *STUDIES]:
         torch.manual_seed(0)
         results[name] = STUDIES[name][1]() if name in STUDIES else measure_training(name, contenders)

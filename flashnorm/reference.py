@@ -12,8 +12,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from flashnorm.device import philox
+from flashnorm.fp8_reference import linear
 from flashnorm.runtime.seeds import fixed_seed
-from flashnorm.spec import AttentionOptions, KVCache, Norm, Packing, Rope, Side, TokenResults, sides_of
+from flashnorm.spec import AttentionOptions, Fp8, KVCache, Norm, Packing, Rope, Side, TokenResults, sides_of
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "identity": lambda s: s,
@@ -444,13 +445,14 @@ def norm_linear(
     bias: Tensor | Sequence[Tensor | None] | None = None,
     *,
     norm: Norm,
+    fp8: Fp8 = False,
 ) -> Tensor | tuple[Tensor, ...]:
     normed = normalise(x, norm)
     if isinstance(weight, Tensor):
         assert bias is None or isinstance(bias, Tensor)
-        return F.linear(normed, weight, bias)
+        return linear(normed, weight, bias, fp8)
     biases = [None] * len(weight) if bias is None else bias
-    return tuple(F.linear(normed, w, b) for w, b in zip(weight, biases, strict=True))
+    return tuple(linear(normed, w, b, fp8) for w, b in zip(weight, biases, strict=True))
 
 
 def plus_residual(branch: Tensor, residual: Tensor | None, gate: Tensor | None = None) -> Tensor:
@@ -487,9 +489,10 @@ def linear_norm(
     return_prenorm: bool = False,
     residual_gate: Tensor | None = None,
     dropout_p: float = 0.0,
+    fp8: Fp8 = False,
 ) -> Tensor | tuple[Tensor, Tensor]:
     h, result = _sum_and_result(
-        F.linear(x, weight, bias), norm, residual, residual_gate, dropout_p, residual_after_norm
+        linear(x, weight, bias, fp8), norm, residual, residual_gate, dropout_p, residual_after_norm
     )
     return (result, _changeable(h)) if return_prenorm else result
 
@@ -506,11 +509,12 @@ def linear_norm_linear(
     return_prenorm: bool = False,
     residual_gate: Tensor | None = None,
     dropout_p: float = 0.0,
+    fp8: Fp8 = False,
 ) -> Tensor | tuple[Tensor, Tensor]:
     h, normed = _sum_and_result(
-        F.linear(x, weight1, bias1), norm, residual, residual_gate, dropout_p, residual_after_norm=False
+        linear(x, weight1, bias1, fp8), norm, residual, residual_gate, dropout_p, residual_after_norm=False
     )
-    result = F.linear(normed, weight2, bias2)
+    result = linear(normed, weight2, bias2, fp8)
     return (result, _changeable(h)) if return_prenorm else result
 
 
@@ -528,11 +532,12 @@ def norm_mlp(
     residual: Tensor | None = None,
     residual_gate: Tensor | None = None,
     dropout_p: float = 0.0,
+    fp8: Fp8 = False,
 ) -> Tensor:
     normed, activate = normalise(x, norm), ACTIVATIONS[activation]
-    up = F.linear(normed, up_weight, up_bias)
-    hidden = activate(up) if gate_weight is None else activate(F.linear(normed, gate_weight, gate_bias)) * up
-    return plus_residual(dropout(F.linear(hidden, down_weight, down_bias), dropout_p), residual, residual_gate)
+    up = linear(normed, up_weight, up_bias, fp8)
+    hidden = activate(up) if gate_weight is None else activate(linear(normed, gate_weight, gate_bias, fp8)) * up
+    return plus_residual(dropout(linear(hidden, down_weight, down_bias, fp8), dropout_p), residual, residual_gate)
 
 
 def _logits(x: Tensor, weight: Tensor, bias: Tensor | None, softcap: float, temperature: float) -> Tensor:

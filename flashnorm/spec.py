@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from numbers import Integral, Real
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
@@ -10,6 +10,7 @@ from torch import Tensor
 
 from flashnorm.probing import norm_form
 
+Fp8 = bool | Literal["backward"]  # which products may take FP8
 NORM_KINDS = ("rms", "layer")
 
 
@@ -33,6 +34,14 @@ def as_bool(name: str, value: object) -> bool:
         return value
     require_type(name, value, np.bool_, "a bool")
     return bool(value)
+
+
+def as_fp8(value: object) -> Fp8:
+    if isinstance(value, (bool, np.bool_)):
+        return bool(value)
+    if isinstance(value, str) and value == "backward":
+        return "backward"
+    raise (ValueError if isinstance(value, str) else TypeError)(f'fp8 must be False, "backward" or True, got {value!r}')
 
 
 def require_integer(name: str, value: int, lowest: int, expected: str = "an int") -> None:

@@ -34,6 +34,7 @@ flash_attention, flash_attention_backward = (
     torch.ops.aten._flash_attention_forward,
     torch.ops.aten._flash_attention_backward,
 )
+scaled_mm = torch._scaled_mm
 native = _C._nn  # the functions of `torch.nn.functional` that are written in C++
 # Inductor's own, which take the host a third of the time. The second does not check its bounds.
 empty_strided_on_gpu, reinterpret = _C._dynamo.guards._empty_strided_cuda, _C._dynamo.guards._reinterpret_tensor

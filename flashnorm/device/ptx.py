@@ -146,6 +146,12 @@ def pack(low: Float32, high: Float32, dtype: DType, *, relu: bool = False) -> In
     return asm(f"cvt.rn{'.relu' * relu}.{_pair_type(dtype)}.f32 $0, $2, $1;", [Int32], Float32(low), Float32(high))[0]
 
 
+def pack_fp8(values: Sequence[Float32]) -> Int32:
+    """Four, as e4m3."""
+    halves = "cvt.rn.satfinite.e4m3x2.f32 low, $2, $1; cvt.rn.satfinite.e4m3x2.f32 high, $4, $3;"
+    return asm(f"{{ .reg .b16 low, high; {halves} mov.b32 $0, {{low, high}}; }}", [Int32], *values, pure=True)[0]
+
+
 def on_pairs(operation: str, a: Int32, b: Int32, dtype: DType) -> Int32:
     """The operation, add or mul, on two pairs of 16-bit values."""
     return asm(f"{operation}.rn.{_pair_type(dtype)} $0, $1, $2;", [Int32], a, b, pure=True)[0]

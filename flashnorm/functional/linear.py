@@ -17,7 +17,7 @@ from flashnorm.gemm.call import MOST_LAYERS, Layer, Mask
 from flashnorm.rowwise.limits import obstacle_for_rows
 from flashnorm.runtime.backend import choose_route, product_dtype, public, substitute
 from flashnorm.runtime.plan import note_unfused
-from flashnorm.spec import Norm, as_bool, require_rate, require_type
+from flashnorm.spec import Fp8, Norm, as_bool, require_rate, require_type
 
 
 @public
@@ -28,6 +28,7 @@ def norm_linear(
     bias: Tensor | Sequence[Tensor | None] | None = None,
     *,
     norm: Norm,
+    fp8: Fp8 = False,
 ) -> Tensor | tuple[Tensor, ...]:
     """`linear(norm(x))`. A sequence of weights (and of biases) shares the norm, and gives a tuple."""
     x = checks.checked_input(x)
@@ -46,7 +47,7 @@ def norm_linear(
         if len(biases) != len(weight):
             raise ValueError(f"bias must have an entry for each of the {len(weight)} weights, got {len(biases)}")
         layers = [checks.checked_layer(f"{{}}[{i}]", weight[i], biases[i], x.shape[-1], x) for i in range(len(weight))]
-    mesh = _mesh_of(x, layers, norm)
+    layers, mesh = checks.with_fp8(layers, fp8), _mesh_of(x, layers, norm)
     results = (
         _norm_linear(x, layers, norm) if mesh is None else sharded.norm_linear(_norm_linear, mesh, x, layers, norm)
     )
@@ -66,6 +67,7 @@ def linear_norm(
     return_prenorm: bool = False,
     residual_gate: Tensor | None = None,
     dropout_p: float = 0.0,
+    fp8: Fp8 = False,
 ) -> Tensor | tuple[Tensor, Tensor]:
     """`norm(h)` with `h = dropout(linear(x)) + residual`; or, with `residual_after_norm`,
     `residual + dropout(norm(linear(x)))`.
@@ -83,7 +85,8 @@ def linear_norm(
         raise ValueError("residual must be a tensor when residual_after_norm is True, got None")
     if late and residual_gate is not None:
         raise ValueError("residual_gate must be None when residual_after_norm is True")
-    return _on_any_tensors(x, [layer], residual, norm, late, return_prenorm, residual_gate, dropout_p)
+    layers = checks.with_fp8([layer], fp8)
+    return _on_any_tensors(x, layers, residual, norm, late, return_prenorm, residual_gate, dropout_p)
 
 
 @public
@@ -100,15 +103,15 @@ def linear_norm_linear(
     return_prenorm: bool = False,
     residual_gate: Tensor | None = None,
     dropout_p: float = 0.0,
+    fp8: Fp8 = False,
 ) -> Tensor | tuple[Tensor, Tensor]:
     """`linear2(norm(h))` with `h = dropout(linear1(x)) + residual`. With `return_prenorm`, also returns `h`."""
     x = checks.checked_input(x)
     first = checks.checked_layer("{}1", weight1, bias1, x.shape[-1], x)
     second = checks.checked_layer("{}2", weight2, bias2, weight1.shape[0], x)
     checks.check_norm(norm, weight1.shape[0], x)
-    return _on_any_tensors(
-        x, [first, second], residual, norm, False, as_bool("return_prenorm", return_prenorm), residual_gate, dropout_p
-    )
+    layers, return_prenorm = checks.with_fp8([first, second], fp8), as_bool("return_prenorm", return_prenorm)
+    return _on_any_tensors(x, layers, residual, norm, False, return_prenorm, residual_gate, dropout_p)
 
 
 def _mesh_of(x: Tensor, layers: Sequence[Layer], norm: Norm, *others: Tensor | None) -> Any:

@@ -1,11 +1,13 @@
 """Argument checks of the linear functions, the MLP and the loss. Under autocast, fp32 tensors stay as they are: the
 operators round what goes into a product."""
 
+from collections.abc import Sequence
+
 from torch import Tensor
 
 from flashnorm.functional import arguments as checks
 from flashnorm.gemm.call import Layer, with_width
-from flashnorm.spec import Norm, require_type
+from flashnorm.spec import Norm, as_fp8, require_type
 
 
 def checked_input(x: Tensor) -> Tensor:
@@ -46,3 +48,8 @@ def check_norm(norm: Norm | None, width: int, x: Tensor, *, optional: bool = Fal
     checks.check_parameters("norm", norm, "x", x, [(width,)])
     if norm.is_adaptive:
         checks.check_adaptation(norm, x, with_width(x, width))
+
+
+def with_fp8(layers: Sequence[Layer], fp8: object) -> list[Layer]:
+    mode = as_fp8(fp8)
+    return [layer._replace(fp8=mode) for layer in layers]

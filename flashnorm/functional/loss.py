@@ -124,7 +124,8 @@ def run_head(x: Tensor, norm: Norm | None, head: Layer, target: Tensor, options:
     x = checks.checked_input(x)
     checks.check_norm(norm, x.shape[-1], x, optional=True)
     _check_options(options)
-    head = Layer(*checks.checked_layer("{}", *head[:2], x.shape[-1], x, fp32_bias=True)[:2], *head[2:])
+    checked = checks.checked_layer("{}", *head[:2], x.shape[-1], x, fp32_bias=True)
+    head = head._replace(weight=checked.weight, bias=checked.bias)
     target = _checked_target(target, x, head.weight.shape[0], options.ignore_index)
     if (mesh := mesh_of([x, target, *head[:4]], norm)) is not None:
         return _on_mesh(mesh, x, norm, head, target, options)

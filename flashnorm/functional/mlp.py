@@ -17,7 +17,7 @@ from flashnorm.fusion.replay import replayed
 from flashnorm.gemm.call import Layer, Mask, with_width
 from flashnorm.rowwise.limits import obstacle_for_rows
 from flashnorm.runtime.backend import choose_route, product_dtype, public, substitute
-from flashnorm.spec import Norm, require_rate, require_type
+from flashnorm.spec import Fp8, Norm, require_rate, require_type
 
 
 def check_activation(activation: str) -> None:
@@ -42,6 +42,7 @@ def norm_mlp(
     residual: Tensor | None = None,
     residual_gate: Tensor | None = None,
     dropout_p: float = 0.0,
+    fp8: Fp8 = False,
 ) -> Tensor:
     """`dropout(down(activation(up(n)))) + residual` with `n = norm(x)`. With a gate, the hidden layer is
     `activation(gate(n)) * up(n)`. A `residual_gate` multiplies `down`'s result.
@@ -59,6 +60,7 @@ def norm_mlp(
     elif gate_bias is not None:
         raise ValueError("gate_bias must be None, since gate_weight is None")
     layers.append(checks.checked_layer("down_{}", down_weight, down_bias, up_weight.shape[0], x))
+    layers = checks.with_fp8(layers, fp8)
     residual = checks.checked_residual(x if adds_x else residual, residual_gate, down_weight.shape[0], x)
     mesh = mesh_of([x, residual, residual_gate, *[tensor for layer in layers for tensor in layer[:2]]], norm)
     if mesh is None:
@@ -121,7 +123,8 @@ def _on_mesh(
     if norm is None:
         products: Any = [sharded.linear(x, layer, mesh) for layer in first]
     else:
-        products = norm_linear(x, [layer.weight for layer in first], [layer.bias for layer in first], norm=norm)
+        weights, biases = [layer.weight for layer in first], [layer.bias for layer in first]
+        products = norm_linear(x, weights, biases, norm=norm, fp8=first[0].fp8)
     hidden = reference.ACTIVATIONS[activation](products[0])
     out = sharded.linear(hidden if len(products) == 1 else hidden * products[1], layers[-1], mesh)
     shards = Shards(mesh, sharded.row_axes(x if residual is None else residual, mesh))

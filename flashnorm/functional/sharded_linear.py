@@ -48,7 +48,7 @@ def dropout(x: Tensor, rate: float) -> Tensor:
 
 
 def local_layer(shards: Shards, layer: Layer) -> Layer:
-    return Layer(shards.local(layer.weight, {_COLUMNS: 0}), shards.local(layer.bias, {_COLUMNS: 0}))
+    return Layer(shards.local(layer.weight, {_COLUMNS: 0}), shards.local(layer.bias, {_COLUMNS: 0}), fp8=layer.fp8)
 
 
 def norm_linear(

@@ -195,6 +195,9 @@ class _Backward:
             route = rule(node) or route
         return route
 
+    def precision_of(self, fusion: Any) -> str:
+        return next(filter(None, [self.gradients.precisions.get(x.result) for x in nodes.nodes_of(fusion)]), "")
+
     def result(self, gradient: View | None, shape: Shape, taken: set[int]) -> View:
         """An operator's result has a buffer to itself, and the strides that its shape says."""
         build = self.build
@@ -217,7 +220,7 @@ def plan_backward(build: Builder, call: GradientCall) -> tuple[list[View], list[
     for fusion, clearance in zip(block.fusions[::-1], block.clearances[::-1], strict=True):
         if fusion not in of_inputs:
             route = backward.of_fusion(fusion, clearance)
-            routes += [] if isinstance(fusion, (nodes.Slice, nodes.Join)) else [route]
+            routes += [] if isinstance(fusion, (nodes.Slice, nodes.Join)) else [(fusion, route)]
     # A parameter has its whole gradient only once all terms are finished, and it may be a slice too.
     for node in backward.layout.nodes:
         if isinstance(node, nodes.Linear):
@@ -226,4 +229,4 @@ def plan_backward(build: Builder, call: GradientCall) -> tuple[list[View], list[
         backward.slice(node)
     taken: set[int] = set()
     results = [backward.result(backward.gradients.take(x), inputs[x].gradient, taken) for x in call.computed()]
-    return results, routes[::-1]
+    return results, [route._replace(precision=backward.precision_of(fusion)) for fusion, route in routes[::-1]]

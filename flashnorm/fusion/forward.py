@@ -8,11 +8,12 @@ from flashnorm.fusion import nodes
 from flashnorm.fusion.block import Block, Layout, input_names, sliced
 from flashnorm.fusion.nodes import BranchEnd, BranchStart, nodes_of
 from flashnorm.gemm import forward as gemm
-from flashnorm.gemm import skinny
+from flashnorm.gemm import fp8, skinny
 from flashnorm.gemm.call import Layer, PostNormCall, PreNormCall
 from flashnorm.gemm.conversions import add_conversions, add_rounding
 from flashnorm.gemm.kernels.config import Conversion
 from flashnorm.rowwise import plan as rowwise
+from flashnorm.runtime import trust
 from flashnorm.runtime.fields import NO_NORM
 from flashnorm.runtime.plan import Route
 from flashnorm.runtime.program import Builder
@@ -30,6 +31,7 @@ class _Forward:
         self.views |= {name: build.tensor(layout.shapes[name]) for name in layout.results if name not in self.views}
         self.operands: set[str] = set()  # the fp32 values that have been rounded
         self.skinny: set[str] = set()  # the first linear layer of each fusion that takes that kernel
+        self.in_fp8 = False  # the fusion that is being planned
         for node in layout.nodes:
             if isinstance(node, nodes.Join):
                 self.views |= layout.parts_of(node, self.room(node.result))
@@ -84,7 +86,7 @@ class _Forward:
 
     def layer(self, linear: nodes.Linear) -> Layer:
         layer: Layer = self.bound(linear.layer)
-        return layer._replace(weight=self.views.get(f"{linear.result}.rounded", layer.weight))
+        return layer._replace(weight=self.views.get(f"{linear.result}.rounded", layer.weight), fp8=self.in_fp8)
 
     def start(self, start: BranchStart, clearance: str) -> Route:
         (norm, linears, activation), views = start, self.views
@@ -123,11 +125,21 @@ class _Forward:
             return skinny.add_end(self.build, call, self.block.dtype)
         return gemm.add_post_norm(self.build, call)
 
+    def branch(self, fusion: BranchStart | BranchEnd, clearance: str) -> Route:
+        """Only our kernels multiply in FP8, so with that no cost model may prefer cuBLAS."""
+        linears, precision = [node for node in nodes_of(fusion) if isinstance(node, nodes.Linear)], ""
+        if linears[0].layer.fp8 is True:
+            rows, layers = self.layout.rows(linears[0].result), [self.bound(linear.layer) for linear in linears]
+            precision = fp8.precision(self.build, clearance, rows, layers, 1, is_forward=True)
+        self.in_fp8 = precision == fp8.IN_FP8
+        clearance = trust.ALWAYS if self.in_fp8 else clearance
+        route = self.start(fusion, clearance) if isinstance(fusion, BranchStart) else self.end(fusion, clearance)
+        is_left = self.in_fp8 and route.name != gemm.FUSED
+        return route._replace(precision="16 bits, since no FP8 kernel takes it" if is_left else precision)
+
     def add(self, fusion: Any, clearance: str) -> Route | None:
-        if isinstance(fusion, BranchStart):
-            return self.start(fusion, clearance)
-        if isinstance(fusion, BranchEnd):
-            return self.end(fusion, clearance)
+        if isinstance(fusion, (BranchStart, BranchEnd)):
+            return self.branch(fusion, clearance)
         if isinstance(fusion, nodes.Attention):
             saved, lse = self.views.get(f"{fusion.result}.saved"), fusion.lse and self.room(fusion.lse)
             results = Results(self.room(fusion.result), saved, lse)

@@ -13,12 +13,13 @@ from torch import Tensor
 
 from flashnorm.fusion import nodes
 from flashnorm.fusion.block import Block, Layout, input_names, operands_of, results_of, sliced
-from flashnorm.gemm import adapters, products
+from flashnorm.gemm import adapters, fp8, products
 from flashnorm.gemm import backward as gemm
 from flashnorm.gemm.call import Layer, Term, total_rank
 from flashnorm.gemm.conversions import add_conversions, is_transposed, rounded
 from flashnorm.gemm.kernels.config import Conversion
 from flashnorm.gemm.products import Product, add_outer_sum
+from flashnorm.runtime import trust
 from flashnorm.runtime.fields import RopeFields
 from flashnorm.runtime.program import Builder
 from flashnorm.runtime.views import ALIGNMENT, Shape, View
@@ -84,7 +85,7 @@ class Terms(NamedTuple):
 
     @property
     def clearance(self) -> str:
-        return self.pending[0].clearance
+        return trust.ALWAYS if self.product.fp8 else self.pending[0].clearance  # only our kernels multiply in FP8
 
 
 class Gradients:
@@ -95,6 +96,7 @@ class Gradients:
             if isinstance(node, nodes.Slice) and node.x in self.views:
                 self.views[node.result] = sliced(self.root(node.x), node)
         self.roundings: dict[View, View] = {}  # of fp32 gradients, that an epilogue has made on its way
+        self.precisions: dict[str, str] = {}  # by a linear layer's result, as in `Route`
         self._addends: dict[str, list[View]] = defaultdict(list)
         self._pending: dict[str, list[_Pending]] = defaultdict(list)
         self._assembled: dict[str, View] = {}  # the gradients of values that are cut into slices
@@ -171,11 +173,23 @@ class Gradients:
         )
         self._pending[linear.x].insert(0, _Pending(linear, term, low_rank, clearance))
 
+    def _quantiser(self, pending: Sequence[_Pending]) -> fp8.Quantiser | None:
+        """If the layers' gradients take FP8."""
+        layers, upstreams = [x.term.layer for x in pending], [x.term.upstream for x in pending]
+        trained = [y for x, y in zip(pending, upstreams, strict=True) if x.linear.layer.weight in self.active]
+        count = (pending[0].linear.x in self.active) + bool(trained)
+        if not all([layer.fp8 for layer in layers]) or count == 0:
+            return None
+        found = fp8.precision(self.build, pending[0].clearance, upstreams[0].shape[0], layers, count, is_forward=False)
+        self.precisions |= {x.linear.result: found for x in pending}
+        return fp8.Quantiser(self.build, trained) if found == fp8.IN_FP8 else None
+
     def take_terms(self, name: str) -> Terms | None:
         """Adapters with dropout leave an addend. Once the product is computed, `finish` must follow."""
         if not (pending := self._pending.pop(name, None)):
             return None
-        terms = Terms(pending, *products.backward_product(self.build, [x.term for x in pending]))
+        product, of_adapters = products.backward_product(self.build, [x.term for x in pending])
+        terms = Terms(pending, product._replace(fp8=self._quantiser(pending)), of_adapters)
         if terms.of_adapters is not None and adapters.has_dropout(terms.layers) and name in self.active:
             ((low_rank,), (down,), *_), shape = terms.of_adapters, self.layout.shapes[name]
             addend = self.take_addend(name) if shape.dtype == low_rank.dtype else None
@@ -195,8 +209,11 @@ class Gradients:
         """The gradients of the layers' weights and adapters. x is their input, if `reads_input`."""
         for linear, (upstream, layer, _), low_rank, _ in terms.pending if terms else ():
             for name, like, columns in zip(linear.layer[0:4:3], layer[0:4:3], (x, low_rank), strict=True):
-                if name in self.active:
-                    add_outer_sum(self.build, upstream, columns, self.new(name, transposed=is_transposed(like)))  # type: ignore[arg-type]
+                if name in self.active and terms is not None:
+                    assert columns is not None
+                    quantiser = terms.product.fp8 if columns is x else None  # an adapter's are bound by memory
+                    add = quantiser.add_outer_sum if quantiser else functools.partial(add_outer_sum, self.build)
+                    add(upstream, columns, self.new(name, transposed=is_transposed(like)))
         if terms is not None and x is not None:
             self._finish_adapters(terms, x)
 

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from flashnorm.runtime.fields import NO_NORM, MaybeOperand, NormFields, Operand
 from flashnorm.runtime.seeds import DropoutFields
+from flashnorm.spec import Fp8
 
 MOST_LAYERS = 4  # that can share an input
 
@@ -33,6 +34,7 @@ class Layer(NamedTuple):
     lora_b: MaybeOperand = None
     lora_scale: float = 0.0
     lora_mask: Mask | None = None  # with a head from 1 on
+    fp8: Fp8 = False  # as the layers that share its input have it
 
     @property
     def rank(self) -> Any:

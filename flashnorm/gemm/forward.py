@@ -33,6 +33,8 @@ def _why_never_lazy(call: PreNormCall) -> str | None:
         return "an adaptive norm cannot be folded into the weights"
     if call.x.dtype != call.layers[0].weight.dtype:
         return "the pass also rounds the fp32 stream"
+    if call.layers[0].fp8 is True:
+        return "its result is rounded to FP8"
     return None if call.low_rank is None else "the adapters read its result"
 
 
@@ -74,7 +76,7 @@ def add_pre_norm(build: Builder, call: PreNormCall, outs: Sequence[View]) -> Rou
             return Route(FUSED)
         unfused["norm"] = obstacle
     products = _products(build, call, lazily=False)
-    if call.low_rank is not None and all([out.as_matrix() for out in outs]):
+    if (call.low_rank is not None or products[0].fp8) and all([out.as_matrix() for out in outs]):
         if (obstacle := limits.for_table(build, call.clearance, m, ns, products[0].depths, 2 * m * sum(ns))) is None:
             launches.TableGemm(build, products).launch(launches.LINEAR, outs=outs)
             return Route(FUSED, unfused)

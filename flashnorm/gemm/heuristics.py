@@ -14,6 +14,7 @@ _FP32_COLUMNS = {"sm90": (192, 128, 64), "sm100": (128, 64)}  # for an epilogue 
 _BAND, _WEIGHT_BYTES_IN_L2 = 8, 16 * 2**20
 _DEEPEST_PREFETCH = 1024
 _FEWEST_TEAMS = 4
+_FP8_SAVING_PERCENT = 45  # of a product's time
 _LAZY_SLOWDOWN_PERCENT, _CENTRED_LAZY_SLOWDOWN_PERCENT = 3, 20  # of a GEMM with an epilogue, on an H100
 
 
@@ -118,6 +119,14 @@ def pays(wave: Wave, m: int, n: int, k: int, saved_moves: int, gemms: int, costs
 def lazy_norm_pays(saved_moves: int, multiply_adds: int, centred: bool, costs: Costs) -> bool:
     slowdown = _CENTRED_LAZY_SLOWDOWN_PERCENT if centred else _LAZY_SLOWDOWN_PERCENT
     return 100 * saved_moves * costs.move > slowdown * multiply_adds
+
+
+def fp8_pays(m: int, n: int, k: int, products: int, layers: int, costs: Costs) -> bool:
+    """Two passes read each operand, and the second writes half as much for each product that takes it. A weight's
+    gradient has a further operand of m by n."""
+    moves = ((4 + products) * m * k + 5 * n * k + 5 * (products - 1) * m * n) // 2
+    passes = moves * costs.move + 2 * (layers + 1) * products * costs.launch
+    return products * m * n * k * _FP8_SAVING_PERCENT > 100 * passes
 
 
 def _cells(tiling: Tiling, rows: int, tiles: int) -> tuple[int, int]:

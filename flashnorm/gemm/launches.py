@@ -11,7 +11,7 @@ from flashnorm.gemm.call import Mask, NormGradientCall, PostNormCall
 from flashnorm.gemm.conversions import is_transposed
 from flashnorm.gemm.dropout import for_kernel
 from flashnorm.gemm.kernels import config as kernels
-from flashnorm.gemm.products import Product
+from flashnorm.gemm.products import Product, add_input_sums_by_pytorch
 from flashnorm.rowwise.plan import add_reduction, count_tokens
 from flashnorm.runtime import gpu
 from flashnorm.runtime.fields import NormFields
@@ -49,9 +49,9 @@ def _or_no_statistics(build: Builder, statistics: View | None) -> View:
 def _fold(build: Builder, products: Sequence[Product], norm: NormFields) -> list[tuple[list[View], kernels.Terms]]:
     """For each product, the weights to multiply by, and what each of the result's columns then needs."""
     if not (norm.centred or norm.parameters):
-        return [(weights, kernels.Terms(biases=build.vector(bias))) for _, weights, bias, _ in products]
+        return [(weights, kernels.Terms(biases=build.vector(bias))) for _, weights, bias, *_ in products]
     config, arguments, results = kernels.FoldConfig(products[0].weights[0].dtype, norm.config()), [], []
-    for _, (weight,), given_bias, _ in products:
+    for _, (weight,), given_bias, *_ in products:
         folded, bias = None if norm.weight is None else build.scratch_like(weight), build.vector(given_bias)
         terms = build.scratch((3, weight.shape[0]), torch.float32)
         arguments.append(kernels.FoldLayer(build.matrix(weight), norm.bias and bias, build.matrix(folded), terms))
@@ -78,6 +78,14 @@ class _Gemm:
     gated = False
 
     def __init__(self, build: Builder, products: Sequence[Product]) -> None:
+        self.row_scales, self.column_scales = None, list[View]()
+        if (quantiser := products[0].fp8) is not None:
+            add_input_sums_by_pytorch(build, products[0])
+            x, dtype = quantiser.joined(products[0].inputs, are_weights=False), products[0].inputs[0].dtype
+            weights = [quantiser.joined(product.weights, are_weights=True) for product in products]
+            self.row_scales, self.column_scales = x.scales, [weight.scales for weight in weights]
+            pairs = zip(weights, products, strict=True)
+            products = [Product([x.as_pairs(dtype)], [weight.as_pairs(dtype)], y.bias) for weight, y in pairs]
         self.build, self.products, self.x = build, products, products[0].inputs[0]
         self.rows, self.depth = count_tokens(self.x, 1), sum(products[0].depths)
 
@@ -92,6 +100,8 @@ class _Gemm:
     def _layers(self, norm: NormFields, outs: Sequence[View]) -> tuple[list[kernels.LayerTensors], bool]:
         """And whether the weights' rows in memory run along K, as those of an ordinary [N, K] weight do."""
         build, folded = self.build, _fold(self.build, self.products, norm)
+        for i, scales in enumerate(self.column_scales):
+            folded[i] = folded[i][0], folded[i][1]._replace(scales=scales)
         transposed, inputs = is_transposed(folded[0][0][0]), [build.matrix(x) for x in self.products[0].inputs]
         layers = []
         for i, halves in enumerate([folded] if self.gated else [[one] for one in folded]):
@@ -114,7 +124,7 @@ class _Gemm:
         build, x, norm = self.build, self.x, lazy.norm if lazy else NormFields()
         layers, k_major = self._layers(norm, outs)
         config = kernels.Config(
-            kernels.Gemm(build.gpu.generation, x.dtype, k_major, self.tiling, self.gated),
+            kernels.Gemm(build.gpu.generation, x.dtype, k_major, self.tiling, self.gated, self.row_scales is not None),
             lazy and kernels.LazyConfig(norm.centred, ragged_k=norm.centred and self.depth % kernels.TILE_K != 0),
             0 if outs else self.products[0].width,
             options,
@@ -128,6 +138,7 @@ class _Gemm:
             config,
             layers=layers,
             lazy=lazy and kernels.LazyTensors(build.matrix(x), _or_no_statistics(build, lazy.statistics), norm.eps),
+            row_scales=self.row_scales,
             column_sums=partials,
             tensors=tensors,
             team=self.team_tensors(),

@@ -39,7 +39,7 @@ def for_table(
 def for_sum(build: Builder, clearance: str, m: int, product: Product, has_addend: bool, saved: int) -> str | None:
     """cuBLAS reads and writes the result again for each further term, and for an addend. `saved` comes on top."""
     saved += 2 * m * product.width * (len(product.inputs) - 1 + has_addend)
-    return for_table(build, clearance, m, [product.width], product.depths, saved) if saved else SLOWER
+    return for_table(build, clearance, m, [product.width], product.depths, saved) if saved or product.fp8 else SLOWER
 
 
 def for_whole_rows(

@@ -12,6 +12,7 @@ from torch import Tensor
 from flashnorm.gemm import adapters
 from flashnorm.gemm.call import Layer, Term, total_rank
 from flashnorm.gemm.conversions import add_conversions, is_transposed
+from flashnorm.gemm.fp8 import Quantiser
 from flashnorm.gemm.kernels.config import Conversion
 from flashnorm.runtime.program import Builder
 from flashnorm.runtime.views import View
@@ -24,6 +25,7 @@ class Product(NamedTuple):
     weights: list[View]
     bias: View | None = None
     input_sums: Sequence[View | None] = ()  # whatever computes it also sums the first inputs' columns into these
+    fp8: Quantiser | None = None  # for our kernels; cuBLAS takes it in 16 bits
 
     @property
     def width(self) -> int:
@@ -48,7 +50,8 @@ def adapters_in(layers: Sequence[Layer]) -> list[tuple[int, int]]:
 
 def forward_products(build: Builder, x: View, layers: Sequence[Layer], low_rank: View | None) -> list[Product]:
     """This fills `low_rank`. A layer's second term reads all of that, with zeros for the others' part."""
-    products = [Product([x], [layer.weight], layer.bias) for layer in layers]
+    quantiser = Quantiser(build) if layers[0].fp8 is True else None
+    products = [Product([x], [layer.weight], layer.bias, fp8=quantiser) for layer in layers]
     if low_rank is None:
         return products
     rank, conversions = total_rank(layers), []

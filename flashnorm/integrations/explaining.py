@@ -37,9 +37,9 @@ class Finding(_Fields):
     text: str
 
 
-def _finding(layer: str, part: str, route: str, text: str, reason: str | None = None) -> Finding:
+def _finding(layer: str, part: str, route: str, text: str, reason: str | None = None, remark: str = "") -> Finding:
     finding = Finding(layer, part, reason)
-    finding.route, finding.text = route, text if reason is None else f"{text}, since {reason}"
+    finding.route, finding.text = route, (text if reason is None else f"{text}, since {reason}") + remark
     return finding
 
 
@@ -65,6 +65,7 @@ class _Outcome(NamedTuple):
     route: str
     text: str
     reason: str | None = None
+    remark: str = ""
 
 
 def _without_kernels(plan: Plan, on_gpu: bool) -> _Outcome | None:
@@ -93,6 +94,12 @@ def _of_linears(plan: Plan | None, on_gpu: bool) -> _Outcome:
     return _Outcome(FUSED, "fused into the GEMM" + ("; its backward is a row-wise pass" if late else ""))
 
 
+def _precisions(plan: Plan | None) -> str:
+    """Where FP8 is allowed."""
+    passes = {"forward": plan, "backward": plan and plan.backward()}
+    return "".join([f"; {name} in {x.route.precision}" for name, x in passes.items() if x and x.route.precision])
+
+
 def _of_qk(passes: Plan | None, attention: Plan | None, on_gpu: bool) -> _Outcome:
     """`passes` is the plan of a norm or rotation that ran before attention."""
     if (plan := attention or passes) is None:
@@ -117,8 +124,8 @@ def _outcomes(handle: Any) -> Iterator[tuple[str, _Outcome]]:
     found = {site: x if isinstance(x, str) else notes.plan_in(x) for site, x in taken.outcomes.items()}
     by_part: dict[str, list[tuple[str | None, Plan | None]]] = {}
     for number, site in enumerate(taken.sites):
-        outcome = found.get(number)
-        entry = (outcome, None) if isinstance(outcome, str) else (None, outcome)
+        known = found.get(number)
+        entry = (known, None) if isinstance(known, str) else (None, known)
         by_part.setdefault(site.part, []).append((site.obstacle or entry[0], entry[1]))
     attention = by_part.get(notes.ATTENTION, [(None, None)])[0][1]
     for part in [part for part in notes.EVERY_PART if part in by_part]:
@@ -136,7 +143,8 @@ def _outcomes(handle: Any) -> Iterator[tuple[str, _Outcome]]:
                 fused = _Outcome(FUSED, f"fused, in the {plan.route.name} kernels")
                 yield part, _without_kernels(plan, taken.on_gpu) or fused
             else:
-                yield part, _of_linears(plan, taken.on_gpu)
+                outcome = _of_linears(plan, taken.on_gpu)
+                yield part, outcome._replace(remark=_precisions(plan))
 
 
 def _of_last_call(name: str, module: nn.Module, state: Any, whole: str) -> list[Finding]:

@@ -4,7 +4,7 @@ torch.compile puts each call into its graph without tracing it, and so checks no
 the arguments are tensors, literals and plain tuples of them. A front end's nodes hold:
 
     a norm       the first fields of a `Norm`
-    a linear     (weight, bias, whether the weight is [K, N], adapters)
+    a linear     (weight, bias, whether the weight is [K, N], adapters), and perhaps `fp8`
     an adapter   (down weight, up weight, scale, dropout's rate), as in LoRA. One with dropout is its layer's only one.
 """
 
@@ -50,8 +50,8 @@ def _as_one(adapters: Fields, number: int) -> Fields:
 
 def as_layer(linear: Fields, number: int = 0) -> Layer:
     """`number` counts the layers that share an input."""
-    weight, bias, transposed, adapters = linear
-    return Layer(weight.T if transposed else weight, bias, *_as_one(adapters, number))
+    weight, bias, transposed, adapters, fp8, *_ = *linear, False
+    return Layer(weight.T if transposed else weight, bias, *_as_one(adapters, number))._replace(fp8=fp8)
 
 
 def _with_halves_apart(start: BranchStart, activation: nodes.Activation, half: int) -> BranchStart:

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from flashnorm.integrations import image_patches
 from flashnorm.runtime.backend import warn_once
-from flashnorm.spec import require_type
+from flashnorm.spec import Fp8, as_fp8, require_type
 
 _Model = TypeVar("_Model", bound=nn.Module)
 
@@ -225,6 +225,7 @@ def patch(
     padding_at_ends: bool = False,
     layers: Mapping[type[nn.Module], Collection[str]] | None = None,
     loss: bool = False,
+    fp8: Fp8 = False,
 ) -> _Model:
     """Fuses the norms of a transformers model, in place, and returns it. Its parameters stay as they are.
 
@@ -238,6 +239,9 @@ def patch(
 
     With `loss`, a language model's training call with labels fuses the head into the loss, and returns no logits.
     The Trainer's evaluation of a loss and TRL's trainers then take our head too.
+
+    With `fp8="backward"`, the layers' linear layers take FP8 for their gradients, where that is faster. With True, they
+    take it for the forward too. The last call of `patch` decides.
     """
     from flashnorm.integrations.reading.wrappers import change_class  # noqa: PLC0415
     from flashnorm.integrations.transformers.layer import adopt, new_options  # noqa: PLC0415
@@ -246,7 +250,7 @@ def patch(
     require_type("model", model, nn.Module, "a torch.nn.Module")
     require_type("padding_at_ends", padding_at_ends, bool, "a bool")
     require_type("loss", loss, bool, "a bool")
-    own = check_descriptions(model, {} if layers is None else layers)
+    fp8, own = as_fp8(fp8), check_descriptions(model, {} if layers is None else layers)
     found = known_layers(model, own)
     if loss:
         _patch_losses(model)
@@ -254,7 +258,7 @@ def patch(
         if (cls := _generating_class(type(module))) is not type(module):
             module.__class__ = cls
     promised = any(getattr(layer, "flashnorm_options", {}).get("padding_at_ends") for _, layer in found)
-    options = new_options(padding_at_ends or promised, len(found))
+    options = new_options(padding_at_ends or promised, len(found), fp8)
     for name, layer in found:
         if not hasattr(layer, "flashnorm_recipe"):
             if not isinstance(layer, own) and overrides_forward(layer):

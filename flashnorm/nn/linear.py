@@ -16,7 +16,7 @@ from flashnorm.functional.arguments import check_has_no_heads
 from flashnorm.functional.linear import linear_norm, linear_norm_linear, norm_linear
 from flashnorm.functional.mlp import check_activation, norm_mlp
 from flashnorm.nn.norms import NormParameters, as_template
-from flashnorm.spec import Norm, as_bool, require_integer, require_rate
+from flashnorm.spec import Fp8, Norm, as_bool, as_fp8, require_integer, require_rate
 
 
 def _layer(inputs: int, outputs: int, bias: bool, factory: dict[str, Any]) -> tuple[Parameter, Parameter | None]:
@@ -35,6 +35,11 @@ def _norm(norm: Norm | str, width: int, affine: bool, bias: bool, factory: dict[
 
 class _WithLayers(torch.nn.Module):
     norm: Any  # NormParameters, or in an MLP perhaps None
+    fp8: Fp8 = False  # of a pickled module that has none
+
+    def __init__(self, fp8: Fp8) -> None:
+        super().__init__()
+        self.fp8 = as_fp8(fp8)
 
     def _layers(self) -> Iterator[tuple[Tensor, Tensor | None]]:
         raise NotImplementedError
@@ -52,7 +57,8 @@ class _WithLayers(torch.nn.Module):
             self.norm.reset_parameters()
 
     def extra_repr(self) -> str:
-        return ", ".join(f"{w.shape[1]} -> {w.shape[0]}{'' if b is None else ' + bias'}" for w, b in self._layers())
+        layers = [f"{w.shape[1]} -> {w.shape[0]}{'' if b is None else ' + bias'}" for w, b in self._layers()]
+        return ", ".join(layers + [f"fp8={self.fp8!r}"] * bool(self.fp8))
 
 
 class NormLinear(_WithLayers):
@@ -67,10 +73,11 @@ class NormLinear(_WithLayers):
         norm: Norm | str,
         elementwise_affine: bool = True,
         norm_bias: bool = True,
+        fp8: Fp8 = False,
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
-        super().__init__()
+        super().__init__(fp8)
         several, factory = isinstance(out_features, Sequence), {"device": device, "dtype": dtype}
         widths = list(out_features) if isinstance(out_features, Sequence) else [out_features]
         if not widths:
@@ -90,19 +97,19 @@ class NormLinear(_WithLayers):
         return zip(self.weight, self.bias or [None] * len(self.weight), strict=True)
 
     def forward(self, x: Tensor) -> Tensor | tuple[Tensor, ...]:
-        return norm_linear(x, self.weight, self.bias, norm=self.norm())
+        return norm_linear(x, self.weight, self.bias, norm=self.norm(), fp8=self.fp8)
 
 
 class _WithDropout(_WithLayers):
     dropout_p = 0.0  # of a pickled module that has none
 
-    def __init__(self, dropout_p: float) -> None:
-        super().__init__()
+    def __init__(self, dropout_p: float, fp8: Fp8) -> None:
+        super().__init__(fp8)
         require_rate("dropout_p", dropout_p)
         self.dropout_p = float(dropout_p)
 
-    def _rate(self) -> float:
-        return self.dropout_p if self.training else 0.0
+    def _options(self) -> dict[str, Any]:
+        return {"dropout_p": self.dropout_p if self.training else 0.0, "fp8": self.fp8}
 
     def extra_repr(self) -> str:
         return super().extra_repr() + (f", dropout_p={self.dropout_p}" if self.dropout_p else "")
@@ -122,10 +129,11 @@ class LinearNorm(_WithDropout):
         norm_bias: bool = True,
         residual_after_norm: bool = False,
         dropout_p: float = 0.0,
+        fp8: Fp8 = False,
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
-        super().__init__(dropout_p)
+        super().__init__(dropout_p, fp8)
         require_integer("in_features", in_features, 1)
         require_integer("out_features", out_features, 1)
         residual_after_norm = as_bool("residual_after_norm", residual_after_norm)
@@ -142,9 +150,7 @@ class LinearNorm(_WithDropout):
         self, x: Tensor, residual: Tensor | None = None, *, return_prenorm: bool = False
     ) -> Tensor | tuple[Tensor, Tensor]:
         options: dict[str, Any] = {"residual_after_norm": self.residual_after_norm, "return_prenorm": return_prenorm}
-        return linear_norm(
-            x, self.weight, self.bias, norm=self.norm(), residual=residual, dropout_p=self._rate(), **options
-        )
+        return linear_norm(x, self.weight, self.bias, norm=self.norm(), residual=residual, **options, **self._options())
 
 
 class LinearNormLinear(_WithDropout):
@@ -161,10 +167,11 @@ class LinearNormLinear(_WithDropout):
         elementwise_affine: bool = True,
         norm_bias: bool = True,
         dropout_p: float = 0.0,
+        fp8: Fp8 = False,
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
-        super().__init__(dropout_p)
+        super().__init__(dropout_p, fp8)
         require_integer("in_features", in_features, 1)
         require_integer("hidden_features", hidden_features, 1)
         require_integer("out_features", out_features, 1)
@@ -184,7 +191,7 @@ class LinearNormLinear(_WithDropout):
     ) -> Tensor | tuple[Tensor, Tensor]:
         layers = self.weight1, self.weight2, self.bias1, self.bias2
         return linear_norm_linear(
-            x, *layers, norm=self.norm(), residual=residual, return_prenorm=return_prenorm, dropout_p=self._rate()
+            x, *layers, norm=self.norm(), residual=residual, return_prenorm=return_prenorm, **self._options()
         )
 
 
@@ -204,10 +211,11 @@ class NormMLP(_WithDropout):
         elementwise_affine: bool = True,
         norm_bias: bool = True,
         dropout_p: float = 0.0,
+        fp8: Fp8 = False,
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
-        super().__init__(dropout_p)
+        super().__init__(dropout_p, fp8)
         out_features = in_features if out_features is None else out_features
         require_integer("in_features", in_features, 1)
         require_integer("hidden_features", hidden_features, 1)
@@ -243,5 +251,5 @@ class NormMLP(_WithDropout):
             gate_bias=self.gate_bias,
             down_bias=self.down_bias,
             residual=residual,
-            dropout_p=self._rate(),
+            **self._options(),
         )

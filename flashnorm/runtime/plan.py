@@ -15,6 +15,7 @@ class Route(NamedTuple):
 
     name: str  # a family of kernels, or "cublas"; with no operator, "composed" or "reference"
     unfused: Mapping[str, str] = {}  # the norms and sums that take a pass of their own, and why
+    precision: str = ""  # of its products, where FP8 is allowed: that, or why not
 
 
 class Plan(NamedTuple):

@@ -9,7 +9,9 @@ from torch import Tensor
 
 import flashnorm
 from flashnorm import reference
+from flashnorm.fp8_reference import in_every_linear
 from flashnorm.runtime.seeds import fixed_seed
+from flashnorm.spec import Fp8
 from flashnorm.verify.problems import Runnable, Tensors
 
 
@@ -34,10 +36,11 @@ class Verdict(NamedTuple):
     name: str
     ours: Error
     plain: Error
+    factor: float = 2
 
     @property
     def passed(self) -> bool:
-        return all(ours <= 2 * plain + 1e-4 for ours, plain in zip(self.ours, self.plain, strict=True))
+        return all(ours <= self.factor * plain + 1e-4 for ours, plain in zip(self.ours, self.plain, strict=True))
 
     def __str__(self) -> str:
         return (
@@ -63,9 +66,14 @@ def same_masks() -> contextlib.AbstractContextManager[None]:
     return fixed_seed.set_to(20270101)
 
 
+def factor_for(name: str, fp8: Fp8) -> float:
+    """A gradient's name starts with d."""
+    return 1.5 if fp8 is True or (fp8 and name.startswith("d")) else 2
+
+
 def judge(problem: Runnable, tensors: Tensors, *runs: Tensors) -> list[Verdict]:
     widened = {name: x.double() if x.is_floating_point() else x for name, x in tensors.items()}
-    with same_masks():
+    with same_masks(), in_every_linear(fp8 := getattr(problem, "fp8", False)):
         plain, exact = problem.run(reference, tensors), problem.run(reference, widened)
     verdicts = []
     for name, result in (item for results in runs for item in results.items()):
@@ -73,7 +81,8 @@ def judge(problem: Runnable, tensors: Tensors, *runs: Tensors) -> list[Verdict]:
             raise AssertionError(
                 f"{name} is {result.dtype} {result.shape}, not {plain[name].dtype} {plain[name].shape}"
             )
-        verdicts.append(Verdict(name, Error.of(result, exact[name]), Error.of(plain[name], exact[name])))
+        errors = Error.of(result, exact[name]), Error.of(plain[name], exact[name])
+        verdicts.append(Verdict(name, *errors, factor_for(name, fp8)))
     return verdicts
 
 

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from flashnorm.fusion import nodes
 from flashnorm.gemm.call import Layer, Mask
+from flashnorm.spec import Fp8
 from flashnorm.verify.linear_problems import CallProblem, Sampler, branch_start, norm_from, run_chain
 from flashnorm.verify.problems import RandomNorm, Tensors, under_autocast
 
@@ -47,6 +48,7 @@ class MlpProblem(_Problem):
     gated: bool = True
     residual: str | None = "x"  # or "other"
     dropout: float = 0.0
+    fp8: Fp8 = False
 
     def tensors(self, device: str, seed: int = 0) -> Tensors:
         sampler, tensors = self.start(device, seed)
@@ -59,10 +61,11 @@ class MlpProblem(_Problem):
         return tensors | {"out0_upstream": upstream}
 
     def result(self, library: Any, tensors: Tensors) -> Tensor:
-        keywords = {
+        keywords: dict[str, Any] = {
             name: tensors.get(name) for name in ("gate_weight", "up_bias", "gate_bias", "down_bias", "residual")
         }
         keywords |= {"residual": tensors["x"]} if self.residual == "x" else {}
+        keywords |= {"fp8": self.fp8}
         given, norm = (tensors[name] for name in ("x", "up_weight", "down_weight")), norm_from(self.norm, tensors)
         return library.norm_mlp(*given, norm=norm, activation=self.activation, dropout_p=self.dropout, **keywords)  # type: ignore[no-any-return]
 
@@ -91,9 +94,8 @@ class LayerProblem(MlpProblem):
     def result(self, library: Any, tensors: Tensors) -> Tensor:
         def layer(name: str) -> Layer:
             own = [tensors.get(f"{name}_{part}") for part in ("weight", "bias", "a", "b")]
-            return Layer._make(
-                [*own, 1.5, None if own[2] is None else Mask.of(self.lora_dropout, 1 + _ADAPTED.index(name))]
-            )
+            mask = None if own[2] is None else Mask.of(self.lora_dropout, 1 + _ADAPTED.index(name))
+            return Layer._make([*own, 1.5, mask, self.fp8])
 
         x, qkv, mlp = tensors["x"], [*map(layer, "qkv")], [*map(layer, ("gate", "up", "down")[not self.gated :])]
         norm, out_norm = norm_from(self.norm, tensors), norm_from(self.out_norm, tensors, "out_norm")

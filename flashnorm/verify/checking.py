@@ -9,10 +9,14 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from flashnorm import torch_private
+from flashnorm.fp8_reference import in_every_linear
+from flashnorm.fusion import op
+from flashnorm.gemm.fp8 import IN_FP8
 from flashnorm.integrations.explaining import OWN_CODE, explain_graphs
-from flashnorm.runtime.plan import recording
+from flashnorm.runtime.plan import Plan, recording
+from flashnorm.spec import Fp8
 from flashnorm.torch_private import pytree
-from flashnorm.verify.accuracy import Error, Verdict, same_masks
+from flashnorm.verify.accuracy import Error, Verdict, factor_for, same_masks
 from flashnorm.verify.invocation import Invocation
 from flashnorm.verify.plain import in_plain_pytorch
 from flashnorm.verify.problems import Tensors
@@ -89,6 +93,12 @@ def _compiled_run(invocation: Invocation) -> FirstRun | None:
     return _trained(invocation)._replace(routes=tuple(dict.fromkeys(routes)) or ("all left to Inductor",))
 
 
+def _fp8_in(plans: list[Plan]) -> Fp8:
+    """What ran, whatever was allowed."""
+    with_fp8 = [plan for plan in plans if any(route.precision == IN_FP8 for route in plan.routes)]
+    return any(plan.request.operator is op.forward for plan in with_fp8) or ("backward" if with_fp8 else False)
+
+
 def heading(call: str, device: str, routes: tuple[str, ...]) -> str:
     return f"{call}\non {device}; route: {'; '.join(routes)}"
 
@@ -116,6 +126,8 @@ class Check:
             rows.append([name, *(f"{x:.1e}" for x in figures), "ok" if verdict.passed else "FAILS"])
         failed = ", ".join(name for name, verdict in self.verdicts.items() if not verdict.passed)
         rule = "within twice the error of plain PyTorch, against fp64"
+        if any(verdict.factor < 2 for verdict in self.verdicts.values()):
+            rule += ", and in FP8 within 1.5 times that of PyTorch with rounded operands"
         ending = f"Passed: every output and gradient is {rule}." if self else f"FAILED: not {rule}: {failed}."
         note = "This saw the reference, and no kernel ran.\n" if saw_only_the_reference(self.routes) else ""
         if noise := [name for name, verdict in self.verdicts.items() if verdict.plain.whole > _ALL_ROUNDING]:
@@ -131,10 +143,11 @@ def check(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Check:
     plain error, plus 1e-4. With `dropout_p`, all three drop the elements that the kernel does.
     """
     invocation, in_fp64 = Invocation(function, *args, **kwargs), InFloat64()
-    with same_masks():
+    with same_masks(), recording() as plans:
         results, routes, is_random, device = _compiled_run(invocation) or first_run(invocation)
     with in_plain_pytorch(), same_masks():
-        plain, _, plain_is_random, _ = _trained(invocation)
+        with in_every_linear(fp8 := _fp8_in(plans)):
+            plain, _, plain_is_random, _ = _trained(invocation)
         if is_random or plain_is_random:
             raise ValueError(
                 "function must draw no random numbers, which differ between routes, except by the dropout_p of "
@@ -146,5 +159,6 @@ def check(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Check:
     for name in dict.fromkeys([*results, *exact]):
         like = results[name] if name in results else exact[name]
         ours, theirs, truth = (run[name] if name in run else torch.zeros_like(like) for run in (results, plain, exact))
-        verdicts[name] = Verdict(name, Error.of(ours, truth.double()), Error.of(theirs, truth.double()))
+        errors = Error.of(ours, truth.double()), Error.of(theirs, truth.double())
+        verdicts[name] = Verdict(name, *errors, factor_for(name, fp8))
     return Check(str(invocation), device, routes, verdicts)

@@ -146,7 +146,12 @@ DECODING_CHECKS: dict[str, Runnable] = {
     "skinny-lora-autocast": Forward(LayerProblem(20, 768, 1024, _WEIGHTED_RMS, autocast=True, rank=16)),
 }
 HOPPER_CHECKS = {"projected": ProjectedProblem(qk_norm(8, 1100, 1100, batch=8, options={"causal": True}), 1024)}
+FP8_CHECKS: dict[str, Runnable] = {
+    "fp8-swiglu": MlpProblem(9001, 1024, 3072, _WEIGHTED_RMS, fp8=True),
+    "fp8-post-norm-autocast": LayerProblem(9001, 768, 1024, None, bias=True, autocast=True, out_norm=_LAYER, fp8=True),
+}
 ALL_CHECKS: dict[str, Runnable] = {**CHECKS, **LINEAR_CHECKS, **BLOCK_CHECKS, **DECODING_CHECKS, **HOPPER_CHECKS}
+ALL_CHECKS |= FP8_CHECKS
 _FAMILIES: dict[type, str] = {
     BranchesProblem: "branches",
     LayerProblem: "branches",
@@ -187,7 +192,7 @@ def race_of(problem: Runnable) -> Race:
 
 
 def has_kernel(problem: Runnable, generation: str) -> bool:
-    if isinstance(problem, ProjectedProblem):
+    if isinstance(problem, ProjectedProblem) or getattr(problem, "fp8", False):
         return generation == "sm90"
     if isinstance(problem, CachedProblem):
         return max(problem.head_sizes) <= LARGEST_HEAD.get(generation, 0)

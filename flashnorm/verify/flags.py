@@ -43,6 +43,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--function", choices=functions, help="default: attention")
     parser.add_argument("--dtype", choices=_DTYPES, help="default: bf16")
     parser.add_argument("--autocast", **switch, help="with fp32 inputs and parameters")
+    parser.add_argument("--fp8", nargs="?", const=True, choices=["backward"], help="for a linear function or an MLP")
     parser.add_argument("--seed", **count)
 
     add = parser.add_argument_group("the shape of attention, or of norm_rope's q").add_argument
@@ -196,7 +197,7 @@ def _linear(flag: _Flags, function: str, dtype: torch.dtype) -> LinearProblem:
     )
     sizes, norm = (flag("rows", 16384), flag("in_features", 1024), widths), flag.norm(flag("norm", "rms"))
     options = {name: flag(name) for name in names} | ({"dropout": flag("dropout", 0.0)} if weights else {})
-    return LinearProblem(function, *sizes, norm, dtype, **options)
+    return LinearProblem(function, *sizes, norm, dtype, fp8=flag("fp8"), **options)
 
 
 def _block(flag: _Flags, function: str, dtype: torch.dtype) -> MlpProblem | LossProblem:
@@ -204,7 +205,7 @@ def _block(flag: _Flags, function: str, dtype: torch.dtype) -> MlpProblem | Loss
     shared = {"norm": None if kind == "none" else flag.norm(kind), "bias": flag("bias"), "autocast": flag("autocast")}
     if function == _MLP:
         shared |= {"activation": flag("activation", "silu"), "gated": flag("gated"), "dropout": flag("dropout", 0.0)}
-        shared["residual"] = "x" if flag("residual") else None
+        shared |= {"residual": "x" if flag("residual") else None, "fp8": flag("fp8")}
         return MlpProblem(*sizes, flag("hidden_features", 3072), dtype=dtype, **shared)
     names = "softcap", "temperature", "reduction", "ignore_index", *["label_smoothing"] * (function == _LOSS)
     options = {name: flag(name) for name in names if name in flag.given}

@@ -9,7 +9,7 @@ from torch import Tensor
 from flashnorm import reference
 from flashnorm.fusion import chains, nodes
 from flashnorm.gemm.call import Layer
-from flashnorm.spec import Norm
+from flashnorm.spec import Fp8, Norm
 from flashnorm.verify.problems import RandomNorm, Tensors, is_differentiable, under_autocast
 
 
@@ -84,6 +84,7 @@ class LinearProblem(CallProblem):
     transposed: bool = False  # the weights' layout
     autocast: bool = False  # then all inputs are fp32, and `dtype` is the products'
     dropout: float = 0.0
+    fp8: Fp8 = False
 
     @property
     def norm_width(self) -> int:
@@ -114,10 +115,14 @@ class LinearProblem(CallProblem):
     def results(self, library: Any, tensors: Tensors) -> tuple[Tensor, ...]:
         norm = norm_from(self.norm, tensors)
         weights, biases = ([tensors.get(f"{name}{i}") for i in range(len(self.widths))] for name in ("weight", "bias"))
-        options = {"norm": norm, "residual": tensors.get("residual"), "return_prenorm": self.return_prenorm}
-        options["dropout_p"] = self.dropout
+        options: dict[str, Any] = {
+            "norm": norm,
+            "residual": tensors.get("residual"),
+            "return_prenorm": self.return_prenorm,
+        }
+        options |= {"dropout_p": self.dropout, "fp8": self.fp8}
         if self.function == "norm_linear":
-            results = library.norm_linear(tensors["x"], weights, biases, norm=norm)
+            results = library.norm_linear(tensors["x"], weights, biases, norm=norm, fp8=self.fp8)
         elif self.function == "linear_norm":
             late = self.residual_after_norm
             results = library.linear_norm(tensors["x"], *weights, *biases, residual_after_norm=late, **options)

@@ -23,7 +23,12 @@ def _core(q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions, packing: P
 
 class _Library:
     def __getattr__(self, name: str) -> Any:
-        return getattr(reference, name)
+        """`check` itself decides whether products are rounded to FP8."""
+
+        def unrounded(*args: Any, fp8: object = False, **kwargs: Any) -> Any:
+            return getattr(reference, name)(*args, **kwargs)
+
+        return unrounded
 
     def flashnorm_attn_func(self, *args: Any, **kwargs: Any) -> Any:
         return reference.flashnorm_attn_func(*args, **kwargs, core=_core)

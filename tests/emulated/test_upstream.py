@@ -80,6 +80,13 @@ def test_upstream_flash_attention_forward_and_backward(on, architecture, problem
 
 
 @sweep
+def test_upstream_quack_gemm_in_fp8(on):
+    verdicts, ptx = on(HOPPER, upstream.gemm, (392, 264, 272), tiles(128, 128, dtype=torch.float8_e4m3fn), Settings())
+    assert "k32.f32.e4m3.e4m3" in ptx
+    assert_passed(verdicts)
+
+
+@sweep
 def test_upstream_flash_attention_on_warp_level_mmas():
     with upstream.process_for(RTX) as rtx:
         verdicts, ptx = rtx.submit(upstream.attention, CAUSAL, Settings()).result()

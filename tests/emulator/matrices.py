@@ -1,4 +1,4 @@
-"""An MMA's 16-bit operand in shared memory. Both generations of tensor core use these layouts."""
+"""An MMA's operand in shared memory. Both generations of tensor core use these layouts."""
 
 import functools
 
@@ -7,7 +7,7 @@ import numpy as np
 from tests.emulator.memory import RANK_SHIFT, swizzled
 from tests.emulator.values import TYPES, to_float
 
-DEPTH = 16  # K of one instruction
+DEPTH = 16  # K of one instruction, in 16-bit values
 
 
 @functools.cache

@@ -154,9 +154,10 @@ def gemm(shape, options, settings, edit=None):
     rows, columns, depth = shape
     options, generator = dict(options), torch.Generator().manual_seed(0)
     transposed, dtype = options.pop("transposed", ""), options.pop("dtype", torch.bfloat16)
+    result_dtype = torch.bfloat16 if dtype.itemsize == 1 else dtype
 
     def matrix(name, *size):
-        x = torch.randn(1, *size, generator=generator).to(dtype)
+        x = torch.randn(1, *size, generator=generator).to(result_dtype if name == "d" else dtype)
         return x.mT.contiguous().mT if name in transposed else x
 
     a, b, d = matrix("a", rows, depth), matrix("b", columns, depth), matrix("d", rows, columns)
@@ -165,5 +166,5 @@ def gemm(shape, options, settings, edit=None):
         d.copy_(start if options.get("add_to_output") else torch.nan)
         importlib.import_module("quack.gemm").gemm(a, b, d, None, None, **options)
     exact = start.double() + a.double() @ b.double().mT
-    plain = start + (a.float() @ b.float().mT).to(dtype)
+    plain = start + (a.float() @ b.float().mT).to(result_dtype)
     return [accuracy.Verdict("d", *(accuracy.Error.of(x, exact) for x in (d, plain)))], "".join(_run.ptx)

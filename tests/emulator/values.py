@@ -1,6 +1,7 @@
 """Registers and their types. A value is an array of 32 lanes, never changed in place once a register holds it."""
 
 import numpy as np
+import torch
 
 from tests.emulator.errors import Fault, Unsupported
 from tests.emulator.parser import Register
@@ -18,6 +19,7 @@ FLOAT_PAIRS = ("f16x2", "bf16x2", "f32x2")
 # Floats are held as their bits. `to_float` and `from_float` give them meaning.
 TYPES = INTEGERS | {"pred": UNSIGNED[1], "b128": UNSIGNED[128]}
 TYPES |= {name: UNSIGNED[bits] for name, bits in zip(FLOATS + FLOAT_PAIRS, (16, 16, 32, 32, 32, 64), strict=True)}
+_E4M3 = torch.arange(256, dtype=torch.uint8).view(torch.float8_e4m3fn).float().numpy()
 
 
 def filled(value, dtype, shape=32):
@@ -26,6 +28,8 @@ def filled(value, dtype, shape=32):
 
 def to_float(bits, kind):
     """As fp32. A pair doubles the last axis."""
+    if kind == "e4m3":
+        return _E4M3[bits.view(np.uint8)]
     if kind.startswith("f32"):
         return bits.view(np.float32)
     if kind.startswith("f16"):
@@ -40,6 +44,11 @@ def from_float(x, kind):
         bits = x.view(np.uint32)
         x = np.where(x != x, 0x7FFF, (bits + 0x7FFF + (bits >> 16 & 1)) >> 16).astype(np.uint16)  # noqa: PLR0124
     return x.view(TYPES[kind])
+
+
+def to_e4m3(x):
+    """Bytes. It rounds to nearest, and saturates."""
+    return torch.from_numpy(x.clip(-448, 448)).to(torch.float8_e4m3fn).view(torch.uint8).numpy()
 
 
 class Registers(dict):

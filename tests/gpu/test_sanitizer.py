@@ -12,6 +12,7 @@ import torch
 import torch.nn.functional as F
 
 import flashnorm
+from flashnorm.gemm import fp8
 from flashnorm.runtime import program
 from flashnorm.verify.linear_problems import BranchesProblem
 from flashnorm.verify.problems import Forward, Problem, everywhere, qk_norm
@@ -19,6 +20,7 @@ from tests.support.adaptive_problems import ADAPTIVE, JOINT
 from tests.support.block_problems import BLOCK_FAMILIES, LAYERS, LOSSES, MLPS
 from tests.support.cached_problems import CACHED, FEW_QUERIES
 from tests.support.dropout_problems import DROPOUTS
+from tests.support.fp8_problems import FP8
 from tests.support.head_problems import HEADS
 from tests.support.linear_problems import LINEAR_FAMILIES, RMS, routed
 from tests.support.problems import FAMILIES, OPTIONS, SPLIT_KEYS
@@ -42,6 +44,7 @@ def without_cublas():
     with (
         mock.patch.object(torch, "mm", on_cpu(torch.mm)),
         mock.patch.object(torch, "addmm", on_cpu(torch.addmm)),
+        mock.patch.object(fp8, "_multiply", lambda *operands: None),
         mock.patch.object(F, "linear", on_cpu(F.linear)),
     ):
         yield
@@ -63,6 +66,7 @@ PROBLEMS = (
     | {f"split-{name}": problem for name, problem in SPLIT_KEYS.items()}
     | {f"cached-{name}": problem for name, problem in CACHED.items()}
     | {f"few-{name}": Forward(problem) for name, problem in FEW_QUERIES.items()}
+    | {f"fp8-{name}": problem for name, problem in FP8.items()}
     | {f"skinny-{name}": problem for name, problem in SKINNY.items()}
     | {
         "streaming-64-dense": qk_norm(2, 300, 300, head_dim=64, batch=1, group=2, options=CAUSAL),
@@ -117,6 +121,7 @@ GROUPS = {
     "joint": list(JOINT),
     "projected": [f"projected-{name}" for name in WITH_EPILOGUE],
     "decoding": [name for name in PROBLEMS if name.startswith(("cached-", "few-"))],
+    "fp8": [f"fp8-{name}" for name in FP8],
     "skinny": [f"skinny-{name}" for name in SKINNY],
     "per-channel": ["per-channel", "per-channel-resident"],
 }

@@ -17,6 +17,7 @@ _ON_CPU = torch.library.Library("aten", "IMPL")
 _ON_CPU.impl("mm.dtype", lambda a, b, dtype: a.to(dtype) @ b.to(dtype), "CPU")
 _ON_CPU.impl("mm.dtype_out", lambda a, b, dtype, out: torch.mm(a.to(dtype), b.to(dtype), out=out), "CPU")
 _ON_CPU.impl("addmm.dtype_out", lambda c, a, b, dtype, out: torch.addmm(c, a.to(dtype), b.to(dtype), out=out), "CPU")
+_ON_CPU.impl("_scaled_mm.out", lambda *operands, out, **options: out, "Meta")
 
 
 def _asking_the_cpu(function):

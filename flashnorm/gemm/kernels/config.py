@@ -11,6 +11,7 @@ TILE_M, TILE_K = 128, 64
 STRIPS = MMA_WARPS = 8  # of 16 rows in a tile; on Hopper, each has a warp that multiplies
 QUEUE_WORDS = 32
 EPILOGUE_WARPS = {"sm90": 3, "sm100": 8}
+PEAK_EXPONENT = 7  # a scaled matrix's largest magnitude is from 128 to 256, and e4m3 reaches 448
 ADAPTER_WARPS, ADAPTER_ROWS = 4, 32  # of a CTA of `adapters.py`, the rows in the forward
 
 
@@ -28,6 +29,7 @@ class Gemm(NamedTuple):
     k_major: bool  # whether B's rows in memory run along the sum, as those of a forward's weight do
     tiling: Tiling
     gated: bool = False  # a tile's halves are the same columns of two weights
+    fp8: bool = False  # each of the operands' values is two of e4m3, and the product's rows and columns have scales
 
     @property
     def result_columns(self) -> int:
@@ -98,7 +100,7 @@ class FoldLayer(NamedTuple):
 
 
 class Terms(NamedTuple):
-    """For each column of a product. The first two come from `fold.py`."""
+    """For each column of a product. The first two come from `fold.py`, or the scales from `quantise.py`."""
 
     scales: Array | None = None
     row_sums: Array | None = None
@@ -127,6 +129,12 @@ class Conversion(NamedTuple):
     destination: Array
     scale: Float
     factors: Array | None  # fp32 [rows, 1]
+
+
+class Fp8Copy(NamedTuple):
+    values: Array  # int8
+    peaks: Array  # int32
+    scales: Array  # gets one for each row of the values
 
 
 class Settings(NamedTuple):

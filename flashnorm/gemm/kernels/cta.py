@@ -9,7 +9,9 @@ from cutlass.cute.nvgpu import cpasync
 
 from flashnorm.device import ptx, tma
 from flashnorm.device.control import Invariant
-from flashnorm.device.tiles import WARP_ROWS, WIDEST_BLOCK
+from flashnorm.device.norm import RowStatistics
+from flashnorm.device.tiles import WARP_ROWS, WIDEST_BLOCK, thread_rows
+from flashnorm.device.vectors import address_of
 from flashnorm.gemm.kernels.column_sums import ColumnSums
 from flashnorm.gemm.kernels.config import Config, Gemm, Grid, LayerTensors, LazyTensors, TeamTensors, Terms
 from flashnorm.gemm.kernels.pipeline import Ahead, Operands
@@ -34,6 +36,7 @@ class Layer(NamedTuple):
 class Arguments(NamedTuple):
     layers: tuple[Layer, ...]  # side by side. They have equally many steps, and there is only one before an epilogue.
     lazy: LazyTensors | None
+    row_scales: cute.Tensor | None
     column_sums: cute.Tensor | None
     tensors: Any  # the epilogue's
     team: TeamTensors | None
@@ -64,6 +67,13 @@ class GemmCta(Invariant):
         for operands in layer.operands:
             self.mainloop.load(operands, row, column, use, ahead)
             use += operands.steps
+
+    def row_scales(self, number: Int32, strip: Int32) -> RowStatistics | None:
+        """Of an FP8 product. They apply as a lazy RMSNorm's rstd does."""
+        if (scales := self.arguments.row_scales) is None:
+            return None
+        rows = [self.schedule.coord(number).row + strip * WARP_ROWS + row for row in thread_rows()]
+        return RowStatistics(None, [ptx.load_or(0.0, address_of(scales, i), i < scales.shape[0])[0] for i in rows])
 
     def column_sums(self, number: Int32, vectors: Iterable[Int32]) -> ColumnSums | None:
         if self.arguments.column_sums is None:

@@ -27,6 +27,7 @@ class Linear:
         self,
         layers: Sequence[LayerTensors],
         lazy: LazyTensors | None,
+        row_scales: cute.Tensor | None,
         column_sums: cute.Tensor | None,
         tensors: Any,
         team: TeamTensors | None,
@@ -34,7 +35,7 @@ class Linear:
         stream: CUstream,
     ) -> None:
         described = tuple(map(partial(Layer.describe, self.config.gemm), layers))
-        self.gemm(Arguments(described, lazy, column_sums, tensors, team, grid)).launch(
+        self.gemm(Arguments(described, lazy, row_scales, column_sums, tensors, team, grid)).launch(
             **launch_shape(grid, self.config.gemm.tiling, self.cta.warps), stream=stream
         )
 

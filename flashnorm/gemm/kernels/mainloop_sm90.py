@@ -28,7 +28,14 @@ class Mainloop(Pipeline):
             cute.arch.sync_warp()
             ptx.arrive_in_peer(Int32(self.empty.at(use).toint()), lane % self.cluster, lane < self.cluster)
 
+    def _as_fp8(self, pairs: cute.Tensor) -> cute.Tensor:
+        """The same bytes. `cute.recast_tensor` would lose the swizzle."""
+        start = cute.recast_ptr(pairs.iterator, self.sA.swizzle(), cutlass.Float8E4M3FN)
+        return cute.make_tensor(start, cute.make_layout((pairs.shape[0], 2 * TILE_K), stride=(2 * TILE_K, 1)))
+
     def _start(self, result: cute.Tensor, a: cute.Tensor, b: cute.Tensor, accumulate: Boolean | bool) -> None:
+        if self.gemm.fp8:
+            a, b = self._as_fp8(a), self._as_fp8(b)
         mma.start(result, a, b, accumulate=accumulate, transpose_b=self.gemm.k_major)
 
     @cute.jit

@@ -3,7 +3,9 @@
 A CTA keeps its columns for life. The CTAs that share a row are a cluster, or else a team of `team.py`.
 """
 
+import itertools
 from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any
 
 import cutlass
@@ -13,13 +15,14 @@ from flashnorm.device import ptx
 from flashnorm.device.affine import StagedChannels
 from flashnorm.device.control import when
 from flashnorm.device.exchange import ClusterExchange, Round
-from flashnorm.device.fragments import Fragment, add
-from flashnorm.device.norm import Peers
+from flashnorm.device.fragments import Fragment
+from flashnorm.device.norm import Peers, RowStatistics
 from flashnorm.device.smem import most_stages
 from flashnorm.gemm.kernels import strips
 from flashnorm.gemm.kernels.config import EPILOGUE_WARPS, Config, column_tiles
 from flashnorm.gemm.kernels.cta import Arguments, GemmCta
 from flashnorm.gemm.kernels.epilogue import StripWalk
+from flashnorm.gemm.kernels.lazy_norm import apply_lazily
 from flashnorm.gemm.kernels.pipeline import MOST_STAGES, Ahead
 from flashnorm.gemm.kernels.schedule import ColumnSchedule
 from flashnorm.gemm.kernels.team import TeamSchedule
@@ -41,13 +44,13 @@ class PostNormCta(GemmCta):
         else:
             self.schedule = TeamSchedule(arguments.grid, self.tiling, arguments.team, self.epilogue_warps)
         self.columns = strips.Columns(config.width, self.tiling.columns, self.schedule.column_tile)
-        self.mBias = self.layers[0].terms[0].biases
+        (self.sources,) = self.layers[0].terms
         self.allocate(cutlass.memory.SmemAllocator(), most_stages(self.allocate, MOST_STAGES))
 
     def allocate(self, smem: cutlass.memory.SmemAllocator, stages: int) -> None:
         self.staged = self.make_staged_tile(self.gemm, smem)
         self.mainloop = self.make_mainloop(smem, stages)
-        self.bias = None if self.mBias is None else StagedChannels.allocate(smem, self.tiling.columns)
+        self.terms = [None if x is None else StagedChannels.allocate(smem, self.tiling.columns) for x in self.sources]
         self.epilogue = self.make_epilogue(self.config, self.arguments.tensors, self.columns, smem)
         in_cluster = self.parts > 1 and self.tiling.spans_row
         self.exchange = ClusterExchange(smem, self.epilogue_warps, self.parts) if in_cluster else None
@@ -67,18 +70,22 @@ class PostNormCta(GemmCta):
 
     def stage_parameters(self) -> None:
         self.epilogue.stage_parameters()
-        if (bias := self.bias) is not None:
-            when(self.warp == 1, lambda: bias.stage_stretch(self.mBias, self.columns.first))
+        for source, staged in zip(self.sources, self.terms, strict=True):
+            if staged is not None:
+                when(self.warp == 1, partial(staged.stage_stretch, source, self.columns.first))
         cute.arch.sync_warp()
         cute.arch.barrier(barrier_id=_PARAMETERS_STAGED, number_of_threads=32 * self.parameter_warps)
 
     def tiles_in_row(self) -> int:
         return self.parts
 
-    def stage_strip(self, number: Int32, strip: Int32, fragments: Iterable[Fragment]) -> None:
-        bias = self.bias
-        biased = (x if bias is None else add(x, [bias(j)] * 2) for j, x in enumerate(fragments))
-        self.staged.put(number, strip, biased)
+    def stage_strip(
+        self, number: Int32, strip: Int32, fragments: Iterable[Fragment], row_scales: RowStatistics | None = None
+    ) -> None:
+        def result(j: int, product: Fragment) -> Fragment:
+            return apply_lazily(product, row_scales, *[None if x is None else x(j) for x in self.terms])
+
+        self.staged.put(number, strip, itertools.starmap(result, enumerate(fragments)))
 
     def load(self, number: Int32, cell: Int32) -> None:
         # Cells are drawn in order, so some team will take this one next. One CTA fetches for all that share its row.

@@ -47,5 +47,6 @@ class Cta(PostNormCta):
             sync_cluster(self.tiling.cluster)  # the peers signal this CTA's barriers until their last step
 
     def multiply(self, number: Int32) -> None:
+        scales = self.row_scales(number, self.warp)
         product = self.mainloop.multiply(number * self.steps(), self.steps(), self.column_sums(number, [self.warp]))
-        self.stage_strip(number, self.warp, tiles.read_accumulator(product))
+        self.stage_strip(number, self.warp, tiles.read_accumulator(product), scales)

@@ -15,6 +15,7 @@ from flashnorm.integrations.compiler.linears import Linears
 from flashnorm.integrations.compiler.loss import fuse_losses
 from flashnorm.integrations.compiler.norms import find_norms
 from flashnorm.integrations.compiler.respelling import respell
+from flashnorm.spec import Fp8, as_fp8
 from flashnorm.torch_private import inductor
 
 _HOLD_GRAPHS = ("tag_activation_checkpoint", "invoke_subgraph")  # whose bodies autograd differentiates as usual
@@ -26,14 +27,14 @@ def _why_alone(result: fx.Node) -> str:
     return "no linear layer or attention beside it can take it"
 
 
-def rewrite(module: fx.GraphModule, mode: Mode) -> list[notes.Place]:
+def rewrite(module: fx.GraphModule, mode: Mode, fp8: Fp8 = False) -> list[notes.Place]:
     """In place. Returns what was fused and what was left, in the graph's order."""
     graph = Graph(module, mode)
     for node in graph.steps:
         if getattr(node.target, "__name__", "") in _HOLD_GRAPHS:
             body: Any = module.get_submodule(node.args[0].target)  # type: ignore[union-attr, arg-type]
             if "flashnorm" not in body.meta:  # several calls may share it
-                body.meta["flashnorm"] = rewrite(body, graph.modes[node])
+                body.meta["flashnorm"] = rewrite(body, graph.modes[node], fp8)
             graph.places += [(node, place) for place in body.meta["flashnorm"]]
     respell(graph)
     norms, misses = find_norms(graph.steps)
@@ -41,7 +42,7 @@ def rewrite(module: fx.GraphModule, mode: Mode) -> list[notes.Place]:
     attention.run()
     fuse_written_out(attention)
     fuse_losses(graph)
-    Linears(graph, norms, attention.calls).run()
+    Linears(graph, norms, attention.calls, fp8).run()
     unfused = [norm for norm in norms if graph.has(norm.result)]
     left = {norm.statistic: graph.reasons.get(norm.result) or _why_alone(norm.result) for norm in unfused}
     for node, reason in (misses | left).items():
@@ -60,7 +61,7 @@ def compile_graph(
     """`name` is PyTorch's label for the region, which has no bearing on the code."""
     settings = {key.replace("-", "_"): x for key, x in (options or {}).items()}
     settings = inductor.list_mode_options(mode or "default") | settings
-    places = rewrite(module, Mode(differentiates=torch.is_grad_enabled()))
+    places = rewrite(module, Mode(differentiates=torch.is_grad_enabled()), as_fp8(settings.pop("fp8", False)))
     compiled: Callable[..., Any] = inductor.compile(module, examples, settings)
 
     @functools.wraps(compiled)

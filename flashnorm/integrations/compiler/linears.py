@@ -21,6 +21,7 @@ from flashnorm.integrations.compiler.norms import FoundNorm, is_table
 from flashnorm.integrations.graph_calls import in_graph
 from flashnorm.runtime.backend import product_dtype
 from flashnorm.runtime.descriptions import mapped
+from flashnorm.spec import Fp8
 
 
 class Linear(NamedTuple):
@@ -136,8 +137,8 @@ def _reaches_attention(starts: Iterable[Node], neighbours: Callable[[Node], Iter
 
 
 class Linears:
-    def __init__(self, graph: Graph, norms: list[FoundNorm], attention: set[Node]) -> None:
-        self.graph, self.attention = graph, attention
+    def __init__(self, graph: Graph, norms: list[FoundNorm], attention: set[Node], fp8: Fp8) -> None:
+        self.graph, self.attention, self.fp8 = graph, attention, fp8
         self.norms = {norm.result: norm for norm in norms if graph.has(norm.result)}
         self.joins: dict[Node, Join] = {}
         self.carried: dict[Node, Node] = {}  # what a later sum takes in place of each
@@ -177,7 +178,7 @@ class Linears:
     def translate(self) -> list[Any]:
         """In the graph's order."""
         linears = [x for node in self.graph.steps if self.graph.has(node) and (x := linear_at(node)) is not None]
-        found: list[Any] = [fusion.Linear(x.result, x.x, x.fields) for x in linears]
+        found: list[Any] = [fusion.Linear(x.result, x.x, (*x.fields, self.fp8)) for x in linears]
         found += map(self.norm_node, self.norms.values())
         products = {linear.result for linear in linears}
         branches = [*[x.result for x in linears], *[x.result for x in self.norms.values() if x.x in products]]

@@ -27,6 +27,7 @@ from flashnorm.runtime.backend import (
 )
 from flashnorm.runtime.operator import PLAIN_TYPES
 from flashnorm.runtime.recomputation import current_region, decided
+from flashnorm.spec import Fp8
 from flashnorm.torch_private import runs_while_tracing
 
 KEYWORD, PROGRAM = "flashnorm_readings", "the program"  # see `compiled_blocks`
@@ -70,9 +71,9 @@ def adopt(layer: Any) -> None:
     layer.flashnorm_recipe.layers.add(layer)
 
 
-def new_options(padding_at_ends: bool, layers: int) -> dict[str, Any]:
+def new_options(padding_at_ends: bool, layers: int, fp8: Fp8 = False) -> dict[str, Any]:
     """A model's layers share them. They are saved in its pickle, so they are a plain dict."""
-    return {"padding_at_ends": padding_at_ends, "calls_before_warning": layers}
+    return {"padding_at_ends": padding_at_ends, "calls_before_warning": layers, "fp8": fp8}
 
 
 def device_obstacle(x: Tensor) -> str | None:

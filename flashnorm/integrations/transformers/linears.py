@@ -31,6 +31,7 @@ class Linears:
     def __init__(self, rewrite: Rewrite, attention: list[Step], compiled: bool) -> None:
         """`attention` has the steps that compute it."""
         self.rewrite, self.graph, self.modules, self.compiled = rewrite, rewrite.graph, rewrite.modules, compiled
+        self.fp8 = self.graph.assume_same("getattr(layer, 'flashnorm_options', {}).get('fp8', False)")
         self.steps_of: dict[Step, list[Step]] = {}  # that compute a node, by its result
         self.replacements: dict[Step, Step] = {}
         calls = [step for step in self.graph.steps if _calls_a_linear(step) or step in attention]
@@ -56,7 +57,7 @@ class Linears:
     def node_at(self, step: Step) -> Any:
         rewrite = self.rewrite
         if is_linear_call(step) and isinstance(linear := self.modules.linear(step), Linear):
-            return nodes.Linear(step, input_of(step), (*linear[:3], tuple(map(tuple, linear.adapters))))
+            return nodes.Linear(step, input_of(step), (*linear[:3], tuple(map(tuple, linear.adapters)), self.fp8))
         if (rate := self.modules.dropout(step)) is not None:
             return nodes.Dropout(step, input_of(step), rate)
         if is_norm_call(step) and isinstance(norm := self.reasons.norm(step), NormModule):

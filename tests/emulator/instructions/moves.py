@@ -5,7 +5,18 @@ import numpy as np
 from tests.emulator.errors import Fault, Unsupported
 from tests.emulator.instructions.registry import decodes
 from tests.emulator.memory import OFFSET_MASK, RANK_SHIFT, WINDOWS
-from tests.emulator.values import FLOAT_PAIRS, FLOATS, INTEGERS, TYPES, filled, from_float, reader, to_float, writer
+from tests.emulator.values import (
+    FLOAT_PAIRS,
+    FLOATS,
+    INTEGERS,
+    TYPES,
+    filled,
+    from_float,
+    reader,
+    to_e4m3,
+    to_float,
+    writer,
+)
 
 
 def computation(instruction, kinds, function):
@@ -61,6 +72,12 @@ _TO_WHOLE = {"rni": np.rint, "rzi": np.trunc, "rmi": np.floor, "rpi": np.ceil}
 
 @decodes("cvt")
 def _convert(instruction, _):
+    if instruction.take("e4m3x2"):
+        for modifier in ("rn", "satfinite", "f32"):
+            instruction.need(modifier)
+        return computation(
+            instruction, [float] * 2, lambda high, low: to_e4m3(np.array([low, high]).T.ravel()).view(np.uint16)
+        )
     target, source = instruction.need(*TYPES), instruction.need(*TYPES)
     if target in INTEGERS and source in INTEGERS:
         return computation(instruction, [source], lambda x: x.astype(TYPES[target]))

@@ -40,10 +40,14 @@ def _operand(warp, descriptor, rows, transposed, kind):
 
 @decodes("wgmma.mma_async.sync.aligned")
 def _multiply(instruction, _):
-    columns = int(re.match(r"m64n(\d+)", instruction.need(*(f"m64n{n}k16" for n in range(8, 257, 8))))[1])
-    _, kind = instruction.need("f32"), instruction.need("f16", "bf16")
+    _, kind = instruction.need("f32"), instruction.need("f16", "bf16", "e4m3")
     instruction.need(kind)
+    shapes = [f"m64n{n}k{2 * DEPTH if kind == 'e4m3' else DEPTH}" for n in range(8, 257, 8)]
+    columns = int(re.match(r"m64n(\d+)", instruction.need(*shapes))[1])
     accumulator, a, b, accumulate, sign_a, sign_b, *transposed = instruction.operands
+    if kind == "e4m3" and (transposed or isinstance(a, list)):
+        raise Unsupported("an FP8 operand that is transposed, or in registers")
+    transposed = transposed or [0]
     reads, writes = [reader(x, "b32") for x in accumulator], [writer(x) for x in accumulator]
     in_registers = isinstance(a, list)
     read_a = [reader(x, "b32") for x in a] if in_registers else reader(a, "u64")

@@ -1,0 +1,123 @@
+"""The `fp8` option through each interface, and the reference's rounding. No kernel runs."""
+
+import copy
+import pickle
+
+import pytest
+import torch
+import transformers as hf
+
+import flashnorm
+from flashnorm import Norm, fp8_reference, reference
+from flashnorm.runtime import plan
+from flashnorm.verify.accuracy import Error
+from flashnorm.verify.block_problems import MlpProblem
+from tests.support import graphs
+from tests.support.fp8_problems import FP8, RMS
+from tests.support.linear_problems import routed
+from tests.support.models import build
+from tests.support.problems import assert_identical
+from tests.support.stand_in import B200, H100, kernels_in, plans_of, stand_in_gpu, traced_as_on_a_gpu
+
+pytestmark = pytest.mark.filterwarnings("ignore::flashnorm.FallbackWarning")
+
+X, WEIGHT = torch.ones(2, 16), torch.ones(16, 16)
+INTERFACES = {
+    "norm_linear": lambda fp8: flashnorm.norm_linear(X, WEIGHT, norm=Norm("rms"), fp8=fp8),
+    "linear_norm": lambda fp8: flashnorm.linear_norm(X, WEIGHT, norm=Norm("rms"), fp8=fp8),
+    "linear_norm_linear": lambda fp8: flashnorm.linear_norm_linear(X, WEIGHT, WEIGHT, norm=Norm("rms"), fp8=fp8),
+    "norm_mlp": lambda fp8: flashnorm.norm_mlp(X, WEIGHT, WEIGHT, norm=None, activation="relu", fp8=fp8),
+    "a module": lambda fp8: flashnorm.nn.NormLinear(16, 16, norm="rms", fp8=fp8),
+    "patch": lambda fp8: flashnorm.patch(build("Llama", layers=1), fp8=fp8),
+}
+MODULES = {
+    "NormLinear": lambda **options: flashnorm.nn.NormLinear(64, (32, 16), **options),
+    "LinearNorm": lambda **options: flashnorm.nn.LinearNorm(64, 32, **options),
+    "LinearNormLinear": lambda **options: flashnorm.nn.LinearNormLinear(64, 32, 16, **options),
+    "NormMLP": lambda **options: flashnorm.nn.NormMLP(64, 32, activation="silu", gated=True, **options),
+}
+
+
+def precisions(plans):
+    return [[route.precision for route in one.routes] for one in plans]
+
+
+@pytest.mark.parametrize("interface", INTERFACES)
+@pytest.mark.parametrize(("value", "error"), [("forward", ValueError), (1, TypeError), (None, TypeError)])
+def test_another_value_is_refused(interface, value, error):
+    INTERFACES[interface](True)
+    with pytest.raises(error, match='fp8 must be False, "backward" or True'):
+        INTERFACES[interface](value)
+
+
+def test_the_reference_keeps_four_bits_of_each_row_at_any_scale():
+    x = torch.tensor([[1.0, 1.0625, 1.1875, -1.9, 2**-15, 2**-18], [0] * 6])
+    expected = torch.tensor([[1.0, 1.0, 1.25, -1.875, 2**-15, 0], [0] * 6])
+    for scale in (1.0, 2.0**-100, 2.0**100):
+        assert torch.equal(fp8_reference.rounded(x * scale), expected * scale)
+
+
+@pytest.mark.parametrize("name", ["swiglu", "swiglu-backward", "qkv", "wide"])
+def test_the_reference_rounds_what_the_mode_says_and_a_cpu_call_nothing(name):
+    problem, in_16_bits = FP8[name], type(FP8[name])(**vars(FP8[name]) | {"fp8": False})
+    tensors = problem.tensors("cpu")
+    rounded, plain = problem.run(reference, tensors), in_16_bits.run(reference, tensors)
+    assert_identical(problem.run(flashnorm, tensors), plain)
+    assert torch.equal(rounded["out0"], plain["out0"]) == (problem.fp8 == "backward")
+    assert 0.01 < Error.of(rounded["dx"], plain["dx"].double()).whole < 0.15
+
+
+@pytest.mark.parametrize(
+    ("problem", "card", "words"),
+    [
+        (MlpProblem(16384, 4096, 12288, RMS, fp8=True), H100, "FP8"),
+        (MlpProblem(16384, 4096, 12288, RMS, fp8=True), B200, "only Hopper"),
+        (MlpProblem(16384, 4096, 12296, RMS, fp8=True), H100, "no multiple of 16"),
+        (MlpProblem(0, 4096, 12288, RMS, fp8=True), H100, "no rows"),
+        (MlpProblem(256, 4096, 12288, RMS, fp8=True), H100, "faster at this shape"),
+        (MlpProblem(16384, 256, 512, RMS, fp8=True), H100, "faster at this shape"),
+    ],
+)
+def test_the_plan_takes_16_bits_where_fp8_does_not_serve(problem, card, words):
+    with stand_in_gpu(card):
+        plans = plans_of(problem)
+    assert [[words in x for x in one] for one in precisions(plans)] == [[True, True]] * 2
+    assert ("Quantise" in kernels_in(plans)) == (words == "FP8")
+
+
+def test_a_gradient_is_rounded_once_for_both_of_its_products():
+    with stand_in_gpu():
+        forward, backward = plans_of(MlpProblem(16384, 4096, 12288, RMS, fp8="backward"))
+    gradients, weights, inputs = 3, 3, 2
+    assert "Quantise" not in forward.kernels and backward.kernels.count("Quantise") == gradients + weights + inputs
+
+
+@pytest.mark.parametrize("name", MODULES)
+def test_a_module_and_its_pickle_pass_it_on(name):
+    module = pickle.loads(pickle.dumps(MODULES[name](norm="rms", fp8=True, dtype=torch.bfloat16)))
+    with stand_in_gpu(), routed(fused=True), plan.recording() as plans:
+        module(torch.zeros(100, 64, dtype=torch.bfloat16))
+    assert {x for one in precisions(plans) for x in one} == {"FP8"} and "fp8=True" in repr(module)
+
+
+def test_the_last_patch_decides_and_explain_tells():
+    sizes = {"hidden_size": 4096, "intermediate_size": 12288, "num_key_value_heads": 8, "num_hidden_layers": 1}
+    with torch.device("meta"):
+        model, ids = hf.LlamaModel(hf.LlamaConfig(**sizes)).bfloat16(), torch.empty(8, 2048, dtype=torch.long)
+    for fp8 in ("backward", True, False):
+        model = copy.deepcopy(flashnorm.patch(model, fp8=fp8)) if fp8 is True else flashnorm.patch(model, fp8=fp8)
+        with stand_in_gpu():
+            model(ids, use_cache=True)
+            text = str(flashnorm.explain(model))
+        assert (text.count("forward in FP8"), text.count("backward in FP8")) == (4 * (fp8 is True), 4 * bool(fp8)), text
+
+
+def test_the_backend_takes_it_as_an_option():
+    block = torch.nn.Sequential(torch.nn.RMSNorm(64), torch.nn.Linear(64, 32)).bfloat16()
+    x = torch.zeros(100, 64, dtype=torch.bfloat16, requires_grad=True)
+    with stand_in_gpu(), traced_as_on_a_gpu(), routed(fused=True), graphs.without_inductor():
+        with plan.recording() as plans:
+            graphs.compiled(block, options={"fp8": "backward"})(x).sum().backward()
+        with pytest.raises(Exception, match="fp8 must be"):
+            graphs.compiled(block, options={"fp8": "on"})(x)
+    assert precisions(plans) == [[""], ["FP8"]]

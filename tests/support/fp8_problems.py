@@ -1,0 +1,48 @@
+"""Linear layers in FP8."""
+
+from dataclasses import replace
+
+import torch
+
+from flashnorm.verify.block_problems import LayerProblem, MlpProblem
+from flashnorm.verify.linear_problems import LinearProblem
+from flashnorm.verify.problems import RandomNorm
+from tests.support.problems import AFFINE_LAYER
+
+RMS = RandomNorm("rms", weight=True)
+FP8 = {
+    "swiglu": MlpProblem(150, 144, 272, RMS, fp8=True),
+    "swiglu-backward": MlpProblem(150, 144, 272, RMS, fp8="backward"),
+    "qkv": LinearProblem("norm_linear", 261, 80, (144, 48, 16), AFFINE_LAYER, bias=True, fp8=True),
+    "wide": LinearProblem("linear_norm_linear", 70, 2064, (528, 32), AFFINE_LAYER, bias=True, residual=True, fp8=True),
+    "transposed-fp16": MlpProblem(
+        99, 64, 160, AFFINE_LAYER, torch.float16, True, True, activation="gelu", gated=False, dropout=0.1, fp8=True
+    ),
+    "lora-autocast": LayerProblem(70, 64, 128, RMS, autocast=True, rank=8, fp8=True),
+    "lora-dropout": LayerProblem(70, 64, 128, RMS, rank=16, lora_dropout=0.1, out_norm=RMS, fp8="backward"),
+}
+TROUBLES = ("outliers", "zero rows", "a loss scale of 1e-12", "a loss scale of 2**24", "no gradient")
+
+
+def troubled(trouble, device):
+    problem = replace(FP8["swiglu"], residual=None)
+    tensors = problem.tensors(device)
+    x, upstream = tensors["x"], tensors["out0_upstream"]
+    if trouble == "outliers":
+        x[::37, 5], upstream[3::41, 7] = 1e4, -1e4
+    elif trouble == "zero rows":
+        x[::3], upstream[::5] = 0, 0
+    else:
+        upstream *= {"a loss scale of 1e-12": 1e-12, "a loss scale of 2**24": 2**24, "no gradient": 0}[trouble]
+    return problem, tensors
+
+
+def assert_an_overflow_reaches_the_gradients(run, device):
+    """A GradScaler looks for it there. The other rows' gradients stay right."""
+    problem = FP8["swiglu-backward"]
+    tensors = problem.tensors(device)
+    sound = run(problem, tensors)
+    tensors["out0_upstream"][7, 3] = torch.inf
+    results = run(problem, tensors)
+    assert not any(results[name].isfinite().all() for name in ("ddown_weight", "dup_weight", "dnorm_weight"))
+    assert not results["dx"][7].isfinite().any() and torch.equal(results["dx"][8:], sound["dx"][8:])
