@@ -16,13 +16,11 @@ from flashnorm.integrations.notes import LayerState, Notes, Site
 from flashnorm.integrations.reading import hooks
 from flashnorm.integrations.reading.source import without_checkpointing
 from flashnorm.integrations.transformers import captured_masks, contents
+from flashnorm.integrations.transformers.devices import device_obstacle
 from flashnorm.integrations.transformers.programs import Program, Signature, kind_of, make_program
-from flashnorm.runtime import gpu
 from flashnorm.runtime.backend import (
-    HALF_DTYPES,
     FallbackWarning,
     autocast_dtype,
-    current_backend,
     plain_library,
 )
 from flashnorm.runtime.operator import PLAIN_TYPES
@@ -74,15 +72,6 @@ def adopt(layer: Any) -> None:
 def new_options(padding_at_ends: bool, layers: int, fp8: Fp8 = False) -> dict[str, Any]:
     """A model's layers share them. They are saved in its pickle, so they are a plain dict."""
     return {"padding_at_ends": padding_at_ends, "calls_before_warning": layers, "fp8": fp8}
-
-
-def device_obstacle(x: Tensor) -> str | None:
-    """Why the default backend has no kernel for this tensor on a GPU."""
-    if current_backend() != "auto" or not x.is_cuda:
-        return None
-    if x.dtype not in HALF_DTYPES and (x.dtype == torch.float64 or autocast_dtype(x) not in HALF_DTYPES):
-        return f"the kernels take bf16 or fp16, not {x.dtype}"
-    return gpu.unsupported(x.get_device())
 
 
 def _obstacle(x: Any) -> str | None:

@@ -18,7 +18,7 @@ from flashnorm.integrations.notes import Handle
 from flashnorm.integrations.reading.source import closure_of, is_from
 from flashnorm.integrations.reading.wrappers import copy_of
 from flashnorm.integrations.transformers import heads
-from flashnorm.integrations.transformers.layer import device_obstacle
+from flashnorm.integrations.transformers.devices import device_obstacle
 from flashnorm.runtime.backend import autocast_dtype, without_autocast
 from flashnorm.runtime.operator import PLAIN_TYPES
 

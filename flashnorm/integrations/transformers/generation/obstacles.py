@@ -9,7 +9,7 @@ from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
 from flashnorm.integrations.reading import hooks
 from flashnorm.integrations.reading.wrappers import is_known_wrapper
-from flashnorm.integrations.transformers.layer import device_obstacle
+from flashnorm.integrations.transformers.devices import device_obstacle
 from flashnorm.probing import PLAIN_VALUES
 from flashnorm.torch_private import is_any_mode_active
 
