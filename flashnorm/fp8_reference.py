@@ -24,14 +24,15 @@ class _Linear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, rounds: bool) -> Tensor:
         ctx.save_for_backward(x, weight)
-        return F.linear(rounded(x), rounded(weight), bias) if rounds else F.linear(x, weight, bias)
+        operands = (rounded(x), rounded(weight)) if rounds else (x, weight)
+        return F.linear(*operands, bias).clone()  # a view could not be changed in place
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         x, weight = [y.to(upstream.dtype) for y in ctx.saved_tensors]
         rows, x = [torch.atleast_2d(y).flatten(0, -2) for y in (upstream, x)]
         dbias = rows.sum(0) if ctx.needs_input_grad[2] else None
-        return rounded(upstream) @ rounded(weight.T).T, rounded(rows.T) @ rounded(x.T).T, dbias, None
+        return F.linear(rounded(upstream), rounded(weight.T)), F.linear(rounded(rows.T), rounded(x.T)), dbias, None
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None, fp8: Fp8) -> Tensor:
@@ -50,6 +51,10 @@ class _InEveryLinear(TorchFunctionMode):
         return linear(input, weight, bias, self.fp8)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.addmm and not kwargs and args[0].dim() == 1:  # as in GPT-2
+            return self._linear(args[1], args[2].T, args[0])
+        if func in (torch.matmul, Tensor.matmul) and not kwargs and args[1].dim() == 2:
+            return self._linear(args[0], args[1].T)
         return (self._linear if func is F.linear else func)(*args, **kwargs or {})
 
 

@@ -50,7 +50,9 @@ def add_norm_gradient(build: Builder, clearance: str, product: Product | None, c
         launches.add_norm_gradient(build, product, call)
         return Route(FUSED)
     total = call.upstream
-    if product is not None:
+    if product is not None and product.fp8:
+        add_sum(build, clearance, product, call.upstream, total := build.scratch_like(call.x))
+    elif product is not None:
         add_by_cublas(build, product, total := build.scratch_like(call.x), call.upstream)
     x, total, dx, addend = [rowwise.as_heads(build, y, call.norm) for y in (call.x, total, call.dx, call.residual)]
     gradients, statistics = rowwise_call.Gradients(dx, call.dweight, call.dbias), call.statistics

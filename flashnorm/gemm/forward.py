@@ -58,7 +58,7 @@ def _add_in_place(build: Builder, clearance: str, product: Product, out: View) -
     """`out` may be some of the tokens of a contiguous [B, S, N]."""
     rows = rowwise.count_tokens(out, 1)
     if out.as_matrix() is not None:
-        add_by_cublas(build, product, out)
+        launches.add_sum(build, product, None, out) if product.fp8 else add_by_cublas(build, product, out)
     elif limits.for_table(build, clearance, rows, [product.width], product.depths, 2 * out.numel()) is None:
         launches.add_placed(build, product, out)
     else:
@@ -83,7 +83,7 @@ def add_pre_norm(build: Builder, call: PreNormCall, outs: Sequence[View]) -> Rou
         unfused["adapters"] = obstacle
     for product, out in zip(products, outs, strict=True):
         _add_in_place(build, call.clearance, product, out)
-    return Route(CUBLAS, unfused)
+    return Route(FUSED if products[0].fp8 else CUBLAS, unfused)
 
 
 def add_activation_pass(

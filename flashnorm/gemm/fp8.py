@@ -13,6 +13,7 @@ from flashnorm.gemm import heuristics
 from flashnorm.gemm.call import Layer
 from flashnorm.gemm.conversions import is_transposed
 from flashnorm.gemm.kernels.config import Fp8Copy
+from flashnorm.rowwise.kernels.config import MAX_ROWS
 from flashnorm.runtime import trust
 from flashnorm.runtime.program import Builder
 from flashnorm.runtime.views import ALIGNMENT, Aligned, Shape, View
@@ -33,7 +34,8 @@ def precision(
         return "16 bits, since there are no rows, or a size of the layer is no multiple of 16"
     n, k = (outs, ins) if is_forward else (ins, outs)
     pays = heuristics.fp8_pays(rows, n, k, products, len(layers), heuristics.H200_COSTS)
-    is_taken = clearance == trust.ALWAYS or build.by_size((IN_FP8, n, k), pays)
+    may_pay = heuristics.fp8_pays(MAX_ROWS, n, k, products, len(layers), heuristics.H200_COSTS)
+    is_taken = clearance == trust.ALWAYS or (may_pay and build.by_size((IN_FP8, n, k), pays))
     return IN_FP8 if is_taken else "16 bits, since that is faster at this shape"
 
 

@@ -5,6 +5,7 @@ import pickle
 
 import pytest
 import torch
+import torch.nn.functional as F
 import transformers as hf
 
 import flashnorm
@@ -12,6 +13,7 @@ from flashnorm import Norm, fp8_reference, reference
 from flashnorm.runtime import plan
 from flashnorm.verify.accuracy import Error
 from flashnorm.verify.block_problems import MlpProblem
+from flashnorm.verify.linear_problems import LinearProblem
 from tests.support import graphs
 from tests.support.fp8_problems import FP8, RMS
 from tests.support.linear_problems import routed
@@ -85,6 +87,19 @@ def test_the_plan_takes_16_bits_where_fp8_does_not_serve(problem, card, words):
     assert ("Quantise" in kernels_in(plans)) == (words == "FP8")
 
 
+def test_a_norm_that_is_too_wide_for_an_epilogue_keeps_fp8():
+    with stand_in_gpu():
+        _, backward = plans_of(LinearProblem("norm_linear", 16384, 12288, (4096,), RMS, fp8="backward"))
+    assert {"Linear", "NormBackward"} <= {*backward.kernels}
+
+
+@pytest.mark.parametrize("layer", [lambda x, w, b: F.linear(x[None], w.T, b), lambda x, w, b: torch.addmm(b, x, w)])
+def test_checks_plain_run_rounds_each_spelling_and_may_change_it_in_place(layer):
+    x, weight = torch.full((2, 2, 2), 1.03, requires_grad=True)
+    with fp8_reference.in_every_linear(True):
+        assert (layer(x, weight, torch.zeros(2)).relu_() == 2).all() and (x @ weight == 2).all()
+
+
 def test_a_gradient_is_rounded_once_for_both_of_its_products():
     with stand_in_gpu():
         forward, backward = plans_of(MlpProblem(16384, 4096, 12288, RMS, fp8="backward"))
@@ -112,12 +127,13 @@ def test_the_last_patch_decides_and_explain_tells():
         assert (text.count("forward in FP8"), text.count("backward in FP8")) == (4 * (fp8 is True), 4 * bool(fp8)), text
 
 
-def test_the_backend_takes_it_as_an_option():
-    block = torch.nn.Sequential(torch.nn.RMSNorm(64), torch.nn.Linear(64, 32)).bfloat16()
+@pytest.mark.parametrize(("width", "precision"), [(32, "FP8"), (256, "")])
+def test_the_backend_takes_it_as_an_option_and_spares_a_head(width, precision):
+    block = torch.nn.Sequential(torch.nn.RMSNorm(64), torch.nn.Linear(64, width)).bfloat16()
     x = torch.zeros(100, 64, dtype=torch.bfloat16, requires_grad=True)
     with stand_in_gpu(), traced_as_on_a_gpu(), routed(fused=True), graphs.without_inductor():
         with plan.recording() as plans:
             graphs.compiled(block, options={"fp8": "backward"})(x).sum().backward()
         with pytest.raises(Exception, match="fp8 must be"):
             graphs.compiled(block, options={"fp8": "on"})(x)
-    assert precisions(plans) == [[""], ["FP8"]]
+    assert precisions(plans) == [[""], [precision]]

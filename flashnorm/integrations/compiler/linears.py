@@ -19,7 +19,7 @@ from flashnorm.integrations.compiler.layouts import Join, join_before
 from flashnorm.integrations.compiler.nodes import match, shape, uncast, value
 from flashnorm.integrations.compiler.norms import FoundNorm, is_table
 from flashnorm.integrations.graph_calls import in_graph
-from flashnorm.runtime.backend import product_dtype
+from flashnorm.runtime.backend import known, product_dtype
 from flashnorm.runtime.descriptions import mapped
 from flashnorm.spec import Fp8
 
@@ -54,6 +54,11 @@ def linear_at(node: Any) -> Linear | None:
         nodes.is_float(linear.bias) and nodes.same_sizes(shape(linear.bias), shape(node)[-1:])
     )
     return linear if fits else None
+
+
+def _widens(linear: Linear) -> bool:
+    """As a language model's head does."""
+    return known(shape(linear.result)[-1] > 2 * shape(linear.x)[-1])
 
 
 def _half_of(node: Node) -> tuple[Node, int] | None:
@@ -178,7 +183,8 @@ class Linears:
     def translate(self) -> list[Any]:
         """In the graph's order."""
         linears = [x for node in self.graph.steps if self.graph.has(node) and (x := linear_at(node)) is not None]
-        found: list[Any] = [fusion.Linear(x.result, x.x, (*x.fields, self.fp8)) for x in linears]
+        head = linears[-1] if self.fp8 and linears and _widens(linears[-1]) else None  # its errors would count the most
+        found: list[Any] = [fusion.Linear(x.result, x.x, (*x.fields, x is not head and self.fp8)) for x in linears]
         found += map(self.norm_node, self.norms.values())
         products = {linear.result for linear in linears}
         branches = [*[x.result for x in linears], *[x.result for x in self.norms.values() if x.x in products]]
