@@ -10,6 +10,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import nn
+from transformers import PreTrainedModel
 from transformers.loss.loss_utils import ForCausalLMLoss, ForMaskedLMLoss
 
 from flashnorm.integrations import notes
@@ -41,11 +42,17 @@ def _uncompiled(function: Any) -> Any:
     return function if _is_cross_entropy(function) else getattr(function, "_torchdynamo_orig_callable", function)
 
 
+def _loss_function_of(model: Any) -> Any:
+    """For a model that names none, transformers would log a warning, which also breaks a graph."""
+    names_one = hasattr(model, "_loss_function") or getattr(model, "loss_type", None) is not None
+    return _uncompiled(model.loss_function) if names_one or model.flashnorm_has_own_loss else ForCausalLMLoss
+
+
 def _code_obstacle(model: Any, base: Any, home: Any) -> str | None:
     """Code that we do not know could hand the logits to an autograd.Function, which would not see them as a tensor."""
     if not base.forward.__module__.startswith("transformers.models."):
         return "its forward is not transformers'"
-    function = _uncompiled(model.loss_function)
+    function = _loss_function_of(model)
     is_stock = F.cross_entropy.__module__ == F.__name__
     is_stock = is_stock and getattr(home, "CrossEntropyLoss", nn.CrossEntropyLoss) is nn.CrossEntropyLoss
     if is_stock and _is_cross_entropy(function):
@@ -137,5 +144,6 @@ def patched_class(base: Any, path: str, rebuild: _Rebuild) -> Any:
         return replica
 
     members = {"forward": forward, "loss_function": base.loss_function.getter(loss_function)}
+    members["flashnorm_has_own_loss"] = base.loss_function is not PreTrainedModel.loss_function
     members |= {"__setattr__": set_attribute, "flashnorm_around_trl": staticmethod(with_our_head)}
     return _subclass(base, path, rebuild, members | {"_replicate_for_data_parallel": replicate})

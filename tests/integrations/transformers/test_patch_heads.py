@@ -3,6 +3,7 @@
 import copy
 import pickle
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import peft
 import pytest
@@ -38,7 +39,15 @@ def test_compiled_whole(name):
     )
     stock, patched = with_loss(stock)
     torch.compiler.reset()
-    assert_fused_and_same(stock, patched, inputs, torch.compile(patched, backend="aot_eager", fullgraph=True))
+    is_whole = name != "BERT to BERT"  # its own forward gives a warning, which breaks the stock model's graph too
+    assert_fused_and_same(stock, patched, inputs, torch.compile(patched, backend="aot_eager", fullgraph=is_whole))
+
+
+def test_a_model_that_names_no_loss_function_gets_no_warning_of_it():
+    stock, inputs = model_and_batch("BERT to BERT")
+    with mock.patch.object(hf.modeling_utils.logger, "warning_once") as warn:
+        assert with_loss(stock)[1](**inputs).logits is None
+    assert not [call for call in warn.call_args_list if "loss_type" in str(call)]
 
 
 def test_a_nested_head_in_copies_and_after_unpatch():
