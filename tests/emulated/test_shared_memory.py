@@ -4,6 +4,7 @@ from unittest import mock
 
 import pytest
 
+from flashnorm.verify.checks import has_kernel
 from flashnorm.verify.problems import Problem, RandomNorm, everywhere, qk_norm
 from tests.emulated.common import run_emulated
 from tests.emulator.machine import MOST_SHARED_BYTES, Gpu
@@ -32,7 +33,9 @@ WIDE = AFFINE | dict.fromkeys(("q", "out"), AFFINE_LAYER._replace(across_heads=T
         "pooling": Problem(1, 128, 9, 300, norms=everywhere(RandomNorm("rms", weight=True))),
     }
 )
-def test_shared_memory_fits(problem):
+def test_shared_memory_fits(problem, architecture):
+    if not has_kernel(problem, architecture.replace("_", "").removesuffix("a")):
+        pytest.skip("Blackwell has no kernel for this head size")
     with mock.patch.object(Gpu, "run", autospec=True) as run:
         run_emulated(problem)
     assert 0 < max(call.args[0].launch.shared_bytes for call in run.call_args_list) <= MOST_SHARED_BYTES

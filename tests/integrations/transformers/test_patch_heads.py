@@ -32,15 +32,15 @@ def test_masked_and_encoder_decoder_models(name):
 
 
 @pytest.mark.sweep
-@pytest.mark.parametrize("name", [*MODELS, "LoRA"])
+@pytest.mark.parametrize("name", [name for name in (*MODELS, "LoRA") if name != "BERT to BERT"])
 def test_compiled_whole(name):
+    """EncoderDecoderModel's own forward gives a warning, which breaks the stock model's graph too."""
     stock, inputs = (
         (with_adapted_head(build("Llama", layers=1)), labelled()) if name == "LoRA" else model_and_batch(name)
     )
     stock, patched = with_loss(stock)
     torch.compiler.reset()
-    is_whole = name != "BERT to BERT"  # its own forward gives a warning, which breaks the stock model's graph too
-    assert_fused_and_same(stock, patched, inputs, torch.compile(patched, backend="aot_eager", fullgraph=is_whole))
+    assert_fused_and_same(stock, patched, inputs, torch.compile(patched, backend="aot_eager", fullgraph=True))
 
 
 def test_a_model_that_names_no_loss_function_gets_no_warning_of_it():
