@@ -22,6 +22,10 @@ from flashnorm.runtime.views import ALIGNMENT, View
 _JOINED = {"q_norm": "each stream has its own norms, whose passes also join the streams"}
 
 
+def _linears_of(fusion: Any) -> list[nodes.Linear]:
+    return [node for node in nodes_of(fusion) if isinstance(node, nodes.Linear)]
+
+
 class _Forward:
     """`views` has the values that are in memory so far, or that must be."""
 
@@ -31,7 +35,6 @@ class _Forward:
         self.views |= {name: build.tensor(layout.shapes[name]) for name in layout.results if name not in self.views}
         self.operands: set[str] = set()  # the fp32 values that have been rounded
         self.skinny: set[str] = set()  # the first linear layer of each fusion that takes that kernel
-        self.in_fp8 = False  # the fusion that is being planned
         for node in layout.nodes:
             if isinstance(node, nodes.Join):
                 self.views |= layout.parts_of(node, self.room(node.result))
@@ -51,7 +54,7 @@ class _Forward:
         every, is_start = nodes_of(fusion), isinstance(fusion, BranchStart)
         if self.block.for_backward or any([nodes.mask_of(x) is not None or isinstance(x, nodes.Gate) for x in every]):
             return False
-        layers = [self.bound(node.layer) for node in every if isinstance(node, nodes.Linear)]
+        layers = [self.bound(node.layer) for node in _linears_of(fusion)]
         norm = self.bound(fusion.norm.norm) if is_start and fusion.norm else NO_NORM
         rooms = [self.views[node.result] for node in every if node.result in self.views]
         has_matrices = all([room.as_matrix() and room.has_aligned_rows(ALIGNMENT) for room in rooms])
@@ -64,7 +67,7 @@ class _Forward:
             if isinstance(node, nodes.Slice) and node.x in input_names(block):
                 self.views[node.result] = sliced(self.views[node.x], node)
         for fusion, clearance in zip(block.fusions, block.clearances, strict=True):
-            linears = [node for node in nodes_of(fusion) if isinstance(node, nodes.Linear)]
+            linears = _linears_of(fusion)
             if linears and self.is_skinny(fusion, clearance):  # type: ignore[arg-type]
                 self.skinny.add(linears[0].result)
                 continue
@@ -84,15 +87,15 @@ class _Forward:
             add_rounding(self.build, self.views[name], room)
         return self.views.get(f"{name}.operand", self.views[name])
 
-    def layer(self, linear: nodes.Linear) -> Layer:
+    def layer(self, linear: nodes.Linear, in_fp8: bool) -> Layer:
         layer: Layer = self.bound(linear.layer)
-        return layer._replace(weight=self.views.get(f"{linear.result}.rounded", layer.weight), fp8=self.in_fp8)
+        return layer._replace(weight=self.views.get(f"{linear.result}.rounded", layer.weight), fp8=in_fp8)
 
-    def start(self, start: BranchStart, clearance: str) -> Route:
+    def start(self, start: BranchStart, clearance: str, in_fp8: bool) -> Route:
         (norm, linears, activation), views = start, self.views
         low_rank = self.room_if_exists(f"{linears[0].result}.low_rank")
         x = self.operand(start.x) if norm is None else views[norm.x]
-        call = PreNormCall(x, [*map(self.layer, linears)], clearance, low_rank)
+        call = PreNormCall(x, [self.layer(linear, in_fp8) for linear in linears], clearance, low_rank)
         if norm is not None:
             kept = [views.get(f"{norm.result}{ending}") for ending in (".statistics", "", ".standardised")]
             call = PreNormCall(*call[:4], self.bound(norm.norm), *kept)
@@ -106,10 +109,10 @@ class _Forward:
         hidden, mask = self.room(activation.result), self.bound(activation.mask)
         return gemm.add_activation(self.build, call, activation.name, hidden, products, mask)
 
-    def end(self, end: BranchEnd, clearance: str) -> Route:
+    def end(self, end: BranchEnd, clearance: str, in_fp8: bool) -> Route:
         (linear, gate, add, norm, dropout), views = end, self.views
         low_rank, out = self.room_if_exists(f"{linear.result}.low_rank"), self.room(nodes_of(end)[-1].result)
-        call = PostNormCall(self.operand(linear.x), self.layer(linear), clearance, low_rank, out)
+        call = PostNormCall(self.operand(linear.x), self.layer(linear, in_fp8), clearance, low_rank, out)
         call = call._replace(residual=add and views[add.residual], mask=dropout and self.bound(dropout.mask))
         if gate is not None:
             call = call._replace(residual_gate=views[gate.table], branch=views.get(gate.x))
@@ -127,14 +130,14 @@ class _Forward:
 
     def branch(self, fusion: BranchStart | BranchEnd, clearance: str) -> Route:
         """Only our kernels multiply in FP8, so with that no cost model may prefer cuBLAS."""
-        linears, precision = [node for node in nodes_of(fusion) if isinstance(node, nodes.Linear)], ""
+        linears, precision = _linears_of(fusion), ""
         if linears[0].layer.fp8 is True:
             rows, layers = self.layout.rows(linears[0].result), [self.bound(linear.layer) for linear in linears]
             precision = fp8.precision(self.build, clearance, rows, layers, 1, is_forward=True)
-        self.in_fp8 = precision == fp8.IN_FP8
-        clearance = trust.ALWAYS if self.in_fp8 else clearance
-        route = self.start(fusion, clearance) if isinstance(fusion, BranchStart) else self.end(fusion, clearance)
-        is_left = self.in_fp8 and route.name != gemm.FUSED
+        in_fp8 = precision == fp8.IN_FP8
+        given = trust.ALWAYS if in_fp8 else clearance, in_fp8
+        route = self.start(fusion, *given) if isinstance(fusion, BranchStart) else self.end(fusion, *given)
+        is_left = in_fp8 and route.name != gemm.FUSED
         return route._replace(precision="16 bits, since no FP8 kernel takes it" if is_left else precision)
 
     def add(self, fusion: Any, clearance: str) -> Route | None:

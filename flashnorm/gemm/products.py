@@ -4,7 +4,7 @@ An adapter is one more term of the sum, so it costs no pass over the result.
 """
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -100,16 +100,21 @@ def for_cublas(build: Builder, x: View) -> View:
     return build.copy(matrix) if max(matrix.strides) >= 2**31 - 1 else matrix
 
 
-def _multiply(x: Tensor, weight: Tensor, out: Tensor) -> None:
-    torch.mm(x, weight, out=out)
+def _wider(a: Tensor, out: Tensor) -> dict[str, Any]:
+    return {} if out.dtype == a.dtype else {"out_dtype": out.dtype}
+
+
+def multiply(a: Tensor, b: Tensor, out: Tensor) -> None:
+    """`out` may be fp32, here and in the next."""
+    torch.mm(a, b, **_wider(a, out), out=out)
+
+
+def add_product(a: Tensor, b: Tensor, out: Tensor) -> None:
+    torch.addmm(out, a, b, **_wider(a, out), out=out)
 
 
 def _multiply_and_add(x: Tensor, weight: Tensor, out: Tensor, addend: Tensor) -> None:
     torch.addmm(addend if addend.dtype == out.dtype else addend.to(out.dtype), x, weight, out=out)
-
-
-def multiply_into_fp32(a: Tensor, b: Tensor, out: Tensor) -> None:
-    torch.mm(a, b, out_dtype=torch.float32, out=out)
 
 
 def add(a: Tensor, b: Tensor, out: Tensor) -> None:
@@ -134,7 +139,7 @@ def add_by_cublas(build: Builder, product: Product, out: View, residual: View | 
     addend = product.bias or (None if adds_later else residual)
     for x, weight in zip(product.inputs, product.weights, strict=True):
         operands = for_cublas(build, x), weight.T, total
-        build.call(*(_multiply, *operands) if addend is None else (_multiply_and_add, *operands, addend))
+        build.call(*(multiply, *operands) if addend is None else (_multiply_and_add, *operands, addend))
         addend = total
     if residual is not None and adds_later:
         build.call(add, residual, total, out)
@@ -147,4 +152,4 @@ def add_outer_sum(build: Builder, rows: View, columns: View, out: View) -> None:
     """`out = rows.T @ columns`, as for a weight's gradient. `out` may be fp32, or transposed."""
     rows, columns = for_cublas(build, rows), for_cublas(build, columns)
     operands = (columns.T, rows, out.T) if is_transposed(out) else (rows.T, columns, out)
-    build.call(_multiply if out.dtype == rows.dtype else multiply_into_fp32, *operands)
+    build.call(multiply, *operands)

@@ -9,7 +9,7 @@ from torch import Tensor
 from flashnorm.gemm import launches
 from flashnorm.gemm.conversions import is_transposed, rounded
 from flashnorm.gemm.kernels.config import ExponentialTensors, column_tiles
-from flashnorm.gemm.products import Product, add_by_cublas, for_cublas
+from flashnorm.gemm.products import Product, add_by_cublas, add_product, for_cublas, multiply
 from flashnorm.loss.call import Call
 from flashnorm.loss.kept import Gradients, matrix_shape
 from flashnorm.loss.kernels import config as kernels
@@ -42,18 +42,6 @@ def _aligned_stretches(words: int) -> Sequence[tuple[int, int]]:
     """Starts and lengths. cuBLAS is several times slower on a large size that is no multiple of 8."""
     whole = words if words < _FEWEST_WORDS_TO_SPLIT else words // 8 * 8
     return [(first, count) for first, count in ((0, whole), (whole, words - whole)) if count]
-
-
-def _wider(a: Tensor, out: Tensor) -> dict[str, Any]:
-    return {} if out.dtype == a.dtype else {"out_dtype": out.dtype}
-
-
-def _multiply(a: Tensor, b: Tensor, out: Tensor) -> None:
-    torch.mm(a, b, **_wider(a, out), out=out)
-
-
-def _add_product(a: Tensor, b: Tensor, out: Tensor) -> None:
-    torch.addmm(out, a, b, **_wider(a, out), out=out)
 
 
 def _sort(targets: Tensor, words: Tensor, rows: Tensor) -> None:
@@ -158,14 +146,14 @@ class Chunks:
 
     def add_products(self, gradients: Gradients, scaled: list[Any]) -> None:
         build, (dxs, dweights, dbias) = self.build, gradients.head
-        over_rows = _add_product if self.first else _multiply
+        over_rows = add_product if self.first else multiply
         if dbias is not None:
             factors = self.scratch("factors", 1, self.call.dtype).view(1, self.count)
             build.call(Tensor.copy_, factors.view(self.count), self.own(gradients.factors))
         for first, count in _aligned_stretches(self.call.words):
             matrix, over_words = (
                 self.matrix().narrow(1, first, count),
-                _add_product if first or self.fused else _multiply,
+                add_product if first or self.fused else multiply,
             )
             for dx, dweight, x, weight in zip(dxs, dweights, scaled, self.weights, strict=True):
                 if dx is not None:
