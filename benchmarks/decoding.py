@@ -21,7 +21,6 @@ from benchmarks import report
 from benchmarks.models import qwen3_config
 from benchmarks.workload import require_gpu
 from flashnorm.integrations import generations
-from flashnorm.integrations.transformers.generation.steps import Steps
 from flashnorm.spec import AttentionOptions
 from flashnorm.verify import timing
 from flashnorm.verify.contenders import CORES
@@ -108,16 +107,15 @@ def milliseconds_a_token(model: Any, ids: Tensor, tokens: int = NEW_TOKENS, **op
 
 def _step_milliseconds(patched: Any, ids: Tensor) -> float:
     """Of the captured step alone, by CUDA events."""
-    events, untimed = [], Steps.logits_after
+    events, untimed = [], torch.cuda.CUDAGraph.replay
 
-    def timed(steps: Steps, tokens: Tensor) -> Tensor:
+    def timed(graph: torch.cuda.CUDAGraph) -> None:
         events.append([torch.cuda.Event(enable_timing=True) for _ in range(2)])
         events[-1][0].record()
-        logits = untimed(steps, tokens)
+        untimed(graph)
         events[-1][1].record()
-        return logits
 
-    with mock.patch.object(Steps, "logits_after", timed):
+    with mock.patch.object(torch.cuda.CUDAGraph, "replay", timed):
         milliseconds_a_token(patched, ids)
     return statistics.median(start.elapsed_time(end) for start, end in events)
 

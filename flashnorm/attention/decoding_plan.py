@@ -15,6 +15,7 @@ FORWARD = "flashnorm.attention.kernels.decoding.forward:DecodingForward"
 
 _MOST_QUERIES = 16  # without a cache. The other families' tiles have room for 64 or more of each head.
 _FEWEST_KEYS_OF_A_SPLIT = 2 * kernel.BLOCK_KEYS
+_FEWEST_SHARES_OF_A_LARGE_CLUSTER = 32
 
 
 def takes(build: Builder, call: Call) -> bool:
@@ -33,9 +34,12 @@ def takes(build: Builder, call: Call) -> bool:
 def _splits(build: Builder, call: Call, config: kernel.DecodingConfig, capacity: int, items: int) -> int:
     """As many as run in one wave. The host knows only how many keys there is room for."""
     wanted = -(-min(capacity, call.window_left + call.q.shape[1]) // _FEWEST_KEYS_OF_A_SPLIT)
-    splits = 1 << min(max(wanted, 1), kernel.MOST_SPLITS).bit_length() - 1
-    while splits > 1 and items * splits > config.ctas_on_an_sm * gpu.concurrent_ctas(build.gpu, splits):
+    is_large = wanted > _FEWEST_SHARES_OF_A_LARGE_CLUSTER and config.ctas_on_an_sm > 1
+    splits = 1 << min(max(wanted, 1), kernel.MOST_SPLITS if is_large else kernel.PORTABLE_SPLITS).bit_length() - 1
+    at_once = config.ctas_on_an_sm * gpu.concurrent_ctas(build.gpu, min(splits, kernel.PORTABLE_SPLITS))
+    while splits > 1 and items * splits > at_once:
         splits //= 2
+        at_once = config.ctas_on_an_sm * gpu.concurrent_ctas(build.gpu, splits)
     return splits
 
 
@@ -65,21 +69,29 @@ def add_forward(build: Builder, call: Call, out: View, lse: View | None, saved: 
     (batch, queries, heads, _), (_, rows, key_heads, _) = call.q.shape, cache.keys.shape
     pairs, widths = queries * heads // key_heads, [-(-x.shape[-1] // 16) * 16 for x in (call.q, call.v)]
     strips = 1 if build.by_size("one strip", pairs <= kernel.STRIP) else kernel.WARPS
-    config = kernel.DecodingConfig(call.config(build.gpu.generation, widths), strips, cache.by_place)
-    tiles, capacity = -(-pairs // config.rows), rows * (cache.page_table.shape[1] if cache.page_table else 1)
+    tiles, capacity = (
+        -(-pairs // (kernel.STRIP * strips)),
+        rows * (cache.page_table.shape[1] if cache.page_table else 1),
+    )
     parameters = [_parameter(build, x, call.shape(i // 2).sizes[-1]) for i, x in enumerate(call.parameters)]
     stored = [build.rows(x) for x in cache[:2]]
     new = [build.rows(x) if cache.appends else None for x in (call.k, call.v)]
     lengths, entries, leftpad = map(build.vector, (cache.lengths, cache.entries, cache.leftpad))
+    tensors = kernel.Tensors(build.rows(call.q), *new, build.rows(out), lse, build.vector(call.sinks))  # type: ignore[call-arg]
+    settings = operands.settings_of(build, call, _bias(build, call))._replace(parameters=parameters)  # type: ignore[arg-type]
+    held = [x.view for x in stored if x is not None]
+    is_settled = build.are_settled([*held, *filter(None, (lengths, entries, leftpad, cache.page_table))])
+    config = kernel.DecodingConfig(call.config(build.gpu.generation, widths), strips, cache.by_place, is_settled)
     build.launch(
         FORWARD,
         config,
-        tensors=kernel.Tensors(build.rows(call.q), *new, build.rows(out), lse, build.vector(call.sinks)),  # type: ignore[call-arg]
+        tensors=tensors,
         cache=kernel.Cache(*stored, lengths, rows, entries, leftpad, cache.page_table),  # type: ignore[call-arg]
-        settings=operands.settings_of(build, call, _bias(build, call))._replace(parameters=parameters),  # type: ignore[arg-type]
+        settings=settings,
         tiles=tiles,
         splits=_splits(build, call, config, capacity, batch * key_heads * tiles),
     )
+    build.note_dependent_launch(written=[out, *filter(None, [lse]), *held])
     for given, own in zip(cache[:2], stored, strict=True):
         if cache.appends and own is not None and own.view != given:  # the kernel could not reach it in place
             build.call(torch.Tensor.copy_, given, own.view)

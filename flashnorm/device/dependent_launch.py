@@ -1,21 +1,29 @@
 """Programmatic dependent launch: a kernel starts while the one before it still runs.
 
-Until it has waited, such a kernel only prefetches to L2, which is coherent. So it cannot take in a stale value,
-whichever kernel came before it.
+Until it has waited, such a kernel may load only *settled* memory, which its plan knows that kernel not to write.
+Anything else it can prefetch to L2, which is coherent.
 """
 
 from cutlass import Boolean, Int32, Int64
 
 from flashnorm.device import ptx
+from flashnorm.device.control import for_each
 
 PREFETCHED_BYTES = 64  # by one instruction of a thread
+WHOLE_CARVEOUT = 100  # percent for shared memory. Two kernels share an SM only under the same.
 
 
 def wait_for_previous_kernel() -> None:
-    """Then the next may start, so that at most two overlap. Every thread must call this."""
+    """Only then may the next start, so for that one all earlier kernels have ended. Every thread must call this."""
     ptx.asm("griddepcontrol.wait; griddepcontrol.launch_dependents;", [])
 
 
 def peek(address: Int64, wanted: Boolean | bool = True) -> Int32:
-    """A word from L2, which leaves no copy in L1. Before the wait it may be stale, and can only guide a prefetch."""
+    """A word from L2, which leaves no stale copy in L1."""
     return ptx.asm("mov.b32 $0, 0; @$2 ld.global.cg.b32 $0, [$1];", [Int32], address, Boolean(wanted))[0]
+
+
+def prefetch(start: Int64, size: Int32 | int, thread: Int32, threads: int) -> None:
+    """So many bytes, to L2."""
+    step = PREFETCHED_BYTES
+    for_each(thread * step, Int32(size), threads * step, lambda at: ptx.prefetch_to_l2(start + at, Boolean(True)))

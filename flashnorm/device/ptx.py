@@ -146,6 +146,10 @@ def pack(low: Float32, high: Float32, dtype: DType, *, relu: bool = False) -> In
     return asm(f"cvt.rn{'.relu' * relu}.{_pair_type(dtype)}.f32 $0, $2, $1;", [Int32], Float32(low), Float32(high))[0]
 
 
+def pack_all(values: Sequence[Float32], dtype: DType) -> list[Int32]:
+    return [pack(low, high, dtype) for low, high in zip(values[::2], values[1::2], strict=True)]
+
+
 def pack_fp8(values: Sequence[Float32]) -> Int32:
     """Four, as e4m3."""
     halves = "cvt.rn.satfinite.e4m3x2.f32 low, $2, $1; cvt.rn.satfinite.e4m3x2.f32 high, $4, $3;"

@@ -64,16 +64,13 @@ class TileRotation:
         self.rope, self.tables, self.batch, self.first, self.count = rope, tables, batch, first, count
         self.before_norm = rope.before_norm
 
-    def table_rows(self) -> list[tuple[Int32, Boolean]]:
-        """For each of the lane's rows, with whether that exists."""
-        return [(self.first + row, row < self.count) for row in thread_rows()]
-
     def rotate(self, source: Source, fragments: int, *, backward: bool = False) -> Iterator[tuple[int, Fragment]]:
         """A fragment is read before it is yielded, and never after, so it may be overwritten."""
         run = 1 if self.rope.interleaved else 2  # neighbouring pairs that a lane holds
         in_quad = (ptx.opaque(lane_index()) & 3) * run
         rows = [
-            (AngleRow(self.rope, self.tables, self.batch, row, in_quad), exists) for row, exists in self.table_rows()
+            (AngleRow(self.rope, self.tables, self.batch, self.first + row, in_quad), row < self.count)
+            for row in thread_rows()
         ]
 
         def angles(row: int, j: int) -> list[Values]:

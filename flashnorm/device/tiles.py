@@ -101,13 +101,6 @@ class GlobalRows(NamedTuple):
         return cls(Int64(tensor.iterator.toint()) + offset, row_stride, Int32(count), tensor.shape[1])
 
 
-class ScatteredRows(NamedTuple):
-    """Rows that lie anywhere in global memory."""
-
-    locate: Callable[[Int32], tuple[Int64, Boolean]]  # a row's address, and whether it may be touched
-    columns: int
-
-
 class Tile:
     def __init__(self, address: Int32, rows: int, columns: int, dtype: ptx.DType) -> None:
         self.address, self.rows, self.columns, self.dtype = address, rows, columns, dtype
@@ -170,6 +163,11 @@ class WarpRows(Invariant):
     def _twist(self, row: Int32 | int) -> Int32:
         """What the swizzle XORs into the number of a row's 16-byte vectors."""
         return (row >> ((WIDEST_BLOCK // self.block_columns).bit_length() - 1)) & (self.block_columns // 8 - 1)
+
+    def address(self, row: Int32, column: Int32) -> Int32:
+        """Of one value. The row may lie in a later strip."""
+        block, within = ptx.divide(column, self.block_columns)
+        return self.start + block * self.block_bytes + row * self.row_bytes + (2 * within ^ (self._twist(row) << 4))
 
     def _matrix_address(self, j: int) -> Int32:
         lane, (block, fragment) = lane_index(), divmod(j, self.block_columns // FRAGMENT_COLUMNS)
@@ -248,13 +246,8 @@ class WarpRows(Invariant):
                     start + (swizzled ^ (self._twist(step) << 4)) + offset,
                 )
 
-    def _global_vectors(self, rows: GlobalRows | ScatteredRows) -> Iterator[tuple[Int32, Int64, Boolean]]:
+    def _global_vectors(self, rows: GlobalRows) -> Iterator[tuple[Int32, Int64, Boolean]]:
         """(shared address, global address, whether the vector exists)."""
-        if isinstance(rows, ScatteredRows):
-            for _, row, offset, shared in self._vectors():
-                start, exists = rows.locate(row)
-                yield shared, start + Int64(offset), exists & (offset < 2 * rows.columns)
-            return
         padded = isinstance(rows.columns, int) and rows.columns < self.columns
         address, stride = rows.address, rows.stride * (256 // (self.columns & -self.columns))
         for step, row, offset, shared in self._vectors():
@@ -267,7 +260,7 @@ class WarpRows(Invariant):
         ptx.fence_for_async_proxy()
         cute.arch.sync_warp()
 
-    def copy_to(self, rows: GlobalRows | ScatteredRows) -> None:
+    def copy_to(self, rows: GlobalRows) -> None:
         """Plain stores: TMA would clip at the tensor's edge, and so overwrite the next sequence."""
         moves = list(self._global_vectors(rows))
         for start in range(0, len(moves), 4):
@@ -276,7 +269,7 @@ class WarpRows(Invariant):
                 ptx.store("global.L1::no_allocate", address, vector, wanted=exists)
         cute.arch.sync_warp()
 
-    def start_copy_from(self, rows: GlobalRows | ScatteredRows) -> None:
+    def start_copy_from(self, rows: GlobalRows) -> None:
         """Rows that do not exist arrive as zeros. Finish with `wait_for_copies`."""
         for shared, address, exists in self._global_vectors(rows):
             ptx.copy_or_zero(shared, address, exists)

@@ -42,6 +42,4 @@ def store(address: Int64, values: Sequence[Float32], dtype: ptx.DType, wanted: B
     elif len(values) == 1:
         ptx.store_half(address, ptx.pack(values[0], 0.0, dtype), wanted)
     else:
-        ptx.store(
-            "global", address, [ptx.pack(values[i], values[i + 1], dtype) for i in range(0, len(values), 2)], wanted
-        )
+        ptx.store("global", address, ptx.pack_all(values, dtype), wanted)

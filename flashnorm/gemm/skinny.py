@@ -1,11 +1,21 @@
 """Plans the skinny kernel, for layers on a few rows that need no gradient. It reads the weights where they lie."""
 
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
+import torch
+
 from flashnorm.gemm.call import Layer, PostNormCall, PreNormCall, total_rank
 from flashnorm.gemm.conversions import add_rounding, is_transposed
-from flashnorm.gemm.kernels.skinny.config import STRIP, TILE_ROWS, SkinnyConfig, SkinnyLayer, SkinnyTensors
+from flashnorm.gemm.kernels.skinny.config import (
+    STRIP,
+    TILE_ROWS,
+    SkinnyConfig,
+    SkinnyLayer,
+    SkinnyTensors,
+    SkinnyTiling,
+)
 from flashnorm.gemm.products import adapters_in
 from flashnorm.rowwise import plan as rowwise
 from flashnorm.runtime import trust
@@ -20,8 +30,11 @@ SKINNY_LINEAR = "flashnorm.gemm.kernels.skinny.linear:SkinnyLinear"
 MOST_ROWS = 64
 
 _MOST_TILES = 4  # more rows take a second CTA, which finds the weights in L2
-_PREFETCHED_BYTES = 2**24  # by all CTAs that run at once. Much more would push itself out of L2.
-_CTAS_ON_AN_SM = 2
+_SLOTS_BYTES = 96 * 1024  # so that two CTAs share an SM
+_PREFETCHED_BYTES = 2**24  # by all CTAs. Much more would push itself out of L2.
+_STRIPS, _SPLITS = (1, 2, 3, 4, 6), (1, 2, 3, 4, 6, 8)
+_WARPS_AND_REGISTERS = {1: (8, 80), _MOST_TILES: (4, 176)}  # by the tiles. The registers are for the sums and x.
+_SPLITTING_BYTES = 2**15  # that an SM would read in the time that a cluster's sum takes
 
 
 def takes(build: Builder, clearance: str, rows: int, layers: Sequence[Layer], norm: NormFields) -> bool:
@@ -38,15 +51,32 @@ def takes(build: Builder, clearance: str, rows: int, layers: Sequence[Layer], no
     return is_few and (clearance == trust.OPEN or trust.is_open(build.gpu.number, NAME, None))
 
 
-def _ctas(config: SkinnyConfig, rows: int, widths: Sequence[int]) -> int:
-    return -(-rows // config.rows) * sum([-(-width // config.columns) for width in widths])
+def _clusters(strips: int, widths: Sequence[int], gated: bool) -> int:
+    return sum([-(-width * (1 + gated) // (STRIP * strips)) for width in widths])
 
 
-def _with_strips(config: SkinnyConfig, widths: Sequence[int], sms: int) -> SkinnyConfig:
+def tilings(tiles: int, depth: int, itemsize: int, input_bytes: Sequence[int]) -> list[SkinnyTiling]:
+    """Each has the fewest turns that its slots and registers allow. `input_bytes` are of a value of x, and of each of
+    the norm's vectors."""
+    (warps, registers), unit, found = _WARPS_AND_REGISTERS[tiles], 128 // itemsize, []
+    for strips, splits in itertools.product(_STRIPS, _SPLITS):
+        by_slot = _SLOTS_BYTES // (warps * STRIP * strips * itemsize)
+        by_registers = 16 * (registers - 4 * strips * tiles) // (tiles * input_bytes[0] + sum(input_bytes[1:]))
+        if most := min(by_slot, by_registers) // unit:
+            units = -(-depth // (unit * warps * splits))
+            found.append(SkinnyTiling(strips, tiles, warps, splits, unit * -(-units // -(-units // most))))
+    return found
+
+
+def _tiling(choices: list[SkinnyTiling], widths: Sequence[int], depth: int, gated: bool, sms: int) -> SkinnyTiling:
     """So that the busiest SM reads the least. All batches with as many tiles take the same kernel."""
-    choices = [config._replace(strips=strips) for strips in (1, 2, 4)[config.gated :]]
-    read = 1 if config.tiles == 1 else config.rows
-    return min(choices, key=lambda x: -(-_ctas(x, 1, widths) // sms) * (STRIP * x.strips + read))
+
+    def read_bytes(x: SkinnyTiling) -> int:
+        waves = -(-_clusters(x.strips, widths, gated) * x.splits // sms)
+        own_depth = -(-depth // (x.splits * x.depth)) * x.depth
+        return waves * 2 * own_depth * (STRIP * x.strips + (x.tiles > 1) * x.rows) + (x.splits > 1) * _SPLITTING_BYTES
+
+    return min(choices, key=read_bytes)
 
 
 def _alike(build: Builder, matrices: Sequence[View | None]) -> list[Any]:
@@ -57,27 +87,36 @@ def _alike(build: Builder, matrices: Sequence[View | None]) -> list[Any]:
 
 def _launch(
     build: Builder,
-    config: SkinnyConfig,
+    dtype: torch.dtype,
     x: View,
     norm: NormFields,
     columns: Sequence[Sequence[View | None]],
     scales: Sequence[float],
+    kind: Any,
+    activation: str | None = None,
     residual: View | None = None,
 ) -> None:
-    """`columns` has each matrix of a `SkinnyLayer`, for all layers."""
+    """`columns` has each matrix of a `SkinnyLayer`, for all layers, and `kind` is the config's norm."""
     layers = [*map(SkinnyLayer._make, zip(*[_alike(build, column) for column in columns], scales, strict=True))]
-    rows, widths = rowwise.count_tokens(x, 1), [y.weight.view.shape[0] for y in layers[config.gated :]]
-    config = _with_strips(config, widths, build.gpu.sms)
-    ctas, weight = _ctas(config, rows, widths), layers[0].weight.view
-    running_rows = min(ctas, _CTAS_ON_AN_SM * build.gpu.sms) * STRIP * config.strips
-    inputs = [*map(build.matrix, (x, norm.weight, norm.bias))]
-    build.launch(
-        SKINNY_LINEAR,
-        config,
-        tensors=SkinnyTensors(*inputs, norm.eps, norm.weight_offset, layers, build.matrix(residual)),  # type: ignore[call-arg, arg-type]
-        ctas=ctas,
-        prefetched_bytes=min(weight.shape[1] * weight.dtype.itemsize, _PREFETCHED_BYTES // running_rows),
-    )
+    inputs: list[Any] = [*map(build.matrix, (x, norm.weight, norm.bias))]
+    tensors = SkinnyTensors(*inputs, norm.eps, norm.weight_offset, layers, build.matrix(residual))  # type: ignore[call-arg]
+    (rows, depth), weights = inputs[0].view.shape, [layer.weight.view for layer in layers]
+    gated, itemsize = activation is not None and len(layers) == 2, weights[0].dtype.itemsize
+    tiles, widths = 1 if build.by_size("one tile", rows <= TILE_ROWS) else _MOST_TILES, [y.shape[0] for y in weights]
+    choices = tilings(tiles, depth, itemsize, [y.view.dtype.itemsize for y in inputs if y is not None])
+    tiling = _tiling(choices, widths[gated:], depth, gated, build.gpu.sms)
+    ctas = -(-rows // tiling.rows) * _clusters(tiling.strips, widths[gated:], gated) * tiling.splits
+    turn_bytes = ctas * tiling.warps * STRIP * tiling.strips * tiling.depth * itemsize
+    config = SkinnyConfig(dtype, tiling, kind, activation, gated, build.are_settled(weights))
+    build.launch(SKINNY_LINEAR, config, tensors=tensors, ctas=ctas, early_turns=max(_PREFETCHED_BYTES // turn_bytes, 1))
+    build.note_dependent_launch(written=[layer.out.view for layer in layers])
+
+
+def _kind_of(norm: NormFields, dtype: torch.dtype) -> str | None:
+    """fp16 lacks the range for x times the weight."""
+    if not norm.present:
+        return None
+    return "layer" if norm.centred else "lazy" if dtype == torch.bfloat16 and norm.bias is None else "rms"
 
 
 def _add_layers(
@@ -89,19 +128,19 @@ def _add_layers(
     residual: View | None = None,
 ) -> None:
     """Any adapters' first products take a launch of their own."""
-    x, layers, norm, rows = call.x, call.layers, call.norm, rowwise.count_tokens(call.x, 1)
-    tiles = 1 if build.by_size("one tile", rows <= TILE_ROWS) else _MOST_TILES
-    config = SkinnyConfig(dtype, 1, tiles, norm.centred if norm.present else None, None, False)
-    whole = build.scratch((rows, total_rank(layers)), dtype)
+    x, layers, norm, kind = call.x, call.layers, call.norm, _kind_of(call.norm, dtype)
+    whole = build.scratch((rowwise.count_tokens(x, 1), total_rank(layers)), dtype)
     low_ranks = {i: whole.narrow(1, first, layers[i].rank) for i, first in adapters_in(layers)}
     if low_ranks:
         downs, nothing = [layers[i].lora_a for i in low_ranks], [None] * len(low_ranks)
-        scales = [layers[i].lora_scale for i in low_ranks]
-        _launch(build, config, x, norm, [downs, nothing, nothing, nothing, [*low_ranks.values()]], scales)
+        first, scales = (
+            [downs, nothing, nothing, nothing, [*low_ranks.values()]],
+            [layers[i].lora_scale for i in low_ranks],
+        )
+        _launch(build, dtype, x, norm, first, scales, "weighted" if kind == "lazy" else kind)
     weights, biases, _, ups = zip(*[layer[:4] for layer in layers], strict=True)
-    config = config._replace(activation=activation, gated=activation is not None and len(layers) == 2)
     columns = weights, biases, [*map(low_ranks.get, range(len(layers)))], ups, outs
-    _launch(build, config, x, norm, columns, [1.0] * len(layers), residual)
+    _launch(build, dtype, x, norm, columns, [1.0] * len(layers), kind, activation, residual)
 
 
 def add_start(build: Builder, call: PreNormCall, outs: Sequence[View], activation: str | None) -> Route:

@@ -24,7 +24,7 @@ FINISH = "flashnorm.loss.kernels.targets:FinishRows"
 ADD_TARGETS = "flashnorm.loss.kernels.targets:AddTargets"
 SOFTMAX = "flashnorm.loss.kernels.softmax:SoftmaxLoss"
 
-_MOST_WORDS_OF_A_WARP = 2048
+_MOST_WORDS_OF_A_THREAD, _MOST_WORDS_OF_A_WARP = 64, 2048
 _FEWEST_WORDS_TO_SPLIT = 256
 
 
@@ -140,8 +140,8 @@ class Chunks:
             factors, upstreams = self.own((work.gradients.factors, work.upstreams))
             gradient = kernels.Gradient(build.matrix(self.matrix()), factors, upstreams, work.boost)
         given = {"smoothing": call.smoothing, "values": self.own(work.values), "gradient": gradient}
-        warps = 1 if call.words <= _MOST_WORDS_OF_A_WARP else 32
-        build.launch(SOFTMAX, warps, matrix=build.matrix(logits), rows=self.rows, **given)
+        threads = 1 if call.words <= _MOST_WORDS_OF_A_THREAD else 32 if call.words <= _MOST_WORDS_OF_A_WARP else 1024
+        build.launch(SOFTMAX, threads, matrix=build.matrix(logits), rows=self.rows, **given)
         return self.inputs
 
     def add_products(self, gradients: Gradients, scaled: list[Any]) -> None:

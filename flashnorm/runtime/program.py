@@ -146,6 +146,7 @@ class Builder:
         self._workspaces: dict[torch.dtype | None, int] = {}  # None is the one that is zeroed
         self._copies: dict[View, View] = {}
         self._steps: list[Launch | TorchCall] = []
+        self._written_by_dependents: dict[int, set[int]] = {}  # the buffers, by the number of the step that follows
 
     def by_size(self, subject: Hashable, choice: bool) -> bool:
         """Marks a choice that another length could make the other way. To find the kernels that such a length would
@@ -247,6 +248,16 @@ class Builder:
         parameters = tuple([(keyword, parameter(x)) for keyword, x in arguments.items()])
         module, _, name = path.format(self.gpu.generation).partition(":")
         self._steps.append(Launch(Kernel(module, name, config, parameters, self.gpu.architecture), views, constants))
+
+    def note_dependent_launch(self, written: Iterable[View]) -> None:
+        """The last launch lets the next kernel start early, but only once all before itself have ended."""
+        self._written_by_dependents[len(self._steps)] = {view.buffer for view in written}
+
+    def are_settled(self, views: Iterable[View]) -> bool:
+        """Whether the next kernel may read these while the previous one runs. Only arguments count: a new
+        tensor's memory may have been another's a moment ago."""
+        written = self._written_by_dependents.get(len(self._steps))
+        return written is not None and all([x.buffer < self.arguments and x.buffer not in written for x in views])
 
     def _zero_workspace(self, buffer: int) -> None:
         """Just before its first use."""

@@ -93,7 +93,7 @@ def test_kernels_that_start_early_never_see_stale_memory(rows):
         for _ in range(8):
             q, k, v = [wait(z).unflatten(-1, (heads, -1)) for z in flashnorm.norm_linear(y, qkv, norm=norm)]
             out = wait(flashnorm.flashnorm_attn_with_kvcache(q, *caches, k, v, cache_seqlens=lengths, k_norm=norm))
-            y = wait(flashnorm.norm_mlp(out.flatten(2), up, down, norm=norm, residual=y))
+            y = wait(flashnorm.norm_mlp(out.flatten(2), up, down, norm=norm, activation="gelu", residual=y))
         return y
 
     expected = []

@@ -1,5 +1,6 @@
 """Dropout around linear layers and before adapters, and a post-norm under autocast."""
 
+import contextlib
 import copy
 from dataclasses import replace
 
@@ -78,7 +79,7 @@ def test_a_patched_model_meets_the_rule(family, autocast, fused):
 
     with flashnorm.backend("reference"):
         expected = run(model), run(copy.deepcopy(model).double())
-    with routed(fused=fused):
+    with routed(fused=True) if fused else contextlib.nullcontext():  # withheld, attention would be flash-attn's
         assert_accurate(run(model), *expected)
 
 

@@ -56,7 +56,10 @@ def test_the_rule_holds_for_the_gradients(name):
     if name == "LoRA":
         model, inputs = with_adapted_head(build("Qwen3", 64, 70, layers=1)), labelled()
     else:
-        model, inputs = model_and_batch(name, head_dim=64)
+        # With so few rows, the values that round across ReLU's kink would decide the worst row.
+        model, inputs = model_and_batch(
+            name, head_dim=64, **{"feed_forward_proj": "gated-gelu"} if name == "T5" else {}
+        )
     models, inputs = three_ways(model), {key: x.to(DEVICE) if torch.is_tensor(x) else x for key, x in inputs.items()}
     results, plain, exact = [step(x, inputs) for x in models]
     # One number's error is a matter of luck, so the loss only has to be right to bf16's precision.

@@ -67,5 +67,9 @@ def traced_in_place_of_captures():
         graphs.append(SimpleNamespace(replay=lambda: result.copy_(traced())))
         return graphs[-1], result
 
-    with mock.patch.multiple(capturing, capture=capture, can_capture=lambda x: True):
+    def replay_at_once(graph, device):
+        graph.replay()
+        return SimpleNamespace(join=lambda: None)
+
+    with mock.patch.multiple(capturing, capture=capture, can_capture=lambda x: True, EarlyReplay=replay_at_once):
         yield graphs

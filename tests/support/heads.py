@@ -25,13 +25,13 @@ def small_config(kind, head_dim=8, **settings):
     return kind(**small_fields(defaults, head_dim) | rates | settings)
 
 
-def model_and_batch(name, head_dim=8):
+def model_and_batch(name, head_dim=8, **settings):
     kind, starts = MODELS[name], {"decoder_start_token_id": 1, "pad_token_id": 1}
     if kind is hf.EncoderDecoderModel:
         halves = [small_config(hf.BertConfig, head_dim) for _ in range(2)]
         config = hf.EncoderDecoderConfig.from_encoder_decoder_configs(*halves, **starts)
     else:
-        config = small_config(kind.config_class, head_dim, **starts)
+        config = small_config(kind.config_class, head_dim, **starts, **settings)
     torch.manual_seed(0)
     model, ids = kind(config).train(), torch.randint(3, VOCABULARY, (3, 19))
     for bias in (model.get_output_embeddings().bias, getattr(model, "final_logits_bias", None)):

@@ -18,6 +18,7 @@ _ON_CPU.impl("mm.dtype", lambda a, b, dtype: a.to(dtype) @ b.to(dtype), "CPU")
 _ON_CPU.impl("mm.dtype_out", lambda a, b, dtype, out: torch.mm(a.to(dtype), b.to(dtype), out=out), "CPU")
 _ON_CPU.impl("addmm.dtype_out", lambda c, a, b, dtype, out: torch.addmm(c, a.to(dtype), b.to(dtype), out=out), "CPU")
 _ON_CPU.impl("_scaled_mm.out", lambda *operands, out, **options: out, "Meta")
+_ASKING_ANY_DEVICE = {name: getattr(torch, name) for name in ("is_autocast_enabled", "get_autocast_dtype")}
 
 
 def _asking_the_cpu(function):
@@ -37,8 +38,7 @@ def stand_in_gpu(card=H100, launch=lambda step: lambda buffers, stream: None):
     with (
         mock.patch.object(torch.Tensor, "is_cuda", property(lambda x: True)),
         mock.patch.object(torch.Tensor, "is_cpu", property(lambda x: False)),
-        mock.patch.object(torch, "is_autocast_enabled", _asking_the_cpu(torch.is_autocast_enabled)),
-        mock.patch.object(torch, "get_autocast_dtype", _asking_the_cpu(torch.get_autocast_dtype)),
+        mock.patch.multiple(torch, **{name: _asking_the_cpu(x) for name, x in _ASKING_ANY_DEVICE.items()}),
         mock.patch.object(gpu, "describe", lambda index: card),
         mock.patch.object(gpu, "concurrent_ctas", lambda card, size: max(card.sms // size, 1) * size),
         mock.patch.object(gpu, "available_sms", lambda card: card.sms),
@@ -67,6 +67,8 @@ def _fused_unless(x, obstacle, dtype=None):
 def traced_as_on_a_gpu():
     """Within `stand_in_gpu`. torch.compile reads a tensor's device for itself, so this passes over that check."""
     torch.compiler.reset()
+    with mock.patch.multiple(torch, **_ASKING_ANY_DEVICE):  # or Dynamo would list the stand-ins as PyTorch's own
+        torch._dynamo.trace_rules.get_torch_obj_rule_map()
     with contextlib.ExitStack() as stack:
         for module in ("attention.interface", "attention.cached", "linear", "mlp", "norm_rope", "loss"):
             stack.enter_context(mock.patch(f"flashnorm.functional.{module}.choose_route", _fused_unless))

@@ -1,4 +1,4 @@
-"""The rows' results and the logits' gradient, from a matrix of logits. A CTA takes a row, or a warp a short one."""
+"""The rows' results and the logits' gradient, from a matrix of logits. A CTA, a warp or a thread takes a row."""
 
 import math
 import operator
@@ -16,7 +16,7 @@ from flashnorm.device.vectors import Vector, address_of
 from flashnorm.loss.kernels.config import Gradient, Rows, Values
 from flashnorm.loss.kernels.rows import nearest_word, target_of, times_exponential, write_values
 
-_FEWEST_WARPS = 8  # of a CTA
+_FEWEST_THREADS = 256  # of a CTA
 _LOWEST = -3.0e38  # finite, so that a stretch of -inf gives no NaN
 # The largest logit; the largest before the target; and the sums of the logits, of `exp(exponent)`, and of that times
 # the exponent, which is `(logit - largest) * scale`.
@@ -24,9 +24,9 @@ _STARTS = _LOWEST, -math.inf, 0.0, 0.0, 0.0
 
 
 class _Row(Invariant):
-    def __init__(self, matrix: cute.Tensor, rows: Rows, smoothing: Float32, number: Int32, warps: int) -> None:
-        self.matrix, self.rows, self.smoothing, self.number, self.warps = matrix, rows, smoothing, number, warps
-        self.first, self.target = 8 * (Int32(cute.arch.thread_idx()[0]) % (32 * warps)), target_of(rows, number)
+    def __init__(self, matrix: cute.Tensor, rows: Rows, smoothing: Float32, number: Int32, threads: int) -> None:
+        self.matrix, self.rows, self.smoothing, self.number, self.threads = matrix, rows, smoothing, number, threads
+        self.first, self.target = 8 * (Int32(cute.arch.thread_idx()[0]) % threads), target_of(rows, number)
         self.logit = self.read(nearest_word(rows, self.target), 1)[0][0]
         self.statistics = cute.make_rmem_tensor(len(_STARTS), Float32)
         self.keep(*_STARTS)
@@ -62,8 +62,8 @@ class _Row(Invariant):
         self.keep(new_peak, earlier, plain, total, moment)
 
     def across_row(self, shared: Int32, x: Float32, combine: Callable[[Float32, Float32], Float32]) -> Float32:
-        (x,) = across_lanes([x], 32, combine)
-        if self.warps == 1:
+        (x,) = across_lanes([x], min(self.threads, 32), combine)
+        if self.threads <= 32:
             return x
         ptx.store("shared", shared + 4 * cute.arch.warp_idx(), [x], lane_index() == 0)
         cute.arch.sync_threads()
@@ -126,9 +126,9 @@ class _Row(Invariant):
 
 
 class SoftmaxLoss:
-    def __init__(self, warps: int) -> None:
-        """That share a row: 1 or 32."""
-        self.warps, self.rows_each = warps, max(_FEWEST_WARPS // warps, 1)
+    def __init__(self, threads: int) -> None:
+        """That share a row: 1, 32 or 1024."""
+        self.threads, self.rows_each = threads, max(_FEWEST_THREADS // threads, 1)
 
     @cute.jit
     def __call__(
@@ -143,7 +143,7 @@ class SoftmaxLoss:
         """The matrices are padded to a multiple of 8 words."""
         self.softmax_loss(matrix, rows, smoothing, values, gradient).launch(
             grid=(cute.ceil_div(matrix.shape[0], self.rows_each), 1, 1),
-            block=(32 * self.warps * self.rows_each, 1, 1),
+            block=(self.threads * self.rows_each, 1, 1),
             stream=stream,
         )
 
@@ -152,17 +152,17 @@ class SoftmaxLoss:
         self, matrix: cute.Tensor, rows: Rows, smoothing: Float32, values: Values | None, gradient: Gradient | None
     ) -> None:
         shared = Int32(cutlass.memory.SmemAllocator().allocate(128 * len(_STARTS), byte_alignment=4).toint())
-        number = Int32(cute.arch.block_idx()[0] * self.rows_each + cute.arch.warp_idx() // self.warps)
+        number = Int32(cute.arch.block_idx()[0] * self.rows_each + cute.arch.thread_idx()[0] // self.threads)
         if number < matrix.shape[0]:
-            row = _Row(matrix, rows, smoothing, number, self.warps)
-            for column in cutlass.range(row.first, rows.words, 256 * self.warps, unroll=2):
+            row = _Row(matrix, rows, smoothing, number, self.threads)
+            for column in cutlass.range(row.first, rows.words, 8 * self.threads, unroll=2):
                 row.gather(column)
             row.combine(shared, *_needs(values, gradient))
             if cutlass.const_expr(values is not None):
                 row.write(values)  # type: ignore[arg-type]
             if cutlass.const_expr(gradient is not None):
                 weights = row.weights(gradient)  # type: ignore[arg-type]
-                for column in cutlass.range(row.first, rows.words, 256 * self.warps, unroll=2):
+                for column in cutlass.range(row.first, rows.words, 8 * self.threads, unroll=2):
                     row.differentiate(column, gradient.matrix, weights)  # type: ignore[union-attr]
 
 

@@ -7,14 +7,15 @@ from typing import NamedTuple
 import cutlass
 from cutlass import Boolean, Float32, Int32, Int64, cute
 
-from flashnorm.device import ptx, rope, statistics, vectors
+from flashnorm.device import ptx, statistics, vectors
 from flashnorm.device.control import Invariant
-from flashnorm.device.fragments import Fragment, Source, across_lanes, elementwise
+from flashnorm.device.fragments import Fragment, Source, across_lanes
 from flashnorm.device.jagged import Sequences, rows_first
 from flashnorm.device.norm import Channels, RowNorm, RowStatistics
 from flashnorm.device.tiles import GlobalRows, lane_index
 from flashnorm.device.vectors import Vector
 from flashnorm.rowwise.kernels.config import Config, Settings
+from flashnorm.rowwise.kernels.share import RowShare
 
 
 def launch_shape(config: Config, settings: Settings, like: cute.Tensor) -> dict[str, tuple[Int32 | int, ...]]:
@@ -35,14 +36,12 @@ class Token(NamedTuple):
     owned: Boolean  # by a sequence; the other packed rows read as zeros, and get zeros
 
 
-class RowThread(Invariant):
-    """Fragments 2u and 2u + 1 are the vectors of the thread's unit u."""
-
+class RowThread(RowShare):
     def __init__(self, config: Config, settings: Settings, like: cute.Tensor) -> None:
-        self.config, self.settings, self.layout = config, settings, config.layout
-        self.thread, block = Int32(cute.arch.thread_idx()[0]), Int32(cute.arch.block_idx()[0])
+        super().__init__(config, Int32(cute.arch.thread_idx()[0]))
+        self.settings, block = settings, Int32(cute.arch.block_idx()[0])
         self.rows, self.tokens, heads = Int32(like.shape[0]), Int32(like.shape[0] * like.shape[3]), Int32(like.shape[2])
-        self.lane, shift = self.thread & (self.layout.lanes - 1), self.layout.lanes.bit_length() - 1
+        shift = self.layout.lanes.bit_length() - 1
         if config.spanned_heads == 1:
             row = (block * self.layout.threads + self.thread) >> shift
             self.first_token, self.head = self.first_token_and_head(row, heads)
@@ -55,7 +54,6 @@ class RowThread(Invariant):
         self.first_owned, self.end_owned = self.sequences.owned()
         self.smem = cutlass.memory.SmemAllocator()
         self.warp_sums = Int32(self.smem.allocate(8 * 32, byte_alignment=16).toint())
-        self.fragments = range(2 * self.layout.units)
         self.norm = config.norm and RowNorm(
             centred=config.norm.centred,
             width=config.spanned_heads * config.head_dim,
@@ -69,21 +67,6 @@ class RowThread(Invariant):
     def first_token_and_head(self, row: Int32, heads: Int32) -> tuple[Int32, Int32]:
         """Of the grid's `row`-th group of lanes."""
         return row // heads, row % heads
-
-    def _unit_start(self, j: int) -> Int32:
-        """In pairs of channels."""
-        return (self.lane + j // 2 * self.layout.lanes) * self.layout.vector
-
-    def column(self, j: int) -> Int32:
-        start, rotating, half = self._unit_start(j), self.config.rope, -(-self.config.head_dim // 2)
-        if rotating is None or rotating.interleaved or rotating.half == half:
-            return start + j % 2 * half
-        return start + ptx.select(start < rotating.half, j % 2 * rotating.half, half if j % 2 else rotating.half, Int32)
-
-    def has(self, j: int) -> Boolean:
-        half = (self.config.head_dim + 1 - j % 2) // 2  # of an odd head, the first is the longer
-        whole = (j // 2 + 1) * self.layout.lanes * self.layout.vector <= half
-        return self.works if whole else self.works & (self._unit_start(j) < half)
 
     def staged(self, parameter: cute.Tensor | None, offset: Float32) -> Channels | None:
         """Shared memory as an extension of each thread's registers: it reads back only what it wrote."""
@@ -105,9 +88,6 @@ class RowThread(Invariant):
         return lambda j: [
             x for i in range(runs) for x in ptx.load("shared", own + (j * runs + i) * stride, Float32, run)
         ]
-
-    def head_total(self, values: list[Float32]) -> list[Float32]:
-        return across_lanes(values, self.layout.lanes, operator.add)
 
     def total(self, values: list[Float32]) -> list[Float32]:
         if self.config.spanned_heads == 1 and self.layout.lanes <= 32:
@@ -147,12 +127,6 @@ class RowThread(Invariant):
         for j, address in enumerate(self._addresses(tensor, token)):
             ptx.prefetch_to_l2(address, token.owned & self.has(j))
 
-    def source(self, loaded: list[Vector]) -> Source:
-        if len(loaded) * self.layout.vector <= 16:
-            return [[vector.values()] for vector in loaded].__getitem__
-        # Unpacked anew for each walk, or a long row would spill.
-        return lambda j: [loaded[j]._replace(words=list(map(ptx.opaque, loaded[j].words))).values()]
-
     def read(self, tensor: cute.Tensor, token: Token) -> Source:
         return self.source(self.load(tensor, token))
 
@@ -162,11 +136,8 @@ class RowThread(Invariant):
             vectors.store(address, kept, tensor.element_type, token.exists & self.has(j))
 
     def statistics(self, x: Source, token: Token) -> RowStatistics:
-        def drop_padding(j: int, fragment: Fragment) -> Fragment:
-            return elementwise(lambda value: ptx.select(self.has(j), value, 0.0), fragment)
-
         assert self.norm is not None
-        mean, (rstd,), _ = self.norm.statistics(x, drop_padding=drop_padding if self.layout.padded else None)
+        mean, (rstd,), _ = self.moments(self.norm, x)
         return RowStatistics(mean, [ptx.select(token.owned & self.works, rstd, 0.0)])
 
     def statistic(self, token: Token) -> Int32:
@@ -180,35 +151,7 @@ class RowThread(Invariant):
             )
 
     def rotation(self, token: Token) -> Callable[[Source, bool], Source]:
-        """Starts loading the token's angles. The result rotates a source, forwards or, given True, backwards."""
-        rotating, vector = self.config.rope, self.layout.vector
-        if rotating is None:
-            return lambda x, _: x
-        partial = 2 * rotating.half < self.config.head_dim
-
-        def fetch(j: int) -> tuple[rope.AngleRow, list[Vector], Boolean]:
-            pair = self.column(j) >> 1 if rotating.interleaved else self._unit_start(j)
-            count, rotates = vector // 2 if rotating.interleaved else vector, pair < rotating.half
-            table = rope.AngleRow(rotating, self.settings.tables, token.batch, token.row, pair)
-            return table, table.load(0, count, token.owned & rotates & self.has(j)), rotates
-
-        angles = {j: fetch(j) for j in self.fragments[:: 1 if rotating.interleaved else 2]}
-
-        def rotate(x: Source, backward: bool) -> Source:
-            fragments = []
-            for j, (table, loaded, rotates) in angles.items():
-                cos_and_sin = table.angles(loaded)
-                before = [x(j)[0]] if rotating.interleaved else [x(j)[0], x(j + 1)[0]]
-                if rotating.interleaved:
-                    after = [rope.rotate_neighbours(before[0], cos_and_sin, backward)]
-                else:
-                    after = rope.rotate_halves(before[0], before[1], cos_and_sin, backward)
-                if partial:
-                    after = elementwise(lambda new, old, rotates=rotates: ptx.select(rotates, new, old), after, before)
-                fragments += [[values] for values in after]
-            return fragments.__getitem__
-
-        return rotate
+        return self.rotation_by(self.settings.tables, token.batch, token.row, token.owned)
 
 
 class ParameterSums(Invariant):

@@ -8,7 +8,7 @@ from flashnorm.device.config import Array, Int
 WARPS, STRIP = 4, 16  # each warp loads a strip of a block's keys, which lies within one page
 BLOCK_KEYS = WARPS * STRIP
 MOST_NEW_KEYS = BLOCK_KEYS
-MOST_SPLITS = 8  # the largest cluster that every GPU takes
+PORTABLE_SPLITS, MOST_SPLITS = 8, 16  # the largest cluster that any share of a GPU takes, and a whole one
 LARGEST_HEAD = 256
 _RING_BYTES = 96 * 1024  # so that two CTAs share an SM
 
@@ -20,6 +20,8 @@ class DecodingConfig(NamedTuple):
     attention: AttentionConfig
     strips: int
     by_place: tuple[bool, bool]  # whether RoPE's tables for q and k have a row for each place in the cache
+    settled: bool  # whether the cache may be read before the previous kernel ends
+    ring: int = _RING_BYTES
 
     @property
     def rows(self) -> int:
@@ -31,7 +33,7 @@ class DecodingConfig(NamedTuple):
 
     @property
     def stages(self) -> int:
-        return min(max(_RING_BYTES // self._stage_bytes, 2), 4)
+        return max(self.ring // self._stage_bytes, 2)
 
     @property
     def ctas_on_an_sm(self) -> int:

@@ -4,6 +4,7 @@ The new keys are attended to from shared memory, so no CTA reads a row of the ca
 """
 
 import math
+from collections.abc import Iterator
 from functools import partial
 
 import cutlass
@@ -15,18 +16,18 @@ from flashnorm.attention.kernels.decoding.config import BLOCK_KEYS, STRIP, WARPS
 from flashnorm.attention.kernels.decoding.merge import Merge, Partial
 from flashnorm.attention.kernels.decoding.scores import Bias, PackedVisibility
 from flashnorm.attention.kernels.decoding.sequence import CachedSequence
-from flashnorm.attention.kernels.decoding.tokens import Row, transform
+from flashnorm.attention.kernels.decoding.tokens import Row, TokenRows
 from flashnorm.attention.kernels.scores import OnlineSoftmax, ScoreFunction, close_row
 from flashnorm.device import ptx, vectors, warp_mma
-from flashnorm.device.control import Invariant, either, for_each, when
-from flashnorm.device.dependent_launch import PREFETCHED_BYTES, wait_for_previous_kernel
+from flashnorm.device.control import Action, Invariant, either, for_each, when
+from flashnorm.device.dependent_launch import PREFETCHED_BYTES, WHOLE_CARVEOUT, prefetch, wait_for_previous_kernel
 from flashnorm.device.dtypes import DSL_DTYPES
 from flashnorm.device.fragments import quad_total
 from flashnorm.device.tiles import (
     GlobalRows,
-    ScatteredRows,
     Tile,
     WarpRows,
+    Words,
     accumulator,
     lane_index,
     pack_fragment,
@@ -50,6 +51,7 @@ class DecodingForward:
             grid=(splits * tiles * cache.keys.shape[2] * tensors.q.shape[0], 1, 1),
             block=(32 * WARPS, 1, 1),
             cluster=(splits, 1, 1),
+            preferred_smem_carveout=WHOLE_CARVEOUT,
             stream=stream,
             use_pdl=True,
         )
@@ -71,11 +73,12 @@ class Cta(Invariant):
         self.queries, self.group = Int32(tensors.q.shape[1]), Int32(tensors.q.shape[2] // cache.keys.shape[2])
         self.warp = cute.arch.make_warp_uniform(Int32(cute.arch.thread_idx()[0] >> 5))
         self.strip = Int32(0) if config.strips == 1 else self.warp  # of rows
+        self.own_rows = Int32(cutlass.min(self.queries * self.group - self.tile * config.rows, config.rows))
         smem = cutlass.memory.SmemAllocator()
         self.rings = [
             Tile.allocate(smem, BLOCK_KEYS, self.attention.tile_width(x), self.dtype, config.stages) for x in (K, V)
         ]
-        self.q = Tile.allocate(smem, config.rows, self.attention.head_dim, self.dtype).warp_rows(self.strip)
+        self.q = Tile.allocate(smem, config.rows, self.attention.head_dim, self.dtype)
 
     def locate(self) -> None:
         """Reads the sequence's length, and takes this CTA's share of its blocks."""
@@ -87,72 +90,77 @@ class Cta(Invariant):
         token, member = ptx.divide(self.tile * self.config.rows + STRIP * strip + row, self.group)
         return Row(token, self.head * self.group + member, token < self.queries)
 
-    def prefetch(self) -> None:
-        """What the ring will first load. Half of a warp's lanes take a row of keys, and half one of values."""
-        for stage in range(self.config.stages):
-            block = self.sequence.block(self.first + stage)
-            key = block.start + STRIP * self.warp + (lane_index() & 15)
-            place = self.sequence.place(key, (self.first + stage < self.end) & (key < self.sequence.length))
-            for half, tensor in enumerate(self.cache[:2]):
-                address = self.sequence.address(tensor, place)
-                for offset in range(0, 2 * tensor.shape[3], PREFETCHED_BYTES):
-                    ptx.prefetch_to_l2(address + offset, place.exists & (lane_index() >> 4 == half))
+    def prefetch_parameters(self) -> None:
+        for table in [x for x in self.settings.parameters if x is not None]:
+            size = table.shape[0] * table.shape[1] * (table.element_type.width // 8)
+            start = partial(prefetch, address_of(table, 0, 0), size, Int32(cute.arch.thread_idx()[0]), 32 * WARPS)
+            when(cute.arch.block_idx()[0] == 0, start)
+
+    def prefetch_block(self, number: Int32) -> None:
+        """Half of a warp's lanes take a row of keys, and half one of values."""
+        key = self.sequence.block(number).start + STRIP * self.warp + (lane_index() & 15)
+        place = self.sequence.place(key, key < self.sequence.length)
+        for half, tensor in enumerate(self.cache[:2]):
+            address = self.sequence.address(tensor, place)
+            for offset in range(0, 2 * tensor.shape[3], PREFETCHED_BYTES):
+                ptx.prefetch_to_l2(address + offset, place.exists & (lane_index() >> 4 == half))
 
     def strips_of(self, number: Int32, strip: Int32 | int) -> list[WarpRows]:
         """Of a block's keys and values."""
         stage = ptx.divide(number - self.first, self.config.stages)[1]
         return [ring.nth(stage).warp_rows(Int32(strip)) for ring in self.rings]
 
-    def start_loading(self, number: Int32) -> None:
-        """A page that does not exist gives NaN."""
-        block, offset = self.sequence.block(number), STRIP * self.warp
-        count = block.end - block.start - offset
-        is_cached = ~block.is_new & (count > 0)
-        place, sources = self.sequence.place(block.start + offset, is_cached), []
-        for old, new in zip(self.cache[:2], self.tensors[1:3], strict=True):
-            start, stride = self.sequence.address(old, place), Int64(old.stride[1])
-            if new is not None:
-                start = ptx.select(block.is_new, address_of(new, self.batch, offset, self.head, 0), start, Int64)
-                stride = ptx.select(block.is_new, new.stride[1], stride, Int64)
-            sources.append(GlobalRows(start, 2 * stride, count, old.shape[3]))
+    def loading(self, number: Int32) -> Action:
+        """Looks up the block's page at once, and returns what starts its copy. The block of the new tokens gets zeros,
+        and a page that does not exist NaN."""
+        block, is_own = self.sequence.block(number), number < self.end
+        count = ptx.select(block.is_new, 0, block.end - block.start - STRIP * self.warp, Int32)
+        place = self.sequence.place(block.start + STRIP * self.warp, is_own & (count > 0))
 
-        def load(is_lost: bool) -> None:
-            for strip, source in zip(self.strips_of(number, self.warp), sources, strict=True):
-                strip.fill_from(Int32(0), Int32(ptx.NAN_PAIR)) if is_lost else strip.start_copy_from(source)
+        def load(is_filled: bool) -> None:
+            for strip, tensor in zip(self.strips_of(number, self.warp), self.cache[:2], strict=True):
+                if is_filled:
+                    strip.fill_from(Int32(0), ptx.select(count > 0, ptx.NAN_PAIR, 0, Int32))
+                else:
+                    stride = 2 * Int64(tensor.stride[1])
+                    strip.start_copy_from(
+                        GlobalRows(self.sequence.address(tensor, place), stride, count, tensor.shape[3])
+                    )
 
-        load(False) if self.cache.page_table is None else either(is_cached & ~place.exists, load)
+        def start() -> None:
+            when(is_own, lambda: either(~place.exists, load))
+            cute.arch.cp_async_commit_group()
 
-    def load_if_own(self, number: Int32) -> None:
-        when(number < self.end, partial(self.start_loading, number))
-        cute.arch.cp_async_commit_group()
+        return start
 
-    def start_loading_queries(self) -> None:
-        def locate(index: Int32) -> tuple[Int64, Boolean]:
-            row = self.row(index, self.strip)
-            return address_of(self.tensors.q, self.batch, row.token, row.head, 0), row.exists
+    def start_stages(self, first: int, end: int) -> None:
+        for_each(self.first + first, self.first + end, 1, lambda number: self.loading(number)())
 
-        self.q.start_copy_from(ScatteredRows(locate, self.tensors.q.shape[3]))
+    def take_queries(self) -> None:
+        rows = TokenRows(self.config, self.settings, Q, self.tensors.q, self.batch, self.sequence.first_query)
 
-    def append(self) -> None:
-        """The warp's strip of the new tokens. If one has no place in the cache, the values become NaN."""
-        sequence, strips, offset = self.sequence, self.strips_of(self.first, self.warp), STRIP * self.warp
-        block = sequence.block(self.first)
-        cute.arch.cp_async_wait_group(self.config.stages - 1)
-        cute.arch.sync_warp()
+        def take(index: Int32) -> None:
+            row = self.row(index, 0)
+            rows.put(rows.words(row, Boolean(False)), self.q.warp_rows(Int32(0)), index, row.exists)
 
-        def row_at(index: Int32) -> Row:
-            return Row(offset + index, self.head, block.start + offset + index < block.end)
+        rows.for_each_row(self.warp, self.own_rows, take)
 
-        def locate(tensor: cute.Tensor, index: Int32) -> tuple[Int64, Boolean]:
-            place = sequence.place(block.start + offset + index, row_at(index).exists & (self.tile == 0))
-            return sequence.address(tensor, place), place.exists
+    def append(self, which: int) -> None:
+        """The new keys, or the values, into the first stage and the cache. A value that has no place there becomes NaN.
+        The last warps start, since the first have the queries."""
+        sequence, given, cached = self.sequence, self.tensors[1 + which], self.cache[which]
+        assert given is not None
+        rows = TokenRows(self.config, self.settings, (K, V)[which], given, self.batch, sequence.length)
+        count = ptx.select((self.first == 0) & (self.end > 0), given.shape[1], 0, Int32)
 
-        for place, strip, tensor in zip((K, V), strips, self.cache[:2], strict=True):
-            transform(self.config, self.settings, place, strip, row_at, self.batch, block.start)
-            strip.copy_to(ScatteredRows(partial(locate, tensor), tensor.shape[3]))
-        exists = row_at(lane_index() & 15).exists
-        is_lost = exists & ~sequence.place(block.start + offset + (lane_index() & 15), exists).exists
-        when(cute.arch.vote_any_sync(is_lost), lambda: strips[1].fill_from(Int32(0), Int32(ptx.NAN_PAIR)))
+        def take(index: Int32) -> None:
+            row = Row(index, self.head, index < count)
+            place = sequence.place(sequence.length + index, row.exists)
+            words = rows.words(row, ~place.exists if which else Boolean(False))
+            rows.put(words, self.rings[which].warp_rows(Int32(0)), index, row.exists)
+            rows.store(words, sequence.address(cached, place), place.exists & (self.tile == 0))
+
+        rows.for_each_row((self.warp + 1 + which) & (WARPS - 1), count, take)
 
     def sync_readers(self) -> None:
         """The warps that read one strip of keys."""
@@ -162,12 +170,13 @@ class Cta(Invariant):
         block, own = self.sequence.block(number), [self.warp] if self.config.strips == 1 else [*range(WARPS)]
         first, columns = block.start + STRIP * own[0], STRIP * len(own)
         bias = Bias(self.settings.scores.bias, self.batch, self.rows, first, columns)
+        start_next = self.loading(number + self.config.stages)
         cute.arch.cp_async_wait_group(self.config.stages - 1)
         self.sync_readers()
 
         strips, scores = [self.strips_of(number, strip) for strip in own], accumulator(columns)
         scores.fill(0.0)
-        for j, query in enumerate(self.q_words or map(self.q.words, range(self.q.fragments))):
+        for j, query in enumerate(self.q_words or self.query_words()):
             for i, (keys, _) in enumerate(strips):
                 words = keys.words(j)
                 for half in (0, 1):
@@ -186,7 +195,7 @@ class Cta(Invariant):
                 for half in (0, 1):
                     warp_mma.accumulate(self.output, 2 * j + half, rounded, words[2 * half : 2 * half + 2], self.dtype)
         self.sync_readers()
-        self.load_if_own(number + self.config.stages)
+        start_next()
 
     def deliver(self, index: Int32, channel: Int32, merged: Partial) -> None:
         row, (*_, out, lse, sinks), factor = self.row(index, 0), self.tensors, Float32(1.0)
@@ -199,32 +208,36 @@ class Cta(Invariant):
         values = [x * ptx.select(self.sequence.is_valid, factor, math.nan) for x in merged.values]
         vectors.store(address_of(out, self.batch, row.token, row.head, channel), values, self.dtype, Boolean(True))
 
-    def prepare_tokens(self) -> None:
-        """The last warp takes a single strip of queries, since the first has the new keys."""
-        config, sequence, has_strip = self.config, self.sequence, self.warp >= WARPS - self.config.strips
-        when(has_strip, self.start_loading_queries)
-        cute.arch.cp_async_commit_group()
-        for stage in range(config.stages):
-            self.load_if_own(self.first + stage)
-        cute.arch.cp_async_wait_group(config.stages)
-        cute.arch.sync_warp()
-        row_at = partial(self.row, strip=self.strip)
-        when(has_strip, lambda: transform(config, self.settings, Q, self.q, row_at, self.batch, sequence.first_query))
-        if self.tensors.k is not None:
-            when((self.first == 0) & (self.end > 0) & (STRIP * self.warp < self.tensors.k.shape[1]), self.append)
+    def query_words(self) -> Iterator[Words]:
+        strip = self.q.warp_rows(self.strip)
+        return map(strip.words, range(strip.fragments))
+
+    def start(self) -> None:
+        """If the cache is not settled, half of the ring waits for the tokens, whose loads would queue behind it."""
+        config, early_stages = self.config, self.config.stages if self.config.settled else -(-self.config.stages // 2)
+        when(self.warp < config.strips, lambda: self.q.warp_rows(self.warp).fill_from(Int32(0), Int32(0)))
+        self.prefetch_parameters()
+        self.locate()
+        if not config.settled:
+            for_each(self.first, Int32(cutlass.min(self.first + config.stages, self.end)), 1, self.prefetch_block)
+            wait_for_previous_kernel()
+            self.locate()
+        self.start_stages(0, early_stages)
+        cute.arch.sync_threads()  # the zeros are there
+        if config.settled:
+            wait_for_previous_kernel()
+        self.take_queries()
+        for which in (0, 1) if self.tensors.k is not None else ():
+            self.append(which)
+        self.start_stages(early_stages, config.stages)
         cute.arch.sync_threads()
-        is_kept = self.attention.head_dim + self.attention.value_dim <= _MOST_CHANNELS_WITH_Q_IN_REGISTERS
-        self.q_words = [*map(self.q.words, range(self.q.fragments))] if is_kept else []
-        self.rows = [*map(row_at, thread_rows())]
-        top = row_at(0).token
-        self.position, self.steps = sequence.first_query + top, [row.token - top for row in self.rows]
 
     def run(self) -> None:
-        self.locate()
-        self.prefetch()
-        wait_for_previous_kernel()
-        self.locate()
-        self.prepare_tokens()
+        self.start()
+        is_kept = self.attention.head_dim + self.attention.value_dim <= _MOST_CHANNELS_WITH_Q_IN_REGISTERS
+        self.q_words = [*self.query_words()] if is_kept else []
+        self.rows, top = [self.row(row, self.strip) for row in thread_rows()], self.row(0, self.strip).token
+        self.position, self.steps = self.sequence.first_query + top, [row.token - top for row in self.rows]
         self.function, self.output = (
             ScoreFunction(self.attention, self.settings.scores),
             accumulator(self.attention.value_dim),
@@ -239,8 +252,7 @@ class Cta(Invariant):
         if self.attention.softmax:
             totals = quad_total([self.softmax.sum[row] for row in (0, 1)])
             statistics = [[self.softmax.row_max[row], totals[row]] for row in (0, 1)]
-        rows = cutlass.min(self.queries * self.group - self.tile * self.config.rows, self.config.rows)
-        merge = Merge(self.config, self.rings[0].address, rate, Int32(rows))
+        merge = Merge(self.config, self.rings[0].address, rate, self.own_rows)
         cute.arch.sync_threads()  # the rings are free
         merge.put(self.warp, self.output, statistics)
         merge.finish(self.split, self.splits, self.deliver)

@@ -1,21 +1,24 @@
-"""The norm and the rotation of a strip whose rows are any tokens and heads."""
+"""The queries and the new tokens, on their way from global memory through their norm and rotation.
+
+A few lanes take a row, as in the row-wise kernels: most calls have too few rows for the MMA's layout.
+"""
 
 from collections.abc import Callable
 from typing import NamedTuple
 
 import cutlass
-from cutlass import Boolean, Float32, Int32, cute
+from cutlass import Boolean, Float32, Int32, Int64, cute
 
 from flashnorm.attention.kernels.config import Settings
-from flashnorm.attention.kernels.decoding.config import DecodingConfig
+from flashnorm.attention.kernels.decoding.config import WARPS, DecodingConfig
 from flashnorm.device import ptx
-from flashnorm.device.config import RopeConfig, Tables
-from flashnorm.device.fragments import Fragment, Source, quad_total
-from flashnorm.device.norm import AdaptiveNorm, PaddedNorm
-from flashnorm.device.rope import TileRotation
-from flashnorm.device.tiles import FRAGMENT_COLUMNS, WarpRows, lane_index, thread_rows
-from flashnorm.device.transform import Transform, in_order
+from flashnorm.device.control import for_each
+from flashnorm.device.dtypes import DSL_DTYPES
+from flashnorm.device.norm import Channels, RowNorm
+from flashnorm.device.tiles import WarpRows, lane_index
 from flashnorm.device.vectors import Vector, address_of
+from flashnorm.rowwise.kernels.config import Config
+from flashnorm.rowwise.kernels.share import RowShare
 
 
 class Row(NamedTuple):
@@ -24,75 +27,81 @@ class Row(NamedTuple):
     exists: Boolean
 
 
-class _Norm(PaddedNorm, AdaptiveNorm):
-    pass
+class TokenRows(RowShare):
+    """Of q, k or v. `first_place` is token 0's in the cache."""
 
+    def __init__(
+        self,
+        config: DecodingConfig,
+        settings: Settings,
+        place: int,
+        given: cute.Tensor,
+        batch: Int32,
+        first_place: Int32,
+    ) -> None:
+        attention = config.attention
+        steps = attention.norms[place], attention.rope(place)
+        super().__init__(Config(attention.dtype, 1, given.shape[3], 4, False, *steps, False), lane_index())
+        self.settings, self.place, self.given, self.batch = settings, place, given, batch
+        self.dtype, self.first_angle = DSL_DTYPES[attention.dtype], Int32(0)
+        if self.config.rope is not None and config.by_place[place]:
+            self.first_angle = first_place
 
-class _Rotation(TileRotation):
-    def __init__(self, rows: list[tuple[Int32, Boolean]], rope: RopeConfig, tables: Tables, batch: Int32) -> None:
-        super().__init__(rope, tables, batch, Int32(0), Int32(0))
-        self.rows = rows
+    def for_each_row(self, warp: Int32, count: Int32, action: Callable[[Int32], None]) -> None:
+        """Warp 0 takes the first rows. A warp's lanes go round together, so a row may be past the last."""
+        each = 32 // self.layout.lanes
+        for_each(warp * each, count, WARPS * each, lambda first: action(first + self.thread // self.layout.lanes))
 
-    def table_rows(self) -> list[tuple[Int32, Boolean]]:
-        return self.rows
+    def _load(self, tensor: cute.Tensor, wanted: Boolean, *index: Int32) -> list[Vector]:
+        addresses = [address_of(tensor, *index, self.column(j)) for j in self.fragments]
+        dtype, count = tensor.element_type, self.layout.vector
+        return [Vector.load(x, dtype, count, wanted & self.has(j), path="") for j, x in enumerate(addresses)]
 
+    def _parameter(self, table: cute.Tensor | None, row: Row, offset: Float32) -> Channels | None:
+        """`table` has a row for each head, or one for all."""
+        if table is None:
+            return None
+        loaded = self._load(table, row.exists, Int32(cutlass.min(row.head, table.shape[0] - 1)))
+        return lambda j: [x + offset for x in loaded[j].values()]
 
-def _parameter(table: cute.Tensor | None, rows: list[Row], offset: Float32) -> Source | None:
-    """`table` has a row for each head, or one for all."""
-    if table is None:
-        return None
+    def words(self, row: Row, is_lost: Boolean) -> list[list[Int32]]:
+        """Each fragment's. A row that `is_lost`, or that RoPE's tables lack, becomes NaN. All loads come first."""
+        config, settings, place = self.config, self.settings, self.place
+        loaded, number = (
+            self._load(self.given, row.exists, self.batch, row.token, row.head),
+            row.token + self.first_angle,
+        )
+        weight = self._parameter(settings.parameters[2 * place], row, settings.weight_offsets[place])
+        bias = self._parameter(settings.parameters[2 * place + 1], row, Float32(0.0))
+        rotate, early = None, config.rope is not None and config.rope.before_norm
+        if config.rope is not None:
+            tables = settings.tables[place]
+            is_lost = is_lost | (number < 0) | (number >= tables.cos.shape[-2])  # type: ignore[union-attr]
+            rotate = self.rotation_by(tables, self.batch, number, row.exists & ~is_lost)
+        ptx.stop_reordering()
+        x = rotate(self.source(loaded), False) if rotate and early else self.source(loaded)
+        if config.norm is not None:
+            norm = RowNorm(
+                centred=config.norm.centred,
+                width=config.head_dim,
+                fragments=len(self.fragments),
+                total=self.head_total,
+                eps=settings.eps[place],
+                weight=weight,
+                bias=bias,
+            )
+            statistics = self.moments(norm, x)
+            x = [norm.apply(j, x(j), statistics) for j in self.fragments].__getitem__
+        x = rotate(x, False) if rotate and not early else x
+        words = [vector.words for vector in loaded]
+        if config.norm is not None or rotate is not None:
+            words = [ptx.pack_all(x(j)[0], self.dtype) for j in self.fragments]
+        return [[ptx.select(is_lost, ptx.NAN_PAIR, word, Int32) for word in own] for own in words]
 
-    def values(row: Row, j: int) -> list[Float32]:
-        head, found = cutlass.min(row.head, table.shape[0] - 1), []
-        for first in (FRAGMENT_COLUMNS * j, FRAGMENT_COLUMNS * j + 8):
-            address = address_of(table, head, first + 2 * (lane_index() & 3))
-            pair = Vector.load(address, table.element_type, 2, row.exists & (first < table.shape[1]))
-            found += [x + offset for x in pair.values()]
-        return found
+    def put(self, words: list[list[Int32]], tile: WarpRows, index: Int32, wanted: Boolean) -> None:
+        for j, own in enumerate(words):
+            ptx.store("shared", tile.address(index, self.column(j)), own, wanted & self.has(j))
 
-    return lambda j: [values(row, j) for row in rows]
-
-
-def transform(
-    config: DecodingConfig,
-    settings: Settings,
-    place: int,
-    strip: WarpRows,
-    row_at: Callable[[Int32], Row],
-    batch: Int32,
-    first_place: Int32,
-) -> None:
-    """In place. `first_place` is token 0's in the cache. A row that RoPE's tables lack becomes NaN."""
-    attention, rows = config.attention, [*map(row_at, thread_rows())]
-    norm, rope, rotation, lacking = attention.norms[place], attention.rope(place), None, None
-    if rope is not None:
-        tables = settings.tables[place]
-        numbers = [row.token + first_place if config.by_place[place] else row.token for row in rows]
-        lacking = [(x < 0) | (x >= tables.cos.shape[-2]) for x in numbers]  # type: ignore[union-attr]
-        wanted = [row.exists & ~lacks for row, lacks in zip(rows, lacking, strict=True)]
-        rotation = _Rotation([*zip(numbers, wanted, strict=True)], rope, tables, batch)
-    steps = Transform(
-        norm
-        and _Norm(
-            centred=norm.centred,
-            width=attention.channels_at(place),
-            fragments=strip.fragments,
-            total=quad_total,
-            eps=settings.eps[place],
-            weight=_parameter(settings.parameters[2 * place], rows, settings.weight_offsets[place]),
-            bias=_parameter(settings.parameters[2 * place + 1], rows, Float32(0.0)),
-        ),
-        rotation,
-        strip,
-    )
-
-    def finished(fragment: Fragment) -> Fragment:
-        """A row of zeros that does not exist is NaN after a norm whose eps is 0."""
-        fills = [ptx.select(row.exists, float("nan"), 0.0) for row in rows]
-        are_filled = [~row.exists if lacking is None else ~row.exists | lacking[i] for i, row in enumerate(rows)]
-        return [[ptx.select(are_filled[i], fills[i], x) for x in fragment[i]] for i in (0, 1)]
-
-    if steps.changes_anything:
-        steps.rotate_early()
-        x = strip.cached()
-        strip.write(map(finished, in_order(steps.result(x, None if steps.norm is None else steps.norm.statistics(x)))))
+    def store(self, words: list[list[Int32]], address: Int64, wanted: Boolean) -> None:
+        for j, own in enumerate(words):
+            ptx.store("global", address + Int64(2 * self.column(j)), own, wanted & self.has(j))

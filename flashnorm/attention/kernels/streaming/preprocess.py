@@ -69,9 +69,7 @@ def _preprocess(
     dtype, through_norm = DSL_DTYPES[config.rows.dtype], NormGradient(thread)
 
     def rounded(fragment: Fragment) -> Fragment:
-        (values,) = fragment
-        words = [ptx.pack(values[i], values[i + 1], dtype) for i in range(0, len(values), 2)]
-        return [[x for word in words for x in ptx.unpack(word, dtype)]]
+        return [[x for word in ptx.pack_all(fragment[0], dtype) for x in ptx.unpack(word, dtype)]]
 
     def step(index: Int32) -> None:
         token = thread.token(index)

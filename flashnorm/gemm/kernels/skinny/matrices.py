@@ -3,12 +3,10 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from cutlass import Boolean, Float32, Int32, Int64, cute
+from cutlass import Boolean, Int32, Int64, cute
 
 from flashnorm.device import ptx
 from flashnorm.device.vectors import Vector
-
-STREAMED, REUSED = ".nc.L1::no_allocate", ""  # how a load uses L1. The kernel before may have written what is reused.
 
 
 def picked(values: Sequence[Any], number: Int32 | int, dtype: ptx.DType) -> Any:
@@ -44,14 +42,10 @@ class Matrix(NamedTuple):
     def has(self, row: Int32 | int, column: Int32) -> Boolean:
         return (self.rows > row) & (column < self.columns)
 
-    def load(self, row: Int32 | int, column: Int32, count: int = 8, path: str = REUSED) -> Vector:
-        """Zeros outside it."""
-        return Vector.load(self.address(row, column), self.dtype, count, self.has(row, column), path)
-
-
-def as_pairs(values: Sequence[Float32], dtype: ptx.DType) -> list[Int32]:
-    return [ptx.pack(low, high, dtype) for low, high in zip(values[::2], values[1::2], strict=True)]
+    def load(self, row: Int32 | int, column: Int32, count: int = 8) -> Vector:
+        """Zeros outside it. The kernel before may have written it, so it is not loaded as a constant."""
+        return Vector.load(self.address(row, column), self.dtype, count, self.has(row, column), path="")
 
 
 def rounded(vector: Vector, dtype: ptx.DType) -> list[Int32]:
-    return vector.words if vector.dtype is dtype else as_pairs(vector.values(), dtype)
+    return vector.words if vector.dtype is dtype else ptx.pack_all(vector.values(), dtype)

@@ -85,6 +85,19 @@ def _on(side: torch.cuda.Stream) -> Iterator[None]:
         current.wait_stream(side)
 
 
+class EarlyReplay:
+    """On the graph's own stream, so that the host can read the current stream's results without waiting for it."""
+
+    def __init__(self, graph: Any, device: torch.device) -> None:
+        self.side = _side_stream(device, _stream_numbers[graph])
+        self.side.wait_stream(torch.cuda.current_stream(device))
+        with torch.cuda.stream(self.side):
+            graph.replay()
+
+    def join(self) -> None:
+        torch.cuda.current_stream(self.side.device).wait_stream(self.side)
+
+
 @contextlib.contextmanager
 def _undisturbed() -> Iterator[None]:
     """To collect an old graph would break a capture. And a graph must make its own casts, since any thread may free

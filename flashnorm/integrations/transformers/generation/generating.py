@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor, nn
-from transformers import Cache
+from transformers import Cache, StoppingCriteriaList
 from transformers.modeling_outputs import CausalLMOutput
 
 from flashnorm.integrations import generations
@@ -31,7 +31,7 @@ class _StandIn:
         return getattr(self.model, name)
 
     def prepare_inputs_for_generation(self, input_ids: Tensor, **kwargs: Any) -> dict[str, Any]:
-        """The GPU idles while this runs, and of transformers' own inputs our steps need only the token."""
+        """Of transformers' own inputs, our steps need only the token."""
         self.prepare = functools.partial(self.model.prepare_inputs_for_generation, input_ids, **kwargs)
         self.ids = input_ids
         return self.prepare() if self.steps is None or self.has_own_inputs else {}
@@ -72,6 +72,18 @@ class _StandIn:
             self.memory.last = Outcome(False, self.reason or "it ended with the first token")
 
 
+class _CriteriaThenStep(StoppingCriteriaList):
+    """The loop asks these last, and then waits for their answer. By then the GPU has its next step."""
+
+    stand_in: _StandIn
+
+    def __call__(self, input_ids: Tensor, *args: Any, **kwargs: Any) -> Any:
+        are_done = super().__call__(input_ids, *args, **kwargs)
+        if self.stand_in.steps is not None:
+            self.stand_in.steps.run_ahead(input_ids[:, -1:])
+        return are_done
+
+
 def patched_class(base: Any, rebuild: Callable[[type], nn.Module]) -> Any:
     """`rebuild` makes an empty model of this class from `base`, for a copy or a pickle."""
 
@@ -92,6 +104,9 @@ def patched_class(base: Any, rebuild: Callable[[type], nn.Module]) -> Any:
             memory.last = Outcome(False, "its loop is the model's own, or keeps several GPUs in step")
             return base._sample(self, *args, **kwargs)
         stand_in = _StandIn(self, config.max_length, memory)
+        if type(criteria := kwargs.get("stopping_criteria")) is StoppingCriteriaList:
+            kwargs["stopping_criteria"] = _CriteriaThenStep(criteria)
+            kwargs["stopping_criteria"].stand_in = stand_in
         try:
             return base._sample(stand_in, *args, **kwargs)
         finally:

@@ -28,6 +28,8 @@ class Steps:
         self.graph: Any = None
         self.logits: Tensor | None = None  # that the graph fills
         self.why_uncaptured: str | None = None
+        self.ahead: capturing.EarlyReplay | None = None  # the next step, if it has started
+        self.first_positions, self.first_tokens = inputs["position_ids"].clone(), cache.tokens
         modules: list[nn.Module] = [*model.modules()]
         structure = tuple([(type(x), x.training) for x in modules])
         self.kind: Any = len(self.ids), autocast_dtype(self.ids), repr(vars(model.config)), structure
@@ -59,7 +61,22 @@ class Steps:
         else:
             self.graph, self.logits = found
 
+    def run_ahead(self, ids: Tensor) -> None:
+        """Starts the step for these tokens before the loop knows whether it wants one. If it does not, the step has
+        only written past the end of the cache."""
+        if self.graph is not None and self.cache.steps < self.cache.room and self.ahead is None:
+            self.ids.copy_(ids)
+            self.ahead = capturing.EarlyReplay(self.graph, self.ids.device)
+
+    def _catch_up(self) -> bool:
+        """Whether a step had run ahead."""
+        ahead, self.ahead = self.ahead, None
+        if ahead is not None:
+            ahead.join()
+        return ahead is not None
+
     def retire_graph(self) -> None:
+        self._catch_up()
         graph, self.graph, self.logits = self.graph, None, None
         self.memory.spent_graphs.extend(filter(None, [graph]))
 
@@ -87,15 +104,19 @@ class Steps:
             and all([type(x) is Tensor for x in (ids, positions)])
             and (mask is None or mask.shape == (len(ids), self.cache.tokens + self.cache.steps + 1))
             and ids.shape == self.ids.shape
-            and positions.equal(self.positions)
+            and positions.equal(self.first_positions + (self.cache.tokens + self.cache.steps - self.first_tokens))
+            and (self.ahead is None or ids.equal(self.ids))
         )
 
     def logits_after(self, ids: Tensor) -> Tensor:
         """They last until the next step."""
-        self.ids.copy_(ids)
-        if self.cache.steps == self.cache.room:
-            self.retire_graph()
-            self.cache.grow()
-        logits = self._next_logits()
+        if self._catch_up() and self.logits is not None:
+            logits = self.logits
+        else:
+            self.ids.copy_(ids)
+            if self.cache.steps == self.cache.room:
+                self.retire_graph()
+                self.cache.grow()
+            logits = self._next_logits()
         self.cache.steps += 1
         return logits
