@@ -127,6 +127,8 @@ PROBLEMS = {
     "cached-128": (CachedProblem(16, 128, 1, 1, group=2, lengths=(999,), leftpad=(0,), **QK), "Decoding"),
     "cached-256": (CachedProblem(8, 256, 1, 1, group=2, lengths=(999,), **QK), "Decoding"),
     **{f"cached-{name}": (CACHED[name], "Decoding") for name in ("paged-speculative", "window-softcap", "chunk")},
+    "swin": (Problem(3, 32, 49, 49, batch=99, bias=RandomBias()), "Short"),
+    "short-t5": (Problem(3, 64, 60, 60, batch=99, bias=RandomBias(), options=DROPOUT), "Short"),
     "skinny": (Forward(LayerProblem(1, 1024, 3072, RMS)), "Skinny"),
     "skinny-32": (Forward(LayerProblem(32, 4096, 12288, RMS)), "Skinny"),
     "skinny-lora": (Forward(LayerProblem(32, 768, 3072, AFFINE_LAYER, bias=True, rank=16)), "Skinny"),
@@ -192,7 +194,7 @@ CASES = [
     for architecture, usual in EVERY_RUN.items()
     for name, (problem, _) in PROBLEMS.items()
     if architecture == "sm_90a"
-    or (getattr(problem, "head_dim", 64) <= 128 and not name.startswith(("projected", "fp8")))
+    or (getattr(problem, "head_dim", 64) <= 128 and not name.startswith(("projected", "fp8", "swin", "short")))
 ]
 CASES += [
     pytest.param(name, architecture, marks=() if usual else [pytest.mark.sweep, pytest.mark.emulated])
@@ -227,13 +229,14 @@ def compile_kernels(name, folder, architecture="sm_90a"):
 
 
 def assert_nothing_is_touched_before_the_wait(cubin):
-    """These kernels start while the one before them runs. Only a prefetch's address may come from memory that early,
-    by a load that leaves nothing in L1. ptxas is free to move a load that it takes for a constant."""
+    """These kernels start while the one before them runs. Apart from their copies of what is settled, only a
+    length or a page may come from memory that early, by a load that leaves nothing in L1. ptxas is free to move a load
+    that it takes for a constant."""
     from benchmarks.sass import instructions_in  # noqa: PLC0415
 
     instructions = instructions_in(cubin)
     early = instructions[: next(i for i, x in enumerate(instructions) if "ACQBULK" in x)]
-    assert all("LDG" in x and "STRONG.GPU" in x for x in early if re.search(r"\b(LDG|STG|LD\.|ST\.|ATOM|RED\.)", x))
+    assert all("LDG" in x and "STRONG.GPU" in x for x in early if re.search(r"\b(LDG\b|STG|LD\.|ST\.|ATOM|RED\.)", x))
 
 
 @pytest.mark.parametrize(("name", "architecture"), CASES)

@@ -10,6 +10,7 @@ from flashnorm.attention import operands, streaming_grid
 from flashnorm.attention.call import Call
 from flashnorm.attention.kernels.config import BiasTable, BlockLists, TableConfig
 from flashnorm.attention.kernels.streaming.config import BIAS_TILE
+from flashnorm.rowwise.plan import add_reduction
 from flashnorm.runtime.program import Builder
 from flashnorm.runtime.views import LAZY, View
 
@@ -18,7 +19,7 @@ GRADIENT = "flashnorm.attention.kernels.streaming.bias_gradient_{}:BiasGradient"
 _STRIP = 16
 
 
-def _with_four_dimensions(x: View) -> View:
+def with_four_dimensions(x: View) -> View:
     return x.as_strided((1, 1, 1, 1, *x.shape)[-4:], (0, 0, 0, 0, *x.strides)[-4:])
 
 
@@ -31,14 +32,14 @@ def _varies(bias: View, axis: int) -> bool:
 
 
 def differs_by_head(call: Call) -> bool:
-    return call.scores.bias is not None and _varies(_with_four_dimensions(call.scores.bias), 1)
+    return call.scores.bias is not None and _varies(with_four_dimensions(call.scores.bias), 1)
 
 
 def add_table(build: Builder, call: Call, rows: int, columns: int, *, transposed: bool = False) -> BiasTable | None:
     """For a kernel whose tiles of scores have these sizes."""
     if (bias := call.scores.bias) is None:
         return None
-    bias, step = _with_four_dimensions(build.copy(bias) if bias.misalignment == LAZY else bias), -1 if transposed else 1
+    bias, step = with_four_dimensions(build.copy(bias) if bias.misalignment == LAZY else bias), -1 if transposed else 1
     bias, lengths = bias.permute(0, 1, *(2, 3)[::step]), _lengths(call)[::step]
     full = (*bias.shape[:2], *lengths)
     sequences, heads, down, across = [max(size, 1) if _varies(bias, i) else 1 for i, size in enumerate(full)]
@@ -64,9 +65,23 @@ def _sum_partials(partials: Tensor, out: Tensor) -> None:
     out.copy_(partials.sum_to_size(out.shape))
 
 
+def partials_of(build: Builder, sizes: tuple[int, ...], out: View) -> View:
+    """Where a kernel writes the gradient, as [part, sequence, head, query, key]."""
+    return out if build.by_size("bias in one part", sizes == out.shape) else build.scratch(sizes, torch.float32)
+
+
+def add_total(build: Builder, partials: View, out: View) -> None:
+    if partials is out:
+        return
+    if partials.shape[1:] == out.shape[1:] and out.is_contiguous():
+        add_reduction(build, partials.view(1, partials.shape[0], 1, out.numel()), [out])
+    else:
+        build.call(_sum_partials, partials, out)
+
+
 def add_gradient(build: Builder, call: Call, dout: View, statistics: View, delta: View, gradient: View) -> None:
     """q, k and v have been normalised and rotated. A CTA sums the terms of a tile, or one part of them."""
-    out, lengths = _with_four_dimensions(gradient), _lengths(call)
+    out, lengths = with_four_dimensions(gradient), _lengths(call)
     counts = (call.sequences, call.q.shape[-2], *[max(-(-length // BIAS_TILE), 1) for length in lengths])
     is_summed = [size == 1 for size in out.shape]
     tiles = [1 if summed else count for summed, count in zip(is_summed, counts, strict=True)]
@@ -81,7 +96,7 @@ def add_gradient(build: Builder, call: Call, dout: View, statistics: View, delta
     if out.numel() == 0:
         return
     sizes, out = (parts, *out.shape[:2], *extent), out.unsqueeze(0)
-    partials = out if build.by_size("bias in one part", sizes == out.shape) else build.scratch(sizes, torch.float32)
+    partials = partials_of(build, sizes, out)
     build.launch(
         GRADIENT,
         dataclasses.replace(call.config(build.gpu.generation), inner_residual=False, outer_residual=False),
@@ -94,5 +109,4 @@ def add_gradient(build: Builder, call: Call, dout: View, statistics: View, delta
         tiles=tiles,
         terms=terms,
     )
-    if partials is not out:
-        build.call(_sum_partials, partials, out)
+    add_total(build, partials, out)

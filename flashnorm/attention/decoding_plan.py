@@ -15,7 +15,6 @@ FORWARD = "flashnorm.attention.kernels.decoding.forward:DecodingForward"
 
 _MOST_QUERIES = 16  # without a cache. The other families' tiles have room for 64 or more of each head.
 _FEWEST_KEYS_OF_A_SPLIT = 2 * kernel.BLOCK_KEYS
-_FEWEST_SHARES_OF_A_LARGE_CLUSTER = 32
 
 
 def takes(build: Builder, call: Call) -> bool:
@@ -34,12 +33,9 @@ def takes(build: Builder, call: Call) -> bool:
 def _splits(build: Builder, call: Call, config: kernel.DecodingConfig, capacity: int, items: int) -> int:
     """As many as run in one wave. The host knows only how many keys there is room for."""
     wanted = -(-min(capacity, call.window_left + call.q.shape[1]) // _FEWEST_KEYS_OF_A_SPLIT)
-    is_large = wanted > _FEWEST_SHARES_OF_A_LARGE_CLUSTER and config.ctas_on_an_sm > 1
-    splits = 1 << min(max(wanted, 1), kernel.MOST_SPLITS if is_large else kernel.PORTABLE_SPLITS).bit_length() - 1
-    at_once = config.ctas_on_an_sm * gpu.concurrent_ctas(build.gpu, min(splits, kernel.PORTABLE_SPLITS))
-    while splits > 1 and items * splits > at_once:
+    splits = 1 << min(max(wanted, 1), kernel.MOST_SPLITS).bit_length() - 1
+    while splits > 1 and items * splits > config.ctas_on_an_sm * gpu.concurrent_ctas(build.gpu, splits):
         splits //= 2
-        at_once = config.ctas_on_an_sm * gpu.concurrent_ctas(build.gpu, splits)
     return splits
 
 
@@ -82,6 +78,9 @@ def add_forward(build: Builder, call: Call, out: View, lse: View | None, saved: 
     held = [x.view for x in stored if x is not None]
     is_settled = build.are_settled([*held, *filter(None, (lengths, entries, leftpad, cache.page_table))])
     config = kernel.DecodingConfig(call.config(build.gpu.generation, widths), strips, cache.by_place, is_settled)
+    # One wave ends with its fullest SM, and a dependent launch fills the SMs unevenly if it can.
+    items = batch * key_heads * tiles
+    is_one_wave = items <= 2 * build.gpu.sms
     build.launch(
         FORWARD,
         config,
@@ -89,7 +88,8 @@ def add_forward(build: Builder, call: Call, out: View, lse: View | None, saved: 
         cache=kernel.Cache(*stored, lengths, rows, entries, leftpad, cache.page_table),  # type: ignore[call-arg]
         settings=settings,
         tiles=tiles,
-        splits=_splits(build, call, config, capacity, batch * key_heads * tiles),
+        splits=_splits(build, call, config, capacity, items),
+        shared_bytes=max(config.shared_bytes, kernel.RING_BYTES * is_one_wave),
     )
     build.note_dependent_launch(written=[out, *filter(None, [lse]), *held])
     for given, own in zip(cache[:2], stored, strict=True):

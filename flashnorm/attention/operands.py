@@ -1,4 +1,6 @@
-"""What the plans of both families of kernels share."""
+"""What the plans of all families of kernels share."""
+
+from collections.abc import Mapping
 
 import torch
 
@@ -13,6 +15,10 @@ def statistics_shape(call: Call, count: int) -> Shape:
     """[statistic, batch, head, row]"""
     q = call.q
     return Shape((count, 1 if call.packed else q.shape[0], q.shape[-2], q.shape[-3]), torch.float32)
+
+
+def statistics_of(build: Builder, call: Call, saved: Mapping[str, View]) -> View:
+    return saved.get("statistics") or build.allocate(statistics_shape(call, 0))
 
 
 def as_statistic(build: Builder, call: Call, lse: View | None) -> View | None:

@@ -1,7 +1,7 @@
 """Plans an attention call: which family of kernels serves it, and which of its norms need a pass of their own.
 
-A family is a module with the same few names: `resident_plan`, `streaming_plan` or `extended_plan`. `decoding_plan` has
-only a forward.
+A family is a module with the same few names: `short_plan`, `resident_plan`, `streaming_plan` or `extended_plan`.
+`decoding_plan` has only a forward.
 """
 
 from types import ModuleType
@@ -9,7 +9,15 @@ from typing import Any
 
 import torch
 
-from flashnorm.attention import decoding_plan, extended_plan, families, operands, resident_plan, streaming_plan
+from flashnorm.attention import (
+    decoding_plan,
+    extended_plan,
+    families,
+    operands,
+    resident_plan,
+    short_plan,
+    streaming_plan,
+)
 from flashnorm.attention.call import PLACES, BackwardCall, Call, Gradients, Results
 from flashnorm.attention.kernels.config import OUT, Q
 from flashnorm.attention.kernels.resident.config import MAX_KEYS
@@ -24,6 +32,8 @@ _FAMILIES = {family.NAME: family for family in (resident_plan, streaming_plan, e
 
 
 def _family(build: Builder, call: Call) -> ModuleType:
+    if short_plan.takes(build, call):
+        return short_plan
     resident = families.may_be_resident(call) and build.by_size(("resident", call.packed), families.is_resident(call))
     return _FAMILIES[families.family_of(call, build.gpu.generation, resident)]
 
@@ -101,8 +111,9 @@ def _for_this_batch(build: Builder, call: Call, *views: Any) -> tuple[Any, ...]:
 def plan_forward(build: Builder, call: Call, results: Results) -> Route:
     call, out = _for_this_batch(build, call, results.out)
     results = results._replace(out=out)
-    decodes = results.saved is None and decoding_plan.takes(build, call)
-    split = _Split(call, decoding_plan if decodes else _family(build, call))
+    family = decoding_plan if call.cache is not None else _family(build, call)
+    decodes = results.saved is None and family is not short_plan and decoding_plan.takes(build, call)
+    split = _Split(call, decoding_plan if decodes else family)
     if rowwise.count_tokens(call.q) == 0 or call.sequences == 0:
         build.zero([results.out, results.saved])
         operands.add_blank_lse(build, results.lse)

@@ -67,3 +67,7 @@ def parts_of_sums(tiles: int, terms: int, sms: int) -> int:
         return -(-tiles * parts // sms) * (-(-terms // parts) + _TILE_START) + _COMBINING * (parts > 1)
 
     return min(range(1, min(terms, -(-_LAST_WAVES * sms // tiles)) + 1), key=duration)
+
+
+def prefetching_wave(sms: int) -> int:
+    return sms

@@ -67,10 +67,6 @@ def saved_shapes(call: Call) -> dict[str, Shape]:
     return {name: shape for name, (needed, shape) in shapes.items() if needed}
 
 
-def _statistics(build: Builder, call: Call, saved: Mapping[str, View]) -> View:
-    return saved.get("statistics") or build.allocate(operands.statistics_shape(call, 0))
-
-
 def _table(x: View, sequences: int, heads: int, rows: int) -> tuple[int, int]:
     """The columns and slots of an Order."""
     return (heads, x.shape[0] // rows + sequences) if x.dim() == 3 else (sequences * heads, -(-x.shape[1] // rows))
@@ -171,7 +167,7 @@ def _launch_forward(
         out=build.rows(out),
         **{name: build.rows(saved.get(name) or build.allocate(shape)) for name, shape in absent.items()},
         remainders=_remainders(build, saved) or no_remainders,
-        statistics=_statistics(build, call, saved),
+        statistics=operands.statistics_of(build, call, saved),
         lse=lse,
         sinks=build.vector(call.sinks),
         tile_counter=build.scratch((1,), torch.int32, zeroed=True),
@@ -211,7 +207,7 @@ def _add_split_forward(
         COMBINE,
         CombineConfig(out.dtype, out.shape[-1], call.scores.config()),
         partials=_add_partials(build, core, splits, _levels(call), unfused),
-        results=(build.rows(attended), _remainders(build, saved), _statistics(build, call, saved), lse),
+        results=(build.rows(attended), _remainders(build, saved), operands.statistics_of(build, call, saved), lse),
         sinks=build.vector(call.sinks),
         settings=operands.settings_of(build, core.without(K, V)),
     )
@@ -286,7 +282,7 @@ def add_backward(
     call, upstream, dout = backward.forward, backward.upstream, backward.upstream
     delta, zeros = prepared or (None, None)
     queries, dq_accum = saved.get("normalised_q", call.q), zeros or build.scratch(call.q.shape, torch.float32)
-    statistics, alike = _statistics(build, call, saved), upstream.shape == call.q.shape
+    statistics, alike = operands.statistics_of(build, call, saved), upstream.shape == call.q.shape
     if zeros is None and (delta is not None or not alike):
         build.zero([dq_accum])
     if delta is None:
@@ -355,7 +351,7 @@ def _add_main(
         visitors=table and (by_queries or table).shown,
         settings=operands.settings_of(build, call, table),
         order=streaming_grid.backward_order(columns, slots, sms, even=even),
-        splitting=splitting,
+        splitting=splitting._replace(wave=streaming_grid.prefetching_wave(sms)),
     )
     operands.add_key_sum(build, dk, 1, gradients.k)
     operands.add_key_sum(build, dv, 1, gradients.v)

@@ -156,9 +156,10 @@ def pack_fp8(values: Sequence[Float32]) -> Int32:
     return asm(f"{{ .reg .b16 low, high; {halves} mov.b32 $0, {{low, high}}; }}", [Int32], *values, pure=True)[0]
 
 
-def on_pairs(operation: str, a: Int32, b: Int32, dtype: DType) -> Int32:
-    """The operation, add or mul, on two pairs of 16-bit values."""
-    return asm(f"{operation}.rn.{_pair_type(dtype)} $0, $1, $2;", [Int32], a, b, pure=True)[0]
+def on_pairs(operation: str, a: Int32, b: Int32, dtype: DType, *addend: Int32) -> Int32:
+    """The operation, add, mul or fma, on pairs of 16-bit values."""
+    text = f"{operation}.rn.{_pair_type(dtype)} $0, $1, $2{', $3' * len(addend)};"
+    return asm(text, [Int32], a, b, *addend, pure=True)[0]
 
 
 def unpack(word: Int32, dtype: DType) -> list[Float32]:
@@ -282,6 +283,11 @@ def poll(address: Int64, count: int, tag: Int32, waits: Boolean | bool = True) -
 
 def prefetch_to_l2(address: Int64, wanted: Boolean) -> None:
     asm("@$0 prefetch.global.L2 [$1];", [], Boolean(wanted), address)
+
+
+def prefetch_run_to_l2(address: Int64, size: Int32) -> None:
+    """By TMA. Both are multiples of 16 bytes."""
+    asm("cp.async.bulk.prefetch.L2.global [$0], $1;", [], address, size)
 
 
 def prefetch_to_l1(addresses: Sequence[Int64], wanted: Boolean) -> None:

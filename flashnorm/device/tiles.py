@@ -169,12 +169,13 @@ class WarpRows(Invariant):
         block, within = ptx.divide(column, self.block_columns)
         return self.start + block * self.block_bytes + row * self.row_bytes + (2 * within ^ (self._twist(row) << 4))
 
-    def _matrix_address(self, j: int) -> Int32:
-        lane, (block, fragment) = lane_index(), divmod(j, self.block_columns // FRAGMENT_COLUMNS)
+    def _matrix_address(self, j: Int32 | int) -> Int32:
+        lane, each = lane_index(), self.block_columns // FRAGMENT_COLUMNS
+        block, fragment = divmod(j, each) if isinstance(j, int) else ptx.divide(j, each)
         in_block = (lane & 15) * self.row_bytes + (((lane >> 4) ^ self._twist(lane)) << 4)
         return self.start + (in_block ^ (fragment * 32)) + block * self.block_bytes
 
-    def words(self, j: int, *, transposed: bool = False) -> Words:
+    def words(self, j: Int32 | int, *, transposed: bool = False) -> Words:
         """`transposed` turns each block of 8 by 8."""
         return ptx.load_matrices(self._matrix_address(j), transposed=transposed)
 

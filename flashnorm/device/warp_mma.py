@@ -6,6 +6,7 @@ import cutlass
 from cutlass import Float32, Int32, cute
 
 from flashnorm.device import ptx
+from flashnorm.device.tiles import WarpRows, Words
 
 
 def mma(sums: Sequence[Float32], a: Sequence[Int32], b: Sequence[Int32], dtype: ptx.DType) -> list[Float32]:
@@ -21,3 +22,19 @@ def accumulate(sums: cute.Tensor, tile: int, a: Sequence[Int32], b: Sequence[Int
     """Into four of the registers. Tiles 2j and 2j + 1 of an accumulator are its fragment j."""
     for i, value in enumerate(mma([sums[4 * tile + i] for i in range(4)], a, b, dtype), 4 * tile):
         sums[i] = value
+
+
+def add_by_channels(sums: cute.Tensor, a: Words, strips: Sequence[WarpRows], j: int) -> None:
+    """`a @ strips.T`, over the channels of fragment j."""
+    for i, strip in enumerate(strips):
+        words = strip.words(j)
+        for half in (0, 1):
+            accumulate(sums, 2 * i + half, a, words[half::2], strip.dtype)
+
+
+def add_by_rows(sums: cute.Tensor, a: Words, strip: WarpRows) -> None:
+    """`a @ strip`"""
+    for j in range(strip.fragments):
+        words = strip.words(j, transposed=True)
+        for half in (0, 1):
+            accumulate(sums, 2 * j + half, a, words[2 * half : 2 * half + 2], strip.dtype)

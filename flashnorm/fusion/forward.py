@@ -109,6 +109,13 @@ class _Forward:
         hidden, mask = self.room(activation.result), self.bound(activation.mask)
         return gemm.add_activation(self.build, call, activation.name, hidden, products, mask)
 
+    def weights_after_attention(self, end: BranchEnd) -> list[View]:
+        """Those of the next fusion, if attention comes just before `end`: memory idles during a short one."""
+        fusions, place = self.block.fusions, self.block.fusions.index(end)
+        if not 0 < place < len(fusions) - 1 or not isinstance(fusions[place - 1], nodes.Attention):
+            return []
+        return [self.views[x.layer.weight] for x in _linears_of(fusions[place + 1]) if x.layer.weight in self.views]
+
     def end(self, end: BranchEnd, clearance: str, in_fp8: bool) -> Route:
         (linear, gate, add, norm, dropout), views = end, self.views
         low_rank, out = self.room_if_exists(f"{linear.result}.low_rank"), self.room(nodes_of(end)[-1].result)
@@ -125,7 +132,7 @@ class _Forward:
                 rounded_out=self.new_operand(norm.result),
             )
         if linear.result in self.skinny:
-            return skinny.add_end(self.build, call, self.block.dtype)
+            return skinny.add_end(self.build, call, self.block.dtype, self.weights_after_attention(end))
         return gemm.add_post_norm(self.build, call)
 
     def branch(self, fusion: BranchStart | BranchEnd, clearance: str) -> Route:

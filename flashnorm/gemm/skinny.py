@@ -15,6 +15,7 @@ from flashnorm.gemm.kernels.skinny.config import (
     SkinnyLayer,
     SkinnyTensors,
     SkinnyTiling,
+    Upcoming,
 )
 from flashnorm.gemm.products import adapters_in
 from flashnorm.rowwise import plan as rowwise
@@ -23,7 +24,7 @@ from flashnorm.runtime.fields import NO_NORM, NormFields
 from flashnorm.runtime.groups import group_count
 from flashnorm.runtime.plan import Route
 from flashnorm.runtime.program import Builder
-from flashnorm.runtime.views import View
+from flashnorm.runtime.views import ALIGNMENT, View
 
 NAME = "skinny"  # of the route, and in `verify`'s record
 SKINNY_LINEAR = "flashnorm.gemm.kernels.skinny.linear:SkinnyLinear"
@@ -31,10 +32,11 @@ MOST_ROWS = 64
 
 _MOST_TILES = 4  # more rows take a second CTA, which finds the weights in L2
 _SLOTS_BYTES = 96 * 1024  # so that two CTAs share an SM
-_PREFETCHED_BYTES = 2**24  # by all CTAs. Much more would push itself out of L2.
-_STRIPS, _SPLITS = (1, 2, 3, 4, 6), (1, 2, 3, 4, 6, 8)
+_PREFETCHED_BYTES = 2**24  # which memory delivers during a short attention
+_MOST_WEIGHTS_FOR_TWO_CTAS = 2**23  # beyond, cuBLAS is faster on that many rows
+_STRIPS, _SPLITS = (1, 2, 3, 4, 6), (1, 2, 4, 8)
 _WARPS_AND_REGISTERS = {1: (8, 80), _MOST_TILES: (4, 176)}  # by the tiles. The registers are for the sums and x.
-_SPLITTING_BYTES = 2**15  # that an SM would read in the time that a cluster's sum takes
+_SPLITTING_BYTES = 50_000  # that an SM would read in the time that a cluster's sum takes
 
 
 def takes(build: Builder, clearance: str, rows: int, layers: Sequence[Layer], norm: NormFields) -> bool:
@@ -47,7 +49,9 @@ def takes(build: Builder, clearance: str, rows: int, layers: Sequence[Layer], no
     dtypes = [{x.dtype for x in field if x is not None} for field in zip(*[layer[:4] for layer in layers], strict=True)]
     if any([len(x) > 1 for x in dtypes]) or any([layer.lora_mask is not None for layer in layers]):
         return False
-    is_few = build.by_size("skinny", 0 < rows <= MOST_ROWS)
+    weights = [layer.weight for layer in layers]
+    is_large = sum([x.numel() for x in weights]) > _MOST_WEIGHTS_FOR_TWO_CTAS and weights[0].dtype.itemsize == 2
+    is_few = build.by_size("skinny", 0 < rows <= (TILE_ROWS * _MOST_TILES if is_large else MOST_ROWS))
     return is_few and (clearance == trust.OPEN or trust.is_open(build.gpu.number, NAME, None))
 
 
@@ -71,12 +75,21 @@ def tilings(tiles: int, depth: int, itemsize: int, input_bytes: Sequence[int]) -
 def _tiling(choices: list[SkinnyTiling], widths: Sequence[int], depth: int, gated: bool, sms: int) -> SkinnyTiling:
     """So that the busiest SM reads the least. All batches with as many tiles take the same kernel."""
 
-    def read_bytes(x: SkinnyTiling) -> int:
-        waves = -(-_clusters(x.strips, widths, gated) * x.splits // sms)
-        own_depth = -(-depth // (x.splits * x.depth)) * x.depth
-        return waves * 2 * own_depth * (STRIP * x.strips + (x.tiles > 1) * x.rows) + (x.splits > 1) * _SPLITTING_BYTES
+    def cost(x: SkinnyTiling) -> float:
+        waves, turns = -(-_clusters(x.strips, widths, gated) * x.splits // sms), -(-depth // (x.splits * x.depth))
+        read_bytes = waves * turns * x.depth * (2 * STRIP * x.strips + (x.tiles > 1) * x.rows / 2)
+        # Over several turns, one CTA has too little in flight, and large clusters fill the SMs unevenly.
+        slowdown = 1.4 if waves > 2 else 1.0 if turns <= x.warps else 1.25 ** ((waves == 1) + (x.splits > 2))
+        return read_bytes * slowdown + (x.splits > 1) * _SPLITTING_BYTES * 1.03 ** (x.splits - 2) / x.tiles
 
-    return min(choices, key=read_bytes)
+    return min(choices, key=lambda x: (cost(x), x.splits, -x.strips))
+
+
+def _upcoming(build: Builder, weights: Sequence[View]) -> list[Upcoming]:
+    """As much of each row of those that can be read where they lie."""
+    weights = [x for x in weights if x.has_aligned_rows(ALIGNMENT)]
+    most = -(-_PREFETCHED_BYTES // (128 * max(sum([x.shape[0] for x in weights]), 1))) * 128
+    return [Upcoming(build.matrix(x), min(x.shape[1] * x.dtype.itemsize, most)) for x in weights]
 
 
 def _alike(build: Builder, matrices: Sequence[View | None]) -> list[Any]:
@@ -95,6 +108,7 @@ def _launch(
     kind: Any,
     activation: str | None = None,
     residual: View | None = None,
+    upcoming: Sequence[View] = (),
 ) -> None:
     """`columns` has each matrix of a `SkinnyLayer`, for all layers, and `kind` is the config's norm."""
     layers = [*map(SkinnyLayer._make, zip(*[_alike(build, column) for column in columns], scales, strict=True))]
@@ -106,17 +120,19 @@ def _launch(
     choices = tilings(tiles, depth, itemsize, [y.view.dtype.itemsize for y in inputs if y is not None])
     tiling = _tiling(choices, widths[gated:], depth, gated, build.gpu.sms)
     ctas = -(-rows // tiling.rows) * _clusters(tiling.strips, widths[gated:], gated) * tiling.splits
-    turn_bytes = ctas * tiling.warps * STRIP * tiling.strips * tiling.depth * itemsize
     config = SkinnyConfig(dtype, tiling, kind, activation, gated, build.are_settled(weights))
-    build.launch(SKINNY_LINEAR, config, tensors=tensors, ctas=ctas, early_turns=max(_PREFETCHED_BYTES // turn_bytes, 1))
+    build.launch(
+        SKINNY_LINEAR, config, tensors=tensors, upcoming=_upcoming(build, upcoming if tiles == 1 else ()), ctas=ctas
+    )
     build.note_dependent_launch(written=[layer.out.view for layer in layers])
 
 
 def _kind_of(norm: NormFields, dtype: torch.dtype) -> str | None:
-    """fp16 lacks the range for x times the weight."""
+    """fp16 lacks the range for x times the weight. Only these two offsets are sure to be exact in bf16."""
     if not norm.present:
         return None
-    return "layer" if norm.centred else "lazy" if dtype == torch.bfloat16 and norm.bias is None else "rms"
+    is_lazy = dtype == torch.bfloat16 and norm.bias is None and norm.weight_offset in (0, 1)
+    return "layer" if norm.centred else "lazy" if is_lazy else "rms"
 
 
 def _add_layers(
@@ -126,6 +142,7 @@ def _add_layers(
     outs: Sequence[View],
     activation: str | None = None,
     residual: View | None = None,
+    upcoming: Sequence[View] = (),
 ) -> None:
     """Any adapters' first products take a launch of their own."""
     x, layers, norm, kind = call.x, call.layers, call.norm, _kind_of(call.norm, dtype)
@@ -140,7 +157,7 @@ def _add_layers(
         _launch(build, dtype, x, norm, first, scales, "weighted" if kind == "lazy" else kind)
     weights, biases, _, ups = zip(*[layer[:4] for layer in layers], strict=True)
     columns = weights, biases, [*map(low_ranks.get, range(len(layers)))], ups, outs
-    _launch(build, dtype, x, norm, columns, [1.0] * len(layers), kind, activation, residual)
+    _launch(build, dtype, x, norm, columns, [1.0] * len(layers), kind, activation, residual, upcoming)
 
 
 def add_start(build: Builder, call: PreNormCall, outs: Sequence[View], activation: str | None) -> Route:
@@ -149,13 +166,14 @@ def add_start(build: Builder, call: PreNormCall, outs: Sequence[View], activatio
     return Route(NAME)
 
 
-def add_end(build: Builder, call: PostNormCall, dtype: Any) -> Route:
-    """A norm takes a pass, since a CTA has only a few of a row's columns."""
+def add_end(build: Builder, call: PostNormCall, dtype: Any, upcoming: Sequence[View]) -> Route:
+    """A norm takes a pass, since a CTA has only a few of a row's columns. The `upcoming` weights are prefetched while
+    the kernel before this one runs."""
     total, late = call.out, call.residual_after_norm
     if call.norm.present:
         total = call.prenorm or build.scratch(total.shape, dtype if late else total.dtype)
     layer = PreNormCall(call.x, [call.layer], call.clearance, None, NO_NORM)
-    _add_layers(build, layer, dtype, [total], residual=None if late else call.residual)
+    _add_layers(build, layer, dtype, [total], None, None if late else call.residual, upcoming)
     if not call.norm.present:
         return Route(NAME)
     rowwise.add_norm(build, total, call.norm, call.out, residual=call.residual if late else None)

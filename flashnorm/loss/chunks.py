@@ -21,7 +21,7 @@ from flashnorm.runtime.views import View
 EXPONENTIAL = "flashnorm.gemm.kernels.epilogues.exponential:Exponential"
 TARGET_LOGITS = "flashnorm.loss.kernels.targets:TargetLogits"
 FINISH = "flashnorm.loss.kernels.targets:FinishRows"
-ADD_TARGETS = "flashnorm.loss.kernels.targets:AddTargets"
+ADD_TARGETS = "flashnorm.loss.kernels.scatter:AddTargets"
 SOFTMAX = "flashnorm.loss.kernels.softmax:SoftmaxLoss"
 
 _MOST_WORDS_OF_A_THREAD, _MOST_WORDS_OF_A_WARP = 64, 2048
@@ -48,9 +48,9 @@ def _sort(targets: Tensor, words: Tensor, rows: Tensor) -> None:
     torch.sort(targets, stable=True, out=(words, rows))
 
 
-def _words_of(number: int) -> tuple[int, int]:
-    """The low and the high 32 bits, both signed."""
-    return (number + 2**31) % 2**32 - 2**31, number >> 32
+def rows_of(call: Call, targets: Any) -> kernels.Rows:
+    low, high = (call.ignore_index + 2**31) % 2**32 - 2**31, call.ignore_index >> 32  # both signed
+    return kernels.Rows(targets, (low, high), call.words, call.softcap or None, 1 / call.temperature)
 
 
 class Chunks:
@@ -75,9 +75,8 @@ class Chunks:
             self.add_targets(self.work.gradients)
 
     def select(self, first: int) -> None:
-        call, self.first, self.count = self.call, first, min(self.size, self.call.rows - first)
-        self.inputs, formula = [*map(self.own, self.all_inputs)], (call.softcap or None, 1 / call.temperature)
-        self.rows = kernels.Rows(self.own(self.targets), _words_of(call.ignore_index), call.words, *formula)
+        self.first, self.count = first, min(self.size, self.call.rows - first)
+        self.inputs, self.rows = [*map(self.own, self.all_inputs)], rows_of(self.call, self.own(self.targets))
 
     def own(self, tree: Any) -> Any:
         return mapped(tree, lambda x: x and x.narrow(0, self.first, self.count))
@@ -173,5 +172,7 @@ class Chunks:
         for x, dweight in zip(self.all_inputs, dweights, strict=True):
             if dweight or dbias:
                 outs = {"weight_gradient": build.matrix(dweight), "bias_gradient": build.vector(dbias)}
-                build.launch(ADD_TARGETS, None, x=build.matrix(x), order=order, words=self.call.words, **outs)
+                parts = build.scratch((-(-x.shape[0] // kernels.STRETCH), -(-x.shape[1] // 8) * 8 + 8), torch.float32)
+                given = {"x": build.matrix(x), "order": order, "parts": build.matrix(parts), "words": self.call.words}
+                build.launch(ADD_TARGETS, None, **given, **outs)
             dbias = None

@@ -13,7 +13,7 @@ from flashnorm.gemm.kernels.config import Conversion
 from flashnorm.gemm.products import add, sum_rows
 from flashnorm.loss import kept
 from flashnorm.loss.call import BackwardCall, Call, Head, Results
-from flashnorm.loss.chunks import Chunks, Work
+from flashnorm.loss.chunks import Chunks, Work, rows_of
 from flashnorm.loss.kept import Gradients, Kept
 from flashnorm.loss.kernels.config import Upstreams, Values
 from flashnorm.runtime.descriptions import leaves
@@ -21,6 +21,7 @@ from flashnorm.runtime.plan import Route
 from flashnorm.runtime.program import Builder
 from flashnorm.runtime.views import View
 
+MEAN = "flashnorm.loss.kernels.mean:MeanLoss"
 ROWS_OF_A_CLUSTER = 256
 # Each chunk reads and writes the weight's fp32 gradient. Twice this many rows still save about 1% of the time.
 USUAL_ROWS = 4096
@@ -67,12 +68,6 @@ def _carved(build: Builder, call: Call, buffer: View) -> Kept:
     return kept.carve(call, buffer, build.by_size("few logits", kept.excess_of_logits(call) <= 0))
 
 
-def _mean(ignore_index: int, losses: Tensor, targets: Tensor, count: Tensor, out: Tensor) -> None:
-    """With no row to count it is NaN, as in PyTorch."""
-    torch.sum(targets != ignore_index, 0, dtype=count.dtype, out=count)
-    torch.div(losses.sum(), count, out=out)
-
-
 def plan_forward(build: Builder, call: Call, results: Results) -> Route:
     count, logits, gradients = (
         _carved(build, call, results.kept) if results.kept else Kept(build.scratch((), torch.float32))
@@ -85,7 +80,8 @@ def plan_forward(build: Builder, call: Call, results: Results) -> Route:
     if call.reduction == "sum":
         build.call(sum_rows, results.losses, results.total)
     elif call.reduction == "mean":
-        build.call(partial(_mean, call.ignore_index), results.losses, call.targets, count, results.total)
+        outs = {"count": count.view(1), "out": results.total.view(1)}
+        build.launch(MEAN, None, losses=results.losses, rows=rows_of(call, build.vector(call.targets)), **outs)
     return route
 
 

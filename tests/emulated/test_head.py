@@ -59,6 +59,12 @@ def test_hard_logits(trouble, common_targets, running):
 
 
 @on_hopper
+@on("fused")
+def test_most_rows_have_one_target(running):
+    head.assert_most_rows_may_have_one_target(running, "cpu", rows=800)
+
+
+@on_hopper
 @on("fused", "unfused")
 @pytest.mark.parametrize("softcap", [0.0, 9.0])
 def test_top1_is_an_argmax(softcap, running):

@@ -34,6 +34,11 @@ def test_the_rule_holds(problem, running):
         head.assert_rule_in(running, own, own.tensors("cuda"))
 
 
+@on("fused")
+def test_most_rows_have_one_target(running):
+    head.assert_most_rows_may_have_one_target(running, "cuda", rows=20_000)
+
+
 @pytest.mark.parametrize("family", ["trained", "frozen", "mean", "z-loss"])
 @pytest.mark.parametrize(("rows", "width", "words"), [(5000, 1024, 50257), (300, 2048, 32000), (70001, 512, 10)])
 def test_the_rule_holds_on_the_plans_own_route(family, rows, width, words):

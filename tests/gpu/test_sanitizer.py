@@ -5,6 +5,7 @@ import os
 import shutil
 import subprocess
 import sys
+from dataclasses import replace
 from unittest import mock
 
 import pytest
@@ -25,7 +26,7 @@ from tests.support.head_problems import HEADS
 from tests.support.linear_problems import LINEAR_FAMILIES, RMS, routed
 from tests.support.problems import FAMILIES, OPTIONS, SPLIT_KEYS
 from tests.support.projected_problems import WITH_EPILOGUE
-from tests.support.score_problems import RESIDENT, STREAMING
+from tests.support.score_problems import RESIDENT, SHORT, STREAMING
 from tests.support.skinny_problems import SKINNY
 
 
@@ -61,6 +62,7 @@ PROBLEMS = (
     | {f"adaptive-{name}": problem for name, problem in ADAPTIVE.items()}
     | {f"resident-{name}": problem for name, problem in RESIDENT.items()}
     | {f"scores-{name}": problem for name, problem in STREAMING.items()}
+    | {f"short-{name}": replace(problem, batch=130) for name, problem in SHORT.items()}
     | {f"dropout-{name}": problem for name, problem in DROPOUTS.items()}
     | {f"head-{name}": problem for name, problem in HEADS.items()}
     | {f"split-{name}": problem for name, problem in SPLIT_KEYS.items()}
@@ -108,6 +110,7 @@ GROUPS = {
     "options": ["sinks-lse-seqused", "split-one-query", "split-packed"],
     "resident-scores": ["resident-dropout-residuals", "resident-mask-alibi"],
     "scores": ["scores-t5", "scores-blocks-packed", "scores-padding", "scores-own-bias", "scores-blocks-split"],
+    "short": ["short-swin", "short-plain", "short-t5", "short-hstu"],
     "head-sizes": ["72", "24-gdpa", "192-128", "40-104"],
     "linear": list(LINEAR_FAMILIES),
     "branches": ["branches"],

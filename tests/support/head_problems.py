@@ -151,3 +151,12 @@ def assert_gradients_change_no_bit(running, device):
         for name in ("x", "weight"):
             trained = problem.results(flashnorm, tensors | {name: tensors[name].detach().requires_grad_()})
             assert all(map(torch.equal, evaluated, trained))
+
+
+def assert_most_rows_may_have_one_target(running, device, rows):
+    problem = LossProblem(rows, 24, 200, None, bias=True)
+    tensors = problem.tensors(device)
+    tensors["target"][rows // 8 :] = 77
+    with running(), accuracy.poisoned_allocations():
+        results = problem.run(flashnorm, tensors)
+    assert_passed(accuracy.judge(problem, tensors, results))

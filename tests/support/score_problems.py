@@ -1,12 +1,14 @@
 """Attention with dropout, a bias or ALiBi, small enough for the emulator."""
 
 from dataclasses import replace
+from unittest import mock
 
 import pytest
 import torch
 from torch.utils.checkpoint import checkpoint
 
 import flashnorm
+from flashnorm.attention import short_plan
 from flashnorm.verify import accuracy
 from flashnorm.verify.problems import Problem, RandomBias, RandomNorm, everywhere, pffn, qk_norm
 from tests.support.problems import CAUSAL, DROPOUT, LSE, RESIDUALS, assert_identical, assert_passed, with_options
@@ -40,6 +42,22 @@ STREAMING = {
     "alibi": Problem(2, 128, 100, 300, batch=1, alibi="h", options=CAUSAL),
     "alibi-gelu": Problem(1, 64, (70, 30), (260, 20), alibi="bh", options={"activation": "gelu", "softcap": 2.0}),
 }
+# These are too few for the plan, which `with_few_sequences` overrules.
+SHORT = {
+    "swin": STREAMING["swin"],
+    "plain": Problem(4, 64, 64, 64, batch=3, group=2, options=CAUSAL),
+    "t5": Problem(2, 40, 17, 30, batch=7, bias=RandomBias(), options=DROPOUT),
+    "capped": Problem(3, 8, 60, 7, dtype=_FP16, bias=RandomBias("bk"), alibi="h", options={"softcap": 2.0} | DROPOUT),
+    "own-bias": Problem(
+        2, 16, 40, 9, bias=RandomBias("bhqk", hidden=0.3), options={"window_size": (5, 2), "softcap": 2.0}
+    ),
+    "hstu": Problem(2, 32, 33, 33, batch=3, bias=RandomBias("bqk"), options=_SILU | CAUSAL | DROPOUT),
+    "mask": Problem(1, 24, 5, 64, bias=_MASK, options={"softmax_scale": -0.3}),
+}
+
+
+def with_few_sequences():
+    return mock.patch.object(short_plan, "FEWEST_ITEMS", 1)
 
 
 # Hard inputs. `run` takes a problem, its tensors and any packing, and gives flashnorm's results under the fixed seed.

@@ -1,4 +1,4 @@
-"""What the kernels of both families share: their sequences, their norms, and the saved statistics."""
+"""What the kernels of all families share: their sequences, their norms, and the saved statistics."""
 
 import math
 
@@ -6,14 +6,14 @@ import cutlass
 from cutlass import Boolean, Float32, Int32, Int64, cute
 
 from flashnorm.attention.kernels.config import OUT, AttentionConfig, Q, Settings
-from flashnorm.device import ptx
+from flashnorm.device import ptx, vectors
 from flashnorm.device.affine import StagedChannels
 from flashnorm.device.control import Invariant
 from flashnorm.device.fragments import quad_total
 from flashnorm.device.jagged import Sequences
 from flashnorm.device.norm import PaddedNorm, RowNorm
 from flashnorm.device.rope import TileRotation
-from flashnorm.device.tiles import FRAGMENT_COLUMNS, WarpRows, lane_index
+from flashnorm.device.tiles import FRAGMENT_COLUMNS, WarpRows, lane_index, read_accumulator, thread_rows
 from flashnorm.device.transform import Transform
 
 
@@ -120,3 +120,16 @@ class SavedStatistics:
         """Brings up to 128 rows into L1."""
         row = lane_index() * 4
         ptx.prefetch_to_l1([self._address(name, row) for name in self.names], row < self.count)
+
+
+def store_bias_gradient(sums: cute.Tensor, partials: cute.Tensor, corner: tuple[Int32 | int, ...]) -> None:
+    """A warp's rows, into [part, sequence, head, query, key]."""
+    (*outer, first_row, first_column), dtype = corner, partials.element_type
+    first = first_column + 2 * (lane_index() & 3)
+    for half, offset in enumerate(thread_rows()):
+        start = vectors.address_of(partials, *outer, first_row + offset, first)
+        columns = ptx.select(first_row + offset < partials.shape[3], partials.shape[4] - first, 0, Int32)
+        for j, fragment in enumerate(read_accumulator(sums)):
+            for column, x in zip((0, 1, 8, 9), fragment[half], strict=True):
+                at = j * FRAGMENT_COLUMNS + column
+                vectors.store(start + at * dtype.width // 8, [x], dtype, at < columns)

@@ -4,6 +4,8 @@ from typing import NamedTuple
 
 from flashnorm.device.config import Array, Float, Int
 
+STRETCH = 64  # of the sorted targets: the most that one warp sums row by row
+
 
 class Rows(NamedTuple):
     """What turns a row of products into its results."""

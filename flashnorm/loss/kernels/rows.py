@@ -2,11 +2,21 @@
 
 import math
 
-from cutlass import Boolean, Float32, Int32
+from cutlass import Boolean, Float32, Int32, cute
 
 from flashnorm.device import logits, ptx
 from flashnorm.device.vectors import address_of
 from flashnorm.loss.kernels.config import Rows, Values
+
+_WARPS = 8  # of a CTA in which each takes a row
+
+
+def own_row() -> Int32:
+    return Int32(cute.arch.block_idx()[0] * _WARPS + cute.arch.warp_idx())
+
+
+def launch_shape(rows: Int32, stretches: Int32 | int = 1) -> dict[str, object]:
+    return {"grid": (cute.ceil_div(rows, _WARPS), stretches, 1), "block": (32 * _WARPS, 1, 1)}
 
 
 def target_of(rows: Rows, row: Int32) -> Int32:

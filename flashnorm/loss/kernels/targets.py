@@ -16,24 +16,14 @@ from cuda.bindings.driver import CUstream
 from cutlass import Boolean, Float32, Int32, cute
 
 from flashnorm.device import logits, ptx, vectors
-from flashnorm.device.control import Invariant, when
 from flashnorm.device.fragments import across_lanes
 from flashnorm.device.tiles import lane_index
 from flashnorm.device.vectors import Vector, address_of
 from flashnorm.loss.kernels import config
-from flashnorm.loss.kernels.config import Exponentials, Factors, Rows, SortedTargets, Term, Values
-from flashnorm.loss.kernels.rows import nearest_word, target_of, times_exponential, write_values
+from flashnorm.loss.kernels.config import Exponentials, Factors, Rows, Term, Values
+from flashnorm.loss.kernels.rows import launch_shape, nearest_word, own_row, target_of, times_exponential, write_values
 
-_WARPS = _IN_FLIGHT = 8
 _SERIES_UP_TO = 2.0**-6
-
-
-def _own_row() -> Int32:
-    return Int32(cute.arch.block_idx()[0] * _WARPS + cute.arch.warp_idx())
-
-
-def _launch_shape(rows: Int32, stretches: Int32 | int = 1) -> dict[str, object]:
-    return {"grid": (cute.ceil_div(rows, _WARPS), stretches, 1), "block": (32 * _WARPS, 1, 1)}
 
 
 def _values(matrix: cute.Tensor, row: Int32, column: Int32) -> list[Float32]:
@@ -79,13 +69,13 @@ class TargetLogits:
     def __call__(
         self, terms: Sequence[Term], bias: cute.Tensor | None, rows: Rows, out: config.TargetLogits, stream: CUstream
     ) -> None:
-        self.target_logits(terms, bias, rows, out).launch(**_launch_shape(rows.targets.shape[0]), stream=stream)
+        self.target_logits(terms, bias, rows, out).launch(**launch_shape(rows.targets.shape[0]), stream=stream)
 
     @cute.kernel
     def target_logits(
         self, terms: Sequence[Term], mBias: cute.Tensor | None, rows: Rows, out: config.TargetLogits
     ) -> None:
-        row = _own_row()
+        row = own_row()
         if row < rows.targets.shape[0]:
             _write_target(row, terms, mBias, rows, out)
 
@@ -163,7 +153,7 @@ class FinishRows:
         stream: CUstream,
     ) -> None:
         launcher = self.finish_rows(rows, targets, found, values, factors, terms)
-        launcher.launch(**_launch_shape(rows.targets.shape[0]), stream=stream)
+        launcher.launch(**launch_shape(rows.targets.shape[0]), stream=stream)
 
     @cute.kernel
     def finish_rows(
@@ -175,80 +165,6 @@ class FinishRows:
         factors: Factors | None,
         terms: Sequence[Term],
     ) -> None:
-        row = _own_row()
+        row = own_row()
         if row < rows.targets.shape[0]:
             _finish_row(row, rows, targets, found, values, factors, terms)
-
-
-class _Run(Invariant):
-    """The rows that have one word for their target, in the sorted order. A warp sums 256 of their columns."""
-
-    def __init__(self, mX: cute.Tensor, order: SortedTargets) -> None:
-        self.mX, self.order, self.first = mX, order, _own_row()
-        self.word, self.column = self.word_at(self.first), Int32(cute.arch.block_idx()[1]) * 256 + 8 * lane_index()
-        self.sums = cute.make_rmem_tensor(9, Float32)  # the last is the bias's
-        self.sums.fill(0.0)
-
-    def word_at(self, place: Int32) -> Int32:
-        words = self.order.words
-        return ptx.load_or(-1, address_of(words, place), (place >= 0) & (place < words.shape[0]), Int32)[0]
-
-    def add(self, first: Int32) -> None:
-        terms = []
-        for place in [first + i for i in range(_IN_FLIGHT)]:
-            belongs = self.word_at(place) == self.word
-            row = ptx.load_or(0, address_of(self.order.rows, place), place < self.order.rows.shape[0], Int32)[0]
-            (slope,) = ptx.load_or(0.0, address_of(self.order.slopes, row), belongs)
-            wanted = belongs & (self.column < self.mX.shape[1])
-            terms.append((slope, Vector.load(address_of(self.mX, row, self.column), self.mX.element_type, 8, wanted)))
-        for slope, vector in terms:
-            for i, x in enumerate([*vector.values(), 1.0]):
-                self.sums[i] = ptx.fma(x, slope, self.sums[i])
-
-    def finish(self, mWeight: cute.Tensor | None, mBias: cute.Tensor | None) -> None:
-        def add_to_weight() -> None:
-            address = address_of(mWeight, self.word, self.column)
-            before = [x for offset in (0, 16) for x in ptx.load("global", address + offset, Float32, 4)]
-            vectors.store(address, [x + self.sums[i] for i, x in enumerate(before)], Float32, Boolean(True))
-
-        if mWeight is not None:
-            when(self.column < mWeight.shape[1], add_to_weight)
-        if mBias is not None:
-            when(self.column == 0, lambda: ptx.add_to_global(address_of(mBias, self.word), self.sums[8]))
-
-
-class AddTargets:
-    """Adds the targets' terms to the head's gradients. A word's are summed by one warp, so the bits never change."""
-
-    def __init__(self, config: None) -> None:
-        pass
-
-    @cute.jit
-    def __call__(
-        self,
-        x: cute.Tensor,
-        order: SortedTargets,
-        words: Int32,
-        weight_gradient: cute.Tensor | None,
-        bias_gradient: cute.Tensor | None,
-        stream: CUstream,
-    ) -> None:
-        shape = _launch_shape(x.shape[0], cute.ceil_div(x.shape[1], 256))
-        self.add_targets(x, order, words, weight_gradient, bias_gradient).launch(**shape, stream=stream)
-
-    @cute.kernel
-    def add_targets(
-        self,
-        mX: cute.Tensor,
-        order: SortedTargets,
-        words: Int32,
-        mWeight: cute.Tensor | None,
-        mBias: cute.Tensor | None,
-    ) -> None:
-        run = _Run(mX, order)
-        if (run.word >= 0) & (run.word < words) & (run.word_at(run.first - 1) != run.word):
-            place = run.first
-            while run.word_at(place) == run.word:
-                run.add(place)
-                place += _IN_FLIGHT
-            run.finish(mWeight, mBias)

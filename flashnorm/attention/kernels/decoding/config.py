@@ -8,9 +8,9 @@ from flashnorm.device.config import Array, Int
 WARPS, STRIP = 4, 16  # each warp loads a strip of a block's keys, which lies within one page
 BLOCK_KEYS = WARPS * STRIP
 MOST_NEW_KEYS = BLOCK_KEYS
-PORTABLE_SPLITS, MOST_SPLITS = 8, 16  # the largest cluster that any share of a GPU takes, and a whole one
+MOST_SPLITS = 8  # the largest cluster that every GPU takes
 LARGEST_HEAD = 256
-_RING_BYTES = 96 * 1024  # so that two CTAs share an SM
+RING_BYTES = 96 * 1024  # so that two CTAs share an SM
 
 
 class DecodingConfig(NamedTuple):
@@ -21,7 +21,6 @@ class DecodingConfig(NamedTuple):
     strips: int
     by_place: tuple[bool, bool]  # whether RoPE's tables for q and k have a row for each place in the cache
     settled: bool  # whether the cache may be read before the previous kernel ends
-    ring: int = _RING_BYTES
 
     @property
     def rows(self) -> int:
@@ -33,11 +32,15 @@ class DecodingConfig(NamedTuple):
 
     @property
     def stages(self) -> int:
-        return max(self.ring // self._stage_bytes, 2)
+        return min(max(RING_BYTES // self._stage_bytes, 2), 4)
+
+    @property
+    def shared_bytes(self) -> int:
+        return self.stages * self._stage_bytes + -(-2 * self.rows * self.attention.head_dim // 1024) * 1024
 
     @property
     def ctas_on_an_sm(self) -> int:
-        return 2 if self.stages * self._stage_bytes <= _RING_BYTES else 1
+        return 2 if self.stages * self._stage_bytes <= RING_BYTES else 1
 
 
 class Cache(NamedTuple):

@@ -45,12 +45,21 @@ class DecodingForward:
 
     @cute.jit
     def __call__(
-        self, tensors: Tensors, cache: Cache, settings: Settings, tiles: Int32, splits: Int32, stream: CUstream
+        self,
+        tensors: Tensors,
+        cache: Cache,
+        settings: Settings,
+        tiles: Int32,
+        splits: Int32,
+        shared_bytes: Int32,
+        stream: CUstream,
     ) -> None:
+        """More `shared_bytes` than it needs keep a third CTA off an SM."""
         self.decoding_forward(tensors, cache, settings, tiles, splits).launch(
             grid=(splits * tiles * cache.keys.shape[2] * tensors.q.shape[0], 1, 1),
             block=(32 * WARPS, 1, 1),
             cluster=(splits, 1, 1),
+            smem=shared_bytes,
             preferred_smem_carveout=WHOLE_CARVEOUT,
             stream=stream,
             use_pdl=True,
@@ -134,7 +143,8 @@ class Cta(Invariant):
         return start
 
     def start_stages(self, first: int, end: int) -> None:
-        for_each(self.first + first, self.first + end, 1, lambda number: self.loading(number)())
+        for start in [self.loading(self.first + stage) for stage in range(first, end)]:
+            start()
 
     def take_queries(self) -> None:
         rows = TokenRows(self.config, self.settings, Q, self.tensors.q, self.batch, self.sequence.first_query)
@@ -177,10 +187,7 @@ class Cta(Invariant):
         strips, scores = [self.strips_of(number, strip) for strip in own], accumulator(columns)
         scores.fill(0.0)
         for j, query in enumerate(self.q_words or self.query_words()):
-            for i, (keys, _) in enumerate(strips):
-                words = keys.words(j)
-                for half in (0, 1):
-                    warp_mma.accumulate(scores, 2 * i + half, query, words[half::2], self.dtype)
+            warp_mma.add_by_channels(scores, query, [keys for keys, _ in strips], j)
         visibility = PackedVisibility(self.position, block.end, self.settings.window, first, columns)
         visibility.steps = self.steps
         self.function.prepare(scores, visibility, bias)  # type: ignore[arg-type]
@@ -189,11 +196,7 @@ class Cta(Invariant):
         else:
             weights = [self.function.activate(j, x, bias) for j, x in enumerate(read_accumulator(scores))]  # type: ignore[arg-type]
         for fragment, (_, values) in zip(weights, strips, strict=True):
-            rounded = pack_fragment(fragment, self.dtype)
-            for j in range(values.fragments):
-                words = values.words(j, transposed=True)
-                for half in (0, 1):
-                    warp_mma.accumulate(self.output, 2 * j + half, rounded, words[2 * half : 2 * half + 2], self.dtype)
+            warp_mma.add_by_rows(self.output, pack_fragment(fragment, self.dtype), values)
         self.sync_readers()
         start_next()
 

@@ -8,9 +8,9 @@ from typing import NamedTuple
 import cutlass
 from cutlass import Float32, Int32, cute
 
-from flashnorm.attention.kernels.decoding.config import MOST_SPLITS, PORTABLE_SPLITS, STRIP, WARPS, DecodingConfig
+from flashnorm.attention.kernels.decoding.config import MOST_SPLITS, STRIP, WARPS, DecodingConfig
 from flashnorm.device import ptx
-from flashnorm.device.control import Invariant, either, for_each
+from flashnorm.device.control import Invariant, for_each
 from flashnorm.device.tiles import FRAGMENT_COLUMNS, lane_index, read_accumulator, thread_rows
 
 _RUN = 4  # channels that a thread merges at a time
@@ -75,18 +75,14 @@ class Merge(Invariant):
     def finish(self, split: Int32, splits: Int32, deliver: Callable[[Int32, Int32, Partial], None]) -> None:
         """`deliver` takes a row, a first channel and their result. The cluster's threads share those out."""
 
-        def of_ctas(most: int, item: Int32) -> None:
+        def of_ctas(item: Int32) -> None:
             (row, run), parts = ptx.divide(item, self.runs), []
-            for rank in range(most):
+            for rank in range(MOST_SPLITS):
                 start = ptx.in_peer(self.room + row * self.row_bytes, Int32(cutlass.min(rank, splits - 1)))
                 row_max, total = ptx.load_from_peer(start + self.of_cta, 2, rank < splits)
                 values = ptx.load_from_peer(start + 4 * _RUN * run, _RUN, rank < splits)
                 parts.append(Partial(ptx.select(rank < splits, row_max, -math.inf), total, values))
             deliver(row, _RUN * run, _merged(parts, self.rate))
-
-        def of_all_items(are_many: bool) -> None:
-            step = functools.partial(of_ctas, MOST_SPLITS if are_many else PORTABLE_SPLITS)
-            for_each(split * (32 * WARPS) + self.thread, self.items, splits * (32 * WARPS), step)
 
         if self.config.strips == 1:
             cute.arch.sync_threads()
@@ -94,5 +90,5 @@ class Merge(Invariant):
         cute.arch.sync_threads()
         ptx.release_shared_to_cluster()
         _meet_cluster()
-        either(splits > PORTABLE_SPLITS, of_all_items)
+        for_each(split * (32 * WARPS) + self.thread, self.items, splits * (32 * WARPS), of_ctas)
         _meet_cluster()  # no CTA exits while a peer reads it

@@ -32,6 +32,7 @@ from flashnorm.device.records import Record
 from flashnorm.device.sums import SumTile
 from flashnorm.device.tiles import WARP_ROWS, GlobalRows, RowRange, Tile, WarpRows
 from flashnorm.device.transform import Transform
+from flashnorm.device.vectors import address_of
 
 
 class Tensors(NamedTuple):
@@ -52,6 +53,7 @@ class Shares(NamedTuple):
     parts_per_group: Int32
     whole: Int32  # blocks of keys that have one CTA each
     splits: Int32  # CTAs for each of the rest
+    wave: Int32
 
 
 class Work(Record):
@@ -114,7 +116,7 @@ class BackwardKernel:
         mQ, mK, mV, mDo, mDq, mDk, mDv = map(rows_first, (q, k, v, dout, dq_accum, dk, dv))
         sizes = (self.config.rows, self.config.keys, self.config.keys, self.config.rows)
         loads = tuple(map(tma.describe, (mQ, mK, mV, mDo), sizes, map(self.config.tile_width, (Q, K, V, UPSTREAM))))
-        shares = Shares(mQ.shape[2] // mDk.shape[2], mDk.shape[2] // mK.shape[2], splitting.whole, splitting.splits)
+        shares = Shares(mQ.shape[2] // mDk.shape[2], mDk.shape[2] // mK.shape[2], *splitting)
         additions = SumTile.describe(mDq, self.config.share[0])
         turns = semaphores, handovers, tickets, visitors
         tensors = Tensors(mDk, mDv, statistics, delta, parameter_sums, handed_over, *turns)
@@ -156,7 +158,7 @@ class BackwardCta(Invariant):
     ) -> None:
         self.config, self.loads, self.additions, self.tensors = config, loads, additions, tensors
         self.settings, self.order, self.dtype = settings, order, DSL_DTYPES[config.dtype]
-        self.heads, self.parts_per_group, self.whole, self.splits = shares
+        self.heads, self.parts_per_group, self.whole, self.splits, self.wave = shares
         self.warp = cute.arch.make_warp_uniform(cute.arch.warp_idx())
         self.warpgroup = self.warp >> 2
         self.queries, self.keys = sequences_of(settings, mQ)
@@ -305,6 +307,28 @@ class BackwardCta(Invariant):
             load_keys(place, self.sKV[place], self.keys_full[place], Int32(0))
         self.for_each_step(load_queries)
         when(self.work.finishes != 0, reload_keys)
+
+    def prefetch_for_successor(self) -> None:
+        """A CTA with few steps would spend a fifth of its time on its first loads, which a whole wave makes at once."""
+        number, rows, width = cute.arch.block_idx()[0] + self.wave, self.config.rows, self.config.keys
+
+        def prefetch() -> None:
+            parts = self.tensors.dk.shape[2]
+            sequence, part, block, _ = locate_tile(self.order, number, self.keys, parts, width, backwards=False)
+            queries, keys = self.queries.span(sequence), self.keys.span(sequence)
+            last = divide(Int32(cutlass.max(queries.length - 1, 0)), rows)[0] * rows
+            for place in (K, V):
+                key_head = divide(part, self.parts_per_group)[0]
+                tma.prefetch(self.loads[place], self.sKV[place], keys.batch, key_head, keys.start + block * width)
+            for place in (Q, UPSTREAM):
+                tile = self.stage(Int32(0), place)
+                tma.prefetch(self.loads[place], tile, queries.batch, part * self.heads, queries.start + last)
+            row, head = queries.start + last + 4 * tiles.lane_index(), part * self.heads
+            saved = [(self.tensors.statistics, 0), (self.tensors.statistics, 1), (self.tensors.delta, 0)]
+            for tensor, index in saved if self.config.softmax else ():
+                ptx.prefetch_to_l2(address_of(tensor, index, queries.batch, head, row), row < tensor.shape[3])
+
+        when((self.wave > 0) & (number < self.whole), prefetch)
 
     def load_statistics(self, use: Int32, head: Int32, tile: Int32) -> None:
         """All is in registers before the stage is free: the loads take longer than those of Q and dO."""

@@ -217,6 +217,7 @@ class Cta(BackwardCta):
             cute.arch.setmaxregister_decrease(self.config.registers[1])
             if self.warp == WARPS + 3:
                 self.zero_unowned_rows()
+                self.prefetch_for_successor()
             elif self.work.keys > 0:
                 self.produce(self.warp - WARPS)
         else:

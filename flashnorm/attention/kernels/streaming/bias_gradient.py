@@ -16,18 +16,18 @@ from cutlass import Float32, Int32, cute
 
 from flashnorm.attention.kernels.bias_table import ShownBlocks
 from flashnorm.attention.kernels.changes import Changes, Corner
-from flashnorm.attention.kernels.common import SavedStatistics, sequences_of
+from flashnorm.attention.kernels.common import SavedStatistics, sequences_of, store_bias_gradient
 from flashnorm.attention.kernels.config import UPSTREAM, AttentionConfig, K, Q, Settings, V
 from flashnorm.attention.kernels.scores import ScoreFunction, Visibility, hide, softmax_gradient, standing
 from flashnorm.attention.kernels.streaming.config import BIAS_TILE
-from flashnorm.device import ptx, tiles, tma, vectors
+from flashnorm.device import ptx, tiles, tma
 from flashnorm.device.barriers import Barriers
 from flashnorm.device.control import Invariant, either
 from flashnorm.device.dtypes import DSL_DTYPES
 from flashnorm.device.fragments import add, multiply
 from flashnorm.device.jagged import Span, rows_first
 from flashnorm.device.ptx import divide
-from flashnorm.device.tiles import FRAGMENT_COLUMNS, WARP_ROWS, WIDEST_BLOCK, RowRange, Tile
+from flashnorm.device.tiles import WARP_ROWS, WIDEST_BLOCK, RowRange, Tile
 
 _WARPS, _STAGES, _REGISTERS = 8, 5, (232, 40)
 
@@ -236,13 +236,6 @@ class Cta(Invariant):
         either(visibility.hides_any() | (own.remaining < WARP_ROWS), add_all)
 
     def store(self, sums: cute.Tensor) -> None:
-        partials, (*outer, down, across) = self.tensors.partials, (self.part, *self.own_tile)
-        first = across * BIAS_TILE + 2 * (tiles.lane_index() & 3)
-        for half, offset in enumerate(tiles.thread_rows()):
-            row = down * BIAS_TILE + self.cores.strip * WARP_ROWS + offset
-            start = vectors.address_of(partials, *outer, row, first)
-            columns = ptx.select(row < partials.shape[3], partials.shape[4] - first, 0, Int32)
-            for j, fragment in enumerate(tiles.read_accumulator(sums)):
-                for column, x in zip((0, 1, 8, 9), fragment[half], strict=True):
-                    at, dtype = j * FRAGMENT_COLUMNS + column, partials.element_type
-                    vectors.store(start + at * dtype.width // 8, [x], dtype, at < columns)
+        *outer, down, across = self.part, *self.own_tile
+        corner = *outer, down * BIAS_TILE + self.cores.strip * WARP_ROWS, across * BIAS_TILE
+        store_bias_gradient(sums, self.tensors.partials, corner)

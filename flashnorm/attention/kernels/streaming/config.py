@@ -173,6 +173,7 @@ class Splitting(NamedTuple):
 
     whole: Int  # blocks of keys that have one CTA each
     splits: Int  # CTAs for each of the rest
+    wave: Int = 0  # the CTAs that run at once, if each prefetches for its successor
 
 
 def keeps_attended(has_out_norm: bool, softmax: bool, has_residual: bool) -> bool:

@@ -5,7 +5,7 @@ from typing import Literal, NamedTuple
 
 import torch
 
-from flashnorm.device.config import Array, Float
+from flashnorm.device.config import Array, Float, Int
 
 STRIP, TILE_ROWS = 16, 8  # an MMA's rows of a weight, and of x
 RUN = 4  # the columns of the result that a thread finishes at a time
@@ -60,3 +60,10 @@ class SkinnyTensors(NamedTuple):
     weight_offset: Float
     layers: Sequence[SkinnyLayer]
     residual: Array | None
+
+
+class Upcoming(NamedTuple):
+    """A later kernel's weight, to be prefetched."""
+
+    weight: Array
+    row_bytes: Int

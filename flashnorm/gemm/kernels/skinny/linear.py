@@ -23,7 +23,7 @@ from flashnorm.device.hidden import HiddenUnits
 from flashnorm.device.tiles import lane_index
 from flashnorm.device.vectors import Vector
 from flashnorm.gemm.kernels.skinny import weights
-from flashnorm.gemm.kernels.skinny.config import RUN, STRIP, TILE_ROWS, SkinnyConfig, SkinnyTensors
+from flashnorm.gemm.kernels.skinny.config import RUN, STRIP, TILE_ROWS, SkinnyConfig, SkinnyTensors, Upcoming
 from flashnorm.gemm.kernels.skinny.matrices import Matrix, picked, rounded
 from flashnorm.gemm.kernels.skinny.norm import InputNorm
 from flashnorm.gemm.kernels.skinny.totals import Totals, row_bytes
@@ -36,10 +36,9 @@ class SkinnyLinear:
         self.config = config
 
     @cute.jit
-    def __call__(self, tensors: SkinnyTensors, ctas: Int32, early_turns: Int32, stream: CUstream) -> None:
-        """A warp asks for the weights of `early_turns` before the previous kernel ends."""
+    def __call__(self, tensors: SkinnyTensors, upcoming: Sequence[Upcoming], ctas: Int32, stream: CUstream) -> None:
         sources = [weights.describe(self.config, layer.weight) for layer in tensors.layers]
-        self.skinny_linear(tensors, sources, early_turns).launch(
+        self.skinny_linear(tensors, sources, upcoming).launch(
             grid=(ctas, 1, 1),
             block=(32 * self.config.tiling.warps, 1, 1),
             cluster=(self.config.tiling.splits, 1, 1),
@@ -50,8 +49,10 @@ class SkinnyLinear:
         )
 
     @cute.kernel
-    def skinny_linear(self, tensors: SkinnyTensors, sources: Sequence[tma.Descriptor], early_turns: Int32) -> None:
-        Cta(self.config, tensors, sources).run(early_turns)
+    def skinny_linear(
+        self, tensors: SkinnyTensors, sources: Sequence[tma.Descriptor], upcoming: Sequence[Upcoming]
+    ) -> None:
+        Cta(self.config, tensors, sources).run(upcoming)
 
 
 class Layer(NamedTuple):
@@ -109,17 +110,15 @@ class Cta(Invariant):
     def start_loading(self, turn: Int32 | int) -> None:
         when(self.turns > turn, partial(self.slot.start_loading, self.number, self.first_column, self.depth_at(turn)))
 
-    def prefetch(self, early_turns: Int32) -> None:
-        def of_weights(turn: Int32) -> None:
-            self.slot.prefetch(self.number, self.first_column, self.depth_at(turn))
-
+    def prefetch(self, upcoming: Sequence[Upcoming]) -> None:
+        for weight, size in upcoming:
+            weights.prefetch_rows(weight, size, self.tiling.warps)
         for vector in filter(None, [self.norm.weight, self.norm.bias] if self.norm is not None else []):
             size = vector.columns * (vector.dtype.width // 8)
             when(self.first_column == 0, partial(prefetch, vector.start, size, self.thread, self.threads))
         for bias in filter(None, [layer.bias for layer in self.layers]):
             column = self.first_column + RUN * self.thread
             ptx.prefetch_to_l2(bias.address(0, column), bias.has(0, column) & (RUN * self.thread < self.config.columns))
-        for_each(Int32(self.config.settled), Int32(cutlass.min(early_turns, self.turns)), 1, of_weights)
 
     def load_rows(self, x: Matrix, depth: Int32) -> list[Vector]:
         rows = [self.first_row + TILE_ROWS * tile + (lane_index() >> 2) for tile in range(self.tiling.tiles)]
@@ -140,10 +139,7 @@ class Cta(Invariant):
         ptx.stop_reordering()  # or ptxas saves registers, and loads each vector just before its use
         self.slot.wait(turn)
         for at, (of_x, parameters) in loaded.items():
-            if norm is None:
-                rows = [rounded(vector, self.dtype) for vector in of_x]
-            else:
-                rows = [ptx.pack_all(row, self.dtype) for row in norm.apply([y.values() for y in of_x], parameters)]
+            rows = [rounded(x, self.dtype) for x in of_x] if norm is None else norm.apply(of_x, parameters)
             self.multiply(rows, partial(self.slot.vector, first_column=at))
         cute.arch.sync_warp()
         self.start_loading(turn + 1)
@@ -189,13 +185,15 @@ class Cta(Invariant):
             (words,) = units.forward([ptx.pack_all(x, self.dtype) for x in products], keeps=False)
             ptx.store("global", out.address(row, column), words, out.has(row, column))
 
-    def run(self, early_turns: Int32) -> None:
+    def run(self, upcoming: Sequence[Upcoming]) -> None:
         when(self.thread == 32, self.slot.prefetch_descriptors)
         initialise_barriers([self.slot.full, *self.totals.barriers])
         sync_cluster(self.tiling.splits)
         if self.config.settled:
             self.start_loading(0)
-        self.prefetch(early_turns)
+        else:
+            when(self.turns > 0, partial(self.slot.prefetch, self.number, self.first_column, self.depth_at(0)))
+        self.prefetch(upcoming)
         wait_for_previous_kernel()
         if not self.config.settled:
             self.start_loading(0)
@@ -208,7 +206,7 @@ class Cta(Invariant):
         for number in range(len(self.layers)) if self.layers[0].up is not None else ():
             self.add_adapter(number)
         items = items or [self.load_item(self.thread + first) for first in numbers]
-        self.totals.put(self.sums, None if self.norm is None else self.norm.squares)
+        self.totals.put(self.sums, [] if self.norm is None else self.norm.own_squares())
         self.totals.exchange()
         for item in items:
             when(item.own_row < self.totals.own_rows, partial(self.finish, item))

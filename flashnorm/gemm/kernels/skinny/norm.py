@@ -5,8 +5,9 @@ import operator
 import cutlass
 from cutlass import Float32, Int32, cute
 
-from flashnorm.device import ptx
+from flashnorm.device import ptx, warp_mma
 from flashnorm.device.control import Invariant, for_each
+from flashnorm.device.dtypes import DSL_DTYPES
 from flashnorm.device.fragments import Fragment, RowSums, across_lanes, multiply, quad_total
 from flashnorm.device.norm import RowNorm, RowStatistics, mean_of
 from flashnorm.device.tiles import lane_index
@@ -23,7 +24,9 @@ class InputNorm(Invariant):
         self.x, self.weight, self.bias = [Matrix.of([x]) for x in tensors[:3]]
         self.is_lazy, self.centred = config.norm in ("lazy", "weighted"), config.norm == "layer"
         self.room = Int32(smem.allocate(8 * config.tiling.rows, byte_alignment=8).toint())
-        self.squares = cute.make_rmem_tensor(config.tiling.tiles, Float32) if config.norm == "lazy" else None
+        self.dtype = DSL_DTYPES[config.dtype]
+        self.on_pairs = self.is_lazy and all([x is None or x.dtype is self.dtype for x in (self.x, self.weight)])
+        self.squares = cute.make_rmem_tensor(4 * config.tiling.tiles, Float32) if config.norm == "lazy" else None
 
     def _means(self, rows: list[Int32], centres: list[Float32] | None, *, of_squares: bool) -> list[Float32]:
         """For a whole warp."""
@@ -67,13 +70,44 @@ class InputNorm(Invariant):
     def load_parameters(self, column: Int32) -> list[Vector | None]:
         return [None if x is None else x.load(0, column) for x in (self.weight, self.bias)]
 
-    def apply(self, fragment: Fragment, parameters: list[Vector | None]) -> Fragment:
+    def _weigh_pairs(self, rows: list[list[Int32]], weight: Vector | None) -> list[list[Int32]]:
+        """In a fifth of the instructions of fp32. A tile's squares are the diagonal of its product with itself."""
+        zero, dtype = Int32(0), self.dtype
+        for tile, words in enumerate(rows) if self.squares is not None else ():
+            for low, high in (words[:2], words[2:]):
+                warp_mma.accumulate(self.squares, tile, (low, zero, high, zero), (low, high), dtype)
+        if weight is None:
+            return rows
+        offset = ptx.pack(self.tensors.weight_offset, self.tensors.weight_offset, dtype)
+
+        def weighted(x: Int32, factor: Int32) -> Int32:
+            return ptx.on_pairs("fma", x, factor, dtype, ptx.on_pairs("mul", x, offset, dtype))
+
+        return [[*map(weighted, words, weight.words)] for words in rows]
+
+    def apply(self, rows: list[Vector], parameters: list[Vector | None]) -> list[list[Int32]]:
+        """Each tile's words for the MMA."""
+        if self.on_pairs:
+            return self._weigh_pairs([row.words for row in rows], parameters[0])
+        return [ptx.pack_all(row, self.dtype) for row in self._in_fp32([row.values() for row in rows], parameters)]
+
+    def own_squares(self) -> list[Float32]:
+        """The lane's part of its row's sum, for each tile."""
+        if (sums := self.squares) is None:
+            return []
+        firsts, quad = range(0, cute.size(sums), 4), lane_index() >> 2
+        if not self.on_pairs:
+            return [sums[i] for i in firsts]
+        on_diagonal = quad >> 1 == lane_index() & 3
+        return [ptx.select(on_diagonal, ptx.select(quad & 1 == 0, sums[i], sums[i + 1]), 0.0) for i in firsts]
+
+    def _in_fp32(self, fragment: Fragment, parameters: list[Vector | None]) -> Fragment:
         weight, bias = parameters
         factors = weight and [x + self.tensors.weight_offset for x in weight.values()]
         if self.squares is not None:
             (sums := RowSums(chains=2)).add(fragment, times=fragment)
             for tile, total in enumerate(sums.result()):
-                self.squares[tile] += total
+                self.squares[4 * tile] += total
         if self.is_lazy:
             return multiply(fragment, [factors] * len(fragment)) if factors else fragment
         return RowNorm(

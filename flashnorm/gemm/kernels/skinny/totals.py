@@ -48,16 +48,16 @@ class Totals(Invariant):
     def row(self, own_row: Int32) -> Int32:
         return own_row * self.splits + self.rank
 
-    def put(self, sums: cute.Tensor, squares: cute.Tensor | None) -> None:
+    def put(self, sums: cute.Tensor, squares: list[Float32]) -> None:
         cute.arch.sync_warp()
         start, quad, in_quad = self.slot.tiles[0].address, lane_index() >> 2, lane_index() & 3
         places = itertools.product(range(self.tiling.strips), range(self.tiling.tiles), (0, 8), (0, 1))
         for i, (strip, tile, half, odd) in enumerate(places):
             row, column = TILE_ROWS * tile + odd + 2 * in_quad, STRIP * strip + half + row_of_quad()
             ptx.store("shared", start + row * self.row_bytes + 4 * column, [sums[i]])
-        for tile in range(self.tiling.tiles) if squares is not None else ():
+        for tile, own in enumerate(squares):
             address = start + (TILE_ROWS * tile + quad) * self.row_bytes + _RUN_BYTES * self.run_of_squares
-            ptx.store("shared", address + 4 * in_quad, [squares[tile]])  # type: ignore[index]
+            ptx.store("shared", address + 4 * in_quad, [own])
         cute.arch.sync_threads()
 
     def _of_warps(self, row: Int32, run: Int32 | int) -> list[Float32]:

@@ -9,9 +9,9 @@ from cutlass.cute.nvgpu import cpasync
 
 from flashnorm.device import ptx, tma
 from flashnorm.device.barriers import Barriers
-from flashnorm.device.control import Invariant, when
+from flashnorm.device.control import Invariant, for_each, when
 from flashnorm.device.tiles import WIDEST_BLOCK, Tile, lane_index
-from flashnorm.device.vectors import Vector
+from flashnorm.device.vectors import Vector, address_of
 from flashnorm.gemm.kernels.skinny.config import SkinnyConfig
 
 _ROW_BYTES, _HALF_WORD = 2 * WIDEST_BLOCK, cutlass.BFloat16  # TMA moves an fp32 value as two of these
@@ -23,6 +23,17 @@ def describe(config: SkinnyConfig, weight: cute.Tensor) -> tma.Descriptor:
     stride = cute.assume(weight.stride[0] * parts, divby=8)
     layout = cute.make_layout((weight.shape[0], weight.shape[1] * parts), stride=(stride, 1))
     return tma.describe(cute.make_tensor(start, layout), config.columns, config.tiling.depth * parts)
+
+
+def prefetch_rows(weight: cute.Tensor, size: Int32, warps: int) -> None:
+    """For the whole grid: the first `size` bytes of each row, to L2."""
+
+    def of_warp() -> None:
+        first = cute.arch.block_idx()[0] * warps + (cute.arch.thread_idx()[0] >> 5)
+        step = cute.arch.grid_dim()[0] * warps
+        for_each(first, weight.shape[0], step, lambda row: ptx.prefetch_run_to_l2(address_of(weight, row, 0), size))
+
+    when(lane_index() == 0, of_warp)
 
 
 def row_of_quad() -> Int32:

@@ -1,0 +1,88 @@
+"""Plans the kernels for many short sequences. What they save fits into any other family's buffer."""
+
+from collections.abc import Mapping
+
+from flashnorm.attention import bias, operands
+from flashnorm.attention.call import PLACES, BackwardCall, Call, Gradients
+from flashnorm.attention.kernels.config import SOFTMAX_STATISTICS, Settings
+from flashnorm.attention.kernels.short.config import LARGEST_HEAD, LENGTHS, ShortConfig, Walk
+from flashnorm.runtime.program import Builder
+from flashnorm.runtime.views import Shape, View
+
+NAME, HEADS_ON_CHIP = "short", 1
+FORWARD = "flashnorm.attention.kernels.short.forward:ShortForward"
+BACKWARD = "flashnorm.attention.kernels.short.backward:ShortBackward"
+
+FEWEST_ITEMS = 128  # heads of sequences. Fewer take about one launch's time in any family.
+_WARPS_FOR_AN_SM = 48  # a multiple of what it holds of most variants, so that the waves are whole
+
+
+def takes(build: Builder, call: Call) -> bool:
+    has_more = call.packed or call.inner_residual or call.outer_residual or call.sinks is not None or call.return_lse
+    if has_more or any(map(call.transforms, PLACES)) or build.gpu.generation != "sm90":
+        return False
+    (sequences, queries, heads, head_dim), keys = call.q.shape, call.k.shape[1]
+    is_short = max(queries, keys) <= LENGTHS[-1] and sequences * heads >= FEWEST_ITEMS
+    return head_dim == call.v.shape[-1] and head_dim <= LARGEST_HEAD and keys > 0 and build.by_size(NAME, is_short)
+
+
+def saved_shapes(call: Call) -> dict[str, Shape]:
+    return {"statistics": operands.statistics_shape(call, len(SOFTMAX_STATISTICS))} if call.softmax else {}
+
+
+def _config(build: Builder, call: Call) -> ShortConfig:
+    is_shortest = build.by_size("shortest", max(call.q.shape[1], call.k.shape[1]) <= LENGTHS[0])
+    widths = [-(-call.q.shape[-1] // 16) * 16] * 2
+    return ShortConfig(call.config(build.gpu.generation, widths), LENGTHS[not is_shortest])
+
+
+def _walk(build: Builder, call: Call, config: ShortConfig, kept: tuple[int, ...] = (1, 1)) -> Walk:
+    """`kept` counts the sequences and the heads that a bias's gradient tells apart."""
+    sequences, heads = call.sequences // kept[0], call.q.shape[2] // kept[1]
+    ctas = build.gpu.sms * _WARPS_FOR_AN_SM * 16 // config.length
+    return Walk(sequences, heads, max(min(ctas // (kept[0] * kept[1]), sequences * heads), 1))
+
+
+def _settings(build: Builder, call: Call, config: ShortConfig) -> Settings:
+    return operands.settings_of(build, call, bias.add_table(build, call, config.length, config.length))
+
+
+def add_forward(build: Builder, call: Call, out: View, lse: None, saved: Mapping[str, View]) -> dict[str, str]:
+    build.launch(
+        FORWARD,
+        config := _config(build, call),
+        inputs=[*operands.inputs_of(build, call).values()],
+        out=build.rows(out),
+        statistics=operands.statistics_of(build, call, saved),
+        settings=_settings(build, call, config),
+        walk=_walk(build, call, config),
+    )
+    return {}
+
+
+def add_backward(build: Builder, backward: BackwardCall, saved: Mapping[str, View], gradients: Gradients) -> None:
+    call, config = backward.forward, _config(build, backward.forward)
+    dk, dv = [operands.key_partials(build, call, x, 1, call.q.shape[2]) for x in (gradients.k, gradients.v)]
+    walk, partials, of_bias = (
+        _walk(build, call, config),
+        None,
+        gradients.bias and bias.with_four_dimensions(gradients.bias),
+    )
+    if of_bias is not None:
+        walk = _walk(build, call, config, of_bias.shape[:2])
+        sizes, of_bias = (walk.parts, *of_bias.shape[:2], call.q.shape[1], call.k.shape[1]), of_bias.unsqueeze(0)
+        partials = bias.partials_of(build, sizes, of_bias)
+    build.launch(
+        BACKWARD,
+        config,
+        inputs=[*operands.inputs_of(build, call).values(), build.rows(backward.upstream)],
+        gradients=[*map(build.rows, (gradients.q, dk, dv))],
+        statistics=operands.statistics_of(build, call, saved),
+        of_bias=partials,
+        settings=_settings(build, call, config),
+        walk=walk,
+    )
+    operands.add_key_sum(build, dk, 1, gradients.k)
+    operands.add_key_sum(build, dv, 1, gradients.v)
+    if partials and of_bias:
+        bias.add_total(build, partials, of_bias)

@@ -1,0 +1,28 @@
+"""The kernels for many short sequences."""
+
+import pytest
+
+from flashnorm.verify import accuracy
+from tests.emulated.common import run_emulated
+from tests.emulator.machine import Settings
+from tests.support.problems import assert_identical, assert_passed, each
+from tests.support.score_problems import SHORT, with_few_sequences
+
+pytestmark = pytest.mark.emulated
+
+
+@pytest.fixture(autouse=True)
+def few_sequences():
+    with with_few_sequences():
+        yield
+
+
+@each(SHORT)
+def test_the_rule_holds(problem):
+    results, launched = run_emulated(problem, Settings(1, sms=1))
+    assert {"ShortForward", "ShortBackward"} <= {*launched} and "BiasGradient" not in launched
+    assert_passed(accuracy.judge(problem, problem.tensors("cpu"), results))
+
+
+def test_the_same_bits_in_any_order():
+    assert_identical(*[run_emulated(SHORT["t5"], Settings(seed, sms=1, any_order=True))[0] for seed in (2, 3)])
