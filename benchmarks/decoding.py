@@ -90,19 +90,24 @@ def measure_attention(batch: int, keys: int, heads: int, key_heads: int, head_di
     return {name: total / count for name, total in times.items()}
 
 
-def milliseconds_a_token(model: Any, ids: Tensor, tokens: int = NEW_TOKENS, **options: Any) -> float:
-    """By the wall clock, from the prompt's logits on. Allocating the cache and capturing the step count."""
-    start = []
+class _Clock(hf.LogitsProcessor):
+    """It starts once the prompt's logits are there."""
 
-    def clock(_: Tensor, scores: Tensor) -> Tensor:
-        if not start:
+    start = 0.0
+
+    def __call__(self, ids: Tensor, scores: Tensor) -> Tensor:
+        if not self.start:
             scores[0, 0].item()
-            start.append(time.perf_counter())
+            self.start = time.perf_counter()
         return scores
 
+
+def milliseconds_a_token(model: Any, ids: Tensor, tokens: int = NEW_TOKENS, **options: Any) -> float:
+    """By the wall clock. Allocating the cache and capturing the step count."""
+    clock = _Clock()
     options |= {"max_new_tokens": tokens + 1, "do_sample": False, "pad_token_id": 0}
     model.generate(ids, attention_mask=torch.ones_like(ids), logits_processor=[clock], **options).cpu()
-    return 1e3 * (time.perf_counter() - start[0]) / tokens
+    return 1e3 * (time.perf_counter() - clock.start) / tokens
 
 
 def _step_milliseconds(patched: Any, ids: Tensor) -> float:

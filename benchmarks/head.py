@@ -35,6 +35,7 @@ CASES = {
     "A frozen head, 8192 rows": Case(rows=8192, frozen=True),
     "512 rows of 4096": Case(rows=512, width=4096, reduction="mean"),
     "Each token's, 4096 wide": Case(width=4096, words=32000),
+    "Each token's, 8192 wide": Case(width=8192, words=32000),
     "262,144 rows, 2 words": Case(rows=262144, words=2, reduction="mean"),
 }
 

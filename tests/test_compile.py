@@ -156,8 +156,8 @@ EXTENDED = {
 }
 
 _SPILLED_ON_BLACKWELL = {"gelu": 84, "geglu": 140, "capped-loss": 16, "per-channel": 28, "adaptive-mlp": 52}
-_SPILLED_ON_BLACKWELL |= {"dropout-128": 8, "mask-resident": 8, "bias-64": 12, "bias-128": 124, "t5": 36}
-_SPILLED_ON_BLACKWELL |= {"t5-gated-dropout": 296, "lora-dropout": 168}
+_SPILLED_ON_BLACKWELL |= {"dropout-128": 8, "mask-resident": 8, "bias-64": 16, "bias-128": 128, "t5": 36}
+_SPILLED_ON_BLACKWELL |= {"t5-gated-dropout": 296, "lora-dropout": 168, "skinny-lora": 28}
 SPILLED_BYTES = {
     ("everything-128", "sm_90a"): 4,  # this backward parks one scalar for the length of a sequence
     ("extended-packed", "sm_103a"): 112,  # flash-attn's own forward keeps so many on its stack
@@ -173,6 +173,7 @@ SPILLED_BYTES = {
     **{("width-1020", target): 8 for target in ("sm_90a", "sm_100a", "sm_103a")},  # while it stages the parameters
     ("fp8-post-norm", "sm_90a"): 36,  # a tile's scales come on top of its biases
     ("cached-256", "sm_90a"): 240,  # a warp holds 16 rows of both q and the output
+    ("skinny-lora", "sm_90a"): 48,  # an affine LayerNorm on 32 rows
     ("per-channel", "sm_90a"): 16,  # twice the angles are in flight
     # Dropout's mask and a bias's address come on top of loops that were full.
     ("dropout-64", "sm_90a"): 24,

@@ -351,7 +351,7 @@ def _add_main(
         visitors=table and (by_queries or table).shown,
         settings=operands.settings_of(build, call, table),
         order=streaming_grid.backward_order(columns, slots, sms, even=even),
-        splitting=splitting._replace(wave=streaming_grid.prefetching_wave(sms)),
+        splitting=splitting,
     )
     operands.add_key_sum(build, dk, 1, gradients.k)
     operands.add_key_sum(build, dv, 1, gradients.v)

@@ -19,7 +19,7 @@ from flashnorm.gemm.kernels.skinny.config import (
 )
 from flashnorm.gemm.products import adapters_in
 from flashnorm.rowwise import plan as rowwise
-from flashnorm.runtime import trust
+from flashnorm.runtime import gpu, trust
 from flashnorm.runtime.fields import NO_NORM, NormFields
 from flashnorm.runtime.groups import group_count
 from flashnorm.runtime.plan import Route
@@ -37,6 +37,7 @@ _MOST_WEIGHTS_FOR_TWO_CTAS = 2**23  # beyond, cuBLAS is faster on that many rows
 _STRIPS, _SPLITS = (1, 2, 3, 4, 6), (1, 2, 4, 8)
 _WARPS_AND_REGISTERS = {1: (8, 80), _MOST_TILES: (4, 176)}  # by the tiles. The registers are for the sums and x.
 _SPLITTING_BYTES = 50_000  # that an SM would read in the time that a cluster's sum takes
+_SLOWDOWN = 1.4  # like the last, fitted to an H200
 
 
 def takes(build: Builder, clearance: str, rows: int, layers: Sequence[Layer], norm: NormFields) -> bool:
@@ -72,15 +73,15 @@ def tilings(tiles: int, depth: int, itemsize: int, input_bytes: Sequence[int]) -
     return found
 
 
-def _tiling(choices: list[SkinnyTiling], widths: Sequence[int], depth: int, gated: bool, sms: int) -> SkinnyTiling:
+def _tiling(choices: list[SkinnyTiling], widths: Sequence[int], depth: int, gated: bool, card: gpu.Gpu) -> SkinnyTiling:
     """So that the busiest SM reads the least. All batches with as many tiles take the same kernel."""
 
     def cost(x: SkinnyTiling) -> float:
-        waves, turns = -(-_clusters(x.strips, widths, gated) * x.splits // sms), -(-depth // (x.splits * x.depth))
-        read_bytes = waves * turns * x.depth * (2 * STRIP * x.strips + (x.tiles > 1) * x.rows / 2)
-        # Over several turns, one CTA has too little in flight, and large clusters fill the SMs unevenly.
-        slowdown = 1.4 if waves > 2 else 1.0 if turns <= x.warps else 1.25 ** ((waves == 1) + (x.splits > 2))
-        return read_bytes * slowdown + (x.splits > 1) * _SPLITTING_BYTES * 1.03 ** (x.splits - 2) / x.tiles
+        ctas, turns = _clusters(x.strips, widths, gated) * x.splits, -(-depth // (x.splits * x.depth))
+        read_bytes = -(-ctas // card.sms) * turns * x.depth * (2 * STRIP * x.strips + (x.tiles > 1) * x.rows / 2)
+        # Over several turns, an SM has enough in flight only with two CTAs. A third would have to wait.
+        is_slow = ctas > 2 * gpu.concurrent_ctas(card, x.splits) or (ctas <= card.sms and turns > x.warps)
+        return read_bytes * _SLOWDOWN**is_slow + (x.splits > 1) * _SPLITTING_BYTES / x.tiles
 
     return min(choices, key=lambda x: (cost(x), x.splits, -x.strips))
 
@@ -118,7 +119,7 @@ def _launch(
     gated, itemsize = activation is not None and len(layers) == 2, weights[0].dtype.itemsize
     tiles, widths = 1 if build.by_size("one tile", rows <= TILE_ROWS) else _MOST_TILES, [y.shape[0] for y in weights]
     choices = tilings(tiles, depth, itemsize, [y.view.dtype.itemsize for y in inputs if y is not None])
-    tiling = _tiling(choices, widths[gated:], depth, gated, build.gpu.sms)
+    tiling = _tiling(choices, widths[gated:], depth, gated, build.gpu)
     ctas = -(-rows // tiling.rows) * _clusters(tiling.strips, widths[gated:], gated) * tiling.splits
     config = SkinnyConfig(dtype, tiling, kind, activation, gated, build.are_settled(weights))
     build.launch(

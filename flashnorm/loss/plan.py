@@ -29,6 +29,7 @@ FEW_LOGITS = 2**25  # a chunk may always have so many
 _MANY_LOGITS = 2**30  # twice the rows must stay below so many
 # Without that gradient a chunk only reads the weight again, which its products hide from this many rows on.
 _FEWEST_FROZEN_ROWS = 768
+_MOST_ROWS_OF_A_CTA = 2**16  # in a mean. For more, PyTorch's four launches are faster.
 
 
 def chunk_rows(rows: int, words: int, has_weight_gradient: bool) -> int:
@@ -68,6 +69,11 @@ def _carved(build: Builder, call: Call, buffer: View) -> Kept:
     return kept.carve(call, buffer, build.by_size("few logits", kept.excess_of_logits(call) <= 0))
 
 
+def _mean(ignore_index: int, losses: Tensor, targets: Tensor, count: Tensor, out: Tensor) -> None:
+    torch.sum(targets != ignore_index, 0, dtype=count.dtype, out=count)
+    torch.div(losses.sum(), count, out=out)
+
+
 def plan_forward(build: Builder, call: Call, results: Results) -> Route:
     count, logits, gradients = (
         _carved(build, call, results.kept) if results.kept else Kept(build.scratch((), torch.float32))
@@ -79,6 +85,8 @@ def plan_forward(build: Builder, call: Call, results: Results) -> Route:
         route = _add_chunks(build, call, work, _obstacle(build, call))
     if call.reduction == "sum":
         build.call(sum_rows, results.losses, results.total)
+    elif call.reduction == "mean" and build.by_size("many losses", call.rows > _MOST_ROWS_OF_A_CTA):
+        build.call(partial(_mean, call.ignore_index), results.losses, call.targets, count, results.total)
     elif call.reduction == "mean":
         outs = {"count": count.view(1), "out": results.total.view(1)}
         build.launch(MEAN, None, losses=results.losses, rows=rows_of(call, build.vector(call.targets)), **outs)

@@ -145,7 +145,10 @@ DECODING_CHECKS: dict[str, Runnable] = {
     "skinny-gelu-fp16": Forward(MlpProblem(64, 768, 1000, _LAYER, torch.float16, activation="gelu", gated=False)),
     "skinny-lora-autocast": Forward(LayerProblem(20, 768, 1024, _WEIGHTED_RMS, autocast=True, rank=16)),
 }
-HOPPER_CHECKS = {"projected": ProjectedProblem(qk_norm(8, 1100, 1100, batch=8, options={"causal": True}), 1024)}
+HOPPER_CHECKS: dict[str, Runnable] = {
+    "projected": ProjectedProblem(qk_norm(8, 1100, 1100, batch=8, options={"causal": True}), 1024),
+    "windows": Problem(3, 32, 49, 49, batch=2001, bias=RandomBias(), options=_DROPOUT),
+}
 FP8_CHECKS: dict[str, Runnable] = {
     "fp8-swiglu": MlpProblem(9001, 1024, 3072, _WEIGHTED_RMS, fp8=True),
     "fp8-post-norm-autocast": LayerProblem(9001, 768, 1024, None, bias=True, autocast=True, out_norm=_LAYER, fp8=True),
@@ -192,7 +195,7 @@ def race_of(problem: Runnable) -> Race:
 
 
 def has_kernel(problem: Runnable, generation: str) -> bool:
-    if isinstance(problem, ProjectedProblem) or getattr(problem, "fp8", False):
+    if problem in HOPPER_CHECKS.values() or getattr(problem, "fp8", False):
         return generation == "sm90"
     if isinstance(problem, CachedProblem):
         return max(problem.head_sizes) <= LARGEST_HEAD.get(generation, 0)

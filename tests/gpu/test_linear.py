@@ -96,7 +96,7 @@ def test_a_norm_of_an_odd_width_takes_no_more_memory_than_pytorchs():
         torch.autograd.grad(call(), leaves, tensors["out0_upstream"])
         return timing.peak_bytes(lambda: torch.autograd.grad(call(), leaves, tensors["out0_upstream"]))
 
-    plain = peak(lambda: F.linear(F.layer_norm(x, (1020,), gain, bias), weight))
+    plain = peak(lambda: F.linear(F.layer_norm(x, (1020,), gain.to(x), bias.to(x)), weight))
     assert peak(lambda: flashnorm.norm_linear(x, weight, norm=flashnorm.Norm("layer", gain, bias))) < 1.5 * plain
 
 

@@ -28,7 +28,7 @@ from tests.support.problems import with_options
 from tests.support.stand_in import B200, H100, kernels_in, on_meta, plans_of, stand_in_gpu, traced_as_on_a_gpu
 
 ROWWISE = {"NormForward", "NormBackward", "SumParameterGradients"}
-ROWWISE |= {"ActivationPass", "ActivationGradientPass", "SoftmaxLoss", "Convert"}
+ROWWISE |= {"ActivationPass", "ActivationGradientPass", "SoftmaxLoss", "MeanLoss", "Convert"}
 RACES, CHECKS = races(), [ALL_CHECKS[name] for name in checks_for("sm100")]
 FAMILIES = {race_of(problem).kernels for problem in RACES.values()}
 GDPA = ALL_CHECKS["long-pffn"]

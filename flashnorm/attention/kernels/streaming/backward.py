@@ -309,7 +309,7 @@ class BackwardCta(Invariant):
         when(self.work.finishes != 0, reload_keys)
 
     def prefetch_for_successor(self) -> None:
-        """A CTA with few steps would spend a fifth of its time on its first loads, which a whole wave makes at once."""
+        """The first loads of a CTA of the next wave. With few steps, it would wait for them for much of its time."""
         number, rows, width = cute.arch.block_idx()[0] + self.wave, self.config.rows, self.config.keys
 
         def prefetch() -> None:
@@ -328,7 +328,7 @@ class BackwardCta(Invariant):
             for tensor, index in saved if self.config.softmax else ():
                 ptx.prefetch_to_l2(address_of(tensor, index, queries.batch, head, row), row < tensor.shape[3])
 
-        when((self.wave > 0) & (number < self.whole), prefetch)
+        when(number < self.whole, prefetch)
 
     def load_statistics(self, use: Int32, head: Int32, tile: Int32) -> None:
         """All is in registers before the stage is free: the loads take longer than those of Q and dO."""
