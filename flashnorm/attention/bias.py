@@ -17,6 +17,7 @@ from flashnorm.runtime.views import LAZY, View
 ARRANGE = "flashnorm.attention.kernels.bias_table:ArrangeBias"
 GRADIENT = "flashnorm.attention.kernels.streaming.bias_gradient_{}:BiasGradient"
 _STRIP = 16
+_MOST_PARTS_FOR_PYTORCH = 32  # our own sum suits many terms of few values
 
 
 def with_four_dimensions(x: View) -> View:
@@ -73,7 +74,8 @@ def partials_of(build: Builder, sizes: tuple[int, ...], out: View) -> View:
 def add_total(build: Builder, partials: View, out: View) -> None:
     if partials is out:
         return
-    if partials.shape[1:] == out.shape[1:] and out.is_contiguous():
+    is_long = build.by_size("many parts of a bias", partials.shape[0] > _MOST_PARTS_FOR_PYTORCH)
+    if is_long and partials.shape[1:] == out.shape[1:] and out.is_contiguous():
         add_reduction(build, partials.view(1, partials.shape[0], 1, out.numel()), [out])
     else:
         build.call(_sum_partials, partials, out)

@@ -8,11 +8,8 @@ from typing import Any, NamedTuple
 import torch
 
 from flashnorm.loss.call import Call, Head, has_own_gradient
-from flashnorm.runtime.backend import known
 from flashnorm.runtime.descriptions import leaves
 from flashnorm.runtime.views import PADDING, Shape, View, padded
-
-_WIDEST_TO_RECOMPUTE = 4096
 
 
 class Gradients(NamedTuple):
@@ -48,9 +45,7 @@ def _gradient_bytes(call: Call) -> Any:
 
 
 def excess_of_logits(call: Call) -> Any:
-    """In bytes, over the gradients'. It is 0 where computing them again would take longer than plain PyTorch does."""
-    if not call.can_differentiate_early and known(call.head.inputs[0].shape[1] > _WIDEST_TO_RECOMPUTE):
-        return 0
+    """In bytes, over the gradients'."""
     return matrix_shape(call, call.rows).nbytes - _gradient_bytes(call)
 
 

@@ -40,9 +40,7 @@ def test_most_rows_have_one_target(running):
 
 
 @pytest.mark.parametrize("family", ["trained", "frozen", "mean", "z-loss"])
-@pytest.mark.parametrize(
-    ("rows", "width", "words"), [(5000, 1024, 50257), (300, 2048, 32000), (70001, 512, 10), (9000, 4104, 1000)]
-)
+@pytest.mark.parametrize(("rows", "width", "words"), [(5000, 1024, 50257), (300, 2048, 32000), (70001, 512, 10)])
 def test_the_rule_holds_on_the_plans_own_route(family, rows, width, words):
     assert_rule(replace(head.HEADS[family], rows=rows, width=width, inner=words))
 

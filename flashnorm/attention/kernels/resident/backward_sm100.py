@@ -40,7 +40,6 @@ def _at_half(action: str) -> None:
 
 class Cores(Invariant):
     registers = 232, 40
-    are_independent = False
     counts_in_memory = False
 
     def __init__(self, smem: cutlass.memory.SmemAllocator, warp: Int32, head_dim: int) -> None:

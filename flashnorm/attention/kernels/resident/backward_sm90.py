@@ -20,7 +20,6 @@ _BOTH_WARPGROUPS, _OWN_WARPGROUP = 1, 2  # named barriers; the second is one of 
 class Cores(Invariant):
     registers = 240, 24
     counts_in_memory = True
-    are_independent = True  # each warpgroup starts its own products
     start_half = None  # there are no registers for a second result
 
     def __init__(self, smem: cutlass.memory.SmemAllocator, warp: Int32, head_dim: int) -> None:

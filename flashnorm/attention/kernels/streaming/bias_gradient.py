@@ -138,15 +138,10 @@ class Cta(Invariant):
         self.stages = Tile.allocate(smem, BIAS_TILE, WIDEST_BLOCK, DSL_DTYPES[config.dtype], 2 * _STAGES)
         self.cores = cores(smem, self.warp, BIAS_TILE)
         self.full, self.empty = Barriers(smem, _STAGES, 1), Barriers(smem, _STAGES, _WARPS)
-        # One warpgroup then multiplies while the other exponentiates. The stages must hold a whole term.
-        self.takes_turns, self.turns = (
-            cores.are_independent and len(self.slices) < _STAGES,
-            Barriers(smem, 2, _WARPS // 2),
-        )
 
     @cute.jit
     def run(self) -> None:
-        self.cores.begin([self.full, self.empty, self.turns], 1)
+        self.cores.begin([self.full, self.empty], 1)
         if self.warp >= _WARPS:
             cute.arch.setmaxregister_decrease(_REGISTERS[1])
             if self.warp == _WARPS:
@@ -214,9 +209,6 @@ class Cta(Invariant):
         changes = Changes(config.scores, scores, lambda: corner, BIAS_TILE)
         changes.draw()
         results = {K: cores.scores(), V: cores.channels(None)}
-        turn = 2 * divide(first_item, len(self.slices))[0] + (self.warp >> 2)
-        if self.takes_turns:
-            self.turns.wait_for_previous(turn + 1)
         for index, ((_, place), channel) in enumerate(self.slices):
             item = first_item + index
             self.full.wait(item)
@@ -225,8 +217,6 @@ class Cta(Invariant):
             )
             cores.wait()
             self.empty.arrive(item)
-        if self.takes_turns:
-            self.turns.arrive(turn)
         raw, dP = cores.read(results[K]), cores.read(results[V])
 
         def add_all(masked: bool) -> None:
