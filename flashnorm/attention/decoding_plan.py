@@ -76,7 +76,8 @@ def add_forward(build: Builder, call: Call, out: View, lse: View | None, saved: 
     tensors = kernel.Tensors(build.rows(call.q), *new, build.rows(out), lse, build.vector(call.sinks))  # type: ignore[call-arg]
     settings = operands.settings_of(build, call, _bias(build, call))._replace(parameters=parameters)  # type: ignore[arg-type]
     held = [x.view for x in stored if x is not None]
-    is_settled = build.are_settled([*held, *filter(None, (lengths, entries, leftpad, cache.page_table))])
+    pages = cache.page_table and build.contiguous(cache.page_table)
+    is_settled = build.are_settled([*held, *filter(None, (lengths, entries, leftpad, pages))])
     config = kernel.DecodingConfig(call.config(build.gpu.generation, widths), strips, cache.by_place, is_settled)
     # One wave ends with its fullest SM, and a dependent launch fills the SMs unevenly if it can.
     items = batch * key_heads * tiles
@@ -85,7 +86,7 @@ def add_forward(build: Builder, call: Call, out: View, lse: View | None, saved: 
         FORWARD,
         config,
         tensors=tensors,
-        cache=kernel.Cache(*stored, lengths, rows, entries, leftpad, cache.page_table),  # type: ignore[call-arg]
+        cache=kernel.Cache(*stored, lengths, rows, entries, leftpad, pages),  # type: ignore[call-arg]
         settings=settings,
         tiles=tiles,
         splits=_splits(build, call, config, capacity, items),

@@ -3,10 +3,13 @@
 from dataclasses import replace
 
 import pytest
+import torch
 
+import flashnorm
 from flashnorm.verify import accuracy
 from flashnorm.verify.problems import Forward
 from tests.emulated.common import emulated_verdicts, run_emulated
+from tests.emulator.launches import emulated_gpu
 from tests.emulator.machine import Settings
 from tests.support.linear_problems import TROUBLES, troubled
 from tests.support.problems import assert_identical, assert_passed
@@ -42,3 +45,11 @@ def test_hard_values(name, trouble):
 @pytest.mark.parametrize("seed", range(12))
 def test_random_options_and_shapes(seed):
     assert_passed(emulated_verdicts(random_skinny_problem(seed), Settings(seed, sms=2 + 3 * seed)))
+
+
+def test_a_constant_row_is_zero_after_a_layernorm_in_fp16():
+    x, weight = torch.randn(2, 72).half(), torch.randn(16, 72).half()
+    x[1] = 300
+    with torch.no_grad(), emulated_gpu(FEW_SMS) as launched:
+        out = flashnorm.norm_linear(x, weight, norm=flashnorm.Norm("layer"))
+    assert launched == ["SkinnyLinear"] and not out[1].any()

@@ -60,6 +60,16 @@ def test_the_cache_grows_with_the_answer(graphs):
     torch.testing.assert_close(rows_of(cache), rows_of(expected), rtol=1e-4, atol=1e-4)
 
 
+@pytest.mark.parametrize("length", [14, 17])
+def test_an_early_stop_leaves_no_trace_of_the_spare_step(length):
+    """At 17 tokens, that step would lie past the table of positions."""
+    stock, patched = pair("GPT-2", n_positions=16)
+    stop = hf.StoppingCriteriaList([lambda ids, _: torch.full((len(ids),), ids.shape[1] == length)])
+    cache, expected = assert_generates_the_same(stock, patched, prompts(), tokens=30, stopping_criteria=stop)
+    assert outcome_of(patched) == SERVED
+    torch.testing.assert_close(rows_of(cache), rows_of(expected), rtol=1e-4, atol=1e-4)
+
+
 def test_a_short_answer_does_not_reserve_the_context():
     _, patched = pair()
     stop = hf.StoppingCriteriaList([lambda ids, scores, **_: torch.full((len(ids),), ids.shape[1] > 9)])

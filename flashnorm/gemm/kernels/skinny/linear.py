@@ -140,6 +140,8 @@ class Cta(Invariant):
         self.slot.wait(turn)
         for at, (of_x, parameters) in loaded.items():
             rows = [rounded(x, self.dtype) for x in of_x] if norm is None else norm.apply(of_x, parameters)
+            if norm is not None and norm.centred:  # a zero past the depth may have become infinite
+                rows = [[ptx.select(first + at < self.x.columns, word, 0, Int32) for word in row] for row in rows]
             self.multiply(rows, partial(self.slot.vector, first_column=at))
         cute.arch.sync_warp()
         self.start_loading(turn + 1)

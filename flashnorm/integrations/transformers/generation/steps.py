@@ -1,6 +1,7 @@
 """The decoding steps of one call of `generate`. Its graphs end with it, so they never hold an outdated model."""
 
 import contextlib
+import math
 from typing import Any
 
 from torch import Tensor, nn
@@ -30,6 +31,8 @@ class Steps:
         self.why_uncaptured: str | None = None
         self.ahead: capturing.EarlyReplay | None = None  # the next step, if it has started
         self.first_positions, self.first_tokens = inputs["position_ids"].clone(), cache.tokens
+        # Past the end of a learned table, a step that nobody wants would fail.
+        self.most_positions = getattr(model.config.get_text_config(), "max_position_embeddings", None) or math.inf
         modules: list[nn.Module] = [*model.modules()]
         structure = tuple([(type(x), x.training) for x in modules])
         self.kind: Any = len(self.ids), autocast_dtype(self.ids), repr(vars(model.config)), structure
@@ -64,7 +67,8 @@ class Steps:
     def run_ahead(self, ids: Tensor) -> None:
         """Starts the step for these tokens before the loop knows whether it wants one. If it does not, the step has
         only written past the end of the cache."""
-        if self.graph is not None and self.cache.steps < self.cache.room and self.ahead is None:
+        has_position = self.cache.tokens + self.cache.steps < self.most_positions
+        if self.graph is not None and self.cache.steps < self.cache.room and has_position and self.ahead is None:
             self.ids.copy_(ids)
             self.ahead = capturing.EarlyReplay(self.graph, self.ids.device)
 
