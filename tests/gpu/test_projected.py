@@ -38,11 +38,14 @@ def resized(problem, **sizes):
     return replace(problem, attention=replace(problem.attention, **sizes))
 
 
-@each(PROJECTED | HOPPER_CHECKS)
+CHECKED = {"projected": HOPPER_CHECKS["projected"]}
+
+
+@each(PROJECTED | CHECKED)
 def test_the_rule_holds(problem):
     with recording() as plans:
         assert_rule(problem)
-    assert ("SoftmaxDelta" in kernels_in(plans)) == (problem in (WITH_EPILOGUE | HOPPER_CHECKS).values())
+    assert ("SoftmaxDelta" in kernels_in(plans)) == (problem in (WITH_EPILOGUE | CHECKED).values())
 
 
 @pytest.mark.parametrize("seed", range(10))

@@ -112,8 +112,8 @@ def run_in_green_context(sms, by_stream):
                 results = problem.run(flashnorm, tensors[name])
             assert_passed(accuracy.judge(problem, tensors[name], results))
             forwards = [plan.route for plan in plans if plan.keeping]
-            is_unfused = any(route.name == "cublas" and route.unfused for route in forwards)
-            assert is_unfused == (name == "8192-wide" and sms < 64), name
+            lacks_sms = any("too wide for the SMs" in why for route in forwards for why in route.unfused.values())
+            assert lacks_sms == (name == "8192-wide" and sms < 64), name
 
 
 @pytest.mark.parametrize("by_stream", [False, True])

@@ -9,6 +9,7 @@ import torch
 import flashnorm
 from flashnorm.runtime.plan import recording
 from flashnorm.verify import accuracy
+from flashnorm.verify.checks import HOPPER_CHECKS
 from flashnorm.verify.problems import Problem
 from tests.support.problems import assert_identical, assert_opcheck, assert_rule, each, with_score_changes
 from tests.support.score_problems import SHORT
@@ -18,6 +19,10 @@ from tests.support.score_problems import SHORT
 @pytest.mark.parametrize("batch", [131, 5003])
 def test_the_rule_holds(problem, batch):
     assert_rule(replace(problem, batch=batch))
+
+
+def test_what_verify_checks():
+    assert_rule(HOPPER_CHECKS["windows"])
 
 
 @pytest.mark.parametrize("seed", range(8))
