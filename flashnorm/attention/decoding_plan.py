@@ -65,10 +65,8 @@ def add_forward(build: Builder, call: Call, out: View, lse: View | None, saved: 
     (batch, queries, heads, _), (_, rows, key_heads, _) = call.q.shape, cache.keys.shape
     pairs, widths = queries * heads // key_heads, [-(-x.shape[-1] // 16) * 16 for x in (call.q, call.v)]
     strips = 1 if build.by_size("one strip", pairs <= kernel.STRIP) else kernel.WARPS
-    tiles, capacity = (
-        -(-pairs // (kernel.STRIP * strips)),
-        rows * (cache.page_table.shape[1] if cache.page_table else 1),
-    )
+    tiles = -(-pairs // (kernel.STRIP * strips))
+    capacity = rows * (cache.page_table.shape[1] if cache.page_table else 1)
     parameters = [_parameter(build, x, call.shape(i // 2).sizes[-1]) for i, x in enumerate(call.parameters)]
     stored = [build.rows(x) for x in cache[:2]]
     new = [build.rows(x) if cache.appends else None for x in (call.k, call.v)]

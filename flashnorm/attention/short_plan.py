@@ -63,11 +63,9 @@ def add_forward(build: Builder, call: Call, out: View, lse: None, saved: Mapping
 def add_backward(build: Builder, backward: BackwardCall, saved: Mapping[str, View], gradients: Gradients) -> None:
     call, config = backward.forward, _config(build, backward.forward)
     dk, dv = [operands.key_partials(build, call, x, 1, call.q.shape[2]) for x in (gradients.k, gradients.v)]
-    walk, partials, of_bias = (
-        _walk(build, call, config),
-        None,
-        gradients.bias and bias.with_four_dimensions(gradients.bias),
-    )
+    walk = _walk(build, call, config)
+    partials = None
+    of_bias = gradients.bias and bias.with_four_dimensions(gradients.bias)
     if of_bias is not None:
         walk = _walk(build, call, config, of_bias.shape[:2])
         sizes, of_bias = (walk.parts, *of_bias.shape[:2], call.q.shape[1], call.k.shape[1]), of_bias.unsqueeze(0)

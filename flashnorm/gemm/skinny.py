@@ -60,7 +60,7 @@ def _clusters(strips: int, widths: Sequence[int], gated: bool) -> int:
     return sum([-(-width * (1 + gated) // (STRIP * strips)) for width in widths])
 
 
-def tilings(tiles: int, depth: int, itemsize: int, input_bytes: Sequence[int]) -> list[SkinnyTiling]:
+def _tilings(tiles: int, depth: int, itemsize: int, input_bytes: Sequence[int]) -> list[SkinnyTiling]:
     """Each has the fewest turns that its slots and registers allow. `input_bytes` are of a value of x, and of each of
     the norm's vectors."""
     (warps, registers), unit, found = _WARPS_AND_REGISTERS[tiles], 128 // itemsize, []
@@ -118,7 +118,7 @@ def _launch(
     (rows, depth), weights = inputs[0].view.shape, [layer.weight.view for layer in layers]
     gated, itemsize = activation is not None and len(layers) == 2, weights[0].dtype.itemsize
     tiles, widths = 1 if build.by_size("one tile", rows <= TILE_ROWS) else _MOST_TILES, [y.shape[0] for y in weights]
-    choices = tilings(tiles, depth, itemsize, [y.view.dtype.itemsize for y in inputs if y is not None])
+    choices = _tilings(tiles, depth, itemsize, [y.view.dtype.itemsize for y in inputs if y is not None])
     tiling = _tiling(choices, widths[gated:], depth, gated, build.gpu)
     ctas = -(-rows // tiling.rows) * _clusters(tiling.strips, widths[gated:], gated) * tiling.splits
     config = SkinnyConfig(dtype, tiling, kind, activation, gated, build.are_settled(weights))
@@ -151,10 +151,8 @@ def _add_layers(
     low_ranks = {i: whole.narrow(1, first, layers[i].rank) for i, first in adapters_in(layers)}
     if low_ranks:
         downs, nothing = [layers[i].lora_a for i in low_ranks], [None] * len(low_ranks)
-        first, scales = (
-            [downs, nothing, nothing, nothing, [*low_ranks.values()]],
-            [layers[i].lora_scale for i in low_ranks],
-        )
+        first = downs, nothing, nothing, nothing, [*low_ranks.values()]
+        scales = [layers[i].lora_scale for i in low_ranks]
         _launch(build, dtype, x, norm, first, scales, "weighted" if kind == "lazy" else kind)
     weights, biases, _, ups = zip(*[layer[:4] for layer in layers], strict=True)
     columns = weights, biases, [*map(low_ranks.get, range(len(layers)))], ups, outs

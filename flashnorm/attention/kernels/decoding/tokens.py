@@ -67,10 +67,8 @@ class TokenRows(RowShare):
     def words(self, row: Row, is_lost: Boolean) -> list[list[Int32]]:
         """Each fragment's. A row that `is_lost`, or that RoPE's tables lack, becomes NaN. All loads come first."""
         config, settings, place = self.config, self.settings, self.place
-        loaded, number = (
-            self._load(self.given, row.exists, self.batch, row.token, row.head),
-            row.token + self.first_angle,
-        )
+        loaded = self._load(self.given, row.exists, self.batch, row.token, row.head)
+        number = row.token + self.first_angle
         weight = self._parameter(settings.parameters[2 * place], row, settings.weight_offsets[place])
         bias = self._parameter(settings.parameters[2 * place + 1], row, Float32(0.0))
         rotate, early = None, config.rope is not None and config.rope.before_norm

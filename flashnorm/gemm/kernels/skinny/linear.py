@@ -98,10 +98,8 @@ class Cta(Invariant):
         self.sums = cute.make_rmem_tensor(4 * self.tiling.strips * self.tiling.tiles, Float32)
         self.sums.fill(0.0)
         self.place = self.slot.warp * self.tiling.splits + self.totals.rank  # among the cluster's warps
-        self.places, all_turns = (
-            self.tiling.warps * self.tiling.splits,
-            cute.ceil_div(self.x.columns, self.tiling.depth),
-        )
+        self.places = self.tiling.warps * self.tiling.splits
+        all_turns = cute.ceil_div(self.x.columns, self.tiling.depth)
         self.turns = ptx.divide(Int32(all_turns) + (self.places - 1) - self.place, self.places)[0]
 
     def depth_at(self, turn: Int32 | int) -> Int32:

@@ -34,10 +34,8 @@ class Totals(Invariant):
         """`rows` of the CTA's exist. A warp's sums go into its slot."""
         self.tiling, self.slot, self.rows, self.row_bytes = config.tiling, slot, rows, row_bytes(config)
         self.splits, self.run_of_squares = config.tiling.splits, STRIP * config.tiling.strips // RUN
-        self.runs, self.most_own_rows = (
-            self.run_of_squares + (config.norm == "lazy"),
-            -(-self.tiling.rows // self.splits),
-        )
+        self.runs = self.run_of_squares + (config.norm == "lazy")
+        self.most_own_rows = -(-self.tiling.rows // self.splits)
         self.rank, self.barriers = Int32(0), []
         if self.splits > 1:
             size = self.splits * self.most_own_rows * self.row_bytes
