@@ -63,13 +63,10 @@ def add_forward(build: Builder, call: Call, out: View, lse: None, saved: Mapping
 def add_backward(build: Builder, backward: BackwardCall, saved: Mapping[str, View], gradients: Gradients) -> None:
     call, config = backward.forward, _config(build, backward.forward)
     dk, dv = [operands.key_partials(build, call, x, 1, call.q.shape[2]) for x in (gradients.k, gradients.v)]
-    walk = _walk(build, call, config)
-    partials = None
-    of_bias = gradients.bias and bias.with_four_dimensions(gradients.bias)
-    if of_bias is not None:
-        walk = _walk(build, call, config, of_bias.shape[:2])
-        sizes, of_bias = (walk.parts, *of_bias.shape[:2], call.q.shape[1], call.k.shape[1]), of_bias.unsqueeze(0)
-        partials = bias.partials_of(build, sizes, of_bias)
+    of_bias = gradients.bias and bias.with_four_dimensions(gradients.bias).unsqueeze(0)
+    kept = of_bias.shape[1:3] if of_bias else (1, 1)
+    walk = _walk(build, call, config, kept)
+    partials = of_bias and bias.partials_of(build, (walk.parts, *kept, call.q.shape[1], call.k.shape[1]), of_bias)
     build.launch(
         BACKWARD,
         config,
