@@ -230,13 +230,13 @@ def compile_kernels(name, folder, architecture="sm_90a"):
 
 
 def assert_nothing_is_touched_before_the_wait(cubin):
-    """These kernels start while the one before them runs. Apart from their copies of what is settled, only a
+    """A kernel with that wait starts while the one before it runs. Apart from its copies of what is settled, only a
     length or a page may come from memory that early, by a load that leaves nothing in L1. ptxas is free to move a load
     that it takes for a constant."""
     from benchmarks.sass import instructions_in  # noqa: PLC0415
 
     instructions = instructions_in(cubin)
-    early = instructions[: next(i for i, x in enumerate(instructions) if "ACQBULK" in x)]
+    early = instructions[: next((i for i, x in enumerate(instructions) if "ACQBULK" in x), 0)]
     assert all("LDG" in x and "STRONG.GPU" in x for x in early if re.search(r"\b(LDG\b|STG|LD\.|ST\.|ATOM|RED\.)", x))
 
 
@@ -255,7 +255,7 @@ def test_compiles_cleanly(name, architecture, tmp_path):
     assert sum(spilled) <= SPILLED_BYTES.get((name, architecture), 0), report
     assert "Performance Loss" not in report
     assert "warning[" not in report
-    for cubin in tmp_path.glob("*.cubin") if name.startswith(("cached", "skinny")) else ():
+    for cubin in tmp_path.glob("*.cubin"):
         assert_nothing_is_touched_before_the_wait(cubin)
     if architecture.startswith("sm_10"):
         used = re.findall(r"function 'kernel_cutlass_([a-z_]+?)_flash[a-z_0-9]*([A-Za-z]*).*?Used (\d+) reg", report)

@@ -42,6 +42,8 @@ def pass_reason(spanned_heads: int, half: int, interleaved: bool, heads_on_chip:
     """Why a norm and a rotation cannot run inside a kernel. `half` is RoPE's, or 0."""
     if half % (8 if interleaved else 16) != 0:
         return "the kernels rotate whole fragments of 16 channels"
+    if heads_on_chip == 0:
+        return "the sequences are so short that a kernel without norms is faster"
     return "the norm spans more heads than a kernel holds" if spanned_heads > heads_on_chip else None
 
 
@@ -51,27 +53,37 @@ class _Split:
     def __init__(self, call: Call, family: ModuleType) -> None:
         self.call, self.family, self.passes = call, family, {}
         for place, norm in enumerate(call.norms):
-            rope, on_chip = call.rope(place), family.HEADS_ON_CHIP if place in (Q, OUT) else 1
-            half = rope.half if rope.present else 0
-            if reason := pass_reason(norm.spanned(call.shape(place).sizes[-2]), half, rope.interleaved, on_chip):
+            rope, on_chip = (
+                call.rope(place),
+                family.HEADS_ON_CHIP if place in (Q, OUT) else min(family.HEADS_ON_CHIP, 1),
+            )
+            steps = norm.spanned(call.shape(place).sizes[-2]), rope.half if rope.present else 0, rope.interleaved
+            if call.transforms(place) and (reason := pass_reason(*steps, on_chip)):
                 self.passes[place] = reason
         self.before = [place for place in self.passes if place != OUT]
         # The outer residual is the raw q, and comes after the output's norm.
-        self.late_residual = call.outer_residual and (Q in self.passes or OUT in self.passes)
+        self.late_residual = call.outer_residual and (Q in self.passes or OUT in self.passes or family is short_plan)
         self.after = OUT in self.passes or self.late_residual
         self.core = call.without(*self.passes)._replace(outer_residual=call.outer_residual and not self.late_residual)
 
     def saved_shapes(self) -> dict[str, Shape]:
-        """Beside the family's own, the core's inputs and output, under the names of their places."""
+        """Beside the family's own, the core's inputs and output, under the names of their places. For short
+        sequences the backward computes those again."""
         places = self.before + [OUT] * (OUT in self.passes or (self.after and self.family.reads_output(self.core)))
         shapes: dict[str, Shape] = self.family.saved_shapes(self.core)
-        return shapes | {PLACES[place]: self.call.shape(place) for place in places}
+        return shapes | {PLACES[place]: self.call.shape(place) for place in places if self.family is not short_plan}
 
     def saved(self, buffer: View | None) -> dict[str, View]:
         if buffer is None:
             return {}
         shapes = self.saved_shapes()
         return {name: buffer.carved(offset, shapes[name]) for name, offset in packed_offsets(shapes)[0].items()}
+
+    def room(self, build: Builder, saved: dict[str, View], place: int) -> View:
+        return saved.get(PLACES[place]) or build.allocate(self.call.shape(place))
+
+    def add_first_passes(self, build: Builder, saved: dict[str, View]) -> dict[int, View]:
+        return {p: rowwise.add_forward(build, self.call.as_pass(p), self.room(build, saved, p)) for p in self.before}
 
     def last_pass(self, x: View) -> Any:
         return (self.call if OUT in self.passes else self.call.without(OUT)).as_pass(OUT, x)
@@ -120,14 +132,8 @@ def plan_forward(build: Builder, call: Call, results: Results) -> Route:
         return Route(split.family.NAME)
     rowwise.count_tokens(call.k)
     saved = split.saved(results.saved)
-
-    def intermediate(place: int) -> View:
-        return saved.get(PLACES[place]) or build.allocate(call.shape(place))
-
-    core = split.core.with_inputs(
-        {p: rowwise.add_forward(build, call.as_pass(p), intermediate(p)) for p in split.before}
-    )
-    core_out = intermediate(OUT) if split.after else results.out
+    core = split.core.with_inputs(split.add_first_passes(build, saved))
+    core_out = split.room(build, saved, OUT) if split.after else results.out
     unfused = split.family.add_forward(build, core, core_out, results.lse, saved)
     if split.after:
         residual = call.q if split.late_residual else None
@@ -157,7 +163,12 @@ def plan_backward(
         build.zero(gradients)
         return Route(split.family.NAME)
     saved = split.saved(build.contiguous(backward.saved, ALIGNMENT))
-    core = split.core.with_inputs({place: saved[PLACES[place]] for place in split.before})
+    if split.family is short_plan:
+        core = split.core.with_inputs(split.add_first_passes(build, saved))
+        if OUT in split.passes:
+            short_plan.add_forward(build, core, saved.setdefault("out", split.room(build, saved, OUT)), None, {})
+    else:
+        core = split.core.with_inputs({place: saved[PLACES[place]] for place in split.before})
     core_upstream = build.scratch_like(upstream) if OUT in split.passes else upstream
     if OUT in split.passes:
         rowwise.add_backward(build, split.last_pass(saved["out"]), upstream, gradients.of_pass(OUT, core_upstream))

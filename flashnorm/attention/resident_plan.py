@@ -13,6 +13,7 @@ from flashnorm.attention.kernels.resident.config import (
     FORWARD_ROWS,
     KEY_CHUNK,
     MAX_CLUSTER,
+    NARROWEST_TILE,
     Config,
     Continuations,
     Shares,
@@ -31,7 +32,7 @@ ADD_CONTINUATIONS = "flashnorm.attention.kernels.resident.continuations:AddConti
 
 
 def _config(build: Builder, call: Call) -> Config:
-    shared, heads = call.config(build.gpu.generation), call.q.shape[-2]
+    shared, heads = call.config(build.gpu.generation, [max(call.q.shape[-1], NARROWEST_TILE)] * 2), call.q.shape[-2]
     spanning = {place for place, norm in enumerate(shared.norms) if norm is not None and norm.across_heads}
     cluster = heads if spanning else 1
     assert cluster <= MAX_CLUSTER and spanning.isdisjoint((K, V))
@@ -92,7 +93,7 @@ def _shares_and_splits(build: Builder, call: Call, config: Config, columns: int)
 
 def _continuations(build: Builder, config: Config, shares: int, columns: int) -> Continuations:
     dk, dv = (
-        build.rows(build.scratch((shares, config.max_keys, columns, config.head_dim), config.dtype)) for _ in "kv"
+        build.rows(build.scratch((shares, config.max_keys, columns, config.channels[0]), config.dtype)) for _ in "kv"
     )
     return Continuations(build.scratch((shares,), torch.int32), dk, dv)
 
@@ -105,7 +106,9 @@ def add_backward(build: Builder, backward: BackwardCall, saved: Mapping[str, Vie
     continuations = _continuations(build, config, shares.total, columns) if config.packed else None
     dk, dv = (operands.key_partials(build, call, x, splits, columns) for x in (gradients.k, gradients.v))
     parameters = sum(x is not None for x in call.parameters)
-    partials = build.scratch((shares.total * splits * BACKWARD_WARPS, columns, parameters, q.shape[-1]), torch.float32)
+    partials = build.scratch(
+        (shares.total * splits * BACKWARD_WARPS, columns, parameters, config.head_dim), torch.float32
+    )
     build.launch(
         BACKWARD,
         config,
@@ -133,4 +136,4 @@ def add_backward(build: Builder, backward: BackwardCall, saved: Mapping[str, Vie
         )
     operands.add_key_sum(build, dk, splits, gradients.k)
     operands.add_key_sum(build, dv, splits, gradients.v)
-    add_reduction(build, partials.permute(2, 0, 1, 3), gradients.of_norms(*PLACES))
+    add_reduction(build, partials.permute(2, 0, 1, 3).narrow(3, 0, q.shape[-1]), gradients.of_norms(*PLACES))

@@ -1,45 +1,64 @@
-"""Plans the kernels for many short sequences. What they save fits into any other family's buffer."""
+"""Plans the kernels for many short sequences. They hold no norm, and what they save fits into any other
+family's buffer."""
 
 from collections.abc import Mapping
 
-from flashnorm.attention import bias, operands
+from flashnorm.attention import bias, families, operands
 from flashnorm.attention.call import PLACES, BackwardCall, Call, Gradients
 from flashnorm.attention.kernels.config import SOFTMAX_STATISTICS, Settings
-from flashnorm.attention.kernels.short.config import LARGEST_HEAD, LENGTHS, ShortConfig, Walk
+from flashnorm.attention.kernels.resident.config import NARROWEST_TILE
+from flashnorm.attention.kernels.short.config import LENGTHS, MOST_VALUES, ShortConfig, Walk
 from flashnorm.runtime.program import Builder
 from flashnorm.runtime.views import Shape, View
 
-NAME, HEADS_ON_CHIP = "short", 1
+NAME, HEADS_ON_CHIP = "short", 0
 FORWARD = "flashnorm.attention.kernels.short.forward:ShortForward"
 BACKWARD = "flashnorm.attention.kernels.short.backward:ShortBackward"
 
 FEWEST_ITEMS = 128  # heads of sequences. Fewer take about one launch's time in any family.
 _WARPS_FOR_AN_SM = 48  # a multiple of what it holds of most variants, so that the waves are whole
+_MOST_CTAS_ON_AN_SM = 32
+
+
+def _width(call: Call) -> int:
+    return int(-(-call.q.shape[-1] // 16) * 16)
+
+
+def _lengths(call: Call) -> list[int]:
+    """The tiles that may serve it. At the longest, the resident kernels' own norms are as fast as passes."""
+    has_passes = any(map(call.transforms, PLACES)) or call.outer_residual
+    has_rival = has_passes and families.may_be_resident(call) and _width(call) >= NARROWEST_TILE
+    return [x for x in (LENGTHS[:-1] if has_rival else LENGTHS) if x * _width(call) <= MOST_VALUES]
 
 
 def takes(build: Builder, call: Call) -> bool:
-    has_more = call.packed or call.inner_residual or call.outer_residual or call.sinks is not None or call.return_lse
-    if has_more or any(map(call.transforms, PLACES)) or build.gpu.generation != "sm90":
+    has_more = call.packed or call.inner_residual or call.sinks is not None or call.return_lse
+    if has_more or build.gpu.generation != "sm90":
         return False
     (sequences, queries, heads, head_dim), keys = call.q.shape, call.k.shape[1]
-    is_short = max(queries, keys) <= LENGTHS[-1] and sequences * heads >= FEWEST_ITEMS
-    return head_dim == call.v.shape[-1] and head_dim <= LARGEST_HEAD and keys > 0 and build.by_size(NAME, is_short)
+    is_short = max(queries, keys) <= _lengths(call)[-1] and sequences * heads >= FEWEST_ITEMS
+    return head_dim == call.v.shape[-1] and keys > 0 and build.by_size(NAME, is_short)
 
 
 def saved_shapes(call: Call) -> dict[str, Shape]:
     return {"statistics": operands.statistics_shape(call, len(SOFTMAX_STATISTICS))} if call.softmax else {}
 
 
+def reads_output(call: Call) -> bool:
+    return False
+
+
 def _config(build: Builder, call: Call) -> ShortConfig:
-    is_shortest = build.by_size("shortest", max(call.q.shape[1], call.k.shape[1]) <= LENGTHS[0])
-    widths = [-(-call.q.shape[-1] // 16) * 16] * 2
-    return ShortConfig(call.config(build.gpu.generation, widths), LENGTHS[not is_shortest])
+    *shorter, length = [x for x in LENGTHS if x * _width(call) <= MOST_VALUES]
+    longest = max(call.q.shape[1], call.k.shape[1])
+    length = next((x for x in shorter if build.by_size((NAME, x), longest <= x)), length)
+    return ShortConfig(call.config(build.gpu.generation, [_width(call)] * 2), length)
 
 
 def _walk(build: Builder, call: Call, config: ShortConfig, kept: tuple[int, ...] = (1, 1)) -> Walk:
     """`kept` counts the sequences and the heads that a bias's gradient tells apart."""
     sequences, heads = call.sequences // kept[0], call.q.shape[2] // kept[1]
-    ctas = build.gpu.sms * _WARPS_FOR_AN_SM * 16 // config.length
+    ctas = build.gpu.sms * min(_WARPS_FOR_AN_SM * 16 // config.length, _MOST_CTAS_ON_AN_SM)
     return Walk(sequences, heads, max(min(ctas // (kept[0] * kept[1]), sequences * heads), 1))
 
 

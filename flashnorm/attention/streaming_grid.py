@@ -51,7 +51,7 @@ def split_last_wave(ctas: int, tiles: int, sms: int) -> Splitting:
     """For CTAs that each take `tiles` tiles of queries."""
     last_wave = ctas % sms
     splits = min(sms // last_wave, tiles // _FEWEST_TILES, _MOST_SPLITS) if last_wave else 1
-    return Splitting(ctas - last_wave, splits, sms) if splits > 1 else Splitting(ctas, 1, sms)
+    return Splitting(ctas - last_wave, splits) if splits > 1 else Splitting(ctas, 1)
 
 
 def heads_per_cta(group: int, key_blocks: int, sms: int) -> int:

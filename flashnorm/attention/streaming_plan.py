@@ -170,7 +170,7 @@ def _launch_forward(
         statistics=operands.statistics_of(build, call, saved),
         lse=lse,
         sinks=build.vector(call.sinks),
-        tile_counter=build.scratch((1,), torch.int32, zeroed=True),
+        tile_counter=build.scratch((int(columns * slots > sms),), torch.int32, zeroed=True),
         settings=operands.settings_of(build, call, bias.add_table(build, call, config.rows, config.keys)),
         order=streaming_grid.order(columns, slots, heads // call.k.shape[-2], sms),
         ctas=min(columns * slots, sms),
@@ -333,6 +333,8 @@ def _add_main(
     splittable = q.shape[-3] // config.rows if even and not config.blackwell else 0
     splitting = streaming_grid.split_last_wave(columns * slots, splittable, sms)
     split_blocks = columns * slots - splitting.whole
+    works = splitting.whole + split_blocks * splitting.splits
+    ctas = works if config.blackwell else min(works, sms)
     build.launch(
         BACKWARD,
         config,
@@ -347,11 +349,12 @@ def _add_main(
         handed_over=build.scratch((split_blocks * (splitting.splits - 1), 2 * config.keys * head_dim), torch.float32),
         semaphores=build.scratch(semaphores, torch.int32, zeroed=True),
         handovers=build.scratch((split_blocks, 1), torch.int32, zeroed=True),
-        tickets=build.scratch((int(in_order or split_blocks > 0),), torch.int32, zeroed=True),
+        tickets=build.scratch((int(in_order or split_blocks > 0 or works > ctas),), torch.int32, zeroed=True),
         visitors=table and (by_queries or table).shown,
         settings=operands.settings_of(build, call, table),
         order=streaming_grid.backward_order(columns, slots, sms, even=even),
         splitting=splitting,
+        ctas=ctas,
     )
     operands.add_key_sum(build, dk, 1, gradients.k)
     operands.add_key_sum(build, dv, 1, gradients.v)

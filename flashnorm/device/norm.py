@@ -232,3 +232,6 @@ class PaddedNorm(RowNorm):
 
     def apply(self, j: int, fragment: Fragment, statistics: RowStatistics) -> Fragment:
         return self._drop_padding(j, super().apply(j, fragment, statistics))
+
+    def backward(self, *given: Any, **options: Any) -> Iterator[Fragment]:
+        return map(self._drop_padding, range(self.fragments), super().backward(*given, **options))

@@ -49,6 +49,19 @@ class SumTile(Invariant):
         swizzled = cute.recast_ptr(start, cute.make_swizzle(3, 4, 3), Float32)
         return cute.make_tensor(swizzled, _layout(self.rows, self.columns))
 
+    def put(self, first: Int32, fragments: Sequence[Fragment], rows: Int32 | None) -> None:
+        """A warp's 16 rows of an accumulator, from row `first` on. From `rows` on, they become 0."""
+        lane = ptx.opaque(lane_index())
+        for half in (0, 1):
+            row = first + (lane >> 2) + 8 * half
+            start = self.address + row * _ROW_BYTES + (lane & 1) * 8
+            for j, fragment in enumerate(fragments):
+                for upper in (0, 1):
+                    pair = fragment[half][2 * upper : 2 * upper + 2]
+                    vector = (((lane >> 1) & 1) ^ (lane >> 2)) ^ (j % 2 * 4 + 2 * upper)
+                    values = pair if rows is None else [ptx.select(row < rows, x, 0.0) for x in pair]
+                    ptx.store("shared", start + j // 2 * self.rows * _ROW_BYTES + (vector << 4), values)
+
     def put_transposed(self, column: Int32, fragments: Sequence[Fragment], wanted: Boolean | bool) -> None:
         """A warp's 16 rows of an accumulator become the columns from `column` on, which is a multiple of 16. Each
         store reaches all 32 banks."""

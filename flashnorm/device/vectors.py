@@ -29,6 +29,11 @@ class Vector(NamedTuple):
         loads = (ptx.load_or(0, address + 4 * first, wanted, Int32, min(size, 4), path) for first in range(0, size, 4))
         return cls([word for words in loads for word in words], dtype, count)
 
+    @classmethod
+    def rounded(cls, values: list[Float32], dtype: ptx.DType) -> "Vector":
+        even = values + [Float32(0.0)] * (len(values) % 2)
+        return cls([*map(ptx.bits_of, values)] if dtype is Float32 else ptx.pack_all(even, dtype), dtype, len(values))
+
     def values(self) -> list[Float32]:
         if self.dtype is Float32:
             return [ptx.float_of(word) for word in self.words]
@@ -43,3 +48,25 @@ def store(address: Int64, values: Sequence[Float32], dtype: ptx.DType, wanted: B
         ptx.store_half(address, ptx.pack(values[0], 0.0, dtype), wanted)
     else:
         ptx.store("global", address, ptx.pack_all(values, dtype), wanted)
+
+
+def _pieces(tensor: cute.Tensor, count: int) -> tuple[int, range]:
+    length = min(8 * tensor.iterator.alignment // tensor.element_type.width, count)
+    return length, range(0, count, length)
+
+
+def load_pieces(
+    tensor: cute.Tensor, *index: Int32 | int, count: int = 8, wanted: Boolean | bool = True
+) -> list[Float32]:
+    """From `index` on, in a tensor from `Builder.in_pieces`. Past the row's end they are 0."""
+    (length, firsts), start, dtype = _pieces(tensor, count), address_of(tensor, *index), tensor.element_type
+    exist = [(index[-1] + first < tensor.shape[-1]) & wanted for first in firsts]
+    loaded = [Vector.load(start + at * dtype.width // 8, dtype, length, x) for at, x in zip(firsts, exist, strict=True)]
+    return [x for vector in loaded for x in vector.values()]
+
+
+def store_pieces(tensor: cute.Tensor, *index: Int32, values: Sequence[Float32], wanted: Boolean | bool = True) -> None:
+    (length, firsts), start, dtype = _pieces(tensor, len(values)), address_of(tensor, *index), tensor.element_type
+    for first in firsts:
+        exists = (index[-1] + first < tensor.shape[-1]) & wanted
+        store(start + first * dtype.width // 8, values[first : first + length], dtype, exists)

@@ -11,8 +11,8 @@ from flashnorm.functional import sharded_linear as sharded
 from flashnorm.functional.arguments import check_shape
 from flashnorm.functional.linear import norm_linear
 from flashnorm.functional.sharding import Shards, distributed, mesh_of, own_dimensions
-from flashnorm.fusion import calls, hidden_width, nodes
-from flashnorm.fusion.chains import DROPOUT_WIDTH
+from flashnorm.fusion import calls, nodes
+from flashnorm.fusion.chains import NO_UNITS
 from flashnorm.fusion.replay import replayed
 from flashnorm.gemm.call import Layer, Mask, with_width
 from flashnorm.rowwise.limits import obstacle_for_rows
@@ -68,12 +68,10 @@ def norm_mlp(
     return _on_mesh(mesh, x, norm, activation, layers, residual, residual_gate, float(dropout_p))
 
 
-def _obstacle(x: Tensor, norm: Norm | None, layers: Sequence[Layer], gate: Tensor | None, rate: float) -> str | None:
+def _obstacle(x: Tensor, norm: Norm | None, layers: Sequence[Layer], gate: Tensor | None) -> str | None:
     hidden, width = layers[0].weight.shape[0], layers[-1].weight.shape[0]
-    if reason := hidden_width.obstacle(x, hidden):
-        return reason
-    if rate and width % 8 != 0:
-        return DROPOUT_WIDTH
+    if hidden == 0:
+        return NO_UNITS
     after = None if gate is None else obstacle_for_rows(x, width, None, gate)
     return after or obstacle_for_rows(x, 8 if norm is None else x.shape[-1], norm)
 
@@ -87,7 +85,7 @@ def _local(
     residual_gate: Tensor | None,
     rate: float,
 ) -> Tensor:
-    if choose_route(x, lambda: _obstacle(x, norm, layers, residual_gate, rate), dtype := product_dtype(x)) == "fused":
+    if choose_route(x, lambda: _obstacle(x, norm, layers, residual_gate), dtype := product_dtype(x)) == "fused":
         start = nodes.start_of_mlp(
             x.to(dtype) if norm is None and x.dtype != dtype else x, norm, activation, layers[:-1]
         )

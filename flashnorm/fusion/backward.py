@@ -74,7 +74,7 @@ class _Backward:
             product, clearance = (terms.product, terms.clearance) if terms else (None, self.clearance)
             route = gemm.add_norm_gradient(build, clearance, product, NormGradientCall(*read, *written))
         elif terms is not None:
-            products.add_input_sums_by_pytorch(build, terms.product)
+            products.add_input_sums(build, terms.product)
             rebuilt = rebuilt and rowwise.add_norm(build, x, norm, rebuilt)
         gradients.finish(terms, rebuilt or self.views.get(result))
         return route
@@ -92,7 +92,7 @@ class _Backward:
             views = kept, [*map(gradients.new, operands)], rebuilt, gradients.take_addend(node.result)
             route = gemm.add_activation_gradient(build, terms.clearance, terms.product, node.name, *views, mask)
         else:
-            products.add_input_sums_by_pytorch(build, terms.product)
+            products.add_input_sums(build, terms.product)
             if rebuilt is not None:
                 add_activation_pass(build, node.name, kept, [rebuilt], mask)
         gradients.finish(terms, rebuilt or self.views.get(node.result))

@@ -72,7 +72,7 @@ def execute(fusions: Sequence[Fusion], outputs: Sequence[Any], x: Tensor, dtype:
     has_gemms = isinstance(fusions[0], (BranchStart, BranchEnd))
     clearance = trust.clearance(x.get_device(), _family(fusions, outputs, dtype)) if has_gemms else trust.OPEN
     clearances = [clearance] * len(fusions)
-    fusions = [_lowered(fusion, x.device) for fusion in hidden_width.padded(fusions)]
+    fusions = [_lowered(fusion, x.device) for fusion in hidden_width.padded(fusions, x)]
     if (rehearsal := current_rehearsal()) is not None:
         results: list[Tensor] = rehearsal.add(block_of(fusions, clearances, outputs, dtype))
         return results

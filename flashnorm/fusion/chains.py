@@ -20,7 +20,8 @@ from flashnorm.runtime.views import Shape
 
 Outcome = tuple[Any, int]  # as `plan.take_latest` gives it, and the fusion's number in that plan
 
-DROPOUT_WIDTH = "the kernels take dropout over a multiple of 8 channels"
+NO_UNITS = "the hidden layer has no units"
+_ADAPTER_WIDTH = "the kernels take an adapter's dropout over a multiple of 8 channels"
 _MISFIT = "its tensors have shapes or dtypes that no kernel takes, such as a residual that broadcasts"
 
 
@@ -86,15 +87,17 @@ def _shapes_if_fit(fusions: Sequence[Any], x: Tensor) -> dict[str, Shape] | None
 
 
 def _obstacle(fusions: Sequence[Any], shapes: dict[str, Shape], x: Tensor) -> str | None:
-    hidden = [node.result for node in all_nodes(fusions) if isinstance(node, nodes.Activation)]
     for node in all_nodes(fusions):
         width = shapes[node.result].sizes[-1]
-        if isinstance(node, nodes.Activation) and (reason := hidden_width.obstacle(x, width)):
-            return reason
-        dropped = node.layer.weight.shape[1] if isinstance(node, nodes.Linear) else width
-        is_hidden = isinstance(node, nodes.Activation) or (is_name(node[1]) and node[1] in hidden)
-        if nodes.mask_of(node) is not None and dropped % 8 != 0 and not is_hidden:
-            return DROPOUT_WIDTH
+        if isinstance(node, nodes.Activation) and width == 0:
+            return NO_UNITS
+        if isinstance(node, nodes.Linear) and node.layer.lora_mask is not None:
+            depth = node.layer.weight.shape[1]
+            is_hidden = any(
+                [isinstance(y, nodes.Activation) and is_name(node.x) and y.result == node.x for y in all_nodes(fusions)]
+            )
+            if (depth + (hidden_width.spare_units(x, depth) if is_hidden else 0)) % 8 != 0:
+                return _ADAPTER_WIDTH
         if isinstance(node, (nodes.Norm, nodes.Gate)):
             norm, table = (node.norm, None) if isinstance(node, nodes.Norm) else (None, node.table)
             if (reason := obstacle_for_rows(x, width, norm, table)) is not None:

@@ -241,6 +241,6 @@ class Gradients:
         if name in self.active:
             gemm.add_sum(self.build, terms.clearance, terms.product, addend, self.new(name))
         else:
-            products.add_input_sums_by_pytorch(self.build, terms.product)
+            products.add_input_sums(self.build, terms.product)
         self.finish(terms, self.views.get(f"{name}.operand") or self.views.get(name))
         return self.take_addend(name)

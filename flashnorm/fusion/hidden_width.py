@@ -1,4 +1,4 @@
-"""Pads an MLP's hidden layer with zeros to a multiple of 8 units, which our kernels need and cuBLAS's fast ones too."""
+"""Pads an MLP's hidden layer with zeros to a multiple of 8 units, which our GEMMs need and cuBLAS's fast ones too."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -10,12 +10,9 @@ from flashnorm.fusion.nodes import BranchEnd, BranchStart, Linear
 from flashnorm.runtime.backend import known
 
 
-def obstacle(x: Tensor, hidden: Any) -> str | None:
+def spare_units(x: Tensor, hidden: int) -> int:
     """`x` has the MLP's rows. With twice as many of those as channels, the weights' copies are the smaller part."""
-    if hidden == 0:
-        return "the hidden layer has no units"
-    has_few_rows = hidden % 8 != 0 and known(x.numel() < 2 * x.shape[-1] ** 2)
-    return "the hidden layer's width is no multiple of 8, and too few rows pay for padding it" if has_few_rows else None
+    return 0 if hidden % 8 == 0 or known(x.numel() < 2 * x.shape[-1] ** 2) else -hidden % 8
 
 
 def _padded(linear: Linear, fields: Sequence[str], axis: int, spare: int) -> Linear:
@@ -24,14 +21,14 @@ def _padded(linear: Linear, fields: Sequence[str], axis: int, spare: int) -> Lin
     return linear._replace(layer=linear.layer._replace(**padded))
 
 
-def padded(fusions: Sequence[Any]) -> list[Any]:
+def padded(fusions: Sequence[Any], x: Tensor) -> list[Any]:
     """Each activation is 0 at 0, and only the layer after it reads its result."""
     found, spares = [*fusions], {}
     for i, fusion in enumerate(fusions):
         if isinstance(fusion, BranchStart) and fusion.activation is not None:
-            if spare := -fusion.linears[0].layer.weight.shape[0] % 8:
-                linears = [_padded(x, ("weight", "bias", "lora_b"), 0, spare) for x in fusion.linears]
+            if spare := spare_units(x, fusion.linears[0].layer.weight.shape[0]):
+                linears = [_padded(y, ("weight", "bias", "lora_b"), 0, spare) for y in fusion.linears]
                 found[i], spares[fusion.activation.result] = fusion._replace(linears=tuple(linears)), spare
-        elif isinstance(fusion, BranchEnd) and isinstance(x := fusion.linear.x, str) and x in spares:
-            found[i] = fusion._replace(linear=_padded(fusion.linear, ("weight", "lora_a"), 1, spares[x]))
+        elif isinstance(fusion, BranchEnd) and isinstance(name := fusion.linear.x, str) and name in spares:
+            found[i] = fusion._replace(linear=_padded(fusion.linear, ("weight", "lora_a"), 1, spares[name]))
     return found

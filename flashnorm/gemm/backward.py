@@ -2,10 +2,9 @@
 
 from collections.abc import Sequence
 
-from torch import Tensor
-
 from flashnorm.gemm import launches, limits
 from flashnorm.gemm.call import Mask, NormGradientCall
+from flashnorm.gemm.conversions import add_rounding
 from flashnorm.gemm.dropout import add_dropout, for_kernel
 from flashnorm.gemm.forward import CUBLAS, FUSED, route_of
 from flashnorm.gemm.kernels.config import ActivationGradientTensors
@@ -19,7 +18,7 @@ from flashnorm.runtime.views import View
 
 
 def _moves_for_biases(product: Product) -> int:
-    """PyTorch's sum reads the gradients at about half the rate of a copy."""
+    """A sum of its own reads the gradients at about half the rate of a copy."""
     return sum([2 * x.numel() for x, sums in zip(product.inputs, product.input_sums, strict=False) if sums])
 
 
@@ -28,7 +27,7 @@ def add_sum(build: Builder, clearance: str, product: Product, addend: View | Non
     rows, dtype = rowwise.count_tokens(out, 1), product.inputs[0].dtype
     if addend is None and out.dtype != dtype:
         add_sum(build, clearance, product, None, total := build.scratch(out.shape, dtype))
-        build.call(Tensor.copy_, out, total)
+        add_rounding(build, total, out)
     elif limits.for_sum(build, clearance, rows, product, addend is not None, _moves_for_biases(product)) is None:
         launches.add_sum(build, product, addend, out)
     else:
@@ -54,16 +53,15 @@ def add_norm_gradient(build: Builder, clearance: str, product: Product | None, c
         add_sum(build, clearance, product, call.upstream, total := build.scratch_like(call.x))
     elif product is not None:
         add_by_cublas(build, product, total := build.scratch_like(call.x), call.upstream)
-    x, total, dx, addend = [rowwise.as_heads(build, y, call.norm) for y in (call.x, total, call.dx, call.residual)]
-    gradients, statistics = rowwise_call.Gradients(dx, call.dweight, call.dbias), call.statistics
-    rows = rowwise_call.Call(x, call.norm)
-    rowwise.add_backward(build, rows, total, gradients, addend, statistics if call.from_standardised else None)
-    if call.normalised is not None:
-        rowwise.add_norm(build, call.x, call.norm, call.normalised)
+    views = call.x, total, call.dx, call.residual, call.normalised
+    x, total, dx, addend, normalised = [rowwise.as_heads(build, y, call.norm) for y in views]
+    gradients = rowwise_call.Gradients(dx, call.dweight, call.dbias)
+    statistics = call.statistics if call.from_standardised else None
+    rowwise.add_backward(build, rowwise_call.Call(x, call.norm), total, gradients, addend, statistics, normalised)
     if call.mask is not None:
         add_dropout(build, [(call.dx, call.mask)], [call.rounded_dx])
     elif call.rounded_dx is not None:
-        build.call(Tensor.copy_, call.rounded_dx, call.dx)
+        add_rounding(build, call.dx, call.rounded_dx)
     return route_of(call.norm, obstacle)
 
 

@@ -53,6 +53,8 @@ def add_conversions(build: Builder, conversions: Sequence[Conversion]) -> None:
         source, destination, scale, factors = given
         if _suits_kernel(own := _as_stored(given)):
             launched.append(Conversion(build.matrix(own.source), build.matrix(own.destination), scale, factors))
+        elif scale == 1 and factors is None:
+            build.call(Tensor.copy_, destination, source)
         else:
             build.call(partial(_by_pytorch, scale), source, destination, *([factors] if factors else []))
     if launched:

@@ -17,6 +17,7 @@ def for_kernel(build: Builder, mask: Mask | None) -> kernels.Mask | None:
 def add_dropout(build: Builder, sources: Sequence[tuple[View | None, Mask | None]], outs: Sequence[View]) -> None:
     """Each source goes to its own of `outs`, which it may be. A single one gets their sum. Any of them may be fp32."""
     if outs[0].numel() > 0:
-        matrices = [build.matrix(x) for x, _ in sources if x is not None]
-        masks = [for_kernel(build, mask) for x, mask in sources if x is not None]
-        build.launch(PASS, outs[0].shape[-1], sources=matrices, masks=masks, outs=[*map(build.matrix, outs)])
+        present = [(x, mask) for x, mask in sources if x is not None]
+        inputs, results = [[build.in_pieces(build.flattened(x)) for x in xs] for xs in ([x for x, _ in present], outs)]
+        masks = [for_kernel(build, mask) for _, mask in present]
+        build.launch(PASS, outs[0].shape[-1], sources=inputs, masks=masks, outs=results)

@@ -139,11 +139,22 @@ def _add_dropped(build: Builder, product: Product, mask: Mask | None, out: View,
         add_dropout(build, [(whole, mask), (residual, None)], [out])
 
 
+def _norm_adds_residual(call: PostNormCall) -> bool:
+    """As a pass."""
+    is_plain_sum = call.residual is not None and call.residual_gate is None and call.mask is None
+    return call.norm.present and is_plain_sum and not call.residual_after_norm
+
+
 def _add_post_norm_unfused(build: Builder, product: Product, call: PostNormCall) -> None:
     late, total = call.residual_after_norm, call.out
     if call.norm.present:
         total = call.prenorm or build.scratch(total.shape, call.x.dtype if late else total.dtype)
-    if late:
+    if _norm_adds_residual(call):
+        add_by_cublas(
+            build, product, branch := total if total.dtype == call.x.dtype else build.scratch(total.shape, call.x.dtype)
+        )
+        rowwise.add_norm(build, branch, call.norm, call.out, call.statistics, addend=call.residual, total=call.prenorm)
+    elif late:
         add_by_cublas(build, product, total)
     elif call.residual_gate is None:
         _add_dropped(build, product, call.mask, total, call.residual)
@@ -154,7 +165,7 @@ def _add_post_norm_unfused(build: Builder, product: Product, call: PostNormCall)
     if late and call.mask is not None:
         normalised = rowwise.add_norm(build, total, call.norm, build.scratch_like(total), call.statistics)
         add_dropout(build, [(normalised, call.mask), (call.residual, None)], [call.out])
-    elif call.norm.present:
+    elif call.norm.present and not _norm_adds_residual(call):
         rowwise.add_norm(build, total, call.norm, call.out, call.statistics, residual=call.residual if late else None)
     if call.rounded_out is not None:
         add_rounding(build, call.out, call.rounded_out)
@@ -163,9 +174,9 @@ def _add_post_norm_unfused(build: Builder, product: Product, call: PostNormCall)
 def add_post_norm(build: Builder, call: PostNormCall) -> Route:
     (product,), m = forward_products(build, call.x, [call.layer], call.low_rank), rowwise.count_tokens(call.out, 1)
     if call.norm.present:
-        has_early_sum = call.residual is not None and not call.residual_after_norm
-        passes = len(product.inputs) + (has_early_sum or call.mask is not None) + (call.rounded_out is not None)
-        sizes = m, product.width, product.depths, 2 * (passes + call.normalises_fp32) * m * product.width
+        sums_apart = (call.residual_gate is not None or call.mask is not None) * (1 + call.normalises_fp32)
+        passes = len(product.inputs) + sums_apart + (call.rounded_out is not None)
+        sizes = m, product.width, product.depths, 2 * passes * m * product.width
         obstacle = limits.for_whole_rows(build, call.clearance, *sizes, call.normalises_fp32)
     elif call.residual is None and call.mask is not None:
         obstacle = "no residual follows its dropout"

@@ -11,7 +11,7 @@ from flashnorm.gemm.call import Mask, NormGradientCall, PostNormCall
 from flashnorm.gemm.conversions import is_transposed
 from flashnorm.gemm.dropout import for_kernel
 from flashnorm.gemm.kernels import config as kernels
-from flashnorm.gemm.products import Product, add_input_sums_by_pytorch
+from flashnorm.gemm.products import Product, add_input_sums
 from flashnorm.rowwise.plan import add_reduction, count_tokens
 from flashnorm.runtime import gpu
 from flashnorm.runtime.fields import NormFields
@@ -80,7 +80,7 @@ class _Gemm:
     def __init__(self, build: Builder, products: Sequence[Product]) -> None:
         self.row_scales, self.column_scales = None, list[View]()
         if (quantiser := products[0].fp8) is not None:
-            add_input_sums_by_pytorch(build, products[0])
+            add_input_sums(build, products[0])
             x, dtype = quantiser.joined(products[0].inputs, are_weights=False), products[0].inputs[0].dtype
             weights = [quantiser.joined(product.weights, are_weights=True) for product in products]
             self.row_scales, self.column_scales = x.scales, [weight.scales for weight in weights]
@@ -145,10 +145,10 @@ class _Gemm:
             grid=self.grid._replace(queue=queue, wanted=wanted),
         )
         if partials is not None:
-            _add_input_sums(build, self.products[0], partials)
+            _finish_input_sums(build, self.products[0], partials)
 
 
-def _add_input_sums(build: Builder, product: Product, partials: View) -> None:
+def _finish_input_sums(build: Builder, product: Product, partials: View) -> None:
     """`partials` has a row for each tile of rows, in which each input is padded to whole steps."""
     rooms = [-(-depth // kernels.TILE_K) * kernels.TILE_K for depth in product.depths]
     sums, first = product.input_sums, 0
@@ -214,7 +214,8 @@ def _gate(gemm: _Gemm, table: View | None, branch: View | None) -> kernels.Gate 
 
 def add_pass(build: Builder, path: str, activation: str, inputs: list[View], outs: list[View]) -> None:
     if outs[0].numel() > 0:
-        build.launch(path, activation, inputs=[*map(build.matrix, inputs)], outs=[*map(build.matrix, outs)])
+        sources, results = [[build.in_pieces(build.flattened(x)) for x in views] for views in (inputs, outs)]
+        build.launch(path, activation, inputs=sources, outs=results)
 
 
 def add_sum(

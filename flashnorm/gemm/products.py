@@ -11,9 +11,11 @@ from torch import Tensor
 
 from flashnorm.gemm import adapters
 from flashnorm.gemm.call import Layer, Term, total_rank
-from flashnorm.gemm.conversions import add_conversions, is_transposed
+from flashnorm.gemm.conversions import add_conversions, add_rounding, is_transposed
+from flashnorm.gemm.dropout import add_dropout
 from flashnorm.gemm.fp8 import Quantiser
 from flashnorm.gemm.kernels.config import Conversion
+from flashnorm.rowwise.plan import add_reduction
 from flashnorm.runtime.program import Builder
 from flashnorm.runtime.views import View
 
@@ -121,14 +123,13 @@ def add(a: Tensor, b: Tensor, out: Tensor) -> None:
     torch.add(a, b, out=out)
 
 
-def sum_rows(x: Tensor, out: Tensor) -> None:
-    torch.sum(x, 0, dtype=out.dtype, out=out)
-
-
-def add_input_sums_by_pytorch(build: Builder, product: Product) -> None:
+def add_input_sums(build: Builder, product: Product) -> None:
+    """Where no GEMM of ours does them on its way."""
     for x, sums in zip(product.inputs, product.input_sums, strict=False):
-        if sums is not None:
-            build.call(sum_rows, build.flattened(x), sums)
+        if x.numel() == 0:
+            build.zero([sums])
+        elif sums is not None:
+            add_reduction(build, build.flattened(x).unsqueeze(1).unsqueeze(0), [sums])
 
 
 def add_by_cublas(build: Builder, product: Product, out: View, residual: View | None = None) -> None:
@@ -142,10 +143,10 @@ def add_by_cublas(build: Builder, product: Product, out: View, residual: View | 
         build.call(*(multiply, *operands) if addend is None else (_multiply_and_add, *operands, addend))
         addend = total
     if residual is not None and adds_later:
-        build.call(add, residual, total, out)
+        add_dropout(build, [(total, None), (residual, None)], [out])
     elif total is not out:
-        build.call(Tensor.copy_, out, total)
-    add_input_sums_by_pytorch(build, product)
+        add_rounding(build, total, out)
+    add_input_sums(build, product)
 
 
 def add_outer_sum(build: Builder, rows: View, columns: View, out: View) -> None:

@@ -51,7 +51,7 @@ def takes(build: Builder, clearance: str, rows: int, layers: Sequence[Layer], no
     if any([len(x) > 1 for x in dtypes]) or any([layer.lora_mask is not None for layer in layers]):
         return False
     weights = [layer.weight for layer in layers]
-    is_large = sum([x.numel() for x in weights]) > _MOST_WEIGHTS_FOR_TWO_CTAS and weights[0].dtype.itemsize == 2
+    is_large = sum([x.numel() for x in weights]) > _MOST_WEIGHTS_FOR_TWO_CTAS
     is_few = build.by_size("skinny", 0 < rows <= (TILE_ROWS * _MOST_TILES if is_large else MOST_ROWS))
     return is_few and (clearance == trust.OPEN or trust.is_open(build.gpu.number, NAME, None))
 

@@ -24,7 +24,7 @@ FINISH = "flashnorm.loss.kernels.targets:FinishRows"
 ADD_TARGETS = "flashnorm.loss.kernels.scatter:AddTargets"
 SOFTMAX = "flashnorm.loss.kernels.softmax:SoftmaxLoss"
 
-_MOST_WORDS_OF_A_THREAD, _MOST_WORDS_OF_A_WARP = 64, 2048
+_MOST_WORDS = {1: 64, 8: 512, 32: 2048, 256: 16384, 1024: 2**31}  # by the threads that share a row
 _FEWEST_WORDS_TO_SPLIT = 256
 
 
@@ -139,7 +139,7 @@ class Chunks:
             factors, upstreams = self.own((work.gradients.factors, work.upstreams))
             gradient = kernels.Gradient(build.matrix(self.matrix()), factors, upstreams, work.boost)
         given = {"smoothing": call.smoothing, "values": self.own(work.values), "gradient": gradient}
-        threads = 1 if call.words <= _MOST_WORDS_OF_A_THREAD else 32 if call.words <= _MOST_WORDS_OF_A_WARP else 1024
+        threads = next(count for count, words in _MOST_WORDS.items() if call.words <= words)
         build.launch(SOFTMAX, threads, matrix=build.matrix(logits), rows=self.rows, **given)
         return self.inputs
 

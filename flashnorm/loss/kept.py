@@ -1,4 +1,5 @@
-"""What the forward keeps: the logits, or the gradients that it can already compute, whichever are smaller.
+"""What the forward keeps: the logits, or the gradients that it can already compute, whichever are smaller. Up to a
+bounded size it prefers the logits, where they save a product or many small launches.
 
 They share one buffer of bytes, whose size is a formula in the sizes, so that a traced graph serves both.
 """
@@ -8,8 +9,11 @@ from typing import Any, NamedTuple
 import torch
 
 from flashnorm.loss.call import Call, Head, has_own_gradient
+from flashnorm.runtime import trust
 from flashnorm.runtime.descriptions import leaves
 from flashnorm.runtime.views import PADDING, Shape, View, padded
+
+_BYTES_FOR_LAUNCHES, _BYTES_FOR_A_PRODUCT = 2**21, 2**30
 
 
 class Gradients(NamedTuple):
@@ -39,21 +43,24 @@ def in_fp32(x: Any) -> Shape:
     return Shape(tuple(x.shape), torch.float32)
 
 
-def _gradient_bytes(call: Call) -> Any:
+def gradient_bytes(call: Call) -> Any:
     sizes = [x.numel() for x, flag in zip(leaves(call.head), leaves(call.trained), strict=True) if flag]
     return sum([padded(4 * size) for size in (call.rows, *sizes)])
 
 
 def excess_of_logits(call: Call) -> Any:
-    """In bytes, over the gradients'."""
-    return matrix_shape(call, call.rows).nbytes - _gradient_bytes(call)
+    """In bytes, over the most that it keeps. Tests and `verify` force or withhold the kernels on small problems, and
+    mean the routes of large ones."""
+    allowed = _BYTES_FOR_LAUNCHES if call.can_differentiate_early else _BYTES_FOR_A_PRODUCT
+    allowed *= call.clearance not in (trust.ALWAYS, trust.NEVER)
+    return matrix_shape(call, call.rows).nbytes - torch.sym_max(gradient_bytes(call), allowed)
 
 
 def buffer_shape(call: Call) -> Shape:
     has_many_logits = torch.sym_min(torch.sym_max(excess_of_logits(call), 0), 1)
     size = matrix_shape(call, call.rows).nbytes * (1 - has_many_logits)
     if call.can_differentiate_early:
-        size += _gradient_bytes(call) * has_many_logits
+        size += gradient_bytes(call) * has_many_logits
     return Shape((PADDING + torch.sym_max(padded(size), 0),), torch.uint8)
 
 

@@ -10,7 +10,7 @@ from flashnorm.gemm import limits
 from flashnorm.gemm.conversions import add_conversions, is_transposed
 from flashnorm.gemm.forward import CUBLAS, FUSED
 from flashnorm.gemm.kernels.config import Conversion
-from flashnorm.gemm.products import add, sum_rows
+from flashnorm.gemm.products import add
 from flashnorm.loss import kept
 from flashnorm.loss.call import BackwardCall, Call, Head, Results
 from flashnorm.loss.chunks import Chunks, Work, rows_of
@@ -22,6 +22,7 @@ from flashnorm.runtime.program import Builder
 from flashnorm.runtime.views import View
 
 MEAN = "flashnorm.loss.kernels.mean:MeanLoss"
+_KEPT = "the logits were kept"
 ROWS_OF_A_CLUSTER = 256
 # Each chunk reads and writes the weight's fp32 gradient. Twice this many rows still save about 1% of the time.
 USUAL_ROWS = 4096
@@ -29,6 +30,7 @@ FEW_LOGITS = 2**25  # a chunk may always have so many
 _MANY_LOGITS = 2**30  # twice the rows must stay below so many
 # Without that gradient a chunk only reads the weight again, which its products hide from this many rows on.
 _FEWEST_FROZEN_ROWS = 768
+_MOVES_OF_LAUNCHES = 10**7  # as long as the fused route's four further kernels take
 _MOST_ROWS_OF_A_CTA = 2**16  # in a mean. For more, PyTorch's four launches are faster.
 
 
@@ -52,13 +54,11 @@ def _obstacle(build: Builder, call: Call) -> str | None:
     rows, words, depths = min(call.rows, USUAL_ROWS), -(-call.words // 8) * 8, [x.shape[1] for x in call.head.inputs]
     # The targets' logits read x again, and need a weight whose rows are unbroken.
     extra = (rows + 2 * words * is_transposed(call.head.weights[0]) * rows // call.rows) * sum(depths)
-    return limits.for_table(build, call.clearance, rows, [words], depths, 3 * rows * words - extra)
+    return limits.for_table(build, call.clearance, rows, [words], depths, 3 * rows * words - extra - _MOVES_OF_LAUNCHES)
 
 
-def _add_chunks(build: Builder, call: Call, work: Work, obstacle: str | None) -> Route:
-    if work.logits is not None:
-        size = call.rows
-    else:  # with no gradient, the fused GEMM writes no matrix
+def _add_chunks(build: Builder, call: Call, work: Work, obstacle: str | None, size: int | None = None) -> Route:
+    if size is None:  # with no gradient, the fused GEMM writes no matrix
         is_large = bool(work.gradients.head.weights[0]) if work.gradients else obstacle is None
         size = chunk_rows(call.rows, call.words, is_large)
     Chunks(build, call, work, size, fused=obstacle is None).add()
@@ -67,6 +67,10 @@ def _add_chunks(build: Builder, call: Call, work: Work, obstacle: str | None) ->
 
 def _carved(build: Builder, call: Call, buffer: View) -> Kept:
     return kept.carve(call, buffer, build.by_size("few logits", kept.excess_of_logits(call) <= 0))
+
+
+def _sum(losses: Tensor, out: Tensor) -> None:
+    torch.sum(losses, 0, out=out)
 
 
 def _mean(ignore_index: int, losses: Tensor, targets: Tensor, count: Tensor, out: Tensor) -> None:
@@ -82,9 +86,9 @@ def plan_forward(build: Builder, call: Call, results: Results) -> Route:
     if call.rows > 0:
         values = Values(results.losses, results.lse, results.entropy, results.is_top1)
         work = Work(values, gradients, logits=logits, boost=_boost(call))
-        route = _add_chunks(build, call, work, _obstacle(build, call))
+        route = _add_chunks(build, call, work, _obstacle(build, call), None if logits is None else call.rows)
     if call.reduction == "sum":
-        build.call(sum_rows, results.losses, results.total)
+        build.call(_sum, results.losses, results.total)
     elif call.reduction == "mean" and build.by_size("many losses", call.rows > _MOST_ROWS_OF_A_CTA):
         build.call(partial(_mean, call.ignore_index), results.losses, call.targets, count, results.total)
     elif call.reduction == "mean":
@@ -149,6 +153,20 @@ def _add_scaling(build: Builder, gradients: Gradients, upstream: View | None, sc
             add_conversions(build, [Conversion(source, matrix, scale, weight and _by_row(weight, matrix.shape[0]))])
 
 
+def _add_from_logits(build: Builder, call: Call, work: Work, outs: Head) -> Route:
+    """Their gradient takes as much memory again. If fp32 sums for the head take less, it comes in chunks."""
+    assert work.gradients is not None
+    size = chunk_rows(call.rows, call.words, True)
+    if size == call.rows or kept.matrix_shape(call, call.rows).nbytes <= kept.gradient_bytes(call):
+        return _add_chunks(build, call, work, _KEPT, call.rows)
+    of_head = outs._replace(inputs=(None,) * len(outs.inputs))
+    sums = work.gradients._replace(head=kept.selected(outs, of_head, lambda x: build.allocate(kept.in_fp32(x))))
+    with_inputs = sums._replace(head=sums.head._replace(inputs=outs.inputs))
+    route = _add_chunks(build, call, work._replace(gradients=with_inputs), _KEPT, size)
+    _add_scaling(build, sums, None, 1.0, of_head)
+    return route
+
+
 def plan_backward(build: Builder, given: BackwardCall, outs: Head) -> Route:
     call, upstreams = given.forward, given.upstreams
     if call.rows == 0:
@@ -162,7 +180,7 @@ def plan_backward(build: Builder, given: BackwardCall, outs: Head) -> Route:
     by_row = Upstreams._make([x and _by_row(x, call.rows) for x in (upstream, upstreams.lse, upstreams.entropy)])
     factors = build.allocate(kept.in_fp32(call.targets))
     if logits is not None:
-        return _add_chunks(build, call, Work(None, Gradients(outs, factors), by_row, logits), "the logits were kept")
+        return _add_from_logits(build, call, Work(None, Gradients(outs, factors), by_row, logits), outs)
     gradients = Gradients(kept.selected(call.head, given.wanted, lambda x: build.allocate(kept.in_fp32(x))), factors)
     obstacle = "the LSE or the entropy has a gradient" if any(by_row[1:]) else _obstacle(build, call)
     largest = None if obstacle else build.scratch((), torch.float32)

@@ -22,7 +22,7 @@ _TOO_WIDE_FOR_GPU = f"on this GPU, a norm takes up to {_WIDEST_ON_OTHER_GPUS} ch
 def _layout_obstacle(index: int, spanned_heads: int, head_dim: int, half: int, interleaved: bool) -> str | None:
     if (layout := Layout.of(spanned_heads, head_dim, half, interleaved)) is None:
         return "a norm or rotation takes up to 16384 channels, and across heads up to 1024 in each"
-    values = layout.threads * layout.units * 2 * layout.vector
+    values = layout.threads * layout.fragments * layout.vector
     return _TOO_WIDE_FOR_GPU if values > _MOST_VALUES_ON_OTHER_GPUS and not gpu.describe(index).fuses else None
 
 

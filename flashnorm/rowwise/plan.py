@@ -12,7 +12,7 @@ from flashnorm.rowwise.kernels.config import MAX_ROWS, MOST_SUMMING_WARPS, TERMS
 from flashnorm.runtime.fields import NormFields, RopeFields
 from flashnorm.runtime.groups import group_count
 from flashnorm.runtime.program import Builder
-from flashnorm.runtime.views import View
+from flashnorm.runtime.views import Aligned, View
 from flashnorm.spec import Norm
 
 FORWARD = "flashnorm.rowwise.kernels.norm:NormForward"
@@ -47,16 +47,21 @@ def as_heads(build: Builder, x: View | None, norm: NormFields) -> Any:
 def config_of(call: Call, residual: bool) -> Config:
     x, heads = call.x, call.x.shape[-2]
     norm, rope, packed = call.norm.config(heads), call.rope.config(), call.cu_seqlens is not None
-    return Config(x.dtype, call.norm.spanned(heads), x.shape[-1], x.dim(), packed, norm, rope, residual)
+    config = Config(x.dtype, call.norm.spanned(heads), x.shape[-1], x.dim(), packed, norm, rope, residual)
+    are_shared = all([y.numel() == x.shape[-1] for y in call.norm.parameters]) and group_count(call.norm) is None
+    has_many_rows = config.spanned_heads == 1 and config.layout.lanes <= 32
+    return config._replace(sums_by_cta=bool(call.norm.parameters) and are_shared and has_many_rows)
 
 
 def tables_of(build: Builder, rope: RopeFields) -> Tables:
     return Tables(build.rows(rope.cos), build.rows(rope.sin))
 
 
-def _parameter(build: Builder, x: View | None, like: View) -> View | None:
+def _parameter(build: Builder, x: View | None, like: View) -> Aligned | None:
     """A row for each head is read in place: an adaptive norm's tables are usually slices of one tensor."""
-    return x if x is not None and x.shape == like.shape[-2:] else build.vector(x)
+    if x is None:
+        return None
+    return build.in_pieces(x if x.shape == like.shape[-2:] else build.contiguous(x).view(x.numel()))
 
 
 def settings_of(build: Builder, call: Call, threads: int | None = None, statistics: View | None = None) -> Settings:
@@ -77,13 +82,22 @@ def settings_of(build: Builder, call: Call, threads: int | None = None, statisti
 
 
 def partials_of(build: Builder, call: Call, settings: Settings) -> View:
-    return build.scratch((len(call.norm.parameters), settings.token_stride, *call.x.shape[-2:]), torch.float32)
+    config, parts, (heads, head_dim) = config_of(call, False), settings.token_stride, call.x.shape[-2:]
+    if config.sums_by_cta:
+        parts, heads = -(-parts * heads * config.layout.lanes // config.layout.threads), 1
+    return build.scratch((len(call.norm.parameters), parts, heads, head_dim), torch.float32)
 
 
 def add_forward(
-    build: Builder, call: Call, out: View, statistics: View | None = None, standardised: View | None = None
+    build: Builder,
+    call: Call,
+    out: View,
+    statistics: View | None = None,
+    standardised: View | None = None,
+    addend: View | None = None,
+    total: View | None = None,
 ) -> View:
-    """Returns `out`."""
+    """Returns `out`. See `NormForward` for the others."""
     if out.numel() > 0:
         build.launch(
             FORWARD,
@@ -92,6 +106,8 @@ def add_forward(
             residual=build.rows(call.residual),
             out=build.rows(out),
             standardised=build.rows(standardised),
+            addend=build.rows(addend),
+            total=build.rows(total),
             settings=settings_of(build, call, _FORWARD_THREADS, statistics),
         )
     return out
@@ -104,8 +120,10 @@ def add_backward(
     gradients: Gradients,
     addend: View | None = None,
     statistics: View | None = None,
+    normalised: View | None = None,
 ) -> None:
-    """`upstream` may be fp32. `addend` is another gradient of x. With `statistics`, x is standardised."""
+    """`upstream` may be fp32. `addend` is another gradient of x. With `statistics`, x is standardised. Otherwise
+    `normalised` may get the forward's result."""
     if call.x.numel() == 0:
         build.zero(gradients)
         return
@@ -118,6 +136,7 @@ def add_backward(
         upstream=build.rows(upstream),
         addend=build.rows(addend),
         dx=build.rows(gradients.x),
+        normalised=build.rows(normalised),
         partials=partials,
         settings=settings,
     )
@@ -125,7 +144,7 @@ def add_backward(
 
 
 def add_reduction(build: Builder, partials: View, gradients: Sequence[View | None]) -> None:
-    """`partials` is fp32 [parameter, partial, head, channel], with a parameter for each gradient that is not None."""
+    """`partials` is [parameter, partial, head, channel], with a parameter for each gradient that is not None."""
 
     def launch(partials: View, results: list[View]) -> None:
         dtypes, sizes = tuple([x.dtype for x in results]), [x.numel() for x in results]
@@ -163,10 +182,12 @@ def add_norm(
     *,
     residual: View | None = None,
     standardised: View | None = None,
+    addend: View | None = None,
+    total: View | None = None,
 ) -> View:
     """Over whole rows. Returns `out`."""
-    x, residual, result, standardised = [as_heads(build, y, norm) for y in (x, residual, out, standardised)]
-    add_forward(build, Call(x, norm, residual=residual), result, statistics, standardised)
+    x, residual, result, *others = [as_heads(build, y, norm) for y in (x, residual, out, standardised, addend, total)]
+    add_forward(build, Call(x, norm, residual=residual), result, statistics, *others)
     return out
 
 

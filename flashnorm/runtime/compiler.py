@@ -15,6 +15,7 @@ from typing import Any
 from cuda.bindings.driver import CUstream
 from cutlass import AddressSpace, Float32, Int32, Int64, cute
 
+from flashnorm.device.dependent_launch import IS_SUPPORTED
 from flashnorm.device.dtypes import DSL_DTYPES
 from flashnorm.runtime import entries
 from flashnorm.runtime.signature import Kernel, TensorType, rebuilt
@@ -69,6 +70,7 @@ def compile_kernel(kernel: Kernel, options: str = "") -> Any:
     constants = tuple(constant for leaf in leaves for constant in _constants(leaf))
     options = f"--enable-tvm-ffi --gpu-arch {kernel.architecture} {options}"
     with _LOCK:
+        IS_SUPPORTED.set(not kernel.architecture.startswith("sm_8"))
         return cute.compile(_EntryPoint(kernel), addresses, constants, cute.runtime.make_fake_stream(), options=options)
 
 

@@ -211,7 +211,9 @@ class Builder:
         return matrix
 
     def _aligned(self, x: View, unit: int, fixed_width: bool) -> Aligned:
-        return Aligned(x if x.has_aligned_rows(unit) else self.copy(x), unit, fixed_width)
+        view = x if x.has_aligned_rows(unit) else self.copy(x)
+        assert view.has_aligned_rows(unit), f"no copy aligns rows of {x.shape[-1]} values to {unit} bytes"
+        return Aligned(view, unit, fixed_width)
 
     def rows(self, x: View | None) -> Aligned | None:
         """Of a width that the kernel is compiled for. They start on 16-byte boundaries, or where contiguous rows do."""
@@ -222,6 +224,12 @@ class Builder:
     def matrix(self, x: View | None) -> Aligned | None:
         """Of any width, with its leading dimensions merged."""
         return None if x is None else self._aligned(self.flattened(x), ALIGNMENT, fixed_width=False)
+
+    def in_pieces(self, x: View) -> Aligned:
+        """For a kernel that moves as much at a time as the rows' starts and their width allow."""
+        x = x if x.has_aligned_rows(x.dtype.itemsize) else self.copy(x)
+        steps = [step * x.dtype.itemsize for step in (*x.strides[:-1], x.shape[-1])]
+        return Aligned(x, math.gcd(ALIGNMENT, x.misalignment + x.offset, *steps), fixed_width=False)
 
     def vector(self, x: View | None) -> View | None:
         return x and self.contiguous(x).view(x.numel())

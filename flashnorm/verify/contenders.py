@@ -278,6 +278,7 @@ class Contenders:
 
     @contextlib.contextmanager
     def _running(self, name: str) -> Iterator[None]:
+        torch.clear_autocast_cache()  # a peer rounds its weights once in each step, and not once for all steps
         if name == OURS:
             yield
         else:

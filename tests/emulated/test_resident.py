@@ -27,16 +27,17 @@ pytestmark = [pytest.mark.emulated, pytest.mark.usefixtures("architecture")]
 RESIDENT = {"ResidentForward", "ResidentBackward", "SumParameterGradients"}
 PFFN = pffn(2, (130, 0, 5, 20), (100, 9, 0, 128), affine=True, tail=3)
 SOFTMAX = Problem(2, 64, 150, 200, batch=1, group=2, dtype=torch.float16, norms=everywhere(AFFINE_LAYER))
+NARROW = replace(PFFN, head_dim=32, keys=(200, 9, 0, 128), norms=everywhere(AFFINE_LAYER) | {"q": PFFN.norms["q"]})
 ROPE = replace(
     qk_norm(1, 70, 50, batch=1, options=RESIDUALS),
     ropes={"q": RandomRope(64, before_norm=True), "k": RandomRope(interleaved=True)},
 )
 
 
-@each({"pffn": PFFN, "softmax": with_options(SOFTMAX, window_size=(90, 10)), "rope": ROPE})
+@each({"pffn": PFFN, "softmax": with_options(SOFTMAX, window_size=(90, 10)), "rope": ROPE, "32": NARROW})
 def test_the_rule_holds_with_the_same_bits_in_any_order(problem):
     results, launched = run_emulated(problem, Settings(0, sms=2))
-    assert set(launched) == RESIDENT | ({"AddContinuations"} if problem is PFFN else set())
+    assert set(launched) == RESIDENT | ({"AddContinuations"} if problem in (PFFN, NARROW) else set())
     assert_passed(accuracy.judge(problem, problem.tensors("cpu"), results))
     for seed in (1, 2):
         assert_identical(run_emulated(problem, Settings(seed, sms=2))[0], results)

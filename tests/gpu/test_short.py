@@ -28,7 +28,7 @@ def test_what_verify_checks():
 @pytest.mark.parametrize("seed", range(8))
 def test_random_options_and_shapes(seed):
     draw = random.Random(seed)
-    sizes = 4, 8 * draw.randint(2, 8), draw.randint(2, 64), draw.randint(9, 64)
+    sizes = 4, 8 * draw.randint(2, 12), draw.randint(2, 64), draw.randint(9, 64)
     assert_rule(with_score_changes(Problem(*sizes, batch=draw.randint(32, 900), group=draw.choice([1, 2, 4])), seed))
 
 

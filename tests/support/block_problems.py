@@ -40,6 +40,11 @@ ODD_WIDTHS = {
         "linear_norm_linear", 9, 16, (2731, 8), AFFINE_LAYER, FP16, residual=True, autocast=True
     ),
     "gate-45": AdaptiveProblem("norm_mlp", 2, 50, 45, 27, LAYER),
+    "dropout-702": LinearProblem("linear_norm_linear", 21, 16, (702, 8), LAYER, residual=True, dropout=0.1),
+    "late-dropout-13": LinearProblem(
+        "linear_norm", 70, 16, (13,), RMS, residual=True, residual_after_norm=True, autocast=True, dropout=0.3
+    ),
+    "few-rows": LayerProblem(5, 44, 27, RMS, bias=True, dropout=0.1, hidden_dropout=0.2),
     "hidden-85": MlpProblem(150, 64, 85, RMS, bias=True),
     "hidden-lora": LayerProblem(
         150, 64, 100, RMS, transposed=True, rank=8, lora_dropout=0.1, hidden_dropout=0.1, **GELU

@@ -104,6 +104,8 @@ NORM_ROPE = {
         ("wide-heads", (2, 1064, 5), torch.bfloat16, AFFINE_LAYER, RandomRope(64)),
         ("head-100", (3, 100, 9), torch.bfloat16, _WEIGHTED, RandomRope(20, interleaved=True)),
         ("head-35", (3, 35, 9), torch.float16, AFFINE_LAYER._replace(across_heads=True), None),
+        ("head-36", (3, 36, 150), torch.bfloat16, AFFINE_LAYER, None),
+        ("head-8", (3, 8, 150), torch.bfloat16, _WEIGHTED, None),
         ("norm-alone", (1, 1024, 9), torch.bfloat16, AFFINE_LAYER, None),
     ]
 }

@@ -11,7 +11,16 @@ import flashnorm
 from flashnorm.attention import short_plan
 from flashnorm.verify import accuracy
 from flashnorm.verify.problems import Problem, RandomBias, RandomNorm, everywhere, pffn, qk_norm
-from tests.support.problems import CAUSAL, DROPOUT, LSE, RESIDUALS, assert_identical, assert_passed, with_options
+from tests.support.problems import (
+    AFFINE_LAYER,
+    CAUSAL,
+    DROPOUT,
+    LSE,
+    RESIDUALS,
+    assert_identical,
+    assert_passed,
+    with_options,
+)
 
 _RMS, _FP16, _SILU = RandomNorm("rms", weight=True), torch.float16, {"activation": "silu"}
 _MASK, _BLOCKS = RandomBias("bqk", torch.bool, 0.4), RandomBias("bhqk", torch.bool, 0.5, block=128)
@@ -53,6 +62,10 @@ SHORT = {
     ),
     "hstu": Problem(2, 32, 33, 33, batch=3, bias=RandomBias("bqk"), options=_SILU | CAUSAL | DROPOUT),
     "mask": Problem(1, 24, 5, 64, bias=_MASK, options={"softmax_scale": -0.3}),
+    "tiny": Problem(4, 256, 3, 16, group=2, bias=RandomBias(), options=DROPOUT),
+    "qk-norm": qk_norm(2, 20, 20, options=CAUSAL),
+    "all-norms": Problem(2, 40, 15, 9, norms=everywhere(AFFINE_LAYER), options={"outer_residual": True} | DROPOUT),
+    "residual": Problem(1, 96, 50, 50, options={"outer_residual": True} | _SILU),
 }
 
 

@@ -7,8 +7,9 @@ from cuda.bindings.driver import CUstream
 from cutlass import cute
 
 from flashnorm.device import ptx
+from flashnorm.device.dependent_launch import IS_SUPPORTED, wait_at_start
 from flashnorm.device.hidden import HiddenUnits, Words
-from flashnorm.device.vectors import Vector, address_of
+from flashnorm.device.vectors import Vector, load_pieces, store_pieces
 
 _THREADS = 128
 
@@ -20,7 +21,7 @@ class _Units(HiddenUnits):
 
 
 class ActivationPass:
-    """The matrices have one shape, with a multiple of 8 columns. See `HiddenUnits` for their order."""
+    """The matrices have one shape. See `HiddenUnits` for their order."""
 
     def __init__(self, activation: str) -> None:
         self.activation = activation
@@ -29,19 +30,19 @@ class ActivationPass:
     def __call__(self, inputs: Sequence[cute.Tensor], outs: Sequence[cute.Tensor], stream: CUstream) -> None:
         rows, columns = outs[0].shape
         grid = rows, cute.ceil_div(columns, 8 * _THREADS), 1
-        self.activate(inputs, outs).launch(grid=grid, block=(_THREADS, 1, 1), stream=stream)
+        self.activate(inputs, outs).launch(grid=grid, block=(_THREADS, 1, 1), use_pdl=IS_SUPPORTED.get(), stream=stream)
 
     @cute.kernel
     def activate(self, inputs: Sequence[cute.Tensor], outs: Sequence[cute.Tensor]) -> None:
+        wait_at_start()
         self.run(inputs, outs)
 
     def run(self, inputs: Sequence[cute.Tensor], outs: Sequence[cute.Tensor]) -> None:
         (row, block, _), dtype = cute.arch.block_idx(), outs[0].element_type
         column = 8 * cutlass.Int32(block * _THREADS + cute.arch.thread_idx()[0])
-        exists = column < outs[0].shape[1]
-        loaded = [Vector.load(address_of(x, row, column), dtype, 8, exists).words for x in inputs]
+        loaded = [ptx.pack_all(load_pieces(x, row, column), dtype) for x in inputs]
         for out, words in zip(outs, self.compute(_Units(self.activation, dtype), loaded, len(outs)), strict=True):
-            ptx.store("global", address_of(out, row, column), words, exists)
+            store_pieces(out, row, column, values=Vector(words, dtype, 8).values())
 
     def compute(self, units: HiddenUnits, inputs: list[Words], results: int) -> list[Words]:
         return units.forward(inputs, keeps=results > 1)

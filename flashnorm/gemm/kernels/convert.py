@@ -7,6 +7,7 @@ from cuda.bindings.driver import CUstream
 from cutlass import Int32, cute
 
 from flashnorm.device import ptx, vectors
+from flashnorm.device.dependent_launch import IS_SUPPORTED, wait_at_start
 from flashnorm.device.vectors import Vector, address_of
 from flashnorm.gemm.kernels.config import Conversion
 
@@ -20,10 +21,11 @@ class Convert:
     @cute.jit
     def __call__(self, conversions: Sequence[Conversion], most_vectors: Int32, stream: CUstream) -> None:
         grid = cute.ceil_div(most_vectors, _THREADS * _IN_FLIGHT), len(conversions), 1
-        self.convert(conversions).launch(grid=grid, block=(_THREADS, 1, 1), stream=stream)
+        self.convert(conversions).launch(grid=grid, block=(_THREADS, 1, 1), use_pdl=IS_SUPPORTED.get(), stream=stream)
 
     @cute.kernel
     def convert(self, conversions: Sequence[Conversion]) -> None:
+        wait_at_start()
         block, number, _ = cute.arch.block_idx()
         for index in cutlass.range_constexpr(len(conversions)):
             if number == index:

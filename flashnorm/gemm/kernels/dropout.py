@@ -8,13 +8,15 @@ from cuda.bindings.driver import CUstream
 from cutlass import Int32, cute
 
 from flashnorm.device import ptx
+from flashnorm.device.dependent_launch import IS_SUPPORTED, wait_at_start
 from flashnorm.device.dropout import drawn_word
 from flashnorm.device.fragments import Fragment, add, multiply
 from flashnorm.device.hidden import Words
 from flashnorm.device.tiles import WARP_ROWS, lane_index
+from flashnorm.device.vectors import load_pieces, store_pieces
 from flashnorm.gemm.kernels import strips
 from flashnorm.gemm.kernels.config import Mask
-from flashnorm.gemm.kernels.strips import ROWS, SUBTILE_COLUMNS, Columns, GlobalStrip, Packed, Position, values_of
+from flashnorm.gemm.kernels.strips import ROWS, SUBTILE_COLUMNS, Columns, Packed, Position, values_of
 
 _WARPS, _COLUMNS = 4, 2 * SUBTILE_COLUMNS  # of a CTA of the pass, in which each warp has a strip
 
@@ -72,22 +74,29 @@ class DropoutPass:
         stream: CUstream,
     ) -> None:
         grid = cute.ceil_div(outs[0].shape[0], _WARPS * WARP_ROWS), -(-self.width // _COLUMNS), 1
-        self.drop(sources, masks, outs).launch(grid=grid, block=(32 * _WARPS, 1, 1), stream=stream)
+        self.drop(sources, masks, outs).launch(
+            grid=grid, block=(32 * _WARPS, 1, 1), use_pdl=IS_SUPPORTED.get(), stream=stream
+        )
 
     @cute.kernel
     def drop(self, sources: Sequence[cute.Tensor], masks: Sequence[Mask | None], outs: Sequence[cute.Tensor]) -> None:
+        wait_at_start()
         self.run(sources, masks, outs)
 
     def run(self, sources: Sequence[cute.Tensor], masks: Sequence[Mask | None], outs: Sequence[cute.Tensor]) -> None:
         down, across, _ = cute.arch.block_idx()
         strip = Int32(down * _WARPS + (cute.arch.thread_idx()[0] >> 5))
         position = Position(strip * WARP_ROWS, Columns(self.width, _COLUMNS, Int32(across)))
-        loaded = [[*map(GlobalStrip(x, position).read, position.columns.fragments)] for x in sources]
+        rows, columns = strips.own_rows(position.row), position.columns
+        places = [[(row, columns.own() + j * SUBTILE_COLUMNS) for row in rows] for j in columns.fragments]
+        exist = [row < outs[0].shape[0] for row in rows]
+        loaded = [
+            [[load_pieces(x, *place, wanted=exists) for place, exists in zip(own, exist, strict=True)] for x in sources]
+            for own in places
+        ]
         drawn = [StripMask(mask, position) for mask in masks]
-        for j in position.columns.fragments:
-            terms = [
-                mask(j, values_of(x[j], like.element_type))
-                for mask, x, like in zip(drawn, loaded, sources, strict=True)
-            ]
+        for j in columns.fragments:
+            terms = [mask(j, fragment) for mask, fragment in zip(drawn, loaded[j], strict=True)]
             for out, fragment in zip(outs, [reduce(add, terms)] if len(outs) == 1 else terms, strict=True):
-                GlobalStrip(out, position).write_sum(j, fragment, None)
+                for place, values, exists in zip(places[j], fragment, exist, strict=True):
+                    store_pieces(out, *place, values=values, wanted=exists)

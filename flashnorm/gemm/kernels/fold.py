@@ -14,6 +14,7 @@ from cutlass import Boolean, Float32, Int32, cute
 
 from flashnorm.device import ptx
 from flashnorm.device.control import Invariant
+from flashnorm.device.dependent_launch import IS_SUPPORTED, wait_at_start
 from flashnorm.device.fragments import across_lanes
 from flashnorm.device.tiles import lane_index
 from flashnorm.device.vectors import Vector, address_of
@@ -41,7 +42,7 @@ class FoldWeight:
     ) -> None:
         """The norm's weight and bias are one row each. `rows` are those of all the weights together."""
         self.fold_weight(layers, norm_weight, norm_bias, weight_offset).launch(
-            grid=(cute.ceil_div(rows, WARPS), 1, 1), block=(32 * WARPS, 1, 1), stream=stream
+            grid=(cute.ceil_div(rows, WARPS), 1, 1), block=(32 * WARPS, 1, 1), use_pdl=IS_SUPPORTED.get(), stream=stream
         )
 
     @cute.kernel
@@ -52,6 +53,7 @@ class FoldWeight:
         mBias: cute.Tensor | None,
         weight_offset: Float32,
     ) -> None:
+        wait_at_start()
         row = cute.arch.block_idx()[0] * WARPS + cute.arch.make_warp_uniform(cute.arch.warp_idx())
         for index in cutlass.range_constexpr(len(layers)):
             layer = layers[index]

@@ -1,4 +1,4 @@
-"""The rows' results and the logits' gradient, from a matrix of logits. A CTA, a warp or a thread takes a row."""
+"""The rows' results and the logits' gradient, from a matrix of logits. A CTA or some lanes take a row."""
 
 import math
 import operator
@@ -10,6 +10,7 @@ from cutlass import Boolean, Float32, Int32, cute
 
 from flashnorm.device import logits, ptx, vectors
 from flashnorm.device.control import Invariant
+from flashnorm.device.dependent_launch import IS_SUPPORTED, wait_at_start
 from flashnorm.device.fragments import across_lanes
 from flashnorm.device.tiles import lane_index
 from flashnorm.device.vectors import Vector, address_of
@@ -67,7 +68,8 @@ class _Row(Invariant):
             return x
         ptx.store("shared", shared + 4 * cute.arch.warp_idx(), [x], lane_index() == 0)
         cute.arch.sync_threads()
-        return across_lanes(ptx.load("shared", shared + 4 * lane_index(), Float32, 1), 32, combine)[0]
+        warps = self.threads // 32
+        return across_lanes(ptx.load("shared", shared + 4 * (lane_index() % warps), Float32, 1), warps, combine)[0]
 
     def combine(self, shared: Int32, has_entropy: bool, has_rank: bool) -> None:
         """What is not combined is dead code, in the sweep too."""
@@ -127,7 +129,7 @@ class _Row(Invariant):
 
 class SoftmaxLoss:
     def __init__(self, threads: int) -> None:
-        """That share a row: 1, 32 or 1024."""
+        """That share a row: a power of two up to 32, or a whole CTA."""
         self.threads, self.rows_each = threads, max(_FEWEST_THREADS // threads, 1)
 
     @cute.jit
@@ -144,6 +146,7 @@ class SoftmaxLoss:
         self.softmax_loss(matrix, rows, smoothing, values, gradient).launch(
             grid=(cute.ceil_div(matrix.shape[0], self.rows_each), 1, 1),
             block=(self.threads * self.rows_each, 1, 1),
+            use_pdl=IS_SUPPORTED.get(),
             stream=stream,
         )
 
@@ -151,6 +154,7 @@ class SoftmaxLoss:
     def softmax_loss(
         self, matrix: cute.Tensor, rows: Rows, smoothing: Float32, values: Values | None, gradient: Gradient | None
     ) -> None:
+        wait_at_start()
         shared = Int32(cutlass.memory.SmemAllocator().allocate(128 * len(_STARTS), byte_alignment=4).toint())
         number = Int32(cute.arch.block_idx()[0] * self.rows_each + cute.arch.thread_idx()[0] // self.threads)
         if number < matrix.shape[0]:

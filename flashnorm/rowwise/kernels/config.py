@@ -1,8 +1,8 @@
 """What the row-wise kernels are compiled for, and how they spread a token over threads.
 
-A head is cut into units of two vectors, such that RoPE's pairs stay within a unit. A power of two of neighbouring
-lanes takes a head. A norm across heads gives a whole token to one CTA, as does a head too wide for a warp; otherwise
-the heads are independent.
+A head is cut into vectors. With RoPE a thread takes them in units of two, such that the pairs stay within a unit. A
+power of two of neighbouring lanes takes a head. A norm across heads gives a whole token to one CTA, as does a head
+too wide for a warp; otherwise the heads are independent.
 """
 
 import math
@@ -18,29 +18,33 @@ MAX_WIDTH = MAX_THREADS * MAX_VALUES
 MAX_ROWS = 2**30 - 1024  # leaves room to add a window to a row number in 32 bits
 MOST_SUMMING_WARPS, TERMS_IN_FLIGHT = 32, 16  # in a CTA of the reduction, and for each of its threads
 _THREADS_FOR_HEADS = 256
-_WIDEST_FOR_A_WARP, _VALUES_OF_A_WIDE_HEAD = 32 * MAX_VALUES, 16
+_WIDEST_FOR_A_WARP = 32 * MAX_VALUES
+_USUAL_VALUES, _USUAL_VECTORS = 16, 4  # of a thread, at most
 
 
 class Layout(NamedTuple):
     vector: int  # values
     lanes: int  # for one head
-    units: int  # in one thread
+    fragments: int  # the vectors in one thread
     threads: int
     padded: bool  # whether a row's threads have room for more than its values
 
     @classmethod
     def of(cls, spanned_heads: int, head_dim: int, half: int, interleaved: bool) -> "Layout | None":
         """`half` is RoPE's, or 0. None if the rows are too wide."""
-        vector = math.gcd(8, head_dim, head_dim // 2, 2 * half if interleaved else half)
-        units = -(-head_dim // (2 * vector))
-        lanes = min(1 << (units - 1).bit_length(), 32, (1 << (MAX_THREADS // spanned_heads).bit_length()) // 2)
+        vector = (
+            math.gcd(8, head_dim, head_dim // 2, 2 * half if interleaved else half) if half else math.gcd(8, head_dim)
+        )
+        unit, usual = 2 if half else 1, -(-head_dim // _USUAL_VALUES)
+        usual = usual if head_dim > _WIDEST_FOR_A_WARP else max(usual, -(-head_dim // (vector * _USUAL_VECTORS)))
+        lanes = min(1 << (usual - 1).bit_length(), 32, (1 << (MAX_THREADS // spanned_heads).bit_length()) // 2)
         if spanned_heads == 1 and head_dim > _WIDEST_FOR_A_WARP:
-            lanes = min(1 << (-(-head_dim // _VALUES_OF_A_WIDE_HEAD) - 1).bit_length(), MAX_THREADS)
-        if lanes == 0 or 2 * vector * -(-units // lanes) > MAX_VALUES:
+            lanes = min(-(-usual // 32) * 32, MAX_THREADS)
+        if lanes == 0 or (fragments := unit * -(-head_dim // (unit * vector * lanes))) * vector > MAX_VALUES:
             return None
         threads = _THREADS_FOR_HEADS if spanned_heads == 1 and lanes <= 32 else 32 * -(-spanned_heads * lanes // 32)
-        padded = head_dim % (2 * vector * lanes) != 0 or (spanned_heads > 1 and threads != spanned_heads * lanes)
-        return cls(vector, lanes, -(-units // lanes), threads, padded)
+        padded = fragments * vector * lanes != head_dim or (spanned_heads > 1 and threads != spanned_heads * lanes)
+        return cls(vector, lanes, fragments, threads, padded)
 
 
 class Config(NamedTuple):
@@ -52,6 +56,7 @@ class Config(NamedTuple):
     norm: NormConfig | None
     rope: RopeConfig | None
     residual: bool  # is added to the result, or to the gradient
+    sums_by_cta: bool = False  # a CTA has many rows with the same parameters, and adds up their gradients
 
     @property
     def layout(self) -> Layout:

@@ -36,11 +36,12 @@ class GateBackward:
 
     @cute.kernel
     def gate_backward(self, rows: Rows, mSums: cute.Tensor, settings: Settings) -> None:
-        _differentiate(RowThread(self.config, settings, rows.gradient), rows, mSums)
+        _differentiate(RowThread(self.config, settings, rows.gradient, *rows[:2]), rows, mSums)
 
 
 def _differentiate(thread: RowThread, rows: Rows, mSums: cute.Tensor) -> None:
-    assert thread.norm is not None and thread.norm.weight is not None
+    slots = thread.slots[0]
+    assert slots is not None and thread.norm is not None and thread.norm.weight is not None
     gate, sums = thread.norm.weight, ParameterSums(thread)
 
     def step(index: Int32) -> None:
@@ -53,4 +54,4 @@ def _differentiate(thread: RowThread, rows: Rows, mSums: cute.Tensor) -> None:
         thread.write(rows.gradient, token, (multiply(upstream(j), [gate(j)]) for j in thread.fragments))
 
     thread.for_each_token(step)
-    sums.write(mSums[0, None, None, None])
+    sums.write(mSums[0, None, None, None], slots)

@@ -23,6 +23,8 @@ class ForwardRows(NamedTuple):
     residual: cute.Tensor | None
     out: cute.Tensor
     standardised: cute.Tensor | None
+    addend: cute.Tensor | None
+    total: cute.Tensor | None
 
 
 class NormForward:
@@ -36,21 +38,24 @@ class NormForward:
         residual: cute.Tensor | None,
         out: cute.Tensor,
         standardised: cute.Tensor | None,
+        addend: cute.Tensor | None,
+        total: cute.Tensor | None,
         settings: Settings,
         stream: CUstream,
     ) -> None:
-        """`standardised` gets the norm's result without its weight and bias."""
-        rows = ForwardRows(*all_rows_first(x, residual, out, standardised))
+        """`standardised` gets the norm's result without its weight and bias. `addend` joins x before the norm, and
+        `total` gets that sum."""
+        rows = ForwardRows(*all_rows_first(x, residual, out, standardised, addend, total))
         self.norm_forward(rows, settings).launch(**launch_shape(self.config, settings, rows.x), stream=stream)
 
     @cute.kernel
     def norm_forward(self, rows: ForwardRows, settings: Settings) -> None:
-        _normalise(RowThread(self.config, settings, rows.x), rows)
+        _normalise(RowThread(self.config, settings, rows.x, rows.x, rows.addend), rows)
 
 
 def _normalise(thread: RowThread, rows: ForwardRows) -> None:
     """Loads one token ahead: a thread's single row is too little in flight to reach the copy rate."""
-    mX, mResidual, mOut, mStandardised = rows
+    mX, mResidual, mOut, mStandardised, mAddend, mTotal = rows
     early = thread.config.rope is not None and thread.config.rope.before_norm
     like = thread.load(mX, thread.token(thread.first_token))
     ahead = [cute.make_rmem_tensor(len(vector.words), Int32) for vector in like]
@@ -66,7 +71,14 @@ def _normalise(thread: RowThread, rows: ForwardRows) -> None:
             [v._replace(words=[r[i] for i in range(len(v.words))]) for v, r in zip(like, ahead, strict=True)]
         )
         rotate = thread.rotation(token)
-        keep(thread.load(mX, thread.token(index + thread.settings.token_stride)))
+        addend = None if mAddend is None else thread.read(mAddend, token)
+        keep(thread.load(mX, following := thread.token(index + thread.settings.token_stride)))
+        if mAddend is not None and addend is not None:
+            thread.prefetch(mAddend, following)
+            sums = [add(x(j), addend(j))[0] for j in thread.fragments]
+            x = thread.source([Vector.rounded(values, mAddend.element_type) for values in sums])
+            if mTotal is not None:
+                thread.write(mTotal, token, map(x, thread.fragments))
         x = rotate(x, False) if early else x
         if (norm := thread.norm) is not None:
             statistics = thread.statistics(x, token)
@@ -85,6 +97,7 @@ class Rows(NamedTuple):
     upstream: cute.Tensor
     addend: cute.Tensor | None
     dx: cute.Tensor
+    normalised: cute.Tensor | None = None
 
 
 class NormBackward:
@@ -98,23 +111,24 @@ class NormBackward:
         upstream: cute.Tensor,
         addend: cute.Tensor | None,
         dx: cute.Tensor,
+        normalised: cute.Tensor | None,
         partials: cute.Tensor,
         settings: Settings,
         stream: CUstream,
     ) -> None:
-        """`addend` is another gradient of x."""
-        rows = Rows(*all_rows_first(x, upstream, addend, dx))
+        """`addend` is another gradient of x. `normalised` gets the forward's result."""
+        rows = Rows(*all_rows_first(x, upstream, addend, dx, normalised))
         self.norm_backward(rows, partials, settings).launch(
             **launch_shape(self.config, settings, rows.dx), stream=stream
         )
 
     @cute.kernel
     def norm_backward(self, rows: Rows, mSums: cute.Tensor, settings: Settings) -> None:
-        differentiate(RowThread(self.config, settings, rows.dx), rows, mSums)
+        differentiate(RowThread(self.config, settings, rows.dx, *rows[:3]), rows, mSums)
 
 
 def differentiate(thread: RowThread, rows: Rows, mSums: cute.Tensor) -> None:
-    mX, mUpstream, mResidual, mDx = rows
+    mX, mUpstream, mResidual, mDx, mNormalised = rows
     early = thread.config.rope is not None and thread.config.rope.before_norm
     through_norm = NormGradient(thread)
 
@@ -127,7 +141,7 @@ def differentiate(thread: RowThread, rows: Rows, mSums: cute.Tensor) -> None:
         rotate = thread.rotation(token)
         gradient = gradient if early else rotate(gradient, True)
         if x is not None:
-            gradient = list(through_norm(rotate(x, False) if early else x, gradient, token)).__getitem__
+            gradient = list(through_norm(rotate(x, False) if early else x, gradient, token, mNormalised)).__getitem__
         _finish(thread, token, rotate(gradient, True) if early else gradient, mResidual, mDx)
 
     thread.for_each_token(step)

@@ -8,6 +8,8 @@ from cuda.bindings.driver import CUstream
 from cutlass import Float32, Int32, Int64, cute
 
 from flashnorm.device import ptx
+from flashnorm.device.dependent_launch import IS_SUPPORTED, wait_at_start
+from flashnorm.device.vectors import Vector, address_of
 from flashnorm.rowwise.kernels.config import MOST_SUMMING_WARPS, TERMS_IN_FLIGHT
 
 _CHANNELS = 32  # that a CTA sums, one for each lane
@@ -27,11 +29,13 @@ class SumParameterGradients:
             grid=(cute.ceil_div(largest, _CHANNELS), len(self.dtypes), 1),
             block=(_CHANNELS, warps, 1),
             max_number_threads=(_CHANNELS, MOST_SUMMING_WARPS, 1),
+            use_pdl=IS_SUPPORTED.get(),
             stream=stream,
         )
 
     @cute.kernel
     def sum_parameter_gradients(self, mParts: cute.Tensor, gradients: Sequence[cute.Tensor], warps: Int32) -> None:
+        wait_at_start()
         block, parameter, _ = cute.arch.block_idx()
         layout = cute.make_layout((MOST_SUMMING_WARPS, _CHANNELS), stride=(_CHANNELS, 1))
         sSums, first = cutlass.memory.SmemAllocator().allocate_tensor(Float32, layout), block * _CHANNELS
@@ -51,15 +55,15 @@ class SumParameterGradients:
         first_part, first_head, channel = element // width, element % width // channels * run, element % channels
         total, terms = Float32(0.0), (parts - first_part + stride - 1) // stride * run
         # A warp steps through the parts and the run, since dividing would cost the most.
-        part_bytes, head_bytes = Int64(mParts.stride[0]) * (4 * stride), Int64(mParts.stride[1]) * 4
+        dtype, unit = mParts.element_type, mParts.element_type.width // 8
+        part_bytes, head_bytes = Int64(mParts.stride[0]) * (unit * stride), Int64(mParts.stride[1]) * unit
         step, carry = warps // run * part_bytes + warps % run * head_bytes, part_bytes - run * head_bytes
         head, head_step = warp % run, warps % run
-        start = mParts.iterator + mParts.layout((first_part + warp // run * stride, first_head + head, channel))
-        address = Int64(start.toint())
+        address = address_of(mParts, first_part + warp // run * stride, first_head + head, channel)
         for done in cutlass.range(warp, terms, warps * TERMS_IN_FLIGHT, unroll=1):
             values = []
             for i in cutlass.range_constexpr(TERMS_IN_FLIGHT):
-                values += ptx.load_or(0.0, address, done + i * warps < terms)
+                values += Vector.load(address, dtype, 1, done + i * warps < terms).values()
                 head += head_step
                 address += ptx.select(head < run, step, step + carry, Int64)
                 head = ptx.select(head < run, head, head - run, Int32)

@@ -15,11 +15,11 @@ from flashnorm.rowwise.kernels.config import Config
 
 
 class RowShare(Invariant):
-    """Fragments 2u and 2u + 1 are the vectors of the thread's unit u."""
+    """With RoPE, fragments 2u and 2u + 1 are the vectors of the thread's unit u."""
 
     def __init__(self, config: Config, thread: Int32) -> None:
         self.config, self.layout, self.thread = config, config.layout, thread
-        self.lane, self.fragments = thread & (self.layout.lanes - 1), range(2 * self.layout.units)
+        self.lane, self.fragments = ptx.divide(thread, self.layout.lanes)[1], range(self.layout.fragments)
         self.works = Boolean(True)
 
     def _unit_start(self, j: int) -> Int32:
@@ -27,15 +27,21 @@ class RowShare(Invariant):
         return (self.lane + j // 2 * self.layout.lanes) * self.layout.vector
 
     def column(self, j: int) -> Int32:
-        start, rotating, half = self._unit_start(j), self.config.rope, -(-self.config.head_dim // 2)
-        if rotating is None or rotating.interleaved or rotating.half == half:
+        start, rotating, half = self._unit_start(j), self.config.rope, self.config.head_dim // 2
+        if rotating is None:
+            return (self.lane + j * self.layout.lanes) * self.layout.vector
+        if rotating.interleaved or rotating.half == half:
             return start + j % 2 * half
         return start + ptx.select(start < rotating.half, j % 2 * rotating.half, half if j % 2 else rotating.half, Int32)
 
+    def fits(self, j: int) -> Boolean | bool:
+        """Whether the fragment lies within a head."""
+        unit = 1 if self.config.rope is None else 2
+        before, count = j // unit * self.layout.lanes, self.config.head_dim // (unit * self.layout.vector)
+        return before + self.layout.lanes <= count or self.lane < count - before
+
     def has(self, j: int) -> Boolean:
-        half = (self.config.head_dim + 1 - j % 2) // 2  # of an odd head, the first is the longer
-        whole = (j // 2 + 1) * self.layout.lanes * self.layout.vector <= half
-        return self.works if whole else self.works & (self._unit_start(j) < half)
+        return self.works & self.fits(j)
 
     def head_total(self, values: list[Float32]) -> list[Float32]:
         return across_lanes(values, self.layout.lanes, operator.add)

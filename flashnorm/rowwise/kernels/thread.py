@@ -2,27 +2,29 @@
 
 import operator
 from collections.abc import Callable, Iterable
+from functools import partial
 from typing import NamedTuple
 
 import cutlass
 from cutlass import Boolean, Float32, Int32, Int64, cute
 
 from flashnorm.device import ptx, statistics, vectors
-from flashnorm.device.control import Invariant
-from flashnorm.device.fragments import Fragment, Source, across_lanes
+from flashnorm.device.control import Invariant, when
+from flashnorm.device.dependent_launch import IS_SUPPORTED, wait_at_start
+from flashnorm.device.fragments import Fragment, Source, across_lanes, elementwise
 from flashnorm.device.jagged import Sequences, rows_first
-from flashnorm.device.norm import Channels, RowNorm, RowStatistics
+from flashnorm.device.norm import RowNorm, RowStatistics
 from flashnorm.device.tiles import GlobalRows, lane_index
 from flashnorm.device.vectors import Vector
-from flashnorm.rowwise.kernels.config import Config, Settings
+from flashnorm.rowwise.kernels.config import Config, Layout, Settings
 from flashnorm.rowwise.kernels.share import RowShare
 
 
-def launch_shape(config: Config, settings: Settings, like: cute.Tensor) -> dict[str, tuple[Int32 | int, ...]]:
+def launch_shape(config: Config, settings: Settings, like: cute.Tensor) -> dict[str, object]:
     layout, ctas = config.layout, settings.token_stride
     if config.spanned_heads == 1:
         ctas = cute.ceil_div(settings.token_stride * like.shape[2] * layout.lanes, layout.threads)
-    return {"grid": (ctas, 1, 1), "block": (layout.threads, 1, 1)}
+    return {"grid": (ctas, 1, 1), "block": (layout.threads, 1, 1), "use_pdl": IS_SUPPORTED.get()}
 
 
 def all_rows_first(*tensors: cute.Tensor | None) -> tuple[cute.Tensor | None, ...]:
@@ -36,58 +38,75 @@ class Token(NamedTuple):
     owned: Boolean  # by a sequence; the other packed rows read as zeros, and get zeros
 
 
+class ThreadSlots(Invariant):
+    """Shared memory as an extension of each thread's registers, with a value for each of its columns."""
+
+    def __init__(self, smem: cutlass.memory.SmemAllocator, layout: Layout) -> None:
+        self.run, self.layout = min(layout.vector, 4), layout
+        size = 4 * layout.vector * layout.fragments * layout.threads
+        self.start = Int32(smem.allocate(size, byte_alignment=16).toint())
+
+    def _runs(self, thread: Int32, j: int) -> list[tuple[int, Int32]]:
+        own, (vector, *_, threads, _) = self.start + 4 * self.run * thread, self.layout
+        return [(first, own + 4 * threads * (j * vector + first)) for first in range(0, vector, self.run)]
+
+    def write(self, thread: Int32, fragments: list[list[Float32]]) -> None:
+        for j, values in enumerate(fragments):
+            for first, address in self._runs(thread, j):
+                ptx.store("shared", address, values[first : first + self.run])
+
+    def read(self, thread: Int32, j: int) -> list[Float32]:
+        return [x for _, address in self._runs(thread, j) for x in ptx.load("shared", address, Float32, self.run)]
+
+
 class RowThread(RowShare):
-    def __init__(self, config: Config, settings: Settings, like: cute.Tensor) -> None:
+    def __init__(self, config: Config, settings: Settings, like: cute.Tensor, *read: cute.Tensor | None) -> None:
+        """The first token of the tensors that it will `read` is on its way while the parameters are staged."""
+        wait_at_start()
         super().__init__(config, Int32(cute.arch.thread_idx()[0]))
         self.settings, block = settings, Int32(cute.arch.block_idx()[0])
         self.rows, self.tokens, heads = Int32(like.shape[0]), Int32(like.shape[0] * like.shape[3]), Int32(like.shape[2])
-        shift = self.layout.lanes.bit_length() - 1
+        row = ptx.divide(self.thread, self.layout.lanes)[0]
         if config.spanned_heads == 1:
-            row = (block * self.layout.threads + self.thread) >> shift
+            row += block * (self.layout.threads // self.layout.lanes)
             self.first_token, self.head = self.first_token_and_head(row, heads)
             self.works = self.first_token < settings.token_stride
         else:
-            self.first_token, self.head = block, cutlass.min(self.thread >> shift, heads - 1)
-            self.works = self.thread >> shift < heads
+            self.first_token, self.head, self.works = block, cutlass.min(row, heads - 1), row < heads
         count = Int32(0 if settings.cu_seqlens is None else cute.size(settings.cu_seqlens) - 1)
         self.sequences = Sequences(settings.cu_seqlens, count, self.rows, settings.seqused)
         self.first_owned, self.end_owned = self.sequences.owned()
         self.smem = cutlass.memory.SmemAllocator()
         self.warp_sums = Int32(self.smem.allocate(8 * 32, byte_alignment=16).toint())
+        parameters = settings.weight, settings.bias
+        for tensor in read if any(x is not None for x in parameters) else ():
+            if tensor is not None:
+                self.prefetch(tensor, self.token(self.first_token))
+        self.slots = [None if x is None else ThreadSlots(self.smem, self.layout) for x in parameters]
+        for slots, parameter, offset in zip(self.slots, parameters, (settings.weight_offset, 0.0), strict=True):
+            if slots is not None:
+                slots.write(self.thread, [[x + offset for x in self.parameter(parameter, j)] for j in self.fragments])
+        weight, bias = [None if slots is None else partial(slots.read, self.thread) for slots in self.slots]
         self.norm = config.norm and RowNorm(
             centred=config.norm.centred,
             width=config.spanned_heads * config.head_dim,
             fragments=len(self.fragments),
             total=self.total,
             eps=settings.eps,
-            weight=self.staged(settings.weight, settings.weight_offset),
-            bias=self.staged(settings.bias, Float32(0.0)),
+            weight=weight,
+            bias=bias,
         )
 
     def first_token_and_head(self, row: Int32, heads: Int32) -> tuple[Int32, Int32]:
         """Of the grid's `row`-th group of lanes."""
         return row // heads, row % heads
 
-    def staged(self, parameter: cute.Tensor | None, offset: Float32) -> Channels | None:
-        """Shared memory as an extension of each thread's registers: it reads back only what it wrote."""
-        if parameter is None:
-            return None
-        run = min(self.layout.vector, 4)
-        runs, stride = self.layout.vector // run, 4 * run * self.layout.threads
-        own = Int32(self.smem.allocate(stride * runs * len(self.fragments), byte_alignment=16).toint())
-        own += 4 * run * self.thread
-        if cute.rank(parameter) == 2:
-            parameter, first = parameter[self.head, None], 0
-        else:
-            first = self.head * self.config.head_dim % cute.size(parameter)
-        for j in self.fragments:
-            column = first + cutlass.min(self.column(j), self.config.head_dim - self.layout.vector)
-            for i in range(runs):
-                values = [Float32(parameter[column + i * run + k]) + offset for k in range(run)]
-                ptx.store("shared", own + (j * runs + i) * stride, values)
-        return lambda j: [
-            x for i in range(runs) for x in ptx.load("shared", own + (j * runs + i) * stride, Float32, run)
-        ]
+    def parameter(self, tensor: cute.Tensor, j: int) -> list[Float32]:
+        column = Int32(cutlass.min(self.column(j), self.config.head_dim - self.layout.vector))
+        if cute.rank(tensor) == 2:
+            return vectors.load_pieces(tensor, self.head, column, count=self.layout.vector)
+        first = self.head * self.config.head_dim % cute.size(tensor)
+        return vectors.load_pieces(tensor, first + column, count=self.layout.vector)
 
     def total(self, values: list[Float32]) -> list[Float32]:
         if self.config.spanned_heads == 1 and self.layout.lanes <= 32:
@@ -166,14 +185,30 @@ class ParameterSums(Invariant):
         for i, value in enumerate(fragment[0]):
             self.sums[self.vector * j + i] += value
 
-    def write(self, destination: cute.Tensor) -> None:
-        """`destination` is a contiguous [partial, head, channel]."""
-        thread = self.thread
-        first = (Int64(thread.first_token) * destination.shape[1] + thread.head) * thread.config.head_dim
+    def write(self, destination: cute.Tensor, slots: ThreadSlots) -> None:
+        """`destination` is a contiguous [partial, head, channel]. The parameter in `slots` is used up."""
+        thread, (vector, lanes, _, threads, _) = self.thread, self.thread.layout
+        own = [[self.sums[vector * j + i] for i in range(vector)] for j in thread.fragments]
+
+        def store(part: Int32, head: Int32 | int, j: int, values: list[Float32], wanted: Boolean) -> None:
+            vectors.store(vectors.address_of(destination, part, head, thread.column(j)), values, Float32, wanted)
+
+        if not thread.config.sums_by_cta:
+            for j, values in enumerate(own):
+                store(thread.first_token, thread.head, j, values, thread.has(j))
+            return
+        for step in range(lanes.bit_length() - 1, 5):
+            own = elementwise(lambda x, step=step: x + ptx.butterfly(x, 1 << step), own)
+        slots.write(thread.thread, own)
+        cute.arch.sync_threads()
+
+        def add_up(j: int) -> None:
+            terms = [slots.read(first + thread.lane, j) for first in range(0, threads, 32)]
+            totals = [sum(rest, x) for x, *rest in zip(*terms, strict=True)]
+            store(cute.arch.block_idx()[0], 0, j, totals, thread.fits(j) & (lane_index() < lanes))
+
         for j in thread.fragments:
-            address = Int64(destination.iterator.toint()) + 4 * (first + thread.column(j))
-            values = [self.sums[self.vector * j + i] for i in range(self.vector)]
-            vectors.store(address, values, Float32, thread.has(j))
+            when(thread.thread >> 5 == j % (threads // 32), partial(add_up, j))
 
 
 class NormGradient(Invariant):
@@ -185,7 +220,10 @@ class NormGradient(Invariant):
             None if x is None else ParameterSums(thread) for x in (thread.settings.weight, thread.settings.bias)
         ]
 
-    def __call__(self, x: Source, upstream: Source, token: Token) -> Iterable[Fragment]:
+    def __call__(
+        self, x: Source, upstream: Source, token: Token, mNormalised: cute.Tensor | None = None
+    ) -> Iterable[Fragment]:
+        """`mNormalised` gets the norm's result once more."""
         norm, saved = self.thread.norm, self.thread.settings.statistics
         assert norm is not None
         moments = (
@@ -193,6 +231,8 @@ class NormGradient(Invariant):
             if saved is None
             else statistics.load(saved, [self.thread.statistic(token)], centred=False)
         )
+        if mNormalised is not None:
+            self.thread.write(mNormalised, token, (norm.apply(j, x(j), moments) for j in self.thread.fragments))
         weight_sums, bias_sums = self.sums
         return norm.backward(
             x, upstream, moments, weight_sums=weight_sums, bias_sums=bias_sums, normalised=saved is not None
@@ -200,5 +240,6 @@ class NormGradient(Invariant):
 
     def write_sums(self, mSums: cute.Tensor) -> None:
         """`mSums` is [parameter, partial, head, channel]."""
-        for index, sums in enumerate(sums for sums in self.sums if sums is not None):
-            sums.write(mSums[index, None, None, None])
+        pairs = zip(filter(None, self.sums), filter(None, self.thread.slots), strict=True)
+        for index, (sums, slots) in enumerate(pairs):
+            sums.write(mSums[index, None, None, None], slots)

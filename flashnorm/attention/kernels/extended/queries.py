@@ -32,7 +32,7 @@ class QueryRow(RowThread):
         self.index = step * (THREADS // self.layout.lanes) + row_in_step
         batch, self.head, row, exists = rows.row(self.index)
         self.own = Token(batch, row, exists, exists)
-        self.works, self.fragments = Boolean(True), range(2 * self.layout.units)
+        self.works, self.fragments = Boolean(True), range(self.layout.fragments)
         self.norm = config.norm and RowNorm(
             centred=config.norm.centred,
             width=config.head_dim,

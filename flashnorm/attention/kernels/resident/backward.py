@@ -88,7 +88,7 @@ class BackwardKernel:
         splits: Int32,
         stream: CUstream,
     ) -> None:
-        loads = tuple([tma.describe(rows_first(tensor), BACKWARD_ROWS) for tensor in (q, k, v, upstream)])
+        loads = tuple([tma.describe(rows_first(x), BACKWARD_ROWS, self.config.head_dim) for x in (q, k, v, upstream)])
         mK, mV, mDq, mDk, mDv = map(rows_first, (k, v, dq, dk, dv))
         tensors = Tensors(mK, mV, mDq, mDk, mDv, statistics, parameter_sums, continuations)
         self.resident_backward(loads, tensors, settings, shares).launch(

@@ -6,11 +6,10 @@ from typing import NamedTuple
 import cutlass
 from cutlass import Float32, Int32
 
-from flashnorm.attention.kernels.common import Norms
+from flashnorm.attention.kernels.common import Norms, allocate_parameter
 from flashnorm.attention.kernels.config import Settings
 from flashnorm.attention.kernels.resident.config import KEY_CHUNK, Config, Shares
 from flashnorm.device import ptx, tma
-from flashnorm.device.affine import StagedChannels
 from flashnorm.device.barriers import Barriers
 from flashnorm.device.control import when
 from flashnorm.device.exchange import ClusterExchange, Round
@@ -88,10 +87,7 @@ class ClusterNorms(Norms):
         cramped: bool = False,
     ) -> None:
         """`unused` is the index of a parameter that this kernel never reads."""
-        staged = [
-            None if tensor is None or index == unused else StagedChannels.allocate(smem, config.head_dim)
-            for index, tensor in enumerate(settings.parameters)
-        ]
+        staged = [None if i == unused else allocate_parameter(config, smem, i) for i in range(len(settings.parameters))]
         super().__init__(config, settings, staged)
         self.exchange = ClusterExchange(smem, warps, config.cluster, sends=not cramped) if config.cluster > 1 else None
 

@@ -6,7 +6,8 @@ from typing import NamedTuple
 from flashnorm.attention.kernels.config import OUT, SOFTMAX_STATISTICS, AttentionConfig, Q
 from flashnorm.device.config import Array, Int, NormConfig
 
-MAX_KEYS = {64: 256, 128: 128}  # by head size: K and V take 64 KiB of shared memory
+MAX_KEYS = {32: 256, 64: 256, 128: 128}  # by head size: K and V take 64 KiB of shared memory
+NARROWEST_TILE = 64  # so that a warp's rows of it lie within its own rows of P, whose buffer it takes
 MAX_CLUSTER = 8
 
 KEY_CHUNK = 128

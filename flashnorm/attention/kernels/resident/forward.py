@@ -51,11 +51,8 @@ class ForwardKernel:
         shares: Shares,
         stream: CUstream,
     ) -> None:
-        loads = (
-            tma.describe(rows_first(q), self.cta.rows),
-            tma.describe(rows_first(k), KEY_CHUNK),
-            tma.describe(rows_first(v), KEY_CHUNK),
-        )
+        sizes = self.cta.rows, KEY_CHUNK, KEY_CHUNK
+        loads = tuple(map(tma.describe, map(rows_first, (q, k, v)), sizes, [self.config.head_dim] * 3))
         mOut = rows_first(out)
         self.resident_forward(loads, rows_first(q), mOut, statistics, settings, shares).launch(
             grid=(mOut.shape[2] // self.config.heads_per_cta, shares.total, 1),

@@ -5,8 +5,8 @@ from typing import NamedTuple
 from flashnorm.attention.kernels.config import AttentionConfig
 from flashnorm.device.config import Int
 
-LENGTHS = (32, 64)
-LARGEST_HEAD = 64
+LENGTHS = (16, 32, 64)
+MOST_VALUES = 64 * 96  # of a tile. With more, too few CTAs would share an SM.
 
 
 class ShortConfig(NamedTuple):

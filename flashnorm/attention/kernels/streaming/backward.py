@@ -3,11 +3,14 @@ architectures.
 
 A CTA keeps one block of keys, normalised on load, while the queries that see them stream past, from the last to the
 first and through its share of a group's heads. One warp loads Q and dO, one their statistics, and one adds each tile
-of dQ to the sums in global memory. Two warpgroups compute P and dS.
+of dQ to the sums in global memory. Two warpgroups compute P and dS. On Hopper a CTA then goes on to another block.
 """
 
+import copy
+import functools
+import operator
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import cutlass
 from cuda.bindings.driver import CUstream
@@ -32,7 +35,6 @@ from flashnorm.device.records import Record
 from flashnorm.device.sums import SumTile
 from flashnorm.device.tiles import WARP_ROWS, GlobalRows, RowRange, Tile, WarpRows
 from flashnorm.device.transform import Transform
-from flashnorm.device.vectors import address_of
 
 
 class Tensors(NamedTuple):
@@ -44,7 +46,7 @@ class Tensors(NamedTuple):
     handed_over: cute.Tensor  # [split, value]: the dK and dV of all but the last split of each split block
     semaphores: cute.Tensor  # [head, tile]: how many CTAs have added to a tile of dQ. Empty if any order will do.
     handovers: cute.Tensor  # [split block, 1]: how many threads have handed over
-    tickets: cute.Tensor  # [1], zeroed
+    tickets: cute.Tensor  # [1], zeroed. Empty if each CTA takes only the work of its own number.
     visitors: BlockLists | None  # with a bias and semaphores: the blocks of keys that each tile of queries sees
 
 
@@ -53,11 +55,10 @@ class Shares(NamedTuple):
     parts_per_group: Int32
     whole: Int32  # blocks of keys that have one CTA each
     splits: Int32  # CTAs for each of the rest
-    wave: Int32
 
 
 class Work(Record):
-    keys: Int32  # from `first_key` to the sequence's end; 0 for an empty slot
+    keys: Int32  # from `first_key` to the sequence's end; 0 for an empty slot, or if no work is left
     first_key: Int32
     batch: Int32
     part: Int32  # the head of dk
@@ -111,6 +112,7 @@ class BackwardKernel:
         settings: Settings,
         order: Order,
         splitting: Splitting,
+        ctas: Int32,
         stream: CUstream,
     ) -> None:
         mQ, mK, mV, mDo, mDq, mDk, mDv = map(rows_first, (q, k, v, dout, dq_accum, dk, dv))
@@ -120,7 +122,6 @@ class BackwardKernel:
         additions = SumTile.describe(mDq, self.config.share[0])
         turns = semaphores, handovers, tickets, visitors
         tensors = Tensors(mDk, mDv, statistics, delta, parameter_sums, handed_over, *turns)
-        ctas = shares.whole + (order.columns * order.slots - shares.whole) * shares.splits
         self.streaming_backward(loads, additions, mQ, tensors, settings, order, shares).launch(
             grid=(ctas, 1, 1), block=(32 * self.cta.warps, 1, 1), min_blocks_per_mp=1, stream=stream
         )
@@ -140,9 +141,11 @@ class BackwardKernel:
 
 
 class BackwardCta(Invariant):
-    """`use` counts the steps. After the last, the raw K and V come through the same stages, for their norms."""
+    """`number` counts the CTA's works, `turn` its steps, and `use` the uses of its stages. After a work's last step,
+    the raw K and V come through the same stages, for their norms."""
 
     warps: int
+    records = 1  # of works
     key_warp: Int32  # which 16 keys this warp has
 
     def __init__(
@@ -158,10 +161,12 @@ class BackwardCta(Invariant):
     ) -> None:
         self.config, self.loads, self.additions, self.tensors = config, loads, additions, tensors
         self.settings, self.order, self.dtype = settings, order, DSL_DTYPES[config.dtype]
-        self.heads, self.parts_per_group, self.whole, self.splits, self.wave = shares
+        self.heads, self.parts_per_group, self.whole, self.splits = shares
         self.warp = cute.arch.make_warp_uniform(cute.arch.warp_idx())
         self.warpgroup = self.warp >> 2
         self.queries, self.keys = sequences_of(settings, mQ)
+        self.number, self.first_turn = Int32(0), Int32(0)
+        self.reloaded = [place for place in (K, V) if config.norms[place] is not None]
         self.key_warps = config.keys // WARP_ROWS  # if fewer than all, one warpgroup has dV and the other dK
 
         smem = cutlass.memory.SmemAllocator()
@@ -173,15 +178,28 @@ class BackwardCta(Invariant):
         self.columns = StagedChannels.allocate(smem, config.rows, 3 * config.stages)
         staged = [allocate_parameter(config, smem, index) for index in range(len(config.parameter_dtypes))]
         self.norms = Norms(config, settings, staged)
-        self.work, self.first_step = Work.allocate(smem), Step.allocate(smem, config.stages)
-        if config.scores.depends_on_place:  # the first is the work's, with its last tile's column. Then the steps'.
-            self.origin = Origin.allocate(smem, 1 + config.stages)
+        self.work, self.first_step = Work.allocate(smem, self.records), Step.allocate(smem, config.stages)
+        if config.scores.depends_on_place:  # a work's has its last tile's column
+            self.origin, self.first_step_origin = [Origin.allocate(smem, n) for n in (self.records, config.stages)]
         self.keys_full = {place: Barriers(smem, 1, 1) for place in (K, V)}
         self.full = Barriers(smem, config.stages, 2, every_lane=True)
         self.empty = Barriers(smem, config.stages, 1 if config.blackwell else WARPS, every_lane=not config.blackwell)
         self.finished = Barriers(smem, 1, WARPS, every_lane=True)
         self.dq_staged, self.dq_empty = Barriers(smem, 2, WARPS // 2), Barriers(smem, 2, 1)
         self.smem = smem
+
+    def at_work(self, number: Int32, first_turn: Int32) -> Self:
+        later = copy.copy(self)
+        later.number, later.first_turn, later.work = number, first_turn, self.work.nth(number & (self.records - 1))
+        if self.config.scores.depends_on_place:
+            later.origin = self.origin.nth(number & (self.records - 1))
+        return later
+
+    def use_of(self, step: Int32) -> Int32:
+        return self.first_turn + step + self.number * len(self.reloaded)
+
+    def use_of_raw(self, place: int) -> Int32:
+        return self.use_of(self.work.steps + self.reloaded.index(place))
 
     def allocate_tiles(self, smem: cutlass.memory.SmemAllocator) -> None:
         """A subclass's own, before the small buffers that would spoil their alignment."""
@@ -200,6 +218,7 @@ class BackwardCta(Invariant):
             self.load()
         elif producer == 1:
             self.for_each_step(self.load_statistics)
+            self.pass_raw_stages()
         else:
             self.for_each_step(self.add_query_gradient)
 
@@ -218,17 +237,19 @@ class BackwardCta(Invariant):
 
     # The schedule
 
-    def own_number(self) -> Int32:
-        """A CTA waits only for lower numbers, and CUDA may start CTAs in any order. So all that take turns at dQ, or
-        split a block, are numbered as they start."""
-        number, first = cute.arch.block_idx()[0], ptx.select(self.tensors.semaphores.shape[0] > 0, 0, self.whole, Int32)
-        counter = Int64(self.tensors.tickets.iterator.toint())
-        ticket = ptx.fetch_and_increment(counter, (number >= first) & (tiles.lane_index() == 0))
-        return cute.arch.make_warp_uniform(Int32(cutlass.min(number, first)) + ticket)
+    def works(self) -> Int32:
+        return self.whole + (self.order.columns * self.order.slots - self.whole) * self.splits
 
-    def find_work(self) -> None:
+    def draw(self) -> Int32:
+        """A work waits only for lower tickets, and CUDA may start CTAs in any order. So they draw as they come."""
+        has_tickets, counter = self.tensors.tickets.shape[0] > 0, Int64(self.tensors.tickets.iterator.toint())
+        ticket = ptx.fetch_and_increment(counter, has_tickets & (tiles.lane_index() == 0))
+        return ptx.select(has_tickets, cute.arch.make_warp_uniform(ticket), cute.arch.block_idx()[0], Int32)
+
+    def find_work(self, number: Int32) -> None:
+        """`number` is a ticket."""
         rows, width, (left, right) = self.config.rows, self.config.keys, self.settings.window
-        number, parts = self.own_number(), self.tensors.dk.shape[2]
+        parts = self.tensors.dk.shape[2]
         split_block, split = divide(Int32(cutlass.max(number - self.whole, 0)), self.splits)
         splits = ptx.select(number < self.whole, 1, self.splits, Int32)
         self.work.write(
@@ -269,69 +290,50 @@ class BackwardCta(Invariant):
         return self.origin.column if self.config.scores.bias else (self.work.end_tile - 1) * self.config.rows
 
     def step_origin(self, use: Int32) -> Origin:
-        return self.origin.nth(1 + self.full.index(use))
+        return self.first_step_origin.nth(self.full.index(use))
 
     @cute.jit
     def for_each_step(self, role: cutlass.Constexpr[Callable[[Int32, Int32, Int32], None]]) -> None:
-        """`role` takes the use, the head and the tile. All CTAs that share a tile reach it at about the same time."""
+        """`role` takes the step, the head and the tile. All CTAs that share a tile reach it at about the same time."""
         rank, head = self.work.end_tile - 1, Int32(0)
-        for use in cutlass.range(self.work.steps, unroll=1):
-            role(use, self.work.part * self.heads + head, self.tile_at(rank))
+        for step in cutlass.range(self.work.steps, unroll=1):
+            role(step, self.work.part * self.heads + head, self.tile_at(rank))
             head += 1
             if head == self.heads:
                 rank, head = rank - 1, Int32(0)
 
     # The producer warps
 
+    def wait_for_room(self, place: int) -> None:
+        """For the next work's K or V."""
+
+    def note_loading(self, step: Int32) -> None:
+        """Of that step's queries."""
+
     def load(self) -> None:
         def load_keys(place: int, tile: Tile, landed: Barriers, use: Int32) -> None:
             landed.expect(use, tile.size)
             tma.load(self.loads[place], tile, self.work.batch, self.work.key_head, self.work.first_key, landed.at(use))
 
-        def load_queries(use: Int32, head: Int32, tile: Int32) -> None:
-            source = (self.work.batch, head, self.work.first_query + tile * self.config.rows)
+        def load_queries(step: Int32, head: Int32, tile: Int32) -> None:
+            source, use = (self.work.batch, head, self.work.first_query + tile * self.config.rows), self.use_of(step)
+            self.note_loading(step)
             self.empty.wait_for_previous(use)
             self.full.expect(use, self.sQ.size + self.sQ.narrowed(self.config.value_dim).size)
             for place in (Q, UPSTREAM):
                 tma.load(self.loads[place], self.stage(use, place), *source, self.full.at(use))
 
-        def reload_keys() -> None:
-            for place in (K, V):
-                if self.config.norms[place] is not None:
-                    use = self.work.steps + (place - K)
-                    self.empty.wait_for_previous(use)
-                    self.full.arrive(use)  # in place of the statistics
-                    load_keys(place, self.raw(use, place), self.full, use)
-
         for place in (K, V):
-            load_keys(place, self.sKV[place], self.keys_full[place], Int32(0))
+            self.wait_for_room(place)
+            load_keys(place, self.sKV[place], self.keys_full[place], self.number)
         self.for_each_step(load_queries)
-        when(self.work.finishes != 0, reload_keys)
+        for place in self.reloaded:
+            self.empty.wait_for_previous(use := self.use_of_raw(place))
+            load_keys(place, self.raw(use, place), self.full, use)
 
-    def prefetch_for_successor(self) -> None:
-        """The first loads of a CTA of the next wave. With few steps, it would wait for them for much of its time."""
-        number, rows, width = cute.arch.block_idx()[0] + self.wave, self.config.rows, self.config.keys
-
-        def prefetch() -> None:
-            parts = self.tensors.dk.shape[2]
-            sequence, part, block, _ = locate_tile(self.order, number, self.keys, parts, width, backwards=False)
-            queries, keys = self.queries.span(sequence), self.keys.span(sequence)
-            last = divide(Int32(cutlass.max(queries.length - 1, 0)), rows)[0] * rows
-            for place in (K, V):
-                key_head = divide(part, self.parts_per_group)[0]
-                tma.prefetch(self.loads[place], self.sKV[place], keys.batch, key_head, keys.start + block * width)
-            for place in (Q, UPSTREAM):
-                tile = self.stage(Int32(0), place)
-                tma.prefetch(self.loads[place], tile, queries.batch, part * self.heads, queries.start + last)
-            row, head = queries.start + last + 4 * tiles.lane_index(), part * self.heads
-            saved = [(self.tensors.statistics, 0), (self.tensors.statistics, 1), (self.tensors.delta, 0)]
-            for tensor, index in saved if self.config.softmax else ():
-                ptx.prefetch_to_l2(address_of(tensor, index, queries.batch, head, row), row < tensor.shape[3])
-
-        when(number < self.whole, prefetch)
-
-    def load_statistics(self, use: Int32, head: Int32, tile: Int32) -> None:
+    def load_statistics(self, step: Int32, head: Int32, tile: Int32) -> None:
         """All is in registers before the stage is free: the loads take longer than those of Q and dO."""
+        use = self.use_of(step)
         config, work, tensors, (left, right) = self.config, self.work, self.tensors, self.settings.window
         position, queries = work.position + tile * config.rows, work.queries - tile * config.rows
         hides_keys = (position + right < config.keys - 1) | (position + config.rows - 1 > left)
@@ -363,8 +365,14 @@ class BackwardCta(Invariant):
             self.step_origin(use).write(head=head, column=tile * config.rows)
         self.full.arrive(use)
 
+    def pass_raw_stages(self) -> None:
+        """They have no statistics, but a warp that skipped a phase could mistake it for its own."""
+        for use in map(self.use_of_raw, self.reloaded):
+            self.empty.wait_for_previous(use)
+            self.full.arrive(use)
+
     @cute.jit
-    def add_query_gradient(self, use: Int32, head: Int32, tile: Int32) -> None:
+    def add_query_gradient(self, step: Int32, head: Int32, tile: Int32) -> None:
         work, semaphores, row = self.work, self.tensors.semaphores, tile * self.config.rows
         counter = Int64(semaphores.iterator.toint()) + 4 * (
             Int64(head) * semaphores.stride[0] + work.first_semaphore + tile
@@ -375,7 +383,7 @@ class BackwardCta(Invariant):
             left = self.settings.window[0]
             first = divide(Int32(cutlass.max(reach, left)) - left, self.config.keys)[0]
             ptx.wait_for_count(counter, self.visitors_since(first, head, tile))
-        self.add_shares(use, work.batch, head, work.first_query + row)
+        self.add_shares(self.first_turn + step, work.batch, head, work.first_query + row)
         if semaphores.shape[0] > 0:
             cute.arch.cp_async_bulk_wait_group(0)
             with cute.arch.elect_one():
@@ -389,22 +397,24 @@ class BackwardCta(Invariant):
         shown = ShownBlocks(self.tensors.visitors, self.origin.sequence, head, tile)
         return shown.count_before(self.work.block) - shown.count_before(first)
 
-    def add_shares(self, use: Int32, batch: Int32, head: Int32, row: Int32) -> None:
+    def add_shares(self, turn: Int32, batch: Int32, head: Int32, row: Int32) -> None:
         rows, channels = self.config.share
         for warpgroup in (0, 1):
             down, across = (warpgroup * rows, 0) if rows < self.config.rows else (0, warpgroup * channels)
-            self.dq_staged.wait(2 * use + warpgroup)
+            self.dq_staged.wait(2 * turn + warpgroup)
             width = min(channels, self.config.channels_at(Q) - across)
             self.sDq.nth(warpgroup).start_adding(self.additions, batch, head, row + down, across, width)
             cute.arch.cp_async_bulk_wait_group(0, read=True)
-            self.dq_empty.arrive(2 * use + warpgroup)
+            self.dq_empty.arrive(2 * turn + warpgroup)
 
     @cute.jit
     def zero_unowned_rows(self) -> None:
         if const_expr(self.config.packed):
-            worker, head = divide(cute.arch.block_idx()[0], self.order.columns)
-            self.keys.zero_unowned_rows(self.tensors.dk, Int32(0), head, worker, self.order.slots)
-            self.keys.zero_unowned_rows(self.tensors.dv, Int32(0), head, worker, self.order.slots)
+            (first, end), dk, dv = self.keys.owned(), self.tensors.dk, self.tensors.dv
+            worker, workers = cute.arch.block_idx()[0], cute.arch.grid_dim()[0]
+            for head in cutlass.range(ptx.select(end - first < self.keys.rows, dk.shape[2], 0, Int32), unroll=1):
+                self.keys.zero_unowned_rows(dk, Int32(0), head, worker, workers)
+                self.keys.zero_unowned_rows(dv, Int32(0), head, worker, workers)
 
     # The two warpgroups
 
@@ -416,9 +426,15 @@ class BackwardCta(Invariant):
         return self.norms.transform(place, rows, self.work.batch, *self.own_keys())
 
     def prepare_keys(self) -> None:
-        if any(self.norms.staged):
+        def stage_parameters() -> None:
             self.norms.stage(Int32(0), self.work.key_head)
             sync_both()
+
+        if any(self.norms.staged):
+            sizes = [
+                cute.size(x) > y.channels for x, y in zip(self.settings.parameters, self.norms.staged, strict=True) if y
+            ]
+            when(functools.reduce(operator.or_, sizes, self.number == 0), stage_parameters)
         for place in (K, V):
 
             def prepare(place: int = place) -> None:
@@ -426,20 +442,33 @@ class BackwardCta(Invariant):
                 self.transform(place, rows).apply_in_place(cache=True, held_back=8)
                 tiles.clear_rows_from(rows, self.own_keys()[1])
 
-            self.keys_full[place].wait(Int32(0))
+            self.keys_full[place].wait(self.number)
             when((self.warpgroup == place - K) | (self.key_warps == WARPS), prepare)
         sync_both()
 
+    @property
+    def has_room_in_ds(self) -> bool:
+        """Its buffers are free as soon as the steps end, while TMA may still read dQ's."""
+        return self.config.ds_buffers * self.config.rows >= self.config.head_dim and self.key_warps == WARPS
+
     def warp_sums(self, index: int, warp: Int32 | int) -> Int32:
-        """A parameter's sums over one warp's keys take the place of dQ."""
-        return self.sDq.address + ((index - 2 * K) * self.key_warps + warp) * (128 * -(-self.config.head_dim // 32))
+        """A parameter's sums over one warp's keys."""
+        start = (self.sS if self.has_room_in_ds else self.sDq).address
+        return start + ((index - 2 * K) * self.key_warps + warp) * (128 * -(-self.config.head_dim // 32))
+
+    def leaves_through_own_tile(self, place: int) -> bool:
+        """Whether dK or dV keeps the next work's K or V waiting."""
+        return place not in self.reloaded and (bool(self.reloaded) or not self.has_room_in_ds or self.config.blackwell)
 
     def finish_keys(self, place: int, accumulator: cute.Tensor) -> None:
         """Takes dK or dV back through its rotation and norm, and stores it."""
-        rows, (first, count) = self.sKV[place].warp_rows(self.key_warp), self.own_keys()
-        if self.config.norms[place] is not None:
-            use = self.work.steps + (place - K)
-            rows = self.raw(use, place).warp_rows(self.key_warp)
+        room, (first, count) = self.sKV[place], self.own_keys()
+        if place in self.reloaded:
+            room = self.raw(use := self.use_of_raw(place), place)
+        elif not self.leaves_through_own_tile(place):
+            room = Tile(self.sS.address, room.rows, room.columns, self.dtype)
+        rows = room.warp_rows(self.key_warp)
+        if place in self.reloaded:
             self.full.wait(use)
             tiles.clear_rows_from(rows, count)
         weight_sums, bias_sums = (
@@ -449,6 +478,7 @@ class BackwardCta(Invariant):
         gradient = key_side_gradient(self.config, self.settings.scores, place, tiles.read_accumulator(accumulator))
         transform, cache = self.transform(place, rows), rows.fragments <= 4
         rows.write(transform.backward_from_input(gradient, count, weight_sums, bias_sums, cache=cache), held_back=2)
+        ptx.fence_for_async_proxy()  # before the stores, which it would wait for
         result = self.tensors.dk if place == K else self.tensors.dv
         rows.copy_to(GlobalRows.of(result, self.work.batch, self.work.part, first, count))
 
@@ -460,7 +490,7 @@ class BackwardCta(Invariant):
         sums, thread = self.tensors.parameter_sums, Int32(cute.arch.thread_idx()[0])
         for rank, index in enumerate(present):
             channels = self.config.channels_at(index // 2)
-            wanted, channel = thread < channels, cutlass.min(thread, channels - 1)
+            wanted, channel = (thread < channels) & (self.work.finishes != 0), cutlass.min(thread, channels - 1)
             terms = [
                 ptx.load("shared", self.warp_sums(index, w) + 4 * channel, Float32, 1)[0] for w in range(self.key_warps)
             ]

@@ -43,7 +43,7 @@ class Cta(BackwardCta):
     @cute.jit
     def run(self) -> None:
         products = [self.keys_ready, self.products_ready, self.products_empty, self.ds_written, self.ds_empty]
-        when(self.warp == PRODUCING, self.find_work)
+        when(self.warp == PRODUCING, lambda: self.find_work(self.draw()))
         self.memory.begin([*self.barriers(), *products, self.dq_ready, self.dq_moved, self.dq_added])
         if self.warp < MOVING:
             set_registers(REGISTERS, 0)

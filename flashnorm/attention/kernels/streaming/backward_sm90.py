@@ -5,27 +5,32 @@ keys. Beyond head size 128, dK and dV together would not fit in its registers, s
 have the same keys: one computes P and dV, and hands the slopes to the other, which computes dS and dK. Either way they
 meet over dS in shared memory, and each computes half of dQ. That comes a step late, so that neither waits for the
 other.
+
+A CTA takes one block of keys after another. Its fourth producer warp draws the next a few steps ahead.
 """
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import cutlass
 from cutlass import Boolean, Float32, Int32, Int64, const_expr, cute
 
-from flashnorm.attention.kernels.config import K, V
+from flashnorm.attention.kernels.config import UPSTREAM, K, Q, V
 from flashnorm.attention.kernels.streaming import shifts_sm90 as shifts
 from flashnorm.attention.kernels.streaming.backward import BackwardCta, BackwardKernel
 from flashnorm.attention.kernels.streaming.backward_tile import WARPS, ScoreStep
 from flashnorm.attention.kernels.streaming.config import BackwardConfig
-from flashnorm.device import ptx, tiles
+from flashnorm.device import ptx, tiles, tma
 from flashnorm.device import wgmma as mma
 from flashnorm.device.barriers import Barriers, initialise_barriers
 from flashnorm.device.control import Invariant, when
+from flashnorm.device.sums import SumTile
 from flashnorm.device.tiles import WARP_ROWS, Tile, Words
+from flashnorm.device.vectors import address_of
 
 _SLOPES_WRITTEN = 2  # a named barrier
+_STEPS_AHEAD = 3  # of the loads. Work that is drawn earlier would unbalance the last wave.
 
 
 class KeySums(Invariant):
@@ -55,8 +60,8 @@ class KeySums(Invariant):
 class TileStep(ScoreStep):
     cta: "Cta"
 
-    def __init__(self, cta: "Cta", use: Int32, sums: KeySums) -> None:
-        super().__init__(cta, use)
+    def __init__(self, cta: "Cta", step: Int32, sums: KeySums) -> None:
+        super().__init__(cta, step)
         self.sums = sums.of
 
     def run(self) -> None:
@@ -90,7 +95,7 @@ class TileStep(ScoreStep):
                 dS.append(self.score_gradient(j, fragment, self.own_rows if scores is None else slopes))
                 if scores is not None:
                     rounded.append(weights.words(j))
-        previous = QueryGradient(cta, self.use)
+        previous = QueryGradient(cta, self.step)
         previous.start()
         if has_values:
             mma.start(self.sums[V], tiles.operand_registers(rounded, cta.dtype), self.sDo.tensor(), accumulate=True)
@@ -100,11 +105,11 @@ class TileStep(ScoreStep):
         if self.config.shifts_by_mma:
             # The fence that follows dQ serves dS too.
             previous.finish(still_running=len(self.sums))
-            when(self.use == 0, ptx.fence_for_async_proxy)
-            cta.ds_written.arrive(self.use)
+            when(self.step == 0, ptx.fence_for_async_proxy)
+            cta.ds_written.arrive(self.turn)
         else:
             ptx.fence_for_async_proxy()
-            cta.ds_written.arrive(self.use)
+            cta.ds_written.arrive(self.turn)
             previous.finish(still_running=len(self.sums))
         mma.wait()
         cta.empty.arrive(self.use)
@@ -114,9 +119,10 @@ class TileStep(ScoreStep):
             inside = self.cta.warp < len(self.fragments)
             left = ptx.select(inside, self.record.queries - self.cta.warp * WARP_ROWS, WARP_ROWS, Int32)
             tiles.clear_rows_from(tile.warp_rows(self.cta.warp), left)
-        # Not a named barrier, which warpgroups must reach from the same code. Partial tiles are the first steps.
-        self.cta.cleared.arrive(self.use)
-        self.cta.cleared.wait(self.use)
+        # Not a named barrier, which warpgroups must reach from the same code. Two phases leave its parity as it was.
+        for phase in map(Int32, (0, 1)):
+            self.cta.cleared.arrive(phase)
+            self.cta.cleared.wait(phase)
 
     def start_product(self, place: int, queries: tiles.Tile) -> cute.Tensor:
         result, own_keys = tiles.accumulator(self.config.rows), self.cta.sKV[place].row_block(self.cta.key_warp >> 2)
@@ -126,67 +132,85 @@ class TileStep(ScoreStep):
         return result
 
     def share(self, fragments: list[Words]) -> None:
-        when(self.use > 0, lambda: self.cta.ds_empty.wait(self.use - 1))
+        self.cta.ds_empty.wait_for_previous(self.turn + 1)
         for j, words in enumerate(fragments):
             self.own_rows.put(j, words)
 
 
 class QueryGradient:
-    """A warpgroup's share of the transposed dQ, for the step before `use`.
+    """A warpgroup's share of dQ, for the step before `step`.
 
     The first step computes one too, and drops it: a branch around an MMA would serialise them all.
 
-    An MMA gives 64 channels. The second warpgroup's end with the tile's, and it drops those that the first has too. A
-    tile with under 64 channels is read on into V, and the channels beyond are never added to dQ.
+    Beyond head size 32 it is transposed, and an MMA gives 64 channels. The second warpgroup's end with the tile's, and
+    it drops those that the first has too. A narrower tile is read on into V, and those channels are never added to dQ.
     """
 
-    def __init__(self, cta: "Cta", use: Int32) -> None:
-        self.cta, self.config, self.use = cta, cta.config, use
-        self.accumulators = [tiles.accumulator(cta.config.share[0]) for _ in range(cta.config.share[1] // 64)]
-        self.second_start = max(cta.config.head_dim - cta.config.share[1], 0)
+    def __init__(self, cta: "Cta", step: Int32) -> None:
+        self.cta, self.config, self.step, self.turn = cta, cta.config, step, cta.first_turn + step
+        (rows, channels), self.is_transposed = cta.config.share, cta.config.head_dim > 32
+        columns = rows if self.is_transposed else cta.config.head_dim
+        self.accumulators = [tiles.accumulator(columns) for _ in range(channels // 64)]
+        self.second_start = max(cta.config.head_dim - channels, 0)
 
     def start(self) -> None:
         cta, size = self.cta, self.config.head_dim
-        keys, sS = cta.sKV[K], cta.sS.nth((self.use + 1) & 1)
-        cta.ds_written.wait_for_previous(self.use + 1)
+        keys, sS = cta.sKV[K], cta.sS.nth((self.turn + 1) & 1)
+        cta.ds_written.wait_for_previous(self.turn + 1)
         for index, result in enumerate(self.accumulators):
             block = (cta.warpgroup * self.second_start + 64 * index) >> (keys.block_columns.bit_length() - 1)
             dS = sS.columns_from(cta.warpgroup) if size <= 64 else sS.tensor()
-            mma.start(result, keys.columns_from(block), dS, accumulate=False, transpose_a=True)
+            operands = (keys.columns_from(block), dS) if self.is_transposed else (dS, keys.tensor())
+            mma.start(result, *operands, accumulate=False, transpose_a=True)
 
     def finish(self, still_running: int) -> None:
         mma.wait(still_running)
-        self.cta.ds_empty.arrive(self.use)
-        when(self.use > 0, self.stage)
+        self.cta.ds_empty.arrive(self.turn)
+        when(self.step > 0, self.stage)
+
+    def queries_left(self) -> Int32:
+        """In the share. The rows beyond go to the next sequence, and are 0 only if no key is NaN. Only the first steps
+        have that tile."""
+        cta, rows = self.cta, self.config.share[0]
+        left = cta.work.queries - cta.last_tile_start() - cta.warpgroup * (self.config.rows - rows)
+        return ptx.select(self.step <= cta.heads, left, rows, Int32)
 
     def stage(self) -> None:
-        cta, number = self.cta, 2 * (self.use - 1) + self.cta.warpgroup
-        overlap = self.second_start and self.config.share[1] - self.second_start
-        tile, first = cta.sDq.nth(cta.warpgroup), (cta.warp & 3) * WARP_ROWS - (overlap and overlap * cta.warpgroup)
-        channels = [first + 64 * index for index in range(len(self.accumulators))]
-        own = [64 * index >= overlap or channel >= 0 for index, channel in enumerate(channels)]
+        cta, number = self.cta, 2 * (self.turn - 1) + self.cta.warpgroup
+        tile, first = cta.sDq.nth(cta.warpgroup), (cta.warp & 3) * WARP_ROWS
         cta.dq_empty.wait_for_previous(number)
-        for channel, accumulator, wanted in zip(channels, self.accumulators, own, strict=True):
-            tile.put_transposed(channel, tiles.read_accumulator(accumulator), wanted)
-        if self.config.packed:
-            # The rows beyond go to the next sequence, and are 0 only if no key is NaN. The first steps have that tile.
-            queries = cta.work.queries - cta.last_tile_start()
-            queries -= cta.warpgroup * (self.config.rows - tile.rows)
-            is_partial = (self.use <= cta.heads) & (queries < tile.rows)
-            for channel, wanted in zip(channels, own, strict=True):
-                when(is_partial & wanted, functools.partial(tile.clear_rows_from, queries, [channel]))
+        if self.is_transposed:
+            self.put_transposed(tile, first)
+        else:
+            rows = self.queries_left() if self.config.packed else None
+            tile.put(first, tiles.read_accumulator(self.accumulators[0]), rows)
         ptx.fence_for_async_proxy()
         cta.dq_staged.arrive(number)
 
+    def put_transposed(self, tile: SumTile, first: Int32) -> None:
+        overlap = self.second_start and self.config.share[1] - self.second_start
+        first -= overlap and overlap * self.cta.warpgroup
+        channels = [first + 64 * index for index in range(len(self.accumulators))]
+        own = [64 * index >= overlap or channel >= 0 for index, channel in enumerate(channels)]
+        for channel, accumulator, wanted in zip(channels, self.accumulators, own, strict=True):
+            tile.put_transposed(channel, tiles.read_accumulator(accumulator), wanted)
+        if self.config.packed:
+            queries = self.queries_left()
+            for channel, wanted in zip(channels, own, strict=True):
+                when((queries < tile.rows) & wanted, functools.partial(tile.clear_rows_from, queries, [channel]))
+
 
 class Cta(BackwardCta):
-    warps = WARPS + 4
+    warps, records = WARPS + 4, 2
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
         self.key_warp = self.warp & (self.key_warps - 1)
         self.cleared = Barriers(self.smem, 1, WARPS, every_lane=True)
         self.ds_written, self.ds_empty = (Barriers(self.smem, 2, WARPS) for _ in range(2))
+        self.published, self.nearly_loaded = Barriers(self.smem, 2, 1, every_lane=True), Barriers(self.smem, 1, 1)
+        self.work_done = Barriers(self.smem, 2, WARPS + 3, every_lane=True)
+        self.keys_empty = {place: Barriers(self.smem, 1, self.key_warps, every_lane=True) for place in (K, V)}
 
     def allocate_tiles(self, smem: cutlass.memory.SmemAllocator) -> None:
         config = self.config
@@ -210,49 +234,123 @@ class Cta(BackwardCta):
 
     @cute.jit
     def run(self) -> None:
-        initialise_barriers([*self.barriers(), self.cleared, self.ds_written, self.ds_empty])
-        when(self.warp == WARPS, self.find_work)
+        schedule = self.published, self.nearly_loaded, self.work_done, *self.keys_empty.values()
+        initialise_barriers([*self.barriers(), self.cleared, self.ds_written, self.ds_empty, *schedule])
         cute.arch.sync_threads()
         if self.warp >= WARPS:
             cute.arch.setmaxregister_decrease(self.config.registers[1])
             if self.warp == WARPS + 3:
+                self.schedule()
                 self.zero_unowned_rows()
-                self.prefetch_for_successor()
-            elif self.work.keys > 0:
-                self.produce(self.warp - WARPS)
+            else:
+                self.for_each_work(lambda cta: cta.produce(cta.warp - WARPS))
         else:
             cute.arch.setmaxregister_increase(self.config.registers[0])
-            if self.work.keys > 0:
-                if const_expr(self.config.shifts_by_mma):
-                    shifts.fill_with_halves(self.sHalves)
-                self.prepare_keys()
-                if const_expr(self.key_warps == WARPS):
-                    self.differentiate((K, V))
-                elif self.warpgroup == 0:
-                    self.differentiate((V,))
-                else:
-                    self.differentiate((K,))
-                when(self.work.finishes != 0, self.write_parameter_sums)
+            if const_expr(self.config.shifts_by_mma):
+                shifts.fill_with_halves(self.sHalves)
+            if const_expr(self.key_warps == WARPS):
+                self.for_each_work(lambda cta: cta.differentiate((K, V)))
+            elif self.warpgroup == 0:
+                self.for_each_work(lambda cta: cta.differentiate((V,)))
+            else:
+                self.for_each_work(lambda cta: cta.differentiate((K,)))
+
+    # The schedule
+
+    @cute.jit
+    def schedule(self) -> None:
+        number, ticket = Int32(0), self.draw()
+        while ticket < self.works():
+            self.at_work(number, Int32(0)).find_work(ticket)
+            if self.at_work(number, Int32(0)).work.keys > 0:
+                self.published.arrive(number)
+                self.at_work(number, Int32(0)).prefetch()
+                self.nearly_loaded.wait(number)
+                number += 1
+                self.work_done.wait_for_previous(number)
+            ticket = ptx.select(self.tensors.tickets.shape[0] > 0, self.draw(), self.works(), Int32)
+        self.at_work(number, Int32(0)).work.write(keys=0)
+        self.published.arrive(number)
+
+    def prefetch(self) -> None:
+        """A work's first loads, to L2. With few steps, it would wait for them for much of its time."""
+        work, tensors = self.work, self.tensors
+        batch, head, row = work.batch, work.part * self.heads, work.first_query + self.last_tile_start()
+
+        def of_queries() -> None:
+            for place in (Q, UPSTREAM):
+                tma.prefetch(self.loads[place], self.stage(Int32(0), place), batch, head, row)
+            own = row + 4 * tiles.lane_index()
+            for tensor, index in [
+                (tensors.statistics, 0),
+                (tensors.statistics, 1),
+                (tensors.delta, 0),
+            ] * self.config.softmax:
+                ptx.prefetch_to_l2(address_of(tensor, index, batch, head, own), own < tensor.shape[3])
+
+        for place in (K, V):
+            tma.prefetch(self.loads[place], self.sKV[place], batch, work.key_head, work.first_key)
+        when(work.steps > 0, of_queries)
+
+    @cute.jit
+    def for_each_work(self, role: cutlass.Constexpr[Callable[["Cta"], None]]) -> None:
+        number, turn = Int32(0), Int32(0)
+        self.published.wait(number)
+        while self.at_work(number, turn).work.keys > 0:
+            role(self.at_work(number, turn))
+            turn += self.at_work(number, turn).work.steps
+            self.work_done.arrive(number)
+            number += 1
+            self.published.wait(number)
+
+    def wait_for_room(self, place: int) -> None:
+        self.keys_empty[place].wait_for_previous(self.number)
+
+    def note_loading(self, step: Int32) -> None:
+        when(step == cutlass.max(self.work.steps - _STEPS_AHEAD, 0), lambda: self.nearly_loaded.arrive(self.number))
+
+    def load(self) -> None:
+        super().load()
+        when(self.work.steps == 0, lambda: self.nearly_loaded.arrive(self.number))
+
+    # The two warpgroups
 
     @cute.jit
     def differentiate(self, places: cutlass.Constexpr[tuple[int, ...]]) -> None:
+        self.prepare_keys()
         sums = KeySums(places, self.config)
-        for use in cutlass.range(self.work.steps, unroll=1):
-            TileStep(self, use, sums).run()
-        if self.work.steps > 0:
-            last = QueryGradient(self, self.work.steps)
-            last.start()
-            last.finish(still_running=0)
-        # After these, both warpgroups are through with K, and TMA with the buffer that the parameters' sums will take.
-        self.finished.arrive(Int32(0))
-        self.finished.wait(Int32(0))
-        for warpgroup in cutlass.range_constexpr(2):
-            self.dq_empty.wait_for_previous(2 * self.work.steps + warpgroup)
-        if const_expr(not self.config.packed):
+        for step in cutlass.range(self.work.steps, unroll=1):
+            TileStep(self, step, sums).run()
+        when(self.work.steps > 0, self.add_last_query_gradient)
+        self.finish(sums)
+
+    def add_last_query_gradient(self) -> None:
+        last = QueryGradient(self, self.work.steps)
+        last.start()
+        mma.wait()
+        last.stage()
+
+    def finish(self, sums: KeySums) -> None:
+        # After this, both warpgroups are through with K, V and dS. The parameters' sums take a second phase.
+        phase = Int32(0) if any(self.norms.staged) else self.number
+        self.finished.arrive(phase)
+        self.finished.wait(phase)
+        late = [place for place in sums.of if self.leaves_through_own_tile(place)]
+        for place in sums.of.keys() - late:
+            self.keys_empty[place].arrive(self.number)
+        for share in range(2 if any(self.norms.staged) and not self.has_room_in_ds else 0):
+            self.dq_empty.wait_for_previous(2 * (self.first_turn + self.work.steps) + share)
+        if not self.config.packed:
             self.join_splits(sums)
-        if self.work.finishes != 0:
-            for index in cutlass.range_constexpr(len(places)):
-                self.finish_keys(places[index], sums.of[places[index]])
+        for place in [*late, *[x for x in (K, V) if x not in late]]:
+            if place in sums.of:
+                when(self.work.finishes != 0, functools.partial(self.finish_keys, place, sums.of[place]))
+            if place in late:
+                self.keys_empty[place].arrive(self.number)
+            if place in self.reloaded:
+                self.full.wait(self.use_of_raw(place))
+                self.empty.arrive(self.use_of_raw(place))
+        self.write_parameter_sums()
 
     @cute.jit
     def join_splits(self, sums: KeySums) -> None:

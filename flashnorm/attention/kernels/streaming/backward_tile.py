@@ -50,12 +50,13 @@ class Held:
 class ScoreStep:
     """One warp's part in one tile of queries."""
 
-    def __init__(self, cta: Any, use: Int32) -> None:
+    def __init__(self, cta: Any, step: Int32) -> None:
         """`cta` is a `backward.BackwardCta`."""
-        self.cta, self.config, self.use = cta, cta.config, use
+        self.cta, self.config, self.step, self.turn = cta, cta.config, step, cta.first_turn + step
+        self.use = use = cta.use_of(step)
         self.record, (self.row_maxima, self.offsets, self.deltas) = cta.step(use)
         self.sQ, self.sDo = cta.stage(use, Q), cta.stage(use, UPSTREAM)
-        self.own_rows = cta.sS.nth(use & (cta.config.ds_buffers - 1)).warp_rows(cta.key_warp)
+        self.own_rows = cta.sS.nth(self.turn & (cta.config.ds_buffers - 1)).warp_rows(cta.key_warp)
         self.fragments = range(self.config.rows // FRAGMENT_COLUMNS)
 
     def changes(self, spare_registers: int) -> Changes:

@@ -173,7 +173,6 @@ class Splitting(NamedTuple):
 
     whole: Int  # blocks of keys that have one CTA each
     splits: Int  # CTAs for each of the rest
-    wave: Int  # the CTAs that run at once
 
 
 def keeps_attended(has_out_norm: bool, softmax: bool, has_residual: bool) -> bool:

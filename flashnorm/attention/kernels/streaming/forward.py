@@ -45,7 +45,7 @@ class Tensors(NamedTuple):
     statistics: cute.Tensor
     lse: cute.Tensor | None  # laid out as one statistic
     sinks: cute.Tensor | None
-    tile_counter: cute.Tensor  # one counter, at 0
+    tile_counter: cute.Tensor  # one counter, at 0; or none, if each CTA has only one tile
 
 
 class Work(Record):
@@ -383,7 +383,8 @@ class ForwardCta(Invariant):
 
     def draw(self) -> Int32:
         """Each CTA starts on the tile of its own number."""
-        drawn = ptx.fetch_and_increment(Int64(self.tensors.tile_counter.iterator.toint()), tiles.lane_index() == 0)
+        counter = self.tensors.tile_counter
+        drawn = ptx.fetch_and_increment(Int64(counter.iterator.toint()), tiles.lane_index() < counter.shape[0])
         return cute.arch.make_warp_uniform(drawn) + cute.arch.grid_dim()[0]
 
     @cute.jit

@@ -4,16 +4,17 @@ starts the fp32 sums for dQ with the inner residual's gradient, or with 0. The L
 from typing import NamedTuple
 
 from cuda.bindings.driver import CUstream
-from cutlass import Float32, Int32, cute
+from cutlass import Int32, Int64, cute
 
 from flashnorm.attention.kernels.common import SavedStatistics
 from flashnorm.attention.kernels.streaming.config import PreprocessConfig
 from flashnorm.device import ptx, remainders
 from flashnorm.device.dtypes import DSL_DTYPES
-from flashnorm.device.fragments import Fragment, RowSums, add, elementwise
+from flashnorm.device.fragments import Fragment, RowSums, add
 from flashnorm.device.tiles import GlobalRows
+from flashnorm.device.vectors import Vector
 from flashnorm.rowwise.kernels.config import Settings
-from flashnorm.rowwise.kernels.thread import NormGradient, RowThread, all_rows_first, launch_shape
+from flashnorm.rowwise.kernels.thread import NormGradient, RowThread, Token, all_rows_first, launch_shape
 
 
 class Rows(NamedTuple):
@@ -54,7 +55,18 @@ class BackwardPreprocess:
     def backward_preprocess(
         self, rows: Rows, mDlse: cute.Tensor | None, mDelta: cute.Tensor, mSums: cute.Tensor, settings: Settings
     ) -> None:
-        _preprocess(self.config, RowThread(self.config.rows, settings, rows.upstream), rows, mDlse, mDelta, mSums)
+        _preprocess(
+            self.config, RowThread(self.config.rows, settings, rows.upstream, *rows[:3]), rows, mDlse, mDelta, mSums
+        )
+
+
+def _zero_row(thread: RowThread, sums: cute.Tensor, token: Token) -> None:
+    """Neighbouring lanes store neighbouring vectors, so that each store fills whole sectors."""
+    start = GlobalRows.of(sums, token.batch, thread.head, token.row, Int32(1)).address
+    for first in range(0, thread.config.head_dim, 4 * thread.layout.lanes):
+        column = first + 4 * thread.lane
+        wanted = token.exists & thread.works & (column < thread.config.head_dim)
+        ptx.store("global", start + Int64(4 * column), [Int32(0)] * 4, wanted)
 
 
 def _preprocess(
@@ -69,7 +81,7 @@ def _preprocess(
     dtype, through_norm = DSL_DTYPES[config.rows.dtype], NormGradient(thread)
 
     def rounded(fragment: Fragment) -> Fragment:
-        return [[x for word in ptx.pack_all(fragment[0], dtype) for x in ptx.unpack(word, dtype)]]
+        return [Vector.rounded(fragment[0], dtype).values()]
 
     def step(index: Int32) -> None:
         token = thread.token(index)
@@ -93,9 +105,8 @@ def _preprocess(
             x = attended if queries is None else [add(attended(j), queries(j)) for j in thread.fragments].__getitem__
             gradient = list(through_norm(x, upstream, token))
             thread.write(mGradient, token, gradient)
-        zeros = [elementwise(lambda _: Float32(0.0), fragment) for fragment in gradient]
         if mDq is not None:
-            thread.write(mDq, token, gradient if config.rows.residual else zeros)
+            thread.write(mDq, token, gradient) if config.rows.residual else _zero_row(thread, mDq, token)
         if config.softmax:
             products = RowSums()
             for j, fragment in enumerate(gradient):
