@@ -39,7 +39,7 @@ def curve(
     """The held-out loss, at even intervals. All runs see the same batches; the seed draws the weights."""
     (train, held_out), order, losses = data, torch.Generator().manual_seed(0), []
     torch.manual_seed(seed)
-    model = flashnorm.patch(hf.Qwen3ForCausalLM(hf.Qwen3Config(**config)).to(train.device), fp8=fp8)
+    model = flashnorm.patch(hf.Qwen3ForCausalLM(hf.Qwen3Config(**config)).to(train.device), loss=True, fp8=fp8)
     optimiser = torch.optim.AdamW(model.parameters(), 1e-3, (0.9, 0.95), weight_decay=0.1, fused=True)
     schedule = hf.get_cosine_schedule_with_warmup(optimiser, steps // 15, steps)
 

@@ -198,7 +198,7 @@ def fuse(model: nn.Module, fp8: Any = False) -> nn.Module:
 
 
 def with_torchao(model: nn.Module) -> nn.Module:
-    """Its fastest recipe, which has a scale for each tensor. As in ours, the head stays in 16 bits."""
+    """Its fastest recipe, which has a scale for each tensor. The head stays in 16 bits, as it advises."""
     from torchao.float8 import convert_to_float8_training  # noqa: PLC0415
 
     def is_converted(linear: nn.Module, name: str) -> bool:
@@ -240,7 +240,7 @@ def stock_eager(model: nn.Module) -> nn.Module:
     return model
 
 
-def compile_blocks(model: nn.Module, backend: str = "inductor") -> nn.Module:
+def compile_blocks(model: nn.Module, backend: str = "inductor", **options: Any) -> nn.Module:
     """Each block and the loss on its own, as torchtitan and diffusers advise."""
     if isinstance(model, PffnStack):
         return compiled(model)
@@ -248,7 +248,7 @@ def compile_blocks(model: nn.Module, backend: str = "inductor") -> nn.Module:
         if isinstance(module, hf.modeling_layers.GradientCheckpointingLayer) or type(module).__name__.endswith(
             "TransformerBlock"
         ):
-            module.compile(dynamic=False, fullgraph=True, backend=backend)
+            module.compile(dynamic=False, fullgraph=True, backend=backend, options=options or None)
         elif isinstance(module, _LANGUAGE_MODELS):
             module.loss_function = compiled(module.loss_function)
     return model
@@ -267,6 +267,8 @@ FP8_CONTENDERS = {
     "torchao, compiled": with_torchao,
     'flashnorm, fp8="backward"': partial(fuse, fp8="backward"),
     "flashnorm, fp8=True": partial(fuse, fp8=True),
+    f'{BACKEND}, fp8="backward"': partial(compile_blocks, backend="flashnorm", fp8="backward"),
+    f"{BACKEND}, fp8=True": partial(compile_blocks, backend="flashnorm", fp8=True),
 }
 
 

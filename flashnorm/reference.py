@@ -540,9 +540,9 @@ def norm_mlp(
     return plus_residual(dropout(linear(hidden, down_weight, down_bias, fp8), dropout_p), residual, residual_gate)
 
 
-def _logits(x: Tensor, weight: Tensor, bias: Tensor | None, softcap: float, temperature: float) -> Tensor:
+def _logits(x: Tensor, weight: Tensor, bias: Tensor | None, softcap: float, temperature: float, fp8: Fp8) -> Tensor:
     is_wider = bias is not None and bias.dtype != weight.dtype
-    logits = _widened(F.linear(x, weight, None if is_wider else bias))
+    logits = _widened(linear(x, weight, None if is_wider else bias, "backward" if fp8 else False))
     logits = (logits + bias if bias is not None and is_wider else logits).reshape(-1, weight.shape[0])
     logits = softcap * torch.tanh(logits / softcap) if softcap > 0 else logits
     return logits if temperature == 1 else logits / temperature
@@ -557,9 +557,10 @@ def norm_linear_cross_entropy(
     bias: Tensor | None = None,
     softcap: float = 0.0,
     temperature: float = 1.0,
+    fp8: Fp8 = False,
     **options: Any,
 ) -> Tensor:
-    logits = _logits(normalise(x, norm), weight, bias, softcap, temperature)
+    logits = _logits(normalise(x, norm), weight, bias, softcap, temperature, fp8)
     loss = F.cross_entropy(logits, target.flatten().long(), **options)
     return loss.view(target.shape) if options.get("reduction") == "none" else loss
 
@@ -576,8 +577,9 @@ def norm_linear_logprobs(
     ignore_index: int = -100,
     outputs: Sequence[str] = ("logprobs",),
     reduction: str = "none",
+    fp8: Fp8 = False,
 ) -> TokenResults:
-    logits, words = _logits(normalise(x, norm), weight, bias, softcap, temperature), target.flatten().long()
+    logits, words = _logits(normalise(x, norm), weight, bias, softcap, temperature, fp8), target.flatten().long()
     every, counted = logits.log_softmax(-1), target != ignore_index
 
     def by_token(values: Tensor) -> Tensor:

@@ -132,7 +132,8 @@ PROBLEMS = {
     "skinny": (Forward(LayerProblem(1, 1024, 3072, RMS)), "Skinny"),
     "skinny-32": (Forward(LayerProblem(32, 4096, 12288, RMS)), "Skinny"),
     "skinny-lora": (Forward(LayerProblem(32, 768, 3072, AFFINE_LAYER, bias=True, rank=16)), "Skinny"),
-    "fp8": (LayerProblem(9, 4096, 12288, RMS, fp8=True), "Activation|Sum$|Linear|Gradient$|Peaks|Quantise"),
+    "fp8": (LayerProblem(9, 4096, 12288, RMS, fp8=True), "Activation|Sum$|Linear|Gradient$|Quantise|NormForward"),
+    "fp8-loss": (LossProblem(4096, 2048, 32000, None, fp8="backward"), "Quantise|Sum$"),
     "fp8-post-norm": (replace(BERT, dropout=0.0, fp8=True), "PostNorm|Activation$"),
     "width-1020": (LinearProblem("norm_linear", 9, 1020, (8,), AFFINE_LAYER), "Norm"),
     "width-2731": (LinearProblem("norm_linear", 9, 2731, (8,), AFFINE_LAYER), "Norm"),
@@ -171,6 +172,7 @@ SPILLED_BYTES = {
     ("lora-dropout", "sm_90a"): 56,
     ("bert-autocast-dropout", "sm_90a"): 24,  # an fp32 sum beside a bias's, with or without dropout
     **{("width-1020", target): 8 for target in ("sm_90a", "sm_100a", "sm_103a")},  # while it stages the parameters
+    ("fp8", "sm_90a"): 8,  # the pass through a gated activation holds three tiles
     ("fp8-post-norm", "sm_90a"): 36,  # a tile's scales come on top of its biases
     ("cached-256", "sm_90a"): 240,  # a warp holds 16 rows of both q and the output
     ("skinny-lora", "sm_90a"): 48,  # an affine LayerNorm on 32 rows

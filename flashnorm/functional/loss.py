@@ -22,7 +22,7 @@ from flashnorm.rowwise.limits import common_obstacle
 from flashnorm.runtime import trust
 from flashnorm.runtime.backend import choose_route, product_dtype, public, substitute
 from flashnorm.runtime.descriptions import mapped
-from flashnorm.spec import Norm, TokenResults, require_finite, require_integer, require_type
+from flashnorm.spec import Fp8, Norm, TokenResults, as_fp8, require_finite, require_integer, require_type
 
 REDUCTIONS = ("mean", "sum", "none")
 OUTPUTS = TokenResults._fields
@@ -84,13 +84,15 @@ def norm_linear_cross_entropy(
     ignore_index: int = -100,
     reduction: str = "mean",
     label_smoothing: float = 0.0,
+    fp8: Fp8 = False,
 ) -> Tensor:
     """`F.cross_entropy` of `softcap(linear(norm(x))) / temperature`, in fp32. `x` is [..., K], and `target` is [...].
 
-    The kernels hold only a chunk of the logits. For them, a target that is out of range gives NaN.
+    The kernels hold only a chunk of the logits. For them, a target that is out of range gives NaN. Either mode
+    of `fp8` takes FP8 for the gradients alone.
     """
     options = Options(softcap, temperature, ignore_index, reduction, label_smoothing)
-    return run_head(x, norm, Layer(weight, bias), target, options)[0]  # type: ignore[return-value]
+    return run_head(x, norm, Layer(weight, bias, fp8=as_fp8(fp8)), target, options)[0]  # type: ignore[return-value]
 
 
 @public
@@ -106,6 +108,7 @@ def norm_linear_logprobs(
     ignore_index: int = -100,
     outputs: Sequence[str] = ("logprobs",),
     reduction: str = "none",
+    fp8: Fp8 = False,
 ) -> TokenResults:
     """Each token's results of `z = softcap(linear(norm(x))) / temperature`, in fp32 and in `target`'s shape.
 
@@ -116,7 +119,7 @@ def norm_linear_logprobs(
     options = Options(softcap, temperature, ignore_index, reduction, outputs=outputs)
     if reduction != "none" and "logprobs" not in outputs:
         raise ValueError(f'reduction={reduction!r} needs "logprobs" among the outputs, got {outputs!r}')
-    return run_head(x, norm, Layer(weight, bias), target, options)
+    return run_head(x, norm, Layer(weight, bias, fp8=as_fp8(fp8)), target, options)
 
 
 def run_head(x: Tensor, norm: Norm | None, head: Layer, target: Tensor, options: Options) -> TokenResults:
@@ -178,6 +181,7 @@ def _by_kernels(x: Tensor, head: Layer, targets: Tensor, options: Options, expec
             int(options.ignore_index),
             "sum" if expects_sum else options.reduction,
             tuple([name for name in OUTPUTS[1:] if name in (options.outputs or ())]),
+            bool(head.fp8),
         )
     )
     if not expects_sum:

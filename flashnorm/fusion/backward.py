@@ -10,12 +10,13 @@ from flashnorm.attention import call as attention_call
 from flashnorm.attention import plan as attention
 from flashnorm.fusion import nodes, softmax_delta
 from flashnorm.fusion.block import input_names, results_of
-from flashnorm.fusion.gradients import GradientCall, Gradients
+from flashnorm.fusion.gradients import GradientCall, Gradients, Terms
 from flashnorm.gemm import backward as gemm
 from flashnorm.gemm import products
 from flashnorm.gemm.call import Mask, NormGradientCall, total_rank
 from flashnorm.gemm.dropout import add_dropout
 from flashnorm.gemm.forward import CUBLAS, add_activation_pass
+from flashnorm.gemm.fp8 import Quantiser
 from flashnorm.rowwise import call as rowwise_call
 from flashnorm.rowwise import plan as rowwise
 from flashnorm.runtime.plan import Route
@@ -79,6 +80,21 @@ class _Backward:
         gradients.finish(terms, rebuilt or self.views.get(result))
         return route
 
+    def only_reader_of(self, outs: list[View], after: Terms) -> Quantiser | None:
+        """If nothing needs the hidden layer or these gradients of the fusion's layers in 16 bits."""
+        linears, layout = self.fusion.linears, self.layout
+        names = [linear.result for linear in linears]
+        are_private = all([len(layout.readers[x]) == 1 and x not in layout.block.outputs for x in names])
+        has_adapters = any([x.lora_a is not None for x in (*after.layers, *[linear.layer for linear in linears])])
+        is_in_order = names == [x for x in (self.fusion.activation.x, self.fusion.activation.factor) if x is not None]
+        if (
+            after.product.fp8 is None
+            or has_adapters
+            or not (are_private and is_in_order and self.gradients.active.issuperset(names))
+        ):
+            return None
+        return self.gradients.quantiser(linears, [*map(self.build.flattened, outs)], self.clearance)
+
     def activation(self, node: nodes.Activation) -> Route | None:
         """Only one linear layer reads its result."""
         build, gradients, route = self.build, self.gradients, None
@@ -89,8 +105,12 @@ class _Backward:
         rebuilt = build.scratch_like(kept[0]) if node.factor is not None and gradients.reads_input(terms) else None
         mask = None if node.factor is None else gradients.bound(node.mask)  # a slope has been through it
         if node.result in gradients.active:
-            views = kept, [*map(gradients.new, operands)], rebuilt, gradients.take_addend(node.result)
-            route = gemm.add_activation_gradient(build, terms.clearance, terms.product, node.name, *views, mask)
+            outs = [*map(gradients.new, operands)]
+            views = kept, outs, rebuilt, gradients.take_addend(node.result)
+            if mask is None and (quantiser := self.only_reader_of(outs, terms)) is not None:
+                route = gemm.add_activation_gradient_in_fp8(build, terms.product, node.name, *views, quantiser)
+            else:
+                route = gemm.add_activation_gradient(build, terms.clearance, terms.product, node.name, *views, mask)
         else:
             products.add_input_sums(build, terms.product)
             if rebuilt is not None:

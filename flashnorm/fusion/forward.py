@@ -144,8 +144,7 @@ class _Forward:
         in_fp8 = precision == fp8.IN_FP8
         given = trust.ALWAYS if in_fp8 else clearance, in_fp8
         route = self.start(fusion, *given) if isinstance(fusion, BranchStart) else self.end(fusion, *given)
-        is_left = in_fp8 and route.name != gemm.FUSED
-        return route._replace(precision="16 bits, since no FP8 kernel takes it" if is_left else precision)
+        return route._replace(precision=precision)
 
     def add(self, fusion: Any, clearance: str) -> Route | None:
         if isinstance(fusion, (BranchStart, BranchEnd)):

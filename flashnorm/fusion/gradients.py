@@ -100,6 +100,7 @@ class Gradients:
         self._addends: dict[str, list[View]] = defaultdict(list)
         self._pending: dict[str, list[_Pending]] = defaultdict(list)
         self._assembled: dict[str, View] = {}  # the gradients of values that are cut into slices
+        self._quantisers: dict[object, fp8.Quantiser] = {}
         self._placed: set[str] = set()
         self._finished: set[str] = set()
         for name, upstream in zip(call.block.outputs, call.upstreams, strict=True):
@@ -173,23 +174,30 @@ class Gradients:
         )
         self._pending[linear.x].insert(0, _Pending(linear, term, low_rank, clearance))
 
-    def _quantiser(self, pending: Sequence[_Pending]) -> fp8.Quantiser | None:
-        """If the layers' gradients take FP8."""
-        layers, upstreams = [x.term.layer for x in pending], [x.term.upstream for x in pending]
-        trained = [y for x, y in zip(pending, upstreams, strict=True) if x.linear.layer.weight in self.active]
-        count = (pending[0].linear.x in self.active) + bool(trained)
+    def quantiser(
+        self, linears: Sequence[nodes.Linear], upstreams: Sequence[View], clearance: str
+    ) -> fp8.Quantiser | None:
+        """If the layers' gradients take FP8. It is the same for the same upstream gradients."""
+        layers, key = [self.bound(linear.layer) for linear in linears], tuple(upstreams)
+        trained, biased = [[y for x, y in zip(linears, key, strict=True) if x.layer[i] in self.active] for i in (0, 1)]
+        count = (linears[0].x in self.active) + bool(trained)
         if not all([layer.fp8 for layer in layers]) or count == 0:
             return None
-        found = fp8.precision(self.build, pending[0].clearance, upstreams[0].shape[0], layers, count, is_forward=False)
-        self.precisions |= {x.linear.result: found for x in pending}
-        return fp8.Quantiser(self.build, trained) if found == fp8.IN_FP8 else None
+        found = fp8.precision(self.build, clearance, key[0].shape[0], layers, count, is_forward=False)
+        self.precisions |= {x.result: found for x in linears}
+        if found != fp8.IN_FP8:
+            return None
+        return self._quantisers.setdefault((linears[0].result, key), fp8.Quantiser(self.build, trained, biased))
 
     def take_terms(self, name: str) -> Terms | None:
         """Adapters with dropout leave an addend. Once the product is computed, `finish` must follow."""
         if not (pending := self._pending.pop(name, None)):
             return None
         product, of_adapters = products.backward_product(self.build, [x.term for x in pending])
-        terms = Terms(pending, product._replace(fp8=self._quantiser(pending)), of_adapters)
+        quantiser = self.quantiser(
+            [x.linear for x in pending], [x.term.upstream for x in pending], pending[0].clearance
+        )
+        terms = Terms(pending, product._replace(fp8=quantiser), of_adapters)
         if terms.of_adapters is not None and adapters.has_dropout(terms.layers) and name in self.active:
             ((low_rank,), (down,), *_), shape = terms.of_adapters, self.layout.shapes[name]
             addend = self.take_addend(name) if shape.dtype == low_rank.dtype else None

@@ -46,19 +46,28 @@ def _moves_saved_lazily(call: PreNormCall) -> int:
 
 
 def _products(build: Builder, call: PreNormCall, *, lazily: bool) -> list[Product]:
-    """Unless it is left to be applied `lazily`, any norm takes a pass."""
+    """Unless it is left to be applied `lazily`, any norm takes a pass. That also rounds its result to FP8."""
     x = call.x
-    if call.norm.present and not lazily:
-        out = call.normalised or build.scratch(x.shape, call.layers[0].weight.dtype)
-        x = rowwise.add_norm(build, x, call.norm, out, call.statistics, standardised=call.standardised)
-    return forward_products(build, x, call.layers, call.low_rank)
+    if lazily or not call.norm.present:
+        return forward_products(build, x, call.layers, call.low_rank)
+    out = call.normalised or build.scratch(x.shape, call.layers[0].weight.dtype)
+    if call.layers[0].fp8 is not True or call.low_rank is not None:
+        rowwise.add_norm(build, x, call.norm, out, call.statistics, standardised=call.standardised)
+        return forward_products(build, out, call.layers, call.low_rank)
+    products = forward_products(build, out, call.layers, None)
+    assert products[0].fp8 is not None
+    rounded = products[0].fp8.room_by_rows([out])
+    rowwise.add_norm(
+        build, x, call.norm, call.normalised, call.statistics, standardised=call.standardised, in_fp8=rounded
+    )
+    return products
 
 
 def _add_in_place(build: Builder, clearance: str, product: Product, out: View) -> None:
     """`out` may be some of the tokens of a contiguous [B, S, N]."""
     rows = rowwise.count_tokens(out, 1)
     if out.as_matrix() is not None:
-        launches.add_sum(build, product, None, out) if product.fp8 else add_by_cublas(build, product, out)
+        _add_product(build, product, out)
     elif limits.for_table(build, clearance, rows, [product.width], product.depths, 2 * out.numel()) is None:
         launches.add_placed(build, product, out)
     else:
@@ -75,8 +84,9 @@ def add_pre_norm(build: Builder, call: PreNormCall, outs: Sequence[View]) -> Rou
             gemm.launch(launches.PRE_NORM, outs=outs, lazy=launches.Lazy(call.norm, call.statistics))
             return Route(FUSED)
         unfused["norm"] = obstacle
+    are_matrices = all([out.as_matrix() for out in outs])
     products = _products(build, call, lazily=False)
-    if (call.low_rank is not None or products[0].fp8) and all([out.as_matrix() for out in outs]):
+    if (call.low_rank is not None or products[0].fp8) and are_matrices:
         if (obstacle := limits.for_table(build, call.clearance, m, ns, products[0].depths, 2 * m * sum(ns))) is None:
             launches.TableGemm(build, products).launch(launches.LINEAR, outs=outs)
             return Route(FUSED, unfused)
@@ -131,11 +141,16 @@ def _gated_sum(residual: Tensor, gate: Tensor, branch: Tensor, out: Tensor) -> N
     torch.addcmul(residual, gate.view(groups, 1, width), branch, out=out)
 
 
+def _add_product(build: Builder, product: Product, out: View, residual: View | None = None) -> None:
+    """With no epilogue but a sum."""
+    (launches.add_sum(build, product, residual, out) if product.fp8 else add_by_cublas(build, product, out, residual))
+
+
 def _add_dropped(build: Builder, product: Product, mask: Mask | None, out: View, residual: View | None = None) -> None:
     if mask is None:
-        add_by_cublas(build, product, out, residual)
+        _add_product(build, product, out, residual)
     else:
-        add_by_cublas(build, product, whole := build.scratch(out.shape, product.inputs[0].dtype))
+        _add_product(build, product, whole := build.scratch(out.shape, product.inputs[0].dtype))
         add_dropout(build, [(whole, mask), (residual, None)], [out])
 
 
@@ -150,12 +165,12 @@ def _add_post_norm_unfused(build: Builder, product: Product, call: PostNormCall)
     if call.norm.present:
         total = call.prenorm or build.scratch(total.shape, call.x.dtype if late else total.dtype)
     if _norm_adds_residual(call):
-        add_by_cublas(
+        _add_product(
             build, product, branch := total if total.dtype == call.x.dtype else build.scratch(total.shape, call.x.dtype)
         )
         rowwise.add_norm(build, branch, call.norm, call.out, call.statistics, addend=call.residual, total=call.prenorm)
     elif late:
-        add_by_cublas(build, product, total)
+        _add_product(build, product, total)
     elif call.residual_gate is None:
         _add_dropped(build, product, call.mask, total, call.residual)
     else:

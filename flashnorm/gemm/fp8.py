@@ -12,31 +12,40 @@ from flashnorm import torch_private
 from flashnorm.gemm import heuristics
 from flashnorm.gemm.call import Layer
 from flashnorm.gemm.conversions import is_transposed
-from flashnorm.gemm.kernels.config import Fp8Copy
+from flashnorm.gemm.kernels.config import FP8_COLUMNS, Fp8Copy, Fp8Job, Fp8Pass, Fp8Phase, Fp8Target
 from flashnorm.rowwise.kernels.config import MAX_ROWS
 from flashnorm.runtime import trust
 from flashnorm.runtime.program import Builder
 from flashnorm.runtime.views import ALIGNMENT, Aligned, Shape, View
 
-FIND_PEAKS = "flashnorm.gemm.kernels.quantise:FindPeaks"
 QUANTISE = "flashnorm.gemm.kernels.quantise:Quantise"
 IN_FP8 = "FP8"
+_REPAIRING_STRETCHES = 8  # with more, their CTAs would take long just to find that all is well
+_ROWS_OF_A_SUM = 32
+
+
+def obstacle(build: Builder, clearance: str, rows: int, sizes: Sequence[int]) -> str | None:
+    if build.gpu.generation != "sm90" or clearance == trust.NEVER:
+        return "16 bits, since only Hopper has our FP8 kernels"
+    if rows == 0 or any([size == 0 or size % 16 != 0 for size in sizes]):
+        return "16 bits, since there are no rows, or a size of the layer is no multiple of 16"
+    return None
+
+
+def if_faster(clearance: str, pays: bool) -> str:
+    return IN_FP8 if pays or clearance == trust.ALWAYS else "16 bits, since that is faster at this shape"
 
 
 def precision(
     build: Builder, clearance: str, rows: int, layers: Sequence[Layer], products: int, is_forward: bool
 ) -> str:
     """`IN_FP8`, or why not. The layers share their input, and take one product or, with the weights' gradients, two."""
+    if reason := obstacle(build, clearance, rows, [size for layer in layers for size in layer.weight.shape]):
+        return reason
     outs, ins = sum([layer.weight.shape[0] for layer in layers]), layers[0].weight.shape[1]
-    if build.gpu.generation != "sm90" or clearance == trust.NEVER:
-        return "16 bits, since only Hopper has our FP8 kernels"
-    if rows == 0 or any([size == 0 or size % 16 != 0 for layer in layers for size in layer.weight.shape]):
-        return "16 bits, since there are no rows, or a size of the layer is no multiple of 16"
     n, k = (outs, ins) if is_forward else (ins, outs)
-    pays = heuristics.fp8_pays(rows, n, k, products, len(layers), heuristics.H200_COSTS)
-    may_pay = heuristics.fp8_pays(MAX_ROWS, n, k, products, len(layers), heuristics.H200_COSTS)
-    is_taken = clearance == trust.ALWAYS or (may_pay and build.by_size((IN_FP8, n, k), pays))
-    return IN_FP8 if is_taken else "16 bits, since that is faster at this shape"
+    pays, may_pay = [heuristics.fp8_pays(m, n, k, products, heuristics.H200_COSTS) for m in (rows, MAX_ROWS)]
+    return if_faster(clearance, may_pay and build.by_size((IN_FP8, n, k), pays))
 
 
 class Quantised(NamedTuple):
@@ -53,58 +62,96 @@ class Quantised(NamedTuple):
         (rows, width), stride = self.values.shape, self.values.stride(0)
         return self.values.carved(0, Shape((rows, stride // 2), dtype)).narrow(1, 0, width // 2)
 
-    def part(self, peaks: View, first: int, width: int) -> Fp8Copy:
-        return Fp8Copy(Aligned(self.values.narrow(1, first, width), 8, fixed_width=False), peaks, self.scales)
+    def part(self, bounds: View, first: int, width: int) -> Fp8Copy:
+        """`bounds` is zeroed, with a row for the guesses and one for the peaks."""
+        guesses, peaks = bounds.unbind()
+        return Fp8Copy(Aligned(self.values.narrow(1, first, width), 8, fixed_width=False), guesses, peaks, self.scales)
 
 
-def _multiply(a: Tensor, b: Tensor, a_scale: Tensor, b_scale: Tensor, out: Tensor) -> None:
-    """Without fast accumulation, which would shrink a sum over many tokens."""
+def multiply(a: Tensor, b: Tensor, a_scale: Tensor, b_scale: Tensor, out: Tensor) -> None:
+    """`a @ b.T` by cuBLAS. Without fast accumulation, which would shrink a long sum."""
     a, b = a.view(torch.float8_e4m3fn), b.view(torch.float8_e4m3fn)
     torch_private.scaled_mm(a, b.T, a_scale, b_scale, out_dtype=out.dtype, out=out)
 
 
+def add_passes(build: Builder, jobs: Sequence[Fp8Job], activation: str | None = None, *, guesses: bool = True) -> None:
+    """See `kernels/quantise.py`. The jobs' `stretches` are set here."""
+    phases = (Fp8Phase.SAMPLE, Fp8Phase.GUESSED, Fp8Phase.REPAIR) if guesses else (Fp8Phase.MEASURE, Fp8Phase.MEASURED)
+    for phase in phases if jobs else ():
+        most = {Fp8Phase.SAMPLE: 1, Fp8Phase.REPAIR: _REPAIRING_STRETCHES}.get(phase, MAX_ROWS)
+        own = [job._replace(stretches=min(-(-job.inputs[0].view.shape[1] // FP8_COLUMNS), most)) for job in jobs]
+        build.launch(QUANTISE, Fp8Pass(phase, activation), jobs=own)
+
+
 class Quantiser:
-    """For the products of layers that share an input."""
+    """For the products of layers that share an input. It rounds each matrix once, and several in one launch."""
 
-    def __init__(self, build: Builder, summed_over_rows: Collection[View] = ()) -> None:
-        """Those matrices will go to `add_outer_sum` too, so one pass writes both of their copies."""
-        self.build, self.summed_over_rows = build, summed_over_rows
+    def __init__(self, build: Builder, summed_over_rows: Collection[View] = (), biased: Collection[View] = ()) -> None:
+        """The first of those matrices will go to `add_outer_sum` too, and the second want the sums of their columns."""
+        self.build, self.summed_over_rows, self.biased = build, summed_over_rows, biased
+        self.partial_sums: dict[View, View] = {}  # [part, column]
+        self._joined: dict[tuple[View, ...], Quantised] = {}
         self._transposed: dict[View, Quantised] = {}
+        self._jobs: list[Fp8Job] = []
 
-    def _peaks(self, count: int = 1) -> View:
-        return self.build.scratch((count,), torch.int32, zeroed=True)
+    def _bounds(self, count: int = 1) -> View:
+        return self.build.scratch((2, count), torch.int32, zeroed=True)
 
-    def _add_passes(self, copies: Sequence[tuple[View, Fp8Copy | None, Fp8Copy | None]]) -> None:
-        for x, *both in copies:
-            of_rows, overall = [copy and copy.peaks for copy in both]
-            self.build.launch(FIND_PEAKS, None, x=self.build.matrix(x), of_rows=of_rows, overall=overall)
-        for x, by_rows, transposed in copies:
-            self.build.launch(QUANTISE, None, x=self.build.matrix(x), by_rows=by_rows, transposed=transposed)
-
-    def _room_to_transpose(self, x: View) -> Fp8Copy:
+    def room_to_transpose(self, x: View, scales: int = 1) -> Fp8Copy:
         """cuBLAS takes a sum of a multiple of 16 terms."""
         length = -(-x.shape[0] // 16) * 16
-        self._transposed[x] = Quantised.allocate(self.build, x.shape[1], length)
-        return self._transposed[x].part(self._peaks(), 0, length)
+        self._transposed[x] = self._joined[x.T,] = Quantised.allocate(self.build, x.shape[1], length)
+        return self._transposed[x].part(self._bounds(scales), 0, length)
+
+    def room_by_rows(self, matrices: Sequence[View]) -> Quantised:
+        """For the caller to fill."""
+        key = tuple(map(self.build.flattened, matrices))
+        self._joined[key] = Quantised.allocate(self.build, key[0].shape[0], sum([x.shape[1] for x in key]))
+        return self._joined[key]
+
+    def _parts(self, matrices: Sequence[View], scales: int) -> list[Fp8Copy]:
+        whole, bounds, widths = self.room_by_rows(matrices), self._bounds(scales), [x.shape[1] for x in matrices]
+        return [whole.part(bounds, end - x, x) for x, end in zip(widths, itertools.accumulate(widths), strict=True)]
+
+    def targets(self, matrices: Sequence[View]) -> list[Fp8Target]:
+        """Side by side, with a scale for each row."""
+        for x in filter(self.biased.__contains__, matrices):
+            self.partial_sums[x] = self.build.scratch((-(-x.shape[0] // _ROWS_OF_A_SUM), x.shape[1]), torch.float32)
+        return [
+            Fp8Target(
+                part,
+                self.room_to_transpose(x) if x in self.summed_over_rows else None,
+                self.build.matrix(self.partial_sums.get(x)),
+            )
+            for x, part in zip(matrices, self._parts(matrices, matrices[0].shape[0]), strict=True)
+        ]
+
+    def _add_job(self, x: View, target: Fp8Target) -> None:
+        self._jobs.append(Fp8Job([self.build.matrix(x)], [target]))
 
     def joined(self, matrices: Sequence[View], *, are_weights: bool) -> Quantised:
-        """Side by side, so that a sum of products is one product. Weights that are stored transposed share a scale."""
-        matrices = [*map(self.build.flattened, matrices)]
-        widths, rows, flips = [x.shape[1] for x in matrices], matrices[0].shape[0], is_transposed(matrices[0])
-        flips, whole = flips and are_weights, Quantised.allocate(self.build, rows, sum(widths))
-        peaks, copies = self._peaks(1 if flips else rows), []
-        for x, end in zip(matrices, itertools.accumulate(widths), strict=True):
-            part = whole.part(peaks, end - x.shape[1], x.shape[1])
-            other = self._room_to_transpose(x) if x in self.summed_over_rows and not flips else None
-            copies.append((x.T, None, part) if flips else (x, part, other))
-        self._add_passes(copies)
-        return whole
+        """Side by side, so that a sum of products is one product. Weights that are stored transposed share a scale.
+        `flush` must follow."""
+        if (key := tuple(map(self.build.flattened, matrices))) not in self._joined:
+            flips = are_weights and is_transposed(key[0])
+            targets = [Fp8Target(None, part) for part in self._parts(key, 1)] if flips else self.targets(key)
+            for x, target in zip(key, targets, strict=True):
+                self._add_job(x.T if flips else x, target)
+        return self._joined[key]
+
+    def transposed(self, x: View) -> Quantised:
+        """`flush` must follow."""
+        if (x := self.build.flattened(x)) not in self._transposed:
+            self._add_job(x, Fp8Target(None, self.room_to_transpose(x)))
+        return self._transposed[x]
+
+    def flush(self) -> None:
+        add_passes(self.build, self._jobs)
+        self._jobs = []
 
     def add_outer_sum(self, rows: View, columns: View, out: View) -> None:
         """`out = rows.T @ columns`. `out` may be fp32, or transposed."""
-        factors = [*map(self.build.flattened, (columns, rows) if is_transposed(out) else (rows, columns))]
-        missing = [x for x in dict.fromkeys(factors) if x not in self._transposed]
-        self._add_passes([(x, None, self._room_to_transpose(x)) for x in missing])
-        a, b = [self._transposed[x] for x in factors]
+        a, b = map(self.transposed, (columns, rows) if is_transposed(out) else (rows, columns))
+        self.flush()
         scales = [x.scales.narrow(0, 0, 1) for x in (a, b)]
-        self.build.call(_multiply, a.values, b.values, *scales, out.T if is_transposed(out) else out)
+        self.build.call(multiply, a.values, b.values, *scales, out.T if is_transposed(out) else out)

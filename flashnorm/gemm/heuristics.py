@@ -121,12 +121,17 @@ def lazy_norm_pays(saved_moves: int, multiply_adds: int, centred: bool, costs: C
     return 100 * saved_moves * costs.move > slowdown * multiply_adds
 
 
-def fp8_pays(m: int, n: int, k: int, products: int, layers: int, costs: Costs) -> bool:
-    """Two passes read each operand, and the second writes half as much for each product that takes it. A weight's
-    gradient has a further operand of m by n."""
-    moves = ((4 + products) * m * k + 5 * n * k + 5 * (products - 1) * m * n) // 2
-    passes = moves * costs.move + 2 * (layers + 1) * products * costs.launch
-    return products * m * n * k * _FP8_SAVING_PERCENT > 100 * passes
+def fp8_pays(m: int, n: int, k: int, products: int, costs: Costs) -> bool:
+    """A pass reads each operand, and writes half as much for each product that takes it. A weight's gradient has a
+    further operand of m by n."""
+    moves = ((2 + products) * m * k + 3 * n * k + 3 * (products - 1) * m * n) // 2
+    return products * m * n * k * _FP8_SAVING_PERCENT > 100 * (moves * costs.move + 3 * products * costs.launch)
+
+
+def fp8_pays_in_head(chunk: int, rows: int, words: int, k: int, products: int, costs: Costs) -> bool:
+    """For a chunk of the rows. Its logits' gradient is read twice, and the weight is rounded once for all chunks."""
+    moves = (4 + products) * chunk * words // 2 + 2 * words * k * chunk // rows + 8 * chunk * k
+    return products * chunk * words * k * _FP8_SAVING_PERCENT > 100 * (moves * costs.move + 8 * costs.launch)
 
 
 def _cells(tiling: Tiling, rows: int, tiles: int) -> tuple[int, int]:

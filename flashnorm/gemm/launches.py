@@ -80,9 +80,10 @@ class _Gemm:
     def __init__(self, build: Builder, products: Sequence[Product]) -> None:
         self.row_scales, self.column_scales = None, list[View]()
         if (quantiser := products[0].fp8) is not None:
-            add_input_sums(build, products[0])
             x, dtype = quantiser.joined(products[0].inputs, are_weights=False), products[0].inputs[0].dtype
             weights = [quantiser.joined(product.weights, are_weights=True) for product in products]
+            quantiser.flush()
+            add_input_sums(build, products[0])
             self.row_scales, self.column_scales = x.scales, [weight.scales for weight in weights]
             pairs = zip(weights, products, strict=True)
             products = [Product([x.as_pairs(dtype)], [weight.as_pairs(dtype)], y.bias) for weight, y in pairs]

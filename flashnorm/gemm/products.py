@@ -27,7 +27,7 @@ class Product(NamedTuple):
     weights: list[View]
     bias: View | None = None
     input_sums: Sequence[View | None] = ()  # whatever computes it also sums the first inputs' columns into these
-    fp8: Quantiser | None = None  # for our kernels; cuBLAS takes it in 16 bits
+    fp8: Quantiser | None = None  # then only our kernels take it
 
     @property
     def width(self) -> int:
@@ -125,15 +125,17 @@ def add(a: Tensor, b: Tensor, out: Tensor) -> None:
 
 def add_input_sums(build: Builder, product: Product) -> None:
     """Where no GEMM of ours does them on its way."""
+    partials = {} if product.fp8 is None else product.fp8.partial_sums
     for x, sums in zip(product.inputs, product.input_sums, strict=False):
         if x.numel() == 0:
             build.zero([sums])
         elif sums is not None:
-            add_reduction(build, build.flattened(x).unsqueeze(1).unsqueeze(0), [sums])
+            add_reduction(build, partials.get(x, build.flattened(x)).unsqueeze(1).unsqueeze(0), [sums])
 
 
 def add_by_cublas(build: Builder, product: Product, out: View, residual: View | None = None) -> None:
     """`residual` has out's dtype, which may be fp32."""
+    assert product.fp8 is None, "its input may exist only in FP8"
     dtype, out, residual = product.inputs[0].dtype, build.flattened(out), residual and build.flattened(residual)
     adds_later = residual is not None and (product.bias is not None or out.dtype != dtype)
     total = out if out.dtype == dtype else build.scratch(out.shape, dtype)

@@ -94,10 +94,13 @@ def _of_linears(plan: Plan | None, on_gpu: bool) -> _Outcome:
     return _Outcome(FUSED, "fused into the GEMM" + ("; its backward is a row-wise pass" if late else ""))
 
 
-def _precisions(plan: Plan | None) -> str:
+def _precisions(is_head: bool, plan: Plan | None) -> str:
     """Where FP8 is allowed."""
     passes = {"forward": plan, "backward": plan and plan.backward()}
-    return "".join([f"; {name} in {x.route.precision}" for name, x in passes.items() if x and x.route.precision])
+    found = {name: x.route.precision for name, x in passes.items() if x and x.route.precision}
+    if is_head:  # either pass may compute its gradients
+        found = dict.fromkeys(["backward"] if found else [], next(iter(found.values()), ""))
+    return "".join([f"; {name} in {precision}" for name, precision in found.items()])
 
 
 def _of_qk(passes: Plan | None, attention: Plan | None, on_gpu: bool) -> _Outcome:
@@ -144,7 +147,7 @@ def _outcomes(handle: Any) -> Iterator[tuple[str, _Outcome]]:
                 yield part, _without_kernels(plan, taken.on_gpu) or fused
             else:
                 outcome = _of_linears(plan, taken.on_gpu)
-                yield part, outcome._replace(remark=_precisions(plan))
+                yield part, outcome._replace(remark=_precisions(part == notes.LOSS, plan))
 
 
 def _of_last_call(name: str, module: nn.Module, state: Any, whole: str) -> list[Finding]:

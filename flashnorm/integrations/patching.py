@@ -240,8 +240,8 @@ def patch(
     With `loss`, a language model's training call with labels fuses the head into the loss, and returns no logits.
     The Trainer's evaluation of a loss and TRL's trainers then take our head too.
 
-    With `fp8="backward"`, the layers' linear layers take FP8 for their gradients, where that is faster. With True, they
-    take it for the forward too. The last call of `patch` decides.
+    With `fp8="backward"`, the layers' linear layers and a fused head take FP8 for their gradients, where that is
+    faster. With True, the layers take it for the forward too. The last call of `patch` decides.
     """
     from flashnorm.integrations.reading.wrappers import change_class  # noqa: PLC0415
     from flashnorm.integrations.transformers.layer import adopt, new_options  # noqa: PLC0415
@@ -257,6 +257,8 @@ def patch(
     for module in model.modules():
         if (cls := _generating_class(type(module))) is not type(module):
             module.__class__ = cls
+        if "flashnorm_loss" in vars(module):
+            vars(module)["flashnorm_fp8"] = fp8
     promised = any(getattr(layer, "flashnorm_options", {}).get("padding_at_ends") for _, layer in found)
     options = new_options(padding_at_ends or promised, len(found), fp8)
     for name, layer in found:

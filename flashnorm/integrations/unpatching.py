@@ -16,7 +16,7 @@ from flashnorm.spec import require_type
 _Model = TypeVar("_Model", bound=nn.Module)
 _Redo = Callable[[], object]
 
-_FIELDS = ("flashnorm_state", "flashnorm_options", "flashnorm_loss", "flashnorm_masking")
+_FIELDS = ("flashnorm_state", "flashnorm_options", "flashnorm_loss", "flashnorm_fp8", "flashnorm_masking")
 _HOOKS = (patching.before_layers, patching.after_layers, patching.pass_sequences)
 
 

@@ -29,6 +29,7 @@ class Call(NamedTuple):
     ignore_index: int
     reduction: str
     outputs: tuple[str, ...]  # the fields of `Results` that are wanted, among the three after `total`
+    fp8: bool = False  # is allowed for the gradients
     for_backward: bool = False
 
     @property

@@ -8,8 +8,10 @@ from torch import Tensor
 
 from flashnorm.gemm import launches
 from flashnorm.gemm.conversions import is_transposed, rounded
+from flashnorm.gemm.fp8 import IN_FP8
 from flashnorm.gemm.kernels.config import ExponentialTensors, column_tiles
 from flashnorm.gemm.products import Product, add_by_cublas, add_product, for_cublas, multiply
+from flashnorm.loss import fp8
 from flashnorm.loss.call import Call
 from flashnorm.loss.kept import Gradients, matrix_shape
 from flashnorm.loss.kernels import config as kernels
@@ -38,9 +40,9 @@ class Work(NamedTuple):
     boost: float = 1.0  # multiplies the gradients
 
 
-def _aligned_stretches(words: int) -> Sequence[tuple[int, int]]:
+def _aligned_stretches(words: int, whole: int = 0) -> Sequence[tuple[int, int]]:
     """Starts and lengths. cuBLAS is several times slower on a large size that is no multiple of 8."""
-    whole = words if words < _FEWEST_WORDS_TO_SPLIT else words // 8 * 8
+    whole = whole or (words if words < _FEWEST_WORDS_TO_SPLIT else words // 8 * 8)
     return [(first, count) for first, count in ((0, whole), (whole, words - whole)) if count]
 
 
@@ -64,6 +66,10 @@ class Chunks:
         self.targets = build.vector(call.targets)
         self.target_words, self.slopes = (build.scratch((call.rows * fused,), x) for x in (torch.int32, torch.float32))
         self.shared: dict[object, View] = {}
+        self.precision, self.in_fp8 = fp8.precision(build, call, work.gradients and work.gradients.head, size), None
+        if self.precision == IN_FP8 and work.gradients is not None:
+            weight = self.weights[0].narrow(0, 0, fp8.words_in_fp8(call))
+            self.in_fp8 = fp8.Fp8Products(build, weight, work.gradients.head.inputs[0] is not None)
 
     def add(self) -> None:
         for first in range(0, self.call.rows, self.size):
@@ -149,12 +155,17 @@ class Chunks:
         if dbias is not None:
             factors = self.scratch("factors", 1, self.call.dtype).view(1, self.count)
             build.call(Tensor.copy_, factors.view(self.count), self.own(gradients.factors))
-        for first, count in _aligned_stretches(self.call.words):
+        for first, count in _aligned_stretches(self.call.words, fp8.words_in_fp8(self.call) if self.in_fp8 else 0):
             matrix, over_words = (
                 self.matrix().narrow(1, first, count),
                 add_product if first or self.fused else multiply,
             )
-            for dx, dweight, x, weight in zip(dxs, dweights, scaled, self.weights, strict=True):
+            terms = [*zip(dxs, dweights, scaled, self.weights, strict=True)]
+            if self.in_fp8 is not None and first == 0:
+                dx, dweight, *_ = terms.pop(0)
+                outs, adds = (self.own(dx), dweight and dweight.narrow(0, 0, count)), (self.fused, self.first > 0)
+                self.in_fp8.add(matrix, self.own(gradients.factors), self.inputs[0], *outs, adds)
+            for dx, dweight, x, weight in terms:
                 if dx is not None:
                     build.call(over_words, matrix, for_cublas(build, weight.narrow(0, first, count)), self.own(dx))
                 if dweight is not None:

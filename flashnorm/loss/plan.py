@@ -30,7 +30,7 @@ FEW_LOGITS = 2**25  # a chunk may always have so many
 _MANY_LOGITS = 2**30  # twice the rows must stay below so many
 # Without that gradient a chunk only reads the weight again, which its products hide from this many rows on.
 _FEWEST_FROZEN_ROWS = 768
-_MOVES_OF_LAUNCHES = 10**7  # as long as the fused route's four further kernels take
+_MOVES_OF_LAUNCHES = 10**7  # as long as the fused route's four further kernels take, for each chunk
 _MOST_ROWS_OF_A_CTA = 2**16  # in a mean. For more, PyTorch's four launches are faster.
 
 
@@ -54,15 +54,17 @@ def _obstacle(build: Builder, call: Call) -> str | None:
     rows, words, depths = min(call.rows, USUAL_ROWS), -(-call.words // 8) * 8, [x.shape[1] for x in call.head.inputs]
     # The targets' logits read x again, and need a weight whose rows are unbroken.
     extra = (rows + 2 * words * is_transposed(call.head.weights[0]) * rows // call.rows) * sum(depths)
-    return limits.for_table(build, call.clearance, rows, [words], depths, 3 * rows * words - extra - _MOVES_OF_LAUNCHES)
+    extra += _MOVES_OF_LAUNCHES * rows // chunk_rows(call.rows, words, True)
+    return limits.for_table(build, call.clearance, rows, [words], depths, 3 * rows * words - extra)
 
 
 def _add_chunks(build: Builder, call: Call, work: Work, obstacle: str | None, size: int | None = None) -> Route:
     if size is None:  # with no gradient, the fused GEMM writes no matrix
         is_large = bool(work.gradients.head.weights[0]) if work.gradients else obstacle is None
         size = chunk_rows(call.rows, call.words, is_large)
-    Chunks(build, call, work, size, fused=obstacle is None).add()
-    return Route(FUSED) if obstacle is None else Route(CUBLAS, {"softmax": obstacle})
+    (chunks := Chunks(build, call, work, size, fused=obstacle is None)).add()
+    route = Route(FUSED) if obstacle is None else Route(CUBLAS, {"softmax": obstacle})
+    return route._replace(precision=chunks.precision)
 
 
 def _carved(build: Builder, call: Call, buffer: View) -> Kept:

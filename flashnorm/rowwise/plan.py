@@ -91,14 +91,16 @@ def partials_of(build: Builder, call: Call, settings: Settings) -> View:
 def add_forward(
     build: Builder,
     call: Call,
-    out: View,
+    out: Any,
     statistics: View | None = None,
     standardised: View | None = None,
     addend: View | None = None,
     total: View | None = None,
-) -> View:
+    in_fp8: View | None = None,
+    scales: View | None = None,
+) -> Any:
     """Returns `out`. See `NormForward` for the others."""
-    if out.numel() > 0:
+    if call.x.numel() > 0:
         build.launch(
             FORWARD,
             config_of(call, call.residual is not None),
@@ -108,6 +110,8 @@ def add_forward(
             standardised=build.rows(standardised),
             addend=build.rows(addend),
             total=build.rows(total),
+            in_fp8=build.rows(in_fp8),
+            scales=scales,
             settings=settings_of(build, call, _FORWARD_THREADS, statistics),
         )
     return out
@@ -177,17 +181,19 @@ def add_norm(
     build: Builder,
     x: View,
     norm: NormFields,
-    out: View,
+    out: Any,
     statistics: View | None = None,
     *,
     residual: View | None = None,
     standardised: View | None = None,
     addend: View | None = None,
     total: View | None = None,
-) -> View:
-    """Over whole rows. Returns `out`."""
-    x, residual, result, *others = [as_heads(build, y, norm) for y in (x, residual, out, standardised, addend, total)]
-    add_forward(build, Call(x, norm, residual=residual), result, statistics, *others)
+    in_fp8: Sequence[View | None] = (None, None),
+) -> Any:
+    """Over whole rows. Returns `out`, which may be None beside the values and scales `in_fp8`."""
+    views = x, residual, out, standardised, addend, total, in_fp8[0]
+    x, residual, result, *others = [as_heads(build, y, norm) for y in views]
+    add_forward(build, Call(x, norm, residual=residual), result, statistics, *others, scales=in_fp8[1])  # type: ignore[misc]
     return out
 
 

@@ -5,7 +5,7 @@ With `autocast`, the stream and all parameters are fp32, and `dtype` is the prod
 
 import dataclasses
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -119,6 +119,7 @@ class LossProblem(_Problem):
     options: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     frozen: bool = False  # the head's weight
     metrics: tuple[str, ...] = ()  # further outputs, which are computed but not used
+    fp8: Literal[False, "backward"] = False  # True means no more to a head
 
     def tensors(self, device: str, seed: int = 0) -> Tensors:
         sampler, tensors = self.start(device, seed)
@@ -136,7 +137,7 @@ class LossProblem(_Problem):
 
     def results(self, library: Any, tensors: Tensors) -> Any:
         given = tensors["x"], tensors["weight_frozen" if self.frozen else "weight"], tensors["target"]
-        keywords = {"norm": norm_from(self.norm, tensors), "bias": tensors.get("bias"), **self.options}
+        keywords = {"norm": norm_from(self.norm, tensors), "bias": tensors.get("bias"), "fp8": self.fp8, **self.options}
         with under_autocast(tensors["x"], self.dtype, self.autocast):
             if "outputs" not in keywords:
                 return library.norm_linear_cross_entropy(*given, **keywords)

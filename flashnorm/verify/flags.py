@@ -43,7 +43,9 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--function", choices=functions, help="default: attention")
     parser.add_argument("--dtype", choices=_DTYPES, help="default: bf16")
     parser.add_argument("--autocast", **switch, help="with fp32 inputs and parameters")
-    parser.add_argument("--fp8", nargs="?", const=True, choices=["backward"], help="for a linear function or an MLP")
+    parser.add_argument(
+        "--fp8", nargs="?", const=True, choices=["backward"], help="for a linear function, an MLP or a head"
+    )
     parser.add_argument("--seed", **count)
 
     add = parser.add_argument_group("the shape of attention, or of norm_rope's q").add_argument
@@ -210,7 +212,14 @@ def _block(flag: _Flags, function: str, dtype: torch.dtype) -> MlpProblem | Loss
     names = "softcap", "temperature", "reduction", "ignore_index", *["label_smoothing"] * (function == _LOSS)
     options = {name: flag(name) for name in names if name in flag.given}
     options |= {"outputs": tuple(flag("outputs", ["logprobs"]))} if function == _LOGPROBS else {}
-    return LossProblem(*sizes, flag("vocabulary", 32000), dtype=dtype, options=options, **shared)
+    return LossProblem(
+        *sizes,
+        flag("vocabulary", 32000),
+        dtype=dtype,
+        options=options,
+        fp8="backward" if flag("fp8") else False,
+        **shared,
+    )
 
 
 def _adaptive(flag: _Flags, function: str, dtype: torch.dtype) -> AdaptiveProblem:

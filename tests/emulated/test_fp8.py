@@ -42,6 +42,10 @@ def test_an_overflow_reaches_the_gradients():
     fp8_problems.assert_an_overflow_reaches_the_gradients(run, "cpu")
 
 
+def test_rare_words_keep_their_gradients():
+    fp8_problems.assert_rare_words_keep_their_gradients(run, "cpu")
+
+
 def test_the_backward_mode_leaves_the_forward_as_it_is():
     problem = FP8["swiglu-backward"]
     results, in_16_bits = run(problem), run(replace(problem, fp8=False))

@@ -23,12 +23,14 @@ from tests.support.stand_in import B200, H100, kernels_in, plans_of, stand_in_gp
 
 pytestmark = pytest.mark.filterwarnings("ignore::flashnorm.FallbackWarning")
 
-X, WEIGHT = torch.ones(2, 16), torch.ones(16, 16)
+X, WEIGHT, TARGET = torch.ones(2, 16), torch.ones(16, 16), torch.ones(2, dtype=torch.long)
 INTERFACES = {
     "norm_linear": lambda fp8: flashnorm.norm_linear(X, WEIGHT, norm=Norm("rms"), fp8=fp8),
     "linear_norm": lambda fp8: flashnorm.linear_norm(X, WEIGHT, norm=Norm("rms"), fp8=fp8),
     "linear_norm_linear": lambda fp8: flashnorm.linear_norm_linear(X, WEIGHT, WEIGHT, norm=Norm("rms"), fp8=fp8),
     "norm_mlp": lambda fp8: flashnorm.norm_mlp(X, WEIGHT, WEIGHT, norm=None, activation="relu", fp8=fp8),
+    "the loss": lambda fp8: flashnorm.norm_linear_cross_entropy(X, WEIGHT, TARGET, norm=None, fp8=fp8),
+    "logprobs": lambda fp8: flashnorm.norm_linear_logprobs(X, WEIGHT, TARGET, norm=None, fp8=fp8),
     "a module": lambda fp8: flashnorm.nn.NormLinear(16, 16, norm="rms", fp8=fp8),
     "patch": lambda fp8: flashnorm.patch(build("Llama", layers=1), fp8=fp8),
 }
@@ -100,11 +102,28 @@ def test_checks_plain_run_rounds_each_spelling_and_may_change_it_in_place(layer)
         assert (layer(x, weight, torch.zeros(2)).relu_() == 2).all() and (x @ weight == 2).all()
 
 
-def test_a_gradient_is_rounded_once_for_both_of_its_products():
+def test_each_matrix_is_rounded_once_and_the_hidden_layers_gradients_never_exist_in_16_bits():
     with stand_in_gpu():
-        forward, backward = plans_of(MlpProblem(16384, 4096, 12288, RMS, fp8="backward"))
-    gradients, weights, inputs = 3, 3, 2
-    assert "Quantise" not in forward.kernels and backward.kernels.count("Quantise") == gradients + weights + inputs
+        forward, backward = plans_of(MlpProblem(16384, 4096, 12288, RMS, fp8=True))
+
+    def matrices_read(one):
+        passes = [x for x in one.program.kernels if x.name == "Quantise" and x.config.phase == "guessed"]
+        return [len(job.inputs) for x in passes for job in dict(x.parameters)["jobs"]]
+
+    assert matrices_read(forward) == [1] * 4  # the weights and the hidden layer: the norm rounds its own result
+    assert sorted(matrices_read(backward)) == [1] * 5 + [3] and "ActivationGradient" not in backward.kernels
+
+
+@pytest.mark.parametrize("fp8", [False, "backward", True])
+def test_a_patched_head_takes_it_for_its_gradients(fp8):
+    sizes = {"hidden_size": 4096, "intermediate_size": 64, "num_key_value_heads": 8, "num_hidden_layers": 1}
+    with torch.device("meta"):
+        model, ids = hf.LlamaForCausalLM(hf.LlamaConfig(**sizes)).bfloat16(), torch.empty(8, 2048, dtype=torch.long)
+    model = copy.deepcopy(flashnorm.patch(flashnorm.patch(model, loss=True, fp8=not fp8), fp8=fp8))
+    with stand_in_gpu():
+        model(ids, labels=ids, use_cache=True)
+        (line,) = [x for x in str(flashnorm.explain(model)).splitlines() if "loss" in x]
+    assert ("backward in FP8" in line) == bool(fp8) and "forward in" not in line, line
 
 
 @pytest.mark.parametrize("name", MODULES)
@@ -128,12 +147,12 @@ def test_the_last_patch_decides_and_explain_tells():
 
 
 @pytest.mark.parametrize(("width", "precision"), [(32, "FP8"), (256, "")])
-def test_the_backend_takes_it_as_an_option_and_spares_a_head(width, precision):
+def test_the_backend_takes_it_as_an_option_and_spares_a_heads_forward(width, precision):
     block = torch.nn.Sequential(torch.nn.RMSNorm(64), torch.nn.Linear(64, width)).bfloat16()
     x = torch.zeros(100, 64, dtype=torch.bfloat16, requires_grad=True)
     with stand_in_gpu(), traced_as_on_a_gpu(), routed(fused=True), graphs.without_inductor():
         with plan.recording() as plans:
-            graphs.compiled(block, options={"fp8": "backward"})(x).sum().backward()
+            graphs.compiled(block, options={"fp8": True})(x).sum().backward()
         with pytest.raises(Exception, match="fp8 must be"):
             graphs.compiled(block, options={"fp8": "on"})(x)
-    assert precisions(plans) == [[""], [precision]]
+    assert precisions(plans) == [[precision], ["FP8"]]

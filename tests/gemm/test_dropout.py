@@ -92,16 +92,6 @@ def test_the_command_checks_a_call_with_dropout(function, capsys):
     assert "dropout_p=0.2" in capsys.readouterr().out
 
 
-def test_a_width_that_the_kernels_cannot_drop_is_refused():
-    x, weight = torch.ones(9, 16).bfloat16(), torch.ones(16, 16).bfloat16()
-    with (
-        stand_in_gpu(),
-        flashnorm.backend("fused"),
-        pytest.raises(NotImplementedError, match="dropout over a multiple"),
-    ):
-        flashnorm.norm_mlp(x, weight, weight[:7], norm=NORM, activation="relu", dropout_p=0.1)
-
-
 @pytest.fixture
 def seeds():
     """Gets those that each launch is given, in order."""

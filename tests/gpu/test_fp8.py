@@ -9,7 +9,7 @@ import flashnorm
 from flashnorm.runtime import gpu
 from flashnorm.runtime.plan import recording
 from flashnorm.verify import accuracy
-from flashnorm.verify.block_problems import MlpProblem
+from flashnorm.verify.block_problems import LossProblem, MlpProblem
 from flashnorm.verify.checks import FP8_CHECKS
 from tests.gpu import test_linear_pytorch as under_pytorch
 from tests.support import fp8_problems
@@ -18,6 +18,11 @@ from tests.support.linear_problems import routed
 from tests.support.models import batch, build, with_lora
 from tests.support.problems import assert_identical, assert_passed, each
 from tests.support.stand_in import kernels_in
+
+LARGE = {
+    "deep": MlpProblem(1000, 256, 28672, RMS, fp8=True),
+    "chunks": LossProblem(9001, 512, 50257, RMS, fp8="backward"),
+}
 
 
 @pytest.fixture(autouse=True)
@@ -28,7 +33,7 @@ def forced(fused_on_gpu):
         yield
 
 
-@each(FP8 | FP8_CHECKS | {"deep": MlpProblem(1000, 256, 28672, RMS, fp8=True)})
+@each(FP8 | FP8_CHECKS | LARGE)
 def test_the_rule_holds(problem):
     with recording() as plans:
         assert_passed(accuracy.check(problem, problem.tensors("cuda")))
@@ -48,6 +53,10 @@ def test_a_long_sum_of_terms_with_a_mean_does_not_shrink():
 
 def test_an_overflow_reaches_the_gradients():
     fp8_problems.assert_an_overflow_reaches_the_gradients(lambda problem, x: problem.run(flashnorm, x), "cuda")
+
+
+def test_rare_words_keep_their_gradients():
+    fp8_problems.assert_rare_words_keep_their_gradients(lambda problem, x: problem.run(flashnorm, x), "cuda")
 
 
 def test_a_call_keeps_no_state_and_can_be_captured():

@@ -45,7 +45,7 @@ def without_cublas():
     with (
         mock.patch.object(torch, "mm", on_cpu(torch.mm)),
         mock.patch.object(torch, "addmm", on_cpu(torch.addmm)),
-        mock.patch.object(fp8, "_multiply", lambda *operands: None),
+        mock.patch.object(fp8, "multiply", lambda *operands: None),
         mock.patch.object(F, "linear", on_cpu(F.linear)),
     ):
         yield

@@ -14,6 +14,7 @@ from tests.support import architectures
 from tests.support.dropout_problems import seeded_step
 from tests.support.graphs import compiled, fused
 from tests.support.models import assert_same, batch, build, own_code, with_lora
+from tests.support.stand_in import stand_in_gpu
 
 pytestmark = pytest.mark.usefixtures("seeded_without_inductor")
 
@@ -163,3 +164,12 @@ def test_the_backend_fuses_a_model_with_its_default_dropout(model_type, branches
     assert_same({name: results.get(f"_orig_mod.{name}", results["out"]) for name in expected}, expected)
     counts = fused(flashnorm.explain(model, **inputs))
     assert (counts["attention output"], counts["mlp output"]) == branches
+
+
+def test_an_adapters_dropout_over_an_odd_width_is_refused():
+    config = peft.LoraConfig(r=4, lora_dropout=0.3, target_modules=["up"], init_lora_weights=False)
+    block = Block("post-norm")
+    block.norm, block.up, block.down = nn.LayerNorm(12), nn.Linear(12, WIDTH), nn.Linear(WIDTH, 12)
+    model = patched(peft.inject_adapter_in_model(config, block).bfloat16())
+    with stand_in_gpu(), flashnorm.backend("fused"), pytest.raises(NotImplementedError, match="multiple of 8"):
+        model(torch.randn(2, 5, 12).bfloat16())

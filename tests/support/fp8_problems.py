@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import torch
 
-from flashnorm.verify.block_problems import LayerProblem, MlpProblem
+from flashnorm.verify.block_problems import LayerProblem, LossProblem, MlpProblem
 from flashnorm.verify.linear_problems import LinearProblem
 from flashnorm.verify.problems import RandomNorm
 from tests.support.problems import AFFINE_LAYER
@@ -20,8 +20,21 @@ FP8 = {
     ),
     "lora-autocast": LayerProblem(70, 64, 128, RMS, autocast=True, rank=8, fp8=True),
     "lora-dropout": LayerProblem(70, 64, 128, RMS, rank=16, lora_dropout=0.1, out_norm=RMS, fp8="backward"),
+    "gelu-biases": MlpProblem(150, 144, 272, AFFINE_LAYER, bias=True, activation="gelu", gated=False, fp8=True),
+    "loss": LossProblem(300, 64, 1003, RMS, bias=True, fp8="backward"),
+    "loss-few-rows": LossProblem(40, 144, 400, None, torch.float16, fp8="backward"),
+    "logprobs": LossProblem(300, 64, 528, None, options={"outputs": ("logprobs",), "softcap": 9.0}, fp8="backward"),
+    "loss-frozen": LossProblem(300, 32, 528, RMS, autocast=True, frozen=True, fp8="backward"),
 }
-TROUBLES = ("outliers", "zero rows", "a loss scale of 1e-12", "a loss scale of 2**24", "no gradient")
+TROUBLES = (
+    "outliers",
+    "late outliers",
+    "zeros at first",
+    "zero rows",
+    "a loss scale of 1e-12",
+    "a loss scale of 2**24",
+    "no gradient",
+)
 
 
 def troubled(trouble, device):
@@ -30,6 +43,10 @@ def troubled(trouble, device):
     x, upstream = tensors["x"], tensors["out0_upstream"]
     if trouble == "outliers":
         x[::37, 5], upstream[3::41, 7] = 1e4, -1e4
+    elif trouble == "late outliers":  # past the columns from which the scales are guessed
+        x[::37, 100], upstream[3::41, 130], tensors["up_weight"][200:, 99] = 1e4, -1e4, 3.0
+    elif trouble == "zeros at first":
+        upstream[:, :64], tensors["up_weight"][:64], tensors["down_weight"][:, :64] = 0, 0, 0
     elif trouble == "zero rows":
         x[::3], upstream[::5] = 0, 0
     else:
@@ -46,3 +63,12 @@ def assert_an_overflow_reaches_the_gradients(run, device):
     results = run(problem, tensors)
     assert not any(results[name].isfinite().all() for name in ("ddown_weight", "dup_weight", "dnorm_weight"))
     assert not results["dx"][7].isfinite().any() and torch.equal(results["dx"][8:], sound["dx"][8:])
+
+
+def assert_rare_words_keep_their_gradients(run, device):
+    problem = FP8["loss"]
+    tensors = problem.tensors(device)
+    tensors["bias"][100:900:2] -= 25
+    tensors["target"][(tensors["target"] >= 100) & (tensors["target"] < 900)] = 7
+    rare, in_16_bits = [run(x, tensors)["dweight"][100:900:2].float() for x in (problem, replace(problem, fp8=False))]
+    assert ((rare - in_16_bits).norm(dim=1) < 0.1 * in_16_bits.norm(dim=1)).all()

@@ -1,5 +1,6 @@
 """What the GEMM kernels are compiled for, and their run-time arguments."""
 
+from enum import StrEnum, auto
 from typing import Any, NamedTuple
 
 import torch
@@ -11,7 +12,7 @@ TILE_M, TILE_K = 128, 64
 STRIPS = MMA_WARPS = 8  # of 16 rows in a tile; on Hopper, each has a warp that multiplies
 QUEUE_WORDS = 32
 EPILOGUE_WARPS = {"sm90": 3, "sm100": 8}
-PEAK_EXPONENT = 7  # a scaled matrix's largest magnitude is from 128 to 256, and e4m3 reaches 448
+FP8_ROWS, FP8_COLUMNS = 128, 64  # of a tile of `quantise.py`
 ADAPTER_WARPS, ADAPTER_ROWS = 4, 32  # of a CTA of `adapters.py`, the rows in the forward
 
 
@@ -131,10 +132,43 @@ class Conversion(NamedTuple):
     factors: Array | None  # fp32 [rows, 1]
 
 
+class Fp8Phase(StrEnum):
+    """Either the first three launches round a matrix, or the last two."""
+
+    SAMPLE = auto()
+    GUESSED = auto()
+    REPAIR = auto()
+    MEASURE = auto()
+    MEASURED = auto()
+
+
+class Fp8Pass(NamedTuple):
+    phase: Fp8Phase
+    activation: str | None  # if the matrices are what `HiddenUnits.backward` makes of the inputs
+
+
 class Fp8Copy(NamedTuple):
+    """Its rows have a guess and a peak each. Those of a transposed copy share one, unless they are measured."""
+
     values: Array  # int8
-    peaks: Array  # int32
-    scales: Array  # gets one for each row of the values
+    guesses: Array  # zeroed int32, like the next
+    peaks: Array
+    scales: Array  # gets one for each row
+
+
+class Fp8Target(NamedTuple):
+    """What to make of a matrix."""
+
+    by_rows: Fp8Copy | None
+    transposed: Fp8Copy | None
+    sums: Array | None = None  # of its columns, over each 32 rows
+    factors: Array | None = None  # multiply its rows, for a measured transposed copy
+
+
+class Fp8Job(NamedTuple):
+    inputs: list[Array]
+    targets: list[Fp8Target]
+    stretches: Int = 0  # the CTAs that share a tile's rows
 
 
 class Settings(NamedTuple):

@@ -1,107 +1,240 @@
-"""Rounds a matrix to FP8. One kernel finds the largest magnitudes, and another scales by them and rounds.
+"""Rounds matrices to FP8, by rows and transposed. They may be an activation's gradients, which it computes on its way.
 
-A peak is a magnitude's bits as an integer, so infinity and NaN are the largest. A scale is a power of two.
+A scale depends on values that other CTAs read, and reading all of them twice would cost most of what FP8 gains. So a
+first launch guesses each scale from a few columns, with room to spare. The second rounds, and notes any peak that does
+not fit. The third redoes the tiles that have such a peak, and usually ends at once.
 """
 
-import math
-from collections.abc import Sequence
-from functools import reduce
+import itertools
+import operator
+from collections.abc import Callable, Sequence
+from functools import partial, reduce
 
 import cutlass
 from cuda.bindings.driver import CUstream
 from cutlass import Boolean, Float32, Int32, Int64, cute
 
-from flashnorm.device import ptx
+from flashnorm.device import fp8, ptx, vectors
+from flashnorm.device.control import Invariant, for_each, rarely, when
+from flashnorm.device.dependent_launch import IS_SUPPORTED, wait_at_start
+from flashnorm.device.fragments import scale_rows
+from flashnorm.device.hidden import HiddenUnits, Words
+from flashnorm.device.tiles import lane_index
 from flashnorm.device.vectors import Vector, address_of
-from flashnorm.gemm.kernels.config import PEAK_EXPONENT, Fp8Copy
+from flashnorm.gemm.kernels.config import FP8_COLUMNS, FP8_ROWS, Fp8Copy, Fp8Job, Fp8Pass, Fp8Phase, Fp8Target
 
-_WARPS, _IN_FLIGHT = 8, 8
-_STRETCH = 32 * 8 * _IN_FLIGHT  # the columns of a row that a warp searches
-_ROWS, _COLUMNS = _WARPS * 4 * 8, 8 * 8  # that a CTA rounds. A thread has 8 by 8, and a warp stores whole sectors.
-_NOT_FINITE = 255  # as an exponent
+_THREADS = FP8_ROWS  # each has 8 by 8 values, so a warp stores whole sectors both ways
+_FEWEST_CTAS, _FEWEST_CTAS_WITH_AN_ACTIVATION = 4, 3  # on an SM
+_ALONG_ROW, _ALONG_COLUMN = (1, 2, 4), (8, 16)  # the lanes' bits
+# Doublings over a typical large value. The largest row's is already high among the others, which need the range below.
+_ROOM_IN_A_ROW, _ROOM_OVERALL = 6, 4
+
+Block = list[list[Float32]]
 
 
-def _load_peak(peaks: cute.Tensor, index: Int32 | int, wanted: Boolean, path: str = ".nc") -> Int32:
+def _peak(values: Sequence[Float32]) -> Int32:
+    return ptx.bits_of(reduce(ptx.maximum, map(ptx.absolute, values)))
+
+
+def _across(peak: Int32, lane_bits: Sequence[int], combine: Callable[..., Int32] = cutlass.max) -> Int32:
+    for bit in lane_bits:
+        peak = Int32(combine(peak, ptx.bits_of(ptx.butterfly(ptx.float_of(peak), bit))))
+    return peak
+
+
+def _typical(peak: Int32) -> Int32:
+    """Of a row, from its lanes' peaks. One outlier does not raise it, or the rest of the row would lose its digits."""
+    return _across(_across(peak, _ALONG_ROW[:1], cutlass.min), _ALONG_ROW[1:])
+
+
+def _read(peaks: cute.Tensor, index: Int32 | int, wanted: Boolean, path: str = ".nc") -> Int32:
     return ptx.load_or(0, address_of(peaks, index), wanted, Int32, 1, path)[0]
 
 
-class FindPeaks:
-    """Raises `of_rows`, and the one entry of `overall`. Both start at 0, or at another matrix's."""
-
-    def __init__(self, config: None) -> None:
-        pass
-
-    @cute.jit
-    def __call__(
-        self, x: cute.Tensor, of_rows: cute.Tensor | None, overall: cute.Tensor | None, stream: CUstream
-    ) -> None:
-        grid = cute.ceil_div(x.shape[0], _WARPS) * cute.ceil_div(x.shape[1], _STRETCH), 1, 1
-        self.find_peaks(x, of_rows, overall).launch(grid=grid, block=(32 * _WARPS, 1, 1), stream=stream)
-
-    @cute.kernel
-    def find_peaks(self, x: cute.Tensor, of_rows: cute.Tensor | None, overall: cute.Tensor | None) -> None:
-        _find_peaks(x, of_rows, overall)
+def _down(matrix: cute.Tensor, row: Int32, column: Int32) -> list[Int64]:
+    """The addresses in eight rows."""
+    step = Int64(matrix.stride[0]) * (matrix.element_type.width // 8)
+    return [*itertools.accumulate([step] * 7, initial=address_of(matrix, row, column))]
 
 
-def _find_peaks(x: cute.Tensor, of_rows: cute.Tensor | None, overall: cute.Tensor | None) -> None:
-    block, stretch = ptx.divide(Int32(cute.arch.block_idx()[0]), Int32(cute.ceil_div(x.shape[1], _STRETCH)))
-    warp, lane = ptx.divide(Int32(cute.arch.thread_idx()[0]), 32)
-    row, columns = block * _WARPS + warp, [stretch * _STRETCH + 8 * (32 * i + lane) for i in range(_IN_FLIGHT)]
-    exists = row < x.shape[0]
-    loaded = [Vector.load(address_of(x, row, i), x.element_type, 8, exists & (i < x.shape[1])) for i in columns]
-    peak = reduce(cutlass.max, [ptx.bits_of(y) & 0x7FFFFFFF for vector in loaded for y in vector.values()])
-    for mask in (1, 2, 4, 8, 16):
-        peak = cutlass.max(peak, ptx.bits_of(ptx.butterfly(ptx.float_of(Int32(peak)), mask)))
-    if of_rows is not None:
-        ptx.raise_to(address_of(of_rows, row), Int32(peak), exists & (lane == 0))
-    if overall is not None:  # few warps raise it, so that they do not queue at one address
-        is_larger = peak > _load_peak(overall, 0, lane == 0, ".relaxed.gpu")
-        ptx.raise_to(address_of(overall, 0), Int32(peak), is_larger & (lane == 0))
+def _unpacked(rows: Sequence[Words], dtype: ptx.DType) -> Block:
+    return [Vector(words, dtype, 8).values() for words in rows]
+
+
+def _raise_shared(peaks: cute.Tensor, index: Int32 | int, peak: Int32, leads: Boolean) -> None:
+    """Few warps raise it, so that they do not queue at one address."""
+    ptx.raise_to(address_of(peaks, index), peak, leads & (peak > _read(peaks, index, leads, ".relaxed.gpu")))
+
+
+def _note_misfits(peaks: Sequence[Int32], bounds: Sequence[Int32], note: Callable[[list[Int32]], None]) -> None:
+    misfits = [ptx.select(fp8.fits(peak, bound), 0, peak, Int32) for peak, bound in zip(peaks, bounds, strict=True)]
+    when(cute.arch.vote_any_sync(reduce(operator.or_, misfits) != 0), partial(note, misfits))
+
+
+def _write(copy: Fp8Copy, top: Int32, left: Int32, rows: Block, bounds: list[Int32], exist: list[Boolean]) -> None:
+    scales, inverses = zip(*map(fp8.scale_and_inverse, bounds), strict=True)
+    for address, values, inverse, exists in zip(_down(copy.values, top, left), rows, inverses, exist, strict=True):
+        fp8.store(address, values, inverse, exists)
+
+    def write_scales() -> None:
+        for i, (scale, exists) in enumerate(zip(scales, exist, strict=True)):
+            ptx.store("global", address_of(copy.scales, top) + 4 * i, [scale], exists & (left == 0))
+
+    rarely(cute.arch.vote_any_sync(left == 0), write_scales)
+
+
+class _Tile(Invariant):
+    """A thread's 8 by 8 values of one."""
+
+    def __init__(self, config: Fp8Pass, job: Fp8Job, down: Int32, across: Int32) -> None:
+        self.config, self.phase, self.job, thread = config, config.phase, job, ptx.fresh("tid.x")
+        self.top, self.left = down * FP8_ROWS + 8 * (thread >> 3), across * FP8_COLUMNS + 8 * (thread & 7)
+        self.has_columns = self.left < job.inputs[0].shape[1]
+        self.exist = [self.has_columns & (self.top + i < job.inputs[0].shape[0]) for i in range(8)]
+
+    def of_rows(self, vector: cute.Tensor) -> list[Int32]:
+        start = address_of(vector, self.top)
+        return [ptx.load_or(0, start + 4 * i, exists, Int32)[0] for i, exists in enumerate(self.exist)]
+
+    def raise_rows(self, peaks: cute.Tensor, found: Sequence[Int32]) -> None:
+        start, leads = address_of(peaks, self.top), lane_index() & 7 == 0
+        for i, (exists, peak) in enumerate(zip(self.exist, found, strict=True)):
+            ptx.raise_to(start + 4 * i, peak, exists & leads & (peak != 0))
+
+    def has_misfit(self) -> Boolean:
+        """In the warp's rows."""
+        found = [x for target in self.job.targets if target.by_rows for x in self.of_rows(target.by_rows.peaks)]
+        found += [_read(x.transposed.peaks, 0, Boolean(True)) for x in self.job.targets if x.transposed]
+        return cute.arch.vote_any_sync(reduce(operator.or_, found) != 0)
+
+    def run(self) -> None:
+        inputs, dtype = self.job.inputs, self.job.inputs[0].element_type
+        loaded = [
+            [
+                Vector.load(at, dtype, 8, exists).words
+                for at, exists in zip(_down(x, self.top, self.left), self.exist, strict=True)
+            ]
+            for x in inputs
+        ]
+        if self.config.activation is not None:
+            units, rebuilds = HiddenUnits(self.config.activation, dtype), len(self.job.targets) == len(inputs)
+            rows = [
+                units.backward(upstream, kept, rebuilds=rebuilds)
+                for upstream, *kept in ptx.paced(zip(*loaded, strict=True), 1)
+            ]
+            loaded = [*map(list, zip(*rows, strict=True))]
+        action = {Fp8Phase.SAMPLE: self.sample, Fp8Phase.MEASURE: self.measure}.get(self.phase, self.round)
+        for target, words in ptx.paced(zip(self.job.targets, loaded, strict=True), 1, len(loaded)):
+            action(target, _unpacked(words, dtype))
+
+    def sample(self, target: Fp8Target, block: Block) -> None:
+        typical = [_typical(_peak(row)) for row in block]
+        if target.by_rows is not None:
+            self.raise_rows(target.by_rows.guesses, [fp8.raised(x, _ROOM_IN_A_ROW) for x in typical])
+        if target.transposed is not None:
+            overall = fp8.raised(_across(reduce(cutlass.max, typical), _ALONG_COLUMN), _ROOM_OVERALL)
+            _raise_shared(target.transposed.guesses, 0, overall, lane_index() == 0)
+
+    def columns(self, target: Fp8Target, block: Block) -> Block:
+        if target.factors is not None:
+            block = scale_rows(block, [*map(ptx.float_of, self.of_rows(target.factors))])
+        return [*map(list, zip(*block, strict=True))]
+
+    def raise_row_peaks(self, copy: Fp8Copy, own: Sequence[Int32]) -> None:
+        self.raise_rows(copy.peaks, [_across(peak, _ALONG_ROW) for peak in own])
+
+    def measure(self, target: Fp8Target, block: Block) -> None:
+        """In place of a guess. Each row of a transposed copy then has its own scale."""
+        if target.by_rows is not None:
+            self.raise_row_peaks(target.by_rows, [*map(_peak, block)])
+        if target.transposed is not None:
+            peaks, own = [_across(_peak(x), _ALONG_COLUMN) for x in self.columns(target, block)], lane_index() >> 3
+            for first in (0, 4):  # four lanes share the eight columns
+                peak = peaks[first]
+                for other in (1, 2, 3):
+                    peak = ptx.select(own == other, peaks[first + other], peak, Int32)
+                _raise_shared(target.transposed.peaks, self.left + first + own, peak, self.has_columns)
+
+    def bounds(self, copy: Fp8Copy, read: Callable[[cute.Tensor], list[Int32]]) -> list[Int32]:
+        """A peak that is noted lies above the guess. While they are being noted, none counts."""
+        if self.phase == Fp8Phase.REPAIR:
+            return [*map(Int32, map(cutlass.max, read(copy.guesses), read(copy.peaks)))]
+        return read(copy.guesses if self.phase == Fp8Phase.GUESSED else copy.peaks)
+
+    def of_columns(self, vector: cute.Tensor) -> list[Int32]:
+        if self.phase == Fp8Phase.MEASURED:
+            return [_read(vector, self.left + i, self.has_columns) for i in range(8)]
+        return [_read(vector, 0, Boolean(True))] * 8
+
+    def round(self, target: Fp8Target, block: Block) -> None:
+        peaks = [*map(_peak, block)]
+        if (copy := target.by_rows) is not None:
+            _write(copy, self.top, self.left, block, bounds := self.bounds(copy, self.of_rows), self.exist)
+            if self.phase == Fp8Phase.GUESSED:
+                _note_misfits(peaks, bounds, partial(self.raise_row_peaks, copy))
+        if (copy := target.transposed) is not None:
+            bounds, has_room = self.bounds(copy, self.of_columns), self.has_columns & (self.top < copy.values.shape[1])
+            _write(copy, self.left, self.top, self.columns(target, block), bounds, [has_room] * 8)
+            if self.phase == Fp8Phase.GUESSED:
+                _note_misfits([reduce(cutlass.max, peaks)], bounds[:1], partial(self.raise_overall, copy))
+        if target.sums is not None and self.phase != Fp8Phase.REPAIR:
+            self.write_sums(target.sums, block)
+
+    @staticmethod
+    def raise_overall(copy: Fp8Copy, own: list[Int32]) -> None:
+        _raise_shared(copy.peaks, 0, _across(own[0], (*_ALONG_ROW, *_ALONG_COLUMN)), lane_index() == 0)
+
+    def write_sums(self, sums: cute.Tensor, block: Block) -> None:
+        """Of the warp's 32 rows."""
+        totals = [sum(rest, x) for x, *rest in zip(*block, strict=True)]
+        for bit in _ALONG_COLUMN:
+            totals = [x + ptx.butterfly(x, bit) for x in totals]
+        vectors.store(address_of(sums, self.top >> 5, self.left), totals, Float32, (lane_index() < 8) & self.exist[0])
 
 
 class Quantise:
-    """`by_rows` has a peak for each row. `transposed` has one for all, and any columns beyond x's rows get 0."""
+    """Each matrix has a multiple of 8 columns. Any columns of a transposed copy beyond its rows get 0."""
 
-    def __init__(self, config: None) -> None:
-        pass
+    def __init__(self, config: Fp8Pass) -> None:
+        self.config = config
 
     @cute.jit
-    def __call__(self, x: cute.Tensor, by_rows: Fp8Copy | None, transposed: Fp8Copy | None, stream: CUstream) -> None:
-        grid = cute.ceil_div(x.shape[0], _ROWS) * cute.ceil_div(x.shape[1], _COLUMNS), 1, 1
-        self.quantise(x, by_rows, transposed).launch(grid=grid, block=(32 * _WARPS, 1, 1), stream=stream)
+    def __call__(self, jobs: Sequence[Fp8Job], stream: CUstream) -> None:
+        grid = sum(map(_ctas, jobs)), 1, 1
+        ctas = _FEWEST_CTAS if self.config.activation is None else _FEWEST_CTAS_WITH_AN_ACTIVATION
+        self.quantise(jobs).launch(
+            grid=grid,
+            block=(_THREADS, 1, 1),
+            min_blocks_per_mp=1 if self.config.phase == Fp8Phase.REPAIR else ctas,
+            preferred_smem_carveout=0,  # without one, the DSL asks the driver
+            use_pdl=IS_SUPPORTED.get(),
+            stream=stream,
+        )
 
     @cute.kernel
-    def quantise(self, x: cute.Tensor, by_rows: Fp8Copy | None, transposed: Fp8Copy | None) -> None:
-        _quantise(x, by_rows, transposed)
+    def quantise(self, jobs: Sequence[Fp8Job]) -> None:
+        wait_at_start()
+        _take_job(self.config, jobs)
 
 
-def _scale_and_inverse(peak: Int32) -> tuple[Float32, Float32]:
-    """The rounding would turn infinity into 448. So a scale of NaN takes it to the product."""
-    exponent = Int32(cutlass.max((peak >> 23) - PEAK_EXPONENT, 1))
-    scale = ptx.select(peak >> 23 == _NOT_FINITE, math.nan, ptx.float_of(exponent << 23))
-    return scale, ptx.float_of((254 - exponent) << 23)
+def _ctas(job: Fp8Job) -> Int32:
+    return Int32(cute.ceil_div(job.inputs[0].shape[0], FP8_ROWS)) * job.stretches
 
 
-def _store(address: Int64, values: Sequence[Float32], factor: Float32, wanted: Boolean) -> None:
-    words = [ptx.pack_fp8([y * factor for y in values[first : first + 4]]) for first in (0, 4)]
-    ptx.store("global", address, words, wanted)
+def _take_tiles(config: Fp8Pass, job: Fp8Job, number: Int32) -> None:
+    """One, or in a repair each `job.stretches`-th of a row of them."""
+    down, first = ptx.divide(number, job.stretches)
+    if config.phase == Fp8Phase.REPAIR:
+        end = ptx.select(
+            _Tile(config, job, down, first).has_misfit(), cute.ceil_div(job.inputs[0].shape[1], FP8_COLUMNS), 0, Int32
+        )
+        for_each(first, end, job.stretches, lambda across: _Tile(config, job, down, across).run())
+    else:
+        _Tile(config, job, down, first).run()
 
 
-def _quantise(x: cute.Tensor, by_rows: Fp8Copy | None, transposed: Fp8Copy | None) -> None:
-    down, across = ptx.divide(Int32(cute.arch.block_idx()[0]), Int32(cute.ceil_div(x.shape[1], _COLUMNS)))
-    thread = Int32(cute.arch.thread_idx()[0])
-    top, left = down * _ROWS + 8 * (thread >> 3), across * _COLUMNS + 8 * (thread & 7)
-    has_columns = left < x.shape[1]
-    exist = [has_columns & (top + i < x.shape[0]) for i in range(8)]
-    loaded = [Vector.load(address_of(x, top + i, left), x.element_type, 8, exist[i]) for i in range(8)]
-    if by_rows is not None:
-        for i, peak in enumerate([_load_peak(by_rows.peaks, top + i, exist[i]) for i in range(8)]):
-            scale, inverse = _scale_and_inverse(peak)
-            _store(address_of(by_rows.values, top + i, left), loaded[i].values(), inverse, exist[i])
-            ptx.store("global", address_of(by_rows.scales, top + i), [scale], exist[i] & (left == 0))
-    if transposed is not None:
-        scale, inverse = _scale_and_inverse(_load_peak(transposed.peaks, 0, Boolean(True)))
-        has_room = has_columns & (top < transposed.values.shape[1])
-        for i, column in enumerate(zip(*[vector.values() for vector in loaded], strict=True)):
-            _store(address_of(transposed.values, left + i, top), column, inverse, has_room)
-            ptx.store("global", address_of(transposed.scales, left + i), [scale], has_columns & (top == 0))
+def _take_job(config: Fp8Pass, jobs: Sequence[Fp8Job]) -> None:
+    number = Int32(cute.arch.block_idx()[0])
+    for job in jobs:
+        when((number >= 0) & (number < _ctas(job)), partial(_take_tiles, config, job, number))
+        number -= _ctas(job)

@@ -41,7 +41,7 @@ def rewrite(module: fx.GraphModule, mode: Mode, fp8: Fp8 = False) -> list[notes.
     attention = Attention(graph, norms)
     attention.run()
     fuse_written_out(attention)
-    fuse_losses(graph)
+    fuse_losses(graph, fp8)
     Linears(graph, norms, attention.calls, fp8).run()
     unfused = [norm for norm in norms if graph.has(norm.result)]
     left = {norm.statistic: graph.reasons.get(norm.result) or _why_alone(norm.result) for norm in unfused}

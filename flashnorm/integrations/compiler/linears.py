@@ -183,8 +183,10 @@ class Linears:
     def translate(self) -> list[Any]:
         """In the graph's order."""
         linears = [x for node in self.graph.steps if self.graph.has(node) and (x := linear_at(node)) is not None]
-        head = linears[-1] if self.fp8 and linears and _widens(linears[-1]) else None  # its errors would count the most
-        found: list[Any] = [fusion.Linear(x.result, x.x, (*x.fields, x is not head and self.fp8)) for x in linears]
+        head = linears[-1] if self.fp8 and linears and _widens(linears[-1]) else None  # its forward's errors count most
+        found: list[Any] = [
+            fusion.Linear(x.result, x.x, (*x.fields, "backward" if x is head else self.fp8)) for x in linears
+        ]
         found += map(self.norm_node, self.norms.values())
         products = {linear.result for linear in linears}
         branches = [*[x.result for x in linears], *[x.result for x in self.norms.values() if x.x in products]]

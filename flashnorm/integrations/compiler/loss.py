@@ -15,6 +15,7 @@ from flashnorm.integrations.compiler.linears import Linear, linear_at
 from flashnorm.integrations.compiler.logits import Logits, traced_back
 from flashnorm.integrations.compiler.nodes import match, same_sizes, shape, uncast, value
 from flashnorm.integrations.graph_calls import in_graph
+from flashnorm.spec import Fp8
 
 _NO_TARGET = -(2**63)  # a gather ignores no row
 
@@ -31,15 +32,15 @@ def head_and_loss(
     rank: int,
 ) -> Tensor:
     """`formula` has the fields of `Logits` after the first. With no `options`, it gives log-probabilities."""
-    (picks, scale, offset, softcap, varying), (weight, bias, transposed, adapters) = formula, linear
+    (picks, scale, offset, softcap, varying), (weight, bias, *others) = formula, linear
     for index in picks:
         x = x.reshape(-1, x.shape[-1]) if index is None else x[index]
     for factor, exponent in varying:
         x, bias = [None if y is None else y * factor if exponent > 0 else y / factor for y in (x, bias)]  # type: ignore[assignment]
     if offset:
-        added = weight.new_full((weight.shape[transposed],), offset / scale, dtype=torch.float32)
+        added = weight.new_full((weight.shape[others[0]],), offset / scale, dtype=torch.float32)
         bias = added if bias is None else bias + added
-    given = handle, x.reshape(-1, x.shape[-1]), (weight, bias, transposed, adapters), target.flatten(), scale, softcap
+    given = handle, x.reshape(-1, x.shape[-1]), (weight, bias, *others), target.flatten(), scale, softcap
     if options is None:
         return parts.logprobs(*given, ignore_index=_NO_TARGET)[0].view(target.shape[:rank]).to(dtype)  # type: ignore[union-attr]
     return parts.cross_entropy(*given, **options).to(dtype)
@@ -140,21 +141,21 @@ def _count_without_logits(graph: Graph, pick: Node, inputs: list[Node]) -> None:
         graph.prune(between([source], inputs))  # type: ignore[list-item]
 
 
-def _fused(graph: Graph, node: Node, reading: _Reading) -> Node | str:
+def _fused(graph: Graph, node: Node, reading: _Reading, fp8: Fp8) -> Node | str:
     """The new call, or why there is none."""
     if isinstance(found := _head(reading.logits), str):
         return found
     head, formula = found
-    arguments = head.x, head.fields, formula[1:-1], reading.target, reading.options, value(node).dtype, len(shape(node))
+    arguments = head.x, (*head.fields, fp8), formula[1:-1], *reading[1:], value(node).dtype, len(shape(node))
     call = graph.fuse(Replacement((notes.LOSS,), head_and_loss, arguments, [node], [formula.node]))
     for pick in formula.masked if isinstance(call, Node) else ():
         _count_without_logits(graph, pick, call.all_input_nodes)  # type: ignore[union-attr]
     return call
 
 
-def fuse_losses(graph: Graph) -> None:
+def fuse_losses(graph: Graph, fp8: Fp8) -> None:
     with nodes.with_picked_rows(graph.steps):
         for node in graph.steps:
             found = _reading(node) if graph.has(node) else None
-            if isinstance(outcome := _fused(graph, node, found) if isinstance(found, _Reading) else found, str):
+            if isinstance(outcome := _fused(graph, node, found, fp8) if isinstance(found, _Reading) else found, str):
                 graph.leave(node, notes.LOSS, outcome)

@@ -17,6 +17,7 @@ from flashnorm.integrations import parts
 from flashnorm.integrations.notes import Handle
 from flashnorm.integrations.transformers import heads
 from flashnorm.runtime.backend import autocast_dtype
+from flashnorm.spec import Fp8
 
 _OPERATORS = ("radd", "sub", "rsub", "rtruediv", "neg", "pow", "matmul", "setitem", "len", "iter", "bool")
 _IN_PLACE = ("iadd", "isub", "imul", "itruediv")
@@ -27,8 +28,9 @@ _fused_loss = heads.with_notes(parts.cross_entropy)
 class Family:
     """The logits that come from one call of the head. It refers to none of them, or a cycle would hold their graph."""
 
-    def __init__(self, head: Any, rows: Tensor, notes: Handle) -> None:
+    def __init__(self, head: Any, rows: Tensor, notes: Handle, fp8: Fp8) -> None:
         self.head, self.rows, self.notes, self.differentiates = head, rows, notes, torch.is_grad_enabled()
+        self.fp8 = fp8
         self.steps: list[tuple[int, Callable[[Tensor], Tensor]]] = []  # each on the value of that number
         self.values: list[Tensor] = []  # the head's result, then the steps'
         self.is_fused = False  # whether a loss has been computed without them
@@ -163,7 +165,8 @@ class Logits:
         words, bias, *rest = heads.as_linear(self.family.head)
         if added is not None:
             bias = added if bias is None else bias + added
-        loss: Tensor = _fused_loss(self.family.notes, rows, (words, bias, *rest), target, *scaling, **options)
+        linear = words, bias, *rest, self.family.fp8
+        loss: Tensor = _fused_loss(self.family.notes, rows, linear, target, *scaling, **options)
         return loss.to(torch.float32 if self.formula.is_fp32 or autocast_dtype(rows) else rows.dtype)
 
 
@@ -178,12 +181,12 @@ for _name in (*_OPERATORS, *_IN_PLACE, *_COMPARISONS):
 class Head:
     """Stands in for a model's head."""
 
-    def __init__(self, head: Any, notes: Handle) -> None:
-        self.head, self.notes = head, notes
+    def __init__(self, head: Any, notes: Handle, fp8: Fp8) -> None:
+        self.head, self.notes, self.fp8 = head, notes, fp8
 
     def __call__(self, rows: Tensor) -> Logits:
         rows = rows.to(self.head.weight.device)  # as accelerate's hook would
-        return Logits(Family(self.head, rows, self.notes), _Formula(rows))
+        return Logits(Family(self.head, rows, self.notes, self.fp8), _Formula(rows))
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.head, name)

@@ -16,6 +16,7 @@ from flashnorm.integrations.reading.wrappers import wrapper_is_idle
 from flashnorm.integrations.transformers.modules import is_lora
 from flashnorm.runtime.backend import product_dtype
 from flashnorm.runtime.operator import PLAIN_TYPES
+from flashnorm.spec import Fp8
 from flashnorm.torch_private import runs_while_tracing
 
 _HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
@@ -86,6 +87,11 @@ def obstacle(along: list[Any]) -> str | None:
     is_stock = is_stock and all([type(x).forward.__module__.startswith("transformers.models.") for x in holders])
     is_stock = is_stock and all(["forward" not in x.__dict__ or wrapper_is_idle(x, None) for x in modules])
     return None if is_stock else "its head's forward has been replaced"
+
+
+def fp8_of(model: Any) -> Fp8:
+    fp8: Fp8 = model.__dict__.get("flashnorm_fp8", False)  # an older pickle has none
+    return fp8
 
 
 def as_linear(head: Any) -> Fields:

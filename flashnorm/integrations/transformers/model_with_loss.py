@@ -121,7 +121,7 @@ def patched_class(base: Any, path: str, rebuild: _Rebuild) -> Any:
         labels = args[labels_at] if len(args) > labels_at else kwargs.get("labels")
         obstacle = _call_obstacle(self, labels, kwargs) or _code_obstacle(self, base, home) or heads.obstacle(along)
         handle = heads.start_notes(self, obstacle, along[-1])
-        _call.head = None if obstacle else Head(along[-1], handle)
+        _call.head = None if obstacle else Head(along[-1], handle, heads.fp8_of(self))
         try:
             own = for_graphs() if obstacle is None and torch.compiler.is_compiling() else base.forward
             return _without_stand_ins(own(self, *args, **kwargs))

@@ -21,6 +21,7 @@ from flashnorm.integrations.transformers import heads
 from flashnorm.integrations.transformers.devices import device_obstacle
 from flashnorm.runtime.backend import autocast_dtype, without_autocast
 from flashnorm.runtime.operator import PLAIN_TYPES
+from flashnorm.spec import Fp8
 
 _VERSION = "1.21"  # the one whose forward we have read
 _OUTPUTS = {"log_probs", "entropy", "is_top1", "mean_logits"}
@@ -29,10 +30,10 @@ _logprobs = heads.with_notes(parts.logprobs)
 
 
 class _Call(threading.local):
-    """What TRL's forward does not pass on to the head: the notes, and the targets with their -100."""
+    """What TRL's forward does not pass on to the head: the notes, the targets with their -100, and `fp8`."""
 
     def __init__(self) -> None:
-        self.given: tuple[Handle, Tensor] | None = None
+        self.given: tuple[Handle, Tensor, Fp8] | None = None
 
 
 _call = _Call()
@@ -49,7 +50,7 @@ def _head(x: Tensor, weight: Tensor, bias: Tensor | None, *settings: Any) -> tup
     """With the arguments and results of TRL's function."""
     _, temperature, _, softcap, scale, outputs, _, _, words = settings
     assert _call.given is not None
-    handle, target = _call.given
+    handle, target, fp8 = _call.given
     if words is not None:
         weight, bias = weight[:words], None if bias is None else bias[:words]
     if autocast_dtype(x) is None:
@@ -57,7 +58,7 @@ def _head(x: Tensor, weight: Tensor, bias: Tensor | None, *settings: Any) -> tup
     logprobs, entropy, _, is_top1 = _logprobs(
         handle,
         x,
-        (weight, bias, False, ()),
+        (weight, bias, False, (), fp8),
         target.to(x.device).flatten(),
         scale,
         softcap or 0.0,
@@ -111,7 +112,8 @@ def with_our_head(theirs: Any) -> Callable[..., Any]:
         head = self.get_output_embeddings()
         found = _call_obstacle(head.weight, kwargs)
         handle, shifted = heads.start_notes(self, found, head), kwargs.get("shift_labels")
-        outer, _call.given = _call.given, (handle, kwargs["labels"][:, 1:] if shifted is None else shifted)
+        target = kwargs["labels"][:, 1:] if shifted is None else shifted
+        outer, _call.given = _call.given, (handle, target, heads.fp8_of(self))
         try:
             return (theirs if found else ours)(self, *args, **kwargs)
         finally:

@@ -5,8 +5,9 @@ from typing import NamedTuple
 from cuda.bindings.driver import CUstream
 from cutlass import Int32, cute
 
-from flashnorm.device.fragments import Source, add
-from flashnorm.device.vectors import Vector
+from flashnorm.device import fp8, ptx
+from flashnorm.device.fragments import RowSums, Source, add
+from flashnorm.device.vectors import Vector, address_of
 from flashnorm.rowwise.kernels.config import Config, Settings
 from flashnorm.rowwise.kernels.thread import NormGradient, RowThread, Token, all_rows_first, launch_shape
 
@@ -21,10 +22,11 @@ def _finish(thread: RowThread, token: Token, result: Source, mResidual: cute.Ten
 class ForwardRows(NamedTuple):
     x: cute.Tensor
     residual: cute.Tensor | None
-    out: cute.Tensor
+    out: cute.Tensor | None
     standardised: cute.Tensor | None
     addend: cute.Tensor | None
     total: cute.Tensor | None
+    in_fp8: cute.Tensor | None
 
 
 class NormForward:
@@ -36,26 +38,42 @@ class NormForward:
         self,
         x: cute.Tensor,
         residual: cute.Tensor | None,
-        out: cute.Tensor,
+        out: cute.Tensor | None,
         standardised: cute.Tensor | None,
         addend: cute.Tensor | None,
         total: cute.Tensor | None,
+        in_fp8: cute.Tensor | None,
+        scales: cute.Tensor | None,
         settings: Settings,
         stream: CUstream,
     ) -> None:
         """`standardised` gets the norm's result without its weight and bias. `addend` joins x before the norm, and
-        `total` gets that sum."""
-        rows = ForwardRows(*all_rows_first(x, residual, out, standardised, addend, total))
-        self.norm_forward(rows, settings).launch(**launch_shape(self.config, settings, rows.x), stream=stream)
+        `total` gets that sum. `in_fp8` gets the result under `scales`, which are ordered as the statistics are."""
+        rows = ForwardRows(*all_rows_first(x, residual, out, standardised, addend, total, in_fp8))
+        self.norm_forward(rows, scales, settings).launch(**launch_shape(self.config, settings, rows.x), stream=stream)
 
     @cute.kernel
-    def norm_forward(self, rows: ForwardRows, settings: Settings) -> None:
-        _normalise(RowThread(self.config, settings, rows.x, rows.x, rows.addend), rows)
+    def norm_forward(self, rows: ForwardRows, mScales: cute.Tensor | None, settings: Settings) -> None:
+        _normalise(RowThread(self.config, settings, rows.x, rows.x, rows.addend), rows, mScales)
 
 
-def _normalise(thread: RowThread, rows: ForwardRows) -> None:
+def _round_to_fp8(thread: RowThread, token: Token, x: Source, mOut: cute.Tensor, mScales: cute.Tensor) -> None:
+    """The row's length bounds its values. That leaves them at least 128 / √width, where e4m3 has all its digits."""
+    squares = RowSums(chains=2)
+    for j in thread.fragments:
+        kept = [[ptx.select(thread.has(j), value, 0.0) for value in x(j)[0]]]
+        squares.add(kept, times=kept)
+    (total,) = thread.total(squares.result())
+    scale, inverse = fp8.scale_and_inverse(fp8.peak_of_length(total))
+    for j, address in enumerate(thread.addresses(mOut, token)):
+        fp8.store(address, x(j)[0], inverse, token.exists & thread.has(j))
+    leads = thread.works & token.exists & (thread.lane == 0)
+    ptx.store("global", address_of(mScales, thread.statistic(token)), [scale], leads)
+
+
+def _normalise(thread: RowThread, rows: ForwardRows, mScales: cute.Tensor | None) -> None:
     """Loads one token ahead: a thread's single row is too little in flight to reach the copy rate."""
-    mX, mResidual, mOut, mStandardised, mAddend, mTotal = rows
+    mX, mResidual, mOut, mStandardised, mAddend, mTotal, mInFp8 = rows
     early = thread.config.rope is not None and thread.config.rope.before_norm
     like = thread.load(mX, thread.token(thread.first_token))
     ahead = [cute.make_rmem_tensor(len(vector.words), Int32) for vector in like]
@@ -86,7 +104,10 @@ def _normalise(thread: RowThread, rows: ForwardRows) -> None:
             if mStandardised is not None:
                 thread.write(mStandardised, token, [norm.standardise(x(j), statistics) for j in thread.fragments])
             x = [norm.apply(j, x(j), statistics) for j in thread.fragments].__getitem__
-        _finish(thread, token, x if early else rotate(x, False), mResidual, mOut)
+        if mOut is not None:
+            _finish(thread, token, x if early else rotate(x, False), mResidual, mOut)
+        if mInFp8 is not None:
+            _round_to_fp8(thread, token, x, mInFp8, mScales)
 
     keep(like)
     thread.for_each_token(step)

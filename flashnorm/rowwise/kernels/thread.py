@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Callable, Iterable
-from functools import partial
+from functools import partial, reduce
 from typing import NamedTuple
 
 import cutlass
@@ -132,25 +132,25 @@ class RowThread(RowShare):
         owned = exists & (row >= self.first_owned) & (row < self.end_owned) if self.config.packed else exists
         return Token(batch, row, exists, owned if self.settings.seqused is None else owned & self.sequences.uses(row))
 
-    def _addresses(self, tensor: cute.Tensor, token: Token) -> list[Int64]:
+    def addresses(self, tensor: cute.Tensor, token: Token) -> list[Int64]:
         start = GlobalRows.of(tensor, token.batch, self.head, token.row, Int32(1)).address
         return [start + Int64(self.column(j) * (tensor.element_type.width // 8)) for j in self.fragments]
 
     def load(self, tensor: cute.Tensor, token: Token) -> list[Vector]:
         return [
             Vector.load(address, tensor.element_type, self.layout.vector, token.owned & self.has(j))
-            for j, address in enumerate(self._addresses(tensor, token))
+            for j, address in enumerate(self.addresses(tensor, token))
         ]
 
     def prefetch(self, tensor: cute.Tensor, token: Token) -> None:
-        for j, address in enumerate(self._addresses(tensor, token)):
+        for j, address in enumerate(self.addresses(tensor, token)):
             ptx.prefetch_to_l2(address, token.owned & self.has(j))
 
     def read(self, tensor: cute.Tensor, token: Token) -> Source:
         return self.source(self.load(tensor, token))
 
     def write(self, tensor: cute.Tensor, token: Token, fragments: Iterable[Fragment]) -> None:
-        for j, (address, (values,)) in enumerate(zip(self._addresses(tensor, token), fragments, strict=True)):
+        for j, (address, (values,)) in enumerate(zip(self.addresses(tensor, token), fragments, strict=True)):
             kept = [ptx.select(token.owned, x, 0.0) for x in values] if self.config.packed else values
             vectors.store(address, kept, tensor.element_type, token.exists & self.has(j))
 
@@ -189,9 +189,10 @@ class ParameterSums(Invariant):
         """`destination` is a contiguous [partial, head, channel]. The parameter in `slots` is used up."""
         thread, (vector, lanes, _, threads, _) = self.thread, self.thread.layout
         own = [[self.sums[vector * j + i] for i in range(vector)] for j in thread.fragments]
+        share = RowShare(thread.config, ptx.fresh("tid.x"))
 
         def store(part: Int32, head: Int32 | int, j: int, values: list[Float32], wanted: Boolean) -> None:
-            vectors.store(vectors.address_of(destination, part, head, thread.column(j)), values, Float32, wanted)
+            vectors.store(vectors.address_of(destination, part, head, share.column(j)), values, Float32, wanted)
 
         if not thread.config.sums_by_cta:
             for j, values in enumerate(own):
@@ -199,16 +200,16 @@ class ParameterSums(Invariant):
             return
         for step in range(lanes.bit_length() - 1, 5):
             own = elementwise(lambda x, step=step: x + ptx.butterfly(x, 1 << step), own)
-        slots.write(thread.thread, own)
+        slots.write(share.thread, own)
         cute.arch.sync_threads()
 
         def add_up(j: int) -> None:
-            terms = [slots.read(first + thread.lane, j) for first in range(0, threads, 32)]
-            totals = [sum(rest, x) for x, *rest in zip(*terms, strict=True)]
-            store(cute.arch.block_idx()[0], 0, j, totals, thread.fits(j) & (lane_index() < lanes))
+            terms = (slots.read(first + share.lane, j) for first in ptx.paced(range(0, threads, 32), every=4))
+            totals = reduce(lambda a, b: [*map(operator.add, a, b)], terms)
+            store(cute.arch.block_idx()[0], 0, j, totals, share.fits(j) & (lane_index() < lanes))
 
         for j in thread.fragments:
-            when(thread.thread >> 5 == j % (threads // 32), partial(add_up, j))
+            when(share.thread >> 5 == j % (threads // 32), partial(add_up, j))
 
 
 class NormGradient(Invariant):

@@ -1,0 +1,46 @@
+"""Rounding to e4m3 under a scale that is a power of two.
+
+A *peak* bounds the magnitudes that share a scale. It is a float's bits as an integer, so infinity and NaN are
+the largest.
+"""
+
+import math
+from collections.abc import Sequence
+
+import cutlass
+from cutlass import Boolean, Float32, Int32, Int64
+
+from flashnorm.device import ptx
+
+_PEAK_EXPONENT = 7  # a scaled peak is from 128 to 256, and e4m3 reaches 448
+_NOT_FINITE = 255  # as an exponent
+
+
+def scale_and_inverse(peak: Int32) -> tuple[Float32, Float32]:
+    """The rounding would turn infinity into 448. So a scale of NaN takes it to the product."""
+    exponent = Int32(cutlass.max((peak >> 23) - _PEAK_EXPONENT, 1))
+    scale = ptx.select(peak >> 23 == _NOT_FINITE, math.nan, ptx.float_of(exponent << 23))
+    return scale, ptx.float_of((254 - exponent) << 23)
+
+
+def peak_of_length(squared: Float32) -> Int32:
+    """The square root's exponent. A length beyond 2⁶⁴ counts as infinite."""
+    exponent = ptx.bits_of(ptx.absolute(squared)) >> 23
+    return ptx.select(exponent == _NOT_FINITE, exponent, (exponent + 127) >> 1, Int32) << 23
+
+
+def fits(peak: Int32, bound: Int32) -> Boolean:
+    """Whether the scale for `bound` serves."""
+    return peak >> 23 <= bound >> 23
+
+
+def raised(peak: Int32, doublings: int) -> Int32:
+    """It stays finite, and 0 stays 0."""
+    exponent = Int32(cutlass.min((peak >> 23) + doublings, _NOT_FINITE - 1))
+    return ptx.select(peak == 0, 0, exponent << 23, Int32)
+
+
+def store(address: Int64, values: Sequence[Float32], inverse: Float32, wanted: Boolean) -> None:
+    """Eight of them."""
+    words = [ptx.pack_fp8([x * inverse for x in values[first : first + 4]]) for first in (0, 4)]
+    ptx.store("global", address, words, wanted)
