@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from flashnorm import torch_private
-from flashnorm.loss.plan import ROWS_OF_A_CLUSTER
+from flashnorm.loss.call import ROWS_OF_A_CLUSTER
 from flashnorm.runtime import gpu
 
 # The GPU idles from the sync to the first launch. Beside products of this size, that should be a few percent.

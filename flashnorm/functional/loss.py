@@ -20,12 +20,13 @@ from flashnorm.loss import op
 from flashnorm.loss.call import Call, Head, Results, has_own_gradient
 from flashnorm.rowwise.limits import common_obstacle
 from flashnorm.runtime import trust
-from flashnorm.runtime.backend import choose_route, product_dtype, public, substitute
+from flashnorm.runtime.backend import choose_route, known, product_dtype, public, substitute
 from flashnorm.runtime.descriptions import mapped
 from flashnorm.spec import Fp8, Norm, TokenResults, as_fp8, require_finite, require_integer, require_type
 
 REDUCTIONS = ("mean", "sum", "none")
 OUTPUTS = TokenResults._fields
+_MOST_UNPADDED_ROWS = 256  # for so few, cuBLAS's kernels for odd widths cost less than a copy of the weight
 
 
 class Options(NamedTuple):
@@ -164,7 +165,7 @@ def _by_kernels(x: Tensor, head: Layer, targets: Tensor, options: Options, expec
     if head.lora_a is not None:
         up = head.lora_b if head.lora_b.dtype in (x.dtype, torch.float32) else head.lora_b.float()
         inputs, weights = [_low_rank(x, head, x.dtype)], [up]
-    if spare := -x.shape[1] % 8:
+    if (spare := -x.shape[1] % 8) and not known(x.shape[0] <= _MOST_UNPADDED_ROWS):
         x, weight = F.pad(x, (0, spare)), F.pad(weight, (0, spare))
     operands = Head((x, *inputs), (weight, *weights), head.bias)
     trained = mapped(operands, lambda tensor: tensor is not None and tensor.requires_grad)

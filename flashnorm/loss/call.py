@@ -4,6 +4,8 @@ from typing import Any, NamedTuple
 
 from flashnorm.runtime.fields import MaybeOperand, Operand
 
+ROWS_OF_A_CLUSTER = 256  # of the head's GEMM
+
 
 class Head(NamedTuple):
     """The logits are the sum of each `input @ weight.T`, and the bias. Terms after the first are adapters'.

@@ -8,7 +8,6 @@ from torch import Tensor
 
 from flashnorm.gemm import launches
 from flashnorm.gemm.conversions import is_transposed, rounded
-from flashnorm.gemm.fp8 import IN_FP8
 from flashnorm.gemm.kernels.config import ExponentialTensors, column_tiles
 from flashnorm.gemm.products import Product, add_by_cublas, add_product, for_cublas, multiply
 from flashnorm.loss import fp8
@@ -26,7 +25,7 @@ FINISH = "flashnorm.loss.kernels.targets:FinishRows"
 ADD_TARGETS = "flashnorm.loss.kernels.scatter:AddTargets"
 SOFTMAX = "flashnorm.loss.kernels.softmax:SoftmaxLoss"
 
-_MOST_WORDS = {1: 64, 8: 512, 32: 2048, 256: 16384, 1024: 2**31}  # by the threads that share a row
+_MOST_WORDS = {1: 64, 8: 512, 32: 1536, 256: 16384, 1024: 2**31}  # by the threads that share a row
 _FEWEST_WORDS_TO_SPLIT = 256
 
 
@@ -58,18 +57,22 @@ def rows_of(call: Call, targets: Any) -> kernels.Rows:
 class Chunks:
     """Of one pass. The methods work on the rows that `select` has chosen."""
 
-    def __init__(self, build: Builder, call: Call, work: Work, size: int, *, fused: bool) -> None:
+    def __init__(self, build: Builder, call: Call, work: Work, size: int, *, fused: bool, takes_fp8: bool) -> None:
         self.build, self.call, self.work, self.size, self.fused = build, call, work, size, fused
-        self.all_inputs = [build.matrix(x).view for x in call.head.inputs]  # type: ignore[union-attr]
+        self.all_inputs = [self.operand(x) for x in call.head.inputs]
         weights = [rounded(build, x, call.dtype) for x in call.head.weights]
-        self.weights = [x if is_transposed(x) and not fused else build.matrix(x).view for x in weights]  # type: ignore[union-attr]
+        self.weights = [x if is_transposed(x) and not fused else self.operand(x) for x in weights]
         self.targets = build.vector(call.targets)
         self.target_words, self.slopes = (build.scratch((call.rows * fused,), x) for x in (torch.int32, torch.float32))
         self.shared: dict[object, View] = {}
-        self.precision, self.in_fp8 = fp8.precision(build, call, work.gradients and work.gradients.head, size), None
-        if self.precision == IN_FP8 and work.gradients is not None:
+        self.in_fp8 = None
+        if takes_fp8 and work.gradients is not None:
             weight = self.weights[0].narrow(0, 0, fp8.words_in_fp8(call))
             self.in_fp8 = fp8.Fp8Products(build, weight, work.gradients.head.inputs[0] is not None)
+
+    def operand(self, x: View) -> View:
+        """Only cuBLAS gets a width that is no multiple of 8."""
+        return for_cublas(self.build, x) if x.shape[1] % 8 else self.build.matrix(x).view  # type: ignore[union-attr]
 
     def add(self) -> None:
         for first in range(0, self.call.rows, self.size):

@@ -12,7 +12,7 @@ from torch import Tensor
 from flashnorm.gemm import fp8, heuristics, launches
 from flashnorm.gemm.kernels.config import Fp8Job, Fp8Target
 from flashnorm.gemm.products import Product
-from flashnorm.loss.call import Call, Head
+from flashnorm.loss.call import ROWS_OF_A_CLUSTER, Call, Head
 from flashnorm.runtime.program import Builder
 from flashnorm.runtime.views import View
 
@@ -20,6 +20,13 @@ from flashnorm.runtime.views import View
 def words_in_fp8(call: Call) -> int:
     """The few that remain stay in 16 bits."""
     return int(call.words // 16 * 16)
+
+
+def chunk_rows(gradients: Head | None, usual: int) -> int:
+    """Under a trained head, a chunk and its two copies take the memory of a usual one."""
+    if gradients is None or not gradients.weights[0]:
+        return usual
+    return min(-(-usual // (2 * ROWS_OF_A_CLUSTER)) * ROWS_OF_A_CLUSTER, usual)
 
 
 def precision(build: Builder, call: Call, gradients: Head | None, rows: int) -> str:

@@ -9,10 +9,11 @@ from torch import Tensor
 from flashnorm.gemm import limits
 from flashnorm.gemm.conversions import add_conversions, is_transposed
 from flashnorm.gemm.forward import CUBLAS, FUSED
+from flashnorm.gemm.fp8 import IN_FP8
 from flashnorm.gemm.kernels.config import Conversion
 from flashnorm.gemm.products import add
-from flashnorm.loss import kept
-from flashnorm.loss.call import BackwardCall, Call, Head, Results
+from flashnorm.loss import fp8, kept
+from flashnorm.loss.call import ROWS_OF_A_CLUSTER, BackwardCall, Call, Head, Results
 from flashnorm.loss.chunks import Chunks, Work, rows_of
 from flashnorm.loss.kept import Gradients, Kept
 from flashnorm.loss.kernels.config import Upstreams, Values
@@ -23,7 +24,6 @@ from flashnorm.runtime.views import View
 
 MEAN = "flashnorm.loss.kernels.mean:MeanLoss"
 _KEPT = "the logits were kept"
-ROWS_OF_A_CLUSTER = 256
 # Each chunk reads and writes the weight's fp32 gradient. Twice this many rows still save about 1% of the time.
 USUAL_ROWS = 4096
 FEW_LOGITS = 2**25  # a chunk may always have so many
@@ -59,12 +59,14 @@ def _obstacle(build: Builder, call: Call) -> str | None:
 
 
 def _add_chunks(build: Builder, call: Call, work: Work, obstacle: str | None, size: int | None = None) -> Route:
+    gradients, is_chunked = work.gradients and work.gradients.head, size is None
     if size is None:  # with no gradient, the fused GEMM writes no matrix
-        is_large = bool(work.gradients.head.weights[0]) if work.gradients else obstacle is None
-        size = chunk_rows(call.rows, call.words, is_large)
-    (chunks := Chunks(build, call, work, size, fused=obstacle is None)).add()
+        size = chunk_rows(call.rows, call.words, bool(gradients.weights[0]) if gradients else obstacle is None)
+    in_fp8 = fp8.chunk_rows(gradients, size) if is_chunked and size < call.rows else size
+    takes_fp8 = (precision := fp8.precision(build, call, gradients, in_fp8)) == IN_FP8
+    Chunks(build, call, work, in_fp8 if takes_fp8 else size, fused=obstacle is None, takes_fp8=takes_fp8).add()
     route = Route(FUSED) if obstacle is None else Route(CUBLAS, {"softmax": obstacle})
-    return route._replace(precision=chunks.precision)
+    return route._replace(precision=precision)
 
 
 def _carved(build: Builder, call: Call, buffer: View) -> Kept:

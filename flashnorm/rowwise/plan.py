@@ -23,6 +23,7 @@ TOO_MANY_TOKENS = f"the kernels take up to {MAX_ROWS} tokens"
 
 # On one SM: whole waves at the usual occupancies, and just one if each thread has sums to write.
 _FORWARD_THREADS, _BACKWARD_THREADS, _SUMMING_THREADS = 3072, 1536, 512
+_FEW_THREADS, _FEW_WAVES = 1024, 6  # in a small forward, so that each stages its parameters for several tokens
 # The reduction has a CTA for every 32 results. With more terms for each than this, a first pass makes more results.
 _MOST_TERMS, _FIRST_RESULTS = 1536, 4096
 
@@ -101,9 +102,11 @@ def add_forward(
 ) -> Any:
     """Returns `out`. See `NormForward` for the others."""
     if call.x.numel() > 0:
+        config = config_of(call, call.residual is not None)
+        is_small = call.x.numel() // config.head_dim * config.layout.lanes <= _FEW_WAVES * _FEW_THREADS * build.gpu.sms
         build.launch(
             FORWARD,
-            config_of(call, call.residual is not None),
+            config,
             x=build.rows(call.x),
             residual=build.rows(call.residual),
             out=build.rows(out),
@@ -112,7 +115,7 @@ def add_forward(
             total=build.rows(total),
             in_fp8=build.rows(in_fp8),
             scales=scales,
-            settings=settings_of(build, call, _FORWARD_THREADS, statistics),
+            settings=settings_of(build, call, _FEW_THREADS if is_small else _FORWARD_THREADS, statistics),
         )
     return out
 

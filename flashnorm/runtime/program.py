@@ -212,7 +212,9 @@ class Builder:
 
     def _aligned(self, x: View, unit: int, fixed_width: bool) -> Aligned:
         view = x if x.has_aligned_rows(unit) else self.copy(x)
-        assert view.has_aligned_rows(unit), f"no copy aligns rows of {x.shape[-1]} values to {unit} bytes"
+        assert view.has_aligned_rows(unit) or x.numel() == 0, (
+            f"no copy aligns rows of {x.shape[-1]} values to {unit} bytes"
+        )
         return Aligned(view, unit, fixed_width)
 
     def rows(self, x: View | None) -> Aligned | None:

@@ -66,6 +66,8 @@ HEADS = {
     "z-loss": LossProblem(140, 64, 2051, None, frozen=True, **of("logprobs", "lse", reduction="sum")),
     "entropy-fp16": LossProblem(140, 72, 333, None, FP16, transposed=True, **of("entropy")),
     "cold-fp16": LossProblem(140, 72, 333, None, FP16, frozen=True, **of("logprobs", temperature=0.1)),
+    "odd-width": LossProblem(40, 77, 520, RMS, bias=True, autocast=True, **of("logprobs", reduction="mean")),
+    "padded-width": LossProblem(300, 77, 520, None, **of("logprobs")),
     "two-words": LossProblem(140, 64, 2, None, bias=True, **of(*ALL)),
     "adapter": FrontEndProblem(300, 72, 520, None, frozen=True, rank=4, **of("logprobs", reduction="sum")),
     "adapter-scaled": FrontEndProblem(

@@ -29,6 +29,8 @@ _ALONG_ROW, _ALONG_COLUMN = (1, 2, 4), (8, 16)  # the lanes' bits
 # Doublings over a typical large value. The largest row's is already high among the others, which need the range below.
 _ROOM_IN_A_ROW, _ROOM_OVERALL = 6, 4
 
+_BAND = 8  # CTAs that start together go down so many tiles, so that their transposed stores are neighbours
+
 Block = list[list[Float32]]
 
 
@@ -40,6 +42,10 @@ def _across(peak: Int32, lane_bits: Sequence[int], combine: Callable[..., Int32]
     for bit in lane_bits:
         peak = Int32(combine(peak, ptx.bits_of(ptx.butterfly(ptx.float_of(peak), bit))))
     return peak
+
+
+def _nth(peaks: Sequence[Int32], index: Int32) -> Int32:
+    return reduce(lambda found, i: ptx.select(index == i, peaks[i], found, Int32), range(1, len(peaks)), peaks[0])
 
 
 def _typical(peak: Int32) -> Int32:
@@ -61,9 +67,10 @@ def _unpacked(rows: Sequence[Words], dtype: ptx.DType) -> Block:
     return [Vector(words, dtype, 8).values() for words in rows]
 
 
-def _raise_shared(peaks: cute.Tensor, index: Int32 | int, peak: Int32, leads: Boolean) -> None:
+def _raise_shared(peaks: cute.Tensor, peak: Int32) -> None:
     """Few warps raise it, so that they do not queue at one address."""
-    ptx.raise_to(address_of(peaks, index), peak, leads & (peak > _read(peaks, index, leads, ".relaxed.gpu")))
+    leads = lane_index() == 0
+    ptx.raise_to(address_of(peaks, 0), peak, leads & (peak > _read(peaks, 0, leads, ".relaxed.gpu")))
 
 
 def _note_misfits(peaks: Sequence[Int32], bounds: Sequence[Int32], note: Callable[[list[Int32]], None]) -> None:
@@ -97,9 +104,10 @@ class _Tile(Invariant):
         return [ptx.load_or(0, start + 4 * i, exists, Int32)[0] for i, exists in enumerate(self.exist)]
 
     def raise_rows(self, peaks: cute.Tensor, found: Sequence[Int32]) -> None:
-        start, leads = address_of(peaks, self.top), lane_index() & 7 == 0
-        for i, (exists, peak) in enumerate(zip(self.exist, found, strict=True)):
-            ptx.raise_to(start + 4 * i, peak, exists & leads & (peak != 0))
+        """The eight lanes along the rows have found the same, and take one each."""
+        own = lane_index() & 7
+        row, peak = self.top + own, _nth(found, own)
+        ptx.raise_to(address_of(peaks, row), peak, (row < self.job.inputs[0].shape[0]) & (peak != 0))
 
     def has_misfit(self) -> Boolean:
         """In the warp's rows."""
@@ -133,7 +141,7 @@ class _Tile(Invariant):
             self.raise_rows(target.by_rows.guesses, [fp8.raised(x, _ROOM_IN_A_ROW) for x in typical])
         if target.transposed is not None:
             overall = fp8.raised(_across(reduce(cutlass.max, typical), _ALONG_COLUMN), _ROOM_OVERALL)
-            _raise_shared(target.transposed.guesses, 0, overall, lane_index() == 0)
+            _raise_shared(target.transposed.guesses, overall)
 
     def columns(self, target: Fp8Target, block: Block) -> Block:
         if target.factors is not None:
@@ -150,10 +158,8 @@ class _Tile(Invariant):
         if target.transposed is not None:
             peaks, own = [_across(_peak(x), _ALONG_COLUMN) for x in self.columns(target, block)], lane_index() >> 3
             for first in (0, 4):  # four lanes share the eight columns
-                peak = peaks[first]
-                for other in (1, 2, 3):
-                    peak = ptx.select(own == other, peaks[first + other], peak, Int32)
-                _raise_shared(target.transposed.peaks, self.left + first + own, peak, self.has_columns)
+                peak = _nth(peaks[first : first + 4], own)
+                ptx.raise_to(address_of(target.transposed.peaks, self.left + first + own), peak, self.has_columns)
 
     def bounds(self, copy: Fp8Copy, read: Callable[[cute.Tensor], list[Int32]]) -> list[Int32]:
         """A peak that is noted lies above the guess. While they are being noted, none counts."""
@@ -182,7 +188,7 @@ class _Tile(Invariant):
 
     @staticmethod
     def raise_overall(copy: Fp8Copy, own: list[Int32]) -> None:
-        _raise_shared(copy.peaks, 0, _across(own[0], (*_ALONG_ROW, *_ALONG_COLUMN)), lane_index() == 0)
+        _raise_shared(copy.peaks, _across(own[0], (*_ALONG_ROW, *_ALONG_COLUMN)))
 
     def write_sums(self, sums: cute.Tensor, block: Block) -> None:
         """Of the warp's 32 rows."""
@@ -218,12 +224,14 @@ class Quantise:
 
 
 def _ctas(job: Fp8Job) -> Int32:
-    return Int32(cute.ceil_div(job.inputs[0].shape[0], FP8_ROWS)) * job.stretches
+    return Int32(cute.ceil_div(job.inputs[0].shape[0], _BAND * FP8_ROWS)) * _BAND * job.stretches
 
 
 def _take_tiles(config: Fp8Pass, job: Fp8Job, number: Int32) -> None:
     """One, or in a repair each `job.stretches`-th of a row of them."""
-    down, first = ptx.divide(number, job.stretches)
+    column, in_band = ptx.divide(number, _BAND)
+    band, first = ptx.divide(column, job.stretches)
+    down = band * _BAND + in_band
     if config.phase == Fp8Phase.REPAIR:
         end = ptx.select(
             _Tile(config, job, down, first).has_misfit(), cute.ceil_div(job.inputs[0].shape[1], FP8_COLUMNS), 0, Int32

@@ -268,6 +268,7 @@ class Cta(BackwardCta):
                 self.nearly_loaded.wait(number)
                 number += 1
                 self.work_done.wait_for_previous(number)
+            cute.arch.sync_warp()  # every lane has read the record
             ticket = ptx.select(self.tensors.tickets.shape[0] > 0, self.draw(), self.works(), Int32)
         self.at_work(number, Int32(0)).work.write(keys=0)
         self.published.arrive(number)
