@@ -68,7 +68,7 @@ class Chunks:
         self.in_fp8 = None
         if takes_fp8 and work.gradients is not None:
             weight = self.weights[0].narrow(0, 0, fp8.words_in_fp8(call))
-            self.in_fp8 = fp8.Fp8Products(build, weight, work.gradients.head.inputs[0] is not None)
+            self.in_fp8 = fp8.Fp8Products(build, weight, size, work.gradients.head.inputs[0] is not None)
 
     def operand(self, x: View) -> View:
         """Only cuBLAS gets a width that is no multiple of 8."""

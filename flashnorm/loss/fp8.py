@@ -48,10 +48,11 @@ def _add_to_input_gradient(
 
 
 class Fp8Products:
-    def __init__(self, build: Builder, weight: View, has_input_gradient: bool) -> None:
+    def __init__(self, build: Builder, weight: View, chunk: int, has_input_gradient: bool) -> None:
         """`weight` has only the words that take FP8."""
         self.build, self.weight = build, None
         if has_input_gradient:
+            self.term = build.scratch((chunk, weight.shape[1]), torch.float32)
             self.weight = (quantiser := fp8.Quantiser(build)).transposed(weight)
             quantiser.flush()
 
@@ -65,7 +66,7 @@ class Fp8Products:
         target = Fp8Target(by_rows, transposed, factors=transposed and factors)
         fp8.add_passes(build, [Fp8Job([build.matrix(matrix)], [target])], guesses=False)
         if dx is not None and self.weight is not None:
-            rows, term = quantiser.joined([matrix], are_weights=False), build.scratch(dx.shape, torch.float32)
+            rows, term = quantiser.joined([matrix], are_weights=False), self.term.narrow(0, 0, dx.shape[0])
             operands = rows.values, self.weight.values, rows.scales, self.weight.scales.narrow(0, 0, 1)
             build.call(partial(_add_to_input_gradient, adds[0]), *operands, term, dx)
         if dweight is not None:

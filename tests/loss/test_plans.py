@@ -81,8 +81,8 @@ def test_two_words_add_little_to_the_inputs_gradient():
     assert peak_bytes(LossProblem(262144, 1024, 2, None)) < 1.03 * 2 * 262144 * 1024
 
 
-def test_fp8_adds_only_the_weights_copy():
-    assert peak_bytes(replace(SUMMED, fp8=True)) <= peak_bytes(SUMMED) + SUMMED.width * SUMMED.inner
+def test_fp8_adds_little_beyond_the_weights_copy():
+    assert peak_bytes(replace(SUMMED, fp8=True)) <= peak_bytes(SUMMED) + SUMMED.width * (SUMMED.inner + 2 * SUMMED.rows)
 
 
 def test_a_frozen_head_takes_a_small_chunk():

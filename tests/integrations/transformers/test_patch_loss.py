@@ -190,7 +190,7 @@ def changed_in_place(logits):
 def test_deferred_logits_act_as_the_tensor_would(action, fuses):
     torch.manual_seed(0)
     head, rows, results = torch.nn.Linear(8, 11), torch.randn(2, 5, 8), []
-    for call in (head, Head(head, Notes((), on_gpu=False))):
+    for call in (head, Head(head, Notes((), on_gpu=False), False)):
         changed = action(logits := call(rows))
         loss = F.cross_entropy(changed, torch.arange(changed.size(0)) % 9, label_smoothing=0.1)
         results.append((loss, *torch.autograd.grad(loss, [head.weight, head.bias])))
