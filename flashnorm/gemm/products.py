@@ -4,7 +4,7 @@ An adapter is one more term of the sum, so it costs no pass over the result.
 """
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,6 +12,7 @@ from torch import Tensor
 from flashnorm.gemm import adapters
 from flashnorm.gemm.call import Layer, Term, total_rank
 from flashnorm.gemm.conversions import add_conversions, add_rounding, is_transposed
+from flashnorm.gemm.cublas import add_multiplication, for_cublas
 from flashnorm.gemm.dropout import add_dropout
 from flashnorm.gemm.fp8 import Quantiser
 from flashnorm.gemm.kernels.config import Conversion
@@ -96,29 +97,6 @@ def backward_product(build: Builder, terms: Sequence[Term]) -> tuple[Product, Pr
     return product if drops else whole, Product([low_rank], [stacked.T])
 
 
-def for_cublas(build: Builder, x: View) -> View:
-    """It takes strides of 32 bits."""
-    matrix = build.flattened(x)
-    return build.copy(matrix) if max(matrix.strides) >= 2**31 - 1 else matrix
-
-
-def _wider(a: Tensor, out: Tensor) -> dict[str, Any]:
-    return {} if out.dtype == a.dtype else {"out_dtype": out.dtype}
-
-
-def multiply(a: Tensor, b: Tensor, out: Tensor) -> None:
-    """`out` may be fp32, here and in the next."""
-    torch.mm(a, b, **_wider(a, out), out=out)
-
-
-def add_product(a: Tensor, b: Tensor, out: Tensor) -> None:
-    torch.addmm(out, a, b, **_wider(a, out), out=out)
-
-
-def _multiply_and_add(x: Tensor, weight: Tensor, out: Tensor, addend: Tensor) -> None:
-    torch.addmm(addend if addend.dtype == out.dtype else addend.to(out.dtype), x, weight, out=out)
-
-
 def add(a: Tensor, b: Tensor, out: Tensor) -> None:
     torch.add(a, b, out=out)
 
@@ -141,8 +119,7 @@ def add_by_cublas(build: Builder, product: Product, out: View, residual: View | 
     total = out if out.dtype == dtype else build.scratch(out.shape, dtype)
     addend = product.bias or (None if adds_later else residual)
     for x, weight in zip(product.inputs, product.weights, strict=True):
-        operands = for_cublas(build, x), weight.T, total
-        build.call(*(multiply, *operands) if addend is None else (_multiply_and_add, *operands, addend))
+        add_multiplication(build, for_cublas(build, x), weight.T, total, addend)
         addend = total
     if residual is not None and adds_later:
         add_dropout(build, [(total, None), (residual, None)], [out])
@@ -155,4 +132,4 @@ def add_outer_sum(build: Builder, rows: View, columns: View, out: View) -> None:
     """`out = rows.T @ columns`, as for a weight's gradient. `out` may be fp32, or transposed."""
     rows, columns = for_cublas(build, rows), for_cublas(build, columns)
     operands = (columns.T, rows, out.T) if is_transposed(out) else (rows.T, columns, out)
-    build.call(multiply, *operands)
+    add_multiplication(build, *operands)

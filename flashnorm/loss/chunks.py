@@ -8,8 +8,9 @@ from torch import Tensor
 
 from flashnorm.gemm import launches
 from flashnorm.gemm.conversions import is_transposed, rounded
+from flashnorm.gemm.cublas import add_product, for_cublas, multiply
 from flashnorm.gemm.kernels.config import ExponentialTensors, column_tiles
-from flashnorm.gemm.products import Product, add_by_cublas, add_product, for_cublas, multiply
+from flashnorm.gemm.products import Product, add_by_cublas
 from flashnorm.loss import fp8
 from flashnorm.loss.call import Call
 from flashnorm.loss.kept import Gradients, matrix_shape

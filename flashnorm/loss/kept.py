@@ -28,8 +28,11 @@ class Kept(NamedTuple):
 
 
 def matrix_shape(call: Call, rows: Any) -> Shape:
-    """For logits or their gradient. Rows start on whole lines, unless they are shorter than one."""
+    """For logits or their gradient. Rows start on whole lines, unless they are shorter than one or have a bias:
+    only into a contiguous result does PyTorch have cuBLAS add that before it rounds."""
     words = call.words
+    if call.head.bias is not None:
+        return Shape((rows, (words + 7) // 8 * 8), call.dtype)
     return Shape((rows, torch.sym_min((words + 63) // 64 * 64, (words + 7) // 8 * 8 + words // 64 * 64)), call.dtype)
 
 

@@ -1,5 +1,6 @@
 """The epilogues of `norm_mlp` and of the loss, adapters and fp32 streams, and the passes beside cuBLAS."""
 
+import contextlib
 from dataclasses import replace
 
 import pytest
@@ -20,6 +21,7 @@ from tests.support.block_problems import (
     assert_ignored_rows_have_no_say,
     assert_rows_are_independent,
     early_in_training,
+    padding_for_cublas,
     random_block_problem,
     small_chunks,
     troubled_loss,
@@ -60,8 +62,9 @@ def test_the_rule_holds_beside_cublas(problem):
 
 @each(ODD_WIDTHS)
 @pytest.mark.parametrize("architecture", ["sm_90a"], indirect=True)
-def test_widths_that_are_no_multiple_of_8(problem):
-    with routed(fused=True):
+@pytest.mark.parametrize("padding", [contextlib.nullcontext, padding_for_cublas])
+def test_widths_that_are_no_multiple_of_8(problem, padding):
+    with routed(fused=True), padding():
         assert_passed(emulated_verdicts(problem, FEW_SMS))
 
 

@@ -8,6 +8,7 @@ from unittest import mock
 import torch
 
 from flashnorm import reference
+from flashnorm.gemm import cublas
 from flashnorm.loss import kept, plan
 from flashnorm.runtime.operator import forget_plans
 from flashnorm.verify import accuracy
@@ -67,6 +68,15 @@ def small_chunks(keeps_logits=False):
         mock.patch.multiple(plan, USUAL_ROWS=128, FEW_LOGITS=0),
         mock.patch.object(kept, "excess_of_logits", lambda call: int(not keeps_logits)),
     ):
+        forget_plans()
+        yield
+    forget_plans()
+
+
+@contextlib.contextmanager
+def padding_for_cublas():
+    """At any size."""
+    with mock.patch.multiple(cublas, SHORTEST_ODD_SIDE=0, SHORTEST_EVEN_SIDE=0, LEAST_WORK=0):
         forget_plans()
         yield
     forget_plans()
