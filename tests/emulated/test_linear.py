@@ -11,6 +11,7 @@ from flashnorm.gemm.kernels.config import Tiling
 from flashnorm.verify import accuracy
 from flashnorm.verify.checks import LINEAR_CHECKS
 from flashnorm.verify.linear_problems import LinearProblem
+from flashnorm.verify.problems import Forward
 from tests.emulated.common import emulated_verdicts, run_emulated
 from tests.emulator.launches import emulated_gpu
 from tests.emulator.machine import Settings
@@ -91,6 +92,12 @@ def test_a_team_with_more_cells_than_its_rings_hold(seed):
     with emulated_gpu(Settings(seed, sms=2)):
         (out,) = problem.call(flashnorm, tensors)
     assert_passed(accuracy.judge(problem, tensors, {"out0": out}))
+
+
+@pytest.mark.parametrize("seed", [1, *(pytest.param(seed, marks=pytest.mark.sweep) for seed in range(2, 10))])
+def test_no_cell_is_lost_when_only_some_teams_get_a_second(seed):
+    problem = Forward(LinearProblem("linear_norm", 650, 16, (1024,), RMS))
+    assert_passed(emulated_verdicts(problem, Settings(seed, sms=16, any_order=seed % 2 == 0)))
 
 
 @pytest.mark.parametrize("trouble", TROUBLES)

@@ -68,19 +68,20 @@ class Schedule(Invariant):
     def counter(self) -> Int64:
         return self._in_queue(Int32(0), _RING)
 
-    def _draw(self) -> Int32:
-        return ptx.fetch_and_increment(self.counter(), self._leads())
+    def _draw(self, leads: cutlass.Boolean) -> Int32:
+        return ptx.fetch_and_increment(self.counter(), leads)
 
-    def _post(self, number: Int32, drawn: Int32) -> None:
+    def _post(self, number: Int32, drawn: Int32, leads: cutlass.Boolean) -> None:
         entry = self._in_queue(self.leader, number & (_RING - 1))
-        ptx.store("relaxed.gpu.global", entry, [(drawn + self.teams) << 1 | self._tag(number)], self._leads())
+        ptx.store("relaxed.gpu.global", entry, [(drawn + self.teams) << 1 | self._tag(number)], leads)
 
-    def draw_second_cell(self) -> None:
-        self._post(Int32(1), self._draw())
+    def draw_second_cell(self, leads: cutlass.Boolean) -> None:
+        """At the start, or an early team would draw its third before a late one had its second."""
+        self._post(Int32(1), self._draw(leads), leads)
 
     def start(self) -> None:
         """For one warp, before the CTA's first barrier, which hides its latency."""
-        self.draw_second_cell()
+        self.draw_second_cell(self._leads())
 
     def take_place(self) -> None:
         """For all warps, after that barrier."""
@@ -89,13 +90,17 @@ class Schedule(Invariant):
         SharedInt(self.ring + 4 * (number & (_RING - 1))).write(cell)
         self.published.arrive(number)
 
-    def advance(self, number: Int32) -> Int32:
-        """Both trips to L2 are under way at once, while the stages are full."""
-        drawn = self._draw()
+    def wait_for_post(self, number: Int32) -> Int32:
         (word,) = ptx.poll(self._in_queue(self.leader, number & (_RING - 1)), 1, self._tag(number))
         cell: Int32 = cute.arch.make_warp_uniform(word >> 1)
+        return cell
+
+    def advance(self, number: Int32) -> Int32:
+        """Both trips to L2 are under way at once, while the stages are full."""
+        drawn = self._draw(self._leads())
+        cell = self.wait_for_post(number)
         self.publish(number, cell)
-        self._post(number + 1, drawn)
+        self._post(number + 1, drawn, self._leads())
         return cell
 
     @cute.jit

@@ -62,6 +62,9 @@ class TeamSchedule(ColumnSchedule):
         first_to_redo = ptx.select(first_apart < 0, self.cells, first_apart, Int32)
         self.first_cell = ptx.select(self.team < self.teams, self.team, first_to_redo, Int32)
         self.leader = self.cluster - self.column_tile
+        # Only the last member knows at once that its team is whole: it found the roster open.
+        completes = (self.column_tile == self.grid.columns - 1) & (first_apart < 0) & (self.team < self.teams)
+        self.draw_second_cell(completes & (self.rank == 0) & (cute.arch.thread_idx()[0] == 0))
 
     @cute.jit
     def _muster(self) -> Int32:
@@ -81,7 +84,7 @@ class TeamSchedule(ColumnSchedule):
         """The epilogue warps start no strip before the second cell is published, which follows this."""
         first_apart = (self._muster() >> _HALF) - 1
         if (first_apart < 0) | (self.team < first_apart):
-            self.draw_second_cell()
+            self.wait_for_post(Int32(1))  # a third cell that was drawn before the second might never be reached
         else:
             # Any whole team draws all the cells that are no team's first.
             end = ptx.select(first_apart == 0, self.cells, self.teams, Int32)
