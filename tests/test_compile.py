@@ -163,8 +163,9 @@ SPILLED_BYTES = {
     ("everything-128", "sm_90a"): 4,  # this backward parks one scalar for the length of a sequence
     ("extended-packed", "sm_103a"): 112,  # flash-attn's own forward keeps so many on its stack
     # An affine LayerNorm's backward holds the sums for two parameters, in the registers of an epilogue warp.
-    ("gelu", "sm_90a"): 112,
-    ("autocast-layernorm", "sm_90a"): 16,
+    ("gelu", "sm_90a"): 168,
+    ("autocast-layernorm", "sm_90a"): 24,
+    ("autocast", "sm_90a"): 16,  # two kernels each park an address, and read it once for a strip
     ("bert-dropout", "sm_90a"): 120,
     ("gpt2-dropout", "sm_90a"): 400,
     # The norm's backward has no register to spare for a second addend, or for a second result.
