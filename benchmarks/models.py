@@ -365,6 +365,7 @@ def main() -> None:
     parser.add_argument("--out", type=Path, default=Path("build/benchmark"), help="default: %(default)s")
     arguments = parser.parse_args()
     require_gpu()
+    torch._dynamo.config.recompile_limit = 64  # all contenders compile the same blocks' code
     if arguments.no_cudnn:
         torch.backends.cuda.enable_cudnn_sdp(False)
     arguments.out.mkdir(parents=True, exist_ok=True)
