@@ -10,7 +10,7 @@ from torch import Tensor
 
 from flashnorm import torch_private
 from flashnorm.gemm import heuristics
-from flashnorm.gemm.call import Layer
+from flashnorm.gemm.call import Layer, total_rank
 from flashnorm.gemm.conversions import is_transposed
 from flashnorm.gemm.kernels.config import FP8_COLUMNS, Fp8Copy, Fp8Job, Fp8Pass, Fp8Phase, Fp8Target
 from flashnorm.rowwise.kernels.config import MAX_ROWS
@@ -42,6 +42,8 @@ def precision(
     """`IN_FP8`, or why not. The layers share their input, and take one product or, with the weights' gradients, two."""
     if reason := obstacle(build, clearance, rows, [size for layer in layers for size in layer.weight.shape]):
         return reason
+    if total_rank(layers) % 8 != 0:
+        return "16 bits, since the adapters' ranks add up to no multiple of 8"
     outs, ins = sum([layer.weight.shape[0] for layer in layers]), layers[0].weight.shape[1]
     n, k = (outs, ins) if is_forward else (ins, outs)
     pays, may_pay = [heuristics.fp8_pays(m, n, k, products, heuristics.H200_COSTS) for m in (rows, MAX_ROWS)]

@@ -12,7 +12,7 @@ import flashnorm
 from flashnorm import Norm, fp8_reference, reference
 from flashnorm.runtime import plan
 from flashnorm.verify.accuracy import Error
-from flashnorm.verify.block_problems import MlpProblem
+from flashnorm.verify.block_problems import LayerProblem, MlpProblem
 from flashnorm.verify.linear_problems import LinearProblem
 from tests.support import graphs
 from tests.support.fp8_problems import FP8, RMS
@@ -100,6 +100,13 @@ def test_checks_plain_run_rounds_each_spelling_and_may_change_it_in_place(layer)
     x, weight = torch.full((2, 2, 2), 1.03, requires_grad=True)
     with fp8_reference.in_every_linear(True):
         assert (layer(x, weight, torch.zeros(2)).relu_() == 2).all() and (x @ weight == 2).all()
+
+
+@pytest.mark.parametrize(("rank", "takes_fp8"), [(1, False), (8, True)])
+def test_an_adapter_of_an_odd_rank_keeps_its_layer_in_16_bits(rank, takes_fp8):
+    with stand_in_gpu():
+        plans = plans_of(LayerProblem(16384, 4096, 12288, RMS, rank=rank, fp8=True))
+    assert ("Quantise" in kernels_in(plans)) == takes_fp8
 
 
 def test_each_matrix_is_rounded_once_and_the_hidden_layers_gradients_never_exist_in_16_bits():
