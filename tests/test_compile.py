@@ -158,9 +158,10 @@ EXTENDED = {
 
 _SPILLED_ON_BLACKWELL = {"gelu": 84, "geglu": 140, "capped-loss": 16, "per-channel": 28, "adaptive-mlp": 52}
 _SPILLED_ON_BLACKWELL |= {"dropout-128": 8, "mask-resident": 8, "bias-64": 16, "bias-128": 128, "t5": 36}
-_SPILLED_ON_BLACKWELL |= {"t5-gated-dropout": 296, "lora-dropout": 168, "skinny-lora": 28}
+_SPILLED_ON_BLACKWELL |= {"t5-gated-dropout": 296, "lora-dropout": 168, "skinny-lora": 28, "cached-window-softcap": 8}
 SPILLED_BYTES = {
     ("everything-128", "sm_90a"): 4,  # this backward parks one scalar for the length of a sequence
+    ("long-256", "sm_90a"): 8,  # in a producer warp
     ("extended-packed", "sm_103a"): 112,  # flash-attn's own forward keeps so many on its stack
     # An affine LayerNorm's backward holds the sums for two parameters, in the registers of an epilogue warp.
     ("gelu", "sm_90a"): 168,
