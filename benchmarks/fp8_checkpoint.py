@@ -16,6 +16,7 @@ import flashnorm
 from benchmarks import report
 from benchmarks.workload import require_gpu
 from flashnorm.runtime import trust
+from flashnorm.verify.accuracy import Error
 
 MODES = {"flashnorm in bf16": False, 'fp8="backward"': "backward", "fp8=True": True}
 COLUMNS = ["Run", "Loss", "Logits", "KL", "Same top word", "All gradients", "Median matrix", "Worst matrix"]
@@ -36,7 +37,7 @@ def step_of(model: nn.Module, ids: Tensor) -> Step:
 
 
 def _error(found: Tensor, exact: Tensor) -> float:
-    return float((found - exact).norm() / exact.norm())
+    return Error.of(found, exact).whole
 
 
 def cells(step: Step, exact: Step) -> list[str]:

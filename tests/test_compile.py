@@ -233,14 +233,16 @@ def compile_kernels(name, folder, architecture="sm_90a"):
             compile_kernel(kernel, f"--keep-cubin --dump-dir {folder}")
 
 
-def assert_nothing_is_touched_before_the_wait(cubin):
+def assert_nothing_is_touched_before_the_wait(cubin, must_wait):
     """A kernel with that wait starts while the one before it runs. Apart from its copies of what is settled, only a
     length or a page may come from memory that early, by a load that leaves nothing in L1. ptxas is free to move a load
     that it takes for a constant."""
     from benchmarks.sass import instructions_in  # noqa: PLC0415
 
     instructions = instructions_in(cubin)
-    early = instructions[: next((i for i, x in enumerate(instructions) if "ACQBULK" in x), 0)]
+    waits = [i for i, x in enumerate(instructions) if "ACQBULK" in x]
+    assert waits or not must_wait
+    early = instructions[: waits[0]] if waits else []
     assert all("LDG" in x and "STRONG.GPU" in x for x in early if re.search(r"\b(LDG\b|STG|LD\.|ST\.|ATOM|RED\.)", x))
 
 
@@ -260,7 +262,7 @@ def test_compiles_cleanly(name, architecture, tmp_path):
     assert "Performance Loss" not in report
     assert "warning[" not in report
     for cubin in tmp_path.glob("*.cubin"):
-        assert_nothing_is_touched_before_the_wait(cubin)
+        assert_nothing_is_touched_before_the_wait(cubin, must_wait=name.startswith(("cached", "skinny")))
     if architecture.startswith("sm_10"):
         used = re.findall(r"function 'kernel_cutlass_([a-z_]+?)_flash[a-z_0-9]*([A-Za-z]*).*?Used (\d+) reg", report)
         assert len(used) == len(spilled), report

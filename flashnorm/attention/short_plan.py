@@ -25,10 +25,15 @@ def _width(call: Call) -> int:
 
 
 def _lengths(call: Call) -> list[int]:
-    """The tiles that may serve it. At the longest, the resident kernels' own norms are as fast as passes."""
+    """Of the tiles that have room for its heads."""
+    return [x for x in LENGTHS if x * _width(call) <= MOST_VALUES]
+
+
+def _longest(call: Call) -> int:
+    """At the longest tile, the resident kernels' own norms are as fast as passes."""
     has_passes = any(map(call.transforms, PLACES)) or call.outer_residual
     has_rival = has_passes and families.may_be_resident(call) and _width(call) >= NARROWEST_TILE
-    return [x for x in (LENGTHS[:-1] if has_rival else LENGTHS) if x * _width(call) <= MOST_VALUES]
+    return min(_lengths(call)[-1], LENGTHS[-2] if has_rival else LENGTHS[-1])
 
 
 def takes(build: Builder, call: Call) -> bool:
@@ -36,7 +41,7 @@ def takes(build: Builder, call: Call) -> bool:
     if has_more or build.gpu.generation != "sm90":
         return False
     (sequences, queries, heads, head_dim), keys = call.q.shape, call.k.shape[1]
-    is_short = max(queries, keys) <= _lengths(call)[-1] and sequences * heads >= FEWEST_ITEMS
+    is_short = max(queries, keys) <= _longest(call) and sequences * heads >= FEWEST_ITEMS
     return head_dim == call.v.shape[-1] and keys > 0 and build.by_size(NAME, is_short)
 
 
@@ -49,7 +54,7 @@ def reads_output(call: Call) -> bool:
 
 
 def _config(build: Builder, call: Call) -> ShortConfig:
-    *shorter, length = [x for x in LENGTHS if x * _width(call) <= MOST_VALUES]
+    *shorter, length = _lengths(call)
     longest = max(call.q.shape[1], call.k.shape[1])
     length = next((x for x in shorter if build.by_size((NAME, x), longest <= x)), length)
     return ShortConfig(call.config(build.gpu.generation, [_width(call)] * 2), length)

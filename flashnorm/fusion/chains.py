@@ -87,15 +87,14 @@ def _shapes_if_fit(fusions: Sequence[Any], x: Tensor) -> dict[str, Shape] | None
 
 
 def _obstacle(fusions: Sequence[Any], shapes: dict[str, Shape], x: Tensor) -> str | None:
+    hidden = [node.result for node in all_nodes(fusions) if isinstance(node, nodes.Activation)]
     for node in all_nodes(fusions):
         width = shapes[node.result].sizes[-1]
         if isinstance(node, nodes.Activation) and width == 0:
             return NO_UNITS
         if isinstance(node, nodes.Linear) and node.layer.lora_mask is not None:
             depth = node.layer.weight.shape[1]
-            is_hidden = any(
-                [isinstance(y, nodes.Activation) and is_name(node.x) and y.result == node.x for y in all_nodes(fusions)]
-            )
+            is_hidden = is_name(node.x) and node.x in hidden
             if (depth + (hidden_width.spare_units(x, depth) if is_hidden else 0)) % 8 != 0:
                 return _ADAPTER_WIDTH
         if isinstance(node, (nodes.Norm, nodes.Gate)):

@@ -84,9 +84,8 @@ def add_pre_norm(build: Builder, call: PreNormCall, outs: Sequence[View]) -> Rou
             gemm.launch(launches.PRE_NORM, outs=outs, lazy=launches.Lazy(call.norm, call.statistics))
             return Route(FUSED)
         unfused["norm"] = obstacle
-    are_matrices = all([out.as_matrix() for out in outs])
     products = _products(build, call, lazily=False)
-    if (call.low_rank is not None or products[0].fp8) and are_matrices:
+    if (call.low_rank is not None or products[0].fp8) and all([out.as_matrix() for out in outs]):
         if (obstacle := limits.for_table(build, call.clearance, m, ns, products[0].depths, 2 * m * sum(ns))) is None:
             launches.TableGemm(build, products).launch(launches.LINEAR, outs=outs)
             return Route(FUSED, unfused)
@@ -143,7 +142,10 @@ def _gated_sum(residual: Tensor, gate: Tensor, branch: Tensor, out: Tensor) -> N
 
 def _add_product(build: Builder, product: Product, out: View, residual: View | None = None) -> None:
     """With no epilogue but a sum."""
-    (launches.add_sum(build, product, residual, out) if product.fp8 else add_by_cublas(build, product, out, residual))
+    if product.fp8 is None:
+        add_by_cublas(build, product, out, residual)
+    else:
+        launches.add_sum(build, product, residual, out)
 
 
 def _add_dropped(build: Builder, product: Product, mask: Mask | None, out: View, residual: View | None = None) -> None:
@@ -165,9 +167,8 @@ def _add_post_norm_unfused(build: Builder, product: Product, call: PostNormCall)
     if call.norm.present:
         total = call.prenorm or build.scratch(total.shape, call.x.dtype if late else total.dtype)
     if _norm_adds_residual(call):
-        _add_product(
-            build, product, branch := total if total.dtype == call.x.dtype else build.scratch(total.shape, call.x.dtype)
-        )
+        branch = total if total.dtype == call.x.dtype else build.scratch(total.shape, call.x.dtype)
+        _add_product(build, product, branch)
         rowwise.add_norm(build, branch, call.norm, call.out, call.statistics, addend=call.residual, total=call.prenorm)
     elif late:
         _add_product(build, product, total)

@@ -98,8 +98,8 @@ def _precisions(is_head: bool, plan: Plan | None) -> str:
     """Where FP8 is allowed."""
     passes = {"forward": plan, "backward": plan and plan.backward()}
     found = {name: x.route.precision for name, x in passes.items() if x and x.route.precision}
-    if is_head:  # either pass may compute its gradients
-        found = dict.fromkeys(["backward"] if found else [], next(iter(found.values()), ""))
+    if is_head and "forward" in found:  # which computes the gradients too, and only those take FP8
+        found = {"backward": found["forward"]}
     return "".join([f"; {name} in {precision}" for name, precision in found.items()])
 
 

@@ -32,15 +32,16 @@ def head_and_loss(
     rank: int,
 ) -> Tensor:
     """`formula` has the fields of `Logits` after the first. With no `options`, it gives log-probabilities."""
-    (picks, scale, offset, softcap, varying), (weight, bias, *others) = formula, linear
+    (picks, scale, offset, softcap, varying), (weight, bias, transposed, *others) = formula, linear
     for index in picks:
         x = x.reshape(-1, x.shape[-1]) if index is None else x[index]
     for factor, exponent in varying:
         x, bias = [None if y is None else y * factor if exponent > 0 else y / factor for y in (x, bias)]  # type: ignore[assignment]
     if offset:
-        added = weight.new_full((weight.shape[others[0]],), offset / scale, dtype=torch.float32)
+        added = weight.new_full((weight.shape[transposed],), offset / scale, dtype=torch.float32)
         bias = added if bias is None else bias + added
-    given = handle, x.reshape(-1, x.shape[-1]), (weight, bias, *others), target.flatten(), scale, softcap
+    linear = weight, bias, transposed, *others
+    given = handle, x.reshape(-1, x.shape[-1]), linear, target.flatten(), scale, softcap
     if options is None:
         return parts.logprobs(*given, ignore_index=_NO_TARGET)[0].view(target.shape[:rank]).to(dtype)  # type: ignore[union-attr]
     return parts.cross_entropy(*given, **options).to(dtype)
