@@ -7,11 +7,13 @@ import torch
 from torch import Tensor
 
 from flashnorm.gemm.conversions import is_transposed
+from flashnorm.gemm.kernels.config import Resizing
 from flashnorm.runtime.program import Builder
 from flashnorm.runtime.views import Shape, View
 
+RESIZE = "flashnorm.gemm.kernels.resize:Resize"
 # Its other kernels take five times as long at an odd size, and twice at an even one. Padded copies pay beyond these.
-SHORTEST_ODD_SIDE, SHORTEST_EVEN_SIDE, LEAST_WORK = 256, 1024, 2**30
+SHORTEST_ODD_SIDE, SHORTEST_EVEN_SIDE, LEAST_WORK = 256, 500, 2**30
 
 
 def for_cublas(build: Builder, x: View) -> View:
@@ -46,29 +48,34 @@ def _padded_sizes(a: View, b: View, out: View) -> list[int]:
     return [size + -size % 8 * (pays and axis in unbroken) for axis, size in enumerate(sizes)]
 
 
-def _corner(room: View, like: View) -> View:
-    return room.as_strided(like.shape, room.strides)
+def _add_resizings(build: Builder, jobs: list[Resizing]) -> None:
+    def as_stored(job: Resizing) -> Resizing:
+        return Resizing._make([x and (x.T if is_transposed(job.destination) else x) for x in job])
 
-
-def _padded(build: Builder, x: View, sizes: tuple[int, ...], summed: int | None = None) -> View:
-    """Only the padding along the `summed` axis reaches a result, so only that is zeroed."""
-    if tuple(x.shape) == sizes:
-        return x
-    room = build.allocate(Shape(sizes, x.dtype, transposed=x.dim() == 2 and is_transposed(x)))
-    build.call(Tensor.copy_, _corner(room, x), x)
-    if summed is not None:
-        build.zero([room.narrow(summed, x.shape[summed], sizes[summed] - x.shape[summed])])
-    return room
+    if jobs:
+        build.launch(RESIZE, None, jobs=[*map(as_stored, jobs)])
 
 
 def add_multiplication(build: Builder, a: View, b: View, out: View, addend: View | None = None) -> None:
-    """`out = a @ b + addend`, which is a bias or a matrix."""
-    m, k, n = _padded_sizes(a, b, out)
-    room = out if tuple(out.shape) == (m, n) else build.scratch((m, n), out.dtype)
-    operands = _padded(build, a, (m, k), summed=1), _padded(build, b, (k, n), summed=0), room
-    if addend is None:
-        build.call(multiply, *operands)
+    """`out = a @ b + addend`, which is a bias or a matrix. Only into a contiguous result does PyTorch have cuBLAS add a
+    bias before it rounds."""
+    (m, k, n), paddings, has_bias = _padded_sizes(a, b, out), [], addend is not None and addend.dim() == 1
+
+    def padded(x: View, *sizes: int) -> View:
+        if x.shape == sizes:
+            return x
+        paddings.append(Resizing(x, build.allocate(Shape(sizes, x.dtype, transposed=is_transposed(x)))))
+        return paddings[-1].destination  # type: ignore[no-any-return]
+
+    is_in_place = out.shape == (m, n) and (out.is_contiguous() or not has_bias)
+    room = out if is_in_place else build.scratch((m, n), out.dtype)
+    operands, late_addend = [padded(a, m, k), padded(b, k, n), room], None
+    if addend is not None and has_bias:
+        operands.append(padded(addend.unsqueeze(0), 1, n).unbind()[0])
+    elif addend is not None and is_in_place:
+        operands.append(addend)
     else:
-        build.call(_multiply_and_add, *operands, _padded(build, addend, (m, n)[-addend.dim() :]))
-    if room is not out:
-        build.call(Tensor.copy_, out, _corner(room, out))
+        late_addend = addend
+    _add_resizings(build, paddings)
+    build.call(multiply if len(operands) == 3 else _multiply_and_add, *operands)
+    _add_resizings(build, [] if is_in_place else [Resizing(room, out, late_addend)])

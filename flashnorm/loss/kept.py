@@ -28,8 +28,8 @@ class Kept(NamedTuple):
 
 
 def matrix_shape(call: Call, rows: Any) -> Shape:
-    """For logits or their gradient. Rows start on whole lines, unless they are shorter than one or have a bias:
-    only into a contiguous result does PyTorch have cuBLAS add that before it rounds."""
+    """For logits or their gradient. Rows start on whole lines, unless they are shorter than one or have a bias,
+    with which `cublas.add_multiplication` needs a contiguous result."""
     words = call.words
     if call.head.bias is not None:
         return Shape((rows, (words + 7) // 8 * 8), call.dtype)

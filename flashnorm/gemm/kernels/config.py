@@ -132,6 +132,14 @@ class Conversion(NamedTuple):
     factors: Array | None  # fp32 [rows, 1]
 
 
+class Resizing(NamedTuple):
+    """`destination = source + addend`, cut to the destination's shape or padded with zeros."""
+
+    source: Array
+    destination: Array
+    addend: Array | None = None
+
+
 class Fp8Phase(StrEnum):
     """Either the first three launches round a matrix, or the last two."""
 
