@@ -334,7 +334,7 @@ def _add_main(
     splitting = streaming_grid.split_last_wave(columns * slots, splittable, sms)
     split_blocks = columns * slots - splitting.whole
     works = splitting.whole + split_blocks * splitting.splits
-    ctas = works if config.blackwell else min(works, sms)
+    ctas = min(works, sms)
     build.launch(
         BACKWARD,
         config,

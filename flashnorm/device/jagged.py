@@ -7,7 +7,7 @@ import cutlass
 from cutlass import Boolean, Int32, Int64, cute
 
 from flashnorm.device import ptx
-from flashnorm.device.control import Invariant
+from flashnorm.device.control import Invariant, for_each
 from flashnorm.device.tiles import GlobalRows, lane_index
 
 
@@ -133,3 +133,8 @@ class Sequences(Invariant):
             )
 
         self.for_each_unowned_row(worker * rows_per_warp + lane_index() // lanes_per_row, workers * rows_per_warp, zero)
+
+    def zero_unowned_rows_of_all_heads(self, tensor: cute.Tensor, worker: Int32, workers: Int32) -> None:
+        first, end = self.owned()
+        heads = ptx.select(end - first < self.rows, tensor.shape[2], 0, Int32)
+        for_each(Int32(0), heads, 1, lambda head: self.zero_unowned_rows(tensor, Int32(0), head, worker, workers))

@@ -3,18 +3,19 @@ architectures.
 
 A CTA keeps one block of keys, normalised on load, while the queries that see them stream past, from the last to the
 first and through its share of a group's heads. One warp loads Q and dO, one their statistics, and one adds each tile
-of dQ to the sums in global memory. Two warpgroups compute P and dS. On Hopper a CTA then goes on to another block.
+of dQ to the sums in global memory. Two warpgroups compute P and dS. The CTA then goes on to another block.
 """
 
 import copy
 import functools
+import itertools
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any, NamedTuple, Self
 
 import cutlass
 from cuda.bindings.driver import CUstream
-from cutlass import Boolean, Float32, Int32, Int64, const_expr, cute
+from cutlass import Boolean, Float32, Int32, Int64, cute
 
 from flashnorm.attention.kernels.bias_table import ShownBlocks
 from flashnorm.attention.kernels.changes import Origin
@@ -35,6 +36,9 @@ from flashnorm.device.records import Record
 from flashnorm.device.sums import SumTile
 from flashnorm.device.tiles import WARP_ROWS, GlobalRows, RowRange, Tile, WarpRows
 from flashnorm.device.transform import Transform
+from flashnorm.device.vectors import address_of
+
+RECORDS = 2  # of works: no warp is further ahead of another
 
 
 class Tensors(NamedTuple):
@@ -145,7 +149,6 @@ class BackwardCta(Invariant):
     the raw K and V come through the same stages, for their norms."""
 
     warps: int
-    records = 1  # of works
     key_warp: Int32  # which 16 keys this warp has
 
     def __init__(
@@ -178,21 +181,24 @@ class BackwardCta(Invariant):
         self.columns = StagedChannels.allocate(smem, config.rows, 3 * config.stages)
         staged = [allocate_parameter(config, smem, index) for index in range(len(config.parameter_dtypes))]
         self.norms = Norms(config, settings, staged)
-        self.work, self.first_step = Work.allocate(smem, self.records), Step.allocate(smem, config.stages)
+        self.work, self.first_step = Work.allocate(smem, RECORDS), Step.allocate(smem, config.stages)
         if config.scores.depends_on_place:  # a work's has its last tile's column
-            self.origin, self.first_step_origin = [Origin.allocate(smem, n) for n in (self.records, config.stages)]
+            self.origin, self.first_step_origin = [Origin.allocate(smem, n) for n in (RECORDS, config.stages)]
         self.keys_full = {place: Barriers(smem, 1, 1) for place in (K, V)}
         self.full = Barriers(smem, config.stages, 2, every_lane=True)
         self.empty = Barriers(smem, config.stages, 1 if config.blackwell else WARPS, every_lane=not config.blackwell)
         self.finished = Barriers(smem, 1, WARPS, every_lane=True)
         self.dq_staged, self.dq_empty = Barriers(smem, 2, WARPS // 2), Barriers(smem, 2, 1)
+        self.published = Barriers(smem, RECORDS, 1, every_lane=True)
+        self.work_done = Barriers(smem, RECORDS, self.warps - 1, every_lane=True)
+        self.keys_empty = {place: Barriers(smem, 1, self.key_warps, every_lane=True) for place in (K, V)}
         self.smem = smem
 
     def at_work(self, number: Int32, first_turn: Int32) -> Self:
         later = copy.copy(self)
-        later.number, later.first_turn, later.work = number, first_turn, self.work.nth(number & (self.records - 1))
+        later.number, later.first_turn, later.work = number, first_turn, self.work.nth(number & (RECORDS - 1))
         if self.config.scores.depends_on_place:
-            later.origin = self.origin.nth(number & (self.records - 1))
+            later.origin = self.origin.nth(number & (RECORDS - 1))
         return later
 
     def use_of(self, step: Int32) -> Int32:
@@ -210,17 +216,8 @@ class BackwardCta(Invariant):
         """For a subclass whose MMAs add softmax's offset and delta."""
 
     def barriers(self) -> list[Barriers]:
-        return [*self.keys_full.values(), self.full, self.empty, self.dq_staged, self.dq_empty, self.finished]
-
-    @cute.jit
-    def produce(self, producer: Int32) -> None:
-        if producer == 0:
-            self.load()
-        elif producer == 1:
-            self.for_each_step(self.load_statistics)
-            self.pass_raw_stages()
-        else:
-            self.for_each_step(self.add_query_gradient)
+        of_works = *self.keys_full.values(), *self.keys_empty.values(), self.finished, self.published, self.work_done
+        return [*of_works, self.full, self.empty, self.dq_staged, self.dq_empty]
 
     def stage(self, use: Int32, place: int) -> Tile:
         return self.sQ.nth(2 * self.full.index(use) + (place == UPSTREAM)).narrowed(self.config.tile_width(place))
@@ -277,6 +274,56 @@ class BackwardCta(Invariant):
             last = shown.nth(end_tile - 1) if self.config.scores.bias else end_tile - 1
             self.origin.write(sequence=sequence, row=first, column=last * rows)
 
+    @cute.jit
+    def schedule(self, until_next: cutlass.Constexpr[Callable[[Self], None]]) -> None:
+        """For one warp. `until_next` returns when a work's loads are nearly done: an earlier draw would unbalance the
+        last wave."""
+        number, turn, ticket = Int32(0), Int32(0), self.draw()
+        while ticket < self.works():
+            self.at_work(number, turn).find_work(ticket)
+            if self.at_work(number, turn).work.keys > 0:
+                self.published.arrive(number)
+                self.at_work(number, turn).prefetch()
+                until_next(self.at_work(number, turn))
+                turn += self.at_work(number, turn).work.steps
+                number += 1
+                self.work_done.wait_for_previous(number)
+            cute.arch.sync_warp()  # every lane has read the record
+            ticket = ptx.select(self.tensors.tickets.shape[0] > 0, self.draw(), self.works(), Int32)
+        self.at_work(number, turn).work.write(keys=0)
+        self.published.arrive(number)
+
+    def prefetch(self) -> None:
+        """A work's first loads, to L2. With few steps, it would wait for them for much of its time."""
+        work, tensors = self.work, self.tensors
+        batch, head, row = work.batch, work.part * self.heads, work.first_query + self.last_tile_start()
+
+        def of_queries() -> None:
+            for place in (Q, UPSTREAM):
+                tma.prefetch(self.loads[place], self.stage(Int32(0), place), batch, head, row)
+            own = row + 4 * tiles.lane_index()
+            for tensor, index in [
+                (tensors.statistics, 0),
+                (tensors.statistics, 1),
+                (tensors.delta, 0),
+            ] * self.config.softmax:
+                ptx.prefetch_to_l2(address_of(tensor, index, batch, head, own), own < tensor.shape[3])
+
+        for place in (K, V):
+            tma.prefetch(self.loads[place], self.sKV[place], batch, work.key_head, work.first_key)
+        when(work.steps > 0, of_queries)
+
+    @cute.jit
+    def for_each_work(self, role: cutlass.Constexpr[Callable[[Self], None]]) -> None:
+        number, turn = Int32(0), Int32(0)
+        self.published.wait(number)
+        while self.at_work(number, turn).work.keys > 0:
+            role(self.at_work(number, turn))
+            turn += self.at_work(number, turn).work.steps
+            self.work_done.arrive(number)
+            number += 1
+            self.published.wait(number)
+
     def tile_at(self, rank: Int32) -> Int32:
         if not self.config.scores.bias:
             return rank
@@ -304,9 +351,6 @@ class BackwardCta(Invariant):
 
     # The producer warps
 
-    def wait_for_room(self, place: int) -> None:
-        """For the next work's K or V."""
-
     def note_loading(self, step: Int32) -> None:
         """Of that step's queries."""
 
@@ -324,7 +368,7 @@ class BackwardCta(Invariant):
                 tma.load(self.loads[place], self.stage(use, place), *source, self.full.at(use))
 
         for place in (K, V):
-            self.wait_for_room(place)
+            self.keys_empty[place].wait_for_previous(self.number)
             load_keys(place, self.sKV[place], self.keys_full[place], self.number)
         self.for_each_step(load_queries)
         for place in self.reloaded:
@@ -365,8 +409,9 @@ class BackwardCta(Invariant):
             self.step_origin(use).write(head=head, column=tile * config.rows)
         self.full.arrive(use)
 
-    def pass_raw_stages(self) -> None:
-        """They have no statistics, but a warp that skipped a phase could mistake it for its own."""
+    def load_all_statistics(self) -> None:
+        """The raw stages have none, but a warp that skipped a phase could mistake it for its own."""
+        self.for_each_step(self.load_statistics)
         for use in map(self.use_of_raw, self.reloaded):
             self.empty.wait_for_previous(use)
             self.full.arrive(use)
@@ -407,14 +452,9 @@ class BackwardCta(Invariant):
             cute.arch.cp_async_bulk_wait_group(0, read=True)
             self.dq_empty.arrive(2 * turn + warpgroup)
 
-    @cute.jit
     def zero_unowned_rows(self) -> None:
-        if const_expr(self.config.packed):
-            (first, end), dk, dv = self.keys.owned(), self.tensors.dk, self.tensors.dv
-            worker, workers = cute.arch.block_idx()[0], cute.arch.grid_dim()[0]
-            for head in cutlass.range(ptx.select(end - first < self.keys.rows, dk.shape[2], 0, Int32), unroll=1):
-                self.keys.zero_unowned_rows(dk, Int32(0), head, worker, workers)
-                self.keys.zero_unowned_rows(dv, Int32(0), head, worker, workers)
+        for gradient in (self.tensors.dk, self.tensors.dv) if self.config.packed else ():
+            self.keys.zero_unowned_rows_of_all_heads(gradient, cute.arch.block_idx()[0], cute.arch.grid_dim()[0])
 
     # The two warpgroups
 
@@ -458,7 +498,30 @@ class BackwardCta(Invariant):
 
     def leaves_through_own_tile(self, place: int) -> bool:
         """Whether dK or dV keeps the next work's K or V waiting."""
-        return place not in self.reloaded and (bool(self.reloaded) or not self.has_room_in_ds or self.config.blackwell)
+        return place not in self.reloaded and (bool(self.reloaded) or not self.has_room_in_ds)
+
+    def leave_steps(self, places: Collection[int]) -> None:
+        """After this, both warpgroups are through with K, V and dS. The parameters' sums take a second phase."""
+        phase = Int32(0) if any(self.norms.staged) else self.number
+        self.finished.arrive(phase)
+        self.finished.wait(phase)
+        for place in itertools.filterfalse(self.leaves_through_own_tile, places):
+            self.keys_empty[place].arrive(self.number)
+
+    def store_gradients(self, places: Collection[int], accumulator_of: Callable[[int], cute.Tensor]) -> None:
+        """`places` are those whose sums the warpgroup has."""
+        late = [*filter(self.leaves_through_own_tile, places)]
+        for place in [*late, *[x for x in (K, V) if x not in late]]:
+            if place in places:
+                when(self.work.finishes != 0, lambda place=place: self.finish_keys(place, accumulator_of(place)))
+            if place in late:
+                self.keys_empty[place].arrive(self.number)
+            if place in self.reloaded:
+                self.release_raw(place)
+        self.write_parameter_sums()
+
+    def release_raw(self, place: int) -> None:
+        raise NotImplementedError
 
     def finish_keys(self, place: int, accumulator: cute.Tensor) -> None:
         """Takes dK or dV back through its rotation and norm, and stores it."""

@@ -1,7 +1,7 @@
 """The streaming backward kernel on Hopper.
 
 P and dS are MMA operands straight from registers, where dK and dV stay too. Each of the two warpgroups has 64 of the
-keys. Beyond head size 128, dK and dV together would not fit in its registers, so both
+keys. Where dK and dV together would not fit in its registers, a block has only 64, and both
 have the same keys: one computes P and dV, and hands the slopes to the other, which computes dS and dK. Either way they
 meet over dS in shared memory, and each computes half of dQ. That comes a step late, so that neither waits for the
 other.
@@ -10,27 +10,26 @@ A CTA takes one block of keys after another. Its fourth producer warp draws the 
 """
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import cutlass
 from cutlass import Boolean, Float32, Int32, Int64, const_expr, cute
 
-from flashnorm.attention.kernels.config import UPSTREAM, K, Q, V
+from flashnorm.attention.kernels.config import K, V
 from flashnorm.attention.kernels.streaming import shifts_sm90 as shifts
 from flashnorm.attention.kernels.streaming.backward import BackwardCta, BackwardKernel
 from flashnorm.attention.kernels.streaming.backward_tile import WARPS, ScoreStep
 from flashnorm.attention.kernels.streaming.config import BackwardConfig
-from flashnorm.device import ptx, tiles, tma
+from flashnorm.device import ptx, tiles
 from flashnorm.device import wgmma as mma
 from flashnorm.device.barriers import Barriers, initialise_barriers
 from flashnorm.device.control import Invariant, when
 from flashnorm.device.sums import SumTile
 from flashnorm.device.tiles import WARP_ROWS, Tile, Words
-from flashnorm.device.vectors import address_of
 
 _SLOPES_WRITTEN = 2  # a named barrier
-_STEPS_AHEAD = 3  # of the loads. Work that is drawn earlier would unbalance the last wave.
+_STEPS_AHEAD = 3  # of the loads, when the next work is drawn
 
 
 class KeySums(Invariant):
@@ -95,14 +94,19 @@ class TileStep(ScoreStep):
                 dS.append(self.score_gradient(j, fragment, self.own_rows if scores is None else slopes))
                 if scores is not None:
                     rounded.append(weights.words(j))
-        previous = QueryGradient(cta, self.step)
-        previous.start()
-        if has_values:
-            mma.start(self.sums[V], tiles.operand_registers(rounded, cta.dtype), self.sDo.tensor(), accumulate=True)
-        if has_keys:
+        self.add_gradients(rounded, dS if has_keys else [])
+
+    def add_gradients(self, weights: list[Words], dS: list[Words]) -> None:
+        cta, previous = self.cta, QueryGradient(self.cta, self.step)
+        overlaps = not self.config.computes_dq_last
+        if overlaps:
+            previous.start()
+        if V in self.sums:
+            mma.start(self.sums[V], tiles.operand_registers(weights, cta.dtype), self.sDo.tensor(), accumulate=True)
+        if K in self.sums:
             mma.start(self.sums[K], tiles.operand_registers(dS, cta.dtype), self.sQ.tensor(), accumulate=True)
             self.share(dS)
-        if self.config.shifts_by_mma:
+        if overlaps and self.config.shifts_by_mma:
             # The fence that follows dQ serves dS too.
             previous.finish(still_running=len(self.sums))
             when(self.step == 0, ptx.fence_for_async_proxy)
@@ -110,9 +114,13 @@ class TileStep(ScoreStep):
         else:
             ptx.fence_for_async_proxy()
             cta.ds_written.arrive(self.turn)
-            previous.finish(still_running=len(self.sums))
+            if overlaps:
+                previous.finish(still_running=len(self.sums))
         mma.wait()
         cta.empty.arrive(self.use)
+        if not overlaps:
+            previous.start()
+            previous.finish(still_running=0)
 
     def clear_other_sequences(self) -> None:
         for tile in (self.sQ, self.sDo):
@@ -201,16 +209,14 @@ class QueryGradient:
 
 
 class Cta(BackwardCta):
-    warps, records = WARPS + 4, 2
+    warps = WARPS + 4
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
         self.key_warp = self.warp & (self.key_warps - 1)
         self.cleared = Barriers(self.smem, 1, WARPS, every_lane=True)
         self.ds_written, self.ds_empty = (Barriers(self.smem, 2, WARPS) for _ in range(2))
-        self.published, self.nearly_loaded = Barriers(self.smem, 2, 1, every_lane=True), Barriers(self.smem, 1, 1)
-        self.work_done = Barriers(self.smem, 2, WARPS + 3, every_lane=True)
-        self.keys_empty = {place: Barriers(self.smem, 1, self.key_warps, every_lane=True) for place in (K, V)}
+        self.nearly_loaded = Barriers(self.smem, 1, 1)
 
     def allocate_tiles(self, smem: cutlass.memory.SmemAllocator) -> None:
         config = self.config
@@ -234,16 +240,15 @@ class Cta(BackwardCta):
 
     @cute.jit
     def run(self) -> None:
-        schedule = self.published, self.nearly_loaded, self.work_done, *self.keys_empty.values()
-        initialise_barriers([*self.barriers(), self.cleared, self.ds_written, self.ds_empty, *schedule])
+        initialise_barriers([*self.barriers(), self.cleared, self.ds_written, self.ds_empty, self.nearly_loaded])
         cute.arch.sync_threads()
         if self.warp >= WARPS:
             cute.arch.setmaxregister_decrease(self.config.registers[1])
             if self.warp == WARPS + 3:
-                self.schedule()
+                self.schedule(lambda cta: cta.nearly_loaded.wait(cta.number))
                 self.zero_unowned_rows()
             else:
-                self.for_each_work(lambda cta: cta.produce(cta.warp - WARPS))
+                self.for_each_work(Cta.produce)
         else:
             cute.arch.setmaxregister_increase(self.config.registers[0])
             if const_expr(self.config.shifts_by_mma):
@@ -255,57 +260,16 @@ class Cta(BackwardCta):
             else:
                 self.for_each_work(lambda cta: cta.differentiate((K,)))
 
-    # The schedule
+    # The producer warps
 
     @cute.jit
-    def schedule(self) -> None:
-        number, ticket = Int32(0), self.draw()
-        while ticket < self.works():
-            self.at_work(number, Int32(0)).find_work(ticket)
-            if self.at_work(number, Int32(0)).work.keys > 0:
-                self.published.arrive(number)
-                self.at_work(number, Int32(0)).prefetch()
-                self.nearly_loaded.wait(number)
-                number += 1
-                self.work_done.wait_for_previous(number)
-            cute.arch.sync_warp()  # every lane has read the record
-            ticket = ptx.select(self.tensors.tickets.shape[0] > 0, self.draw(), self.works(), Int32)
-        self.at_work(number, Int32(0)).work.write(keys=0)
-        self.published.arrive(number)
-
-    def prefetch(self) -> None:
-        """A work's first loads, to L2. With few steps, it would wait for them for much of its time."""
-        work, tensors = self.work, self.tensors
-        batch, head, row = work.batch, work.part * self.heads, work.first_query + self.last_tile_start()
-
-        def of_queries() -> None:
-            for place in (Q, UPSTREAM):
-                tma.prefetch(self.loads[place], self.stage(Int32(0), place), batch, head, row)
-            own = row + 4 * tiles.lane_index()
-            for tensor, index in [
-                (tensors.statistics, 0),
-                (tensors.statistics, 1),
-                (tensors.delta, 0),
-            ] * self.config.softmax:
-                ptx.prefetch_to_l2(address_of(tensor, index, batch, head, own), own < tensor.shape[3])
-
-        for place in (K, V):
-            tma.prefetch(self.loads[place], self.sKV[place], batch, work.key_head, work.first_key)
-        when(work.steps > 0, of_queries)
-
-    @cute.jit
-    def for_each_work(self, role: cutlass.Constexpr[Callable[["Cta"], None]]) -> None:
-        number, turn = Int32(0), Int32(0)
-        self.published.wait(number)
-        while self.at_work(number, turn).work.keys > 0:
-            role(self.at_work(number, turn))
-            turn += self.at_work(number, turn).work.steps
-            self.work_done.arrive(number)
-            number += 1
-            self.published.wait(number)
-
-    def wait_for_room(self, place: int) -> None:
-        self.keys_empty[place].wait_for_previous(self.number)
+    def produce(self) -> None:
+        if self.warp == WARPS:
+            self.load()
+        elif self.warp == WARPS + 1:
+            self.load_all_statistics()
+        else:
+            self.for_each_step(self.add_query_gradient)
 
     def note_loading(self, step: Int32) -> None:
         when(step == cutlass.max(self.work.steps - _STEPS_AHEAD, 0), lambda: self.nearly_loaded.arrive(self.number))
@@ -332,26 +296,16 @@ class Cta(BackwardCta):
         last.stage()
 
     def finish(self, sums: KeySums) -> None:
-        # After this, both warpgroups are through with K, V and dS. The parameters' sums take a second phase.
-        phase = Int32(0) if any(self.norms.staged) else self.number
-        self.finished.arrive(phase)
-        self.finished.wait(phase)
-        late = [place for place in sums.of if self.leaves_through_own_tile(place)]
-        for place in sums.of.keys() - late:
-            self.keys_empty[place].arrive(self.number)
+        self.leave_steps(sums.of)
         for share in range(2 if any(self.norms.staged) and not self.has_room_in_ds else 0):
             self.dq_empty.wait_for_previous(2 * (self.first_turn + self.work.steps) + share)
         if not self.config.packed:
             self.join_splits(sums)
-        for place in [*late, *[x for x in (K, V) if x not in late]]:
-            if place in sums.of:
-                when(self.work.finishes != 0, functools.partial(self.finish_keys, place, sums.of[place]))
-            if place in late:
-                self.keys_empty[place].arrive(self.number)
-            if place in self.reloaded:
-                self.full.wait(self.use_of_raw(place))
-                self.empty.arrive(self.use_of_raw(place))
-        self.write_parameter_sums()
+        self.store_gradients(sums.of, sums.of.__getitem__)
+
+    def release_raw(self, place: int) -> None:
+        self.full.wait(self.use_of_raw(place))
+        self.empty.arrive(self.use_of_raw(place))
 
     @cute.jit
     def join_splits(self, sums: KeySums) -> None:

@@ -95,6 +95,7 @@ class ForwardConfig(AttentionConfig):
 @dataclass(frozen=True)
 class BackwardConfig(AttentionConfig):
     rows: int  # queries in a tile
+    keys: int  # in a block
     stages: int
     blackwell: bool
 
@@ -107,7 +108,10 @@ class BackwardConfig(AttentionConfig):
         wide = plain and not masked and not features.packed and parameters <= 1
         by_size = {64: 128, 96: 96 if plain else 64, 128: 80 if wide else 64}
         just_fits = features.head_dim == 192 and features.is_bare and not features.packed
-        by_size[192] = 64 if features.head_dim + features.value_dim <= 320 or just_fits else 48
+        is_narrow = features.head_dim <= 192 and features.head_dim + features.value_dim <= 320
+        # Twice the keys halve the traffic through L2. A norm's raw block would not fit into their stages.
+        has_128_keys = features.head_dim <= 128 or (is_narrow and plain and not any(features.norms[K:OUT]))
+        by_size[192] = 64 if (is_narrow or just_fits) and not has_128_keys else 48
         by_size[256] = 48  # whatever v's size: dO's stages are as wide as q's
         rows = next(rows for size, rows in by_size.items() if features.head_dim <= size)
         # The passes before and after take the query side.
@@ -115,11 +119,13 @@ class BackwardConfig(AttentionConfig):
         used = replace(
             features, norms=norms, ropes=(None, features.ropes[K]), inner_residual=False, outer_residual=False
         )
-        return cls(**vars(used), rows=64 if blackwell else rows, stages=2 + blackwell, blackwell=blackwell)
+        rows, keys = 64 if blackwell else rows, 128 if has_128_keys else 64
+        return cls(**vars(used), rows=rows, keys=keys, stages=2 + blackwell, blackwell=blackwell)
 
     @property
-    def keys(self) -> int:
-        return 64 if self.head_dim > 128 else 128
+    def computes_dq_last(self) -> bool:
+        """After dK and dV, and not beside them. A wide head then has the registers, and the narrowest is faster so."""
+        return self.head_dim <= 32 or (self.head_dim > 128 and self.keys == 128)
 
     @property
     def registers(self) -> tuple[int, int]:
