@@ -1,6 +1,7 @@
 """Measuring GPU time, host time and memory, for `compare` and the benchmarks."""
 
 import gc
+import math
 import statistics
 import time
 import timeit
@@ -12,7 +13,8 @@ from flashnorm.torch_private import spin_on_gpu
 
 Step = Callable[[], object]
 
-_SPIN_CYCLES = 4_000_000  # about 2 ms: long enough for the host to queue a whole training step
+_SPIN_CYCLES = 4_000_000  # about 2 ms
+_SECONDS_FOR_A_SPIN, _MOST_SPINS = 0.001, 5  # of the host's time to queue a step, which varies
 _SETTLING_STEPS = 3
 
 
@@ -25,9 +27,8 @@ def side_by_side(steps: dict[str, Step], runs: int = 30, spins: int = 1) -> dict
 
     The steps take turns, in a rotating order: a GPU's clock depends on what it has just done.
     """
-    for step in [*steps.values()] * 3:
-        step()
-    names = [*steps]
+    host_seconds = max([min(timeit.repeat(step, number=1, repeat=3)) for step in steps.values()])
+    names, spins = [*steps], max(spins, min(math.ceil(host_seconds / _SECONDS_FOR_A_SPIN), _MOST_SPINS))
     events = {name: [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in range(runs)] for name in names}
     for run in range(runs):
         for name in _rotated(names, run):

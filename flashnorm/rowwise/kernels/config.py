@@ -19,7 +19,7 @@ MAX_ROWS = 2**30 - 1024  # leaves room to add a window to a row number in 32 bit
 MOST_SUMMING_WARPS, TERMS_IN_FLIGHT = 32, 16  # in a CTA of the reduction, and for each of its threads
 _THREADS_FOR_HEADS = 256
 _WIDEST_FOR_A_WARP = 32 * MAX_VALUES
-_USUAL_VALUES, _USUAL_VECTORS = 16, 4  # of a thread, at most
+_USUAL_VALUES, _USUAL_VECTORS = 16, 5  # of a thread, at most
 
 
 class Layout(NamedTuple):
