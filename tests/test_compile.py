@@ -129,6 +129,9 @@ PROBLEMS = {
     **{f"cached-{name}": (CACHED[name], "Decoding") for name in ("paged-speculative", "window-softcap", "chunk")},
     "swin": (Problem(3, 32, 49, 49, batch=99, bias=RandomBias()), "Short"),
     "short-t5": (Problem(3, 64, 60, 60, batch=99, bias=RandomBias(), options=DROPOUT), "Short"),
+    "short-packed": (Problem(3, 64, (60,) * 99, (60,) * 99, unused=(1, 1), options=DROPOUT), "Short"),
+    "short-packed-256": (Problem(3, 256, (9,) * 99, (9,) * 99), "Short"),
+    "odd-sizes": (MlpProblem(9999, 635, 1021, RMS, bias=True), "Resize"),
     "skinny": (Forward(LayerProblem(1, 1024, 3072, RMS)), "Skinny"),
     "skinny-32": (Forward(LayerProblem(32, 4096, 12288, RMS)), "Skinny"),
     "skinny-lora": (Forward(LayerProblem(32, 768, 3072, AFFINE_LAYER, bias=True, rank=16)), "Skinny"),
@@ -184,6 +187,12 @@ SPILLED_BYTES = {
     ("dropout-resident-64", "sm_90a"): 8,
     ("dropout-resident-128", "sm_90a"): 104,
     ("mask-resident", "sm_90a"): 12,
+    # The walk over sequences that are longer than stated is in the same kernels.
+    **{
+        (name, target): 128
+        for name in ("short-packed", "short-packed-256")
+        for target in ("sm_90a", "sm_100a", "sm_103a")
+    },
     # Blackwell's warps have fewer registers.
     **{(name, target): size for name, size in _SPILLED_ON_BLACKWELL.items() for target in ("sm_100a", "sm_103a")},
 }
@@ -199,7 +208,7 @@ CASES = [
     for architecture, usual in EVERY_RUN.items()
     for name, (problem, _) in PROBLEMS.items()
     if architecture == "sm_90a"
-    or (getattr(problem, "head_dim", 64) <= 128 and not name.startswith(("projected", "fp8", "swin", "short")))
+    or (getattr(problem, "head_dim", 64) <= 128 and not name.startswith(("projected", "fp8")))
 ]
 CASES += [
     pytest.param(name, architecture, marks=() if usual else [pytest.mark.sweep, pytest.mark.emulated])

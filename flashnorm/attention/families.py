@@ -8,12 +8,14 @@ from typing import Any
 import torch
 
 from flashnorm.attention import flash_attn_4, streaming_grid
-from flashnorm.attention.call import Call
+from flashnorm.attention.call import PLACES, Call
 from flashnorm.attention.kernels.config import K, V
-from flashnorm.attention.kernels.resident.config import MAX_KEYS
+from flashnorm.attention.kernels.resident.config import MAX_KEYS, NARROWEST_TILE
+from flashnorm.attention.kernels.short.config import LENGTHS, tile_lengths, tile_width
 from flashnorm.attention.kernels.streaming.config import LARGEST_HEAD
 
-RESIDENT, STREAMING, EXTENDED = "resident", "streaming", "extended"
+SHORT, RESIDENT, STREAMING, EXTENDED = "short", "resident", "streaming", "extended"
+FEWEST_SHORT_ITEMS = 128  # heads of sequences. Fewer take about one launch's time in any family.
 
 
 def longest_keys(call: Call) -> Any:
@@ -32,6 +34,29 @@ def keys_stay_on_chip(keys: int, head_dim: int) -> Any:
 
 def is_resident(call: Call) -> Any:
     return not call.only_streams and keys_stay_on_chip(longest_keys(call), int(call.q.shape[-1]))
+
+
+def may_be_short(call: Call) -> bool:
+    """At some length. A packed batch's bias has a table whose edge only the other kernels mind."""
+    has_more = call.inner_residual or call.sinks is not None or call.return_lse
+    return not (has_more or (call.packed and call.scores.bias is not None)) and call.q.shape[-1] == call.v.shape[-1]
+
+
+def longest_sequence(call: Call) -> Any:
+    """In queries or keys. A `max_seqlen` under the mean length does not count."""
+    sides = [(call.q.shape[-3], call.max_seqlen_q), (call.k.shape[-3], call.max_seqlen_k)]
+    if not call.packed:
+        return max([rows for rows, _ in sides])
+    return max([max(min(rows, stated), -(-rows // max(call.sequences, 1))) for rows, stated in sides])
+
+
+def is_short(call: Call) -> bool:
+    """At the longest tile, the resident kernels' own norms are as fast as passes."""
+    head_dim, has_passes = int(call.q.shape[-1]), any(map(call.transforms, PLACES)) or call.outer_residual
+    has_rival = has_passes and may_be_resident(call) and tile_width(head_dim) >= NARROWEST_TILE
+    longest = min(tile_lengths(head_dim)[-1], LENGTHS[-2] if has_rival else LENGTHS[-1])
+    has_many = call.sequences * call.q.shape[-2] >= FEWEST_SHORT_ITEMS and call.k.shape[-3] > 0
+    return bool(may_be_short(call) and has_many and longest_sequence(call) <= longest)
 
 
 def has_large_heads(call: Call) -> bool:

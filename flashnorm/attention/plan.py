@@ -32,7 +32,7 @@ _FAMILIES = {family.NAME: family for family in (resident_plan, streaming_plan, e
 
 
 def _family(build: Builder, call: Call) -> ModuleType:
-    if short_plan.takes(build, call):
+    if families.may_be_short(call) and build.by_size(families.SHORT, families.is_short(call)):
         return short_plan
     resident = families.may_be_resident(call) and build.by_size(("resident", call.packed), families.is_resident(call))
     return _FAMILIES[families.family_of(call, build.gpu.generation, resident)]
@@ -52,6 +52,7 @@ class _Split:
 
     def __init__(self, call: Call, family: ModuleType) -> None:
         self.call, self.family, self.passes = call, family, {}
+        self.is_bare = family.HEADS_ON_CHIP == 0  # then the backward runs the passes again, and keeps none of them
         for place, norm in enumerate(call.norms):
             rope, on_chip = (
                 call.rope(place),
@@ -62,16 +63,15 @@ class _Split:
                 self.passes[place] = reason
         self.before = [place for place in self.passes if place != OUT]
         # The outer residual is the raw q, and comes after the output's norm.
-        self.late_residual = call.outer_residual and (Q in self.passes or OUT in self.passes or family is short_plan)
+        self.late_residual = call.outer_residual and (Q in self.passes or OUT in self.passes or self.is_bare)
         self.after = OUT in self.passes or self.late_residual
         self.core = call.without(*self.passes)._replace(outer_residual=call.outer_residual and not self.late_residual)
 
     def saved_shapes(self) -> dict[str, Shape]:
-        """Beside the family's own, the core's inputs and output, under the names of their places. For short
-        sequences the backward computes those again."""
+        """Beside the family's own, the core's inputs and output, under the names of their places."""
         places = self.before + [OUT] * (OUT in self.passes or (self.after and self.family.reads_output(self.core)))
         shapes: dict[str, Shape] = self.family.saved_shapes(self.core)
-        return shapes | {PLACES[place]: self.call.shape(place) for place in places if self.family is not short_plan}
+        return shapes | {PLACES[place]: self.call.shape(place) for place in places if not self.is_bare}
 
     def saved(self, buffer: View | None) -> dict[str, View]:
         if buffer is None:
@@ -163,10 +163,10 @@ def plan_backward(
         build.zero(gradients)
         return Route(split.family.NAME)
     saved = split.saved(build.contiguous(backward.saved, ALIGNMENT))
-    if split.family is short_plan:
+    if split.is_bare:
         core = split.core.with_inputs(split.add_first_passes(build, saved))
         if OUT in split.passes:
-            short_plan.add_forward(build, core, saved.setdefault("out", split.room(build, saved, OUT)), None, {})
+            split.family.add_forward(build, core, saved.setdefault("out", split.room(build, saved, OUT)), None, {})
     else:
         core = split.core.with_inputs({place: saved[PLACES[place]] for place in split.before})
     core_upstream = build.scratch_like(upstream) if OUT in split.passes else upstream

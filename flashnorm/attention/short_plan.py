@@ -4,45 +4,18 @@ family's buffer."""
 from collections.abc import Mapping
 
 from flashnorm.attention import bias, families, operands
-from flashnorm.attention.call import PLACES, BackwardCall, Call, Gradients
+from flashnorm.attention.call import BackwardCall, Call, Gradients
 from flashnorm.attention.kernels.config import SOFTMAX_STATISTICS, Settings
-from flashnorm.attention.kernels.resident.config import NARROWEST_TILE
-from flashnorm.attention.kernels.short.config import LENGTHS, MOST_VALUES, ShortConfig, Walk
+from flashnorm.attention.kernels.short.config import ShortConfig, Walk, tile_lengths, tile_width
 from flashnorm.runtime.program import Builder
 from flashnorm.runtime.views import Shape, View
 
-NAME, HEADS_ON_CHIP = "short", 0
+NAME, HEADS_ON_CHIP = families.SHORT, 0
 FORWARD = "flashnorm.attention.kernels.short.forward:ShortForward"
 BACKWARD = "flashnorm.attention.kernels.short.backward:ShortBackward"
 
-FEWEST_ITEMS = 128  # heads of sequences. Fewer take about one launch's time in any family.
 _WARPS_FOR_AN_SM = 48  # a multiple of what it holds of most variants, so that the waves are whole
 _MOST_CTAS_ON_AN_SM = 32
-
-
-def _width(call: Call) -> int:
-    return int(-(-call.q.shape[-1] // 16) * 16)
-
-
-def _lengths(call: Call) -> list[int]:
-    """Of the tiles that have room for its heads."""
-    return [x for x in LENGTHS if x * _width(call) <= MOST_VALUES]
-
-
-def _longest(call: Call) -> int:
-    """At the longest tile, the resident kernels' own norms are as fast as passes."""
-    has_passes = any(map(call.transforms, PLACES)) or call.outer_residual
-    has_rival = has_passes and families.may_be_resident(call) and _width(call) >= NARROWEST_TILE
-    return min(_lengths(call)[-1], LENGTHS[-2] if has_rival else LENGTHS[-1])
-
-
-def takes(build: Builder, call: Call) -> bool:
-    has_more = call.packed or call.inner_residual or call.sinks is not None or call.return_lse
-    if has_more or build.gpu.generation != "sm90":
-        return False
-    (sequences, queries, heads, head_dim), keys = call.q.shape, call.k.shape[1]
-    is_short = max(queries, keys) <= _longest(call) and sequences * heads >= FEWEST_ITEMS
-    return head_dim == call.v.shape[-1] and keys > 0 and build.by_size(NAME, is_short)
 
 
 def saved_shapes(call: Call) -> dict[str, Shape]:
@@ -54,17 +27,16 @@ def reads_output(call: Call) -> bool:
 
 
 def _config(build: Builder, call: Call) -> ShortConfig:
-    *shorter, length = _lengths(call)
-    longest = max(call.q.shape[1], call.k.shape[1])
+    (*shorter, length), longest = tile_lengths(call.q.shape[-1]), families.longest_sequence(call)
     length = next((x for x in shorter if build.by_size((NAME, x), longest <= x)), length)
-    return ShortConfig(call.config(build.gpu.generation, [_width(call)] * 2), length)
+    return ShortConfig(call.config(build.gpu.generation, [tile_width(call.q.shape[-1])] * 2), length)
 
 
 def _walk(build: Builder, call: Call, config: ShortConfig, kept: tuple[int, ...] = (1, 1)) -> Walk:
     """`kept` counts the sequences and the heads that a bias's gradient tells apart."""
-    sequences, heads = call.sequences // kept[0], call.q.shape[2] // kept[1]
+    sequences, heads = call.sequences // kept[0], call.q.shape[-2] // kept[1]
     ctas = build.gpu.sms * min(_WARPS_FOR_AN_SM * 16 // config.length, _MOST_CTAS_ON_AN_SM)
-    return Walk(sequences, heads, max(min(ctas // (kept[0] * kept[1]), sequences * heads), 1))
+    return Walk(sequences, heads, kept[0], kept[1], max(min(ctas // (kept[0] * kept[1]), sequences * heads), 1))
 
 
 def _settings(build: Builder, call: Call, config: ShortConfig) -> Settings:
@@ -86,7 +58,7 @@ def add_forward(build: Builder, call: Call, out: View, lse: None, saved: Mapping
 
 def add_backward(build: Builder, backward: BackwardCall, saved: Mapping[str, View], gradients: Gradients) -> None:
     call, config = backward.forward, _config(build, backward.forward)
-    dk, dv = [operands.key_partials(build, call, x, 1, call.q.shape[2]) for x in (gradients.k, gradients.v)]
+    dk, dv = [operands.key_partials(build, call, x, 1, call.q.shape[-2]) for x in (gradients.k, gradients.v)]
     of_bias = gradients.bias and bias.with_four_dimensions(gradients.bias).unsqueeze(0)
     kept = of_bias.shape[1:3] if of_bias else (1, 1)
     walk = _walk(build, call, config, kept)
@@ -97,6 +69,7 @@ def add_backward(build: Builder, backward: BackwardCall, saved: Mapping[str, Vie
         inputs=[*operands.inputs_of(build, call).values(), build.rows(backward.upstream)],
         gradients=[*map(build.rows, (gradients.q, dk, dv))],
         statistics=operands.statistics_of(build, call, saved),
+        delta=build.allocate(operands.statistics_shape(call, int(call.packed and call.softmax))),
         of_bias=partials,
         settings=_settings(build, call, config),
         walk=walk,

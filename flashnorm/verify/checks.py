@@ -100,6 +100,8 @@ CHECKS = {
     "long-d64-dropout-bias": Problem(4, 64, _QUERIES, _LONG_KEYS, bias=RandomBias(), options=_DROPOUT),
     "long-dropout-mask-alibi": qk_norm(4, 700, 700, bias=_MASK._replace(block=150), alibi="h", options=_DROPOUT),
     "long-gdpa-bias": Problem(4, 128, 700, 700, bias=RandomBias("qk"), options={"activation": "silu"}),
+    "windows": Problem(3, 32, 49, 49, batch=2001, bias=RandomBias(), options=_DROPOUT),
+    "phrases": qk_norm(4, *[(9, 0, 30, 17) * 50] * 2, head_dim=64, tail=3, unused=(2, 2)),
     "norm-rope": NormRopeProblem(8, 128, 1000, 0, norms={"q": _WEIGHTED_RMS}, ropes={"q": RandomRope()}),
 }
 # With enough rows that a whole Hopper GPU takes the fused kernels
@@ -147,7 +149,6 @@ DECODING_CHECKS: dict[str, Runnable] = {
 }
 HOPPER_CHECKS: dict[str, Runnable] = {
     "projected": ProjectedProblem(qk_norm(8, 1100, 1100, batch=8, options={"causal": True}), 1024),
-    "windows": Problem(3, 32, 49, 49, batch=2001, bias=RandomBias(), options=_DROPOUT),
 }
 FP8_CHECKS: dict[str, Runnable] = {
     "fp8-swiglu": MlpProblem(9001, 1024, 3072, _WEIGHTED_RMS, fp8=True),

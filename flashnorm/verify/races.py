@@ -45,6 +45,7 @@ _PROBLEMS = [
     *_attention_races(causal=False),
     *_attention_races(causal=True),
     *[Problem(16, size, 64, 4096, batch=32, norms=everywhere(_RMS)) for size in (64, 128)],
+    qk_norm(12, 32, 32, head_dim=64, batch=4096),
     *_linear_races(131072, 768, 1024),
     *_linear_races(65536, 1024, 3072),
     *_linear_races(32768, 2048, 4096),

@@ -6,7 +6,7 @@ from flashnorm.verify import accuracy
 from tests.emulated.common import run_emulated
 from tests.emulator.machine import Settings
 from tests.support.problems import assert_identical, assert_passed, each
-from tests.support.score_problems import SHORT, with_few_sequences
+from tests.support.score_problems import PACKED_SHORT, SHORT, understated, with_few_sequences
 
 pytestmark = pytest.mark.emulated
 
@@ -17,10 +17,18 @@ def few_sequences():
         yield
 
 
-@each(SHORT)
+@each(SHORT | PACKED_SHORT)
 def test_the_rule_holds(problem):
     results, launched = run_emulated(problem, Settings(1, sms=1))
     assert {"ShortForward", "ShortBackward"} <= {*launched} and "BiasGradient" not in launched
+    assert_passed(accuracy.judge(problem, problem.tensors("cpu"), results))
+
+
+@each(PACKED_SHORT)
+def test_a_sequence_may_be_longer_than_its_caller_says(problem):
+    problem, stated = understated(problem, tiles=2)
+    results, launched = run_emulated(problem, Settings(1, sms=1), packing=(*problem.packing("cpu")[:2], *stated))
+    assert {"ShortForward", "ShortBackward"} <= {*launched}
     assert_passed(accuracy.judge(problem, problem.tensors("cpu"), results))
 
 

@@ -26,7 +26,7 @@ from tests.support.head_problems import HEADS
 from tests.support.linear_problems import LINEAR_FAMILIES, RMS, routed
 from tests.support.problems import FAMILIES, OPTIONS, SPLIT_KEYS
 from tests.support.projected_problems import WITH_EPILOGUE
-from tests.support.score_problems import RESIDENT, SHORT, STREAMING
+from tests.support.score_problems import PACKED_SHORT, RESIDENT, SHORT, STREAMING
 from tests.support.skinny_problems import SKINNY
 
 
@@ -63,6 +63,7 @@ PROBLEMS = (
     | {f"resident-{name}": problem for name, problem in RESIDENT.items()}
     | {f"scores-{name}": problem for name, problem in STREAMING.items()}
     | {f"short-{name}": replace(problem, batch=130) for name, problem in SHORT.items()}
+    | {"short-padded": replace(PACKED_SHORT["padded"], queries=(30, 30, 2) * 30, keys=(30, 30, 2) * 30)}
     | {f"dropout-{name}": problem for name, problem in DROPOUTS.items()}
     | {f"head-{name}": problem for name, problem in HEADS.items()}
     | {f"split-{name}": problem for name, problem in SPLIT_KEYS.items()}
@@ -110,8 +111,8 @@ GROUPS = {
     "options": ["sinks-lse-seqused", "split-one-query", "split-packed"],
     "resident-scores": ["resident-dropout-residuals", "resident-mask-alibi"],
     "scores": ["scores-t5", "scores-blocks-packed", "scores-padding", "scores-own-bias", "scores-blocks-split"],
-    "short": ["short-swin", "short-plain", "short-t5", "short-hstu"],
-    "head-sizes": ["72", "24-gdpa", "192-128", "40-104"],
+    "short": ["short-swin", "short-plain", "short-t5", "short-hstu", "short-padded"],
+    "head-sizes": ["72", "24-gdpa", "192-128", "192-128-bare", "40-104"],
     "linear": list(LINEAR_FAMILIES),
     "branches": ["branches"],
     "mlps": list(MLPS),

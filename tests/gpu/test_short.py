@@ -9,10 +9,17 @@ import torch
 import flashnorm
 from flashnorm.runtime.plan import recording
 from flashnorm.verify import accuracy
-from flashnorm.verify.checks import HOPPER_CHECKS
+from flashnorm.verify.checks import CHECKS
 from flashnorm.verify.problems import Problem
-from tests.support.problems import assert_identical, assert_opcheck, assert_rule, each, with_score_changes
-from tests.support.score_problems import SHORT
+from tests.support.problems import (
+    assert_identical,
+    assert_opcheck,
+    assert_passed,
+    assert_rule,
+    each,
+    with_score_changes,
+)
+from tests.support.score_problems import PACKED_SHORT, SHORT, understated
 
 
 @each(SHORT)
@@ -21,8 +28,21 @@ def test_the_rule_holds(problem, batch):
     assert_rule(replace(problem, batch=batch))
 
 
+@each(PACKED_SHORT)
+@pytest.mark.parametrize("excess", [0, 5])
+def test_the_rule_holds_for_packed_sequences_also_beyond_their_stated_length(problem, excess):
+    problem, stated = understated(problem, excess) if excess else (problem, problem.packing("cpu")[2:])
+    problem = replace(problem, queries=problem.queries * 99, keys=problem.keys * 99)
+    tensors = problem.tensors("cuda")
+    with accuracy.poisoned_allocations(), accuracy.same_masks(), recording() as plans:
+        results = problem.run(flashnorm, tensors, (*problem.packing("cuda")[:2], *stated))
+    assert {route.name for plan in plans for route in plan.routes} == {"short"}
+    assert_passed(accuracy.judge(problem, tensors, results))
+
+
 def test_what_verify_checks():
-    assert_rule(HOPPER_CHECKS["windows"])
+    assert_rule(CHECKS["windows"])
+    assert_rule(CHECKS["phrases"])
 
 
 @pytest.mark.parametrize("seed", range(8))

@@ -28,7 +28,7 @@ from tests.support.problems import with_options
 from tests.support.stand_in import B200, H100, kernels_in, on_meta, plans_of, stand_in_gpu, traced_as_on_a_gpu
 
 ROWWISE = {"NormForward", "NormBackward", "SumParameterGradients"}
-ROWWISE |= {"ActivationPass", "ActivationGradientPass", "SoftmaxLoss", "MeanLoss", "Convert"}
+ROWWISE |= {"ActivationPass", "ActivationGradientPass", "SoftmaxLoss", "MeanLoss", "Convert", "Resize"}
 RACES, CHECKS = races(), [ALL_CHECKS[name] for name in checks_for("sm100")]
 FAMILIES = {race_of(problem).kernels for problem in RACES.values()}
 GDPA = ALL_CHECKS["long-pffn"]
@@ -84,7 +84,7 @@ def test_every_family_has_checks_and_every_class_a_race():
     assert {race_of(problem).kernels for problem in CHECKS} == {*FAMILIES, trust.ROWWISE, "decoding", "skinny"}
     for family in FAMILIES:
         classes = heuristics.SIZE_CLASSES if "-" not in family else ["masked", "unmasked"]
-        classes = ["few queries"] if family.startswith("streaming") else classes
+        classes = ["few queries"] if family.startswith("streaming") else ["any"] if family == "short" else classes
         assert races_of(family) == {trust.race_name(family, shapes) for shapes in classes}
 
 

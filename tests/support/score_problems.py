@@ -8,7 +8,7 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 import flashnorm
-from flashnorm.attention import short_plan
+from flashnorm.attention import families
 from flashnorm.verify import accuracy
 from flashnorm.verify.problems import Problem, RandomBias, RandomNorm, everywhere, pffn, qk_norm
 from tests.support.problems import (
@@ -67,10 +67,23 @@ SHORT = {
     "all-norms": Problem(2, 40, 15, 9, norms=everywhere(AFFINE_LAYER), options={"outer_residual": True} | DROPOUT),
     "residual": Problem(1, 96, 50, 50, options={"outer_residual": True} | _SILU),
 }
+PACKED_SHORT = {
+    "packed": Problem(4, 64, (5, 0, 64, 17, 3), (40, 9, 33, 0, 3), tail=4, group=2, options=CAUSAL),
+    "padded": Problem(2, 40, (30, 30, 2), (30, 30, 2), unused=(7, 13), alibi="bh", options=DROPOUT),
+    "packed-norms": qk_norm(1, (3, 16, 1), (3, 16, 1), head_dim=256, tail=2, options={"window_size": (4, 2)}),
+    "packed-silu": Problem(2, 32, (20, 7), (9, 31), dtype=_FP16, unused=(3, None), options=_SILU | DROPOUT),
+}
+
+
+def understated(problem, tiles):
+    """Its first sequence is about so many tiles longer than `max_seqlen` says. Empty ones keep the mean down."""
+    packing, more = problem.packing("cpu"), max(problem.packing("cpu")[2:]) * tiles
+    sides = [(x[0] + more + extra, *x[1:], *[0] * 2 * tiles) for x, extra in ((problem.queries, 0), (problem.keys, 9))]
+    return replace(problem, queries=sides[0], keys=sides[1]), packing[2:]
 
 
 def with_few_sequences():
-    return mock.patch.object(short_plan, "FEWEST_ITEMS", 1)
+    return mock.patch.object(families, "FEWEST_SHORT_ITEMS", 1)
 
 
 # Hard inputs. `run` takes a problem, its tensors and any packing, and gives flashnorm's results under the fixed seed.

@@ -105,11 +105,15 @@ class SavedStatistics:
         """For a row outside every sequence."""
         self.put(row, {name: Float32(-math.inf if name == "lse" else 0.0) for name in self.names})
 
-    def read(self, rows: list[Int32], prefixes: str | tuple[str, ...] = "") -> dict[str, list[Float32]]:
-        """Rows that do not exist get values that make all their gradients 0."""
+    def read(
+        self, rows: list[Int32], prefixes: str | tuple[str, ...] = "", path: str = ".nc"
+    ) -> dict[str, list[Float32]]:
+        """Rows that do not exist get values that make all their gradients 0. See `ptx.load_or` for `path`."""
         return {
             name: [
-                ptx.load_or(math.inf if name == "log_sum" else 0.0, self._address(name, row), row < self.count)[0]
+                ptx.load_or(
+                    math.inf if name == "log_sum" else 0.0, self._address(name, row), row < self.count, path=path
+                )[0]
                 for row in rows
             ]
             for name in self.names

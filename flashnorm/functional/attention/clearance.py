@@ -18,6 +18,9 @@ class Race(NamedTuple):
     shapes: str
 
 
+_SHORT = Race(families.SHORT, "any")
+
+
 def _race(call: Call, resident: bool, few_queries: bool) -> Race:
     family, size = families.on_blackwell(call, resident, few_queries), max(call.q.shape[-1], call.v.shape[-1])
     width = "large" if families.has_large_heads(call) else "64" if size <= 64 else "128"
@@ -26,6 +29,8 @@ def _race(call: Call, resident: bool, few_queries: bool) -> Race:
 
 
 def race_of(call: Call) -> Race:
+    if families.is_short(call):
+        return _SHORT
     resident = bool(families.is_resident(call))
     return _race(call, resident, not resident and families.has_few_queries(call))
 
@@ -45,4 +50,5 @@ def is_trusted(q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions, packi
     # Looking at the lengths puts guards on a graph, which are needless where all lengths get the same answer.
     at_any_length = (False, False), (False, not families.has_large_heads(call)), (families.may_be_resident(call), False)
     answers = [is_open(_race(call, *regime)) for regime in at_any_length]
+    answers += [is_open(_SHORT)] * families.may_be_short(call)
     return answers[0] if all(answers) or not any(answers) else is_open(race_of(call))

@@ -1,5 +1,6 @@
 """The forward."""
 
+import math
 from collections.abc import Sequence
 
 from cuda.bindings.driver import CUstream
@@ -7,7 +8,7 @@ from cutlass import cute
 
 from flashnorm.attention.kernels.config import K, Q, Settings, V
 from flashnorm.attention.kernels.scores import OnlineSoftmax, ScoreFunction
-from flashnorm.attention.kernels.short.common import Item, ShortCta, by_channels, by_rows, launch_shape
+from flashnorm.attention.kernels.short.common import Item, ShortCta, add_by_rows, by_channels, launch_shape, zeros
 from flashnorm.attention.kernels.short.config import ShortConfig, Walk
 from flashnorm.device.fragments import scale_rows
 from flashnorm.device.jagged import rows_first
@@ -28,9 +29,8 @@ class ShortForward:
         walk: Walk,
         stream: CUstream,
     ) -> None:
-        rows = [*map(rows_first, inputs)]
-        launcher = self.short_forward(rows, rows_first(out), statistics, settings, walk)
-        launcher.launch(**launch_shape(self.config, rows[Q], walk), stream=stream)
+        launcher = self.short_forward([*map(rows_first, inputs)], rows_first(out), statistics, settings, walk)
+        launcher.launch(**launch_shape(self.config, walk), stream=stream)
 
     @cute.kernel
     def short_forward(
@@ -43,18 +43,31 @@ def _attend(cta: ShortCta, mOut: cute.Tensor, mStatistics: cute.Tensor) -> None:
     function = ScoreFunction(cta.attention, cta.settings.scores)
 
     def attend(item: Item) -> None:
-        (visibility, changes), own, factors = cta.masks(item), item.tiles[Q].warp_rows(cta.warp), None
-        scores = by_channels(own, item.tiles[K])
-        function.prepare(scores, visibility, changes)
-        if cta.attention.softmax:
-            softmax = OnlineSoftmax(function)
-            weights = [changes.dropped(j, x) for j, x in enumerate(softmax.absorb(scores, None))]
-            factors, statistics = softmax.close()
-            cta.statistics(mStatistics, item).write(statistics)
-        else:
-            weights = [function.activate(j, x, changes) for j, x in enumerate(read_accumulator(scores))]
-        output = read_accumulator(by_rows([pack_fragment(x, cta.dtype) for x in weights], item.tiles[V]))
-        own.write(output if factors is None else [scale_rows(x, factors) for x in output])
-        own.copy_to(cta.own_rows(mOut, item.sequence, item.head))
+        softmax = OnlineSoftmax(function) if cta.attention.softmax else None
+        sums = zeros(cta.attention.value_dim)
 
-    cta.for_each_item(attend)
+        def add_keys(item: Item) -> None:
+            cta.load_if_long(item)
+            visibility, changes = cta.masks(item)
+            scores = by_channels(item.tiles[Q].warp_rows(cta.warp), item.tiles[K])
+            function.prepare(scores, visibility, changes)
+            if softmax is not None:
+                weights = softmax.absorb(scores, sums if item.is_long else None)
+                weights = [changes.dropped(j, x) for j, x in enumerate(weights)]
+            else:
+                weights = [function.activate(j, x, changes) for j, x in enumerate(read_accumulator(scores))]
+            add_by_rows(sums, [pack_fragment(x, cta.dtype) for x in weights], item.tiles[V])
+
+        if softmax is not None:
+            softmax.row_max.fill(-math.inf)
+            softmax.sum.fill(0.0)
+        cta.for_each_tile(item, K, add_keys)
+        output = read_accumulator(sums)
+        if softmax is not None:
+            factors, statistics = softmax.close()
+            cta.statistics(cta.attention.statistics, mStatistics, item).write(statistics)
+            output = [scale_rows(x, factors) for x in output]
+        cta.store(item, Q, output, Q, mOut)
+
+    cta.for_each_item(lambda item: cta.for_each_tile(item, Q, attend))
+    cta.zero_unowned_rows(Q, mOut)
