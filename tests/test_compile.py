@@ -136,6 +136,11 @@ PROBLEMS = {
     "skinny-32": (Forward(LayerProblem(32, 4096, 12288, RMS)), "Skinny"),
     "skinny-lora": (Forward(LayerProblem(32, 768, 3072, AFFINE_LAYER, bias=True, rank=16)), "Skinny"),
     "fp8": (LayerProblem(9, 4096, 12288, RMS, fp8=True), "Activation|Sum$|Linear|Gradient$|Quantise|NormForward"),
+    "fp8-kept": (MlpProblem(9000, 4096, 12288, RMS, fp8=True), "Activation|Quantise"),
+    "fp8-kept-gelu": (
+        MlpProblem(9000, 768, 3072, RMS, bias=True, activation="gelu", gated=False, fp8=True),
+        "Activation|Quantise",
+    ),
     "fp8-loss": (LossProblem(4096, 2048, 32000, None, fp8="backward"), "Quantise|Sum$"),
     "fp8-post-norm": (replace(BERT, dropout=0.0, fp8=True), "PostNorm|Activation$"),
     "width-1020": (LinearProblem("norm_linear", 9, 1020, (8,), AFFINE_LAYER), "Norm"),
@@ -188,11 +193,8 @@ SPILLED_BYTES = {
     ("dropout-resident-128", "sm_90a"): 104,
     ("mask-resident", "sm_90a"): 12,
     # The walk over sequences that are longer than stated is in the same kernels.
-    **{
-        (name, target): 128
-        for name in ("short-packed", "short-packed-256")
-        for target in ("sm_90a", "sm_100a", "sm_103a")
-    },
+    ("short-packed", "sm_90a"): 56,
+    ("short-packed-256", "sm_90a"): 60,
     # Blackwell's warps have fewer registers.
     **{(name, target): size for name, size in _SPILLED_ON_BLACKWELL.items() for target in ("sm_100a", "sm_103a")},
 }

@@ -156,6 +156,12 @@ def pack_fp8(values: Sequence[Float32]) -> Int32:
     return asm(f"{{ .reg .b16 low, high; {halves} mov.b32 $0, {{low, high}}; }}", [Int32], *values, pure=True)[0]
 
 
+def unpack_fp8(word: Int32) -> list[Float32]:
+    halves = "cvt.rn.f16x2.e4m3x2 $0, low; cvt.rn.f16x2.e4m3x2 $1, high;"
+    pairs = asm(f"{{ .reg .b16 low, high; mov.b32 {{low, high}}, $2; {halves} }}", [Int32] * 2, word, pure=True)
+    return [x for pair in pairs for x in unpack(pair, cutlass.Float16)]
+
+
 def on_pairs(operation: str, a: Int32, b: Int32, dtype: DType, *addend: Int32) -> Int32:
     """The operation, add, mul or fma, on pairs of 16-bit values."""
     text = f"{operation}.rn.{_pair_type(dtype)} $0, $1, $2{', $3' * len(addend)};"

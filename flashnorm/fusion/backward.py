@@ -8,15 +8,14 @@ from torch import Tensor
 
 from flashnorm.attention import call as attention_call
 from flashnorm.attention import plan as attention
-from flashnorm.fusion import nodes, softmax_delta
-from flashnorm.fusion.block import input_names, results_of
+from flashnorm.fusion import kept_in_fp8, nodes, softmax_delta
+from flashnorm.fusion.block import input_names, kept_by, results_of
 from flashnorm.fusion.gradients import GradientCall, Gradients, Terms
 from flashnorm.gemm import backward as gemm
-from flashnorm.gemm import products
+from flashnorm.gemm import fp8, products
 from flashnorm.gemm.call import Mask, NormGradientCall, total_rank
 from flashnorm.gemm.dropout import add_dropout
 from flashnorm.gemm.forward import CUBLAS, add_activation_pass
-from flashnorm.gemm.fp8 import Quantiser
 from flashnorm.rowwise import call as rowwise_call
 from flashnorm.rowwise import plan as rowwise
 from flashnorm.runtime.plan import Route
@@ -80,41 +79,46 @@ class _Backward:
         gradients.finish(terms, rebuilt or self.views.get(result))
         return route
 
-    def only_reader_of(self, outs: list[View], after: Terms) -> Quantiser | None:
+    def only_reader_of(self, outs: list[View], after: Terms) -> fp8.Quantiser | None:
         """If nothing needs the hidden layer or these gradients of the fusion's layers in 16 bits."""
-        linears, layout = self.fusion.linears, self.layout
-        names = [linear.result for linear in linears]
-        are_private = all([len(layout.readers[x]) == 1 and x not in layout.block.outputs for x in names])
+        linears = self.fusion.linears
         has_adapters = any([x.lora_a is not None for x in (*after.layers, *[linear.layer for linear in linears])])
-        is_in_order = names == [x for x in (self.fusion.activation.x, self.fusion.activation.factor) if x is not None]
-        if (
-            after.product.fp8 is None
-            or has_adapters
-            or not (are_private and is_in_order and self.gradients.active.issuperset(names))
-        ):
+        are_active = self.gradients.active.issuperset([linear.result for linear in linears])
+        if after.product.fp8 is None or has_adapters or not (are_active and self.layout.only_activates(self.fusion)):
             return None
         return self.gradients.quantiser(linears, [*map(self.build.flattened, outs)], self.clearance)
+
+    def kept_in_16_bits(self, node: nodes.Activation) -> list[View]:
+        if (compressed := kept_in_fp8.activation(self.views, self.fusion.linears[0].result)) is None:
+            return [self.views[name] for name in kept_by(node)]
+        kept = [self.build.allocate(self.layout.shapes[name]) for name in kept_by(node)]
+        self.build.call(fp8.expand, *compressed, *kept)
+        return kept
 
     def activation(self, node: nodes.Activation) -> Route | None:
         """Only one linear layer reads its result."""
         build, gradients, route = self.build, self.gradients, None
         if (terms := gradients.take_terms(node.result)) is None:
             return None
-        operands = [node.x] if node.factor is None else [node.x, node.factor]
-        kept = [self.views[name] for name in ([f"{node.result}.slope"] if node.factor is None else operands)]
-        rebuilt = build.scratch_like(kept[0]) if node.factor is not None and gradients.reads_input(terms) else None
+        rebuilds = node.factor is not None and gradients.reads_input(terms)
+        rebuilt = build.allocate(self.layout.shapes[node.result]) if rebuilds else None
         mask = None if node.factor is None else gradients.bound(node.mask)  # a slope has been through it
         if node.result in gradients.active:
-            outs = [*map(gradients.new, operands)]
-            views = kept, outs, rebuilt, gradients.take_addend(node.result)
+            outs = [*map(gradients.new, [node.x] if node.factor is None else [node.x, node.factor])]
+            views = outs, rebuilt, gradients.take_addend(node.result)
             if mask is None and (quantiser := self.only_reader_of(outs, terms)) is not None:
-                route = gemm.add_activation_gradient_in_fp8(build, terms.product, node.name, *views, quantiser)
+                compressed = kept_in_fp8.activation(self.views, self.fusion.linears[0].result)
+                given = node.name, [] if compressed else self.kept_in_16_bits(node), *views, quantiser, compressed
+                route = gemm.add_activation_gradient_in_fp8(build, terms.product, *given)
             else:
-                route = gemm.add_activation_gradient(build, terms.clearance, terms.product, node.name, *views, mask)
+                kept = self.kept_in_16_bits(node)
+                route = gemm.add_activation_gradient(
+                    build, terms.clearance, terms.product, node.name, kept, *views, mask
+                )
         else:
             products.add_input_sums(build, terms.product)
             if rebuilt is not None:
-                add_activation_pass(build, node.name, kept, [rebuilt], mask)
+                add_activation_pass(build, node.name, self.kept_in_16_bits(node), [rebuilt], mask)
         gradients.finish(terms, rebuilt or self.views.get(node.result))
         return route
 

@@ -11,10 +11,13 @@ from torch import Tensor
 from flashnorm.attention import plan as attention
 from flashnorm.attention.kernels.config import OUT
 from flashnorm.fusion import nodes
+from flashnorm.fusion.kept_in_fp8 import KeptInFp8
 from flashnorm.fusion.nodes import BranchEnd, BranchStart, Fusion, is_name, nodes_of
+from flashnorm.gemm import fp8
 from flashnorm.gemm.call import Mask, total_rank, with_width
 from flashnorm.gemm.conversions import is_transposed
 from flashnorm.runtime.descriptions import leaves, mapped
+from flashnorm.runtime.program import Builder
 from flashnorm.runtime.views import Shape, View
 
 _NO_BUFFER = -(2**30)  # so that a program that used it would fail
@@ -73,6 +76,10 @@ def operands_of(node: Any) -> list[str]:
     return [x for x in leaves(node.call if isinstance(node, nodes.Attention) else node[1:]) if is_name(x)]
 
 
+def kept_by(activation: nodes.Activation) -> list[str]:
+    return [f"{activation.result}.slope"] if activation.factor is None else [activation.x, activation.factor]
+
+
 def sliced(x: View, node: nodes.Slice) -> View:
     return x.as_strided(node.sizes, node.strides, node.offset)
 
@@ -102,12 +109,16 @@ class Layout:
         self.shapes: dict[str, Shape] = {}
         self.views: dict[str, View] = {}  # with no memory. Only those of inputs and slices have strides.
         self.norm_sources: dict[str, NormSource] = {}
+        self.kept_in_fp8: dict[str, KeptInFp8] = {}  # by the result of a fusion's first linear layer
         self._kept: dict[str, None] = {}
         for name, x in zip(input_names(block), block.inputs, strict=True):
             self.define(name, x.shape, x.dtype)
             self.views[name].strides = x.strides
-        for fusion in block.fusions:
+        for fusion, clearance in zip(block.fusions, block.clearances, strict=True):
+            self._clearance = clearance
             getattr(self, f"_{type(fusion).__name__.lower()}")(fusion)
+        for kept in self.kept_in_fp8.values():
+            self.keep_new(kept.name, *kept.shape[:2])
         self.kept = [*self._kept] if block.for_backward else []
         self.results = [*block.outputs, *[x for x in self.kept if x not in block.outputs and not x[1:].isdigit()]]
 
@@ -153,6 +164,10 @@ class Layout:
         if any([linear.layer.lora_a is not None for linear in linears]):
             rank = total_rank([self.bound(linear.layer) for linear in linears])
             self.keep_new(f"{linears[0].result}.low_rank", (self.rows(x), rank), dtype)
+        if self.block.for_backward and linears[0].layer.fp8 is True:
+            layers = [self.bound(linear.layer) for linear in linears]
+            if kept := KeptInFp8.of([linear.result for linear in linears], self.rows(x), layers, self._clearance):
+                self.kept_in_fp8[linears[0].result] = kept
         if self.views[x].dtype != dtype:
             self.keep_new(f"{x}.operand", self.views[x].shape, dtype)
         else:
@@ -188,11 +203,33 @@ class Layout:
         if (activation := start.activation) is not None:
             sizes = self.views[activation.x].shape
             self.define(activation.result, sizes, self.block.dtype)
+            names, first = kept_by(activation), start.linears[0].result
             if activation.factor is None:
-                self.keep_new(f"{activation.result}.slope", sizes, self.block.dtype)
+                self.define(names[0], sizes, self.block.dtype)
+            if first in self.kept_in_fp8 and self._suits_pass_to_fp8(start, activation):
+                shapes = {name: self.shapes[name] for name in names}
+                self.kept_in_fp8[first] = self.kept_in_fp8[first].with_activation(self.rows(first), shapes)
             else:
-                self.keep(activation.x, activation.factor)
-                self.keep_seed(activation.mask)
+                self.keep(*names)
+                self.keep_seed(activation.factor and activation.mask)
+
+    def _suits_pass_to_fp8(self, start: BranchStart, activation: nodes.Activation) -> bool:
+        """In the backward, where that pass is what reads compressed operands fast."""
+        after = [self.bound(linear.layer) for linear in self.readers[activation.result]]
+        is_next_in_fp8 = bool(after) and fp8.fewest_rows_to_keep(self._clearance, after) is not None
+        return is_next_in_fp8 and activation.mask is None and self.only_activates(start)
+
+    def only_activates(self, start: BranchStart) -> bool:
+        """Whether its layers' results are its activation's operands, in order, and serve nothing else."""
+        assert start.activation is not None
+        names = [linear.result for linear in start.linears]
+        are_private = all([len(self.readers[x]) == 1 and x not in self.block.outputs for x in names])
+        return are_private and names == [x for x in (start.activation.x, start.activation.factor) if x is not None]
+
+    def views_in_buffers(self, build: Builder, views: dict[str, View]) -> dict[str, View]:
+        return {
+            name: x for kept in self.kept_in_fp8.values() for name, x in kept.views(build, views[kept.name]).items()
+        }
 
     def _branchend(self, end: BranchEnd) -> None:
         self._linears([end.linear])

@@ -14,20 +14,26 @@ from flashnorm.fusion.block import Block, block_of
 from flashnorm.fusion.nodes import BranchEnd, BranchStart, Fusion
 from flashnorm.gemm.call import Mask
 from flashnorm.rowwise.call import Call
-from flashnorm.runtime import groups, trust
+from flashnorm.runtime import gpu, groups, trust
 from flashnorm.runtime.descriptions import pack
 from flashnorm.runtime.fields import NormFields, RopeFields
 from flashnorm.runtime.operator import wants_gradient
 from flashnorm.runtime.placeholders import current_rehearsal
 
 
-def _lowered(fusion: Any, device: torch.device) -> Any:
+def _placed(linear: nodes.Linear, index: int) -> nodes.Linear:
+    if linear.layer.fp8 is not True:
+        return linear
+    return linear._replace(layer=linear.layer._replace(generation=gpu.generation(index)))
+
+
+def _lowered(fusion: Any, x: Tensor) -> Any:
     """With its norm, its gate and its masks as the kernels take them."""
     drawn: dict[int, Mask] = {}
 
     def seeded(mask: Mask) -> Mask:
         if mask.head not in drawn:
-            drawn[mask.head] = Mask(mask.dropout.seeded(device), mask.head)
+            drawn[mask.head] = Mask(mask.dropout.seeded(x.device), mask.head)
         return drawn[mask.head]
 
     fusion = nodes.with_masks(fusion, seeded)
@@ -36,7 +42,9 @@ def _lowered(fusion: Any, device: torch.device) -> Any:
         fusion = fusion._replace(norm=norm)
     if isinstance(fusion, BranchEnd) and fusion.gate is not None:
         fusion = fusion._replace(gate=fusion.gate._replace(table=groups.as_table(fusion.gate.table)))
-    return fusion
+    if isinstance(fusion, BranchStart):
+        return fusion._replace(linears=tuple([_placed(linear, x.get_device()) for linear in fusion.linears]))
+    return fusion._replace(linear=_placed(fusion.linear, x.get_device())) if isinstance(fusion, BranchEnd) else fusion
 
 
 def _family(fusions: Sequence[Any], outputs: Sequence[Any], dtype: torch.dtype) -> str:
@@ -72,7 +80,7 @@ def execute(fusions: Sequence[Fusion], outputs: Sequence[Any], x: Tensor, dtype:
     has_gemms = isinstance(fusions[0], (BranchStart, BranchEnd))
     clearance = trust.clearance(x.get_device(), _family(fusions, outputs, dtype)) if has_gemms else trust.OPEN
     clearances = [clearance] * len(fusions)
-    fusions = [_lowered(fusion, x.device) for fusion in hidden_width.padded(fusions, x)]
+    fusions = [_lowered(fusion, x) for fusion in hidden_width.padded(fusions, x)]
     if (rehearsal := current_rehearsal()) is not None:
         results: list[Tensor] = rehearsal.add(block_of(fusions, clearances, outputs, dtype))
         return results

@@ -4,8 +4,8 @@ from typing import Any
 
 from flashnorm.attention import plan as attention
 from flashnorm.attention.call import Results
-from flashnorm.fusion import nodes
-from flashnorm.fusion.block import Block, Layout, input_names, sliced
+from flashnorm.fusion import kept_in_fp8, nodes
+from flashnorm.fusion.block import Block, Layout, input_names, kept_by, sliced
 from flashnorm.fusion.nodes import BranchEnd, BranchStart, nodes_of
 from flashnorm.gemm import forward as gemm
 from flashnorm.gemm import fp8, skinny
@@ -33,6 +33,7 @@ class _Forward:
         self.build, self.block, self.layout = build, block, (layout := Layout(block))
         self.views: dict[str, View] = dict(zip(input_names(block), block.inputs, strict=True))
         self.views |= {name: build.tensor(layout.shapes[name]) for name in layout.results if name not in self.views}
+        self.views |= layout.views_in_buffers(build, self.views)
         self.operands: set[str] = set()  # the fp32 values that have been rounded
         self.skinny: set[str] = set()  # the first linear layer of each fusion that takes that kernel
         for node in layout.nodes:
@@ -99,15 +100,16 @@ class _Forward:
         if norm is not None:
             kept = [views.get(f"{norm.result}{ending}") for ending in (".statistics", "", ".standardised")]
             call = PreNormCall(*call[:4], self.bound(norm.norm), *kept)
+        call = call._replace(kept_weights=kept_in_fp8.weights(views, linears[0].result))
         if linears[0].result in self.skinny:
             outs = [self.room((activation or linear).result) for linear in linears]
             return skinny.add_start(self.build, call, outs, activation and activation.name)
         if activation is None:
             return gemm.add_pre_norm(self.build, call, [self.room(linear.result) for linear in linears])
-        names = [f"{activation.result}.slope"] if activation.factor is None else [activation.x, activation.factor]
-        products = [views[name] for name in names if name in views]
+        products = [views[name] for name in kept_by(activation) if name in views]
         hidden, mask = self.room(activation.result), self.bound(activation.mask)
-        return gemm.add_activation(self.build, call, activation.name, hidden, products, mask)
+        compressed = kept_in_fp8.activation(views, linears[0].result)
+        return gemm.add_activation(self.build, call, activation.name, hidden, products, mask, compressed)
 
     def weights_after_attention(self, end: BranchEnd) -> list[View]:
         """Those of the next fusion, if attention comes just before `end`: memory idles during a short one."""
@@ -121,6 +123,7 @@ class _Forward:
         low_rank, out = self.room_if_exists(f"{linear.result}.low_rank"), self.room(nodes_of(end)[-1].result)
         call = PostNormCall(self.operand(linear.x), self.layer(linear, in_fp8), clearance, low_rank, out)
         call = call._replace(residual=add and views[add.residual], mask=dropout and self.bound(dropout.mask))
+        call = call._replace(kept_weights=kept_in_fp8.weights(views, linear.result))
         if gate is not None:
             call = call._replace(residual_gate=views[gate.table], branch=views.get(gate.x))
         if norm is not None:
@@ -138,7 +141,9 @@ class _Forward:
     def branch(self, fusion: BranchStart | BranchEnd, clearance: str) -> Route:
         """Only our kernels multiply in FP8, so with that no cost model may prefer cuBLAS."""
         linears, precision = _linears_of(fusion), ""
-        if linears[0].layer.fp8 is True:
+        if kept_in_fp8.weights(self.views, linears[0].result) is not None:
+            precision = fp8.IN_FP8
+        elif linears[0].layer.fp8 is True:
             rows, layers = self.layout.rows(linears[0].result), [self.bound(linear.layer) for linear in linears]
             precision = fp8.precision(self.build, clearance, rows, layers, 1, is_forward=True)
         in_fp8 = precision == fp8.IN_FP8

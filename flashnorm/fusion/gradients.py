@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from flashnorm.fusion import nodes
+from flashnorm.fusion import kept_in_fp8, nodes
 from flashnorm.fusion.block import Block, Layout, input_names, operands_of, results_of, sliced
 from flashnorm.gemm import adapters, fp8, products
 from flashnorm.gemm import backward as gemm
@@ -92,6 +92,7 @@ class Gradients:
     def __init__(self, build: Builder, call: GradientCall) -> None:
         self.build, self.layout, self.active = build, Layout(call.block), call.active()
         self.views: dict[str, View] = dict(zip(call.names, call.kept, strict=True))
+        self.views |= self.layout.views_in_buffers(build, self.views)
         for node in self.layout.nodes:
             if isinstance(node, nodes.Slice) and node.x in self.views:
                 self.views[node.result] = sliced(self.root(node.x), node)
@@ -197,6 +198,10 @@ class Gradients:
         quantiser = self.quantiser(
             [x.linear for x in pending], [x.term.upstream for x in pending], pending[0].clearance
         )
+        first, *_ = names = [x.linear.result for x in pending]  # a layer that got no gradient is not among them
+        weights = kept_in_fp8.weights(self.views, first)
+        if quantiser is not None and weights is not None and self.layout.kept_in_fp8[first].layers == names:
+            quantiser.take_from_forward([x.term.layer.weight for x in pending], weights)
         terms = Terms(pending, product._replace(fp8=quantiser), of_adapters)
         if terms.of_adapters is not None and adapters.has_dropout(terms.layers) and name in self.active:
             ((low_rank,), (down,), *_), shape = terms.of_adapters, self.layout.shapes[name]

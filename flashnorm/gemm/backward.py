@@ -7,7 +7,7 @@ from flashnorm.gemm.call import Mask, NormGradientCall
 from flashnorm.gemm.conversions import add_rounding
 from flashnorm.gemm.dropout import add_dropout, for_kernel
 from flashnorm.gemm.forward import CUBLAS, FUSED, route_of
-from flashnorm.gemm.kernels.config import ActivationGradientTensors, Fp8Job, Fp8Target
+from flashnorm.gemm.kernels.config import ActivationGradientTensors, Compressed, Fp8Job, Fp8Target
 from flashnorm.gemm.products import Product, add_by_cublas
 from flashnorm.rowwise import call as rowwise_call
 from flashnorm.rowwise import plan as rowwise
@@ -109,13 +109,16 @@ def add_activation_gradient_in_fp8(
     hidden: View | None,
     addend: View | None,
     next_quantiser: fp8.Quantiser,
+    compressed: Compressed | None,
 ) -> Route:
     """The same, where `outs` and `hidden` only stand for their copies in FP8. The pass that makes those also does the
-    activation's backward: three epilogue warps would take longer for it than the products in FP8 do."""
+    activation's backward: three epilogue warps would take longer for it than the products in FP8 do. Any
+    `compressed` takes the place of `kept`."""
     assert product.fp8 is not None
     launches.add_sum(build, product, addend, upstream := build.scratch_like(outs[0]))
     targets = next_quantiser.targets([*map(build.flattened, outs)])
     if hidden is not None:
         targets.append(Fp8Target(None, product.fp8.room_to_transpose(build.flattened(hidden))))
-    fp8.add_passes(build, [Fp8Job([*map(build.matrix, (upstream, *kept))], targets)], activation)
+    job = Fp8Job([*map(build.matrix, (upstream, *kept))], targets, fp8.for_kernel(build, compressed))
+    fp8.add_passes(build, [job], activation)
     return Route(FUSED, {"activation": "its pass also rounds the gradients to FP8"})

@@ -35,6 +35,7 @@ class Layer(NamedTuple):
     lora_scale: float = 0.0
     lora_mask: Mask | None = None  # with a head from 1 on
     fp8: Fp8 = False  # as the layers that share its input have it
+    generation: str = ""  # of the GPU, where what a block keeps depends on it
 
     @property
     def rank(self) -> Any:
@@ -52,6 +53,7 @@ class PreNormCall(NamedTuple):
     statistics: MaybeOperand = None
     normalised: MaybeOperand = None  # only for an fp32 x, like the next
     standardised: MaybeOperand = None  # without the norm's parameters
+    kept_weights: Any = None  # see `Quantiser.keep_for_backward`
 
 
 class PostNormCall(NamedTuple):
@@ -72,6 +74,7 @@ class PostNormCall(NamedTuple):
     statistics: MaybeOperand = None
     mask: Mask | None = None
     rounded_out: MaybeOperand = None  # a norm's fp32 result in x's dtype
+    kept_weights: Any = None  # as a `PreNormCall`'s
 
     @property
     def normalises_fp32(self) -> bool:

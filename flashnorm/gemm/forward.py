@@ -8,11 +8,11 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from flashnorm.gemm import launches, limits
+from flashnorm.gemm import fp8, launches, limits
 from flashnorm.gemm.call import Mask, PostNormCall, PreNormCall, total_rank
 from flashnorm.gemm.conversions import add_rounding
 from flashnorm.gemm.dropout import add_dropout, for_kernel
-from flashnorm.gemm.kernels.config import ActivationTensors
+from flashnorm.gemm.kernels.config import ActivationTensors, Compressed
 from flashnorm.gemm.products import Product, add_by_cublas, forward_products
 from flashnorm.rowwise import plan as rowwise
 from flashnorm.runtime.fields import NormFields
@@ -49,12 +49,12 @@ def _products(build: Builder, call: PreNormCall, *, lazily: bool) -> list[Produc
     """Unless it is left to be applied `lazily`, any norm takes a pass. That also rounds its result to FP8."""
     x = call.x
     if lazily or not call.norm.present:
-        return forward_products(build, x, call.layers, call.low_rank)
+        return forward_products(build, x, call.layers, call.low_rank, call.kept_weights)
     out = call.normalised or build.scratch(x.shape, call.layers[0].weight.dtype)
     if call.layers[0].fp8 is not True or call.low_rank is not None:
         rowwise.add_norm(build, x, call.norm, out, call.statistics, standardised=call.standardised)
         return forward_products(build, out, call.layers, call.low_rank)
-    products = forward_products(build, out, call.layers, None)
+    products = forward_products(build, out, call.layers, None, call.kept_weights)
     assert products[0].fp8 is not None
     rounded = products[0].fp8.room_by_rows([out])
     rowwise.add_norm(
@@ -104,10 +104,16 @@ def add_activation_pass(
 
 
 def add_activation(
-    build: Builder, call: PreNormCall, activation: str, hidden: View, kept: list[View], mask: Mask | None
+    build: Builder,
+    call: PreNormCall,
+    activation: str,
+    hidden: View,
+    kept: list[View],
+    mask: Mask | None,
+    compressed: Compressed | None,
 ) -> Route:
     """`hidden = dropout(activation(first) * second)`, if there is a second layer. Any `kept` gets the slope of all
-    that, or both layers' results."""
+    that, or both layers' results. In FP8, `compressed` may get them instead."""
     is_gated, unfused = len(call.layers) == 2, {}
     m, ns = rowwise.count_tokens(hidden, 1), [hidden.shape[-1]] * len(call.layers)
     ks = [call.x.shape[-1], *([total_rank(call.layers)] if call.low_rank else [])]
@@ -122,7 +128,12 @@ def add_activation(
     if obstacle is None:
         launches.TableGemm(build, products, gated=is_gated).launch(
             launches.ACTIVATION,
-            ActivationTensors(build.matrix(hidden), [*map(build.matrix, kept)], for_kernel(build, mask)),
+            ActivationTensors(
+                build.matrix(hidden),
+                [*map(build.matrix, kept)],
+                for_kernel(build, mask),
+                fp8.for_kernel(build, compressed),
+            ),
             (activation, is_gated),
             lazy=launches.Lazy(call.norm, call.statistics) if lazily else None,
         )
@@ -188,7 +199,8 @@ def _add_post_norm_unfused(build: Builder, product: Product, call: PostNormCall)
 
 
 def add_post_norm(build: Builder, call: PostNormCall) -> Route:
-    (product,), m = forward_products(build, call.x, [call.layer], call.low_rank), rowwise.count_tokens(call.out, 1)
+    (product,) = forward_products(build, call.x, [call.layer], call.low_rank, call.kept_weights)
+    m = rowwise.count_tokens(call.out, 1)
     if call.norm.present:
         sums_apart = (call.residual_gate is not None or call.mask is not None) * (1 + call.normalises_fp32)
         passes = len(product.inputs) + sums_apart + (call.rounded_out is not None)

@@ -1,6 +1,7 @@
 """Says which products take FP8, and plans the rounding of their operands. WGMMA reads those only along the sum, so a
 weight's gradient takes transposed copies."""
 
+import bisect
 import itertools
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
@@ -12,7 +13,7 @@ from flashnorm import torch_private
 from flashnorm.gemm import heuristics
 from flashnorm.gemm.call import Layer, total_rank
 from flashnorm.gemm.conversions import is_transposed
-from flashnorm.gemm.kernels.config import FP8_COLUMNS, Fp8Copy, Fp8Job, Fp8Pass, Fp8Phase, Fp8Target
+from flashnorm.gemm.kernels.config import FP8_COLUMNS, Compressed, Fp8Copy, Fp8Job, Fp8Pass, Fp8Phase, Fp8Target
 from flashnorm.rowwise.kernels.config import MAX_ROWS
 from flashnorm.runtime import trust
 from flashnorm.runtime.program import Builder
@@ -24,8 +25,8 @@ _REPAIRING_STRETCHES = 8  # with more, their CTAs would take long just to find t
 _ROWS_OF_A_SUM = 32
 
 
-def obstacle(build: Builder, clearance: str, rows: int, sizes: Sequence[int]) -> str | None:
-    if build.gpu.generation != "sm90" or clearance == trust.NEVER:
+def obstacle(generation: str, clearance: str, rows: int, sizes: Sequence[int]) -> str | None:
+    if generation != "sm90" or clearance == trust.NEVER:
         return "16 bits, since only Hopper has our FP8 kernels"
     if rows == 0 or any([size == 0 or size % 16 != 0 for size in sizes]):
         return "16 bits, since there are no rows, or a size of the layer is no multiple of 16"
@@ -40,7 +41,9 @@ def precision(
     build: Builder, clearance: str, rows: int, layers: Sequence[Layer], products: int, is_forward: bool
 ) -> str:
     """`IN_FP8`, or why not. The layers share their input, and take one product or, with the weights' gradients, two."""
-    if reason := obstacle(build, clearance, rows, [size for layer in layers for size in layer.weight.shape]):
+    if reason := obstacle(
+        build.gpu.generation, clearance, rows, [size for layer in layers for size in layer.weight.shape]
+    ):
         return reason
     if total_rank(layers) % 8 != 0:
         return "16 bits, since the adapters' ranks add up to no multiple of 8"
@@ -48,6 +51,23 @@ def precision(
     n, k = (outs, ins) if is_forward else (ins, outs)
     pays, may_pay = [heuristics.fp8_pays(m, n, k, products, heuristics.H200_COSTS) for m in (rows, MAX_ROWS)]
     return if_faster(clearance, may_pay and build.by_size((IN_FP8, n, k), pays))
+
+
+def fewest_rows_to_keep(clearance: str, layers: Sequence[Layer]) -> int | None:
+    """For a forward in FP8 to keep its weights' transposed copies. From so many rows on both passes take FP8, and the
+    copies are at most a quarter of the layers' wider activation: they are not sharded under FSDP."""
+    if layers[0].fp8 is not True or total_rank(layers) > 0:
+        return None
+    sizes = [int(size) for layer in layers for size in layer.weight.shape]
+    if obstacle(layers[0].generation, clearance, 1, sizes):
+        return None
+    outs, ins = sum(sizes[::2]), sizes[1]
+
+    def pays(rows: int) -> bool:
+        passes = (outs, ins, 1), (ins, outs, 2)
+        return clearance == trust.ALWAYS or all([heuristics.fp8_pays(rows, *x, heuristics.H200_COSTS) for x in passes])
+
+    return bisect.bisect(range(MAX_ROWS), False, 2 * min(outs, ins), key=pays) if pays(MAX_ROWS) else None
 
 
 class Quantised(NamedTuple):
@@ -76,6 +96,18 @@ def multiply(a: Tensor, b: Tensor, a_scale: Tensor, b_scale: Tensor, out: Tensor
     torch_private.scaled_mm(a, b.T, a_scale, b_scale, out_dtype=out.dtype, out=out)
 
 
+def for_kernel(build: Builder, compressed: Compressed | None) -> Compressed | None:
+    return compressed and compressed._replace(values=build.matrix(compressed.values))
+
+
+def expand(values: Tensor, exponents: Tensor, *outs: Tensor) -> None:
+    """The matrices of a `Compressed`, for a backward that does not read them in its pass to FP8."""
+    blocks = values.view(torch.float8_e4m3fn).unflatten(1, (-1, len(outs), 8))
+    scales = (exponents.view(torch.uint8).unflatten(1, (-1, 2, 1)).int() << 23).view(torch.float32)
+    for i, out in enumerate(outs):
+        out.view(len(values), -1, 8).copy_(blocks[:, :, i].float().mul_(scales[:, :, i]))
+
+
 def add_passes(build: Builder, jobs: Sequence[Fp8Job], activation: str | None = None, *, guesses: bool = True) -> None:
     """See `kernels/quantise.py`. The jobs' `stretches` are set here."""
     phases = (Fp8Phase.SAMPLE, Fp8Phase.GUESSED, Fp8Phase.REPAIR) if guesses else (Fp8Phase.MEASURE, Fp8Phase.MEASURED)
@@ -93,6 +125,7 @@ class Quantiser:
         self.build, self.summed_over_rows, self.biased = build, summed_over_rows, biased
         self.partial_sums: dict[View, View] = {}  # [part, column]
         self._joined: dict[tuple[View, ...], Quantised] = {}
+        self._rooms: dict[tuple[View, ...], Quantised] = {}  # that outlast the program
         self._transposed: dict[View, Quantised] = {}
         self._jobs: list[Fp8Job] = []
 
@@ -108,7 +141,8 @@ class Quantiser:
     def room_by_rows(self, matrices: Sequence[View]) -> Quantised:
         """For the caller to fill."""
         key = tuple(map(self.build.flattened, matrices))
-        self._joined[key] = Quantised.allocate(self.build, key[0].shape[0], sum([x.shape[1] for x in key]))
+        sizes = key[0].shape[0], sum([x.shape[1] for x in key])
+        self._joined[key] = self._rooms.get(key) or Quantised.allocate(self.build, *sizes)
         return self._joined[key]
 
     def _parts(self, matrices: Sequence[View], scales: int) -> list[Fp8Copy]:
@@ -129,7 +163,21 @@ class Quantiser:
         ]
 
     def _add_job(self, x: View, target: Fp8Target) -> None:
-        self._jobs.append(Fp8Job([self.build.matrix(x)], [target]))
+        """A job makes up to one copy of each kind."""
+        inputs = [self.build.matrix(x)]
+        for i, (other_inputs, (other,), *_) in enumerate(self._jobs):
+            if other_inputs == inputs and not any([a and b for a, b in zip(other, target, strict=True)]):
+                self._jobs[i] = Fp8Job(inputs, [Fp8Target._make([a or b for a, b in zip(other, target, strict=True)])])
+                return
+        self._jobs.append(Fp8Job(inputs, [target]))
+
+    def keep_for_backward(self, weights: Sequence[View], room: Quantised) -> None:
+        """The pass that rounds the weights for a forward also writes them as the input's gradient takes them."""
+        self._rooms[key := tuple([self.build.flattened(x.T) for x in weights])] = room
+        self.joined(key, are_weights=True)
+
+    def take_from_forward(self, weights: Sequence[View], room: Quantised) -> None:
+        self._joined[tuple([self.build.flattened(x.T) for x in weights])] = room
 
     def joined(self, matrices: Sequence[View], *, are_weights: bool) -> Quantised:
         """Side by side, so that a sum of products is one product. Weights that are stored transposed share a scale.

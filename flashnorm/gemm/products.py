@@ -14,7 +14,7 @@ from flashnorm.gemm.call import Layer, Term, total_rank
 from flashnorm.gemm.conversions import add_conversions, add_rounding, is_transposed
 from flashnorm.gemm.cublas import add_multiplication, for_cublas
 from flashnorm.gemm.dropout import add_dropout
-from flashnorm.gemm.fp8 import Quantiser
+from flashnorm.gemm.fp8 import Quantised, Quantiser
 from flashnorm.gemm.kernels.config import Conversion
 from flashnorm.rowwise.plan import add_reduction
 from flashnorm.runtime.program import Builder
@@ -51,9 +51,13 @@ def adapters_in(layers: Sequence[Layer]) -> list[tuple[int, int]]:
     return [(i, total_rank(layers[:i])) for i, layer in enumerate(layers) if layer.lora_a is not None]
 
 
-def forward_products(build: Builder, x: View, layers: Sequence[Layer], low_rank: View | None) -> list[Product]:
+def forward_products(
+    build: Builder, x: View, layers: Sequence[Layer], low_rank: View | None, kept_weights: Quantised | None = None
+) -> list[Product]:
     """This fills `low_rank`. A layer's second term reads all of that, with zeros for the others' part."""
     quantiser = Quantiser(build) if layers[0].fp8 is True else None
+    if quantiser is not None and kept_weights is not None:
+        quantiser.keep_for_backward([layer.weight for layer in layers], kept_weights)
     products = [Product([x], [layer.weight], layer.bias, fp8=quantiser) for layer in layers]
     if low_rank is None:
         return products

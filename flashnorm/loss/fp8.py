@@ -36,7 +36,7 @@ def precision(build: Builder, call: Call, gradients: Head | None, rows: int) -> 
         return ""
     words, depth = words_in_fp8(call), call.head.inputs[0].shape[1]
     pays = heuristics.fp8_pays_in_head(rows, call.rows, words, depth, products, heuristics.H200_COSTS)
-    reason = fp8.obstacle(build, call.clearance, rows, [words, depth])
+    reason = fp8.obstacle(build.gpu.generation, call.clearance, rows, [words, depth])
     return reason or fp8.if_faster(call.clearance, build.by_size(fp8.IN_FP8, pays))
 
 

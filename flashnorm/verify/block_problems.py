@@ -95,7 +95,7 @@ class LayerProblem(MlpProblem):
         def layer(name: str) -> Layer:
             own = [tensors.get(f"{name}_{part}") for part in ("weight", "bias", "a", "b")]
             mask = None if own[2] is None else Mask.of(self.lora_dropout, 1 + _ADAPTED.index(name))
-            return Layer._make([*own, 1.5, mask, self.fp8])
+            return Layer._make([*own, 1.5, mask, self.fp8, ""])
 
         x, qkv, mlp = tensors["x"], [*map(layer, "qkv")], [*map(layer, ("gate", "up", "down")[not self.gated :])]
         norm, out_norm = norm_from(self.norm, tensors), norm_from(self.out_norm, tensors, "out_norm")

@@ -54,7 +54,7 @@ class ProjectedProblem(CallProblem):
             return (self._result(library, tensors),)
 
     def _result(self, library: Any, tensors: Tensors) -> Tensor:
-        layer = Layer._make([*map(tensors.get, ("weight", "bias", "a", "b")), 1.5, None, False])
+        layer = Layer._make([*map(tensors.get, ("weight", "bias", "a", "b")), 1.5, None, False, ""])
         after = layer, tensors["residual"], norm_from(self.norm, tensors), self.norm_first
         if library is reference:
             return _project(reference, self.attention.call(reference, tensors), *after)

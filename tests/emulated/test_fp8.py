@@ -33,9 +33,15 @@ def test_the_rule_holds(name):
 
 
 @pytest.mark.parametrize("trouble", TROUBLES)
-def test_hard_values(trouble):
-    problem, tensors = troubled(trouble, "cpu")
+@pytest.mark.parametrize("name", ["swiglu", "swiglu-kept"])
+def test_hard_values(trouble, name):
+    problem, tensors = troubled(trouble, "cpu", name)
     assert_passed(accuracy.judge(problem, tensors, run(problem, tensors)))
+
+
+@pytest.mark.parametrize("name", ["swiglu-kept", "gelu-kept"])
+def test_each_gradient_alone_agrees(name):
+    fp8_problems.assert_each_gradient_alone_agrees(run, "cpu", name)
 
 
 def test_an_overflow_reaches_the_gradients():

@@ -109,16 +109,43 @@ def test_an_adapter_of_an_odd_rank_keeps_its_layer_in_16_bits(rank, takes_fp8):
     assert ("Quantise" in kernels_in(plans)) == takes_fp8
 
 
-def test_each_matrix_is_rounded_once_and_the_hidden_layers_gradients_never_exist_in_16_bits():
+@pytest.mark.parametrize(("rows", "in_backward"), [(8191, [1] * 5 + [3]), (8192, [1] * 3)])
+def test_each_matrix_is_rounded_once_and_the_hidden_layers_gradients_never_exist_in_16_bits(rows, in_backward):
+    """With few rows, the backward rounds the weights again."""
     with stand_in_gpu():
-        forward, backward = plans_of(MlpProblem(16384, 4096, 12288, RMS, fp8=True))
+        forward, backward = plans_of(MlpProblem(rows, 4096, 12288, RMS, fp8=True))
 
     def matrices_read(one):
         passes = [x for x in one.program.kernels if x.name == "Quantise" and x.config.phase == "guessed"]
         return [len(job.inputs) for x in passes for job in dict(x.parameters)["jobs"]]
 
     assert matrices_read(forward) == [1] * 4  # the weights and the hidden layer: the norm rounds its own result
-    assert sorted(matrices_read(backward)) == [1] * 5 + [3] and "ActivationGradient" not in backward.kernels
+    assert sorted(matrices_read(backward)) == in_backward and "ActivationGradient" not in backward.kernels
+
+
+@pytest.mark.parametrize(("rows", "card", "share"), [(16384, H100, 0.85), (2048, H100, 1.001), (16384, B200, 1.001)])
+def test_an_mlp_keeps_no_more_than_in_16_bits(rows, card, share):
+    def kept_bytes(fp8):
+        sizes = []
+        with (
+            stand_in_gpu(card),
+            torch.autograd.graph.saved_tensors_hooks(lambda x: sizes.append(x.nbytes) or x, lambda x: x),
+        ):
+            plans_of(MlpProblem(rows, 4096, 12288, RMS, fp8=fp8))
+        return sum(sizes) - 6 * 4096 * 12288
+
+    assert kept_bytes(True) <= share * kept_bytes(False)
+
+
+def test_one_graph_serves_rows_on_both_sides_of_keeping_the_weights():
+    module, passes = MODULES["NormMLP"](norm="rms", fp8=True, dtype=torch.bfloat16), []
+    with stand_in_gpu(), traced_as_on_a_gpu(), routed(fused=True):
+        compiled = graphs.compiled(module, backend="aot_eager", dynamic=True)
+        for rows, stance in ((50, "default"), (300, "fail_on_recompile")):
+            with plan.recording() as plans, torch.compiler.set_stance(stance):
+                compiled(torch.zeros(rows, 64, dtype=torch.bfloat16, requires_grad=True)).sum().backward()
+            passes.append(plans[-1].kernels.count("Quantise"))
+    assert passes[0] > passes[1]
 
 
 @pytest.mark.parametrize("fp8", [False, "backward", True])

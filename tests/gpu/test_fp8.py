@@ -41,14 +41,20 @@ def test_the_rule_holds(problem):
 
 
 @pytest.mark.parametrize("trouble", TROUBLES)
-def test_hard_values(trouble):
-    assert_passed(accuracy.check(*troubled(trouble, "cuda")))
+@pytest.mark.parametrize("name", ["swiglu", "swiglu-kept"])
+def test_hard_values(trouble, name):
+    assert_passed(accuracy.check(*troubled(trouble, "cuda", name)))
 
 
 def test_a_long_sum_of_terms_with_a_mean_does_not_shrink():
     problem = replace(FP8["qkv"], rows=65536)
     tensors = problem.tensors("cuda")
     assert_passed(accuracy.check(problem, {name: x + 3 * name.endswith("upstream") for name, x in tensors.items()}))
+
+
+@pytest.mark.parametrize("name", ["swiglu-kept", "gelu-kept"])
+def test_each_gradient_alone_agrees(name):
+    fp8_problems.assert_each_gradient_alone_agrees(lambda problem, x: problem.run(flashnorm, x), "cuda", name)
 
 
 def test_an_overflow_reaches_the_gradients():
@@ -65,6 +71,11 @@ def test_a_call_keeps_no_state_and_can_be_captured():
     problem.run(flashnorm, {name: 1e3 * x for name, x in tensors.items()})
     assert_identical(problem.run(flashnorm, tensors), first)
     under_pytorch.test_cuda_graph_replay_with_new_values(problem)
+
+
+def test_kept_operands_under_checkpointing_and_a_second_backward():
+    under_pytorch.test_checkpointing(FP8["swiglu-kept"], reentrant=False)
+    under_pytorch.test_retain_graph(FP8["swiglu-kept"])
 
 
 @pytest.mark.parametrize(("fp8", "lora"), [("backward", False), (True, False), (True, True)])

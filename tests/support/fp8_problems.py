@@ -1,9 +1,11 @@
 """Linear layers in FP8."""
 
 from dataclasses import replace
+from typing import NamedTuple
 
 import torch
 
+from flashnorm.verify.accuracy import Error
 from flashnorm.verify.block_problems import LayerProblem, LossProblem, MlpProblem
 from flashnorm.verify.linear_problems import LinearProblem
 from flashnorm.verify.problems import RandomNorm
@@ -12,6 +14,12 @@ from tests.support.problems import AFFINE_LAYER
 RMS = RandomNorm("rms", weight=True)
 FP8 = {
     "swiglu": MlpProblem(150, 144, 272, RMS, fp8=True),
+    # These have enough rows to keep their weights and their activation's operands in FP8.
+    "swiglu-kept": MlpProblem(300, 144, 272, RMS, fp8=True),
+    "gelu-kept": MlpProblem(
+        130, 64, 336, AFFINE_LAYER, torch.float16, True, True, activation="gelu", gated=False, fp8=True
+    ),
+    "layer-kept": LayerProblem(140, 64, 128, RMS, autocast=True, fp8=True),
     "swiglu-backward": MlpProblem(150, 144, 272, RMS, fp8="backward"),
     "qkv": LinearProblem("norm_linear", 261, 80, (144, 48, 16), AFFINE_LAYER, bias=True, fp8=True),
     "wide": LinearProblem("linear_norm_linear", 70, 2064, (528, 32), AFFINE_LAYER, bias=True, residual=True, fp8=True),
@@ -37,8 +45,8 @@ TROUBLES = (
 )
 
 
-def troubled(trouble, device):
-    problem = replace(FP8["swiglu"], residual=None)
+def troubled(trouble, device, name):
+    problem = replace(FP8[name], residual=None)
     tensors = problem.tensors(device)
     x, upstream = tensors["x"], tensors["out0_upstream"]
     if trouble == "outliers":
@@ -72,3 +80,24 @@ def assert_rare_words_keep_their_gradients(run, device):
     tensors["target"][(tensors["target"] >= 100) & (tensors["target"] < 900)] = 7
     rare, in_16_bits = [run(x, tensors)["dweight"][100:900:2].float() for x in (problem, replace(problem, fp8=False))]
     assert ((rare - in_16_bits).norm(dim=1) < 0.1 * in_16_bits.norm(dim=1)).all()
+
+
+def assert_each_gradient_alone_agrees(run, device, name):
+    """Some of these backwards do not read the compressed operands in their pass to FP8."""
+    problem = FP8[name]
+    tensors = problem.tensors(device)
+    together = run(problem, tensors)
+    for alone in ("x", "up_weight", "down_weight"):
+        result = run(_Alone(problem, alone), tensors)["gradient"]
+        assert Error.of(result, together[f"d{alone}"].double()).whole < 0.01, alone
+
+
+class _Alone(NamedTuple):
+    problem: MlpProblem
+    name: str
+    fp8 = True
+
+    def run(self, library, tensors):
+        leaf = tensors[self.name].detach().requires_grad_()
+        (out,) = self.problem.call(library, tensors | {self.name: leaf})
+        return {"gradient": torch.autograd.grad(out, leaf, tensors["out0_upstream"])[0]}

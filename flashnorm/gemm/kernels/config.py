@@ -173,9 +173,18 @@ class Fp8Target(NamedTuple):
     factors: Array | None = None  # multiply its rows, for a measured transposed copy
 
 
+class Compressed(NamedTuple):
+    """One or two matrices in e4m3, for a later pass. Each eight neighbours have a scale, so they need no bound. Two
+    matrices take turns along a row."""
+
+    values: Array  # with one matrix's shape: int8, or for two of any 16-bit dtype
+    exponents: Array  # [row, column / 8], of any 16-bit dtype: a byte for each matrix's scale
+
+
 class Fp8Job(NamedTuple):
     inputs: list[Array]
     targets: list[Fp8Target]
+    compressed: Compressed | None = None  # further inputs
     stretches: Int = 0  # the CTAs that share a tile's rows
 
 
@@ -257,6 +266,7 @@ class ActivationTensors(NamedTuple):
     hidden: Array
     kept: list[Array]  # for the backward: nothing, the activation's slope, or the gate's and up's products
     mask: Mask | None  # of the hidden layer, and so of the slope
+    compressed: Compressed | None = None  # in the place of `kept`
 
 
 class ActivationGradientTensors(NamedTuple):

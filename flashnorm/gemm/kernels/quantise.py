@@ -34,10 +34,6 @@ _BAND = 8  # CTAs that start together go down so many tiles, so that their trans
 Block = list[list[Float32]]
 
 
-def _peak(values: Sequence[Float32]) -> Int32:
-    return ptx.bits_of(reduce(ptx.maximum, map(ptx.absolute, values)))
-
-
 def _across(peak: Int32, lane_bits: Sequence[int], combine: Callable[..., Int32] = cutlass.max) -> Int32:
     for bit in lane_bits:
         peak = Int32(combine(peak, ptx.bits_of(ptx.butterfly(ptx.float_of(peak), bit))))
@@ -115,28 +111,31 @@ class _Tile(Invariant):
         found += [_read(x.transposed.peaks, 0, Boolean(True)) for x in self.job.targets if x.transposed]
         return cute.arch.vote_any_sync(reduce(operator.or_, found) != 0)
 
+    def load(self, matrix: cute.Tensor) -> list[Words]:
+        rows = zip(_down(matrix, self.top, self.left), self.exist, strict=True)
+        return [Vector.load(at, matrix.element_type, 8, exists).words for at, exists in rows]
+
+    def through_activation(self, activation: str, loaded: list[list[Words]]) -> list[list[Words]]:
+        dtype, compressed = self.job.inputs[0].element_type, self.job.compressed
+        if compressed is not None:
+            exponents = map(ptx.load_half_or_zero, _down(compressed.exponents, self.top, self.left >> 3), self.exist)
+            loaded = [*loaded, self.load(compressed.values), [[x] for x in exponents]]
+        units, rows = HiddenUnits(activation, dtype), []
+        for upstream, *given in ptx.paced(zip(*loaded, strict=True), 1):
+            kept = given if compressed is None else fp8.expanded(given[0], given[1][0], dtype)
+            rows.append(units.backward(upstream, kept, rebuilds=len(self.job.targets) > len(kept)))
+        return [*map(list, zip(*rows, strict=True))]
+
     def run(self) -> None:
-        inputs, dtype = self.job.inputs, self.job.inputs[0].element_type
-        loaded = [
-            [
-                Vector.load(at, dtype, 8, exists).words
-                for at, exists in zip(_down(x, self.top, self.left), self.exist, strict=True)
-            ]
-            for x in inputs
-        ]
+        loaded, dtype = [*map(self.load, self.job.inputs)], self.job.inputs[0].element_type
         if self.config.activation is not None:
-            units, rebuilds = HiddenUnits(self.config.activation, dtype), len(self.job.targets) == len(inputs)
-            rows = [
-                units.backward(upstream, kept, rebuilds=rebuilds)
-                for upstream, *kept in ptx.paced(zip(*loaded, strict=True), 1)
-            ]
-            loaded = [*map(list, zip(*rows, strict=True))]
+            loaded = self.through_activation(self.config.activation, loaded)
         action = {Fp8Phase.SAMPLE: self.sample, Fp8Phase.MEASURE: self.measure}.get(self.phase, self.round)
         for target, words in ptx.paced(zip(self.job.targets, loaded, strict=True), 1, len(loaded)):
             action(target, _unpacked(words, dtype))
 
     def sample(self, target: Fp8Target, block: Block) -> None:
-        typical = [_typical(_peak(row)) for row in block]
+        typical = [_typical(fp8.peak_of(row)) for row in block]
         if target.by_rows is not None:
             self.raise_rows(target.by_rows.guesses, [fp8.raised(x, _ROOM_IN_A_ROW) for x in typical])
         if target.transposed is not None:
@@ -154,9 +153,12 @@ class _Tile(Invariant):
     def measure(self, target: Fp8Target, block: Block) -> None:
         """In place of a guess. Each row of a transposed copy then has its own scale."""
         if target.by_rows is not None:
-            self.raise_row_peaks(target.by_rows, [*map(_peak, block)])
+            self.raise_row_peaks(target.by_rows, [*map(fp8.peak_of, block)])
         if target.transposed is not None:
-            peaks, own = [_across(_peak(x), _ALONG_COLUMN) for x in self.columns(target, block)], lane_index() >> 3
+            peaks, own = (
+                [_across(fp8.peak_of(x), _ALONG_COLUMN) for x in self.columns(target, block)],
+                lane_index() >> 3,
+            )
             for first in (0, 4):  # four lanes share the eight columns
                 peak = _nth(peaks[first : first + 4], own)
                 ptx.raise_to(address_of(target.transposed.peaks, self.left + first + own), peak, self.has_columns)
@@ -173,7 +175,7 @@ class _Tile(Invariant):
         return [_read(vector, 0, Boolean(True))] * 8
 
     def round(self, target: Fp8Target, block: Block) -> None:
-        peaks = [*map(_peak, block)]
+        peaks = [*map(fp8.peak_of, block)]
         if (copy := target.by_rows) is not None:
             _write(copy, self.top, self.left, block, bounds := self.bounds(copy, self.of_rows), self.exist)
             if self.phase == Fp8Phase.GUESSED:

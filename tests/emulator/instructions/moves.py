@@ -73,6 +73,9 @@ _TO_WHOLE = {"rni": np.rint, "rzi": np.trunc, "rmi": np.floor, "rpi": np.ceil}
 @decodes("cvt")
 def _convert(instruction, _):
     if instruction.take("e4m3x2"):
+        if instruction.take("f16x2"):
+            instruction.need("rn")
+            return computation(instruction, ["b16"], lambda x: from_float(to_float(x, "e4m3"), "f16x2"))
         for modifier in ("rn", "satfinite", "f32"):
             instruction.need(modifier)
         return computation(

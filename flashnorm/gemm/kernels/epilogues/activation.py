@@ -2,21 +2,36 @@
 
 from cutlass import Int32
 
-from flashnorm.device import ptx
+from flashnorm.device import fp8, ptx
 from flashnorm.device.hidden import HiddenUnits
+from flashnorm.device.vectors import address_of
 from flashnorm.gemm.kernels import strips
+from flashnorm.gemm.kernels.config import Compressed
 from flashnorm.gemm.kernels.dropout import StripMask
 from flashnorm.gemm.kernels.epilogue import Epilogue, Strip
 from flashnorm.gemm.kernels.launchers import Linear
 from flashnorm.gemm.kernels.strips import SUBTILE_COLUMNS, GlobalStrip, HeldStrip, Position
 
 
+class _CompressedStrip:
+    def __init__(self, matrices: Compressed, position: Position) -> None:
+        self.values, self.columns = GlobalStrip(matrices.values, position), position.columns
+        self.starts = [
+            address_of(matrices.exponents, x, self.columns.own() >> 3) for x in strips.own_rows(position.row)
+        ]
+
+    def write_row(self, j: int, row: int, words: list[Int32], exponents: Int32) -> None:
+        self.values.write_row(j, row, words)
+        exists = self.values.rows[row][1] & self.columns.has(j)
+        ptx.store_half(self.starts[row] + 2 * (SUBTILE_COLUMNS // 8) * j, exponents, exists)
+
+
 class ActivationEpilogue(Epilogue):
     def run(self, strip: Strip) -> None:
-        (activation, gated), (mHidden, kept, _) = self.options, self.tensors
+        (activation, gated), (mHidden, kept, _, compressed) = self.options, self.tensors
         units, outs = HiddenUnits(activation, self.dtype), [GlobalStrip(x, strip.own) for x in (mHidden, *kept)]
         halves = range(0, (1 + gated) * self.columns.count // SUBTILE_COLUMNS, self.columns.count // SUBTILE_COLUMNS)
-        mask = StripMask(self.tensors.mask, strip.own)
+        mask, small = StripMask(self.tensors.mask, strip.own), compressed and _CompressedStrip(compressed, strip.own)
         strip.wait()
         for j in self.fragments:
             products = [strip.read(first + j, Int32(0)) for first in halves]
@@ -24,7 +39,10 @@ class ActivationEpilogue(Epilogue):
                 strip.release()
             drop = mask.on_rows(j, self.dtype)
             for row, inputs in enumerate(zip(*products, strict=True)):
-                for out, words in zip(outs, units.forward(inputs, keeps=bool(kept)), strict=True):
+                results = units.forward(inputs, keeps=bool(kept or small))
+                if small is not None:
+                    small.write_row(j, row, *fp8.compressed(results[1:], self.dtype))
+                for out, words in zip(outs, results, strict=small is None):
                     out.write_row(j, row, words if gated and out is not outs[0] else drop(row, words))
 
 
