@@ -156,6 +156,9 @@ class Chunks:
     def add_products(self, gradients: Gradients, scaled: list[Any]) -> None:
         build, (dxs, dweights, dbias) = self.build, gradients.head
         over_rows = add_product if self.first else multiply
+        if dbias is not None and not self.fused and self.count == self.call.rows:  # faster than a product with ones
+            add_reduction(build, self.matrix().narrow(1, 0, self.call.words).unsqueeze(1).unsqueeze(0), [dbias])
+            dbias = None
         if dbias is not None:
             factors = self.scratch("factors", 1, self.call.dtype).view(1, self.count)
             build.call(Tensor.copy_, factors.view(self.count), self.own(gradients.factors))

@@ -235,8 +235,8 @@ def test_new_lengths_and_scalars_compile_nothing(problem):
     dense = isinstance(problem.queries, int)
     for queries in (9, 3000):  # K and V on load, and in a pass of their own
         assert_rule(replace(problem, queries=queries if dense else (queries,) * len(problem.keys)))
-    if dense:  # the short kernels
-        assert_rule(replace(problem, batch=200, queries=20, keys=30))
+    short = (20, 30) if dense else ((20,) * 200, (30,) * 200)  # for the short kernels
+    assert_rule(replace(problem, batch=200, queries=short[0], keys=short[1]))
     compiled = set(cache._loaded)
     for queries, keys, batch in ((5000, 128, 1), (17, 9, 300)):
         lengths = (queries, keys) if dense else ((queries,) * batch, (keys,) * batch)

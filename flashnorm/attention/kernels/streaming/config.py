@@ -124,8 +124,8 @@ class BackwardConfig(AttentionConfig):
 
     @property
     def computes_dq_last(self) -> bool:
-        """After dK and dV, and not beside them. A wide head then has the registers, and the narrowest is faster so."""
-        return self.head_dim <= 32 or (self.head_dim > 128 and self.keys == 128)
+        """After dK and dV, and not beside them. A wide head then has the registers, and a narrow one is faster so."""
+        return self.head_dim <= 48 or (self.head_dim > 128 and self.keys == 128)
 
     @property
     def registers(self) -> tuple[int, int]:
