@@ -193,7 +193,7 @@ SPILLED_BYTES = {
     ("dropout-resident-128", "sm_90a"): 104,
     ("mask-resident", "sm_90a"): 12,
     # The walk over sequences that are longer than stated is in the same kernels.
-    ("short-packed", "sm_90a"): 56,
+    ("short-packed", "sm_90a"): 60,
     ("short-packed-256", "sm_90a"): 60,
     # Blackwell's warps have fewer registers.
     **{(name, target): size for name, size in _SPILLED_ON_BLACKWELL.items() for target in ("sm_100a", "sm_103a")},

@@ -37,6 +37,10 @@ def if_faster(clearance: str, pays: bool) -> str:
     return IN_FP8 if pays or clearance == trust.ALWAYS else "16 bits, since that is faster at this shape"
 
 
+def _has_adapters(layers: Sequence[Layer]) -> bool:
+    return any([layer.lora_a is not None for layer in layers])
+
+
 def precision(
     build: Builder, clearance: str, rows: int, layers: Sequence[Layer], products: int, is_forward: bool
 ) -> str:
@@ -45,7 +49,7 @@ def precision(
         build.gpu.generation, clearance, rows, [size for layer in layers for size in layer.weight.shape]
     ):
         return reason
-    if total_rank(layers) % 8 != 0:
+    if _has_adapters(layers) and ((rank := total_rank(layers)) == 0 or rank % 8 != 0):
         return "16 bits, since the adapters' ranks add up to no multiple of 8"
     outs, ins = sum([layer.weight.shape[0] for layer in layers]), layers[0].weight.shape[1]
     n, k = (outs, ins) if is_forward else (ins, outs)
@@ -56,7 +60,7 @@ def precision(
 def fewest_rows_to_keep(clearance: str, layers: Sequence[Layer]) -> int | None:
     """For a forward in FP8 to keep its weights' transposed copies. From so many rows on both passes take FP8, and the
     copies are at most a quarter of the layers' wider activation: they are not sharded under FSDP."""
-    if layers[0].fp8 is not True or total_rank(layers) > 0:
+    if layers[0].fp8 is not True or _has_adapters(layers):
         return None
     sizes = [int(size) for layer in layers for size in layer.weight.shape]
     if obstacle(layers[0].generation, clearance, 1, sizes):

@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -10,7 +11,9 @@ import transformers as hf
 
 import flashnorm
 from flashnorm import Norm, fp8_reference, reference
-from flashnorm.runtime import plan
+from flashnorm.gemm import fp8 as planning
+from flashnorm.gemm.call import Layer
+from flashnorm.runtime import plan, trust
 from flashnorm.verify.accuracy import Error
 from flashnorm.verify.block_problems import LayerProblem, MlpProblem
 from flashnorm.verify.linear_problems import LinearProblem
@@ -107,6 +110,13 @@ def test_an_adapter_of_an_odd_rank_keeps_its_layer_in_16_bits(rank, takes_fp8):
     with stand_in_gpu():
         plans = plans_of(LayerProblem(16384, 4096, 12288, RMS, rank=rank, fp8=True))
     assert ("Quantise" in kernels_in(plans)) == takes_fp8
+
+
+def test_an_adapter_of_rank_0_keeps_its_layer_in_16_bits():
+    weight = torch.empty(4096, 2048, device="meta")
+    layers = [Layer(weight, lora_a=weight[:0], lora_b=weight[:, :0], fp8=True, generation="sm90")]
+    assert planning.fewest_rows_to_keep(trust.ALWAYS, layers) is None
+    assert "16 bits" in planning.precision(SimpleNamespace(gpu=H100), trust.ALWAYS, 16384, layers, 1, is_forward=True)
 
 
 @pytest.mark.parametrize(("rows", "in_backward"), [(8191, [1] * 5 + [3]), (8192, [1] * 3)])

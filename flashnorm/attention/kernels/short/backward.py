@@ -107,7 +107,7 @@ class Cta(ShortCta):
                 total[row] += x
 
         total.fill(0.0)
-        self.for_each_tile(item, K, add_keys)
+        self.for_each_partner(item, K, add_keys)
         self.statistics(["delta"], self.tensors.delta, item).write({"delta": [total[0], total[1]]})
 
     def through_scores(self, item: Item) -> list[Words]:
@@ -142,7 +142,7 @@ class Cta(ShortCta):
 
     def query_gradient(self, item: Item) -> None:
         sums = zeros(self.attention.head_dim)
-        self.for_each_tile(item, K, lambda item: add_by_rows(sums, self.through_scores(item), item.tiles[K]))
+        self.for_each_partner(item, K, lambda item: add_by_rows(sums, self.through_scores(item), item.tiles[K]))
         cute.arch.sync_threads()  # P and dS are whole, and K and V are free
         self.store(item, Q, read_accumulator(sums), K, self.tensors.gradients[Q])
 
@@ -156,7 +156,7 @@ class Cta(ShortCta):
                 cute.arch.sync_threads()
             add_by_rows(sums, self.own_columns(left), item.tiles[right])
 
-        self.for_each_tile(item, Q, add_queries)
+        self.for_each_partner(item, Q, add_queries)
         gradient = key_side_gradient(self.attention, self.settings.scores, place, read_accumulator(sums))
         self.store(item, place, gradient, place, self.tensors.gradients[place])
 

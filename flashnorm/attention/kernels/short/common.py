@@ -171,6 +171,15 @@ class ShortCta(Invariant):
         else:
             action(item)
 
+    def for_each_partner(self, item: Item, place: int, action: Callable[[Item], None]) -> None:
+        """The same, within a tile of the other side. Rows that `seqused` leaves out meet none."""
+        if item.is_long:
+            other = item.side(Q if place == K else K)
+            end = ptx.select(other.first < other.span.length, item.side(place).span.length, 0, Int32)
+            for_each(Int32(0), end, self.length, lambda first: action(item.at(place, first)))
+        else:
+            action(item)
+
     def masks(self, item: Item) -> tuple[Visibility, Changes]:
         row, column = item.queries.first + self.first_row, Int32(item.keys.first)
         position = standing(self.attention, row, item.queries.span, item.keys.span)

@@ -61,7 +61,7 @@ def _attend(cta: ShortCta, mOut: cute.Tensor, mStatistics: cute.Tensor) -> None:
         if softmax is not None:
             softmax.row_max.fill(-math.inf)
             softmax.sum.fill(0.0)
-        cta.for_each_tile(item, K, add_keys)
+        cta.for_each_partner(item, K, add_keys)
         output = read_accumulator(sums)
         if softmax is not None:
             factors, statistics = softmax.close()
