@@ -15,6 +15,15 @@ FORWARD = "flashnorm.attention.kernels.decoding.forward:DecodingForward"
 
 _MOST_QUERIES = 16  # without a cache. The other families' tiles have room for 64 or more of each head.
 _FEWEST_KEYS_OF_A_SPLIT = 2 * kernel.BLOCK_KEYS
+_FEWEST_KEYS_TO_STREAM = {4: 2**14, 32: 2**15}  # by the most heads of keys in the batch
+_CHANNELS_FOR_AN_SM = 186  # of k and v, in its CTAs. They reach memory's rate, and more only load the SMs unevenly.
+
+
+def _needs_more_splits(call: Call) -> bool:
+    """Than a cluster has. The streaming kernels take a second launch for theirs, and suit only a lone query so."""
+    (batch, queries, _, head_dim), (_, keys, key_heads, _) = call.q.shape, call.k.shape
+    is_long = any([batch * key_heads <= items and keys >= fewest for items, fewest in _FEWEST_KEYS_TO_STREAM.items()])
+    return is_long and queries == 1 and head_dim > 64 and call.scores.bias is None and call.window_left >= keys
 
 
 def takes(build: Builder, call: Call) -> bool:
@@ -27,15 +36,16 @@ def takes(build: Builder, call: Call) -> bool:
         return False
     (_, queries, heads, _), (_, keys, key_heads, _) = call.q.shape, call.k.shape
     is_few = queries <= _MOST_QUERIES and queries * heads // key_heads <= kernel.WARPS * kernel.STRIP
-    return keys > 0 and build.by_size("few queries", is_few)
+    return keys > 0 and build.by_size("few queries", is_few and not _needs_more_splits(call))
 
 
 def _splits(build: Builder, call: Call, config: kernel.DecodingConfig, capacity: int, items: int) -> int:
-    """As many as run in one wave. The host knows only how many keys there is room for."""
+    """No more than run in one wave. The host knows only how many keys there is room for."""
     wanted = -(-min(capacity, call.window_left + call.q.shape[1]) // _FEWEST_KEYS_OF_A_SPLIT)
-    splits = 1 << min(max(wanted, 1), kernel.MOST_SPLITS).bit_length() - 1
+    enough = -(-_CHANNELS_FOR_AN_SM * build.gpu.sms // (items * (call.q.shape[-1] + call.v.shape[-1])))
+    splits = max(min(wanted, enough, kernel.MOST_SPLITS), 1)
     while splits > 1 and items * splits > config.ctas_on_an_sm * gpu.concurrent_ctas(build.gpu, splits):
-        splits //= 2
+        splits -= 1
     return splits
 
 

@@ -6,14 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from flashnorm.gemm import heuristics
 from flashnorm.gemm.conversions import is_transposed
 from flashnorm.gemm.kernels.config import Resizing
 from flashnorm.runtime.program import Builder
 from flashnorm.runtime.views import Shape, View
 
 RESIZE = "flashnorm.gemm.kernels.resize:Resize"
-# Its other kernels take five times as long at an odd size, and twice at an even one. Padded copies pay beyond these.
-SHORTEST_ODD_SIDE, SHORTEST_EVEN_SIDE, LEAST_WORK = 256, 500, 2**30
 
 
 def for_cublas(build: Builder, x: View) -> View:
@@ -41,11 +40,12 @@ def _multiply_and_add(a: Tensor, b: Tensor, out: Tensor, addend: Tensor) -> None
 
 def _padded_sizes(a: View, b: View, out: View) -> list[int]:
     """Of the rows, the sum and the columns."""
-    sizes = [*a.shape, b.shape[1]]
-    unbroken = {axes[not is_transposed(x)] for x, axes in ((a, (0, 1)), (b, (1, 2)), (out, (0, 2)))}
-    shortest = SHORTEST_ODD_SIDE if any([sizes[axis] % 2 for axis in unbroken]) else SHORTEST_EVEN_SIDE
-    pays = min(sizes) > shortest and math.prod(sizes) >= LEAST_WORK
-    return [size + -size % 8 * (pays and axis in unbroken) for axis, size in enumerate(sizes)]
+    sizes, matrices = [*a.shape, b.shape[1]], ((a, (0, 1)), (b, (1, 2)), (out, (0, 2)))
+    short = {axis for x, axes in matrices if sizes[axis := axes[not is_transposed(x)]] % 8}
+    copied = sum([x.numel() for x, axes in matrices if not short.isdisjoint(axes)])
+    is_odd = any([sizes[axis] % 2 for axis in short])
+    pays = heuristics.padding_pays(math.prod(sizes), copied, is_odd, heuristics.H200_COSTS)
+    return [size + -size % 8 * (pays and axis in short) for axis, size in enumerate(sizes)]
 
 
 def _add_resizings(build: Builder, jobs: list[Resizing]) -> None:

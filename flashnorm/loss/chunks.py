@@ -27,7 +27,7 @@ ADD_TARGETS = "flashnorm.loss.kernels.scatter:AddTargets"
 SOFTMAX = "flashnorm.loss.kernels.softmax:SoftmaxLoss"
 
 _MOST_WORDS = {1: 64, 8: 512, 32: 1536, 256: 16384, 1024: 2**31}  # by the threads that share a row
-_FEWEST_WORDS_TO_SPLIT = 256
+_FEWEST_WORDS_TO_SPLIT, LEAST_WORK_TO_SPLIT, _ROWS_OF_A_TILE = 256, 2**29, 64
 
 
 class Work(NamedTuple):
@@ -40,9 +40,10 @@ class Work(NamedTuple):
     boost: float = 1.0  # multiplies the gradients
 
 
-def _aligned_stretches(words: int, whole: int = 0) -> Sequence[tuple[int, int]]:
-    """Starts and lengths. cuBLAS is several times slower on a large size that is no multiple of 8."""
-    whole = whole or (words if words < _FEWEST_WORDS_TO_SPLIT else words // 8 * 8)
+def _aligned_stretches(call: Call, whole: int = 0) -> Sequence[tuple[int, int]]:
+    """Starts and lengths of the words. cuBLAS is several times slower on a large size that is no multiple of 8."""
+    words, work = call.words, max(call.rows, _ROWS_OF_A_TILE) * call.head.weights[0].numel()
+    whole = whole or (words if words < _FEWEST_WORDS_TO_SPLIT or work < LEAST_WORK_TO_SPLIT else words // 8 * 8)
     return [(first, count) for first, count in ((0, whole), (whole, words - whole)) if count]
 
 
@@ -142,7 +143,7 @@ class Chunks:
     def add_unfused(self) -> list[Any]:
         build, call, work = self.build, self.call, self.work
         logits, gradient = self.own(work.logits) or self.matrix(), None
-        for first, count in _aligned_stretches(call.words) if work.values or not work.logits else ():
+        for first, count in _aligned_stretches(call) if work.values or not work.logits else ():
             *weights, bias = [x and x.narrow(0, first, count) for x in (*self.weights, call.head.bias)]
             add_by_cublas(build, Product(self.inputs, weights, bias), logits.narrow(1, first, count))
         if work.gradients is not None:
@@ -162,7 +163,7 @@ class Chunks:
         if dbias is not None:
             factors = self.scratch("factors", 1, self.call.dtype).view(1, self.count)
             build.call(Tensor.copy_, factors.view(self.count), self.own(gradients.factors))
-        for first, count in _aligned_stretches(self.call.words, fp8.words_in_fp8(self.call) if self.in_fp8 else 0):
+        for first, count in _aligned_stretches(self.call, fp8.words_in_fp8(self.call) if self.in_fp8 else 0):
             matrix, over_words = (
                 self.matrix().narrow(1, first, count),
                 add_product if first or self.fused else multiply,

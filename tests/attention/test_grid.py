@@ -1,7 +1,11 @@
 import random
 
+import pytest
+
 from flashnorm.attention import resident_grid as grid
 from flashnorm.attention.kernels.resident.config import Shares
+from flashnorm.verify.problems import Forward, Problem
+from tests.support.stand_in import plans_of, stand_in_gpu
 
 
 def count(shares):
@@ -33,3 +37,12 @@ def test_a_small_batch_takes_one_wave():
 def test_one_long_sequence_is_split_over_the_gpu():
     shares, splits = grid.backward_shares_and_splits(4, 132, 1, 800, 800)
     assert (shares, splits) == (Shares(1), 33)
+
+
+@pytest.mark.parametrize(
+    ("batch", "keys", "route"), [(1, 8192, "decoding"), (1, 65536, "streaming"), (9, 65536, "decoding")]
+)
+def test_a_lone_query_streams_where_a_cluster_has_too_few_splits(batch, keys, route):
+    with stand_in_gpu():
+        (plan,) = plans_of(Forward(Problem(32, 128, 1, keys, batch=batch, group=8)))
+    assert plan.route.name == route

@@ -112,7 +112,7 @@ GROUPS = {
     "resident-scores": ["resident-dropout-residuals", "resident-mask-alibi"],
     "scores": ["scores-t5", "scores-blocks-packed", "scores-padding", "scores-own-bias", "scores-blocks-split"],
     "short": ["short-swin", "short-plain", "short-t5", "short-hstu", "short-padded"],
-    "head-sizes": ["72", "24-gdpa", "192-128", "192-128-bare", "40-104"],
+    "head-sizes": ["72", "72-packed-bare", "24-gdpa", "192-128", "192-128-bare", "40-104"],
     "linear": list(LINEAR_FAMILIES),
     "branches": ["branches"],
     "mlps": list(MLPS),

@@ -8,8 +8,8 @@ from unittest import mock
 import torch
 
 from flashnorm import reference
-from flashnorm.gemm import cublas
-from flashnorm.loss import kept, plan
+from flashnorm.gemm import heuristics
+from flashnorm.loss import chunks, kept, plan
 from flashnorm.runtime.operator import forget_plans
 from flashnorm.verify import accuracy
 from flashnorm.verify.adaptive_problems import AdaptiveProblem
@@ -66,6 +66,7 @@ LOSS_TROUBLES = ("confident", "confidently wrong", "large logits", "huge logits"
 def small_chunks(keeps_logits=False):
     with (
         mock.patch.multiple(plan, USUAL_ROWS=128, FEW_LOGITS=0),
+        mock.patch.object(chunks, "LEAST_WORK_TO_SPLIT", 0),
         mock.patch.object(kept, "excess_of_logits", lambda call: int(not keeps_logits)),
     ):
         forget_plans()
@@ -76,7 +77,7 @@ def small_chunks(keeps_logits=False):
 @contextlib.contextmanager
 def padding_for_cublas():
     """At any size."""
-    with mock.patch.multiple(cublas, SHORTEST_ODD_SIDE=0, SHORTEST_EVEN_SIDE=0, LEAST_WORK=0):
+    with mock.patch.object(heuristics, "padding_pays", lambda multiply_adds, *_: multiply_adds > 0):
         forget_plans()
         yield
     forget_plans()

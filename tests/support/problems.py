@@ -62,6 +62,7 @@ OPTIONS = {
     "256-64": qk_norm(1, (110, 9), (140, 30), head_dim=256, value_dim=64, options=CAUSAL),
     "192-128": Problem(1, 192, (100, 9), (140, 30), value_dim=128, norms=everywhere(AFFINE_LAYER), options=CAUSAL),
     "72-bare": Problem(1, 72, 250, 200, batch=1, options=CAUSAL),
+    "72-packed-bare": Problem(2, 72, (200, 9, 0), (100, 130, 7), tail=3, options=CAUSAL),
     "192-128-bare": Problem(2, 192, (100, 9), (140, 30), group=2, value_dim=128, options=CAUSAL),
     "160-rope": Problem(1, 160, 100, 140, batch=1, ropes={"k": RandomRope(64)}),
     "192-bare": Problem(1, 192, 100, 140, batch=1),
