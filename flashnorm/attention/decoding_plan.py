@@ -43,7 +43,8 @@ def _splits(build: Builder, call: Call, config: kernel.DecodingConfig, capacity:
     """No more than run in one wave. The host knows only how many keys there is room for."""
     wanted = -(-min(capacity, call.window_left + call.q.shape[1]) // _FEWEST_KEYS_OF_A_SPLIT)
     enough = -(-_CHANNELS_FOR_AN_SM * build.gpu.sms // (items * (call.q.shape[-1] + call.v.shape[-1])))
-    splits = max(min(wanted, enough, kernel.MOST_SPLITS), 1)
+    is_bound_by_memory = 4 * items > build.gpu.sms and not (call.cache and call.cache.page_table)
+    splits = max(min(wanted, enough if is_bound_by_memory else wanted, kernel.MOST_SPLITS), 1)
     while splits > 1 and items * splits > config.ctas_on_an_sm * gpu.concurrent_ctas(build.gpu, splits):
         splits -= 1
     return splits

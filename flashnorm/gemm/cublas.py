@@ -1,6 +1,5 @@
 """Plans one product by cuBLAS. Its fast kernels need a multiple of 8 values along each matrix's unbroken dimension."""
 
-import math
 from typing import Any
 
 import torch
@@ -44,7 +43,7 @@ def _padded_sizes(a: View, b: View, out: View) -> list[int]:
     short = {axis for x, axes in matrices if sizes[axis := axes[not is_transposed(x)]] % 8}
     copied = sum([x.numel() for x, axes in matrices if not short.isdisjoint(axes)])
     is_odd = any([sizes[axis] % 2 for axis in short])
-    pays = heuristics.padding_pays(math.prod(sizes), copied, is_odd, heuristics.H200_COSTS)
+    pays = heuristics.padding_pays(sizes[0], sizes[1], sizes[2], copied, is_odd, heuristics.H200_COSTS)
     return [size + -size % 8 * (pays and axis in short) for axis, size in enumerate(sizes)]
 
 

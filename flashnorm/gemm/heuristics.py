@@ -15,6 +15,7 @@ _BAND, _WEIGHT_BYTES_IN_L2 = 8, 16 * 2**20
 _DEEPEST_PREFETCH = 1024
 _FEWEST_TEAMS = 4
 _ODD_PENALTY, _EVEN_PENALTY = 5, 2  # what cuBLAS takes longer at such a size, in aligned products
+_HALF_A_WAVE = 2**20  # results
 _FP8_SAVING_PERCENT = 45  # of a product's time
 _LAZY_SLOWDOWN_PERCENT, _CENTRED_LAZY_SLOWDOWN_PERCENT = 3, 20  # of a GEMM with an epilogue, on an H100
 
@@ -122,9 +123,11 @@ def lazy_norm_pays(saved_moves: int, multiply_adds: int, centred: bool, costs: C
     return 100 * saved_moves * costs.move > slowdown * multiply_adds
 
 
-def padding_pays(multiply_adds: int, copied: int, is_odd: bool, costs: Costs) -> bool:
-    """For a product of cuBLAS's with a size that is no multiple of 8. Copies of unaligned rows are a third slower."""
-    return multiply_adds * (_ODD_PENALTY if is_odd else _EVEN_PENALTY) > 3 * copied * costs.move + 2 * costs.launch
+def padding_pays(m: int, k: int, n: int, copied: int, is_odd: bool, costs: Costs) -> bool:
+    """For a product of cuBLAS's with a size that is no multiple of 8. Its kernels for those have large tiles, so a
+    small result takes as long as one that fills half the GPU. Copies of unaligned rows are a third slower."""
+    results = max(m * n, _HALF_A_WAVE) if min(m, n) > TILE_M else m * n
+    return results * k * (_ODD_PENALTY if is_odd else _EVEN_PENALTY) > 3 * copied * costs.move + 2 * costs.launch
 
 
 def fp8_pays(m: int, n: int, k: int, products: int, costs: Costs) -> bool:

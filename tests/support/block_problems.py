@@ -77,7 +77,7 @@ def small_chunks(keeps_logits=False):
 @contextlib.contextmanager
 def padding_for_cublas():
     """At any size."""
-    with mock.patch.object(heuristics, "padding_pays", lambda multiply_adds, *_: multiply_adds > 0):
+    with mock.patch.object(heuristics, "padding_pays", lambda m, k, n, *_: m * k * n > 0):
         forget_plans()
         yield
     forget_plans()
