@@ -15,9 +15,9 @@ RESIZE = "flashnorm.gemm.kernels.resize:Resize"
 
 
 def for_cublas(build: Builder, x: View) -> View:
-    """It takes strides of 32 bits."""
+    """It takes strides of 32 bits, of which one is 1. PyTorch's own copy could put an odd size along the rows."""
     matrix = build.flattened(x)
-    return build.copy(matrix) if max(matrix.strides) >= 2**31 - 1 else matrix
+    return build.copy(matrix) if max(matrix.strides) >= 2**31 - 1 or 1 not in matrix.strides else matrix
 
 
 def _wider(a: Tensor, out: Tensor) -> dict[str, Any]:
