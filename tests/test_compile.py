@@ -183,8 +183,8 @@ SPILLED_BYTES = {
     ("bert-autocast-dropout", "sm_90a"): 24,  # an fp32 sum beside a bias's, with or without dropout
     **{("width-1020", target): 8 for target in ("sm_90a", "sm_100a", "sm_103a")},  # while it stages the parameters
     ("fp8", "sm_90a"): 16,  # the pass through a gated activation holds three tiles
-    ("fp8-kept", "sm_90a"): 12,  # the epilogue also compresses what it keeps
-    ("fp8-kept-gelu", "sm_90a"): 12,
+    ("fp8-kept", "sm_90a"): 12,  # the pass through the activation also expands what was kept
+    ("fp8-kept-gelu", "sm_90a"): 12,  # the epilogue also compresses it
     ("fp8-post-norm", "sm_90a"): 36,  # a tile's scales come on top of its biases
     ("cached-256", "sm_90a"): 240,  # a warp holds 16 rows of both q and the output
     ("skinny-lora", "sm_90a"): 48,  # an affine LayerNorm on 32 rows
