@@ -13,7 +13,7 @@ from flashnorm.fusion.block import input_names, kept_by, results_of
 from flashnorm.fusion.gradients import GradientCall, Gradients, Terms
 from flashnorm.gemm import backward as gemm
 from flashnorm.gemm import fp8, products
-from flashnorm.gemm.call import Mask, NormGradientCall, total_rank
+from flashnorm.gemm.call import Mask, NormGradientCall, has_adapters, total_rank
 from flashnorm.gemm.dropout import add_dropout
 from flashnorm.gemm.forward import CUBLAS, add_activation_pass
 from flashnorm.rowwise import call as rowwise_call
@@ -82,9 +82,9 @@ class _Backward:
     def only_reader_of(self, outs: list[View], after: Terms) -> fp8.Quantiser | None:
         """If nothing needs the hidden layer or these gradients of the fusion's layers in 16 bits."""
         linears = self.fusion.linears
-        has_adapters = any([x.lora_a is not None for x in (*after.layers, *[linear.layer for linear in linears])])
+        is_adapted = has_adapters([*after.layers, *[linear.layer for linear in linears]])
         are_active = self.gradients.active.issuperset([linear.result for linear in linears])
-        if after.product.fp8 is None or has_adapters or not (are_active and self.layout.only_activates(self.fusion)):
+        if after.product.fp8 is None or is_adapted or not (are_active and self.layout.only_activates(self.fusion)):
             return None
         return self.gradients.quantiser(linears, [*map(self.build.flattened, outs)], self.clearance)
 

@@ -14,7 +14,7 @@ from flashnorm.fusion import nodes
 from flashnorm.fusion.kept_in_fp8 import KeptInFp8
 from flashnorm.fusion.nodes import BranchEnd, BranchStart, Fusion, is_name, nodes_of
 from flashnorm.gemm import fp8
-from flashnorm.gemm.call import Mask, total_rank, with_width
+from flashnorm.gemm.call import Mask, has_adapters, total_rank, with_width
 from flashnorm.gemm.conversions import is_transposed
 from flashnorm.runtime.descriptions import leaves, mapped
 from flashnorm.runtime.program import Builder
@@ -161,7 +161,7 @@ class Layout:
             self.keep(layer.lora_a, layer.lora_b, layer.weight if weight.dtype == dtype else None)
             if weight.dtype != dtype:  # as autocast does, so that the backward need not round it again
                 self.keep_new(f"{result}.rounded", weight.shape, dtype, bool(weight.strides) and is_transposed(weight))
-        if any([linear.layer.lora_a is not None for linear in linears]):
+        if has_adapters([linear.layer for linear in linears]):
             rank = total_rank([self.bound(linear.layer) for linear in linears])
             self.keep_new(f"{linears[0].result}.low_rank", (self.rows(x), rank), dtype)
         if self.block.for_backward and linears[0].layer.fp8 is True:

@@ -12,7 +12,7 @@ from flashnorm.attention.call import Call as AttentionCall
 from flashnorm.fusion import appending, hidden_width, nodes, op
 from flashnorm.fusion.block import Block, block_of
 from flashnorm.fusion.nodes import BranchEnd, BranchStart, Fusion
-from flashnorm.gemm.call import Mask
+from flashnorm.gemm.call import Mask, has_adapters
 from flashnorm.rowwise.call import Call
 from flashnorm.runtime import gpu, groups, trust
 from flashnorm.runtime.descriptions import pack
@@ -51,7 +51,7 @@ def _family(fusions: Sequence[Any], outputs: Sequence[Any], dtype: torch.dtype) 
     """The check of `verify` that covers these GEMM kernels: a public function's, or the one for models."""
     first, last = fusions[0], fusions[-1]
     layers = [node.layer for node in nodes.all_nodes(fusions) if isinstance(node, nodes.Linear)]
-    if len(fusions) > 2 or any([layer.lora_a is not None for layer in layers]):
+    if len(fusions) > 2 or has_adapters(layers):
         return "branches"
     if isinstance(first, BranchStart) and first.activation is not None:
         return "norm_mlp" if last.norm is None else "branches"

@@ -106,6 +106,10 @@ class NormGradientCall(NamedTuple):
     mask: Mask | None = None
 
 
+def has_adapters(layers: Iterable[Layer]) -> bool:
+    return any([layer.lora_a is not None for layer in layers])
+
+
 def total_rank(layers: Iterable[Layer]) -> Any:
     return sum([layer.rank for layer in layers])
 

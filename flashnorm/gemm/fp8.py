@@ -11,7 +11,7 @@ from torch import Tensor
 
 from flashnorm import torch_private
 from flashnorm.gemm import heuristics
-from flashnorm.gemm.call import Layer, total_rank
+from flashnorm.gemm.call import Layer, has_adapters, total_rank
 from flashnorm.gemm.conversions import is_transposed
 from flashnorm.gemm.kernels.config import FP8_COLUMNS, Compressed, Fp8Copy, Fp8Job, Fp8Pass, Fp8Phase, Fp8Target
 from flashnorm.rowwise.kernels.config import MAX_ROWS
@@ -37,10 +37,6 @@ def if_faster(clearance: str, pays: bool) -> str:
     return IN_FP8 if pays or clearance == trust.ALWAYS else "16 bits, since that is faster at this shape"
 
 
-def _has_adapters(layers: Sequence[Layer]) -> bool:
-    return any([layer.lora_a is not None for layer in layers])
-
-
 def precision(
     build: Builder, clearance: str, rows: int, layers: Sequence[Layer], products: int, is_forward: bool
 ) -> str:
@@ -49,7 +45,7 @@ def precision(
         build.gpu.generation, clearance, rows, [size for layer in layers for size in layer.weight.shape]
     ):
         return reason
-    if _has_adapters(layers) and ((rank := total_rank(layers)) == 0 or rank % 8 != 0):
+    if has_adapters(layers) and ((rank := total_rank(layers)) == 0 or rank % 8 != 0):
         return "16 bits, since the adapters' ranks add up to no multiple of 8"
     outs, ins = sum([layer.weight.shape[0] for layer in layers]), layers[0].weight.shape[1]
     n, k = (outs, ins) if is_forward else (ins, outs)
@@ -60,7 +56,7 @@ def precision(
 def fewest_rows_to_keep(clearance: str, layers: Sequence[Layer]) -> int | None:
     """For a forward in FP8 to keep its weights' transposed copies. From so many rows on both passes take FP8, and the
     copies are at most a quarter of the layers' wider activation: they are not sharded under FSDP."""
-    if layers[0].fp8 is not True or _has_adapters(layers):
+    if layers[0].fp8 is not True or has_adapters(layers):
         return None
     sizes = [int(size) for layer in layers for size in layer.weight.shape]
     if obstacle(layers[0].generation, clearance, 1, sizes):
@@ -175,13 +171,16 @@ class Quantiser:
                 return
         self._jobs.append(Fp8Job(inputs, [target]))
 
+    def _in_backward(self, weights: Sequence[View]) -> tuple[View, ...]:
+        return tuple([self.build.flattened(x.T) for x in weights])
+
     def keep_for_backward(self, weights: Sequence[View], room: Quantised) -> None:
         """The pass that rounds the weights for a forward also writes them as the input's gradient takes them."""
-        self._rooms[key := tuple([self.build.flattened(x.T) for x in weights])] = room
+        self._rooms[key := self._in_backward(weights)] = room
         self.joined(key, are_weights=True)
 
     def take_from_forward(self, weights: Sequence[View], room: Quantised) -> None:
-        self._joined[tuple([self.build.flattened(x.T) for x in weights])] = room
+        self._joined[self._in_backward(weights)] = room
 
     def joined(self, matrices: Sequence[View], *, are_weights: bool) -> Quantised:
         """Side by side, so that a sum of products is one product. Weights that are stored transposed share a scale.
