@@ -1,14 +1,16 @@
 """What the plans of all families of kernels share."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import torch
 
-from flashnorm.attention.call import Call
+from flashnorm.attention.call import Call, Gradients
 from flashnorm.attention.kernels.config import BiasTable, Scores, Settings
 from flashnorm.rowwise.plan import tables_of
 from flashnorm.runtime.program import Builder
 from flashnorm.runtime.views import Aligned, Shape, View
+
+SUM_KEY_PARTS = "flashnorm.attention.kernels.key_sums:SumKeyParts"
 
 
 def statistics_shape(call: Call, count: int) -> Shape:
@@ -78,9 +80,8 @@ def key_partials(build: Builder, call: Call, gradient: View, splits: int, heads:
     return gradient.view(*sizes) if gradient.is_contiguous() else gradient.unsqueeze(0) if call.packed else gradient
 
 
-def add_key_sum(build: Builder, partials: View, splits: int, gradient: View) -> None:
-    """Each partial has been through the norm's backward already, which is linear."""
-    if 0 < gradient.numel() < partials.numel():
-        *outer, heads, head_dim = gradient.shape
-        terms = partials.view(splits, *outer, heads, partials.shape[-2] // heads, head_dim)
-        build.call(lambda terms, total: torch.sum(terms, (0, -2), out=total), terms, gradient)
+def add_key_sums(build: Builder, partials: Sequence[View], gradients: Gradients) -> None:
+    """For those of dK and dV."""
+    totals = [x if x.dim() == 4 else x.unsqueeze(0) for x in (gradients.k, gradients.v)]
+    if 0 < totals[0].numel() < partials[0].numel():
+        build.launch(SUM_KEY_PARTS, None, jobs=[*zip(map(build.rows, partials), map(build.rows, totals), strict=True)])

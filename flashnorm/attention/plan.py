@@ -26,7 +26,7 @@ from flashnorm.rowwise.call import Gradients as PassGradients
 from flashnorm.runtime.backend import known
 from flashnorm.runtime.plan import Route
 from flashnorm.runtime.program import Builder
-from flashnorm.runtime.views import ALIGNMENT, PADDING, Shape, View, packed_offsets
+from flashnorm.runtime.views import ALIGNMENT, PADDING, Shape, View, packed_offsets, size_by_sign
 
 _FAMILIES = {family.NAME: family for family in (resident_plan, streaming_plan, extended_plan)}
 
@@ -100,10 +100,8 @@ def saved_shape(call: Call) -> Shape:
         return Shape((size(streaming_plan),), torch.uint8)
     if known(keys <= MAX_KEYS[head_dim]):
         return Shape((size(resident_plan),), torch.uint8)
-    streams = torch.sym_min(torch.sym_max(keys - MAX_KEYS[head_dim], 0), 1)
-    return Shape(
-        (torch.sym_max(size(resident_plan) * (1 - streams) + size(streaming_plan) * streams, PADDING),), torch.uint8
-    )
+    either = size_by_sign(keys - MAX_KEYS[head_dim], size(resident_plan), size(streaming_plan))
+    return Shape((torch.sym_max(either, PADDING),), torch.uint8)
 
 
 def may_read_output(call: Call) -> bool:

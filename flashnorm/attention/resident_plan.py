@@ -134,6 +134,5 @@ def add_backward(build: Builder, backward: BackwardCall, saved: Mapping[str, Vie
             cu_seqlens_k=build.vector(call.cu_seqlens_k),
             key_rows=call.k.shape[-3],
         )
-    operands.add_key_sum(build, dk, splits, gradients.k)
-    operands.add_key_sum(build, dv, splits, gradients.v)
+    operands.add_key_sums(build, (dk, dv), gradients)
     add_reduction(build, partials.permute(2, 0, 1, 3).narrow(3, 0, q.shape[-1]), gradients.of_norms(*PLACES))

@@ -74,7 +74,6 @@ def add_backward(build: Builder, backward: BackwardCall, saved: Mapping[str, Vie
         settings=_settings(build, call, config),
         walk=walk,
     )
-    operands.add_key_sum(build, dk, 1, gradients.k)
-    operands.add_key_sum(build, dv, 1, gradients.v)
+    operands.add_key_sums(build, (dk, dv), gradients)
     if partials and of_bias:
         bias.add_total(build, partials, of_bias)

@@ -356,8 +356,7 @@ def _add_main(
         splitting=splitting,
         ctas=ctas,
     )
-    operands.add_key_sum(build, dk, 1, gradients.k)
-    operands.add_key_sum(build, dv, 1, gradients.v)
+    operands.add_key_sums(build, (dk, dv), gradients)
     done = 0
     for places in [(K, V)] if k.shape == call.v.shape else [(K,), (V,)]:
         count = sum(len(call.norms[place].parameters) for place in places)

@@ -1,7 +1,8 @@
 """Run-time control flow for code that is otherwise plain Python."""
 
-from collections.abc import Callable
-from typing import Self
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Self, TypeVar
 
 import cutlass
 from cutlass import Boolean, Int32, cute
@@ -9,6 +10,7 @@ from cutlass import Boolean, Int32, cute
 from flashnorm.device import ptx
 
 Action = Callable[[], None]
+_Job = TypeVar("_Job")
 
 
 class Invariant:
@@ -51,3 +53,12 @@ def either(condition: Boolean, action: cutlass.Constexpr[Callable[[bool], None]]
 def for_each(first: Int32, end: Int32, step: Int32 | int, action: cutlass.Constexpr[Callable[[Int32], None]]) -> None:
     for index in cutlass.range(first, end, step, unroll=1):
         action(index)
+
+
+def take_job(
+    jobs: Sequence[_Job], workers: Callable[[_Job], Int32], worker: Int32, action: Callable[[_Job, Int32], None]
+) -> None:
+    """The jobs' workers are numbered on. `action` takes this one's job, and its number there."""
+    for job in jobs:
+        when((worker >= 0) & (worker < workers(job)), partial(action, job, worker))
+        worker -= workers(job)

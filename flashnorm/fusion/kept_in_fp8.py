@@ -14,7 +14,7 @@ from flashnorm.gemm import fp8
 from flashnorm.gemm.call import Layer
 from flashnorm.gemm.kernels.config import Compressed
 from flashnorm.runtime.program import Builder
-from flashnorm.runtime.views import ALIGNMENT, PADDING, Shape, View, packed_offsets
+from flashnorm.runtime.views import ALIGNMENT, PADDING, Shape, View, packed_offsets, size_by_sign
 
 _WEIGHTS, _ACTIVATION = (".weights", ".scales"), (".compressed", ".exponents")
 
@@ -49,8 +49,7 @@ class KeptInFp8(NamedTuple):
 
     @property
     def shape(self) -> Shape:
-        is_in_fp8 = torch.sym_min(torch.sym_max(self.spare_rows + 1, 0), 1)
-        size = packed_offsets(self.in_fp8)[1] * is_in_fp8 + packed_offsets(self.in_16_bits)[1] * (1 - is_in_fp8)
+        size = size_by_sign(self.spare_rows + 1, packed_offsets(self.in_16_bits)[1], packed_offsets(self.in_fp8)[1])
         return Shape((PADDING + torch.sym_max(size, 0),), torch.uint8)  # PyTorch guards on sizes of 0 and 1
 
     def views(self, build: Builder, buffer: View) -> dict[str, View]:

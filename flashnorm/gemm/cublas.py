@@ -24,24 +24,19 @@ def _wider(a: Tensor, out: Tensor) -> dict[str, Any]:
     return {} if out.dtype == a.dtype else {"out_dtype": out.dtype}
 
 
-def multiply(a: Tensor, b: Tensor, out: Tensor) -> None:
-    """`out` may be fp32, here and in the next."""
+def _multiply(a: Tensor, b: Tensor, out: Tensor) -> None:
     torch.mm(a, b, **_wider(a, out), out=out)
 
 
-def add_product(a: Tensor, b: Tensor, out: Tensor) -> None:
-    torch.addmm(out, a, b, **_wider(a, out), out=out)
-
-
 def _multiply_and_add(a: Tensor, b: Tensor, out: Tensor, addend: Tensor) -> None:
-    torch.addmm(addend if addend.dtype == out.dtype else addend.to(out.dtype), a, b, out=out)
+    torch.addmm(addend if addend.dtype == out.dtype else addend.to(out.dtype), a, b, **_wider(a, out), out=out)
 
 
 def _padded_sizes(a: View, b: View, out: View) -> list[int]:
     """Of the rows, the sum and the columns."""
     sizes, matrices = [*a.shape, b.shape[1]], ((a, (0, 1)), (b, (1, 2)), (out, (0, 2)))
     short = {axis for x, axes in matrices if sizes[axis := axes[not is_transposed(x)]] % 8}
-    copied = sum([x.numel() for x, axes in matrices if not short.isdisjoint(axes)])
+    copied = sum([x.numel() * x.dtype.itemsize // 2 for x, axes in matrices if not short.isdisjoint(axes)])
     is_odd = any([sizes[axis] % 2 for axis in short])
     pays = heuristics.padding_pays(sizes[0], sizes[1], sizes[2], copied, is_odd, heuristics.H200_COSTS)
     return [size + -size % 8 * (pays and axis in short) for axis, size in enumerate(sizes)]
@@ -56,8 +51,8 @@ def _add_resizings(build: Builder, jobs: list[Resizing]) -> None:
 
 
 def add_multiplication(build: Builder, a: View, b: View, out: View, addend: View | None = None) -> None:
-    """`out = a @ b + addend`, which is a bias or a matrix. Only into a contiguous result does PyTorch have cuBLAS add a
-    bias before it rounds."""
+    """`out = a @ b + addend`, which is a bias or a matrix. `out` may be fp32. Only into a contiguous result does PyTorch
+    have cuBLAS add a bias before it rounds."""
     (m, k, n), paddings, has_bias = _padded_sizes(a, b, out), [], addend is not None and addend.dim() == 1
 
     def padded(x: View, *sizes: int) -> View:
@@ -76,5 +71,5 @@ def add_multiplication(build: Builder, a: View, b: View, out: View, addend: View
     else:
         late_addend = addend
     _add_resizings(build, paddings)
-    build.call(multiply if len(operands) == 3 else _multiply_and_add, *operands)
+    build.call(_multiply if len(operands) == 3 else _multiply_and_add, *operands)
     _add_resizings(build, [] if is_in_place else [Resizing(room, out, late_addend)])

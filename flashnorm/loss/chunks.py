@@ -8,7 +8,7 @@ from torch import Tensor
 
 from flashnorm.gemm import launches
 from flashnorm.gemm.conversions import is_transposed, rounded
-from flashnorm.gemm.cublas import add_product, for_cublas, multiply
+from flashnorm.gemm.cublas import add_multiplication, for_cublas
 from flashnorm.gemm.kernels.config import ExponentialTensors, column_tiles
 from flashnorm.gemm.products import Product, add_by_cublas
 from flashnorm.loss import fp8
@@ -156,7 +156,10 @@ class Chunks:
 
     def add_products(self, gradients: Gradients, scaled: list[Any]) -> None:
         build, (dxs, dweights, dbias) = self.build, gradients.head
-        over_rows = add_product if self.first else multiply
+
+        def multiply(a: View, b: View, out: View, adds: bool) -> None:
+            add_multiplication(build, a, for_cublas(build, b), out, out if adds else None)
+
         if dbias is not None and not self.fused and self.count == self.call.rows:  # faster than a product with ones
             add_reduction(build, self.matrix().narrow(1, 0, self.call.words).unsqueeze(1).unsqueeze(0), [dbias])
             dbias = None
@@ -164,10 +167,7 @@ class Chunks:
             factors = self.scratch("factors", 1, self.call.dtype).view(1, self.count)
             build.call(Tensor.copy_, factors.view(self.count), self.own(gradients.factors))
         for first, count in _aligned_stretches(self.call, fp8.words_in_fp8(self.call) if self.in_fp8 else 0):
-            matrix, over_words = (
-                self.matrix().narrow(1, first, count),
-                add_product if first or self.fused else multiply,
-            )
+            matrix = self.matrix().narrow(1, first, count)
             terms = [*zip(dxs, dweights, scaled, self.weights, strict=True)]
             if self.in_fp8 is not None and first == 0:
                 dx, dweight, *_ = terms.pop(0)
@@ -175,11 +175,11 @@ class Chunks:
                 self.in_fp8.add(matrix, self.own(gradients.factors), self.inputs[0], *outs, adds)
             for dx, dweight, x, weight in terms:
                 if dx is not None:
-                    build.call(over_words, matrix, for_cublas(build, weight.narrow(0, first, count)), self.own(dx))
+                    multiply(matrix, weight.narrow(0, first, count), self.own(dx), first > 0 or self.fused)
                 if dweight is not None:
-                    build.call(over_rows, matrix.T, for_cublas(build, x), dweight.narrow(0, first, count))
+                    multiply(matrix.T, x, dweight.narrow(0, first, count), self.first > 0)
             if dbias is not None:
-                build.call(over_rows, factors, matrix, dbias.narrow(0, first, count).view(1, count))
+                multiply(factors, matrix, dbias.narrow(0, first, count).view(1, count), self.first > 0)
 
     def add_targets(self, gradients: Gradients) -> None:
         """After the last chunk."""

@@ -11,7 +11,7 @@ import torch
 from flashnorm.loss.call import Call, Head, has_own_gradient
 from flashnorm.runtime import trust
 from flashnorm.runtime.descriptions import leaves
-from flashnorm.runtime.views import PADDING, Shape, View, padded
+from flashnorm.runtime.views import PADDING, Shape, View, padded, size_by_sign
 
 _BYTES_FOR_LAUNCHES, _BYTES_FOR_A_PRODUCT = 2**21, 2**30
 
@@ -60,10 +60,8 @@ def excess_of_logits(call: Call) -> Any:
 
 
 def buffer_shape(call: Call) -> Shape:
-    has_many_logits = torch.sym_min(torch.sym_max(excess_of_logits(call), 0), 1)
-    size = matrix_shape(call, call.rows).nbytes * (1 - has_many_logits)
-    if call.can_differentiate_early:
-        size += gradient_bytes(call) * has_many_logits
+    of_gradients = gradient_bytes(call) if call.can_differentiate_early else 0
+    size = size_by_sign(excess_of_logits(call), matrix_shape(call, call.rows).nbytes, of_gradients)
     return Shape((PADDING + torch.sym_max(padded(size), 0),), torch.uint8)
 
 

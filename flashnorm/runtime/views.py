@@ -148,3 +148,9 @@ def packed_offsets(shapes: Mapping[str, Shape]) -> tuple[dict[str, int], int]:
 
 def padded(size: int) -> int:
     return (size + (PADDING - 1)) // PADDING * PADDING
+
+
+def size_by_sign(excess: Any, unless_positive: Any, if_positive: Any) -> Any:
+    """As a formula, so that a traced graph serves both cases with no guard."""
+    is_positive = torch.sym_min(torch.sym_max(excess, 0), 1)
+    return unless_positive * (1 - is_positive) + if_positive * is_positive

@@ -15,7 +15,7 @@ from cuda.bindings.driver import CUstream
 from cutlass import Boolean, Float32, Int32, Int64, cute
 
 from flashnorm.device import fp8, ptx, vectors
-from flashnorm.device.control import Invariant, for_each, rarely, when
+from flashnorm.device.control import Invariant, for_each, rarely, take_job, when
 from flashnorm.device.dependent_launch import IS_SUPPORTED, wait_at_start
 from flashnorm.device.fragments import scale_rows
 from flashnorm.device.hidden import HiddenUnits, Words
@@ -222,7 +222,7 @@ class Quantise:
     @cute.kernel
     def quantise(self, jobs: Sequence[Fp8Job]) -> None:
         wait_at_start()
-        _take_job(self.config, jobs)
+        take_job(jobs, _ctas, cute.arch.block_idx()[0], partial(_take_tiles, self.config))
 
 
 def _ctas(job: Fp8Job) -> Int32:
@@ -241,10 +241,3 @@ def _take_tiles(config: Fp8Pass, job: Fp8Job, number: Int32) -> None:
         for_each(first, end, job.stretches, lambda across: _Tile(config, job, down, across).run())
     else:
         _Tile(config, job, down, first).run()
-
-
-def _take_job(config: Fp8Pass, jobs: Sequence[Fp8Job]) -> None:
-    number = Int32(cute.arch.block_idx()[0])
-    for job in jobs:
-        when((number >= 0) & (number < _ctas(job)), partial(_take_tiles, config, job, number))
-        number -= _ctas(job)

@@ -7,7 +7,7 @@ from cuda.bindings.driver import CUstream
 from cutlass import Boolean, Float32, Int32, Int64, cute
 
 from flashnorm.device import ptx, vectors
-from flashnorm.device.control import when
+from flashnorm.device.control import take_job
 from flashnorm.device.dependent_launch import IS_SUPPORTED, wait_at_start
 from flashnorm.device.tiles import lane_index
 from flashnorm.device.vectors import Vector, address_of
@@ -28,7 +28,7 @@ class Resize:
     @cute.kernel
     def resize(self, jobs: Sequence[Resizing]) -> None:
         wait_at_start()
-        _take_job(jobs)
+        take_job(jobs, _warps, cute.arch.block_idx()[0] * _WARPS + (cute.arch.thread_idx()[0] >> 5), _copy)
 
 
 def _stretches(job: Resizing) -> Int32:
@@ -37,13 +37,6 @@ def _stretches(job: Resizing) -> Int32:
 
 def _warps(job: Resizing) -> Int32:
     return Int32(job.destination.shape[0]) * _stretches(job)
-
-
-def _take_job(jobs: Sequence[Resizing]) -> None:
-    warp = Int32(cute.arch.block_idx()[0] * _WARPS + (cute.arch.thread_idx()[0] >> 5))
-    for job in jobs:
-        when((warp >= 0) & (warp < _warps(job)), partial(_copy, job, warp))
-        warp -= _warps(job)
 
 
 def _copy(job: Resizing, warp: Int32) -> None:
