@@ -6,22 +6,28 @@ the largest.
 
 import math
 from collections.abc import Sequence
-from functools import reduce
+from functools import partial, reduce
 
 import cutlass
 from cutlass import Boolean, Float32, Int32, Int64
 
 from flashnorm.device import ptx
+from flashnorm.device.fragments import across_lanes
 
 _PEAK_EXPONENT = 7  # a scaled peak is from 128 to 256, and e4m3 reaches 448
 _NOT_FINITE = 255  # as an exponent
+_USUAL_BOUND, _BETWEEN_BOUNDS = 130, 8  # as exponents: the peaks from 1/16 to 16 share one
+
+
+def scale_of(exponent: Int32, largest_exponent: Int32) -> Float32:
+    """The rounding would turn infinity into 448. So a scale of NaN takes it to the product."""
+    scale: Float32 = ptx.select(largest_exponent == _NOT_FINITE, math.nan, ptx.float_of(exponent << 23))
+    return scale
 
 
 def scale_and_inverse(peak: Int32) -> tuple[Float32, Float32]:
-    """The rounding would turn infinity into 448. So a scale of NaN takes it to the product."""
     exponent = Int32(cutlass.max((peak >> 23) - _PEAK_EXPONENT, 1))
-    scale = ptx.select(peak >> 23 == _NOT_FINITE, math.nan, ptx.float_of(exponent << 23))
-    return scale, ptx.float_of((254 - exponent) << 23)
+    return scale_of(exponent, peak >> 23), ptx.float_of((254 - exponent) << 23)
 
 
 def peak_of(values: Sequence[Float32]) -> Int32:
@@ -45,23 +51,46 @@ def raised(peak: Int32, doublings: int) -> Int32:
     return ptx.select(peak == 0, 0, exponent << 23, Int32)
 
 
-def _rounded(values: Sequence[Float32], inverse: Float32) -> list[Int32]:
-    return [ptx.pack_fp8([x * inverse for x in values[first : first + 4]]) for first in (0, 4)]
+def _rounded(values: Sequence[Float32]) -> list[Int32]:
+    return [ptx.pack_fp8(values[first : first + 4]) for first in range(0, len(values), 4)]
 
 
 def store(address: Int64, values: Sequence[Float32], inverse: Float32, wanted: Boolean) -> None:
     """Eight of them."""
-    ptx.store("global", address, _rounded(values, inverse), wanted)
+    ptx.store("global", address, _rounded([x * inverse for x in values]), wanted)
+
+
+def _peak_of_pairs(pairs: Sequence[Int32], dtype: ptx.DType) -> Int32:
+    return peak_of(ptx.unpack(reduce(partial(ptx.larger_magnitudes, dtype=dtype), pairs), dtype))
+
+
+def _rounded_pairs(pairs: Sequence[Int32], dtype: ptx.DType, peak: Int32) -> tuple[list[Int32], Int32]:
+    """And the exponent of their scale."""
+    scale, inverse = scale_and_inverse(peak)
+    if dtype is cutlass.BFloat16:  # it holds any inverse, so pairs can be scaled
+        twice = ptx.pack(inverse, inverse, dtype)
+        values = [x for pair in pairs for x in ptx.unpack(ptx.on_pairs("mul", pair, twice, dtype), dtype)]
+    else:
+        values = [x * inverse for pair in pairs for x in ptx.unpack(pair, dtype)]
+    return _rounded(values), ptx.bits_of(scale) >> 23
+
+
+def rounded_block(pairs: Sequence[Int32], dtype: ptx.DType, lanes: int) -> tuple[list[Int32], Int32]:
+    """Of which so many neighbouring lanes have a part each, and its scale's exponent. Its bound is one of few, since a
+    product is faster where a row's blocks have the same."""
+    (peak,) = across_lanes([ptx.float_of(_peak_of_pairs(pairs, dtype))], lanes, ptx.maximum)
+    exponent = ptx.bits_of(peak) >> 23
+    coarse = exponent + ((_USUAL_BOUND - exponent) & (_BETWEEN_BOUNDS - 1))
+    return _rounded_pairs(pairs, dtype, ptx.select(coarse < _NOT_FINITE, coarse, exponent, Int32) << 23)
 
 
 def compressed(vectors: Sequence[list[Int32]], dtype: ptx.DType) -> tuple[list[Int32], Int32]:
     """Two words for each vector of eight 16-bit values, and a word with a byte for each one's scale."""
     words, exponents = [], Int32(0)
     for i, vector in enumerate(vectors):
-        values = [x for word in vector for x in ptx.unpack(word, dtype)]
-        scale, inverse = scale_and_inverse(peak_of(values))
-        words += _rounded(values, inverse)
-        exponents |= ptx.bits_of(scale) >> 23 << 8 * i
+        rounded, exponent = _rounded_pairs(vector, dtype, _peak_of_pairs(vector, dtype))
+        words += rounded
+        exponents |= exponent << 8 * i
     return words, exponents
 
 

@@ -134,7 +134,11 @@ class Sequences(Invariant):
 
         self.for_each_unowned_row(worker * rows_per_warp + lane_index() // lanes_per_row, workers * rows_per_warp, zero)
 
-    def zero_unowned_rows_of_all_heads(self, tensor: cute.Tensor, worker: Int32, workers: Int32) -> None:
+    def for_each_head_with_unowned_rows(self, heads: Int32, action: Callable[[Int32], None]) -> None:
         first, end = self.owned()
-        heads = ptx.select(end - first < self.rows, tensor.shape[2], 0, Int32)
-        for_each(Int32(0), heads, 1, lambda head: self.zero_unowned_rows(tensor, Int32(0), head, worker, workers))
+        for_each(Int32(0), ptx.select(end - first < self.rows, heads, 0, Int32), 1, action)
+
+    def zero_unowned_rows_of_all_heads(self, tensor: cute.Tensor, worker: Int32, workers: Int32) -> None:
+        self.for_each_head_with_unowned_rows(
+            tensor.shape[2], lambda head: self.zero_unowned_rows(tensor, Int32(0), head, worker, workers)
+        )

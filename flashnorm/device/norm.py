@@ -56,7 +56,37 @@ def mean_of(total: Float32, count: int | Float32) -> Float32:
     return ptx.fma(ptx.fma(total * share, -Float32(count), total), share, total * share)
 
 
-class RowNorm:
+class Affine:
+    """What a norm does with rows whose statistics are known."""
+
+    def __init__(self, weight: Channels | None, bias: Channels | None) -> None:
+        self.weight, self.bias = weight, bias
+
+    @staticmethod
+    def centre(fragment: Fragment, mean: list[Float32] | None) -> Fragment:
+        return fragment if mean is None else subtract_from_rows(fragment, mean)
+
+    def standardise(self, fragment: Fragment, statistics: RowStatistics) -> Fragment:
+        mean, rstd, own_mean = statistics
+        if mean is None or own_mean is None:
+            return scale_rows(self.centre(fragment, mean), rstd)
+        offsets = [(own - m) * r for own, m, r in zip(own_mean, mean, rstd, strict=True)]
+        return multiply_add_rows(self.centre(fragment, own_mean), rstd, offsets)
+
+    def apply(self, j: int, fragment: Fragment, statistics: RowStatistics) -> Fragment:
+        return self._biased(j, self._weighted(j, self.standardise(fragment, statistics)))
+
+    def _biased(self, j: int, fragment: Fragment) -> Fragment:
+        if self.bias is None:
+            return fragment
+        bias = self.bias(j)
+        return [[x + b for x, b in zip(row, bias, strict=True)] for row in fragment]
+
+    def _weighted(self, j: int, fragment: Fragment) -> Fragment:
+        return fragment if self.weight is None else multiply(fragment, [self.weight(j)] * len(fragment))
+
+
+class RowNorm(Affine):
     """A norm over rows of which `width` channels are at hand, `fragments` fragments of them in this thread."""
 
     def __init__(
@@ -71,8 +101,9 @@ class RowNorm:
         bias: Channels | None,
         uneven: UnevenParts | None = None,
     ) -> None:
+        super().__init__(weight, bias)
         self.centred, self.width, self.fragments, self.total = centred, width, fragments, total
-        self.eps, self.weight, self.bias, self.uneven = eps, weight, bias, uneven
+        self.eps, self.uneven = eps, uneven
 
     def _whole_width(self, peers: Peers) -> int:
         return self.width * peers.count if self.uneven is None else self.uneven.whole
@@ -131,29 +162,6 @@ class RowNorm:
             shifts = [part[row] - mean[row] for row in range(rows)]
             moved.append([ptx.fma(shift * width, shift, part[rows + r]) for r, shift in enumerate(shifts)])
         return mean, peers.total(moved)
-
-    @staticmethod
-    def centre(fragment: Fragment, mean: list[Float32] | None) -> Fragment:
-        return fragment if mean is None else subtract_from_rows(fragment, mean)
-
-    def standardise(self, fragment: Fragment, statistics: RowStatistics) -> Fragment:
-        mean, rstd, own_mean = statistics
-        if mean is None or own_mean is None:
-            return scale_rows(self.centre(fragment, mean), rstd)
-        offsets = [(own - m) * r for own, m, r in zip(own_mean, mean, rstd, strict=True)]
-        return multiply_add_rows(self.centre(fragment, own_mean), rstd, offsets)
-
-    def apply(self, j: int, fragment: Fragment, statistics: RowStatistics) -> Fragment:
-        return self._biased(j, self._weighted(j, self.standardise(fragment, statistics)))
-
-    def _biased(self, j: int, fragment: Fragment) -> Fragment:
-        if self.bias is None:
-            return fragment
-        bias = self.bias(j)
-        return [[x + b for x, b in zip(row, bias, strict=True)] for row in fragment]
-
-    def _weighted(self, j: int, fragment: Fragment) -> Fragment:
-        return fragment if self.weight is None else multiply(fragment, [self.weight(j)] * len(fragment))
 
     def backward(
         self,

@@ -168,6 +168,11 @@ def on_pairs(operation: str, a: Int32, b: Int32, dtype: DType, *addend: Int32) -
     return asm(text, [Int32], a, b, *addend, pure=True)[0]
 
 
+def larger_magnitudes(a: Int32, b: Int32, dtype: DType) -> Int32:
+    """Of pairs of 16-bit values, with any signs."""
+    return asm(f"max.NaN.xorsign.abs.{_pair_type(dtype)} $0, $1, $2;", [Int32], a, b, pure=True)[0]
+
+
 def unpack(word: Int32, dtype: DType) -> list[Float32]:
     if dtype is cutlass.BFloat16:
         text = "shl.b32 $0, $2, 16; and.b32 $1, $2, 0xffff0000;"
@@ -225,6 +230,10 @@ def load_byte_or_zero(address: Int64, wanted: Boolean) -> Int32:
 
 def store_half(address: Int64, word: Int32, wanted: Boolean) -> None:
     asm("@$0 st.global.u16 [$1], $2;", [], Boolean(wanted), address, word)
+
+
+def store_byte(address: Int64, word: Int32, wanted: Boolean) -> None:
+    asm("@$0 st.global.u8 [$1], $2;", [], Boolean(wanted), address, word)
 
 
 def store(space: str, address: Int32 | Int64, values: Sequence[Any], wanted: Boolean | bool = True) -> None:

@@ -59,6 +59,19 @@ class _Backward:
             return gradients.roundings.setdefault(dx, self.build.allocate(room)), None
         return None, None
 
+    def rebuilds_in_fp8(self, node: nodes.Norm, terms: Terms | None, result: View) -> bool:
+        """Where only products in FP8 read the norm's result, their pass computes it."""
+        norm, x = self.gradients.bound(node.norm), self.views[node.x]
+        if (
+            terms is None
+            or terms.product.fp8 is None
+            or has_adapters(terms.layers)
+            or x.dtype != self.layout.block.dtype
+        ):
+            return False
+        terms.product.fp8.transpose_normalised(result, x, norm, self.views[f"{node.result}.statistics"])
+        return True
+
     def norm(self, node: nodes.Norm) -> Route | None:
         build, gradients, (result, name, fields, *_) = self.build, self.gradients, node
         if self.layout.shapes[result].dtype != self.layout.block.dtype:  # no epilogue holds its gradient in fp32
@@ -66,16 +79,24 @@ class _Backward:
         source, terms = self.layout.norm_sources[result], gradients.take_terms(result)
         x, norm = self.views[source.name], gradients.bound(fields)
         rebuilt = build.scratch_like(x) if gradients.reads_input(terms) and not source.keeps_result else None
+        in_16_bits = None if rebuilt is None or self.rebuilds_in_fp8(node, terms, rebuilt) else rebuilt
         route, upstream = None, gradients.take_addend(result)
         if result in gradients.active:
             residual, dx = gradients.take_addend(name), gradients.new(name)
             read = x, norm, self.views.get(f"{result}.statistics"), source.is_standardised, upstream, residual
-            written = dx, gradients.new(fields.weight), gradients.new(fields.bias), rebuilt, *self.for_branch(name, dx)
+            written = (
+                dx,
+                gradients.new(fields.weight),
+                gradients.new(fields.bias),
+                in_16_bits,
+                *self.for_branch(name, dx),
+            )
             product, clearance = (terms.product, terms.clearance) if terms else (None, self.clearance)
             route = gemm.add_norm_gradient(build, clearance, product, NormGradientCall(*read, *written))
         elif terms is not None:
             products.add_input_sums(build, terms.product)
-            rebuilt = rebuilt and rowwise.add_norm(build, x, norm, rebuilt)
+            if in_16_bits is not None:
+                rowwise.add_norm(build, x, norm, in_16_bits)
         gradients.finish(terms, rebuilt or self.views.get(result))
         return route
 

@@ -1,5 +1,6 @@
 """Plans a block's forward: one program with the launches of all its fusions."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from flashnorm.attention import plan as attention
@@ -8,7 +9,7 @@ from flashnorm.fusion import kept_in_fp8, nodes
 from flashnorm.fusion.block import Block, Layout, input_names, kept_by, sliced
 from flashnorm.fusion.nodes import BranchEnd, BranchStart, nodes_of
 from flashnorm.gemm import forward as gemm
-from flashnorm.gemm import fp8, skinny
+from flashnorm.gemm import fp8, heuristics, skinny
 from flashnorm.gemm.call import Layer, PostNormCall, PreNormCall
 from flashnorm.gemm.conversions import add_conversions, add_rounding
 from flashnorm.gemm.kernels.config import Conversion
@@ -36,6 +37,7 @@ class _Forward:
         self.views |= layout.views_in_buffers(build, self.views)
         self.operands: set[str] = set()  # the fp32 values that have been rounded
         self.skinny: set[str] = set()  # the first linear layer of each fusion that takes that kernel
+        self.in_fp8: dict[str, fp8.Quantised] = {}  # the values that an epilogue has rounded
         for node in layout.nodes:
             if isinstance(node, nodes.Join):
                 self.views |= layout.parts_of(node, self.room(node.result))
@@ -92,6 +94,20 @@ class _Forward:
         layer: Layer = self.bound(linear.layer)
         return layer._replace(weight=self.views.get(f"{linear.result}.rounded", layer.weight), fp8=in_fp8)
 
+    def room_in_fp8(self, name: str, layers: Sequence[Layer]) -> fp8.Quantised | None:
+        """For the layers' epilogue to round the value into, if a branch's last layer multiplies it in FP8. An adapter's
+        low rank would have to share its scales."""
+        for end, clearance in zip(self.block.fusions, self.block.clearances, strict=True):
+            if not isinstance(end, BranchEnd) or end.linear.x != name or end.linear.result in self.skinny:
+                continue
+            (outs, ins), work = self.views[end.linear.layer.weight].shape, len(layers) * layers[0].weight.shape[1]
+            pays = clearance == trust.ALWAYS or heuristics.epilogue_rounds_faster(work, outs)
+            if pays and end.linear.layer.lora_a is None and self.precision(end, clearance) == fp8.IN_FP8:
+                return self.in_fp8.setdefault(
+                    name, fp8.Quantised.allocate_blocks(self.build, self.layout.rows(name), ins)
+                )
+        return None
+
     def start(self, start: BranchStart, clearance: str, in_fp8: bool) -> Route:
         (norm, linears, activation), views = start, self.views
         low_rank = self.room_if_exists(f"{linears[0].result}.low_rank")
@@ -107,9 +123,13 @@ class _Forward:
         if activation is None:
             return gemm.add_pre_norm(self.build, call, [self.room(linear.result) for linear in linears])
         products = [views[name] for name in kept_by(activation) if name in views]
+        is_read = activation.result in views or len(self.layout.readers[activation.result]) > 1
         hidden, mask = self.room(activation.result), self.bound(activation.mask)
         compressed = kept_in_fp8.activation(views, linears[0].result)
-        return gemm.add_activation(self.build, call, activation.name, hidden, products, mask, compressed)
+        blocks = self.room_in_fp8(activation.result, call.layers) if in_fp8 else None
+        return gemm.add_activation(
+            self.build, call, activation.name, hidden, products, mask, compressed, blocks, is_read
+        )
 
     def weights_after_attention(self, end: BranchEnd) -> list[View]:
         """Those of the next fusion, if attention comes just before `end`: memory idles during a short one."""
@@ -123,7 +143,7 @@ class _Forward:
         low_rank, out = self.room_if_exists(f"{linear.result}.low_rank"), self.room(nodes_of(end)[-1].result)
         call = PostNormCall(self.operand(linear.x), self.layer(linear, in_fp8), clearance, low_rank, out)
         call = call._replace(residual=add and views[add.residual], mask=dropout and self.bound(dropout.mask))
-        call = call._replace(kept_weights=kept_in_fp8.weights(views, linear.result))
+        call = call._replace(kept_weights=kept_in_fp8.weights(views, linear.result), x_in_fp8=self.in_fp8.get(linear.x))
         if gate is not None:
             call = call._replace(residual_gate=views[gate.table], branch=views.get(gate.x))
         if norm is not None:
@@ -138,15 +158,19 @@ class _Forward:
             return skinny.add_end(self.build, call, self.block.dtype, self.weights_after_attention(end))
         return gemm.add_post_norm(self.build, call)
 
+    def precision(self, fusion: BranchStart | BranchEnd, clearance: str) -> str:
+        """As in `Route`."""
+        linears = _linears_of(fusion)
+        if kept_in_fp8.weights(self.views, linears[0].result) is not None:
+            return fp8.IN_FP8
+        if linears[0].layer.fp8 is not True:
+            return ""
+        rows, layers = self.layout.rows(linears[0].result), [self.bound(linear.layer) for linear in linears]
+        return fp8.precision(self.build, clearance, rows, layers, 1, is_forward=True)
+
     def branch(self, fusion: BranchStart | BranchEnd, clearance: str) -> Route:
         """Only our kernels multiply in FP8, so with that no cost model may prefer cuBLAS."""
-        linears, precision = _linears_of(fusion), ""
-        if kept_in_fp8.weights(self.views, linears[0].result) is not None:
-            precision = fp8.IN_FP8
-        elif linears[0].layer.fp8 is True:
-            rows, layers = self.layout.rows(linears[0].result), [self.bound(linear.layer) for linear in linears]
-            precision = fp8.precision(self.build, clearance, rows, layers, 1, is_forward=True)
-        in_fp8 = precision == fp8.IN_FP8
+        in_fp8 = (precision := self.precision(fusion, clearance)) == fp8.IN_FP8
         given = trust.ALWAYS if in_fp8 else clearance, in_fp8
         route = self.start(fusion, *given) if isinstance(fusion, BranchStart) else self.end(fusion, *given)
         return route._replace(precision=precision)

@@ -75,6 +75,7 @@ class PostNormCall(NamedTuple):
     mask: Mask | None = None
     rounded_out: MaybeOperand = None  # a norm's fp32 result in x's dtype
     kept_weights: Any = None  # as a `PreNormCall`'s
+    x_in_fp8: Any = None  # a `Quantised`, if an epilogue has written one. x may then only stand for it.
 
     @property
     def normalises_fp32(self) -> bool:

@@ -51,8 +51,8 @@ def _add_resizings(build: Builder, jobs: list[Resizing]) -> None:
 
 
 def add_multiplication(build: Builder, a: View, b: View, out: View, addend: View | None = None) -> None:
-    """`out = a @ b + addend`, which is a bias or a matrix. `out` may be fp32. Only into a contiguous result does PyTorch
-    have cuBLAS add a bias before it rounds."""
+    """`out = a @ b + addend`, which is a bias or a matrix. `out` may be fp32. Only into a contiguous result does
+    PyTorch have cuBLAS add a bias before it rounds."""
     (m, k, n), paddings, has_bias = _padded_sizes(a, b, out), [], addend is not None and addend.dim() == 1
 
     def padded(x: View, *sizes: int) -> View:

@@ -12,7 +12,7 @@ from flashnorm.gemm import fp8, launches, limits
 from flashnorm.gemm.call import Mask, PostNormCall, PreNormCall, total_rank
 from flashnorm.gemm.conversions import add_rounding
 from flashnorm.gemm.dropout import add_dropout, for_kernel
-from flashnorm.gemm.kernels.config import ActivationTensors, Compressed
+from flashnorm.gemm.kernels.config import ActivationTensors, Compressed, Fp8Blocks
 from flashnorm.gemm.products import Product, add_by_cublas, forward_products
 from flashnorm.rowwise import plan as rowwise
 from flashnorm.runtime.fields import NormFields
@@ -111,9 +111,12 @@ def add_activation(
     kept: list[View],
     mask: Mask | None,
     compressed: Compressed | None,
+    in_fp8: fp8.Quantised | None,
+    is_read: bool,
 ) -> Route:
     """`hidden = dropout(activation(first) * second)`, if there is a second layer. Any `kept` gets the slope of all
-    that, or both layers' results. In FP8, `compressed` may get them instead."""
+    that, or both layers' results. In FP8, `compressed` may get them instead, and `in_fp8` may get the hidden
+    layer. Then `hidden` is written only if it `is_read`."""
     is_gated, unfused = len(call.layers) == 2, {}
     m, ns = rowwise.count_tokens(hidden, 1), [hidden.shape[-1]] * len(call.layers)
     ks = [call.x.shape[-1], *([total_rank(call.layers)] if call.low_rank else [])]
@@ -126,13 +129,14 @@ def add_activation(
     lazily = call.norm.present and not unfused
     products = _products(build, call, lazily=lazily)
     if obstacle is None:
-        launches.TableGemm(build, products, gated=is_gated).launch(
+        launches.TableGemm(build, products, gated=is_gated, whole_blocks=in_fp8 is not None).launch(
             launches.ACTIVATION,
             ActivationTensors(
-                build.matrix(hidden),
+                build.matrix(hidden if is_read or in_fp8 is None else None),
                 [*map(build.matrix, kept)],
                 for_kernel(build, mask),
                 fp8.for_kernel(build, compressed),
+                in_fp8 and Fp8Blocks(build.matrix(in_fp8.values), in_fp8.scales),
             ),
             (activation, is_gated),
             lazy=launches.Lazy(call.norm, call.statistics) if lazily else None,
@@ -200,6 +204,8 @@ def _add_post_norm_unfused(build: Builder, product: Product, call: PostNormCall)
 
 def add_post_norm(build: Builder, call: PostNormCall) -> Route:
     (product,) = forward_products(build, call.x, [call.layer], call.low_rank, call.kept_weights)
+    if product.fp8 is not None and call.x_in_fp8 is not None:
+        product.fp8.take_rounded(call.x, call.x_in_fp8)
     m = rowwise.count_tokens(call.out, 1)
     if call.norm.present:
         sums_apart = (call.residual_gate is not None or call.mask is not None) * (1 + call.normalises_fp32)

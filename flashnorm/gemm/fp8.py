@@ -13,9 +13,21 @@ from flashnorm import torch_private
 from flashnorm.gemm import heuristics
 from flashnorm.gemm.call import Layer, has_adapters, total_rank
 from flashnorm.gemm.conversions import is_transposed
-from flashnorm.gemm.kernels.config import FP8_COLUMNS, Compressed, Fp8Copy, Fp8Job, Fp8Pass, Fp8Phase, Fp8Target
+from flashnorm.gemm.kernels.config import (
+    FP8_BLOCK,
+    FP8_COLUMNS,
+    Compressed,
+    Fp8Copy,
+    Fp8Job,
+    Fp8Pass,
+    Fp8Phase,
+    Fp8Target,
+    Normalising,
+)
 from flashnorm.rowwise.kernels.config import MAX_ROWS
 from flashnorm.runtime import trust
+from flashnorm.runtime.fields import NormFields
+from flashnorm.runtime.groups import group_count
 from flashnorm.runtime.program import Builder
 from flashnorm.runtime.views import ALIGNMENT, Aligned, Shape, View
 
@@ -72,12 +84,22 @@ def fewest_rows_to_keep(clearance: str, layers: Sequence[Layer]) -> int | None:
 
 class Quantised(NamedTuple):
     values: View  # int8. Its rows have room for whole vectors.
-    scales: View  # of each row
+    scales: View  # of each row, or the exponents of `Fp8Blocks`
 
     @classmethod
     def allocate(cls, build: Builder, rows: int, width: int) -> "Quantised":
         values = build.scratch((rows, -(-width // ALIGNMENT) * ALIGNMENT), torch.int8)
         return cls(values.narrow(1, 0, width), build.scratch((rows,), torch.float32))
+
+    @classmethod
+    def allocate_blocks(cls, build: Builder, rows: int, width: int) -> "Quantised":
+        blocks = -(-width // FP8_BLOCK)
+        exponents = build.scratch((rows, blocks + -blocks % 4), torch.int8)
+        return cls(build.scratch((rows, width), torch.int8), exponents)
+
+    @property
+    def scales_for_kernel(self) -> Aligned:
+        return Aligned(self.scales, 4, fixed_width=False)
 
     def as_pairs(self, dtype: torch.dtype) -> View:
         """Our GEMMs load it as a 16-bit matrix of half the width."""
@@ -145,6 +167,10 @@ class Quantiser:
         self._joined[key] = self._rooms.get(key) or Quantised.allocate(self.build, *sizes)
         return self._joined[key]
 
+    def take_rounded(self, x: View, rounded: Quantised) -> None:
+        """From the kernel that computed x."""
+        self._joined[self.build.flattened(x),] = rounded
+
     def _parts(self, matrices: Sequence[View], scales: int) -> list[Fp8Copy]:
         whole, bounds, widths = self.room_by_rows(matrices), self._bounds(scales), [x.shape[1] for x in matrices]
         return [whole.part(bounds, end - x, x) for x, end in zip(widths, itertools.accumulate(widths), strict=True)]
@@ -165,8 +191,12 @@ class Quantiser:
     def _add_job(self, x: View, target: Fp8Target) -> None:
         """A job makes up to one copy of each kind."""
         inputs = [self.build.matrix(x)]
-        for i, (other_inputs, (other,), *_) in enumerate(self._jobs):
-            if other_inputs == inputs and not any([a and b for a, b in zip(other, target, strict=True)]):
+        for i, (other_inputs, (other,), _, norm, _) in enumerate(self._jobs):
+            if (
+                other_inputs == inputs
+                and norm is None
+                and not any([a and b for a, b in zip(other, target, strict=True)])
+            ):
                 self._jobs[i] = Fp8Job(inputs, [Fp8Target._make([a or b for a, b in zip(other, target, strict=True)])])
                 return
         self._jobs.append(Fp8Job(inputs, [target]))
@@ -197,6 +227,17 @@ class Quantiser:
         if (x := self.build.flattened(x)) not in self._transposed:
             self._add_job(x, Fp8Target(None, self.room_to_transpose(x)))
         return self._transposed[x]
+
+    def transpose_normalised(self, result: View, x: View, norm: NormFields, statistics: View) -> None:
+        """`result` only stands for `norm(x)`, which the pass computes on its way."""
+        build, (rstd, *mean), groups = self.build, statistics.unbind(), group_count(norm)
+        tables = [y and build.in_pieces(build.flattened(y)) for y in (norm.weight, norm.bias)]
+        target, rows_each = (
+            Fp8Target(None, self.room_to_transpose(build.flattened(result))),
+            groups and rstd.numel() // groups,
+        )
+        given = Normalising._make([rstd, next(iter(mean), None), *tables, norm.weight_offset, rows_each])
+        self._jobs.append(Fp8Job([build.matrix(x)], [target], norm=given))
 
     def flush(self) -> None:
         add_passes(self.build, self._jobs)

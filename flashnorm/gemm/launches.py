@@ -84,7 +84,7 @@ class _Gemm:
             weights = [quantiser.joined(product.weights, are_weights=True) for product in products]
             quantiser.flush()
             add_input_sums(build, products[0])
-            self.row_scales, self.column_scales = x.scales, [weight.scales for weight in weights]
+            self.row_scales, self.column_scales = x.scales_for_kernel, [weight.scales for weight in weights]
             pairs = zip(weights, products, strict=True)
             products = [Product([x.as_pairs(dtype)], [weight.as_pairs(dtype)], y.bias) for weight, y in pairs]
         self.build, self.products, self.x = build, products, products[0].inputs[0]
@@ -167,11 +167,21 @@ def _finish_input_sums(build: Builder, product: Product, partials: View) -> None
 class TableGemm(_Gemm):
     """Any CTA takes any tile. The products lie side by side, or with `gated` are the halves of each tile."""
 
-    def __init__(self, build: Builder, products: Sequence[Product], *, gated: bool = False, sums: bool = False) -> None:
-        """`sums` is for a sum with a residual."""
+    def __init__(
+        self,
+        build: Builder,
+        products: Sequence[Product],
+        *,
+        gated: bool = False,
+        sums: bool = False,
+        whole_blocks: bool = False,
+    ) -> None:
+        """`sums` is for a sum with a residual, and `whole_blocks` for an epilogue that writes `Fp8Blocks`."""
         super().__init__(build, products)
         widths = heuristics.table_widths([product.width for product in products], gated)
         self.gated, self.tiling = gated, heuristics.table_tiling(widths, build.gpu, gated, self.depth if sums else None)
+        if whole_blocks:
+            self.tiling = self.tiling._replace(columns=2 * kernels.FP8_BLOCK)
         ctas = gpu.concurrent_ctas(build.gpu, self.tiling.cluster)
         self.grid = heuristics.table_grid(self.tiling, self.rows, self.depth, widths, ctas)
 

@@ -48,6 +48,10 @@ def test_an_overflow_reaches_the_gradients():
     fp8_problems.assert_an_overflow_reaches_the_gradients(run, "cpu")
 
 
+def test_blocks_may_differ_by_any_factor():
+    fp8_problems.assert_blocks_may_differ_by_any_factor(run, "cpu")
+
+
 def test_rare_words_keep_their_gradients():
     fp8_problems.assert_rare_words_keep_their_gradients(run, "cpu")
 

@@ -69,6 +69,7 @@ def bits(x):
         ("fma.rn.f32 %r2, 0f3F800001, 0f3F800001, 0fBF800002;", bits(2.0**-46)),
         ("ex2.approx.ftz.f32 %r2, -130.0;", 0),
         ("max.f32 %r2, 0f7FFFFFFF, 1.0;", bits(1.0)),
+        ("mov.b32 %r2, 0xC0003F80; max.NaN.xorsign.abs.bf16x2 %r2, %r2, 0x3F804040;", 0xC0004040),
         ("setp.ne.f32 %p0, 0f7FFFFFFF, 1.0; selp.b32 %r2, 1, 0, %p0;", 0),
         ("setp.neu.f32 %p0, 0f7FFFFFFF, 1.0; selp.b32 %r2, 1, 0, %p0;", 1),
         ("setp.lt.u32 %p0, %r0, 3; vote.sync.ballot.b32 %r2, !%p0, -1;", 0xFFFFFFF8),

@@ -45,6 +45,11 @@ MODULES = {
 }
 
 
+def matrices_read(one):
+    passes = [x for x in one.program.kernels if x.name == "Quantise" and x.config.phase == "guessed"]
+    return [len(job.inputs) for x in passes for job in dict(x.parameters)["jobs"]]
+
+
 def precisions(plans):
     return [[route.precision for route in one.routes] for one in plans]
 
@@ -124,12 +129,7 @@ def test_each_matrix_is_rounded_once_and_the_hidden_layers_gradients_never_exist
     """With few rows, the backward rounds the weights again."""
     with stand_in_gpu():
         forward, backward = plans_of(MlpProblem(rows, 4096, 12288, RMS, fp8=True))
-
-    def matrices_read(one):
-        passes = [x for x in one.program.kernels if x.name == "Quantise" and x.config.phase == "guessed"]
-        return [len(job.inputs) for x in passes for job in dict(x.parameters)["jobs"]]
-
-    assert matrices_read(forward) == [1] * 4  # the weights and the hidden layer: the norm rounds its own result
+    assert matrices_read(forward) == [1] * 3  # the weights: the norm and the activation round their own results
     assert sorted(matrices_read(backward)) == in_backward and "ActivationGradient" not in backward.kernels
 
 
@@ -154,7 +154,7 @@ def test_one_graph_serves_rows_on_both_sides_of_keeping_the_weights():
         for rows, stance in ((50, "default"), (300, "fail_on_recompile")):
             with plan.recording() as plans, torch.compiler.set_stance(stance):
                 compiled(torch.zeros(rows, 64, dtype=torch.bfloat16, requires_grad=True)).sum().backward()
-            passes.append(plans[-1].kernels.count("Quantise"))
+            passes.append(len(matrices_read(plans[-1])))
     assert passes[0] > passes[1]
 
 

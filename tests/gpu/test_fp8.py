@@ -61,6 +61,10 @@ def test_an_overflow_reaches_the_gradients():
     fp8_problems.assert_an_overflow_reaches_the_gradients(lambda problem, x: problem.run(flashnorm, x), "cuda")
 
 
+def test_blocks_may_differ_by_any_factor():
+    fp8_problems.assert_blocks_may_differ_by_any_factor(lambda problem, x: problem.run(flashnorm, x), "cuda")
+
+
 def test_rare_words_keep_their_gradients():
     fp8_problems.assert_rare_words_keep_their_gradients(lambda problem, x: problem.run(flashnorm, x), "cuda")
 

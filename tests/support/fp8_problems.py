@@ -5,11 +5,12 @@ from typing import NamedTuple
 
 import torch
 
+from flashnorm.verify import accuracy
 from flashnorm.verify.accuracy import Error
 from flashnorm.verify.block_problems import LayerProblem, LossProblem, MlpProblem
 from flashnorm.verify.linear_problems import LinearProblem
 from flashnorm.verify.problems import RandomNorm
-from tests.support.problems import AFFINE_LAYER
+from tests.support.problems import AFFINE_LAYER, assert_passed
 
 RMS = RandomNorm("rms", weight=True)
 FP8 = {
@@ -29,6 +30,7 @@ FP8 = {
     "lora-autocast": LayerProblem(70, 64, 128, RMS, autocast=True, rank=8, fp8=True),
     "lora-dropout": LayerProblem(70, 64, 128, RMS, rank=16, lora_dropout=0.1, out_norm=RMS, fp8="backward"),
     "gelu-biases": MlpProblem(150, 144, 272, AFFINE_LAYER, bias=True, activation="gelu", gated=False, fp8=True),
+    "ten-blocks": MlpProblem(70, 64, 1168, RMS, fp8=True),  # more than two words have exponents for
     "loss": LossProblem(300, 64, 1003, RMS, bias=True, fp8="backward"),
     "loss-few-rows": LossProblem(40, 144, 400, None, torch.float16, fp8="backward"),
     "logprobs": LossProblem(300, 64, 528, None, options={"outputs": ("logprobs",), "softcap": 9.0}, fp8="backward"),
@@ -71,6 +73,19 @@ def assert_an_overflow_reaches_the_gradients(run, device):
     results = run(problem, tensors)
     assert not any(results[name].isfinite().all() for name in ("ddown_weight", "dup_weight", "dnorm_weight"))
     assert not results["dx"][7].isfinite().any() and torch.equal(results["dx"][8:], sound["dx"][8:])
+
+
+def assert_blocks_may_differ_by_any_factor(run, device):
+    """Of the hidden layer: tiny, large, all zeros, tiny again. An infinity reaches only its own row."""
+    problem = replace(FP8["ten-blocks"], norm=None, residual=None)
+    tensors = problem.tensors(device)
+    for block, factor in enumerate([1e-30, 4, 0, 0, 0, 0, 1e-25, 1, 1e-9, 0]):
+        tensors["up_weight"][128 * block : 128 * (block + 1)] *= factor
+    sound = run(problem, tensors)
+    assert_passed(accuracy.judge(problem, tensors, sound))
+    tensors["x"][7] *= 1e20
+    out = run(problem, tensors)["out0"]
+    assert out[7].isnan().all() and torch.equal(out[8:], sound["out0"][8:])
 
 
 def assert_rare_words_keep_their_gradients(run, device):

@@ -1,7 +1,6 @@
 """Adds up the parts of dK and of dV, in a fixed order. Each has been through the norm's backward, which is linear."""
 
 from collections.abc import Sequence
-from functools import partial
 
 from cuda.bindings.driver import CUstream
 from cutlass import Float32, Int32, cute

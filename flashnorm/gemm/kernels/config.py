@@ -13,6 +13,7 @@ STRIPS = MMA_WARPS = 8  # of 16 rows in a tile; on Hopper, each has a warp that 
 QUEUE_WORDS = 32
 EPILOGUE_WARPS = {"sm90": 3, "sm100": 8}
 FP8_ROWS, FP8_COLUMNS = 128, 64  # of a tile of `quantise.py`
+FP8_BLOCK = 2 * TILE_K  # one step of a sum in FP8
 ADAPTER_WARPS, ADAPTER_ROWS = 4, 32  # of a CTA of `adapters.py`, the rows in the forward
 
 
@@ -181,10 +182,29 @@ class Compressed(NamedTuple):
     exponents: Array  # [row, column / 8], of any 16-bit dtype: a byte for each matrix's scale
 
 
+class Fp8Blocks(NamedTuple):
+    """A matrix in e4m3, with a scale for each `FP8_BLOCK` values of a row. An epilogue can measure so few itself."""
+
+    values: Array  # int8
+    exponents: Array  # int8 [row, block]: those bits of each scale. A row is padded to whole words.
+
+
+class Normalising(NamedTuple):
+    """How a pass makes a norm's result of its input."""
+
+    rstd: Array
+    mean: Array | None
+    weight: Array | None  # like the next, a table of one row or more
+    bias: Array | None
+    weight_offset: Float
+    rows_each: Int | None  # as in `Settings`
+
+
 class Fp8Job(NamedTuple):
     inputs: list[Array]
     targets: list[Fp8Target]
     compressed: Compressed | None = None  # further inputs
+    norm: Normalising | None = None
     stretches: Int = 0  # the CTAs that share a tile's rows
 
 
@@ -263,10 +283,11 @@ class GradientTensors(NamedTuple):
 
 
 class ActivationTensors(NamedTuple):
-    hidden: Array
+    hidden: Array | None
     kept: list[Array]  # for the backward: nothing, the activation's slope, or the gate's and up's products
     mask: Mask | None  # of the hidden layer, and so of the slope
     compressed: Compressed | None = None  # in the place of `kept`
+    in_fp8: Fp8Blocks | None = None  # the hidden layer
 
 
 class ActivationGradientTensors(NamedTuple):

@@ -9,12 +9,13 @@ from cutlass.cute.nvgpu import cpasync
 
 from flashnorm.device import ptx, tma
 from flashnorm.device.control import Invariant
+from flashnorm.device.fragments import Fragment
 from flashnorm.device.norm import RowStatistics
-from flashnorm.device.tiles import WARP_ROWS, WIDEST_BLOCK, thread_rows
-from flashnorm.device.vectors import address_of
+from flashnorm.device.tiles import WARP_ROWS, WIDEST_BLOCK, read_accumulator
 from flashnorm.gemm.kernels.column_sums import ColumnSums
 from flashnorm.gemm.kernels.config import Config, Gemm, Grid, LayerTensors, LazyTensors, TeamTensors, Terms
 from flashnorm.gemm.kernels.pipeline import Ahead, Operands
+from flashnorm.gemm.kernels.row_scales import BlockScales, RowScales
 from flashnorm.gemm.kernels.schedule import TileCoord
 
 
@@ -68,12 +69,14 @@ class GemmCta(Invariant):
             self.mainloop.load(operands, row, column, use, ahead)
             use += operands.steps
 
-    def row_scales(self, number: Int32, strip: Int32) -> RowStatistics | None:
-        """Of an FP8 product. They apply as a lazy RMSNorm's rstd does."""
-        if (scales := self.arguments.row_scales) is None:
-            return None
-        rows = [self.schedule.coord(number).row + strip * WARP_ROWS + row for row in thread_rows()]
-        return RowStatistics(None, [ptx.load_or(0.0, address_of(scales, i), i < scales.shape[0])[0] for i in rows])
+    def multiply_strip(self, number: Int32) -> tuple[list[Fragment], RowStatistics | None]:
+        """For a warp that multiplies on Hopper. In FP8 the result's rows have scales."""
+        scales, steps = None, self.steps()
+        if (given := self.arguments.row_scales) is not None:
+            first_row = self.schedule.coord(number).row + self.warp * WARP_ROWS
+            scales = RowScales(given, first_row) if cute.rank(given) == 1 else BlockScales(given, first_row, steps)
+        product = self.mainloop.multiply(number * steps, steps, self.column_sums(number, [self.warp]), scales)
+        return read_accumulator(product), None if scales is None else scales.of_sums()
 
     def column_sums(self, number: Int32, vectors: Iterable[Int32]) -> ColumnSums | None:
         if self.arguments.column_sums is None:

@@ -68,9 +68,8 @@ class Cta(LinearCta):
             self.stage_terms(number)
 
     def multiply(self, number: Int32) -> None:
-        scales = self.row_scales(number, self.warp)
-        product = self.mainloop.multiply(number * self.steps(), self.steps(), self.column_sums(number, [self.warp]))
-        self.finish(number, tiles.read_accumulator(product).__getitem__, scales, self.schedule.coord(number), self.warp)
+        product, scales = self.multiply_strip(number)
+        self.finish(number, product.__getitem__, scales, self.schedule.coord(number), self.warp)
 
     def multiply_lazily(self, number: Int32) -> None:
         (norm,) = self.lazy_norms(number, [self.warp])

@@ -11,6 +11,7 @@ from flashnorm.device.tiles import FRAGMENT_COLUMNS, Words
 from flashnorm.gemm.kernels.column_sums import ColumnSums
 from flashnorm.gemm.kernels.config import MMA_WARPS, TILE_K, Gemm
 from flashnorm.gemm.kernels.pipeline import Pipeline
+from flashnorm.gemm.kernels.row_scales import RowScales
 
 Visitor = Callable[[Int32, Words], Words]  # takes a fragment of A and its first column, and returns what to multiply
 
@@ -39,7 +40,13 @@ class Mainloop(Pipeline):
         mma.start(result, a, b, accumulate=accumulate, transpose_b=self.gemm.k_major)
 
     @cute.jit
-    def multiply(self, first_use: Int32, steps: Int32, sums: cutlass.Constexpr[ColumnSums | None]) -> cute.Tensor:
+    def multiply(
+        self,
+        first_use: Int32,
+        steps: Int32,
+        sums: cutlass.Constexpr[ColumnSums | None],
+        scales: cutlass.Constexpr[RowScales | None],
+    ) -> cute.Tensor:
         """A warpgroup's rows of one tile. It frees each stage at once, and the other warpgroup fills the pause: with
         only three stages, a late load would otherwise hold up the next one too."""
         result = tiles.accumulator(self.gemm.tiling.columns)
@@ -52,6 +59,8 @@ class Mainloop(Pipeline):
                 sums(step, self.sA.nth(index))
             mma.wait()
             self._release(use)
+            if cutlass.const_expr(scales is not None):
+                scales.after_step(step, result)
         return result
 
     @cute.jit

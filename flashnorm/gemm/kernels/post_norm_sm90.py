@@ -6,7 +6,6 @@ from typing import Any
 import cutlass
 from cutlass import Int32, const_expr, cute
 
-from flashnorm.device import tiles
 from flashnorm.device.barriers import initialise_barriers, sync_cluster
 from flashnorm.device.registers import set_registers
 from flashnorm.gemm.kernels.config import EPILOGUE_WARPS, MMA_WARPS
@@ -47,6 +46,4 @@ class Cta(PostNormCta):
             sync_cluster(self.tiling.cluster)  # the peers signal this CTA's barriers until their last step
 
     def multiply(self, number: Int32) -> None:
-        scales = self.row_scales(number, self.warp)
-        product = self.mainloop.multiply(number * self.steps(), self.steps(), self.column_sums(number, [self.warp]))
-        self.stage_strip(number, self.warp, tiles.read_accumulator(product), scales)
+        self.stage_strip(number, self.warp, *self.multiply_strip(number))

@@ -1,4 +1,5 @@
-"""Rounds matrices to FP8, by rows and transposed. They may be an activation's gradients, which it computes on its way.
+"""Rounds matrices to FP8, by rows and transposed. They may be an activation's gradients or a norm's result, which it
+computes on its way.
 
 A scale depends on values that other CTAs read, and reading all of them twice would cost most of what FP8 gains. So a
 first launch guesses each scale from a few columns, with room to spare. The second rounds, and notes any peak that does
@@ -19,9 +20,19 @@ from flashnorm.device.control import Invariant, for_each, rarely, take_job, when
 from flashnorm.device.dependent_launch import IS_SUPPORTED, wait_at_start
 from flashnorm.device.fragments import scale_rows
 from flashnorm.device.hidden import HiddenUnits, Words
+from flashnorm.device.norm import Affine, Channels, RowStatistics
 from flashnorm.device.tiles import lane_index
 from flashnorm.device.vectors import Vector, address_of
-from flashnorm.gemm.kernels.config import FP8_COLUMNS, FP8_ROWS, Fp8Copy, Fp8Job, Fp8Pass, Fp8Phase, Fp8Target
+from flashnorm.gemm.kernels.config import (
+    FP8_COLUMNS,
+    FP8_ROWS,
+    Fp8Copy,
+    Fp8Job,
+    Fp8Pass,
+    Fp8Phase,
+    Fp8Target,
+    Normalising,
+)
 
 _THREADS = FP8_ROWS  # each has 8 by 8 values, so a warp stores whole sectors both ways
 _FEWEST_CTAS, _FEWEST_CTAS_WITH_AN_ACTIVATION = 4, 3  # on an SM
@@ -126,13 +137,31 @@ class _Tile(Invariant):
             rows.append(units.backward(upstream, kept, rebuilds=len(self.job.targets) > len(kept)))
         return [*map(list, zip(*rows, strict=True))]
 
+    def through_norm(self, given: Normalising, block: Block) -> Block:
+        def channels(table: cute.Tensor | None, group: Int32, offset: Float32 | float) -> Channels | None:
+            if table is None:
+                return None
+            return lambda _: [
+                x + offset for x in vectors.load_pieces(table, group, self.left, wanted=group < table.shape[0])
+            ]
+
+        def apply(rows: slice) -> Block:
+            group = Int32(0) if given.rows_each is None else ptx.divide(self.top + rows.start, given.rows_each)[0]
+            affine = Affine(channels(given.weight, group, given.weight_offset), channels(given.bias, group, 0.0))
+            return affine.apply(0, block[rows], RowStatistics(mean[rows] or None, rstd[rows]))
+
+        mean, rstd = [[] if x is None else [*map(ptx.float_of, self.of_rows(x))] for x in (given.mean, given.rstd)]
+        together = 8 if given.rows_each is None else 1
+        return [row for first in range(0, 8, together) for row in apply(slice(first, first + together))]
+
     def run(self) -> None:
         loaded, dtype = [*map(self.load, self.job.inputs)], self.job.inputs[0].element_type
         if self.config.activation is not None:
             loaded = self.through_activation(self.config.activation, loaded)
         action = {Fp8Phase.SAMPLE: self.sample, Fp8Phase.MEASURE: self.measure}.get(self.phase, self.round)
         for target, words in ptx.paced(zip(self.job.targets, loaded, strict=True), 1, len(loaded)):
-            action(target, _unpacked(words, dtype))
+            block = _unpacked(words, dtype)
+            action(target, block if self.job.norm is None else self.through_norm(self.job.norm, block))
 
     def sample(self, target: Fp8Target, block: Block) -> None:
         typical = [_typical(fp8.peak_of(row)) for row in block]
@@ -201,7 +230,8 @@ class _Tile(Invariant):
 
 
 class Quantise:
-    """Each matrix has a multiple of 8 columns. Any columns of a transposed copy beyond its rows get 0."""
+    """Each matrix has a multiple of 8 columns. Any columns of a transposed copy beyond its rows get 0, or a
+    norm's bias."""
 
     def __init__(self, config: Fp8Pass) -> None:
         self.config = config

@@ -1,7 +1,6 @@
 """Copies several matrices into larger or smaller ones in one launch. Their rows may start anywhere."""
 
 from collections.abc import Sequence
-from functools import partial
 
 from cuda.bindings.driver import CUstream
 from cutlass import Boolean, Float32, Int32, Int64, cute

@@ -47,6 +47,8 @@ def _arithmetic(instruction, opcode):
     if opcode in ("min", "max"):
         ufunc = getattr(np, f"{opcode}imum") if instruction.take("NaN") else function
         count, function = len(instruction.operands) - 1, lambda *operands: functools.reduce(ufunc, operands)
+        if instruction.take("xorsign") and instruction.need("abs"):
+            function = lambda a, b: ufunc(np.abs(a), np.abs(b)) * np.copysign(1, a) * np.copysign(1, b)  # noqa: E731
     if instruction.take("rn", "rm", "approx", "full") == "rm":
         if not kind.startswith("f32"):
             raise Unsupported(".rm is for fp32")

@@ -335,25 +335,24 @@ class ForwardCta(Invariant):
         landed.expect(use, stage.size)
         tma.load(self.loads[place], stage, *source, landed.at(use))
 
-    @cute.jit
     def zero_unowned_rows(self) -> None:
-        if const_expr(self.config.packed and not self.config.splits_keys):
-            worker, workers, tensors = cute.arch.block_idx()[0], cute.arch.grid_dim()[0], self.tensors
-            first, end = self.queries.owned()
-            results = tensors.out, tensors.normalised_q, tensors.attended, *tensors.remainders
-            for head in cutlass.range(
-                ptx.select(end - first < self.queries.rows, tensors.out.shape[2], 0, Int32), unroll=1
-            ):
-                for index in cutlass.range_constexpr(len(results)):
-                    if results[index].shape[0] > 0:
-                        self.queries.zero_unowned_rows(results[index], Int32(0), head, worker, workers)
-                self.zero_unowned_statistics(head, 32 * worker + tiles.lane_index(), 32 * workers)
+        if not self.config.packed or self.config.splits_keys:
+            return
+        worker, workers, tensors = cute.arch.block_idx()[0], cute.arch.grid_dim()[0], self.tensors
+        results = tensors.out, tensors.normalised_q, tensors.attended, *tensors.remainders
 
-    def zero_unowned_statistics(self, head: Int32, worker: Int32, workers: Int32) -> None:
-        for names, tensor in ((self.config.statistics, self.tensors.statistics), (["lse"], self.tensors.lse)):
-            if tensor is not None:
-                saved = SavedStatistics(names, tensor, Int32(0), head, Int32(0), self.queries.rows)
-                self.queries.for_each_unowned_row(worker, workers, saved.zero)
+        def zero(head: Int32) -> None:
+            for x in results:
+                when(
+                    x.shape[0] > 0,
+                    functools.partial(self.queries.zero_unowned_rows, x, Int32(0), head, worker, workers),
+                )
+            for names, tensor in ((self.config.statistics, tensors.statistics), (["lse"], tensors.lse)):
+                if tensor is not None:
+                    saved = SavedStatistics(names, tensor, Int32(0), head, Int32(0), self.queries.rows)
+                    self.queries.for_each_unowned_row(32 * worker + tiles.lane_index(), 32 * workers, saved.zero)
+
+        self.queries.for_each_head_with_unowned_rows(tensors.out.shape[2], zero)
 
     # The warps that prepare
 
