@@ -15,7 +15,7 @@ from flashnorm.attention.kernels.short.config import LENGTHS, tile_lengths, tile
 from flashnorm.attention.kernels.streaming.config import LARGEST_HEAD
 
 SHORT, RESIDENT, STREAMING, EXTENDED = "short", "resident", "streaming", "extended"
-FEWEST_SHORT_ITEMS = 128  # heads of sequences. Fewer take about one launch's time in any family.
+FEWEST_SHORT_ITEMS = 16  # heads of sequences. Fewer take some microseconds in any family.
 
 
 def longest_keys(call: Call) -> Any:

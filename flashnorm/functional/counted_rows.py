@@ -9,8 +9,8 @@ from flashnorm import torch_private
 from flashnorm.loss.call import ROWS_OF_A_CLUSTER
 from flashnorm.runtime import gpu
 
-# The GPU idles from the sync to the first launch. Beside products of this size, that should be a few percent.
-FEWEST_MULTIPLY_ADDS = 2**38
+# The GPU idles from the sync to the first launch, for up to 0.7 ms. A product of this size takes 3.
+FEWEST_MULTIPLY_ADDS = 2**40
 
 
 def may_sync(targets: Tensor, weight: Tensor) -> bool:
@@ -24,8 +24,9 @@ def may_sync(targets: Tensor, weight: Tensor) -> bool:
 def find(targets: Tensor, ignore_index: int) -> Tensor | None:
     """The rows to compute, or None for all. Some ignored ones round their number up, so that plans recur."""
     ignored = targets == ignore_index
+    order = ignored.argsort(stable=True)  # before the sync, while the host is still ahead
     count = max(-(-(len(targets) - int(ignored.sum())) // ROWS_OF_A_CLUSTER), 1) * ROWS_OF_A_CLUSTER
-    return ignored.argsort(stable=True)[:count] if 32 * count <= 31 * len(targets) else None
+    return order[:count] if 32 * count <= 31 * len(targets) else None
 
 
 class _ThroughTotal(torch.autograd.Function):
