@@ -141,6 +141,11 @@ PROBLEMS = {
         MlpProblem(9000, 768, 3072, RMS, bias=True, activation="gelu", gated=False, fp8=True),
         "Activation|Quantise",
     ),
+    "fp8-lora": (LayerProblem(9000, 4096, 12288, RMS, rank=16, fp8=True), "Activation|Sum$|Gradient$|Quantise"),
+    "fp8-adaptive": (
+        AdaptiveProblem("norm_mlp", 4, 4096, 1536, 6144, RandomNorm("layer"), fp8=True),
+        "Activation|Quantise",
+    ),
     "fp8-loss": (LossProblem(4096, 2048, 32000, None, fp8="backward"), "Quantise|Sum$"),
     "fp8-post-norm": (replace(BERT, dropout=0.0, fp8=True), "PostNorm|Activation$"),
     "width-1020": (LinearProblem("norm_linear", 9, 1020, (8,), AFFINE_LAYER), "Norm"),
@@ -184,8 +189,7 @@ SPILLED_BYTES = {
     **{("width-1020", target): 8 for target in ("sm_90a", "sm_100a", "sm_103a")},  # while it stages the parameters
     ("fp8", "sm_90a"): 16,  # the pass through a gated activation holds three tiles
     ("fp8-kept", "sm_90a"): 12,  # the pass through the activation also expands what was kept
-    ("fp8-kept-gelu", "sm_90a"): 12,  # the epilogue also compresses it
-    ("fp8-post-norm", "sm_90a"): 36,  # a tile's scales come on top of its biases
+    ("fp8-lora", "sm_90a"): 12,
     ("cached-256", "sm_90a"): 240,  # a warp holds 16 rows of both q and the output
     ("skinny-lora", "sm_90a"): 48,  # an affine LayerNorm on 32 rows
     ("per-channel", "sm_90a"): 16,  # twice the angles are in flight

@@ -101,11 +101,10 @@ class _Backward:
         return route
 
     def only_reader_of(self, outs: list[View], after: Terms) -> fp8.Quantiser | None:
-        """If nothing needs the hidden layer or these gradients of the fusion's layers in 16 bits."""
+        """If only products in FP8 and adapters read the hidden layer, and these gradients of the fusion's layers."""
         linears = self.fusion.linears
-        is_adapted = has_adapters([*after.layers, *[linear.layer for linear in linears]])
         are_active = self.gradients.active.issuperset([linear.result for linear in linears])
-        if after.product.fp8 is None or is_adapted or not (are_active and self.layout.only_activates(self.fusion)):
+        if after.product.fp8 is None or not (are_active and self.layout.only_activates(self.fusion)):
             return None
         return self.gradients.quantiser(linears, [*map(self.build.flattened, outs)], self.clearance)
 
@@ -130,7 +129,9 @@ class _Backward:
             if mask is None and (quantiser := self.only_reader_of(outs, terms)) is not None:
                 compressed = kept_in_fp8.activation(self.views, self.fusion.linears[0].result)
                 given = node.name, [] if compressed else self.kept_in_16_bits(node), *views, quantiser, compressed
-                route = gemm.add_activation_gradient_in_fp8(build, terms.product, *given)
+                layers = [*[linear.layer for linear in self.fusion.linears], terms.layers[0]]
+                adapted = [x for x, layer in zip([*outs, rebuilt], layers, strict=True) if layer.lora_a is not None]
+                route = gemm.add_activation_gradient_in_fp8(build, terms.product, *given, adapted)
             else:
                 kept = self.kept_in_16_bits(node)
                 route = gemm.add_activation_gradient(

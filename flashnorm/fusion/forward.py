@@ -95,14 +95,13 @@ class _Forward:
         return layer._replace(weight=self.views.get(f"{linear.result}.rounded", layer.weight), fp8=in_fp8)
 
     def room_in_fp8(self, name: str, layers: Sequence[Layer]) -> fp8.Quantised | None:
-        """For the layers' epilogue to round the value into, if a branch's last layer multiplies it in FP8. An adapter's
-        low rank would have to share its scales."""
+        """For the layers' epilogue to round the value into, if a branch's last layer multiplies it in FP8."""
         for end, clearance in zip(self.block.fusions, self.block.clearances, strict=True):
             if not isinstance(end, BranchEnd) or end.linear.x != name or end.linear.result in self.skinny:
                 continue
             (outs, ins), work = self.views[end.linear.layer.weight].shape, len(layers) * layers[0].weight.shape[1]
             pays = clearance == trust.ALWAYS or heuristics.epilogue_rounds_faster(work, outs)
-            if pays and end.linear.layer.lora_a is None and self.precision(end, clearance) == fp8.IN_FP8:
+            if pays and self.precision(end, clearance) == fp8.IN_FP8:
                 return self.in_fp8.setdefault(
                     name, fp8.Quantised.allocate_blocks(self.build, self.layout.rows(name), ins)
                 )
@@ -123,7 +122,8 @@ class _Forward:
         if activation is None:
             return gemm.add_pre_norm(self.build, call, [self.room(linear.result) for linear in linears])
         products = [views[name] for name in kept_by(activation) if name in views]
-        is_read = activation.result in views or len(self.layout.readers[activation.result]) > 1
+        readers = self.layout.readers[activation.result]
+        is_read = activation.result in views or len(readers) != 1 or readers[0].layer.lora_a is not None
         hidden, mask = self.room(activation.result), self.bound(activation.mask)
         compressed = kept_in_fp8.activation(views, linears[0].result)
         blocks = self.room_in_fp8(activation.result, call.layers) if in_fp8 else None

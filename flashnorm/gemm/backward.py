@@ -1,6 +1,6 @@
 """Plans the GEMM for the gradient of layers' input. Its epilogue is the backward of whatever made that input."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from flashnorm.gemm import fp8, launches, limits
 from flashnorm.gemm.call import Mask, NormGradientCall
@@ -110,15 +110,20 @@ def add_activation_gradient_in_fp8(
     addend: View | None,
     next_quantiser: fp8.Quantiser,
     compressed: Compressed | None,
+    for_adapters: Collection[View | None],
 ) -> Route:
-    """The same, where `outs` and `hidden` only stand for their copies in FP8. The pass that makes those also does the
-    activation's backward: three epilogue warps would take longer for it than the products in FP8 do. Any
-    `compressed` takes the place of `kept`."""
+    """The same, where `outs` and `hidden` only stand for their copies in FP8, unless they are `for_adapters` too. The
+    pass that makes those also does the activation's backward: three epilogue warps would take longer for it than the
+    products in FP8 do. Any `compressed` takes the place of `kept`."""
     assert product.fp8 is not None
     launches.add_sum(build, product, addend, upstream := build.scratch_like(outs[0]))
-    targets = next_quantiser.targets([*map(build.flattened, outs)])
+    results, targets = [*outs], next_quantiser.targets([*map(build.flattened, outs)])
     if hidden is not None:
-        targets.append(Fp8Target(None, product.fp8.room_to_transpose(build.flattened(hidden))))
+        is_summed = bool(product.fp8.summed_over_rows)
+        results.append(hidden)
+        targets.append(Fp8Target(None, product.fp8.room_to_transpose(build.flattened(hidden)) if is_summed else None))
+    for i, x in enumerate(results):
+        targets[i] = targets[i]._replace(in_16_bits=build.matrix(x if x in for_adapters else None))
     job = Fp8Job([*map(build.matrix, (upstream, *kept))], targets, fp8.for_kernel(build, compressed))
     fp8.add_passes(build, [job], activation)
     return Route(FUSED, {"activation": "its pass also rounds the gradients to FP8"})

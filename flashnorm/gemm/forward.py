@@ -51,16 +51,13 @@ def _products(build: Builder, call: PreNormCall, *, lazily: bool) -> list[Produc
     if lazily or not call.norm.present:
         return forward_products(build, x, call.layers, call.low_rank, call.kept_weights)
     out = call.normalised or build.scratch(x.shape, call.layers[0].weight.dtype)
-    if call.layers[0].fp8 is not True or call.low_rank is not None:
-        rowwise.add_norm(build, x, call.norm, out, call.statistics, standardised=call.standardised)
-        return forward_products(build, out, call.layers, call.low_rank)
-    products = forward_products(build, out, call.layers, None, call.kept_weights)
-    assert products[0].fp8 is not None
-    rounded = products[0].fp8.room_by_rows([out])
+    sizes = rowwise.count_tokens(x, 1), x.shape[-1]
+    rounded = fp8.Quantised.allocate(build, *sizes) if call.layers[0].fp8 is True else None
+    written = out if rounded is None or call.low_rank is not None else call.normalised
     rowwise.add_norm(
-        build, x, call.norm, call.normalised, call.statistics, standardised=call.standardised, in_fp8=rounded
+        build, x, call.norm, written, call.statistics, standardised=call.standardised, in_fp8=rounded or (None, None)
     )
-    return products
+    return forward_products(build, out, call.layers, call.low_rank, call.kept_weights, rounded)
 
 
 def _add_in_place(build: Builder, clearance: str, product: Product, out: View) -> None:
@@ -203,9 +200,7 @@ def _add_post_norm_unfused(build: Builder, product: Product, call: PostNormCall)
 
 
 def add_post_norm(build: Builder, call: PostNormCall) -> Route:
-    (product,) = forward_products(build, call.x, [call.layer], call.low_rank, call.kept_weights)
-    if product.fp8 is not None and call.x_in_fp8 is not None:
-        product.fp8.take_rounded(call.x, call.x_in_fp8)
+    (product,) = forward_products(build, call.x, [call.layer], call.low_rank, call.kept_weights, call.x_in_fp8)
     m = rowwise.count_tokens(call.out, 1)
     if call.norm.present:
         sums_apart = (call.residual_gate is not None or call.mask is not None) * (1 + call.normalises_fp32)

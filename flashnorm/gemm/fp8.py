@@ -45,6 +45,14 @@ def obstacle(generation: str, clearance: str, rows: int, sizes: Sequence[int]) -
     return None
 
 
+def _obstacle_of_layers(generation: str, clearance: str, rows: int, layers: Sequence[Layer]) -> str | None:
+    if reason := obstacle(generation, clearance, rows, [int(size) for layer in layers for size in layer.weight.shape]):
+        return reason
+    if has_adapters(layers) and ((rank := int(total_rank(layers))) == 0 or rank % 8 != 0):
+        return "16 bits, since the adapters' ranks add up to no multiple of 8"
+    return None
+
+
 def if_faster(clearance: str, pays: bool) -> str:
     return IN_FP8 if pays or clearance == trust.ALWAYS else "16 bits, since that is faster at this shape"
 
@@ -53,12 +61,8 @@ def precision(
     build: Builder, clearance: str, rows: int, layers: Sequence[Layer], products: int, is_forward: bool
 ) -> str:
     """`IN_FP8`, or why not. The layers share their input, and take one product or, with the weights' gradients, two."""
-    if reason := obstacle(
-        build.gpu.generation, clearance, rows, [size for layer in layers for size in layer.weight.shape]
-    ):
+    if reason := _obstacle_of_layers(build.gpu.generation, clearance, rows, layers):
         return reason
-    if has_adapters(layers) and ((rank := total_rank(layers)) == 0 or rank % 8 != 0):
-        return "16 bits, since the adapters' ranks add up to no multiple of 8"
     outs, ins = sum([layer.weight.shape[0] for layer in layers]), layers[0].weight.shape[1]
     n, k = (outs, ins) if is_forward else (ins, outs)
     pays, may_pay = [heuristics.fp8_pays(m, n, k, products, heuristics.H200_COSTS) for m in (rows, MAX_ROWS)]
@@ -68,12 +72,9 @@ def precision(
 def fewest_rows_to_keep(clearance: str, layers: Sequence[Layer]) -> int | None:
     """For a forward in FP8 to keep its weights' transposed copies. From so many rows on both passes take FP8, and the
     copies are at most a quarter of the layers' wider activation: they are not sharded under FSDP."""
-    if layers[0].fp8 is not True or has_adapters(layers):
+    if layers[0].fp8 is not True or _obstacle_of_layers(layers[0].generation, clearance, 1, layers):
         return None
-    sizes = [int(size) for layer in layers for size in layer.weight.shape]
-    if obstacle(layers[0].generation, clearance, 1, sizes):
-        return None
-    outs, ins = sum(sizes[::2]), sizes[1]
+    outs, ins = sum([int(layer.weight.shape[0]) for layer in layers]), int(layers[0].weight.shape[1])
 
     def pays(rows: int) -> bool:
         passes = (outs, ins, 1), (ins, outs, 2)
@@ -160,19 +161,13 @@ class Quantiser:
         self._transposed[x] = self._joined[x.T,] = Quantised.allocate(self.build, x.shape[1], length)
         return self._transposed[x].part(self._bounds(scales), 0, length)
 
-    def room_by_rows(self, matrices: Sequence[View]) -> Quantised:
-        """For the caller to fill."""
-        key = tuple(map(self.build.flattened, matrices))
-        sizes = key[0].shape[0], sum([x.shape[1] for x in key])
-        self._joined[key] = self._rooms.get(key) or Quantised.allocate(self.build, *sizes)
-        return self._joined[key]
-
     def take_rounded(self, x: View, rounded: Quantised) -> None:
         """From the kernel that computed x."""
         self._joined[self.build.flattened(x),] = rounded
 
     def _parts(self, matrices: Sequence[View], scales: int) -> list[Fp8Copy]:
-        whole, bounds, widths = self.room_by_rows(matrices), self._bounds(scales), [x.shape[1] for x in matrices]
+        key, bounds, widths = tuple(matrices), self._bounds(scales), [x.shape[1] for x in matrices]
+        self._joined[key] = whole = self._rooms.get(key) or Quantised.allocate(self.build, key[0].shape[0], sum(widths))
         return [whole.part(bounds, end - x, x) for x, end in zip(widths, itertools.accumulate(widths), strict=True)]
 
     def targets(self, matrices: Sequence[View]) -> list[Fp8Target]:

@@ -80,13 +80,17 @@ class _Gemm:
     def __init__(self, build: Builder, products: Sequence[Product]) -> None:
         self.row_scales, self.column_scales = None, list[View]()
         if (quantiser := products[0].fp8) is not None:
-            x, dtype = quantiser.joined(products[0].inputs, are_weights=False), products[0].inputs[0].dtype
-            weights = [quantiser.joined(product.weights, are_weights=True) for product in products]
+            inputs, dtype = products[0].inputs, products[0].inputs[0].dtype
+            count = len(inputs) - products[0].is_adapted  # the adapters' term stays in 16 bits
+            x = quantiser.joined(inputs[:count], are_weights=False)
+            weights = [quantiser.joined(product.weights[:count], are_weights=True) for product in products]
             quantiser.flush()
             add_input_sums(build, products[0])
             self.row_scales, self.column_scales = x.scales_for_kernel, [weight.scales for weight in weights]
-            pairs = zip(weights, products, strict=True)
-            products = [Product([x.as_pairs(dtype)], [weight.as_pairs(dtype)], y.bias) for weight, y in pairs]
+            products = [
+                Product([x.as_pairs(dtype), *inputs[count:]], [weight.as_pairs(dtype), *y.weights[count:]], y.bias)
+                for weight, y in zip(weights, products, strict=True)
+            ]
         self.build, self.products, self.x = build, products, products[0].inputs[0]
         self.rows, self.depth = count_tokens(self.x, 1), sum(products[0].depths)
 

@@ -29,6 +29,7 @@ class Product(NamedTuple):
     bias: View | None = None
     input_sums: Sequence[View | None] = ()  # whatever computes it also sums the first inputs' columns into these
     fp8: Quantiser | None = None  # then only our kernels take it
+    is_adapted: bool = False  # then the last term is the adapters'
 
     @property
     def width(self) -> int:
@@ -52,13 +53,20 @@ def adapters_in(layers: Sequence[Layer]) -> list[tuple[int, int]]:
 
 
 def forward_products(
-    build: Builder, x: View, layers: Sequence[Layer], low_rank: View | None, kept_weights: Quantised | None = None
+    build: Builder,
+    x: View,
+    layers: Sequence[Layer],
+    low_rank: View | None,
+    kept_weights: Quantised | None = None,
+    x_in_fp8: Quantised | None = None,
 ) -> list[Product]:
     """This fills `low_rank`. A layer's second term reads all of that, with zeros for the others' part."""
     quantiser = Quantiser(build) if layers[0].fp8 is True else None
     if quantiser is not None and kept_weights is not None:
         quantiser.keep_for_backward([layer.weight for layer in layers], kept_weights)
-    products = [Product([x], [layer.weight], layer.bias, fp8=quantiser) for layer in layers]
+    if quantiser is not None and x_in_fp8 is not None:
+        quantiser.take_rounded(x, x_in_fp8)
+    products = [Product([x], [layer.weight], layer.bias, (), quantiser, low_rank is not None) for layer in layers]
     if low_rank is None:
         return products
     rank, conversions = total_rank(layers), []
@@ -97,7 +105,7 @@ def backward_product(build: Builder, terms: Sequence[Term]) -> tuple[Product, Pr
     add_conversions(build, conversions)
     for own, out in pending:
         add_by_cublas(build, own, out)
-    whole = product._replace(inputs=[*upstreams, low_rank], weights=[*product.weights, stacked.T])
+    whole = product._replace(inputs=[*upstreams, low_rank], weights=[*product.weights, stacked.T], is_adapted=True)
     return product if drops else whole, Product([low_rank], [stacked.T])
 
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from flashnorm.fusion import nodes
 from flashnorm.gemm.call import Layer
-from flashnorm.spec import Norm, Rope
+from flashnorm.spec import Fp8, Norm, Rope
 from flashnorm.verify.linear_problems import CallProblem, Sampler, branch_start, norm_from, run_chain
 from flashnorm.verify.problems import RandomNorm, Tensors, under_autocast
 
@@ -41,6 +41,7 @@ class AdaptiveProblem(CallProblem):
     per_token: bool = False
     tables: tuple[str, ...] = ("scale", "shift", "residual_gate")  # as far as the function takes them
     autocast: bool = False  # with an fp32 stream and fp32 parameters
+    fp8: Fp8 = False  # for the functions that start with a norm
 
     @property
     def rows(self) -> int:
@@ -93,9 +94,10 @@ class AdaptiveProblem(CallProblem):
                 found = library.norm_rope(heads, dataclasses.replace(norm, across_heads=True), rope)
                 found = found.flatten(-2) if isinstance(found, Tensor) else found
             elif self.function == "norm_linear":
-                found = library.norm_linear(x, *weights, *biases, norm=norm)
+                found = library.norm_linear(x, *weights, *biases, norm=norm, fp8=self.fp8)
             elif self.function == "norm_mlp":
                 options: dict[str, Any] = {
+                    "fp8": self.fp8,
                     "up_bias": biases[0],
                     "down_bias": biases[1],
                     "residual": x,

@@ -7,12 +7,13 @@ import torch
 
 from flashnorm.verify import accuracy
 from flashnorm.verify.accuracy import Error
+from flashnorm.verify.adaptive_problems import AdaptiveProblem
 from flashnorm.verify.block_problems import LayerProblem, LossProblem, MlpProblem
 from flashnorm.verify.linear_problems import LinearProblem
 from flashnorm.verify.problems import RandomNorm
 from tests.support.problems import AFFINE_LAYER, assert_passed
 
-RMS = RandomNorm("rms", weight=True)
+RMS, LAYER = RandomNorm("rms", weight=True), RandomNorm("layer")
 FP8 = {
     "swiglu": MlpProblem(150, 144, 272, RMS, fp8=True),
     # These have enough rows to keep their weights and their activation's operands in FP8.
@@ -28,9 +29,26 @@ FP8 = {
         99, 64, 160, AFFINE_LAYER, torch.float16, True, True, activation="gelu", gated=False, dropout=0.1, fp8=True
     ),
     "lora-autocast": LayerProblem(70, 64, 128, RMS, autocast=True, rank=8, fp8=True),
+    "lora-kept": LayerProblem(140, 64, 272, RMS, bias=True, rank=72, fp8=True),
+    "lora-post-norm-fp16": LayerProblem(
+        140,
+        64,
+        128,
+        None,
+        torch.float16,
+        True,
+        True,
+        activation="gelu",
+        gated=False,
+        rank=8,
+        out_norm=AFFINE_LAYER,
+        fp8=True,
+    ),
     "lora-dropout": LayerProblem(70, 64, 128, RMS, rank=16, lora_dropout=0.1, out_norm=RMS, fp8="backward"),
     "gelu-biases": MlpProblem(150, 144, 272, AFFINE_LAYER, bias=True, activation="gelu", gated=False, fp8=True),
     "ten-blocks": MlpProblem(70, 64, 1168, RMS, fp8=True),  # more than two words have exponents for
+    "adaptive": AdaptiveProblem("norm_mlp", 3, 77, 80, 144, LAYER, fp8=True),
+    "adaptive-per-token": AdaptiveProblem("norm_linear", 2, 70, 80, 64, RMS, torch.float16, True, fp8="backward"),
     "loss": LossProblem(300, 64, 1003, RMS, bias=True, fp8="backward"),
     "loss-few-rows": LossProblem(40, 144, 400, None, torch.float16, fp8="backward"),
     "logprobs": LossProblem(300, 64, 528, None, options={"outputs": ("logprobs",), "softcap": 9.0}, fp8="backward"),

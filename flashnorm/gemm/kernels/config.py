@@ -31,7 +31,7 @@ class Gemm(NamedTuple):
     k_major: bool  # whether B's rows in memory run along the sum, as those of a forward's weight do
     tiling: Tiling
     gated: bool = False  # a tile's halves are the same columns of two weights
-    fp8: bool = False  # each of the operands' values is two of e4m3, and the product's rows and columns have scales
+    fp8: bool = False  # the first product's values are each two of e4m3, and its rows and columns have scales
 
     @property
     def result_columns(self) -> int:
@@ -172,6 +172,7 @@ class Fp8Target(NamedTuple):
     transposed: Fp8Copy | None
     sums: Array | None = None  # of its columns, over each 32 rows
     factors: Array | None = None  # multiply its rows, for a measured transposed copy
+    in_16_bits: Array | None = None  # of a matrix that the pass computes
 
 
 class Compressed(NamedTuple):

@@ -10,10 +10,11 @@ from cutlass.cute.nvgpu import cpasync
 from flashnorm.device import ptx, tma
 from flashnorm.device.control import Invariant
 from flashnorm.device.fragments import Fragment
-from flashnorm.device.norm import RowStatistics
-from flashnorm.device.tiles import WARP_ROWS, WIDEST_BLOCK, read_accumulator
+from flashnorm.device.norm import Channels, RowStatistics
+from flashnorm.device.tiles import WARP_ROWS, WIDEST_BLOCK, read_accumulator, write_accumulator
 from flashnorm.gemm.kernels.column_sums import ColumnSums
 from flashnorm.gemm.kernels.config import Config, Gemm, Grid, LayerTensors, LazyTensors, TeamTensors, Terms
+from flashnorm.gemm.kernels.lazy_norm import apply_lazily
 from flashnorm.gemm.kernels.pipeline import Ahead, Operands
 from flashnorm.gemm.kernels.row_scales import BlockScales, RowScales
 from flashnorm.gemm.kernels.schedule import TileCoord
@@ -69,14 +70,25 @@ class GemmCta(Invariant):
             self.mainloop.load(operands, row, column, use, ahead)
             use += operands.steps
 
+    def column_scales(self, number: Int32) -> Channels:
+        raise NotImplementedError
+
     def multiply_strip(self, number: Int32) -> tuple[list[Fragment], RowStatistics | None]:
-        """For a warp that multiplies on Hopper. In FP8 the result's rows have scales."""
-        scales, steps = None, self.steps()
-        if (given := self.arguments.row_scales) is not None:
-            first_row = self.schedule.coord(number).row + self.warp * WARP_ROWS
-            scales = RowScales(given, first_row) if cute.rank(given) == 1 else BlockScales(given, first_row, steps)
-        product = self.mainloop.multiply(number * steps, steps, self.column_sums(number, [self.warp]), scales)
-        return read_accumulator(product), None if scales is None else scales.of_sums()
+        """For a warp that multiplies on Hopper. In FP8 it also returns the rows' scales, unless it has applied all."""
+        first_use, given = number * self.steps(), self.arguments.row_scales
+        if given is None:
+            product = self.mainloop.multiply(first_use, self.steps(), self.column_sums(number, [self.warp]), None)
+            return read_accumulator(product), None
+        steps, top = self.layers[0].operands[0].steps, self.schedule.coord(number).row + self.warp * WARP_ROWS
+        scales = RowScales(given, top) if cute.rank(given) == 1 else BlockScales(given, top, steps)
+        product = self.mainloop.multiply(first_use, steps, None, scales)
+        if len(self.layers[0].operands) == 1:
+            return read_accumulator(product), scales.of_sums()
+        of_rows, of_columns, fragments = scales.of_sums(), self.column_scales(number), read_accumulator(product)
+        numbered = ptx.paced(enumerate(fragments), every=2, total=len(fragments))
+        write_accumulator(product, (apply_lazily(x, of_rows, of_columns(j), None, None) for j, x in numbered))
+        self.mainloop.add_in_16_bits(product, first_use + steps, self.steps() - steps)
+        return read_accumulator(product), None
 
     def column_sums(self, number: Int32, vectors: Iterable[Int32]) -> ColumnSums | None:
         if self.arguments.column_sums is None:

@@ -142,6 +142,10 @@ class LinearCta(GemmCta):
 
     # For the warps that measure the rows, and those that finish the product
 
+    def column_scales(self, number: Int32) -> Any:
+        self.terms_ready.wait(number)
+        return self.terms[0]
+
     def lazy_norms(self, number: Int32, strips: Sequence[Int32]) -> list[LazyNorm]:
         assert self.lazy is not None and self.config.lazy is not None
         shifts: list[list[Int32] | None] = [None] * len(strips)

@@ -1,13 +1,15 @@
 """The main loop on Hopper: two warpgroups multiply 64 rows each."""
 
 from collections.abc import Callable
+from functools import partial
 
 import cutlass
 from cutlass import Boolean, Int32, cute
 
 from flashnorm.device import ptx, tiles
 from flashnorm.device import wgmma as mma
-from flashnorm.device.tiles import FRAGMENT_COLUMNS, Words
+from flashnorm.device.control import for_each
+from flashnorm.device.tiles import FRAGMENT_COLUMNS, Tile, Words
 from flashnorm.gemm.kernels.column_sums import ColumnSums
 from flashnorm.gemm.kernels.config import MMA_WARPS, TILE_K, Gemm
 from flashnorm.gemm.kernels.pipeline import Pipeline
@@ -35,33 +37,44 @@ class Mainloop(Pipeline):
         return cute.make_tensor(start, cute.make_layout((pairs.shape[0], 2 * TILE_K), stride=(2 * TILE_K, 1)))
 
     def _start(self, result: cute.Tensor, a: cute.Tensor, b: cute.Tensor, accumulate: Boolean | bool) -> None:
-        if self.gemm.fp8:
-            a, b = self._as_fp8(a), self._as_fp8(b)
         mma.start(result, a, b, accumulate=accumulate, transpose_b=self.gemm.k_major)
 
-    @cute.jit
-    def multiply(
+    def _take_step(
         self,
-        first_use: Int32,
-        steps: Int32,
-        sums: cutlass.Constexpr[ColumnSums | None],
-        scales: cutlass.Constexpr[RowScales | None],
+        result: cute.Tensor,
+        use: Int32,
+        accumulate: Boolean | bool,
+        meanwhile: Callable[[Tile], None] | None,
+        in_fp8: bool,
+    ) -> None:
+        """It frees the stage at once, and the other warpgroup fills the pause: with only three stages, a late load
+        would otherwise hold up the next one too."""
+        index = self.full.index(use)
+        self.full.wait(use)
+        a, b = self.sA.nth(index).row_block(self.warp >> 2), self.sB.nth(index).tensor()
+        self._start(result, self._as_fp8(a) if in_fp8 else a, self._as_fp8(b) if in_fp8 else b, accumulate)
+        if meanwhile is not None:
+            meanwhile(self.sA.nth(index))
+        mma.wait()
+        self._release(use)
+
+    def multiply(
+        self, first_use: Int32, steps: Int32, sums: ColumnSums | None, scales: RowScales | None
     ) -> cute.Tensor:
-        """A warpgroup's rows of one tile. It frees each stage at once, and the other warpgroup fills the pause: with
-        only three stages, a late load would otherwise hold up the next one too."""
+        """A warpgroup's rows of one tile. With `scales` it is in FP8."""
         result = tiles.accumulator(self.gemm.tiling.columns)
-        for step in cutlass.range(steps, unroll=1):
-            use = first_use + step
-            index = self.full.index(use)
-            self.full.wait(use)
-            self._start(result, self.sA.nth(index).row_block(self.warp >> 2), self.sB.nth(index).tensor(), step > 0)
-            if cutlass.const_expr(sums is not None):
-                sums(step, self.sA.nth(index))
-            mma.wait()
-            self._release(use)
-            if cutlass.const_expr(scales is not None):
+
+        def take(step: Int32) -> None:
+            meanwhile = None if sums is None else partial(sums, step)
+            self._take_step(result, first_use + step, step > 0, meanwhile, scales is not None)
+            if scales is not None:
                 scales.after_step(step, result)
+
+        for_each(Int32(0), steps, 1, take)
         return result
+
+    def add_in_16_bits(self, result: cute.Tensor, first_use: Int32, steps: Int32) -> None:
+        for_each(first_use, first_use + steps, 1, lambda use: self._take_step(result, use, True, None, False))
 
     @cute.jit
     def multiply_visiting(self, first_use: Int32, steps: Int32, visit: cutlass.Constexpr[Visitor]) -> cute.Tensor:

@@ -79,6 +79,9 @@ class PostNormCta(GemmCta):
     def tiles_in_row(self) -> int:
         return self.parts
 
+    def column_scales(self, number: Int32) -> Any:
+        return self.terms[0]
+
     def stage_strip(
         self, number: Int32, strip: Int32, fragments: Iterable[Fragment], row_scales: RowStatistics | None = None
     ) -> None:

@@ -160,6 +160,11 @@ class _Tile(Invariant):
             loaded = self.through_activation(self.config.activation, loaded)
         action = {Fp8Phase.SAMPLE: self.sample, Fp8Phase.MEASURE: self.measure}.get(self.phase, self.round)
         for target, words in ptx.paced(zip(self.job.targets, loaded, strict=True), 1, len(loaded)):
+            if target.in_16_bits is not None and self.phase == Fp8Phase.GUESSED:
+                for at, row, exists in zip(
+                    _down(target.in_16_bits, self.top, self.left), words, self.exist, strict=True
+                ):
+                    ptx.store("global", at, row, exists)
             block = _unpacked(words, dtype)
             action(target, block if self.job.norm is None else self.through_norm(self.job.norm, block))
 

@@ -54,7 +54,8 @@ class ActivationEpilogue(Epilogue):
         halves = range(0, (1 + gated) * self.columns.count // SUBTILE_COLUMNS, self.columns.count // SUBTILE_COLUMNS)
         mask, small = StripMask(self.tensors.mask, strip.own), compressed and _CompressedStrip(compressed, strip.own)
         strip.wait()
-        for j in self.fragments:
+        count, would_spill = len(self.fragments), in_fp8 is not None and not gated
+        for j in ptx.paced(self.fragments, every=1 if would_spill else count, total=count):
             products = [strip.read(first + j, Int32(0)) for first in halves]
             if j == self.fragments[-1]:
                 strip.release()
