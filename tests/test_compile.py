@@ -189,7 +189,7 @@ SPILLED_BYTES = {
     **{("width-1020", target): 8 for target in ("sm_90a", "sm_100a", "sm_103a")},  # while it stages the parameters
     ("fp8", "sm_90a"): 16,  # the pass through a gated activation holds three tiles
     ("fp8-kept", "sm_90a"): 12,  # the pass through the activation also expands what was kept
-    ("fp8-lora", "sm_90a"): 12,
+    ("fp8-lora", "sm_90a"): 16,  # and writes 16 bits too
     ("cached-256", "sm_90a"): 240,  # a warp holds 16 rows of both q and the output
     ("skinny-lora", "sm_90a"): 48,  # an affine LayerNorm on 32 rows
     ("per-channel", "sm_90a"): 16,  # twice the angles are in flight
