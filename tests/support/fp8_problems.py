@@ -30,6 +30,7 @@ FP8 = {
     ),
     "lora-autocast": LayerProblem(70, 64, 128, RMS, autocast=True, rank=8, fp8=True),
     "lora-kept": LayerProblem(140, 64, 272, RMS, bias=True, rank=72, fp8=True),
+    "lora-more-steps-than-stages": LayerProblem(70, 64, 128, RMS, rank=456, fp8=True),
     "lora-post-norm-fp16": LayerProblem(
         140,
         64,

@@ -33,7 +33,7 @@ PATTERN = re.compile(
             r"emulated/test_decoding.py::.*(autocast|long-chunk|odd-pages|biased|more-queries|any_order\[paged)",
             r"emulated/test_skinny.py::(?!test_the_rule_holds\[sm_90a-(qkv|layernorm|swiglu)|.*sm_100a-qkv|.*fp16)",
             r"emulated/test_short.py::(?!test_the_rule_holds\[(swin|t5))",
-            r"emulated/test_fp8.py::(?!test_the_rule_holds\[swiglu\]|test_hard_values)",
+            r"emulated/test_fp8.py::(?!test_the_rule_holds\[(swiglu|lora-more.*)\]|test_hard_values)",
             r"emulated/test_generate.py::(?!.*Qwen3)",
             r"test_generate.py::.*(switched\[True|copy.*\[deepcopy|one_capture\[(OLMo|Llama)|\[penalties)",
             r"changes_both_alike\[(?!a hook edits the mask-|the scale-|RoPE-).*-(whole|blocks)\]",

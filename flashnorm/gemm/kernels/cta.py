@@ -66,9 +66,14 @@ class GemmCta(Invariant):
 
     def load_tile(self, number: Int32, row: Int32, ahead: Ahead, layer: Layer, column: Int32) -> None:
         use = number * self.steps()
-        for operands in layer.operands:
+        for i, operands in enumerate(layer.operands):
+            if self.gemm.fp8 and i > 0:
+                self.before_16_bits(number)
             self.mainloop.load(operands, row, column, use, ahead)
             use += operands.steps
+
+    def before_16_bits(self, number: Int32) -> None:
+        """For the loading warp, between the loads in FP8 and the adapters'."""
 
     def column_scales(self, number: Int32) -> Channels:
         raise NotImplementedError

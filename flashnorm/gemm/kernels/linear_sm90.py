@@ -64,7 +64,12 @@ class Cta(LinearCta):
         if self.centred:
             self.sample_shifts(number)
         self.load(number, cell)
-        if self.has_terms:
+        if self.has_terms and not (self.gemm.fp8 and len(self.layers[0].operands) > 1):
+            self.stage_terms(number)
+
+    def before_16_bits(self, number: Int32) -> None:
+        """Those steps free no stage until the columns' scales are there."""
+        if self.has_epilogue:
             self.stage_terms(number)
 
     def multiply(self, number: Int32) -> None:
