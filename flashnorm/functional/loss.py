@@ -183,6 +183,7 @@ def _by_kernels(x: Tensor, head: Layer, targets: Tensor, options: Options, expec
             "sum" if expects_sum else options.reduction,
             tuple([name for name in OUTPUTS[1:] if name in (options.outputs or ())]),
             bool(head.fp8),
+            1.0 if options.outputs is None else -1.0,
         )
     )
     if not expects_sum:
@@ -211,8 +212,7 @@ def _local(x: Tensor, norm: Norm | None, head: Layer, target: Tensor, options: O
     if options.outputs is not None and "logprobs" not in options.outputs:
         first = None
     else:
-        loss = by_token(results.losses) if results.total is None else results.total
-        first = loss if options.outputs is None else 0 - loss  # an ignored row's is +0
+        first = by_token(results.losses) if results.total is None else results.total
     is_top1 = None if results.is_top1 is None else results.is_top1.bool()
     return TokenResults(first, by_token(results.entropy), by_token(results.lse), by_token(is_top1))
 

@@ -103,6 +103,9 @@ class _Backward:
     def only_reader_of(self, outs: list[View], after: Terms) -> fp8.Quantiser | None:
         """If only products in FP8 and adapters read the hidden layer, and these gradients of the fusion's layers."""
         linears = self.fusion.linears
+        is_adapted = has_adapters([*after.layers, *[linear.layer for linear in linears]])
+        if is_adapted and kept_in_fp8.activation(self.views, linears[0].result) is None:
+            return None  # they need 16 bits too, which an epilogue writes faster
         are_active = self.gradients.active.issuperset([linear.result for linear in linears])
         if after.product.fp8 is None or not (are_active and self.layout.only_activates(self.fusion)):
             return None

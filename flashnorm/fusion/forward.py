@@ -99,8 +99,8 @@ class _Forward:
         for end, clearance in zip(self.block.fusions, self.block.clearances, strict=True):
             if not isinstance(end, BranchEnd) or end.linear.x != name or end.linear.result in self.skinny:
                 continue
-            (outs, ins), work = self.views[end.linear.layer.weight].shape, len(layers) * layers[0].weight.shape[1]
-            pays = clearance == trust.ALWAYS or heuristics.epilogue_rounds_faster(work, outs)
+            (outs, ins), k = self.views[end.linear.layer.weight].shape, layers[0].weight.shape[1]
+            pays = clearance == trust.ALWAYS or heuristics.epilogue_rounds_faster(k, len(layers) == 2, outs)
             if pays and self.precision(end, clearance) == fp8.IN_FP8:
                 return self.in_fp8.setdefault(
                     name, fp8.Quantised.allocate_blocks(self.build, self.layout.rows(name), ins)

@@ -17,7 +17,7 @@ _FEWEST_TEAMS = 4
 _ODD_PENALTY, _EVEN_PENALTY = 5, 2  # what cuBLAS takes longer at such a size, in aligned products
 _HALF_A_WAVE = 2**20  # results
 _FP8_SAVING_PERCENT = 45  # of a product's time
-_LEAST_WORK_TO_ROUND, _WIDEST_AFTER_BLOCKS = 1024, 8192
+_SHORTEST_GATED_SUM_TO_ROUND, _SHORTEST_SUM_TO_ROUND, _WIDEST_AFTER_BLOCKS = 1024, 3072, 8192
 _LAZY_SLOWDOWN_PERCENT, _CENTRED_LAZY_SLOWDOWN_PERCENT = 3, 20  # of a GEMM with an epilogue, on an H100
 
 
@@ -138,10 +138,12 @@ def fp8_pays(m: int, n: int, k: int, products: int, costs: Costs) -> bool:
     return products * m * n * k * _FP8_SAVING_PERCENT > 100 * (moves * costs.move + 3 * products * costs.launch)
 
 
-def epilogue_rounds_faster(work: int, next_width: int) -> bool:
-    """Than a pass. `work` counts the multiply-adds for each of its results, which must hide it. A wide next layer loses
-    more by changes of scale than the pass takes."""
-    return work >= _LEAST_WORK_TO_ROUND and next_width <= _WIDEST_AFTER_BLOCKS
+def epilogue_rounds_faster(k: int, gated: bool, next_width: int) -> bool:
+    """Than a pass, for a hidden layer. The products must hide the epilogue, and a wide next layer loses more by
+    changes of scale than the pass takes."""
+    return (
+        k >= (_SHORTEST_GATED_SUM_TO_ROUND if gated else _SHORTEST_SUM_TO_ROUND) and next_width <= _WIDEST_AFTER_BLOCKS
+    )
 
 
 def fp8_pays_in_head(chunk: int, rows: int, words: int, k: int, products: int, costs: Costs) -> bool:

@@ -32,6 +32,7 @@ class Call(NamedTuple):
     reduction: str
     outputs: tuple[str, ...]  # the fields of `Results` that are wanted, among the three after `total`
     fp8: bool = False  # is allowed for the gradients
+    sign: float = 1.0  # multiplies the losses
     for_backward: bool = False
 
     @property

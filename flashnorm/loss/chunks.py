@@ -53,7 +53,7 @@ def _sort(targets: Tensor, words: Tensor, rows: Tensor) -> None:
 
 def rows_of(call: Call, targets: Any) -> kernels.Rows:
     low, high = (call.ignore_index + 2**31) % 2**32 - 2**31, call.ignore_index >> 32  # both signed
-    return kernels.Rows(targets, (low, high), call.words, call.softcap or None, 1 / call.temperature)
+    return kernels.Rows(targets, (low, high), call.words, call.softcap or None, 1 / call.temperature, call.sign)
 
 
 class Chunks:

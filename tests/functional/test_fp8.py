@@ -133,6 +133,12 @@ def test_each_matrix_is_rounded_once_and_the_hidden_layers_gradients_never_exist
     assert sorted(matrices_read(backward)) == in_backward and "ActivationGradient" not in backward.kernels
 
 
+def test_adapters_add_no_pass():
+    with stand_in_gpu():
+        plain, adapted = [plans_of(LayerProblem(8192, 4096, 12288, RMS, rank=rank, fp8=True)) for rank in (0, 16)]
+    assert [*map(matrices_read, adapted)] == [*map(matrices_read, plain)]
+
+
 @pytest.mark.parametrize(("rows", "card", "share"), [(16384, H100, 0.85), (2048, H100, 1.001), (16384, B200, 1.001)])
 def test_an_mlp_keeps_no_more_than_in_16_bits(rows, card, share):
     def kept_bytes(fp8):

@@ -105,7 +105,7 @@ def test_larger_chunks_only_where_they_pay_and_stay_small(rows, words, has_weigh
 
 
 def test_only_a_large_eager_call_syncs(monkeypatch):
-    targets, weight = torch.zeros(4096, dtype=torch.long), torch.empty(151936, 1024, device="meta")
+    targets, weight = torch.zeros(8192, dtype=torch.long), torch.empty(151936, 1024, device="meta")
     assert counted_rows.may_sync(targets, weight) and not counted_rows.may_sync(targets[:512], weight)
     assert not torch.compile(counted_rows.may_sync, fullgraph=True, backend="eager")(targets, weight)
     monkeypatch.setattr("flashnorm.runtime.gpu.is_captured", lambda x: True)

@@ -15,6 +15,7 @@ class Rows(NamedTuple):
     words: Int
     softcap: Float | None
     scale: Float  # multiplies the capped logits. It is positive.
+    sign: Float  # of the losses: -1 makes them log-probabilities
 
 
 class Values(NamedTuple):

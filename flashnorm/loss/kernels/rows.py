@@ -45,7 +45,9 @@ def write_values(
 ) -> None:
     """The row's exponents are `(logit - shift) * scale`. Their mean is weighted by the probabilities."""
     entropy = ptx.maximum(log_total - mean_exponent, 0.0)
-    for out, x in zip(values[:3], (loss, ptx.fma(shift, rows.scale, log_total), entropy), strict=True):
+    for out, x in zip(
+        values[:3], (ptx.fma(loss, rows.sign, 0.0), ptx.fma(shift, rows.scale, log_total), entropy), strict=True
+    ):
         if out is not None:
             result = ptx.select(target < 0, 0.0, ptx.select(target < rows.words, x, math.nan))
             ptx.store("global", address_of(out, row), [result], writes)

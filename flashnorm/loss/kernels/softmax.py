@@ -108,7 +108,7 @@ class _Row(Invariant):
         of_loss, *others = [None if x is None else x[self.number, 0] for x in gradient.upstreams]
         return [
             None if x is None else ptx.select(self.target < 0, 0.0, x * gradient.boost * self.rows.scale)
-            for x in (1.0 if of_loss is None else of_loss, *others)
+            for x in (self.rows.sign * (1.0 if of_loss is None else of_loss), *others)
         ]
 
     def differentiate(self, column: Int32, out: cute.Tensor, weights: list[Float32 | None]) -> None:

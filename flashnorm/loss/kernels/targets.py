@@ -122,7 +122,8 @@ def _finish_row(
         )
     if factors is None:
         return
-    factor = ptx.reciprocal(total) * rows.scale * (1.0 if factors.upstream is None else factors.upstream[row, 0])
+    upstream = rows.sign * (1.0 if factors.upstream is None else factors.upstream[row, 0])
+    factor = ptx.reciprocal(total) * rows.scale * upstream
     tanh = 0.0 if rows.softcap is None else logit * ptx.reciprocal(rows.softcap)
     # The second is what the matrix lacks at the target.
     factor, entry = (ptx.select(target < 0, 0.0, x) for x in (factor, others * (tanh * tanh - 1.0)))
