@@ -2,15 +2,16 @@
 
 from collections.abc import Sequence
 
+import cutlass
 from cuda.bindings.driver import CUstream
-from cutlass import Float32, Int32, cute
+from cutlass import Float32, Int32, Int64, cute
 
 from flashnorm.device import ptx, vectors
-from flashnorm.device.control import for_each, take_job
+from flashnorm.device.control import take_job
 from flashnorm.device.dependent_launch import IS_SUPPORTED, wait_at_start
 from flashnorm.device.vectors import Vector, address_of
 
-_THREADS, _TERMS_IN_FLIGHT = 128, 8
+_THREADS, _TERMS_IN_FLIGHT = 128, 4
 
 # [split and batch, row, head, channel], and their total with fewer splits or heads. Neighbouring heads are summed.
 Job = tuple[cute.Tensor, cute.Tensor]
@@ -37,25 +38,32 @@ def _threads(job: Job) -> Int32:
     return Int32(batch * rows * heads * (channels // 8))
 
 
-def _sum(job: Job, thread: Int32) -> None:
+@cute.jit
+def _sum(job: cutlass.Constexpr[Job], thread: Int32) -> None:
     parts, total = job
     rest, vector = ptx.divide(thread, total.shape[3] // 8)
     rest, head = ptx.divide(rest, total.shape[2])
     batch, row = ptx.divide(rest, total.shape[1])
-    splits, group = [ptx.divide(parts.shape[axis], total.shape[axis])[0] for axis in (0, 2)]
+    splits, group = ptx.divide(parts.shape[0], total.shape[0])[0], ptx.divide(parts.shape[2], total.shape[2])[0]
     sums = cute.make_rmem_tensor(8, Float32)
     sums.fill(0.0)
+    # It steps through the terms, since dividing would take longer than loading them.
+    address, left_in_group = address_of(parts, batch, row, head * group, 8 * vector), group
+    next_head = 2 * Int64(parts.stride[2])
+    next_split = 2 * Int64(parts.stride[0]) * total.shape[0] - next_head * (group - 1)
+    for first in cutlass.range(0, splits * group, _TERMS_IN_FLIGHT, unroll=1):
+        loaded = []
+        for i in cutlass.range_constexpr(_TERMS_IN_FLIGHT):
+            loaded += [Vector.load(address, parts.element_type, 8, first + i < splits * group)]
+            address += ptx.select(left_in_group == 1, next_split, next_head, Int64)
+            left_in_group = ptx.select(left_in_group == 1, group, left_in_group - 1, Int32)
+        _add(sums, loaded)
+    vectors.store(
+        address_of(total, batch, row, head, 8 * vector), [sums[i] for i in range(8)], total.element_type, True
+    )
 
-    def load(term: Int32) -> Vector:
-        split, in_group = ptx.divide(term, group)
-        address = address_of(parts, split * total.shape[0] + batch, row, head * group + in_group, 8 * vector)
-        return Vector.load(address, parts.element_type, 8, split < splits)
 
-    def add(first: Int32) -> None:
-        for loaded in [load(first + i) for i in range(_TERMS_IN_FLIGHT)]:
-            for i, x in enumerate(loaded.values()):
-                sums[i] += x
-
-    for_each(Int32(0), splits * group, _TERMS_IN_FLIGHT, add)
-    address = address_of(total, batch, row, head, 8 * vector)
-    vectors.store(address, [sums[i] for i in range(8)], total.element_type, True)
+def _add(sums: cute.Tensor, terms: Sequence[Vector]) -> None:
+    for term in terms:
+        for i, x in enumerate(term.values()):
+            sums[i] += x
