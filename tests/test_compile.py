@@ -131,7 +131,10 @@ PROBLEMS = {
     "short-t5": (Problem(3, 64, 60, 60, batch=99, bias=RandomBias(), options=DROPOUT), "Short"),
     "short-packed": (Problem(3, 64, (60,) * 99, (60,) * 99, unused=(1, 1), options=DROPOUT), "Short"),
     "short-packed-256": (Problem(3, 256, (9,) * 99, (9,) * 99), "Short"),
-    "key-parts": (Problem(16, 128, 300, 300, batch=1, group=8, options={"activation": "silu"}), "SumKeyParts"),
+    "key-parts": (
+        Problem(16, 128, 300, 300, batch=1, group=8, options={"activation": "silu"}),
+        "SumKeyParts|NormBackward",
+    ),
     "odd-sizes": (MlpProblem(9999, 635, 1021, RMS, bias=True), "Resize"),
     "skinny": (Forward(LayerProblem(1, 1024, 3072, RMS)), "Skinny"),
     "skinny-32": (Forward(LayerProblem(32, 4096, 12288, RMS)), "Skinny"),
