@@ -41,6 +41,7 @@ class Instruction:
     guard: Register | None
     parts: list[str]  # of the opcode. A decoder takes those it understands, and any left over are an error.
     operands: list
+    is_for_hopper: bool = False
 
     def take(self, *choices):
         found = next((part for part in self.parts if part in choices), None)
@@ -71,7 +72,7 @@ def parse(ptx):
     """Each kernel, by name."""
     ptx = re.sub(r"//.*|^[ \t]*\.(loc|file)\b.*", "", ptx, flags=re.MULTILINE)
     shared = dict.fromkeys(re.findall(r"\.extern \.shared [^;]*?(\w+)\[\]", ptx), Register(DYNAMIC_SHARED, 32))
-    kernels = {}
+    kernels, is_for_hopper = {}, ".target sm_90" in ptx
     for entry in _ENTRY.finditer(ptx):
         parameters, end = {}, 0
         for alignment, bits, name, count in _PARAMETER.findall(entry[2]):
@@ -81,6 +82,8 @@ def parse(ptx):
         symbols = shared | {name: place.start for name, place in parameters.items()}
         bounds = {directive: tuple(map(int, sizes)) for directive, *sizes in _BOUND.findall(entry[3])}
         kernels[entry[1]] = Kernel(list(parameters.values()), _body(ptx, entry.end(), ChainMap({}, symbols)), bounds)
+        for instruction in kernels[entry[1]].instructions:
+            instruction.is_for_hopper = is_for_hopper
     return kernels
 
 

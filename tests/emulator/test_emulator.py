@@ -14,6 +14,7 @@ from tests.emulator.program import Program
 
 # %r0 is the thread, %r1 the start of shared memory, and %rd0 the thread's word of the result, which gets %r2.
 KERNEL = """
+.target sm_90a
 .extern .shared .align 1024 .b8 memory[];
 .visible .entry test(.param .u64 result) {
     .reg .pred %p<4>; .reg .b16 %h<4>; .reg .b32 %r<8>; .reg .b64 %rd<4>;
@@ -119,6 +120,11 @@ def test_a_deadlock_says_who_waits_for_what():
         run(f"{BARRIER} setp.lt.u32 %p1, %r0, 32; @%p1 bra other; {WAIT} other: bar.sync 3, 96;", threads=96)
     assert "warps [0]: barrier 3, for 96 threads, which warps [0] have reached" in str(caught.value)
     assert re.search(r"warps \[1, 2\]: mbarrier 0x400 .* lacks 1 of 1 arrivals.*\n.*line \d+", str(caught.value))
+
+
+def test_warps_may_not_wait_for_a_named_barrier_in_two_places():
+    with pytest.raises(Fault, match="in two places"):
+        run("setp.lt.u32 %p0, %r0, 32; @%p0 bar.sync 1, 64;\n@!%p0 bar.sync 1, 64;", threads=64)
 
 
 def test_a_spin_on_global_memory_is_a_wait():

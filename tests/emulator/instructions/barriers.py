@@ -10,7 +10,7 @@ class _Meeting:
     """One use of a named barrier. With no count of threads, it is for every warp that has not exited."""
 
     def __init__(self, cta, threads):
-        self.cta, self.threads, self.arrived = cta, threads, []
+        self.cta, self.threads, self.arrived, self.waited_at = cta, threads, [], None
 
     def over(self):
         return len(self.arrived) >= (self.cta.running_warps if self.threads is None else self.threads // 32)
@@ -34,6 +34,10 @@ def _named_barrier(instruction, opcode):
         meeting.arrived.append(warp.index)
         if opcode.endswith("arrive"):
             return PAUSE
+        # The hardware allows it, and flash-attn's kernels for Blackwell do it.
+        if instruction.is_for_hopper and meeting.waited_at not in (None, instruction):
+            raise Fault(f"warps wait for barrier {name} in two places, which synccheck rejects")
+        meeting.waited_at = instruction
         return Wait(
             lambda: (
                 f"barrier {name}, for {threads or 'all'} threads, which warps {sorted(meeting.arrived)} have reached"

@@ -22,7 +22,7 @@ from flashnorm.attention.kernels.changes import Origin
 from flashnorm.attention.kernels.common import Norms, SavedStatistics, allocate_parameter, sequences_of
 from flashnorm.attention.kernels.config import OUT, UPSTREAM, BlockLists, K, Q, Settings, V
 from flashnorm.attention.kernels.scores import OnlineSoftmax, ScoreFunction, key_side_gradient, standing
-from flashnorm.attention.kernels.streaming.backward_tile import WARPS, sync_both
+from flashnorm.attention.kernels.streaming.backward_tile import WARPS
 from flashnorm.attention.kernels.streaming.config import BackwardConfig, Order, Splitting
 from flashnorm.attention.kernels.streaming.schedule import locate_tile
 from flashnorm.device import ptx, tiles, tma
@@ -38,6 +38,7 @@ from flashnorm.device.tiles import WARP_ROWS, GlobalRows, RowRange, Tile, WarpRo
 from flashnorm.device.transform import Transform
 from flashnorm.device.vectors import address_of
 
+_BOTH_WARPGROUPS = 1  # a named barrier
 RECORDS = 2  # of works: no warp is further ahead of another
 
 
@@ -465,10 +466,18 @@ class BackwardCta(Invariant):
     def transform(self, place: int, rows: WarpRows) -> Transform:
         return self.norms.transform(place, rows, self.work.batch, *self.own_keys())
 
+    def sync_both(self) -> None:
+        """Hands what the warps wrote to each other and to the tensor cores."""
+        ptx.fence_for_async_proxy()
+        self.meet()
+
+    def meet(self) -> None:
+        cute.arch.barrier(barrier_id=_BOTH_WARPGROUPS, number_of_threads=32 * WARPS)
+
     def prepare_keys(self) -> None:
         def stage_parameters() -> None:
             self.norms.stage(Int32(0), self.work.key_head)
-            sync_both()
+            self.sync_both()
 
         if any(self.norms.staged):
             sizes = [
@@ -484,7 +493,7 @@ class BackwardCta(Invariant):
 
             self.keys_full[place].wait(self.number)
             when((self.warpgroup == place - K) | (self.key_warps == WARPS), prepare)
-        sync_both()
+        self.sync_both()
 
     @property
     def has_room_in_ds(self) -> bool:

@@ -127,10 +127,7 @@ class TileStep(ScoreStep):
             inside = self.cta.warp < len(self.fragments)
             left = ptx.select(inside, self.record.queries - self.cta.warp * WARP_ROWS, WARP_ROWS, Int32)
             tiles.clear_rows_from(tile.warp_rows(self.cta.warp), left)
-        # Not a named barrier, which warpgroups must reach from the same code. Two phases leave its parity as it was.
-        for phase in map(Int32, (0, 1)):
-            self.cta.cleared.arrive(phase)
-            self.cta.cleared.wait(phase)
+        self.cta.meet_from_any_code()
 
     def start_product(self, place: int, queries: tiles.Tile) -> cute.Tensor:
         result, own_keys = tiles.accumulator(self.config.rows), self.cta.sKV[place].row_block(self.cta.key_warp >> 2)
@@ -214,7 +211,7 @@ class Cta(BackwardCta):
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
         self.key_warp = self.warp & (self.key_warps - 1)
-        self.cleared = Barriers(self.smem, 1, WARPS, every_lane=True)
+        self.met = Barriers(self.smem, 1, WARPS, every_lane=True)
         self.ds_written, self.ds_empty = (Barriers(self.smem, 2, WARPS) for _ in range(2))
         self.nearly_loaded = Barriers(self.smem, 1, 1)
 
@@ -240,7 +237,7 @@ class Cta(BackwardCta):
 
     @cute.jit
     def run(self) -> None:
-        initialise_barriers([*self.barriers(), self.cleared, self.ds_written, self.ds_empty, self.nearly_loaded])
+        initialise_barriers([*self.barriers(), self.met, self.ds_written, self.ds_empty, self.nearly_loaded])
         cute.arch.sync_threads()
         if self.warp >= WARPS:
             cute.arch.setmaxregister_decrease(self.config.registers[1])
@@ -279,6 +276,18 @@ class Cta(BackwardCta):
         when(self.work.steps == 0, lambda: self.nearly_loaded.arrive(self.number))
 
     # The two warpgroups
+
+    def meet_from_any_code(self) -> None:
+        """They must reach a named barrier from the same code. Two phases leave this one's parity as it was."""
+        for phase in map(Int32, (0, 1)):
+            self.met.arrive(phase)
+            self.met.wait(phase)
+
+    def meet(self) -> None:
+        if self.key_warps == WARPS:
+            super().meet()
+        else:
+            self.meet_from_any_code()
 
     @cute.jit
     def differentiate(self, places: cutlass.Constexpr[tuple[int, ...]]) -> None:

@@ -14,13 +14,6 @@ from flashnorm.device.fragments import Fragment, multiply, scale_rows
 from flashnorm.device.tiles import FRAGMENT_COLUMNS, WARP_ROWS, Words
 
 WARPS = 8
-_BOTH_WARPGROUPS = 1  # a named barrier
-
-
-def sync_both() -> None:
-    """Hands what the warps wrote to each other and to the tensor cores."""
-    ptx.fence_for_async_proxy()
-    cute.arch.barrier(barrier_id=_BOTH_WARPGROUPS, number_of_threads=32 * WARPS)
 
 
 class Held:
