@@ -174,5 +174,7 @@ def test_random_head_sizes(seed, architecture):
     queries, keys = ((150, 30), (270, 25)) if problem.queries == () else (150, 270)
     if problem.options["activation"] in ("relu", "leaky_relu", "hardswish"):
         problem = with_options(problem, activation="silu")
-    problem = replace(problem, heads=min(problem.heads, max(problem.group, 2)), batch=1, queries=queries, keys=keys)
+    # With few sinks, chance would decide the rule for their gradient.
+    heads = 16 if problem.sinks else min(problem.heads, max(problem.group, 2))
+    problem = replace(problem, heads=heads, batch=1, queries=queries, keys=keys)
     assert_passed(emulated_verdicts(problem, Settings(seed, sms=3)))
