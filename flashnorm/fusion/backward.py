@@ -59,18 +59,11 @@ class _Backward:
             return gradients.roundings.setdefault(dx, self.build.allocate(room)), None
         return None, None
 
-    def rebuilds_in_fp8(self, node: nodes.Norm, terms: Terms | None, result: View) -> bool:
-        """Where only products in FP8 read the norm's result, their pass computes it."""
-        norm, x = self.gradients.bound(node.norm), self.views[node.x]
-        if (
-            terms is None
-            or terms.product.fp8 is None
-            or has_adapters(terms.layers)
-            or x.dtype != self.layout.block.dtype
-        ):
-            return False
-        terms.product.fp8.transpose_normalised(result, x, norm, self.views[f"{node.result}.statistics"])
-        return True
+    def only_reader_of_norm(self, terms: Terms | None, x: View) -> fp8.Quantiser | None:
+        """If only products in FP8 read the norm's result. Their pass can then compute it from x."""
+        if terms is None or has_adapters(terms.layers) or x.dtype != self.layout.block.dtype:
+            return None
+        return terms.product.fp8
 
     def norm(self, node: nodes.Norm) -> Route | None:
         build, gradients, (result, name, fields, *_) = self.build, self.gradients, node
@@ -79,7 +72,10 @@ class _Backward:
         source, terms = self.layout.norm_sources[result], gradients.take_terms(result)
         x, norm = self.views[source.name], gradients.bound(fields)
         rebuilt = build.scratch_like(x) if gradients.reads_input(terms) and not source.keeps_result else None
-        in_16_bits = None if rebuilt is None or self.rebuilds_in_fp8(node, terms, rebuilt) else rebuilt
+        in_16_bits = rebuilt
+        if rebuilt is not None and (quantiser := self.only_reader_of_norm(terms, x)) is not None:
+            quantiser.transpose_normalised(rebuilt, x, norm, self.views[f"{result}.statistics"])
+            in_16_bits = None
         route, upstream = None, gradients.take_addend(result)
         if result in gradients.active:
             residual, dx = gradients.take_addend(name), gradients.new(name)

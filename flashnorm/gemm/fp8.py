@@ -186,12 +186,9 @@ class Quantiser:
     def _add_job(self, x: View, target: Fp8Target) -> None:
         """A job makes up to one copy of each kind."""
         inputs = [self.build.matrix(x)]
-        for i, (other_inputs, (other,), _, norm, _) in enumerate(self._jobs):
-            if (
-                other_inputs == inputs
-                and norm is None
-                and not any([a and b for a, b in zip(other, target, strict=True)])
-            ):
+        for i, job in enumerate(self._jobs):
+            (other,), reads_the_same = job.targets, job.inputs == inputs and job.norm is None
+            if reads_the_same and not any([a and b for a, b in zip(other, target, strict=True)]):
                 self._jobs[i] = Fp8Job(inputs, [Fp8Target._make([a or b for a, b in zip(other, target, strict=True)])])
                 return
         self._jobs.append(Fp8Job(inputs, [target]))
@@ -227,10 +224,8 @@ class Quantiser:
         """`result` only stands for `norm(x)`, which the pass computes on its way."""
         build, (rstd, *mean), groups = self.build, statistics.unbind(), group_count(norm)
         tables = [y and build.in_pieces(build.flattened(y)) for y in (norm.weight, norm.bias)]
-        target, rows_each = (
-            Fp8Target(None, self.room_to_transpose(build.flattened(result))),
-            groups and rstd.numel() // groups,
-        )
+        target = Fp8Target(None, self.room_to_transpose(build.flattened(result)))
+        rows_each = groups and rstd.numel() // groups
         given = Normalising._make([rstd, next(iter(mean), None), *tables, norm.weight_offset, rows_each])
         self._jobs.append(Fp8Job([build.matrix(x)], [target], norm=given))
 
