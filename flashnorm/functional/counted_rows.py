@@ -9,7 +9,7 @@ from flashnorm import torch_private
 from flashnorm.loss.call import ROWS_OF_A_CLUSTER
 from flashnorm.runtime import gpu
 
-# The GPU idles from the sync to the first launch, for up to 0.7 ms. A product of this size takes 3.
+# The GPU idles from the sync to the first launch, for about 0.7 ms. A product of this size takes 3.
 FEWEST_MULTIPLY_ADDS = 2**40
 
 
