@@ -53,6 +53,7 @@ class GemmCta(Invariant):
     def __init__(self, config: Config, make_epilogue: Any, arguments: Arguments) -> None:
         self.config, self.gemm, self.tiling = config, config.gemm, config.gemm.tiling
         self.make_epilogue, self.arguments, self.layers = make_epilogue, arguments, arguments.layers
+        self.ends_in_16_bits = self.gemm.fp8 and len(self.layers[0].operands) > 1  # with the adapters' term
         self.warp = cute.arch.make_warp_uniform(cute.arch.warp_idx())
 
     def make_mainloop(self, smem: cutlass.memory.SmemAllocator, stages: int) -> Any:
@@ -67,7 +68,7 @@ class GemmCta(Invariant):
     def load_tile(self, number: Int32, row: Int32, ahead: Ahead, layer: Layer, column: Int32) -> None:
         use = number * self.steps()
         for i, operands in enumerate(layer.operands):
-            if self.gemm.fp8 and i > 0:
+            if self.ends_in_16_bits and i > 0:
                 self.before_16_bits(number)
             self.mainloop.load(operands, row, column, use, ahead)
             use += operands.steps
@@ -87,7 +88,7 @@ class GemmCta(Invariant):
         steps, top = self.layers[0].operands[0].steps, self.schedule.coord(number).row + self.warp * WARP_ROWS
         scales = RowScales(given, top) if cute.rank(given) == 1 else BlockScales(given, top, steps)
         product = self.mainloop.multiply(first_use, steps, None, scales)
-        if len(self.layers[0].operands) == 1:
+        if not self.ends_in_16_bits:
             return read_accumulator(product), scales.of_sums()
         of_rows, of_columns, fragments = scales.of_sums(), self.column_scales(number), read_accumulator(product)
         numbered = ptx.paced(enumerate(fragments), every=2, total=len(fragments))

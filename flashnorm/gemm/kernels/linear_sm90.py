@@ -64,7 +64,7 @@ class Cta(LinearCta):
         if self.centred:
             self.sample_shifts(number)
         self.load(number, cell)
-        if self.has_terms and not (self.gemm.fp8 and len(self.layers[0].operands) > 1):
+        if self.has_terms and not self.ends_in_16_bits:
             self.stage_terms(number)
 
     def before_16_bits(self, number: Int32) -> None:
