@@ -32,12 +32,10 @@ def _varies(bias: View, axis: int) -> bool:
     return bias.shape[axis] > 1 and bias.strides[axis] != 0
 
 
-def differs_by_head(call: Call) -> bool:
-    return call.scores.bias is not None and _varies(with_four_dimensions(call.scores.bias), 1)
-
-
-def add_table(build: Builder, call: Call, rows: int, columns: int, *, transposed: bool = False) -> BiasTable | None:
-    """For a kernel whose tiles of scores have these sizes."""
+def add_table(
+    build: Builder, call: Call, rows: int, columns: int, *, transposed: bool = False, heads_together: int = 1
+) -> BiasTable | None:
+    """For a kernel whose tiles of scores have these sizes, and whose CTAs take so many heads through the same tiles."""
     if (bias := call.scores.bias) is None:
         return None
     bias, step = with_four_dimensions(build.copy(bias) if bias.misalignment == LAZY else bias), -1 if transposed else 1
@@ -58,6 +56,7 @@ def add_table(build: Builder, call: Call, rows: int, columns: int, *, transposed
         table=table,
         flags=build.scratch(blocks, torch.int32),
         sides=(lengths, *[[*map(build.vector, pair)] for pair in packing]),
+        heads_together=min(heads_together, heads),
     )
     return table
 

@@ -11,6 +11,7 @@ _FEWEST_TILES, _MOST_SPLITS = 6, 6  # beyond these, adding up the splits costs m
 FEWEST_BLOCKS_TO_SPLIT = 16
 _TILE, _HALF_A_GPU = 128, 64  # rows, and SMs
 _TILE_START, _COMBINING = 2, 4  # in the time of a block of keys
+_KEYS_START = 2  # and their end, in the time of a tile of queries
 
 
 def normalises_on_load(reads: int, rotates: bool) -> bool:
@@ -54,10 +55,18 @@ def split_last_wave(ctas: int, tiles: int, sms: int) -> Splitting:
     return Splitting(ctas - last_wave, splits) if splits > 1 else Splitting(ctas, 1)
 
 
-def heads_per_cta(group: int, key_blocks: int, sms: int) -> int:
-    """In the backward: as much of a group as leaves enough CTAs. `key_blocks` counts over all key heads."""
-    enough = [n for n in range(1, group + 1) if group % n == 0 and key_blocks * group >= _LAST_WAVES * sms * n]
-    return max(enough, default=1)
+def heads_per_cta(group: int, key_blocks: int, tiles: int, sms: int, *, even: bool) -> int:
+    """In the backward: as much of a group as leaves enough CTAs, or more if their starts and the sum of their parts
+    would cost more than idle SMs do. `key_blocks` counts over all key heads, and each sees up to `tiles` of queries."""
+
+    def duration(heads: int) -> int:
+        waves, longest = -(-key_blocks * group // (heads * sms)), heads * tiles + _KEYS_START
+        summing = (_COMBINING + waves) * (heads < group)
+        return (waves * longest if even else longest + (waves - 1) * (longest + _KEYS_START) // 2) + summing
+
+    divisors = [n for n in range(group, 0, -1) if group % n == 0]
+    fewest = next((n for n in divisors if key_blocks * group >= _LAST_WAVES * sms * n), 1)
+    return min([n for n in divisors if n >= fewest], key=duration)
 
 
 def parts_of_sums(tiles: int, terms: int, sms: int) -> int:

@@ -312,8 +312,9 @@ def _add_main(
     config = BackwardConfig.of(call.config(build.gpu.generation), call.masked, build.gpu.generation == "sm100")
     heads, key_heads, head_dim = q.shape[-2], k.shape[-2], config.head_dim
     columns, slots = _table(k, call.sequences, key_heads, config.keys)
-    group = 1 if bias.differs_by_head(call) else heads // key_heads  # a CTA's heads must skip the same tiles
-    parts = heads // streaming_grid.heads_per_cta(group, columns * slots, sms)
+    even, tiles = not call.masked and not call.packed, -(-min(call.max_seqlen_q, q.shape[-3]) // config.rows)
+    together = streaming_grid.heads_per_cta(heads // key_heads, columns * slots, tiles, sms, even=even)
+    parts = heads // together
     columns = columns // key_heads * parts
     dk, dv = (operands.key_partials(build, call, x, 1, parts) for x in (gradients.k, gradients.v))
     if call.seqused_k is not None:
@@ -327,9 +328,8 @@ def _add_main(
         call = call._replace(
             cu_seqlens_q=_rising(build, call.cu_seqlens_q), cu_seqlens_k=_rising(build, call.cu_seqlens_k)
         )
-    by_queries = bias.add_table(build, call, config.rows, config.keys) if in_order else None
-    table = bias.add_table(build, call, config.keys, config.rows, transposed=True)
-    even = not call.masked and not call.packed
+    by_queries = bias.add_table(build, call, config.rows, config.keys, heads_together=together) if in_order else None
+    table = bias.add_table(build, call, config.keys, config.rows, transposed=True, heads_together=together)
     splittable = q.shape[-3] // config.rows if even and not config.blackwell else 0
     splitting = streaming_grid.split_last_wave(columns * slots, splittable, sms)
     split_blocks = columns * slots - splitting.whole

@@ -6,12 +6,14 @@ import pytest
 import torch
 
 import flashnorm
+from flashnorm.attention import streaming_grid
 from flashnorm.verify import accuracy
 from tests.emulated.common import emulated_verdicts, run_emulated
 from tests.emulator.launches import emulated_gpu
 from tests.emulator.machine import Settings
 from tests.support.problems import assert_identical, assert_passed, random_problem, with_options, with_score_changes
 from tests.support.score_problems import (
+    GROUPED,
     RESIDENT,
     STREAMING,
     assert_dropout_follows_the_default_generator,
@@ -82,3 +84,11 @@ def test_random_options(seed, architecture):
         # At this size, one score that rounds across a kink would decide the rule.
         problem = with_options(problem, activation="silu")
     assert_passed(emulated_verdicts(with_score_changes(problem, seed), Settings(seed, sms=3)))
+
+
+@pytest.mark.parametrize("heads", [1, 2, 4])
+def test_a_cta_takes_heads_whose_biases_differ(heads, monkeypatch):
+    monkeypatch.setattr(streaming_grid, "heads_per_cta", lambda *_, **__: heads)
+    results, launched = run_emulated(GROUPED, Settings(heads, sms=3, any_order=True), tensors := GROUPED.tensors("cpu"))
+    assert ("SumKeyParts" in launched) == (heads < 4)
+    assert_passed(accuracy.judge(GROUPED, tensors, results))

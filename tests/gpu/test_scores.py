@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import flashnorm
+from flashnorm.attention import streaming_grid
 from flashnorm.verify import accuracy, timing
 from flashnorm.verify.problems import Problem, RandomBias
 from tests.support.problems import (
@@ -25,6 +26,7 @@ from tests.support.problems import (
     with_score_changes,
 )
 from tests.support.score_problems import (
+    GROUPED,
     RESIDENT,
     STREAMING,
     assert_dropout_follows_the_default_generator,
@@ -112,3 +114,10 @@ def test_compiled(same_masks):
 
 def test_opcheck():
     assert_opcheck(with_options(STREAMING["t5"], **SAME_BITS))
+
+
+@pytest.mark.parametrize("heads", [1, 2, 4])
+@pytest.mark.parametrize("length", [400, 2000])
+def test_a_cta_takes_heads_whose_biases_differ(heads, length, monkeypatch):
+    monkeypatch.setattr(streaming_grid, "heads_per_cta", lambda *_, **__: heads)
+    assert_rule(replace(GROUPED, heads=8, batch=3, queries=length, keys=length))

@@ -51,6 +51,8 @@ STREAMING = {
     "alibi": Problem(2, 128, 100, 300, batch=1, alibi="h", options=CAUSAL),
     "alibi-gelu": Problem(1, 64, (70, 30), (260, 20), alibi="bh", options={"activation": "gelu", "softcap": 2.0}),
 }
+# Each head hides tiles of its own, and one CTA takes several heads.
+GROUPED = replace(STREAMING["blocks"], heads=4, group=4, norms={"k": _RMS})
 # These are too few for the plan, which `with_few_sequences` overrules.
 SHORT = {
     "swin": STREAMING["swin"],

@@ -82,24 +82,30 @@ class ArrangeBias:
 
     @cute.jit
     def __call__(
-        self, bias: cute.Tensor, table: BiasTable, flags: cute.Tensor, sides: tuple[Any, ...], stream: CUstream
+        self,
+        bias: cute.Tensor,
+        table: BiasTable,
+        flags: cute.Tensor,
+        sides: tuple[Any, ...],
+        heads_together: Int32,
+        stream: CUstream,
     ) -> None:
         """`bias` is [sequence, head, row, column, 1], and `sides` are `Sides`. `flags` is room to say which blocks
-        are shown, as [sequence, head, strip, block]."""
+        are shown, as [sequence, head, strip, block]. Each run of `heads_together` gets the same lists."""
         shape, lists = {"block": (32 * _WARPS, 1, 1), "stream": stream}, table.shown.lists
         tiles_in_all = lists.shape[0] * lists.shape[1] * lists.shape[2]
         self.arrange_bias(bias, table.entries, flags, Sides(*sides)).launch(
             grid=(cute.ceil_div(cute.size(flags), _WARPS), 1, 1), **shape
         )
-        self.list_blocks(flags, lists).launch(grid=(cute.ceil_div(tiles_in_all, _WARPS), 1, 1), **shape)
+        self.list_blocks(flags, lists, heads_together).launch(grid=(cute.ceil_div(tiles_in_all, _WARPS), 1, 1), **shape)
 
     @cute.kernel
     def arrange_bias(self, mBias: cute.Tensor, mEntries: cute.Tensor, mFlags: cute.Tensor, sides: Sides) -> None:
         _Block(self.config, mBias, mEntries, mFlags, sides).run()
 
     @cute.kernel
-    def list_blocks(self, mFlags: cute.Tensor, mLists: cute.Tensor) -> None:
-        _list_blocks(self.config.rows // WARP_ROWS, mFlags, mLists)
+    def list_blocks(self, mFlags: cute.Tensor, mLists: cute.Tensor, heads: Int32) -> None:
+        _list_blocks(self.config.rows // WARP_ROWS, mFlags, mLists, heads)
 
 
 def _own_index(sizes: tuple[Int32, ...]) -> list[Int32]:
@@ -172,15 +178,20 @@ class _Block(Invariant):
         return cute.arch.vote_any_sync(is_shown)
 
 
-def _is_shown(strips: int, mFlags: cute.Tensor, index: list[Int32], block: Int32) -> Boolean:
-    found = Boolean(False)
-    for strip in range(strips):
-        found |= ptx.load("global", _place(mFlags, *index[:2], index[2] * strips + strip, block), Int32, 1)[0] != 0
+@cute.jit
+def _is_shown(
+    strips: cutlass.Constexpr[int], mFlags: cute.Tensor, index: list[Int32], heads: Int32, block: Int32
+) -> Boolean:
+    found, first = Boolean(False), index[1] - divide(index[1], heads)[1]
+    for head in cutlass.range(first, first + heads, unroll=1):
+        for strip in cutlass.range_constexpr(strips):
+            address = _place(mFlags, index[0], head, index[2] * strips + strip, block)
+            found = found | (ptx.load("global", address, Int32, 1)[0] != 0)
     return found & (block < mFlags.shape[3])
 
 
 @cute.jit
-def _list_blocks(strips: cutlass.Constexpr[int], mFlags: cute.Tensor, mLists: cute.Tensor) -> None:
+def _list_blocks(strips: cutlass.Constexpr[int], mFlags: cute.Tensor, mLists: cute.Tensor, heads: Int32) -> None:
     """A warp writes a tile's list: for each block and for the end, the shown ones before it. Then their numbers, and
     those of the hidden ones from the back."""
     index, blocks, count = _own_index(mLists.shape[:3]), mFlags.shape[3], Int32(0)
@@ -188,7 +199,7 @@ def _list_blocks(strips: cutlass.Constexpr[int], mFlags: cute.Tensor, mLists: cu
         start = _place(mLists, *index)
         for first in cutlass.range(0, blocks + 1, 32, unroll=1):
             block = first + lane_index()
-            is_shown = _is_shown(strips, mFlags, index, block)
+            is_shown = _is_shown(strips, mFlags, index, heads, block)
             votes = Int32(cute.arch.vote_ballot_sync(is_shown))
             before = count + Int32(cute.arch.popc(votes & ptx.low_bits(lane_index())))
             rank = ptx.select(is_shown, before, blocks - 1 - (block - before), Int32)
