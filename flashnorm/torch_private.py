@@ -87,6 +87,12 @@ def storage_key(x: Tensor) -> int:
     return int(x.untyped_storage()._cdata)
 
 
+def storage_users(x: Tensor) -> int:
+    """The tensors that share x's memory, x among them."""
+    storage = x.untyped_storage()
+    return int(_C._storage_Use_Count(storage._cdata)) - 1
+
+
 def is_erased(node: Any) -> bool:
     """Of an FX graph."""
     return bool(node._erased)

@@ -26,7 +26,6 @@ from flashnorm.spec import Fp8, Norm, TokenResults, as_fp8, require_finite, requ
 
 REDUCTIONS = ("mean", "sum", "none")
 OUTPUTS = TokenResults._fields
-_MOST_UNPADDED_ROWS = 256  # of x or the weight: with so few, cuBLAS's kernels for odd widths cost less than copies
 
 
 class Options(NamedTuple):
@@ -165,7 +164,8 @@ def _by_kernels(x: Tensor, head: Layer, targets: Tensor, options: Options, expec
     if head.lora_a is not None:
         up = head.lora_b if head.lora_b.dtype in (x.dtype, torch.float32) else head.lora_b.float()
         inputs, weights = [_low_rank(x, head, x.dtype)], [up]
-    if (spare := -x.shape[1] % 8) and not any([known(y.shape[0] <= _MOST_UNPADDED_ROWS) for y in (x, weight)]):
+    if (spare := -x.shape[1] % 8) and not any([known(y.shape[0] <= 2 * y.shape[1]) for y in (x, weight)]):
+        # Only here are both copies smaller than the logits, which the fused route then spares.
         x, weight = F.pad(x, (0, spare)), F.pad(weight, (0, spare))
     operands = Head((x, *inputs), (weight, *weights), head.bias)
     trained = mapped(operands, lambda tensor: tensor is not None and tensor.requires_grad)

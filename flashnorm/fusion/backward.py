@@ -246,11 +246,10 @@ class _Backward:
     def result(self, gradient: View | None, shape: Shape, taken: set[int]) -> View:
         """An operator's result has a buffer to itself, and the strides that its shape says."""
         build = self.build
-        if gradient is not None and gradient.buffer > build.arguments and gradient.buffer not in taken:
-            is_whole = gradient.numel() == build.wholes[gradient.buffer].numel() > 0
-            if is_whole and gradient.dtype == shape.dtype and gradient.has_strides(shape.strides):
-                taken.add(gradient.buffer)
-                return gradient.as_strided(shape.sizes, shape.strides)
+        fits = gradient is not None and gradient.dtype == shape.dtype and gradient.has_strides(shape.strides)
+        if gradient is not None and fits and build.can_return(gradient) and gradient.buffer not in taken:
+            taken.add(gradient.buffer)
+            return gradient.as_strided(shape.sizes, shape.strides)
         out = build.tensor(shape)
         if gradient is not None:
             build.call(Tensor.copy_, out, gradient)
@@ -260,6 +259,7 @@ class _Backward:
 
 def plan_backward(build: Builder, call: GradientCall) -> tuple[list[View], list[Route]]:
     backward, block, routes = _Backward(build, call), call.block, []
+    build.memory.is_for_a_layer = block.is_layer
     inputs = dict(zip(input_names(block), block.inputs, strict=True))
     of_inputs = [x for x in block.fusions if isinstance(x, nodes.Slice) and x.x in inputs]
     for fusion, clearance in zip(block.fusions[::-1], block.clearances[::-1], strict=True):

@@ -31,6 +31,11 @@ class Block(NamedTuple):
     dtype: torch.dtype  # of the products
     for_backward: bool = False
 
+    @property
+    def is_layer(self) -> bool:
+        """Of a model. No public function has so many fusions."""
+        return len(self.fusions) > 2
+
 
 class Input(NamedTuple):
     """All that a backward knows of an input that it does not read."""

@@ -196,6 +196,7 @@ class _Forward:
 
 def plan_forward(build: Builder, block: Block) -> tuple[list[View], list[Route]]:
     forward = _Forward(build, block)
+    build.memory.is_for_a_layer = block.is_layer
     forward.prepare_weights()
     routes = [*map(forward.add, block.fusions, block.clearances)]
     return [forward.views[name] for name in forward.layout.results], [route for route in routes if route is not None]

@@ -38,6 +38,7 @@ class GradientCall(NamedTuple):
     kept: tuple[Any, ...]
     upstreams: tuple[Any, ...]  # for each output, or None
     wanted: tuple[bool, ...]  # for each input
+    owned: tuple[int, ...] = ()  # of `kept`, those that the backward may write over
 
     def active(self) -> set[str]:
         """The values that get a gradient and have a use for it."""
@@ -92,6 +93,7 @@ class Gradients:
     def __init__(self, build: Builder, call: GradientCall) -> None:
         self.build, self.layout, self.active = build, Layout(call.block), call.active()
         self.views: dict[str, View] = dict(zip(call.names, call.kept, strict=True))
+        build.memory.owned.update([call.kept[i].buffer for i in call.owned])
         self.views |= self.layout.views_in_buffers(build, self.views)
         for node in self.layout.nodes:
             if isinstance(node, nodes.Slice) and node.x in self.views:

@@ -7,14 +7,14 @@ from torch import Tensor
 
 from flashnorm.fusion import nodes
 from flashnorm.fusion.backward import plan_backward
-from flashnorm.fusion.block import Block, Input, Layout, input_names
+from flashnorm.fusion.block import Block, Input, Layout, input_names, kept_by
 from flashnorm.fusion.forward import plan_forward
 from flashnorm.fusion.gradients import GradientCall
 from flashnorm.gemm.conversions import is_transposed
 from flashnorm.reference import lengths_of
 from flashnorm.runtime.autograd import Derivative, Keeping, Kept
 from flashnorm.runtime.descriptions import Description, pack
-from flashnorm.runtime.operator import Operator
+from flashnorm.runtime.operator import Operator, take_over
 from flashnorm.runtime.views import Shape, View
 
 
@@ -88,19 +88,29 @@ def _expected(block: Block, results: Sequence[View]) -> GradientCall:
     return _gradient_call(block, kept, results[: len(block.outputs)], wanted)
 
 
+def _kept_by_activations(block: Block) -> tuple[int, ...]:
+    """Their places among what is kept."""
+    layout = Layout(block)
+    names = {name for node in layout.nodes if isinstance(node, nodes.Activation) for name in kept_by(node)}
+    return tuple([i for i, name in enumerate(layout.kept) if name in names and name not in block.outputs])
+
+
 def _arranged(
-    keeping: Keeping, kept: int, given: tuple[bool, ...], wanted: tuple[bool, ...]
+    keeping: Keeping, kept: int, given: tuple[bool, ...], wanted: tuple[bool, ...], owned: tuple[int, ...]
 ) -> tuple[Description, Any]:
     """The backward's description. And where each input's gradient is, among the upstream gradients followed by the
     backward's results, or None."""
     call = _gradient_call(keeping.call, [object()] * kept, [object() if x else None for x in given], wanted)
     places = call.passed_through() | {name: len(given) + i for i, name in enumerate(call.computed())}
     names = zip(input_names(keeping.call), wanted, strict=True)
-    return pack(call)[1], [places.get(name) if wants else None for name, wants in names]
+    return pack(call._replace(owned=owned))[1], [places.get(name) if wants else None for name, wants in names]
 
 
 def _gradients(keeping: Keeping, kept: list[Tensor], upstreams: Sequence[Any], wanted: tuple[bool, ...]) -> list[Any]:
-    if (key := (tuple([x is not None for x in upstreams]), wanted)) not in keeping.memo:
+    if "activations" not in keeping.memo:
+        keeping.memo["activations"] = _kept_by_activations(keeping.call)
+    owned = keeping.memo["activations"] if take_over(kept, keeping.memo["activations"]) else ()
+    if (key := (tuple([x is not None for x in upstreams]), wanted, owned)) not in keeping.memo:
         description, places = _arranged(keeping, len(kept), *key)
         keeping.memo[key] = description, places, any([i is not None and i >= len(upstreams) for i in places])
     description, places, computes = keeping.memo[key]

@@ -65,6 +65,13 @@ def add_norm_gradient(build: Builder, clearance: str, product: Product | None, c
     return route_of(call.norm, obstacle)
 
 
+def _allow_over_kept(build: Builder, kept: Sequence[View], outs: Sequence[View]) -> None:
+    """Crosswise, since the gradient of a gate's factor depends on the gate and not on that factor."""
+    for out, x in zip(outs, kept[::-1], strict=True):
+        if (matrix := x.as_matrix()) is not None:
+            build.allow_in_place(out.as_matrix(), matrix)
+
+
 def add_activation_gradient(
     build: Builder,
     clearance: str,
@@ -89,12 +96,14 @@ def add_activation_gradient(
             for_kernel(build, mask),
         )
         launches.TableGemm(build, [product]).launch(launches.ACTIVATION_GRADIENT, tensors, activation)
+        _allow_over_kept(build, kept, outs)
         return Route(FUSED)
     add_by_cublas(build, product, upstream := build.scratch_like(outs[0]), addend)
     if mask is not None:
         add_dropout(build, [(upstream, mask)], [upstream])
     results = [*outs, *filter(None, [hidden])]
     launches.add_pass(build, launches.ACTIVATION_GRADIENT_PASS, activation, [upstream, *kept], results)
+    _allow_over_kept(build, kept, outs)
     if mask is not None and hidden is not None:
         add_dropout(build, [(hidden, mask)], [hidden])
     return Route(CUBLAS, {"activation": obstacle})

@@ -12,6 +12,7 @@ from flashnorm.runtime.program import Builder
 from flashnorm.runtime.views import Shape, View
 
 RESIZE = "flashnorm.gemm.kernels.resize:Resize"
+LEAST_PIECE_BYTES, PIECE_UNIT, _MOST_PIECES = 2**24, 256, 16
 
 
 def for_cublas(build: Builder, x: View) -> View:
@@ -32,14 +33,14 @@ def _multiply_and_add(a: Tensor, b: Tensor, out: Tensor, addend: Tensor) -> None
     torch.addmm(addend if addend.dtype == out.dtype else addend.to(out.dtype), a, b, **_wider(a, out), out=out)
 
 
-def _padded_sizes(a: View, b: View, out: View) -> list[int]:
-    """Of the rows, the sum and the columns."""
+def _padding(a: View, b: View, out: View) -> tuple[set[int], int]:
+    """Which of the rows (0), the sum (1) and the columns (2) it pays to pad, and the bytes that this copies."""
     sizes, matrices = [*a.shape, b.shape[1]], ((a, (0, 1)), (b, (1, 2)), (out, (0, 2)))
     short = {axis for x, axes in matrices if sizes[axis := axes[not is_transposed(x)]] % 8}
-    copied = sum([x.numel() * x.dtype.itemsize // 2 for x, axes in matrices if not short.isdisjoint(axes)])
+    copied = sum([x.numel() * x.dtype.itemsize for x, axes in matrices if not short.isdisjoint(axes)])
     is_odd = any([sizes[axis] % 2 for axis in short])
-    pays = heuristics.padding_pays(sizes[0], sizes[1], sizes[2], copied, is_odd, heuristics.H200_COSTS)
-    return [size + -size % 8 * (pays and axis in short) for axis, size in enumerate(sizes)]
+    pays = heuristics.padding_pays(sizes[0], sizes[1], sizes[2], copied // 2, is_odd, heuristics.H200_COSTS)
+    return (short, copied) if pays else (set(), 0)
 
 
 def _add_resizings(build: Builder, jobs: list[Resizing]) -> None:
@@ -50,10 +51,10 @@ def _add_resizings(build: Builder, jobs: list[Resizing]) -> None:
         build.launch(RESIZE, None, jobs=[*map(as_stored, jobs)])
 
 
-def add_multiplication(build: Builder, a: View, b: View, out: View, addend: View | None = None) -> None:
-    """`out = a @ b + addend`, which is a bias or a matrix. `out` may be fp32. Only into a contiguous result does
-    PyTorch have cuBLAS add a bias before it rounds."""
-    (m, k, n), paddings, has_bias = _padded_sizes(a, b, out), [], addend is not None and addend.dim() == 1
+def _add_padded(build: Builder, short: set[int], a: View, b: View, out: View, addend: View | None) -> None:
+    """Only into a contiguous result does PyTorch have cuBLAS add a bias before it rounds."""
+    m, k, n = [size + -size % 8 * (axis in short) for axis, size in enumerate([*a.shape, b.shape[1]])]
+    paddings, has_bias = [], addend is not None and addend.dim() == 1
 
     def padded(x: View, *sizes: int) -> View:
         if x.shape == sizes:
@@ -73,3 +74,27 @@ def add_multiplication(build: Builder, a: View, b: View, out: View, addend: View
     _add_resizings(build, paddings)
     build.call(_multiply if len(operands) == 3 else _multiply_and_add, *operands)
     _add_resizings(build, [] if is_in_place else [Resizing(room, out, late_addend)])
+
+
+def add_multiplication(build: Builder, a: View, b: View, out: View, addend: View | None = None) -> None:
+    """`out = a @ b + addend`, which is a bias or a matrix. `out` may be fp32. Large padded copies are made in pieces
+    of the longest side."""
+    (short, copied), sizes = _padding(a, b, out), [*a.shape, b.shape[1]]
+    _, middle, longest = sorted(sizes)
+    # Each piece reads or writes the smallest matrix again.
+    pieces = min(copied // LEAST_PIECE_BYTES, longest // (2 * max(middle, 1)), _MOST_PIECES)
+    if pieces < 2:
+        _add_padded(build, short, a, b, out, addend)
+        return
+    axis, step = sizes.index(longest), -(-longest // (pieces * PIECE_UNIT)) * PIECE_UNIT
+    total = build.scratch(out.shape, torch.float32) if axis == 1 and out.dtype != torch.float32 else out
+    for first in range(0, longest, step):
+
+        def piece(x: View, *axes: int, first: int = first) -> View:
+            own = axes[-x.dim() :]
+            return x.narrow(own.index(axis), first, min(step, longest - first)) if axis in own else x
+
+        earlier = total if axis == 1 and first > 0 else addend
+        operands = piece(a, 0, 1), piece(b, 1, 2), piece(total, 0, 2)
+        _add_padded(build, short, *operands, earlier and piece(earlier, 0, 2))
+    _add_resizings(build, [] if total is out else [Resizing(total, out)])

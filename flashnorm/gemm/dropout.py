@@ -21,3 +21,4 @@ def add_dropout(build: Builder, sources: Sequence[tuple[View | None, Mask | None
         inputs, results = [[build.in_pieces(build.flattened(x)) for x in xs] for xs in ([x for x, _ in present], outs)]
         masks = [for_kernel(build, mask) for _, mask in present]
         build.launch(PASS, outs[0].shape[-1], sources=inputs, masks=masks, outs=results)
+        build.allow_in_place(results[0].view, inputs[0].view)

@@ -231,6 +231,7 @@ def add_pass(build: Builder, path: str, activation: str, inputs: list[View], out
     if outs[0].numel() > 0:
         sources, results = [[build.in_pieces(build.flattened(x)) for x in views] for views in (inputs, outs)]
         build.launch(path, activation, inputs=sources, outs=results)
+        build.allow_in_place(results[0].view, sources[0].view)
 
 
 def add_sum(

@@ -13,7 +13,7 @@ class Head(NamedTuple):
     In place of these tensors it may also hold their gradients, or whether each has one.
     """
 
-    inputs: tuple[Any, ...]  # [M, K], where K is a multiple of 8
+    inputs: tuple[Any, ...]  # [M, K]
     weights: tuple[Any, ...]  # they and the bias may be fp32
     bias: Any
 
@@ -74,3 +74,4 @@ class BackwardCall(NamedTuple):
     kept: Operand
     upstreams: Results
     wanted: Head
+    owns_kept: bool = False  # nothing else can see it, so the logits' gradient may take their place

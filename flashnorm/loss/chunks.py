@@ -29,6 +29,8 @@ SOFTMAX = "flashnorm.loss.kernels.softmax:SoftmaxLoss"
 _MOST_WORDS = {1: 64, 8: 512, 32: 1536, 256: 16384, 1024: 2**31}  # by the threads that share a row
 _FEWEST_WORDS_TO_SPLIT, LEAST_WORK_TO_SPLIT, _ROWS_OF_A_TILE = 256, 2**29, 64
 
+Multiplication = tuple[View, View, View, bool]  # two factors, the result, and whether it adds to that
+
 
 class Work(NamedTuple):
     """What a pass over the rows computes."""
@@ -38,6 +40,7 @@ class Work(NamedTuple):
     upstreams: kernels.Upstreams = kernels.Upstreams()
     logits: View | None = None  # are written with the values, and otherwise given
     boost: float = 1.0  # multiplies the gradients
+    in_place: bool = False  # the given logits' gradient takes their place
 
 
 def _aligned_stretches(call: Call, whole: int = 0) -> Sequence[tuple[int, int]]:
@@ -102,6 +105,8 @@ class Chunks:
         return self.scratch(name, 1, torch.float32).view(self.count)
 
     def matrix(self) -> View:
+        if self.work.in_place:
+            return self.own(self.work.logits)  # type: ignore[no-any-return]
         return self.scratch("matrix", matrix_shape(self.call, 0).sizes[1], self.call.dtype)
 
     def add_fused(self) -> list[Any]:
@@ -155,31 +160,31 @@ class Chunks:
         return self.inputs
 
     def add_products(self, gradients: Gradients, scaled: list[Any]) -> None:
-        build, (dxs, dweights, dbias) = self.build, gradients.head
-
-        def multiply(a: View, b: View, out: View, adds: bool) -> None:
-            add_multiplication(build, a, for_cublas(build, b), out, out if adds else None)
-
+        """The larger operand that can be freed is used up first."""
+        build, (dxs, dweights, dbias), matrix = self.build, gradients.head, self.matrix()
+        for_inputs, for_head = list[Multiplication](), list[Multiplication]()
         if dbias is not None and not self.fused and self.count == self.call.rows:  # faster than a product with ones
-            add_reduction(build, self.matrix().narrow(1, 0, self.call.words).unsqueeze(1).unsqueeze(0), [dbias])
+            add_reduction(build, matrix.narrow(1, 0, self.call.words).unsqueeze(1).unsqueeze(0), [dbias])
             dbias = None
         if dbias is not None:
             factors = self.scratch("factors", 1, self.call.dtype).view(1, self.count)
             build.call(Tensor.copy_, factors.view(self.count), self.own(gradients.factors))
         for first, count in _aligned_stretches(self.call, fp8.words_in_fp8(self.call) if self.in_fp8 else 0):
-            matrix = self.matrix().narrow(1, first, count)
-            terms = [*zip(dxs, dweights, scaled, self.weights, strict=True)]
+            own, terms = matrix.narrow(1, first, count), [*zip(dxs, dweights, scaled, self.weights, strict=True)]
             if self.in_fp8 is not None and first == 0:
                 dx, dweight, *_ = terms.pop(0)
                 outs, adds = (self.own(dx), dweight and dweight.narrow(0, 0, count)), (self.fused, self.first > 0)
-                self.in_fp8.add(matrix, self.own(gradients.factors), self.inputs[0], *outs, adds)
+                self.in_fp8.add(own, self.own(gradients.factors), self.inputs[0], *outs, adds)
             for dx, dweight, x, weight in terms:
                 if dx is not None:
-                    multiply(matrix, weight.narrow(0, first, count), self.own(dx), first > 0 or self.fused)
+                    for_inputs.append((own, weight.narrow(0, first, count), self.own(dx), first > 0 or self.fused))
                 if dweight is not None:
-                    multiply(matrix.T, x, dweight.narrow(0, first, count), self.first > 0)
+                    for_head.append((own.T, x, dweight.narrow(0, first, count), self.first > 0))
             if dbias is not None:
-                multiply(factors, matrix, dbias.narrow(0, first, count).view(1, count), self.first > 0)
+                for_head.append((factors, own, dbias.narrow(0, first, count).view(1, count), self.first > 0))
+        frees_weight = self.weights[0].buffer > build.arguments and self.call.words > self.call.rows
+        for a, b, out, accumulates in for_inputs + for_head if frees_weight else for_head + for_inputs:
+            add_multiplication(build, a, for_cublas(build, b), out, out if accumulates else None)
 
     def add_targets(self, gradients: Gradients) -> None:
         """After the last chunk."""

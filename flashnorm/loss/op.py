@@ -11,7 +11,7 @@ from flashnorm.loss.call import BackwardCall, Call, Head, Results
 from flashnorm.runtime.autograd import Derivative, Keeping, Kept
 from flashnorm.runtime.backend import known
 from flashnorm.runtime.descriptions import leaves, mapped, pack, unpack
-from flashnorm.runtime.operator import Operator
+from flashnorm.runtime.operator import Operator, take_over
 from flashnorm.runtime.plan import Route
 from flashnorm.runtime.program import Builder
 from flashnorm.runtime.views import Shape, View
@@ -55,15 +55,17 @@ def _kept(call: Call) -> Kept:
 def _gradients(keeping: Keeping, saved: list[Tensor], upstreams: Sequence[Any], wanted: tuple[bool, ...]) -> list[Any]:
     call, flags = unpack(saved, *keeping.description), iter(wanted)
     head = mapped(call.head, lambda x: x is not None and next(flags))
-    # The operator gets the only reference to what was kept, and frees it before it allocates the gradients.
-    gradients = iter(backward.run(*pack(BackwardCall(call, saved.pop(), _named(call, upstreams), head))))
+    owns_kept = take_over(saved, [-1])
+    tensors, description = pack(BackwardCall(call, saved.pop(), _named(call, upstreams), head, owns_kept))
+    del call, saved[:]  # with the only references, the operator frees each tensor after its last use
+    gradients = iter(backward.run(tensors, description))
     return [next(gradients) if flag else None for flag in wanted]
 
 
 def _expected(call: Call, results: Sequence[View]) -> BackwardCall:
     losses, total, *_, buffer = _named(call, results)
     upstreams = Results(None if total else losses, total, None, None, None)
-    return BackwardCall(call._replace(for_backward=False), buffer, upstreams, call.trained)
+    return BackwardCall(call._replace(for_backward=False), buffer, upstreams, call.trained, owns_kept=True)
 
 
 def _product_flops(call: Call, logits: bool, gradients: Head | None) -> int:

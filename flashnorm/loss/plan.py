@@ -60,6 +60,8 @@ def _obstacle(build: Builder, call: Call) -> str | None:
 
 def _add_chunks(build: Builder, call: Call, work: Work, obstacle: str | None, size: int | None = None) -> Route:
     gradients, is_chunked = work.gradients and work.gradients.head, size is None
+    if size is None and call.head.inputs[0].shape[1] % 8 and call.rows <= call.words:
+        size, is_chunked = call.rows, False  # each chunk would pad the weight again
     if size is None:  # with no gradient, the fused GEMM writes no matrix
         size = chunk_rows(call.rows, call.words, bool(gradients.weights[0]) if gradients else obstacle is None)
     in_fp8 = fp8.chunk_rows(gradients, size) if is_chunked and size < call.rows else size
@@ -158,10 +160,10 @@ def _add_scaling(build: Builder, gradients: Gradients, upstream: View | None, sc
 
 
 def _add_from_logits(build: Builder, call: Call, work: Work, outs: Head) -> Route:
-    """Their gradient takes as much memory again. If fp32 sums for the head take less, it comes in chunks."""
+    """Unless their gradient takes their place, it comes in chunks if fp32 sums for the head take less memory."""
     assert work.gradients is not None
     size = chunk_rows(call.rows, call.words, True)
-    if size == call.rows or kept.matrix_shape(call, call.rows).nbytes <= kept.gradient_bytes(call):
+    if work.in_place or size == call.rows or kept.matrix_shape(call, call.rows).nbytes <= kept.gradient_bytes(call):
         return _add_chunks(build, call, work, _KEPT, call.rows)
     of_head = outs._replace(inputs=(None,) * len(outs.inputs))
     sums = work.gradients._replace(head=kept.selected(outs, of_head, lambda x: build.allocate(kept.in_fp32(x))))
@@ -184,7 +186,8 @@ def plan_backward(build: Builder, given: BackwardCall, outs: Head) -> Route:
     by_row = Upstreams._make([x and _by_row(x, call.rows) for x in (upstream, upstreams.lse, upstreams.entropy)])
     factors = build.allocate(kept.in_fp32(call.targets))
     if logits is not None:
-        return _add_from_logits(build, call, Work(None, Gradients(outs, factors), by_row, logits), outs)
+        work = Work(None, Gradients(outs, factors), by_row, logits, in_place=given.owns_kept)
+        return _add_from_logits(build, call, work, outs)
     gradients = Gradients(kept.selected(call.head, given.wanted, lambda x: build.allocate(kept.in_fp32(x))), factors)
     obstacle = "the LSE or the entropy has a gradient" if any(by_row[1:]) else _obstacle(build, call)
     largest = None if obstacle else build.scratch((), torch.float32)

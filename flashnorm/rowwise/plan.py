@@ -117,6 +117,7 @@ def add_forward(
             scales=scales,
             settings=settings_of(build, call, _FEW_THREADS if is_small else _FORWARD_THREADS, statistics),
         )
+        build.allow_in_place(out, call.x)
     return out
 
 
@@ -147,6 +148,7 @@ def add_backward(
         partials=partials,
         settings=settings,
     )
+    build.allow_in_place(gradients.x, upstream, call.x)
     add_reduction(build, partials, [gradients.norm_weight, gradients.norm_bias])
 
 

@@ -45,6 +45,18 @@ def _is_observed(tensors: Sequence[Tensor]) -> bool:
     )
 
 
+def take_over(tensors: list[Tensor], positions: Sequence[int]) -> bool:
+    """Whether the memory of those tensors would be freed with the list, so that a program may write over them. A
+    retained graph, a hook or a tracer holds on to it. Memory that cannot be resized belongs to another library."""
+    if not positions or is_compiling() or is_grad_enabled() or _is_observed(tensors):
+        return False
+    for i in positions:
+        tensors[i] = tensors[i].detach()  # whoever else holds the tensor now counts as a user of its memory
+    return all(
+        [torch_private.storage_users(tensors[i]) == 1 and tensors[i].untyped_storage().resizable() for i in positions]
+    )
+
+
 def _teach_flop_counters() -> None:
     """Those that are active. Registering the formulas on import would load Triton."""
     if "torch.utils.flop_counter" in sys.modules:

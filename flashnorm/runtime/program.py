@@ -13,14 +13,13 @@ from torch import Tensor
 
 from flashnorm import torch_private
 from flashnorm.runtime import cache, gpu
+from flashnorm.runtime.memory import Memory
 from flashnorm.runtime.signature import Kernel, TensorType, rebuilt
-from flashnorm.runtime.views import ALIGNMENT, LAZY, Aligned, Shape, View, padded
+from flashnorm.runtime.views import ALIGNMENT, LAZY, Aligned, Shape, View
 
 Buffers = list[Any]
 Action = Callable[[Buffers, int], object]  # takes the stream too
 
-# Smaller scratch tensors share one allocation. A larger one has its own, which lasts only while it is in use.
-LARGEST_SHARED_BYTES = 2**23
 _FEWEST_VALUES_TO_RELEASE = 2**12  # a smaller buffer goes with the rest, at the end
 ZERO = "flashnorm.device.zero:Zero"
 _NULL = torch.empty(0, device="cpu")
@@ -140,10 +139,10 @@ class Builder:
         self.gpu, self.device, self.deterministic = card, device, deterministic
         self.depends_on_sms = False  # set for a kernel that is slow in a context with too few SMs
         self.arguments = len(arguments)  # also the number of the buffer for tensors that do not exist
-        self.wholes = [*arguments, View(self.arguments, _NULL.dtype, (0,), (1,))]  # by buffer
+        self.memory = Memory([*arguments, View(self.arguments, _NULL.dtype, (0,), (1,))])
+        self.wholes = self.memory.wholes
         self.choices, self._reversed_choices = dict[Hashable, None](), reversed_choices
-        self._allocations: dict[int, Allocation] = {}
-        self._workspaces: dict[torch.dtype | None, int] = {}  # None is the one that is zeroed
+        self._zeroed: list[int] = []  # buffers
         self._copies: dict[View, View] = {}
         self._steps: list[Launch | TorchCall] = []
         self._written_by_dependents: dict[int, set[int]] = {}  # the buffers, by the number of the step that follows
@@ -154,27 +153,16 @@ class Builder:
         self.choices[subject] = None
         return choice != (subject in self._reversed_choices)
 
-    def _reserve(self, buffer: int, shape: Shape) -> View:
-        self._allocations[buffer] = Allocation(buffer, shape, self.device, self.deterministic)
-        self.wholes[buffer : buffer + 1] = [View(buffer, shape.dtype, shape.sizes, shape.strides)]
-        return self.wholes[buffer]
-
     def tensor(self, shape: Shape) -> View:
-        """With an allocation of its own."""
-        return self._reserve(len(self.wholes), shape)
+        """It has a buffer even if it is empty, as a result must."""
+        return self.memory.add(shape)
 
     def scratch(self, sizes: tuple[int, ...], dtype: torch.dtype, *, zeroed: bool = False) -> View:
-        shape, kind = Shape(sizes, dtype), None if zeroed else dtype
-        if (size := shape.nbytes) == 0:
+        if (shape := Shape(sizes, dtype)).nbytes == 0:
             return View(self.arguments, dtype, sizes, shape.strides)
-        if size > LARGEST_SHARED_BYTES and not zeroed:
-            return self.tensor(shape)
-        if kind not in self._workspaces:
-            self._workspaces[kind] = self.tensor(Shape((0,), kind or torch.uint8)).buffer
-        workspace = self.wholes[self._workspaces[kind]]
-        used, unit = workspace.shape[0], workspace.dtype.itemsize
-        self._reserve(workspace.buffer, Shape((used + padded(size) // unit,), workspace.dtype))
-        return View(workspace.buffer, dtype, sizes, shape.strides, offset=used * unit)
+        view = self.tensor(shape)
+        self._zeroed += [view.buffer] * zeroed
+        return view
 
     def allocate(self, shape: Shape) -> View:
         if shape.transposed:
@@ -269,25 +257,37 @@ class Builder:
         written = self._written_by_dependents.get(len(self._steps))
         return written is not None and all([x.buffer < self.arguments and x.buffer not in written for x in views])
 
-    def _zero_workspace(self, buffer: int) -> None:
-        """Just before its first use."""
-        first = next(i for i, step in enumerate(self._steps) if any([view.buffer == buffer for view in step.views]))
-        count = self._allocations[buffer].shape.nbytes // ALIGNMENT
-        self.launch(ZERO, None, vectors=self.rows(View(buffer, torch.int32, (count, 4), (4, 1))))
-        self._steps.insert(first, self._steps.pop())
+    def allow_in_place(self, out: View | None, *inputs: View) -> None:
+        """In the last launch, each value of `out` depends on those of `inputs` at its place, and only the thread that
+        writes it reads them. So no reordering can put the write before the read."""
+        self.memory.offer(self._steps[-1].views, out, inputs)
+
+    def can_return(self, view: View) -> bool:
+        return self.memory.is_whole(view) and view.buffer not in self._zeroed
+
+    def _add_zeroing(self) -> None:
+        """One launch for all, just before the first is used."""
+        users = [i for i, step in enumerate(self._steps) if any([view.buffer in self._zeroed for view in step.views])]
+        if users:
+            workspace = self.memory.gather(self._zeroed, torch.uint8)
+            vectors = workspace.carved(0, Shape((workspace.numel() // ALIGNMENT, 4), torch.int32))
+            self.launch(ZERO, None, vectors=self.rows(vectors))
+            self._steps.insert(users[0], self._steps.pop())
 
     def finish(self, results: Sequence[View]) -> Program:
         """Each buffer lasts from its first use to its last."""
-        if None in self._workspaces:
-            self._zero_workspace(self._workspaces[None])
+        self._add_zeroing()
+        self.memory.economise([step.views for step in self._steps], results)
+        moved = [step._replace(views=[*map(self.memory.moved, step.views)]) for step in self._steps]
         returned = {view.buffer for view in results}
-        last_use = {view.buffer: step for step in self._steps for view in step.views}
-        waiting, steps = dict(self._allocations), list[Step]()
-        for step in self._steps:
+        last_use = {view.buffer: step for step in moved for view in step.views}
+        waiting = {x: Allocation(x, shape, self.device, self.deterministic) for x, shape in self.memory.shapes.items()}
+        steps = list[Step]()
+        for step in moved:
             own = dict.fromkeys([view.buffer for view in step.views])
             steps += [waiting.pop(buffer) for buffer in own if buffer in waiting]
             steps.append(step)
-            if step is not self._steps[-1]:
+            if step is not moved[-1]:
                 done = [buffer for buffer in own if last_use[buffer] is step and buffer not in returned]
                 steps += [Release(x) for x in done if self.wholes[x].numel() > _FEWEST_VALUES_TO_RELEASE]
         steps += [waiting[buffer] for buffer in returned if buffer in waiting]

@@ -1,6 +1,5 @@
 """The epilogues of `norm_mlp` and of the loss, adapters and fp32 streams, and the passes beside cuBLAS."""
 
-import contextlib
 from dataclasses import replace
 
 import pytest
@@ -10,6 +9,7 @@ from flashnorm import reference
 from flashnorm.verify import accuracy
 from flashnorm.verify.block_problems import LossProblem
 from tests.emulated.common import emulated_verdicts, run_emulated
+from tests.emulator.launches import emulated_gpu
 from tests.emulator.machine import Settings
 from tests.support.block_problems import (
     BLOCK_FAMILIES,
@@ -18,10 +18,12 @@ from tests.support.block_problems import (
     LOSSES,
     MLPS,
     ODD_WIDTHS,
+    OVERWRITTEN,
     assert_ignored_rows_have_no_say,
+    assert_kept_tensors_survive_while_others_hold_them,
     assert_rows_are_independent,
+    each_padding,
     early_in_training,
-    padding_for_cublas,
     random_block_problem,
     small_chunks,
     troubled_loss,
@@ -62,7 +64,7 @@ def test_the_rule_holds_beside_cublas(problem):
 
 @each(ODD_WIDTHS)
 @pytest.mark.parametrize("architecture", ["sm_90a"], indirect=True)
-@pytest.mark.parametrize("padding", [contextlib.nullcontext, padding_for_cublas])
+@each_padding
 def test_widths_that_are_no_multiple_of_8(problem, padding):
     with routed(fused=True), padding():
         assert_passed(emulated_verdicts(problem, FEW_SMS))
@@ -153,3 +155,11 @@ def test_every_activation(activation, gated):
 def test_random_options_and_shapes(seed):
     with routed(fused=True):
         assert_passed(emulated_verdicts(random_block_problem(seed, most=500), Settings(seed, sms=6)))
+
+
+@each(OVERWRITTEN)
+@pytest.mark.parametrize("architecture", ["sm_90a"], indirect=True)
+@pytest.mark.parametrize("fused", [False, True])
+def test_kept_tensors_survive_while_others_hold_them(problem, fused):
+    with routed(fused=fused), emulated_gpu(FEW_SMS):
+        assert_kept_tensors_survive_while_others_hold_them(replace(problem, rows=20), "cpu")

@@ -19,7 +19,9 @@ from tests.support.block_problems import (
     LOSS_TROUBLES,
     LOSSES,
     MLPS,
+    OVERWRITTEN,
     assert_ignored_rows_have_no_say,
+    assert_kept_tensors_survive_while_others_hold_them,
     assert_rows_are_independent,
     early_in_training,
     random_block_problem,
@@ -249,3 +251,10 @@ def test_torch_compile_with_changing_rows(family, fused):
 @pytest.mark.parametrize("family", ["swiglu", "mean"])
 def test_opcheck(family, fused):
     assert_opcheck(BLOCK_FAMILIES[family])
+
+
+@each(OVERWRITTEN)
+@pytest.mark.parametrize("fused", [False, True])
+def test_kept_tensors_survive_while_others_hold_them(problem, fused):
+    with routed(fused=fused):
+        assert_kept_tensors_survive_while_others_hold_them(problem, "cuda")

@@ -1,6 +1,5 @@
 """The linear functions: the accuracy rule across shapes and options, and hard inputs."""
 
-import contextlib
 import random
 from dataclasses import replace
 from unittest import mock
@@ -15,7 +14,7 @@ from flashnorm.runtime import cache
 from flashnorm.verify import accuracy, timing
 from flashnorm.verify.checks import LINEAR_CHECKS
 from flashnorm.verify.linear_problems import LinearProblem
-from tests.support.block_problems import ODD_WIDTHS, padding_for_cublas
+from tests.support.block_problems import ODD_WIDTHS, each_padding
 from tests.support.linear_problems import (
     LAYER,
     LINEAR_FAMILIES,
@@ -83,7 +82,7 @@ def test_layers_that_only_cublas_takes(depth, widths):
 
 
 @each(ODD_WIDTHS)
-@pytest.mark.parametrize("padding", [contextlib.nullcontext, padding_for_cublas])
+@each_padding
 def test_widths_that_are_no_multiple_of_8(problem, padding):
     with padding():
         assert_rule(problem)

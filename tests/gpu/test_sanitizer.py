@@ -14,7 +14,7 @@ import torch.nn.functional as F
 
 import flashnorm
 from flashnorm.gemm import fp8
-from flashnorm.runtime import program
+from flashnorm.runtime import memory
 from flashnorm.verify.linear_problems import BranchesProblem
 from flashnorm.verify.problems import Forward, Problem, everywhere, qk_norm
 from tests.support.adaptive_problems import ADAPTIVE, JOINT
@@ -85,7 +85,7 @@ def run_kernels(family):
     problem = PROBLEMS[family]
     # Autograd's thread could still be freeing tensors when the process exits, and abort it.
     one_thread = torch.autograd.set_multithreading_enabled(False)
-    own_edges = mock.patch.object(program, "LARGEST_SHARED_BYTES", 0)
+    own_edges = mock.patch.object(memory, "LARGEST_SHARED_BYTES", 0)
     route = contextlib.nullcontext() if family.startswith("skinny") else routed(fused=True)
     with flashnorm.backend("fused"), route, without_cublas(), one_thread, own_edges:
         problem.run(flashnorm, problem.tensors("cuda"))

@@ -1,9 +1,6 @@
 """The head's products, chunks and memory at real sizes, as an H100 would plan them."""
 
-import itertools
-import weakref
 from dataclasses import replace
-from unittest import mock
 
 import pytest
 import torch
@@ -12,11 +9,9 @@ from torch.utils.flop_counter import FlopCounterMode
 import flashnorm
 from flashnorm.functional import counted_rows
 from flashnorm.loss.plan import chunk_rows
-from flashnorm.runtime import operator
-from flashnorm.runtime.program import Allocation
 from flashnorm.verify.block_problems import LossProblem
 from tests.support.head_problems import METRICS, FrontEndProblem, of
-from tests.support.stand_in import kernels_in, on_meta, plans_of, stand_in_gpu
+from tests.support.stand_in import kernels_in, on_meta, peak_bytes, plans_of, stand_in_gpu
 
 QWEN = LossProblem(16384, 1024, 151936, None, metrics=METRICS, **of("logprobs"))
 SUMMED = replace(QWEN, **of("logprobs", reduction="sum"))
@@ -26,23 +21,6 @@ SUMMED = replace(QWEN, **of("logprobs", reduction="sum"))
 def hopper():
     with stand_in_gpu():
         yield
-
-
-def peak_bytes(problem):
-    """That the programs of a step have allocated and not yet freed."""
-    changes, action = [], Allocation.action
-
-    def counting(allocation):
-        def allocate(buffers, stream):
-            action(allocation)(buffers, stream)
-            changes.append(allocation.shape.nbytes)
-            weakref.finalize(buffers[allocation.buffer].untyped_storage(), changes.append, -allocation.shape.nbytes)
-
-        return allocate
-
-    with mock.patch.object(Allocation, "action", counting), mock.patch.object(operator, "misalignment_of", lambda x: 0):
-        problem.run(flashnorm, on_meta(problem))
-    return max(itertools.accumulate(changes))
 
 
 @pytest.mark.parametrize(

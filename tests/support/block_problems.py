@@ -5,17 +5,19 @@ import random
 from dataclasses import replace
 from unittest import mock
 
+import pytest
 import torch
 
+import flashnorm
 from flashnorm import reference
-from flashnorm.gemm import heuristics
+from flashnorm.gemm import cublas, heuristics
 from flashnorm.loss import chunks, kept, plan
 from flashnorm.runtime.operator import forget_plans
 from flashnorm.verify import accuracy
 from flashnorm.verify.adaptive_problems import AdaptiveProblem
 from flashnorm.verify.block_problems import LayerProblem, LossProblem, MlpProblem
 from flashnorm.verify.linear_problems import LinearProblem
-from flashnorm.verify.problems import RandomNorm
+from flashnorm.verify.problems import RandomNorm, is_differentiable
 from tests.support.linear_problems import FP16, LAYER, RMS
 from tests.support.problems import AFFINE_LAYER, assert_identical, assert_passed
 
@@ -46,6 +48,9 @@ ODD_WIDTHS = {
         "linear_norm", 70, 16, (13,), RMS, residual=True, residual_after_norm=True, autocast=True, dropout=0.3
     ),
     "few-rows": LayerProblem(5, 44, 27, RMS, bias=True, dropout=0.1, hidden_dropout=0.2),
+    "tall": LinearProblem("linear_norm", 150, 13, (11,), RMS, bias=True, residual=True),
+    "many-words": LossProblem(20, 13, 301, RMS, bias=True, autocast=True),
+    "few-words": LossProblem(150, 13, 11, LAYER, FP16, bias=True),
     "hidden-85": MlpProblem(150, 64, 85, RMS, bias=True),
     "hidden-lora": LayerProblem(
         150, 64, 100, RMS, transposed=True, rank=8, lora_dropout=0.1, hidden_dropout=0.1, **GELU
@@ -58,6 +63,7 @@ LOSSES = {
     "smoothed": LossProblem(40, 64, 9001, RMS, bias=True, options={"label_smoothing": 0.1, "softcap": 9.0}),
     "fp16": LossProblem(40, 72, 333, RMS, FP16, transposed=True, options={"reduction": "none"}),
 }
+OVERWRITTEN = {"gated": MLPS["swiglu"], "plain": MLPS["vit"], "logits": LossProblem(40, 72, 333, RMS)}
 BLOCK_FAMILIES = MLPS | LAYERS | LOSSES
 LOSS_TROUBLES = ("confident", "confidently wrong", "large logits", "huge logits", "masked words")
 
@@ -81,6 +87,39 @@ def padding_for_cublas():
         forget_plans()
         yield
     forget_plans()
+
+
+@contextlib.contextmanager
+def padding_in_pieces():
+    with mock.patch.multiple(cublas, LEAST_PIECE_BYTES=1, PIECE_UNIT=8), padding_for_cublas():
+        yield
+
+
+each_padding = pytest.mark.parametrize("padding", [contextlib.nullcontext, padding_for_cublas, padding_in_pieces])
+
+
+def assert_kept_tensors_survive_while_others_hold_them(problem, device):
+    """The last backward writes over them."""
+    tensors, held = problem.tensors(device), []
+    leaves = {name: x.detach().requires_grad_() for name, x in tensors.items() if is_differentiable(name)}
+
+    def gradients(out, **options):
+        found = torch.autograd.grad(out, [*leaves.values()], tensors["out0_upstream"], **options)
+        return dict(zip(leaves, found, strict=True))
+
+    (out,) = problem.call(flashnorm, tensors | leaves)
+    first = gradients(out, retain_graph=True)
+    assert_identical(gradients(out), first)
+    for hold in (lambda x: x, torch.Tensor.detach, lambda x: x[...]):
+
+        def pack(x, hold=hold):
+            held.append((hold(x), x.clone()))
+            return x
+
+        with torch.autograd.graph.saved_tensors_hooks(pack, lambda x: x):
+            (out,) = problem.call(flashnorm, tensors | leaves)
+        assert_identical(gradients(out), first)
+    assert held and all(torch.equal(x.nan_to_num(), before.nan_to_num()) for x, before in held)
 
 
 def with_common_targets(problem, device):

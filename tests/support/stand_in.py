@@ -1,6 +1,8 @@
 """A GPU that is not there. Calls on meta or CPU tensors are planned as on the real one, cost model included."""
 
 import contextlib
+import itertools
+import weakref
 from unittest import mock
 
 import torch
@@ -89,3 +91,23 @@ def plans_of(problem, tensors=None):
 
 def kernels_in(plans):
     return [name for one in plans for name in one.kernels]
+
+
+def peak_bytes(problem):
+    """That the programs of a step have allocated and not yet freed."""
+    changes, action = [], program.Allocation.action
+
+    def counting(allocation):
+        def allocate(buffers, stream):
+            action(allocation)(buffers, stream)
+            changes.append(allocation.shape.nbytes)
+            weakref.finalize(buffers[allocation.buffer].untyped_storage(), changes.append, -allocation.shape.nbytes)
+
+        return allocate
+
+    with (
+        mock.patch.object(program.Allocation, "action", counting),
+        mock.patch.object(operator, "misalignment_of", lambda x: 0),
+    ):
+        problem.run(flashnorm, on_meta(problem))
+    return max(itertools.accumulate(changes))
