@@ -1,17 +1,19 @@
 """The streaming kernels' heuristics: the order of the work, how to share out a group's heads or a query's keys,
 and where to normalise K and V."""
 
+from functools import partial
+
 from flashnorm.attention.kernels.streaming.config import MOST_SPLITS, Order, Splitting
 
 # Normalising on load repeats the work for each tile of queries that reads a key; a pass of its own does it once, but
 # moves K and V through memory twice more.
 MOST_READS_ON_LOAD = 3
 _LAST_WAVES, _BANDS = 3, 8
-_FEWEST_TILES, _MOST_SPLITS = 6, 6  # beyond these, adding up the splits costs more than they save
+_MOST_SPLITS = 6  # of the queries: adding up more costs what they save
 FEWEST_BLOCKS_TO_SPLIT = 16
 _TILE, _HALF_A_GPU = 128, 64  # rows, and SMs
 _TILE_START, _COMBINING = 2, 4  # in the time of a block of keys
-_KEYS_START = 2  # and their end, in the time of a tile of queries
+_KEYS_START, _HANDOVER = 3, 1  # in the time of a tile of queries
 
 
 def normalises_on_load(reads: int, rotates: bool) -> bool:
@@ -48,24 +50,30 @@ def backward_order(columns: int, slots: int, sms: int, *, even: bool) -> Order:
     return order(columns, slots, 1, sms)._replace(band=slots if even else -(-slots // _BANDS))
 
 
-def split_last_wave(ctas: int, tiles: int, sms: int) -> Splitting:
-    """For CTAs that each take `tiles` tiles of queries."""
+def _split_duration(heads: int, tiles: int, splits: int) -> int:
+    return heads * -(-tiles // splits) + _HANDOVER * splits * (splits > 1)
+
+
+def split_last_wave(ctas: int, heads: int, tiles: int, sms: int) -> Splitting:
+    """For CTAs that each take `tiles` whole tiles of queries, of so many heads."""
     last_wave = ctas % sms
-    splits = min(sms // last_wave, tiles // _FEWEST_TILES, _MOST_SPLITS) if last_wave else 1
+    most = min(sms // last_wave, tiles, _MOST_SPLITS) if last_wave else 1
+    splits = min(range(1, most + 1), key=partial(_split_duration, heads, tiles), default=1)
     return Splitting(ctas - last_wave, splits) if splits > 1 else Splitting(ctas, 1)
 
 
-def heads_per_cta(group: int, key_blocks: int, tiles: int, sms: int, *, even: bool) -> int:
-    """In the backward: as much of a group as leaves enough CTAs, or more if their starts and the sum of their parts
-    would cost more than idle SMs do. `key_blocks` counts over all key heads, and each sees up to `tiles` of queries."""
+def heads_per_cta(group: int, key_blocks: int, tiles: int, splittable: int, sms: int, *, even: bool) -> int:
+    """In the backward: how much of a group. `key_blocks` counts over all key heads, and each sees up to `tiles` of
+    queries, of which so many are `splittable`. Uneven CTAs need a few waves to finish together."""
 
-    def duration(heads: int) -> int:
-        waves, longest = -(-key_blocks * group // (heads * sms)), heads * tiles + _KEYS_START
-        summing = (_COMBINING + waves) * (heads < group)
-        return (waves * longest if even else longest + (waves - 1) * (longest + _KEYS_START) // 2) + summing
+    def duration(heads: int) -> float:
+        ctas, longest = key_blocks * group // heads, heads * tiles + _KEYS_START
+        earlier = (-(-ctas // sms) - 1) * (longest if even else (longest + _KEYS_START) / 2)
+        last = _split_duration(heads, tiles, split_last_wave(ctas, heads, splittable, sms).splits)
+        return earlier + last + (heads < group) * ctas / sms  # which sums the parts
 
     divisors = [n for n in range(group, 0, -1) if group % n == 0]
-    fewest = next((n for n in divisors if key_blocks * group >= _LAST_WAVES * sms * n), 1)
+    fewest = next((n for n in divisors if not even and key_blocks * group >= _LAST_WAVES * sms * n), 1)
     return min([n for n in divisors if n >= fewest], key=duration)
 
 

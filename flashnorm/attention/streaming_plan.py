@@ -313,7 +313,8 @@ def _add_main(
     heads, key_heads, head_dim = q.shape[-2], k.shape[-2], config.head_dim
     columns, slots = _table(k, call.sequences, key_heads, config.keys)
     even, tiles = not call.masked and not call.packed, -(-min(call.max_seqlen_q, q.shape[-3]) // config.rows)
-    together = streaming_grid.heads_per_cta(heads // key_heads, columns * slots, tiles, sms, even=even)
+    splittable = q.shape[-3] // config.rows if even and not config.blackwell else 0
+    together = streaming_grid.heads_per_cta(heads // key_heads, columns * slots, tiles, splittable, sms, even=even)
     parts = heads // together
     columns = columns // key_heads * parts
     dk, dv = (operands.key_partials(build, call, x, 1, parts) for x in (gradients.k, gradients.v))
@@ -330,8 +331,7 @@ def _add_main(
         )
     by_queries = bias.add_table(build, call, config.rows, config.keys, heads_together=together) if in_order else None
     table = bias.add_table(build, call, config.keys, config.rows, transposed=True, heads_together=together)
-    splittable = q.shape[-3] // config.rows if even and not config.blackwell else 0
-    splitting = streaming_grid.split_last_wave(columns * slots, splittable, sms)
+    splitting = streaming_grid.split_last_wave(columns * slots, together, splittable, sms)
     split_blocks = columns * slots - splitting.whole
     works = splitting.whole + split_blocks * splitting.splits
     ctas = min(works, sms)

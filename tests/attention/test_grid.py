@@ -3,6 +3,7 @@ import random
 import pytest
 
 from flashnorm.attention import resident_grid as grid
+from flashnorm.attention import streaming_grid
 from flashnorm.attention.kernels.resident.config import Shares
 from flashnorm.verify.problems import Forward, Problem
 from tests.support.stand_in import plans_of, stand_in_gpu
@@ -46,3 +47,19 @@ def test_a_lone_query_streams_where_a_cluster_has_too_few_splits(batch, keys, ro
     with stand_in_gpu():
         (plan,) = plans_of(Forward(Problem(32, 128, 1, keys, batch=batch, group=8)))
     assert plan.route.name == route
+
+
+@pytest.mark.parametrize(
+    ("key_blocks", "tiles", "heads"), [(6, 1, 1), (48, 1, 4), (128, 1, 8), (20, 7, 2), (384, 26, 8)]
+)
+def test_a_group_is_shared_out_while_sms_would_idle(key_blocks, tiles, heads):
+    assert streaming_grid.heads_per_cta(8, key_blocks, tiles, 0, 132, even=True) == heads
+
+
+def test_every_split_of_the_last_wave_has_a_tile_and_an_sm():
+    draw = random.Random(0)
+    for _ in range(500):
+        ctas, heads, tiles = draw.randint(1, 600), draw.randint(1, 8), draw.randint(0, 40)
+        whole, splits = streaming_grid.split_last_wave(ctas, heads, tiles, 132)
+        assert (whole, splits) == (ctas, 1) or (whole % 132 == 0 and splits <= min(tiles, 132 // (ctas - whole)))
+    assert streaming_grid.split_last_wave(150, 1, 14, 132).splits > 2

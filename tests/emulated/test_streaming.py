@@ -110,8 +110,8 @@ def test_the_deterministic_backward_ends_in_whatever_order_its_ctas_start(seed):
 def test_the_last_wave_splits_its_queries(monkeypatch, architecture):
     if architecture != "sm_90a":
         pytest.skip("only Hopper's backward splits")
-    monkeypatch.setattr(plan, "_FEWEST_TILES", 1)
-    assert plan.split_last_wave(4, 3, sms=3) == (3, 3)
+    monkeypatch.setattr(plan, "_HANDOVER", 0)
+    assert plan.split_last_wave(4, 1, 3, sms=3) == (3, 3)
     assert_passed(emulated_verdicts(qk_norm(1, 250, 400, batch=1), Settings(2, sms=3)))
 
 

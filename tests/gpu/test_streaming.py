@@ -51,9 +51,10 @@ def test_keys_on_load_and_in_a_pass_of_their_own(head_dim, on_load, monkeypatch)
     assert_rule(Problem(6, head_dim, QUERIES, KEYS, group=3, norms=norms, ropes=ropes, options=RESIDUALS))
 
 
-@pytest.mark.parametrize(("batch", "heads", "group"), [(1, 8, 8), (12, 8, 8), (25, 6, 6), (80, 4, 4)])
-def test_every_way_to_share_out_a_group(batch, heads, group):
-    assert_rule(qk_norm(heads, 640, 640, batch=batch, group=group, options={"causal": True}))
+@pytest.mark.parametrize(("batch", "group", "together"), [(1, 8, 1), (12, 8, 2), (25, 6, 3), (80, 4, 4)])
+def test_every_way_to_share_out_a_group(batch, group, together, monkeypatch):
+    monkeypatch.setattr(plan, "heads_per_cta", lambda *_, **__: together)
+    assert_rule(qk_norm(group, 640, 640, batch=batch, group=group, options={"causal": True}))
 
 
 @pytest.mark.parametrize("head_dim", [64, 96, 128, 256])
