@@ -138,7 +138,7 @@ PROBLEMS = {
     "odd-sizes": (MlpProblem(9999, 635, 1021, RMS, bias=True), "Resize"),
     "skinny": (Forward(LayerProblem(1, 1024, 3072, RMS)), "Skinny"),
     "skinny-32": (Forward(LayerProblem(32, 4096, 12288, RMS)), "Skinny"),
-    "skinny-lora": (Forward(LayerProblem(32, 768, 3072, AFFINE_LAYER, bias=True, rank=16)), "Skinny"),
+    "skinny-lora": (Forward(LayerProblem(32, 256, 3072, AFFINE_LAYER, bias=True, rank=16)), "Skinny"),
     "fp8": (LayerProblem(9, 4096, 12288, RMS, fp8=True), "Activation|Sum$|Linear|Gradient$|Quantise|NormForward"),
     "fp8-kept": (MlpProblem(9000, 4096, 12288, RMS, fp8=True), "Activation|Quantise"),
     "fp8-kept-gelu": (

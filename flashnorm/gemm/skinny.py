@@ -38,6 +38,7 @@ _STRIPS, _SPLITS = (1, 2, 3, 4, 6), (1, 2, 4, 8)
 _WARPS_AND_REGISTERS = {1: (8, 80), _MOST_TILES: (4, 176)}  # by the tiles. The registers are for the sums and x.
 _SPLITTING_BYTES = 50_000  # that an SM would read in the time that a cluster's sum takes
 _SLOWDOWN = 1.4  # like the last, fitted to an H200
+_MOST_VALUES_FOR_STATISTICS = 2**14  # that a CTA reads in the time of a norm's pass
 
 
 def takes(build: Builder, clearance: str, rows: int, layers: Sequence[Layer], norm: NormFields) -> bool:
@@ -54,6 +55,10 @@ def takes(build: Builder, clearance: str, rows: int, layers: Sequence[Layer], no
     is_large = sum([x.numel() for x in weights]) > _MOST_WEIGHTS_FOR_TWO_CTAS
     is_few = build.by_size("skinny", 0 < rows <= (TILE_ROWS * _MOST_TILES if is_large else MOST_ROWS))
     return is_few and (clearance == trust.OPEN or trust.is_open(build.gpu.number, NAME, None))
+
+
+def _tiles(build: Builder, rows: int) -> int:
+    return 1 if build.by_size("one tile", rows <= TILE_ROWS) else _MOST_TILES
 
 
 def _clusters(strips: int, widths: Sequence[int], gated: bool) -> int:
@@ -117,7 +122,7 @@ def _launch(
     tensors = SkinnyTensors(*inputs, norm.eps, norm.weight_offset, layers, build.matrix(residual))  # type: ignore[call-arg]
     (rows, depth), weights = inputs[0].view.shape, [layer.weight.view for layer in layers]
     gated, itemsize = activation is not None and len(layers) == 2, weights[0].dtype.itemsize
-    tiles, widths = 1 if build.by_size("one tile", rows <= TILE_ROWS) else _MOST_TILES, [y.shape[0] for y in weights]
+    tiles, widths = _tiles(build, rows), [y.shape[0] for y in weights]
     choices = _tilings(tiles, depth, itemsize, [y.view.dtype.itemsize for y in inputs if y is not None])
     tiling = _tiling(choices, widths[gated:], depth, gated, build.gpu)
     ctas = -(-rows // tiling.rows) * _clusters(tiling.strips, widths[gated:], gated) * tiling.splits
@@ -161,8 +166,13 @@ def _add_layers(
 
 def add_start(build: Builder, call: PreNormCall, outs: Sequence[View], activation: str | None) -> Route:
     """With an activation, each of `outs` is its result."""
-    _add_layers(build, call, outs[0].dtype, outs, activation)
-    return Route(NAME)
+    x, dtype, unfused = call.x, outs[0].dtype, {}
+    reads = {"rms": 1, "layer": 2}.get(_kind_of(call.norm, dtype) or "", 0)
+    if reads * TILE_ROWS * _tiles(build, rowwise.count_tokens(x, 1)) * x.shape[-1] > _MOST_VALUES_FOR_STATISTICS:
+        call = call._replace(x=rowwise.add_norm(build, x, call.norm, build.scratch(x.shape, dtype)), norm=NO_NORM)
+        unfused["norm"] = "each of the skinny kernel's CTAs would compute all rows' statistics"
+    _add_layers(build, call, dtype, outs, activation)
+    return Route(NAME, unfused)
 
 
 def add_end(build: Builder, call: PostNormCall, dtype: Any, upcoming: Sequence[View]) -> Route:

@@ -144,7 +144,7 @@ DECODING_CHECKS: dict[str, Runnable] = {
     "cached-paged": CachedProblem(32, 64, 5, 5, group=4, lengths=_CACHED * 20, page_size=16, options=_CAUSAL, **_QK),
     "cached-window": CachedProblem(4, 256, 2, 2, lengths=_CACHED, sinks=True, options={"window_size": (500, 0)}),
     "skinny-swiglu": Forward(MlpProblem(1, 4096, 14336, _WEIGHTED_RMS)),
-    "skinny-gelu-fp16": Forward(MlpProblem(64, 768, 1000, _LAYER, torch.float16, activation="gelu", gated=False)),
+    "skinny-gelu-fp16": Forward(MlpProblem(7, 768, 1000, _LAYER, torch.float16, activation="gelu", gated=False)),
     "skinny-lora-autocast": Forward(LayerProblem(20, 768, 1024, _WEIGHTED_RMS, autocast=True, rank=16)),
 }
 HOPPER_CHECKS: dict[str, Runnable] = {

@@ -18,7 +18,7 @@ from tests.support.skinny_problems import SKINNY, random_skinny_problem
 pytestmark = pytest.mark.emulated
 
 FEW_SMS = Settings(1, sms=4)  # so that a CTA takes several strips
-LAUNCHES = {"qkv": 1, "layernorm": 1, "swiglu": 2, "gelu": 2, "lora": 8}
+LAUNCHES = {"qkv": 1, "layernorm": 1, "fp16-rms": 1, "swiglu": 2, "gelu": 2, "lora": 8}
 
 
 @pytest.mark.usefixtures("architecture")
@@ -36,7 +36,7 @@ def test_the_same_bits_in_any_order():
 @pytest.mark.parametrize("trouble", TROUBLES)
 @pytest.mark.parametrize("name", ["qkv", "layernorm"])
 def test_hard_values(name, trouble):
-    problem = replace(SKINNY[name].problem, rows=8 if name == "qkv" else 30, depth=264)
+    problem = replace(SKINNY[name].problem, rows=8 if name == "qkv" else 30, depth=264 if name == "qkv" else 248)
     tensors = troubled(problem, trouble, "cpu")
     assert_passed(accuracy.judge(Forward(problem), tensors, run_emulated(Forward(problem), FEW_SMS, tensors)[0]))
 

@@ -12,7 +12,9 @@ from tests.support.problems import AFFINE_LAYER
 RMS, FP16 = RandomNorm("rms", weight=True), torch.float16
 _PROBLEMS = {
     "qkv": LinearProblem("norm_linear", 1, 1032, (136, 24, 40), RMS),
-    "layernorm": LinearProblem("norm_linear", 64, 2312, (72,), AFFINE_LAYER, FP16, bias=True),
+    "layernorm": LinearProblem("norm_linear", 64, 248, (72,), AFFINE_LAYER, FP16, bias=True),
+    "wide-layernorm": LinearProblem("norm_linear", 64, 2312, (72,), AFFINE_LAYER, FP16, bias=True),
+    "fp16-rms": LinearProblem("norm_linear", 7, 2040, (72,), RMS, FP16),
     "post-norm": LinearProblem(
         "linear_norm", 9, 200, (264,), AFFINE_LAYER, bias=True, residual=True, return_prenorm=True
     ),
