@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from flashnorm.gemm import fp8, launches, limits
+from flashnorm.gemm import fp8, heuristics, launches, limits
 from flashnorm.gemm.call import Mask, PostNormCall, PreNormCall, total_rank
 from flashnorm.gemm.conversions import add_rounding
 from flashnorm.gemm.dropout import add_dropout, for_kernel
@@ -205,8 +205,9 @@ def add_post_norm(build: Builder, call: PostNormCall) -> Route:
     if call.norm.present:
         sums_apart = (call.residual_gate is not None or call.mask is not None) * (1 + call.normalises_fp32)
         passes = len(product.inputs) + sums_apart + (call.rounded_out is not None)
-        sizes = m, product.width, product.depths, 2 * passes * m * product.width
-        obstacle = limits.for_whole_rows(build, call.clearance, *sizes, call.normalises_fp32)
+        n, ks, is_fp32 = product.width, product.depths, call.normalises_fp32
+        overhead = heuristics.post_norm_overhead(m, sum(ks), n, build.gpu, is_fp32=is_fp32, centred=call.norm.centred)
+        obstacle = limits.for_whole_rows(build, call.clearance, m, n, ks, 2 * passes * m * n - overhead, is_fp32)
     elif call.residual is None and call.mask is not None:
         obstacle = "no residual follows its dropout"
     else:

@@ -19,6 +19,8 @@ _HALF_A_WAVE = 2**20  # results
 _FP8_SAVING_PERCENT = 45  # of a product's time
 _SHORTEST_GATED_SUM_TO_ROUND, _SHORTEST_SUM_TO_ROUND, _WIDEST_AFTER_BLOCKS = 1024, 3072, 8192
 _LAZY_SLOWDOWN_PERCENT, _CENTRED_LAZY_SLOWDOWN_PERCENT = 3, 20  # of a GEMM with an epilogue, on an H100
+_NORM_MOVES, _CENTRED_NORM_MOVES = 3, 5  # that take as long as an epilogue does for a value
+_STRADDLING_SLOWDOWN_PERCENT = 35
 
 
 class _Clustering(NamedTuple):
@@ -102,6 +104,17 @@ def post_norm_wave(k: int, width: int, card: Gpu, is_fp32: bool) -> Wave:
     together = parts if tiling.spans_row else parts * tiling.cluster
     fits = parts <= MOST_PARTS and together <= max(sms // 2, 2)
     return Wave(fits * sms // together * together, parts, tiling.columns, sms)
+
+
+def post_norm_overhead(m: int, k: int, width: int, card: Gpu, *, is_fp32: bool, centred: bool) -> int:
+    """In values moved. No product hides the last wave's norm. And rows that straddle sectors slow the loads, unless a
+    cluster shares those. On Blackwell, any such loss is part of what `verify` measures."""
+    if card.generation != "sm90":
+        return 0
+    tiling = post_norm_tiling(k, max(width, 1), card, is_fp32)
+    last_wave = card.sms * TILE_M * tiling.columns * (_CENTRED_NORM_MOVES if centred else _NORM_MOVES)
+    slowdown = _STRADDLING_SLOWDOWN_PERCENT * (k % 16 != 0 and tiling.cluster == 1)
+    return last_wave + m * width * k * slowdown // (100 * H200_COSTS.move)
 
 
 def wave_work(wave: Wave, m: int, k: int) -> int:

@@ -11,6 +11,7 @@ from flashnorm.verify.adaptive_problems import JointProblem
 from flashnorm.verify.block_problems import LayerProblem, MlpProblem
 from flashnorm.verify.checks import BLOCK_CHECKS, LINEAR_CHECKS, race_of
 from flashnorm.verify.linear_problems import LinearProblem
+from flashnorm.verify.problems import Forward
 from tests.support.linear_problems import LAYER, RMS, each_linear, routed
 from tests.support.problems import each, leaves_of
 from tests.support.rounding_problems import converted_in
@@ -31,6 +32,10 @@ UNFUSED = ["cublas", "cublas"]
         (("norm_linear", 65536, 16384, (1024,), RMS), FORWARD_FUSED),
         (("linear_norm", 1024, 1024, (3072,), LAYER), UNFUSED),
         (("linear_norm", 16384, 1024, (8192,), LAYER), FORWARD_FUSED),
+        (("linear_norm", 16384, 768, (768,), LAYER), FORWARD_FUSED),
+        (("linear_norm", 6594, 448, (832,), LAYER), UNFUSED),
+        (("linear_norm", 25344, 864, (384,), RMS), FORWARD_FUSED),
+        (("linear_norm", 25344, 856, (384,), RMS), UNFUSED),
         (("linear_norm", 16384, 1024, (16384,), LAYER), UNFUSED),
         (("linear_norm", 16384, 4096, (6144,), LAYER), UNFUSED),
         (("linear_norm_linear", 65536, 256, (256, 256), LAYER), BOTH_FUSED),
@@ -44,6 +49,17 @@ def test_which_route_a_call_takes(call, routes):
         plans = plans_of(LinearProblem(*call))
     assert [one.route.name for one in plans] == routes
     assert all(bool(one.route.unfused) == (one.route.name == "cublas") for one in plans)
+
+
+@pytest.mark.parametrize(
+    ("rows", "depth", "norm", "has_pass"),
+    [(1, 768, LAYER, False), (1, 4096, LAYER, True), (32, 768, LAYER, True), (32, 4096, RMS, False)],
+)
+def test_a_skinny_kernel_leaves_large_statistics_to_a_pass(rows, depth, norm, has_pass):
+    with stand_in_gpu():
+        (one,) = plans_of(Forward(LinearProblem("norm_linear", rows, depth, (1024,), norm)))
+    assert one.kernels == ["NormForward"] * has_pass + ["SkinnyLinear"]
+    assert ("norm" in one.route.unfused) == has_pass
 
 
 @each_linear
