@@ -26,6 +26,7 @@ from flashnorm.spec import Fp8, Norm, TokenResults, as_fp8, require_finite, requ
 
 REDUCTIONS = ("mean", "sum", "none")
 OUTPUTS = TokenResults._fields
+_MOST_UNPADDED_LOGITS = 2**23
 
 
 class Options(NamedTuple):
@@ -158,14 +159,19 @@ def _by_reference(x: Tensor, norm: Norm | None, head: Layer, target: Tensor, opt
     return TokenResults(library.norm_linear_cross_entropy(x, head.weight, target, label_smoothing=smoothing, **given))
 
 
+def _padding_pays(x: Tensor, weight: Tensor) -> bool:
+    """The fused route spares the logits, so they must be larger than each copy, and worth its launches."""
+    are_few = known(x.shape[0] * weight.shape[0] <= _MOST_UNPADDED_LOGITS)
+    return not (are_few or any([known(y.shape[0] <= 2 * y.shape[1]) for y in (x, weight)]))
+
+
 def _by_kernels(x: Tensor, head: Layer, targets: Tensor, options: Options, expects_sum: bool) -> Results:
     """`x` is a matrix of the products' dtype."""
     weight, inputs, weights = head.weight, [], []
     if head.lora_a is not None:
         up = head.lora_b if head.lora_b.dtype in (x.dtype, torch.float32) else head.lora_b.float()
         inputs, weights = [_low_rank(x, head, x.dtype)], [up]
-    if (spare := -x.shape[1] % 8) and not any([known(y.shape[0] <= 2 * y.shape[1]) for y in (x, weight)]):
-        # Only here are both copies smaller than the logits, which the fused route then spares.
+    if (spare := -x.shape[1] % 8) and _padding_pays(x, weight):
         x, weight = F.pad(x, (0, spare)), F.pad(weight, (0, spare))
     operands = Head((x, *inputs), (weight, *weights), head.bias)
     trained = mapped(operands, lambda tensor: tensor is not None and tensor.requires_grad)

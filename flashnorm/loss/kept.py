@@ -14,6 +14,7 @@ from flashnorm.runtime.descriptions import leaves
 from flashnorm.runtime.views import PADDING, Shape, View, padded, size_by_sign
 
 _BYTES_FOR_LAUNCHES, _BYTES_FOR_A_PRODUCT = 2**21, 2**30
+_BYTES_FOR_A_SORT = 2**26  # the targets' own rows of a head's gradient take a sort and two more kernels
 
 
 class Gradients(NamedTuple):
@@ -54,7 +55,8 @@ def gradient_bytes(call: Call) -> Any:
 def excess_of_logits(call: Call) -> Any:
     """In bytes, over the most that it keeps. Tests and `verify` force or withhold the kernels on small problems, and
     mean the routes of large ones."""
-    allowed = _BYTES_FOR_LAUNCHES if call.can_differentiate_early else _BYTES_FOR_A_PRODUCT
+    allowed = _BYTES_FOR_A_SORT if has_own_gradient(call.trained) else _BYTES_FOR_LAUNCHES
+    allowed = allowed if call.can_differentiate_early else _BYTES_FOR_A_PRODUCT
     allowed *= call.clearance not in (trust.ALWAYS, trust.NEVER)
     return matrix_shape(call, call.rows).nbytes - torch.sym_max(gradient_bytes(call), allowed)
 

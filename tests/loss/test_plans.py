@@ -55,6 +55,11 @@ def test_no_more_memory_than_plain_pytorch(problem, rows, width, words):
     assert peak_bytes(problem) <= 1.01 * max(12 * rows * words, gradients + 2 * rows * words)
 
 
+@pytest.mark.parametrize(("rows", "keeps_logits"), [(561, True), (5610, False)])
+def test_a_small_trained_head_keeps_its_logits(rows, keeps_logits):
+    assert ("AddTargets" not in kernels_in(plans_of(LossProblem(rows, 256, 24000, None)))) == keeps_logits
+
+
 def test_two_words_add_little_to_the_inputs_gradient():
     assert peak_bytes(LossProblem(262144, 1024, 2, None)) < 1.03 * 2 * 262144 * 1024
 
