@@ -8,7 +8,7 @@ import torch
 
 from flashnorm.device.config import Tables
 from flashnorm.rowwise.call import Call, Gradients
-from flashnorm.rowwise.kernels.config import MAX_ROWS, MOST_SUMMING_WARPS, TERMS_IN_FLIGHT, Config, Settings
+from flashnorm.rowwise.kernels.config import MAX_ROWS, MOST_SUMMING_WARPS, TERMS_IN_FLIGHT, Config, Settings, SumConfig
 from flashnorm.runtime.fields import NormFields, RopeFields
 from flashnorm.runtime.groups import group_count
 from flashnorm.runtime.program import Builder
@@ -23,9 +23,10 @@ TOO_MANY_TOKENS = f"the kernels take up to {MAX_ROWS} tokens"
 
 # On one SM: whole waves at the usual occupancies, and just one if each thread has sums to write.
 _FORWARD_THREADS, _BACKWARD_THREADS, _SUMMING_THREADS = 3072, 1536, 512
-_FEW_THREADS, _FEW_WAVES = 1024, 6  # in a small forward, so that each stages its parameters for several tokens
-# The reduction has a CTA for every 32 results. With more terms for each than this, a first pass makes more results.
-_MOST_TERMS, _FIRST_RESULTS = 1536, 4096
+# A small forward has fewer, so that each stages its parameters for several tokens. By the most that it could use:
+_FEWER_THREADS = {4096: 768, 6144: 1024}
+# The reduction has a CTA for every 32 vectors. With more terms for each than this, a first pass makes more vectors.
+_MOST_TERMS, _FIRST_VECTORS, _SUMMED_VECTOR = 1536, 4096, 4
 
 
 def count_tokens(x: View, token_dimensions: int = 2) -> int:
@@ -103,7 +104,8 @@ def add_forward(
     """Returns `out`. See `NormForward` for the others."""
     if call.x.numel() > 0:
         config = config_of(call, call.residual is not None)
-        is_small = call.x.numel() // config.head_dim * config.layout.lanes <= _FEW_WAVES * _FEW_THREADS * build.gpu.sms
+        usable = call.x.numel() // config.head_dim * config.layout.lanes / build.gpu.sms
+        threads = next((fewer for most, fewer in _FEWER_THREADS.items() if usable <= most), _FORWARD_THREADS)
         build.launch(
             FORWARD,
             config,
@@ -115,7 +117,7 @@ def add_forward(
             total=build.rows(total),
             in_fp8=build.rows(in_fp8),
             scales=scales,
-            settings=settings_of(build, call, _FEW_THREADS if is_small else _FORWARD_THREADS, statistics),
+            settings=settings_of(build, call, threads, statistics),
         )
         build.allow_in_place(out, call.x)
     return out
@@ -152,6 +154,11 @@ def add_backward(
     add_reduction(build, partials, [gradients.norm_weight, gradients.norm_bias])
 
 
+def _summed_vector(partials: View) -> int:
+    """A bias's gradient sums a whole activation, so there a lane loads several channels at a time."""
+    return _SUMMED_VECTOR if partials.dtype.itemsize == 2 and partials.shape[-1] % _SUMMED_VECTOR == 0 else 1
+
+
 def add_reduction(build: Builder, partials: View, gradients: Sequence[View | None]) -> None:
     """`partials` is [parameter, partial, head, channel], with a parameter for each gradient that is not None."""
 
@@ -160,7 +167,9 @@ def add_reduction(build: Builder, partials: View, gradients: Sequence[View | Non
         # Enough to load all terms at once. With more, a table's many CTAs would take several waves.
         warps = min(math.prod(partials.shape[1:]) // (min(sizes) * TERMS_IN_FLIGHT) + 1, MOST_SUMMING_WARPS)
         vectors = [build.vector(x) for x in results]
-        build.launch(REDUCE, dtypes, parts=partials, gradients=vectors, largest=max(sizes), warps=warps)
+        config = SumConfig(dtypes, _summed_vector(partials))
+        parts = build.aligned(partials, config.vector * partials.dtype.itemsize, fixed_width=False)
+        build.launch(REDUCE, config, parts=parts, gradients=vectors, largest=max(sizes), warps=warps)
 
     if present := [gradient for gradient in gradients if gradient is not None]:
         count, terms, heads, channels = partials.shape
@@ -170,7 +179,8 @@ def add_reduction(build: Builder, partials: View, gradients: Sequence[View | Non
             return
         is_long = terms * heads * channels > _MOST_TERMS * min([gradient.numel() for gradient in present])
         if build.by_size("long sums", is_long):
-            fewer = build.scratch((count, -(-_FIRST_RESULTS // (heads * channels)), heads, channels), torch.float32)
+            parts = -(-_FIRST_VECTORS * _summed_vector(partials) // (heads * channels))
+            fewer = build.scratch((count, parts, heads, channels), torch.float32)
             launch(partials, fewer.unbind())
             partials = fewer
         launch(partials, present)

@@ -198,7 +198,7 @@ class Builder:
         assert matrix is not None
         return matrix
 
-    def _aligned(self, x: View, unit: int, fixed_width: bool) -> Aligned:
+    def aligned(self, x: View, unit: int, fixed_width: bool) -> Aligned:
         view = x if x.has_aligned_rows(unit) else self.copy(x)
         assert view.has_aligned_rows(unit) or x.numel() == 0, (
             f"no copy aligns rows of {x.shape[-1]} values to {unit} bytes"
@@ -209,11 +209,11 @@ class Builder:
         """Of a width that the kernel is compiled for. They start on 16-byte boundaries, or where contiguous rows do."""
         if x is None:
             return None
-        return self._aligned(x, math.gcd(x.shape[-1] * x.dtype.itemsize, ALIGNMENT), fixed_width=True)
+        return self.aligned(x, math.gcd(x.shape[-1] * x.dtype.itemsize, ALIGNMENT), fixed_width=True)
 
     def matrix(self, x: View | None) -> Aligned | None:
         """Of any width, with its leading dimensions merged."""
-        return None if x is None else self._aligned(self.flattened(x), ALIGNMENT, fixed_width=False)
+        return None if x is None else self.aligned(self.flattened(x), ALIGNMENT, fixed_width=False)
 
     def in_pieces(self, x: View) -> Aligned:
         """For a kernel that moves as much at a time as the rows' starts and their width allow."""
@@ -231,7 +231,7 @@ class Builder:
 
         def parameter(x: Any) -> Any:
             if isinstance(x, View):
-                x = self._aligned(x, x.dtype.itemsize, fixed_width=False)
+                x = self.aligned(x, x.dtype.itemsize, fixed_width=False)
             if isinstance(x, Aligned):
                 view = x.view
                 views.append(view)

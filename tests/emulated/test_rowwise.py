@@ -8,6 +8,7 @@ import torch
 import flashnorm
 from flashnorm import Norm, norm_rope
 from flashnorm.functional.norm_rope import joined_norm_rope
+from flashnorm.runtime import trust
 from flashnorm.verify import accuracy
 from flashnorm.verify.linear_problems import LinearProblem
 from flashnorm.verify.problems import RandomNorm
@@ -45,6 +46,16 @@ def test_an_a100_takes_them_for_its_norms(problem, monkeypatch):
     with emulated_gpu(Settings(1, sms=1)) as launched, flashnorm.backend("auto"):
         results = problem.run(flashnorm, tensors)
     assert set(launched) == {"NormForward", "NormBackward", "SumParameterGradients"}
+    assert_passed(accuracy.judge(problem, tensors, results))
+
+
+@pytest.mark.parametrize(("rows", "width"), [(3, 8), (70, 136), (1600, 12), (40, 10)])
+def test_a_biass_gradient_sums_the_rows(rows, width):
+    problem = LinearProblem("norm_linear", rows, 8, (width,), RandomNorm("rms"), bias=True)
+    tensors = problem.tensors("cpu")
+    with emulated_gpu(Settings(1, sms=1)) as launched, trust.withheld():
+        results = problem.run(flashnorm, tensors)
+    assert "SumParameterGradients" in launched
     assert_passed(accuracy.judge(problem, tensors, results))
 
 

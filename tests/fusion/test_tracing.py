@@ -31,11 +31,11 @@ def hopper():
         yield
 
 
-def kernels_of_step(function, arguments, leaves):
+def kernels_of_step(function, arguments, leaves, retain_graph=False):
     with recording() as plans:
         results = function(*arguments)
         total = sum(out.sum() for out in (results if isinstance(results, tuple) else [results]))
-        torch.autograd.grad(total, [*leaves.values()])
+        torch.autograd.grad(total, [*leaves.values()], retain_graph=retain_graph)
     return kernels_in(plans)
 
 
@@ -46,7 +46,8 @@ def assert_one_graph(function, steps):
     for number, (arguments, leaves) in enumerate(steps):
         with torch.compiler.set_stance("fail_on_recompile" if number else "default"):
             kernels = kernels_of_step(compiled, arguments, leaves)
-        assert kernels and kernels == kernels_of_step(function, arguments, leaves)
+        # Like a compiled backward, that of a retained graph writes over nothing that was kept.
+        assert kernels and kernels == kernels_of_step(function, arguments, leaves, retain_graph=True)
     assert any(getattr(node.target, "namespace", "") == "flashnorm" for node in counter.graphs[-1].graph.nodes)
 
 

@@ -66,6 +66,11 @@ class Config(NamedTuple):
         return layout
 
 
+class SumConfig(NamedTuple):
+    dtypes: tuple[torch.dtype, ...]  # of the gradients
+    vector: int  # the channels of a lane
+
+
 class Settings(NamedTuple):
     """The run-time arguments besides the activations."""
 
