@@ -14,8 +14,9 @@ _FP32_COLUMNS = {"sm90": (192, 128, 64), "sm100": (128, 64)}  # for an epilogue 
 _BAND, _WEIGHT_BYTES_IN_L2 = 8, 16 * 2**20
 _DEEPEST_PREFETCH = 1024
 _FEWEST_TEAMS = 4
-_ODD_PENALTY, _EVEN_PENALTY = 5, 2  # what cuBLAS takes longer at such a size, in aligned products
+_ODD_PENALTY, _EVEN_PENALTY = 6, 3  # what cuBLAS takes longer at such a size, in aligned products
 _HALF_A_WAVE = 2**20  # results
+_LONGEST_UNSPLIT_SUM, _FEWEST_TILED_ROWS = 1024, 16  # in cuBLAS's kernels for such a size
 _FP8_SAVING_PERCENT = 45  # of a product's time
 _SHORTEST_GATED_SUM_TO_ROUND, _SHORTEST_SUM_TO_ROUND, _WIDEST_AFTER_BLOCKS = 1024, 3072, 8192
 _LAZY_SLOWDOWN_PERCENT, _CENTRED_LAZY_SLOWDOWN_PERCENT = 3, 20  # of a GEMM with an epilogue, on an H100
@@ -140,8 +141,10 @@ def lazy_norm_pays(saved_moves: int, multiply_adds: int, centred: bool, costs: C
 def padding_pays(m: int, k: int, n: int, copied: int, is_odd: bool, costs: Costs) -> bool:
     """For a product of cuBLAS's with a size that is no multiple of 8. Its kernels for those have large tiles, so a
     small result takes as long as one that fills half the GPU. Copies of unaligned rows are a third slower."""
-    results = max(m * n, _HALF_A_WAVE) if min(m, n) > TILE_M else m * n
-    return results * k * (_ODD_PENALTY if is_odd else _EVEN_PENALTY) > 3 * copied * costs.move + 2 * costs.launch
+    work = m * n * k
+    if min(m, n) >= _FEWEST_TILED_ROWS:
+        work = max((m + -m % TILE_M) * (n + -n % TILE_M) * k, _HALF_A_WAVE * min(k, _LONGEST_UNSPLIT_SUM))
+    return work * (_ODD_PENALTY if is_odd else _EVEN_PENALTY) > 3 * copied * costs.move + costs.launch
 
 
 def fp8_pays(m: int, n: int, k: int, products: int, costs: Costs) -> bool:

@@ -155,3 +155,12 @@ def test_a_green_context_gets_teams_that_fit_or_else_cublas(monkeypatch):
         narrow, wide = (plans_of(LinearProblem("linear_norm", 16384, 1024, (n,), LAYER))[0] for n in (1024, 8192))
     assert narrow.kernels == ["PostNorm"]
     assert "too wide" in wide.route.unfused["norm"]
+
+
+@pytest.mark.parametrize(
+    ("rows", "width", "is_padded"), [(732, 1771, True), (100, 1771, True), (1, 1771, False), (732, 1776, False)]
+)
+def test_an_odd_product_is_padded_unless_it_has_very_few_rows(rows, width, is_padded):
+    with stand_in_gpu():
+        plans = plans_of(LinearProblem("linear_norm", rows, width, (384,), RMS))
+    assert any("Resize" in name for name in kernels_in(plans)) == is_padded
