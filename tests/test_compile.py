@@ -175,7 +175,7 @@ EXTENDED = {
 
 _SPILLED_ON_BLACKWELL = {"gelu": 84, "geglu": 140, "capped-loss": 16, "per-channel": 28, "adaptive-mlp": 52}
 _SPILLED_ON_BLACKWELL |= {"dropout-128": 8, "mask-resident": 8, "bias-64": 16, "bias-128": 128, "t5": 36}
-_SPILLED_ON_BLACKWELL |= {"t5-gated-dropout": 296, "lora-dropout": 168, "skinny-lora": 28, "cached-window-softcap": 8}
+_SPILLED_ON_BLACKWELL |= {"t5-gated-dropout": 296, "lora-dropout": 168, "cached-window-softcap": 8}
 SPILLED_BYTES = {
     ("everything-128", "sm_90a"): 4,  # this backward parks one scalar for the length of a sequence
     ("long-256", "sm_90a"): 8,  # in a producer warp
@@ -195,7 +195,6 @@ SPILLED_BYTES = {
     ("fp8-kept", "sm_90a"): 12,  # the pass through the activation also expands what was kept
     ("fp8-lora", "sm_90a"): 16,  # and writes 16 bits too
     ("cached-256", "sm_90a"): 240,  # a warp holds 16 rows of both q and the output
-    ("skinny-lora", "sm_90a"): 48,  # an affine LayerNorm on 32 rows
     ("per-channel", "sm_90a"): 16,  # twice the angles are in flight
     # Dropout's mask and a bias's address come on top of loops that were full.
     ("dropout-64", "sm_90a"): 24,
