@@ -204,13 +204,15 @@ def _softmax(scores: Tensor, visible: Tensor | None, options: AttentionOptions) 
         weights, sinks = logits.softmax(-1), scores.new_full((), -torch.inf)
     else:
         sinks = options.learnable_sink.to(_widened(scores[..., :0]).dtype).view(-1, 1)
+        sinks = sinks.masked_fill(sinks == -torch.inf, -torch.inf)  # an LSE of -inf passes on no gradient
         finite = sinks.clamp(min=torch.finfo(sinks.dtype).min)
         logits = torch.cat((_widened(logits), finite[..., None].expand(*scores.shape[:-1], 1)), -1)
         weights = logits.softmax(-1)[..., :-1].to(scores.dtype)
-    lse = _widened(logits).logsumexp(-1) if options.return_lse else None
-    if visible is None:
-        return weights, lse
-    return weights.masked_fill(~visible, 0), None if lse is None else torch.where(visible.any(-1), lse, sinks)
+    lse = None
+    if options.return_lse:
+        seen = scores.new_ones(scores.shape[-1], dtype=torch.bool) if visible is None else visible
+        lse = torch.where(seen.any(-1), _widened(logits).logsumexp(-1), sinks)
+    return weights if visible is None else weights.masked_fill(~visible, 0), lse
 
 
 def weigh_values(

@@ -45,7 +45,7 @@ def test_pytorchs_encoder_layer(batch_first):
     torch.manual_seed(0)
     layer = torch.nn.TransformerEncoderLayer(128, 2, 136, 0.0, "gelu", batch_first=batch_first, norm_first=True)
     launched = launched_within_the_rule(layer, {"src": torch.randn(5, 21, 128)})
-    assert {"PreNorm", "ActivationGradient", "ResidentForward"} <= launched
+    assert {"PreNorm", "ActivationGradient", "ResidentForward" if batch_first else "ShortForward"} <= launched
 
 
 @pytest.mark.parametrize("shared", [False, True])

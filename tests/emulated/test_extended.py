@@ -40,7 +40,7 @@ PROBLEMS = {
     "bare": BARE,
     "short-queries": Problem(2, 128, 60, 400, batch=2, norms=QUERY_SIDE, options={"inner_residual": True}),
     "group-of-3": Problem(3, 96, 110, 140, batch=1, group=3, norms=QUERY_SIDE, ropes={"q": RandomRope(32, True, True)}),
-    "group-of-3-few": Problem(3, 32, 20, 140, batch=1, group=3, norms={"q": RMS}),
+    "group-of-3-few": Problem(3, 48, 20, 140, batch=1, group=3, norms={"q": RMS}),
     "window-softcap": Problem(
         1, 64, 300, 280, batch=1, dtype=torch.float16, options={"window_size": (100, 20), "softcap": 3.0}
     ),
@@ -54,8 +54,8 @@ PROBLEMS = {
     "192-128-pairs": Problem(1, 192, 300, 140, batch=2, value_dim=128, norms=QUERY_SIDE),
     "256": qk_norm(2, 200, 140, batch=1, head_dim=256, group=2, options=CAUSAL),
     "256-packed": Problem(1, 256, (140, 9), (140, 30), tail=2, norms=QUERY_SIDE, options=RESIDUALS),
-    "short-sequences": Problem(1, 32, (300,) + (2, 0, 1) * 3, (9,) * 10, norms={"q": RMS}),
-    "many-sequences": Problem(1, 32, (2,) + (0,) * 280 + (3, 1), (3,) + (0,) * 280 + (140, 2), norms={"q": RMS}),
+    "short-sequences": Problem(1, 48, (300,) + (2, 0, 1) * 3, (9,) * 10, norms={"q": RMS}),
+    "many-sequences": Problem(1, 48, (2,) + (0,) * 280 + (3, 1), (3,) + (0,) * 280 + (140, 2), norms={"q": RMS}),
     "no-keys": Problem(1, 32, 20, 0, batch=1, norms=QUERY_SIDE, options=LSE | RESIDUALS),
     "no-keys-packed": Problem(1, 32, (20, 3), (0, 0), norms=QUERY_SIDE, options=LSE),
 }
@@ -132,7 +132,7 @@ def test_extended_kernels_neither_hang_nor_leave_the_tensors_on_nonsense_boundar
 
 @pytest.mark.sweep
 def test_extended_kernels_do_not_rely_on_the_maxima():
-    problem = Problem(1, 32, (300, 20), (280, 30), norms={"q": RMS})
+    problem = Problem(1, 48, (300, 20), (280, 30), norms={"q": RMS})
     tensors = problem.tensors("cpu")
     results, launched = run_emulated(problem, Settings(1), tensors, (*problem.packing("cpu")[:2], 1, 1))
     assert "ExtendedBackward" in launched

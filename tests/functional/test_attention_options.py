@@ -180,3 +180,11 @@ def test_the_module_drops_only_in_training():
 
 def test_check_gives_all_its_runs_the_same_mask():
     assert flashnorm.check(flashnorm_attn_func, *[x.bfloat16().requires_grad_() for x in (Q, K, V)], dropout_p=0.3)
+
+
+@pytest.mark.parametrize(("keys", "causal"), [(5, True), (0, True), (0, False)])
+def test_a_sink_of_minus_infinity_is_no_sink_where_a_query_sees_nothing(keys, causal):
+    sinks = torch.tensor([-torch.inf, -1e4, 2, 0]).double().requires_grad_()
+    _, lse = flashnorm_attn_func(Q, K[:, :keys], V[:, :keys], causal=causal, learnable_sink=sinks, return_lse=True)
+    assert torch.equal(lse[0, :, 0], sinks)
+    assert torch.autograd.grad(lse[0, :, 0].sum(), sinks)[0].tolist() == [0, 1, 1, 1]
