@@ -21,10 +21,12 @@ GATE_BACKWARD = "flashnorm.rowwise.kernels.gate:GateBackward"
 REDUCE = "flashnorm.rowwise.kernels.reduce:SumParameterGradients"
 TOO_MANY_TOKENS = f"the kernels take up to {MAX_ROWS} tokens"
 
-# On one SM: whole waves at the usual occupancies, and just one if each thread has sums to write.
-_FORWARD_THREADS, _BACKWARD_THREADS, _SUMMING_THREADS = 3072, 1536, 512
-# A small forward has fewer, so that each stages its parameters for several tokens. By the most that it could use:
-_FEWER_THREADS = {4096: 768, 6144: 1024}
+# On one SM. A forward has whole waves at the usual occupancies. A backward has so many that the last does not matter,
+# or just one if each thread has sums to write.
+_FORWARD_THREADS, _BACKWARD_THREADS, _SUMMING_THREADS = 3072, 12288, 512
+# A small forward has one wave, so that each thread stages its parameters for several tokens. By the most that it could
+# use, without RoPE and with it:
+_FEWER_THREADS = {False: {4096: 768, 6144: 1024}, True: {16384: 768}}
 # The reduction has a CTA for every 32 vectors. With more terms for each than this, a first pass makes more vectors.
 _MOST_TERMS, _FIRST_VECTORS, _SUMMED_VECTOR = 1536, 4096, 4
 
@@ -105,7 +107,8 @@ def add_forward(
     if call.x.numel() > 0:
         config = config_of(call, call.residual is not None)
         usable = call.x.numel() // config.head_dim * config.layout.lanes / build.gpu.sms
-        threads = next((fewer for most, fewer in _FEWER_THREADS.items() if usable <= most), _FORWARD_THREADS)
+        limits = _FEWER_THREADS[config.rope is not None]
+        threads = next((fewer for most, fewer in limits.items() if usable <= most), _FORWARD_THREADS)
         build.launch(
             FORWARD,
             config,

@@ -19,6 +19,8 @@ from flashnorm.device.vectors import Vector
 from flashnorm.rowwise.kernels.config import Config, Layout, Settings
 from flashnorm.rowwise.kernels.share import RowShare
 
+_SECTOR = 32  # bytes
+
 
 def launch_shape(config: Config, settings: Settings, like: cute.Tensor) -> dict[str, object]:
     layout, ctas = config.layout, settings.token_stride
@@ -143,8 +145,12 @@ class RowThread(RowShare):
         ]
 
     def prefetch(self, tensor: cute.Tensor, token: Token) -> None:
-        for j, address in enumerate(self.addresses(tensor, token)):
-            ptx.prefetch_to_l2(address, token.owned & self.has(j))
+        """Each sector of the row once, whichever lane will read it: the requests alone can saturate L2."""
+        start = GlobalRows.of(tensor, token.batch, self.head, token.row, Int32(1)).address
+        size = self.config.head_dim * tensor.element_type.width // 8
+        for first in range(0, size, _SECTOR * self.layout.lanes):
+            offset = first + _SECTOR * self.lane
+            ptx.prefetch_to_l2(start + Int64(offset), token.owned & self.works & (offset < size))
 
     def read(self, tensor: cute.Tensor, token: Token) -> Source:
         return self.source(self.load(tensor, token))
