@@ -13,6 +13,7 @@ from flashnorm.runtime.views import Shape, View
 
 RESIZE = "flashnorm.gemm.kernels.resize:Resize"
 LEAST_PIECE_BYTES, PIECE_UNIT, _MOST_PIECES = 2**24, 256, 16
+_NARROWEST_COPY = 384  # a row with fewer values takes about as long
 
 
 def for_cublas(build: Builder, x: View) -> View:
@@ -37,10 +38,11 @@ def _padding(a: View, b: View, out: View) -> tuple[set[int], int]:
     """Which of the rows (0), the sum (1) and the columns (2) it pays to pad, and the bytes that this copies."""
     sizes, matrices = [*a.shape, b.shape[1]], ((a, (0, 1)), (b, (1, 2)), (out, (0, 2)))
     short = {axis for x, axes in matrices if sizes[axis := axes[not is_transposed(x)]] % 8}
-    copied = sum([x.numel() * x.dtype.itemsize for x, axes in matrices if not short.isdisjoint(axes)])
+    copied = [x.T if is_transposed(x) else x for x, axes in matrices if not short.isdisjoint(axes)]
+    moves = sum([x.shape[0] * max(x.shape[1], _NARROWEST_COPY) * x.dtype.itemsize for x in copied]) // 2
     is_odd = any([sizes[axis] % 2 for axis in short])
-    pays = heuristics.padding_pays(sizes[0], sizes[1], sizes[2], copied // 2, is_odd, heuristics.H200_COSTS)
-    return (short, copied) if pays else (set(), 0)
+    pays = heuristics.padding_pays(sizes[0], sizes[1], sizes[2], moves, is_odd, heuristics.H200_COSTS)
+    return (short, sum([x.numel() * x.dtype.itemsize for x in copied])) if pays else (set(), 0)
 
 
 def _add_resizings(build: Builder, jobs: list[Resizing]) -> None:

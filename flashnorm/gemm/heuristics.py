@@ -140,11 +140,12 @@ def lazy_norm_pays(saved_moves: int, multiply_adds: int, centred: bool, costs: C
 
 def padding_pays(m: int, k: int, n: int, copied: int, is_odd: bool, costs: Costs) -> bool:
     """For a product of cuBLAS's with a size that is no multiple of 8. Its kernels for those have large tiles, so a
-    small result takes as long as one that fills half the GPU. Copies of unaligned rows are a third slower."""
+    small result takes as long as one that fills half the GPU. Copies of unaligned rows, often made in
+    pieces, take 2.5 times as long as reading and writing them would."""
     work = m * n * k
     if min(m, n) >= _FEWEST_TILED_ROWS:
         work = max((m + -m % TILE_M) * (n + -n % TILE_M) * k, _HALF_A_WAVE * min(k, _LONGEST_UNSPLIT_SUM))
-    return work * (_ODD_PENALTY if is_odd else _EVEN_PENALTY) > 3 * copied * costs.move + costs.launch
+    return work * (_ODD_PENALTY if is_odd else _EVEN_PENALTY) > 5 * copied * costs.move + costs.launch
 
 
 def fp8_pays(m: int, n: int, k: int, products: int, costs: Costs) -> bool:
