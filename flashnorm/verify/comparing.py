@@ -21,6 +21,7 @@ from flashnorm.verify.invocation import Invocation
 from flashnorm.verify.tables import aligned
 
 _LARGEST_DIFFERENCE = 0.05  # several times what rounding to bf16 gives
+_NEGLIGIBLE = 2**-16  # of the largest gradient: what fp32's rounding leaves where terms cancel
 _LEVEL = 1.02  # times that are closer than this are within the noise
 _ROLES = {
     "fused": "{}",
@@ -111,6 +112,10 @@ def _progress(message: str) -> None:
         print(f"flashnorm: {message}", file=sys.stderr, flush=True)
 
 
+def _root_mean_square(x: torch.Tensor) -> float:
+    return float(x.float().square().mean().sqrt().nan_to_num(posinf=0.0))
+
+
 class _Field:
     """The contenders that can run a call, and how their values differ from ours."""
 
@@ -144,11 +149,15 @@ class _Field:
 
     def _compare_values(self, contender: str, values: Mapping[str, torch.Tensor]) -> None:
         found = self.differences[contender] = {}
-        for name, x in self.ours.results.items():
-            found[name] = Error.of(x, values.get(name, torch.zeros_like(x)).double()).whole
-            # A parameter's exact gradient may be 0, as a key's bias's is, and then both sides hold only rounding.
-            if not (name.startswith("d ") and (x.dim() == 1 or name.endswith("bias"))):
-                self.agree &= found[name] < _LARGEST_DIFFERENCE
+        pairs = {name: (x, values.get(name, torch.zeros_like(x))) for name, x in self.ours.results.items()}
+        sizes = {name: max(map(_root_mean_square, pair)) for name, pair in pairs.items() if name.startswith("d ")}
+        for name, (x, other) in pairs.items():
+            found[name] = Error.of(x, other.double()).whole
+            # An exact gradient may be 0, as for a key's bias or a query with one key. Both sides then hold rounding.
+            is_rounding = name in sizes and (
+                x.dim() == 1 or name.endswith("bias") or 0 < sizes[name] < _NEGLIGIBLE * max(sizes.values())
+            )
+            self.agree &= is_rounding or found[name] < _LARGEST_DIFFERENCE
 
 
 def measure(

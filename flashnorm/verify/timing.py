@@ -114,7 +114,10 @@ def microseconds_by_kernel(step: Step) -> dict[str, float]:
 
 def peak_bytes(step: Step) -> int:
     """Beyond what is allocated already, which is the inputs."""
-    gc.collect()  # garbage that went during the step would hide its memory
+    # What goes during the step would hide its memory: garbage, and the last backward's gradients, which autograd's
+    # thread may hold until its next task.
+    (leaf := torch.zeros((), device="cuda", requires_grad=True)).backward(leaf.detach())
+    gc.collect()
     torch.cuda.synchronize()
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()

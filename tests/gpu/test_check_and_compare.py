@@ -1,10 +1,13 @@
 """`check`, `compare` and `info` on the kernels and the real peers."""
 
+from unittest import mock
+
 import pytest
 import torch
 
 import flashnorm
 from flashnorm.__main__ import main
+from flashnorm.verify import timing
 from flashnorm.verify.contenders import OURS
 from tests.verify.test_check_and_compare import Skewed
 
@@ -32,6 +35,22 @@ def test_compare_has_both_peers():
     assert report and not report.notes
     peers = {f"{role}: {name}" for role in ("bare", "unfused") for name in ("flash-attn", "cuDNN")}
     assert report.microseconds["train"].keys() == report.peak_bytes.keys() == {OURS, *peers}
+
+
+def test_compare_agrees_where_one_key_leaves_q_and_k_no_gradient():
+    assert main(["compare", "--batch", "20", "--seqlen", "1", *LLM.split()]) == 0
+
+
+def test_a_steps_peak_counts_its_gradients_whatever_ran_before():
+    x = torch.zeros(2**20, device="cuda", requires_grad=True)
+
+    def step():
+        torch.autograd.grad(x * 2, x, x.detach())
+
+    with mock.patch.object(timing.gc, "collect"):  # its time would often hide the race
+        for _ in range(200):
+            step()
+            assert timing.peak_bytes(step) >= 2 * x.nbytes
 
 
 @pytest.mark.parametrize(

@@ -137,6 +137,14 @@ def test_compare_notices_other_values():
     assert not report and "DIFFER" in report.verdict
 
 
+@pytest.mark.parametrize(("share", "agrees"), [(1e-7, True), (1e-3, False)])
+def test_compare_passes_over_a_gradient_that_is_only_rounding(share, agrees):
+    def call(x, y):
+        return flashnorm.norm_rope(x, Norm("rms")) + x + (y - y.detach()) * share * (current_backend() != "auto")
+
+    assert flashnorm.compare(call, *inputs(count=2)).agree == agrees
+
+
 def test_the_verdict_is_plain_also_when_we_lose():
     peers = {"unfused: flash-attn": 130.0, "unfused: cuDNN": 120.0, "bare: flash-attn": 100.0, "bare: cuDNN": 80.0}
     times = {"forward": {OURS: 90.0, **peers}, "train": {OURS: 150.0, **peers}}
