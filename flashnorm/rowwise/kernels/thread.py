@@ -134,8 +134,11 @@ class RowThread(RowShare):
         owned = exists & (row >= self.first_owned) & (row < self.end_owned) if self.config.packed else exists
         return Token(batch, row, exists, owned if self.settings.seqused is None else owned & self.sequences.uses(row))
 
+    def row_address(self, tensor: cute.Tensor, token: Token) -> Int64:
+        return GlobalRows.of(tensor, token.batch, self.head, token.row, Int32(1)).address
+
     def addresses(self, tensor: cute.Tensor, token: Token) -> list[Int64]:
-        start = GlobalRows.of(tensor, token.batch, self.head, token.row, Int32(1)).address
+        start = self.row_address(tensor, token)
         return [start + Int64(self.column(j) * (tensor.element_type.width // 8)) for j in self.fragments]
 
     def load(self, tensor: cute.Tensor, token: Token) -> list[Vector]:
@@ -146,7 +149,7 @@ class RowThread(RowShare):
 
     def prefetch(self, tensor: cute.Tensor, token: Token) -> None:
         """Each sector of the row once, whichever lane will read it: the requests alone can saturate L2."""
-        start = GlobalRows.of(tensor, token.batch, self.head, token.row, Int32(1)).address
+        start = self.row_address(tensor, token)
         size = self.config.head_dim * tensor.element_type.width // 8
         for first in range(0, size, _SECTOR * self.layout.lanes):
             offset = first + _SECTOR * self.lane

@@ -11,7 +11,6 @@ from flashnorm.attention.kernels.streaming.config import PreprocessConfig
 from flashnorm.device import ptx, remainders
 from flashnorm.device.dtypes import DSL_DTYPES
 from flashnorm.device.fragments import Fragment, RowSums, add
-from flashnorm.device.tiles import GlobalRows
 from flashnorm.device.vectors import Vector
 from flashnorm.rowwise.kernels.config import Settings
 from flashnorm.rowwise.kernels.thread import NormGradient, RowThread, Token, all_rows_first, launch_shape
@@ -62,7 +61,7 @@ class BackwardPreprocess:
 
 def _zero_row(thread: RowThread, sums: cute.Tensor, token: Token) -> None:
     """Neighbouring lanes store neighbouring vectors, so that each store fills whole sectors."""
-    start = GlobalRows.of(sums, token.batch, thread.head, token.row, Int32(1)).address
+    start = thread.row_address(sums, token)
     for first in range(0, thread.config.head_dim, 4 * thread.layout.lanes):
         column = first + 4 * thread.lane
         wanted = token.exists & thread.works & (column < thread.config.head_dim)
@@ -88,7 +87,7 @@ def _preprocess(
         upstream = thread.read(mUpstream, token)
         attended = upstream if mAttended is None else thread.read(mAttended, token)
         if levels:
-            starts = [GlobalRows.of(x, token.batch, thread.head, token.row, Int32(1)).address for x in levels]
+            starts = [thread.row_address(x, token) for x in levels]
             pairs = [
                 [
                     remainders.load_run(x, thread.column(j), thread.layout.vector, token.owned & thread.has(j))
