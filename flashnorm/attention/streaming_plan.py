@@ -2,9 +2,9 @@
 
 import functools
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -33,6 +33,8 @@ LEVELS = ("remainders", "fine_remainders")
 
 _ONE_PASS_IS_FASTER = "one pass over the keys is faster than the same work for each tile of queries"
 _KEYS_ARE_SPLIT = "the queries are few, so their keys are split over the GPU"
+
+_Config = TypeVar("_Config", ForwardConfig, BackwardConfig)
 
 
 def _keeps_attended(call: Call) -> bool:
@@ -72,12 +74,24 @@ def _table(x: View, sequences: int, heads: int, rows: int) -> tuple[int, int]:
     return (heads, x.shape[0] // rows + sequences) if x.dim() == 3 else (sequences * heads, -(-x.shape[1] // rows))
 
 
+def _fitted(build: Builder, call: Call, config_of: Callable[..., _Config]) -> _Config:
+    """With the smaller tiles of queries, unless the usual ones would be fewer."""
+    usual, small = config_of(), config_of(small_tiles=True)
+    suffice = _query_tiles(call, small) == _query_tiles(call, usual)
+    return small if small.rows < usual.rows and build.by_size("small tiles", suffice) else usual
+
+
 def _forward_config(build: Builder, call: Call) -> ForwardConfig:
-    generation = build.gpu.generation
-    return ForwardConfig.of(call.config(generation), call.differs_by_head(), generation == "sm100")
+    features, blackwell = call.config(build.gpu.generation), build.gpu.generation == "sm100"
+    return _fitted(build, call, functools.partial(ForwardConfig.of, features, call.differs_by_head(), blackwell))
 
 
-def _query_tiles(call: Call, config: ForwardConfig) -> int:
+def _backward_config(build: Builder, call: Call) -> BackwardConfig:
+    features, blackwell = call.config(build.gpu.generation), build.gpu.generation == "sm100"
+    return _fitted(build, call, functools.partial(BackwardConfig.of, features, call.masked, blackwell))
+
+
+def _query_tiles(call: Call, config: ForwardConfig | BackwardConfig) -> int:
     """Of one head of the longest sequence."""
     tiles: int = -(-min(call.max_seqlen_q, call.q.shape[-3]) // config.rows)
     return tiles
@@ -309,10 +323,10 @@ def _add_main(
 ) -> None:
     """Adds to `dq_accum`, and writes the gradients of k, v and their norms' parameters."""
     q, k, sms = call.q, call.k, build.gpu.sms
-    config = BackwardConfig.of(call.config(build.gpu.generation), call.masked, build.gpu.generation == "sm100")
+    config = _backward_config(build, call)
     heads, key_heads, head_dim = q.shape[-2], k.shape[-2], config.head_dim
     columns, slots = _table(k, call.sequences, key_heads, config.keys)
-    even, tiles = not call.masked and not call.packed, -(-min(call.max_seqlen_q, q.shape[-3]) // config.rows)
+    even, tiles = not call.masked and not call.packed, _query_tiles(call, config)
     splittable = q.shape[-3] // config.rows if even and not config.blackwell else 0
     together = streaming_grid.heads_per_cta(heads // key_heads, columns * slots, tiles, splittable, sms, even=even)
     parts = heads // together

@@ -26,7 +26,7 @@ FINISH = "flashnorm.loss.kernels.targets:FinishRows"
 ADD_TARGETS = "flashnorm.loss.kernels.scatter:AddTargets"
 SOFTMAX = "flashnorm.loss.kernels.softmax:SoftmaxLoss"
 
-_MOST_WORDS = {1: 64, 8: 512, 32: 1536, 256: 16384, 1024: 2**31}  # by the threads that share a row
+_MOST_WORDS = {1: 64, 8: 512, 32: 1536, 256: 16384, kernels.CTA_THREADS: 2**31}  # by the threads that share a row
 _FEWEST_WORDS_TO_SPLIT, LEAST_WORK_TO_SPLIT, _ROWS_OF_A_TILE = 256, 2**29, 64
 
 Multiplication = tuple[View, View, View, bool]  # two factors, the result, and whether it adds to that
@@ -48,6 +48,13 @@ def _aligned_stretches(call: Call, whole: int = 0) -> Sequence[tuple[int, int]]:
     words, work = call.words, max(call.rows, _ROWS_OF_A_TILE) * call.head.weights[0].numel()
     whole = whole or (words if words < _FEWEST_WORDS_TO_SPLIT or work < LEAST_WORK_TO_SPLIT else words // 8 * 8)
     return [(first, count) for first, count in ((0, whole), (whole, words - whole)) if count]
+
+
+def _threads_of_a_row(build: Builder, call: Call) -> int:
+    """Rows that would leave most of the GPU idle take the next larger count. The largest is a cluster's."""
+    counts = [count for count, words in _MOST_WORDS.items() if call.words <= words]
+    usual, more, *_ = *counts, kernels.CTA_THREADS * (kernels.CLUSTER_CTAS if build.gpu.fuses else 1)
+    return more if build.by_size("few rows", call.rows * more <= build.gpu.sms * kernels.CTA_THREADS) else usual
 
 
 def _sort(targets: Tensor, words: Tensor, rows: Tensor) -> None:
@@ -155,8 +162,7 @@ class Chunks:
             factors, upstreams = self.own((work.gradients.factors, work.upstreams))
             gradient = kernels.Gradient(build.matrix(self.matrix()), factors, upstreams, work.boost)
         given = {"smoothing": call.smoothing, "values": self.own(work.values), "gradient": gradient}
-        threads = next(count for count, words in _MOST_WORDS.items() if call.words <= words)
-        build.launch(SOFTMAX, threads, matrix=build.matrix(logits), rows=self.rows, **given)
+        build.launch(SOFTMAX, _threads_of_a_row(build, call), matrix=build.matrix(logits), rows=self.rows, **given)
         return self.inputs
 
     def add_products(self, gradients: Gradients, scaled: list[Any]) -> None:

@@ -63,3 +63,14 @@ def test_every_split_of_the_last_wave_has_a_tile_and_an_sm():
         whole, splits = streaming_grid.split_last_wave(ctas, heads, tiles, 132)
         assert (whole, splits) == (ctas, 1) or (whole % 132 == 0 and splits <= min(tiles, 132 // (ctas - whole)))
     assert streaming_grid.split_last_wave(150, 1, 14, 132).splits > 2
+
+
+@pytest.mark.parametrize(
+    ("head_dim", "queries", "forward", "backward"),
+    [(64, 128, 128, 128), (64, 129, 192, 128), (72, 106, 128, 64), (72, 270, 192, 96), (128, 256, 128, 64)],
+)
+def test_tiles_are_small_unless_larger_ones_would_be_fewer(head_dim, queries, forward, backward):
+    with stand_in_gpu():
+        plans = plans_of(Problem(8, head_dim, queries, 1000, batch=32))
+    rows = {x.name: x.config.rows for plan in plans for x in plan.program.kernels if x.name.startswith("Streaming")}
+    assert rows == {"StreamingForward": forward, "StreamingBackward": backward}

@@ -59,6 +59,13 @@ def test_hard_logits(trouble, common_targets, running):
 
 
 @on_hopper
+@on("kept-unfused")
+@pytest.mark.parametrize("threads", head.THREADS_OF_A_ROW)
+def test_any_threads_may_share_a_row(threads, running):
+    head.assert_any_threads_may_share_a_row(running, "cpu", threads)
+
+
+@on_hopper
 @on("fused")
 def test_most_rows_have_one_target(running):
     head.assert_most_rows_may_have_one_target(running, "cpu", rows=800)

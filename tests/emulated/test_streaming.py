@@ -37,7 +37,7 @@ LLM = qk_norm(2, 300, 300, batch=1, group=2, options={"causal": True})
 POOLING = Problem(2, 96, (50, 0, 9), (140, 9, 0), tail=3, norms=everywhere(BY_HEAD), options=RESIDUALS)
 PACKED = Problem(1, 64, (250, 30, 5), (260, 9, 140), tail=3, dtype=torch.float16, options={"window_size": (100, 20)})
 GDPA = Problem(1, 256, 70, 100, batch=1, norms={"q": RMS, "out": RMS}, options={"activation": "gelu_tanh", **RESIDUALS})
-BARE = Problem(1, 128, 100, 400, batch=1)
+BARE = Problem(1, 128, 140, 400, batch=1)
 
 
 @pytest.fixture(autouse=True)
@@ -112,7 +112,7 @@ def test_the_last_wave_splits_its_queries(monkeypatch, architecture):
         pytest.skip("only Hopper's backward splits")
     monkeypatch.setattr(plan, "_HANDOVER", 0)
     assert plan.split_last_wave(4, 1, 3, sms=3) == (3, 3)
-    assert_passed(emulated_verdicts(qk_norm(1, 250, 400, batch=1), Settings(2, sms=3)))
+    assert_passed(emulated_verdicts(qk_norm(1, 240, 400, batch=1), Settings(2, sms=3)))
 
 
 @pytest.mark.parametrize("trouble", ["rising scores", "huge scores", "a negative scale"])

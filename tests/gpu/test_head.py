@@ -34,6 +34,12 @@ def test_the_rule_holds(problem, running):
         head.assert_rule_in(running, own, own.tensors("cuda"))
 
 
+@on("kept-unfused")
+@pytest.mark.parametrize("threads", head.THREADS_OF_A_ROW)
+def test_any_threads_may_share_a_row(threads, running):
+    head.assert_any_threads_may_share_a_row(running, "cuda", threads)
+
+
 @on("fused")
 def test_most_rows_have_one_target(running):
     head.assert_most_rows_may_have_one_target(running, "cuda", rows=20_000)

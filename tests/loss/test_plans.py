@@ -93,3 +93,11 @@ def test_only_a_large_eager_call_syncs(monkeypatch):
     assert not torch.compile(counted_rows.may_sync, fullgraph=True, backend="eager")(targets, weight)
     monkeypatch.setattr("flashnorm.runtime.gpu.is_captured", lambda x: True)
     assert not counted_rows.may_sync(targets, weight)
+
+
+@pytest.mark.parametrize(
+    ("rows", "words", "threads"), [(42, 512, 32), (10**5, 512, 8), (6, 151936, 8192), (40, 151936, 1024)]
+)
+def test_few_rows_have_more_threads_each(rows, words, threads):
+    plans = plans_of(LossProblem(rows, 256, words, None, torch.float16))
+    assert {x.config for plan in plans for x in plan.program.kernels if x.name == "SoftmaxLoss"} == {threads}

@@ -15,6 +15,7 @@ from flashnorm import reference
 from flashnorm.functional import counted_rows
 from flashnorm.integrations import parts
 from flashnorm.integrations.notes import Notes
+from flashnorm.loss import chunks
 from flashnorm.runtime.plan import recording
 from flashnorm.verify import accuracy
 from flashnorm.verify.block_problems import LossProblem
@@ -74,7 +75,9 @@ HEADS = {
         140, 72, 523, None, bias=True, rank=16, scale=0.25, **of("logprobs", softcap=3.0)
     ),
 }
+THREADS_OF_A_ROW = 1, 8, 32, 256, 1024, 8192
 _PLAIN = LossProblem(40, 72, 1000, None, **of(*ALL))
+_HARD = replace(_PLAIN, rows=3)
 
 
 def assert_rule_in(running, problem, tensors):
@@ -86,6 +89,23 @@ def assert_rule_in(running, problem, tensors):
 def assert_hard_logits(running, device, trouble, common_targets):
     problem = replace(_PLAIN, **of(*ALL, temperature=0.7))
     assert_rule_in(running, problem, troubled_loss(problem, trouble, device, common_targets))
+
+
+def assert_any_threads_may_share_a_row(running, device, threads):
+    """In the largest cluster, the last CTAs have no words, and the best word ties across the first ones."""
+    words = 2 * threads + 43
+    problem = LossProblem(3, 16, words, None, bias=True, **of(*ALL, temperature=0.7))
+    tensors = problem.tensors(device)
+    x, weight = tensors["x"], torch.zeros_like(tensors["weight"])
+    weight[[1, words - 2]] = x[0]
+    target = torch.tensor([1, words - 2, 0], device=device)
+    with mock.patch.object(chunks, "_threads_of_a_row", lambda build, call: threads):
+        assert_rule_in(running, problem, tensors | {"target": target})
+        for trouble in ("huge logits", "masked words"):
+            assert_rule_in(running, _HARD, troubled_loss(_HARD, trouble, device, common_targets=False))
+        with running():
+            found = flashnorm.norm_linear_logprobs(x[[0, 0, 0]], weight, target, norm=None, outputs=["is_top1"])
+    assert found.is_top1.tolist() == [True, False, False]
 
 
 def assert_top1_is_an_argmax(running, device, softcap):

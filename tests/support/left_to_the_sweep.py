@@ -15,7 +15,7 @@ PATTERN = re.compile(
             r"emulated/test_rowwise.py::test_the_rule_holds\[(wan|wide-heads|norm-alone)\]",
             r"emulated/test_blocks.py::test_the_rule_holds_in_the_epilogues\[(?!sm_90a-(swiglu|vit|mean)\])",
             r"emulated/test_blocks.py::test_(the_rule_holds_beside_cublas\[(?!.*(swiglu|smoothed))|hard_logits)",
-            r"emulated/test_head.py::(?!test_the_rule_holds\[(fused-trained|kept-unfused-all)|.*argmax\[0.0-fused)",
+            r"emulated/test_head.py::(?!test_the_rule_holds\[(fused-trained|kept-unfused-all)|.*(\[0.0-fused|\[8192))",
             r"emulated/test_adaptive.py::test_the_rule_holds_(?!in_the_epilogues\[sm_90a-dit-(mlp|closing))",
             r"emulated/test_rowwise.py::.*(per-channel|flux|head-100)",
             r"emulated/.*no_multiple_of_8\[(?!.*(hidden-85|norm-1020))",

@@ -56,13 +56,15 @@ OPTIONS = {
     "sinks-lse-seqused": qk_norm(
         2, (150, 0, 40), (140, 30, 0), head_dim=64, group=2, tail=3, sinks=True, unused=(7, 9), options=CAUSAL | LSE
     ),
-    "72": Problem(2, 72, (100, 20), (140, 30), tail=2, norms=everywhere(_BY_HEAD), options=RESIDUALS),
+    "72": Problem(2, 72, (150, 20), (140, 30), tail=2, norms=everywhere(_BY_HEAD), options=RESIDUALS),
     "24-gdpa": Problem(2, 24, 100, 140, batch=1, norms=everywhere(AFFINE_LAYER), options={"activation": "silu"}),
     "200-96": Problem(1, 200, 110, 140, batch=1, value_dim=96, norms=everywhere(AFFINE_LAYER)),
     "256-64": qk_norm(1, (110, 9), (140, 30), head_dim=256, value_dim=64, options=CAUSAL),
     "192-128": Problem(1, 192, (100, 9), (140, 30), value_dim=128, norms=everywhere(AFFINE_LAYER), options=CAUSAL),
-    "72-bare": Problem(1, 72, 250, 200, batch=1, options=CAUSAL),
-    "72-packed-bare": Problem(2, 72, (200, 9, 0), (100, 130, 7), tail=3, options=CAUSAL),
+    "72-bare": Problem(1, 72, 270, 200, batch=1, options=CAUSAL),
+    "72-small-tiles": Problem(2, 72, 106, 137, batch=1, options=CAUSAL),
+    "96-small-tiles": Problem(2, 96, (60, 9), (140, 30), tail=2, norms=everywhere(_BY_HEAD)),
+    "72-packed-bare": Problem(2, 72, (190, 9, 0), (100, 130, 7), tail=3, options=CAUSAL),
     "192-128-bare": Problem(2, 192, (100, 9), (140, 30), group=2, value_dim=128, options=CAUSAL),
     "160-rope": Problem(1, 160, 100, 140, batch=1, ropes={"k": RandomRope(64)}),
     "192-bare": Problem(1, 192, 100, 140, batch=1),
@@ -72,7 +74,7 @@ OPTIONS = {
     "per-channel-resident": Problem(
         2, 128, (100, 9), (70, 30), ropes=dict(zip("kq", _PER_CHANNEL.values(), strict=True))
     ),
-    "48-8": Problem(1, 48, 100, 140, batch=1, value_dim=8),
+    "48-8": Problem(1, 48, 150, 140, batch=1, value_dim=8),
 }
 SPLIT_KEYS = {
     "one-query": qk_norm(4, 1, 2100, batch=1, head_dim=64, group=4, sinks=True, options=LSE),

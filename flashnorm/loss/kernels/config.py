@@ -5,6 +5,7 @@ from typing import NamedTuple
 from flashnorm.device.config import Array, Float, Int
 
 STRETCH = 64  # of the sorted targets: the most that one warp sums row by row
+CTA_THREADS, CLUSTER_CTAS = 1024, 8  # the most that share a row of logits
 
 
 class Rows(NamedTuple):

@@ -1,4 +1,4 @@
-"""The rows' results and the logits' gradient, from a matrix of logits. A CTA or some lanes take a row."""
+"""The rows' results and the logits' gradient, from a matrix of logits. Some lanes, a CTA or a cluster take a row."""
 
 import math
 import operator
@@ -14,7 +14,7 @@ from flashnorm.device.dependent_launch import IS_SUPPORTED, wait_at_start
 from flashnorm.device.fragments import across_lanes
 from flashnorm.device.tiles import lane_index
 from flashnorm.device.vectors import Vector, address_of
-from flashnorm.loss.kernels.config import Gradient, Rows, Values
+from flashnorm.loss.kernels.config import CTA_THREADS, Gradient, Rows, Values
 from flashnorm.loss.kernels.rows import nearest_word, target_of, times_exponential, write_values
 
 _FEWEST_THREADS = 256  # of a CTA
@@ -23,11 +23,19 @@ _LOWEST = -3.0e38  # finite, so that a stretch of -inf gives no NaN
 # the exponent, which is `(logit - largest) * scale`.
 _STARTS = _LOWEST, -math.inf, 0.0, 0.0, 0.0
 
+Combine = Callable[[Float32, Float32], Float32]
+
+
+def _meet_cluster() -> None:
+    cute.arch.cluster_arrive()
+    cute.arch.cluster_wait()
+
 
 class _Row(Invariant):
     def __init__(self, matrix: cute.Tensor, rows: Rows, smoothing: Float32, number: Int32, threads: int) -> None:
         self.matrix, self.rows, self.smoothing, self.number, self.threads = matrix, rows, smoothing, number, threads
-        self.first, self.target = 8 * (Int32(cute.arch.thread_idx()[0]) % threads), target_of(rows, number)
+        thread = cute.arch.thread_idx()[0] + (CTA_THREADS * cute.arch.block_idx()[1] if threads > CTA_THREADS else 0)
+        self.first, self.target = 8 * (Int32(thread) % threads), target_of(rows, number)
         self.logit = self.read(nearest_word(rows, self.target), 1)[0][0]
         self.statistics = cute.make_rmem_tensor(len(_STARTS), Float32)
         self.keep(*_STARTS)
@@ -62,26 +70,39 @@ class _Row(Invariant):
         total, moment = sum(map(logits.exp, exponents), total), sum(map(times_exponential, exponents), moment)
         self.keep(new_peak, earlier, plain, total, moment)
 
-    def across_row(self, shared: Int32, x: Float32, combine: Callable[[Float32, Float32], Float32]) -> Float32:
+    def across_cta(self, shared: Int32, x: Float32, combine: Combine) -> Float32:
         (x,) = across_lanes([x], min(self.threads, 32), combine)
         if self.threads <= 32:
             return x
         ptx.store("shared", shared + 4 * cute.arch.warp_idx(), [x], lane_index() == 0)
         cute.arch.sync_threads()
-        warps = self.threads // 32
+        warps = min(self.threads, CTA_THREADS) // 32
         return across_lanes(ptx.load("shared", shared + 4 * (lane_index() % warps), Float32, 1), warps, combine)[0]
 
     def combine(self, shared: Int32, has_entropy: bool, has_rank: bool) -> None:
-        """What is not combined is dead code, in the sweep too."""
-        (own_peak, earlier, plain, total, moment), slots = self.kept(), (shared + 128 * i for i in range(len(_STARTS)))
-        peak = self.across_row(next(slots), own_peak, ptx.maximum)
+        slots = (shared + 128 * i for i in range(len(_STARTS)))
+        self.merge(lambda x, combine: self.across_cta(next(slots), x, combine), has_entropy, has_rank)
+        if (ctas := self.threads // CTA_THREADS) > 1:
+            own = shared + 128 * len(_STARTS)
+            for i, x in enumerate(self.kept()):
+                ptx.store("shared", own + 4 * i, [x], cute.arch.thread_idx()[0] == 0)
+            _meet_cluster()  # after which no peer still reads the target's logit
+            peer = ptx.in_peer(own, lane_index() % ctas)
+            self.keep(*[ptx.load("shared::cluster", peer + 4 * i, Float32, 1)[0] for i in range(len(_STARTS))])
+            _meet_cluster()  # no CTA exits while a peer reads it
+            self.merge(lambda x, combine: across_lanes([x], ctas, combine)[0], has_entropy, has_rank)
+
+    def merge(self, across: Callable[[Float32, Combine], Float32], has_entropy: bool, has_rank: bool) -> None:
+        """What is not merged is dead code, in the sweep too."""
+        own_peak, earlier, plain, total, moment = self.kept()
+        peak = across(own_peak, ptx.maximum)
         total, moment = self.rebased(own_peak, peak, total, moment)
         self.keep(
             peak,
-            self.across_row(next(slots), earlier, ptx.maximum) if has_rank else 0.0,
-            self.across_row(next(slots), plain, operator.add),
-            self.across_row(next(slots), total, operator.add),
-            self.across_row(next(slots), moment, operator.add) if has_entropy else 0.0,
+            across(earlier, ptx.maximum) if has_rank else 0.0,
+            across(plain, operator.add),
+            across(total, operator.add),
+            across(moment, operator.add) if has_entropy else 0.0,
         )
 
     def write(self, values: Values) -> None:
@@ -129,8 +150,9 @@ class _Row(Invariant):
 
 class SoftmaxLoss:
     def __init__(self, threads: int) -> None:
-        """That share a row: a power of two up to 32, or a whole CTA."""
+        """That share a row: a power of two up to 32, a whole CTA, or a cluster of the largest CTAs."""
         self.threads, self.rows_each = threads, max(_FEWEST_THREADS // threads, 1)
+        self.ctas = max(threads // CTA_THREADS, 1)
 
     @cute.jit
     def __call__(
@@ -144,8 +166,9 @@ class SoftmaxLoss:
     ) -> None:
         """The matrices are padded to a multiple of 8 words."""
         self.softmax_loss(matrix, rows, smoothing, values, gradient).launch(
-            grid=(cute.ceil_div(matrix.shape[0], self.rows_each), 1, 1),
-            block=(self.threads * self.rows_each, 1, 1),
+            grid=(cute.ceil_div(matrix.shape[0], self.rows_each), self.ctas, 1),
+            block=(self.threads * self.rows_each // self.ctas, 1, 1),
+            cluster=(1, self.ctas, 1) if self.ctas > 1 else None,
             use_pdl=IS_SUPPORTED.get(),
             stream=stream,
         )
@@ -155,7 +178,7 @@ class SoftmaxLoss:
         self, matrix: cute.Tensor, rows: Rows, smoothing: Float32, values: Values | None, gradient: Gradient | None
     ) -> None:
         wait_at_start()
-        shared = Int32(cutlass.memory.SmemAllocator().allocate(128 * len(_STARTS), byte_alignment=4).toint())
+        shared = Int32(cutlass.memory.SmemAllocator().allocate((128 + 4) * len(_STARTS), byte_alignment=4).toint())
         number = Int32(cute.arch.block_idx()[0] * self.rows_each + cute.arch.thread_idx()[0] // self.threads)
         if number < matrix.shape[0]:
             row = _Row(matrix, rows, smoothing, number, self.threads)

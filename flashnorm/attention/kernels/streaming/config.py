@@ -38,7 +38,9 @@ class ForwardConfig(AttentionConfig):
     sums_rounded: bool = False  # see `LazySoftmax.rounded`
 
     @classmethod
-    def of(cls, features: AttentionConfig, by_head: tuple[bool, ...], blackwell: bool) -> "ForwardConfig":
+    def of(
+        cls, features: AttentionConfig, by_head: tuple[bool, ...], blackwell: bool, *, small_tiles: bool = False
+    ) -> "ForwardConfig":
         if blackwell:
             producers = features.transforms(Q)
             return cls(
@@ -51,9 +53,9 @@ class ForwardConfig(AttentionConfig):
             )
         on_load = features.transforms(K) or features.transforms(V)
         # A third warpgroup hides more of a short head's softmax, but leaves the producers no registers.
-        warpgroups = 3 if features.head_dim <= 64 and not (on_load or features.scores.bias) else 2
+        warpgroups = 3 if features.head_dim <= 64 and not (on_load or features.scores.bias or small_tiles) else 2
         producers = features.transforms(Q) and warpgroups == 2 and features.head_dim <= 128
-        if features.head_dim == 96 and features.channels[0] % 16 and features.is_bare:
+        if features.head_dim == 96 and features.channels[0] % 16 and features.is_bare and not small_tiles:
             # Such rows straddle sectors, and TMA falls behind unless more queries share a block of keys.
             warpgroups, keys, stages = 3, 96, 2
         elif features.head_dim <= 128:
@@ -100,13 +102,15 @@ class BackwardConfig(AttentionConfig):
     blackwell: bool
 
     @classmethod
-    def of(cls, features: AttentionConfig, masked: bool, blackwell: bool) -> "BackwardConfig":
+    def of(
+        cls, features: AttentionConfig, masked: bool, blackwell: bool, *, small_tiles: bool = False
+    ) -> "BackwardConfig":
         """More rows need less shared-memory traffic for each product. 80 waste more along a mask's or a sequence's
         edge, and leave room for only one parameter."""
         plain = features.softmax and features.scores.is_plain
         parameters = sum(dtype is not None for dtype in features.parameter_dtypes[2 * K : 2 * OUT])
         wide = plain and not masked and not features.packed and parameters <= 1
-        by_size = {64: 128, 96: 96 if plain else 64, 128: 80 if wide else 64}
+        by_size = {64: 128, 96: 96 if plain and not small_tiles else 64, 128: 80 if wide and not small_tiles else 64}
         just_fits = features.head_dim == 192 and features.is_bare and not features.packed
         is_narrow = features.head_dim <= 192 and features.head_dim + features.value_dim <= 320
         # Twice the keys halve the traffic through L2. A norm's raw block would not fit into their stages.
