@@ -26,7 +26,8 @@ FINISH = "flashnorm.loss.kernels.targets:FinishRows"
 ADD_TARGETS = "flashnorm.loss.kernels.scatter:AddTargets"
 SOFTMAX = "flashnorm.loss.kernels.softmax:SoftmaxLoss"
 
-_MOST_WORDS = {1: 64, 8: 512, 32: 1536, 256: 16384, kernels.CTA_THREADS: 2**31}  # by the threads that share a row
+_MOST_WORDS = {1: 64, 8: 384, 32: 1536, 256: 16384, kernels.CTA_THREADS: 2**31}  # by the threads that share a row
+_MOST_WORDS_OF_A_LONE_CTA, _MOST_CLUSTERS = 2**16, 14  # more clusters would not all run at once
 _FEWEST_WORDS_TO_SPLIT, LEAST_WORK_TO_SPLIT, _ROWS_OF_A_TILE = 256, 2**29, 64
 
 Multiplication = tuple[View, View, View, bool]  # two factors, the result, and whether it adds to that
@@ -51,10 +52,10 @@ def _aligned_stretches(call: Call, whole: int = 0) -> Sequence[tuple[int, int]]:
 
 
 def _threads_of_a_row(build: Builder, call: Call) -> int:
-    """Rows that would leave most of the GPU idle take the next larger count. The largest is a cluster's."""
-    counts = [count for count, words in _MOST_WORDS.items() if call.words <= words]
-    usual, more, *_ = *counts, kernels.CTA_THREADS * (kernels.CLUSTER_CTAS if build.gpu.fuses else 1)
-    return more if build.by_size("few rows", call.rows * more <= build.gpu.sms * kernels.CTA_THREADS) else usual
+    suits_clusters = build.gpu.fuses and call.words > _MOST_WORDS_OF_A_LONE_CTA
+    if suits_clusters and build.by_size("few rows", call.rows <= _MOST_CLUSTERS):
+        return kernels.CLUSTER_CTAS * kernels.CTA_THREADS
+    return next(count for count, words in _MOST_WORDS.items() if call.words <= words)
 
 
 def _sort(targets: Tensor, words: Tensor, rows: Tensor) -> None:

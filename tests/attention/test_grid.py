@@ -67,7 +67,7 @@ def test_every_split_of_the_last_wave_has_a_tile_and_an_sm():
 
 @pytest.mark.parametrize(
     ("head_dim", "queries", "forward", "backward"),
-    [(64, 128, 128, 128), (64, 129, 192, 128), (72, 106, 128, 64), (72, 270, 192, 96), (128, 256, 128, 64)],
+    [(64, 128, 128, 128), (64, 129, 192, 128), (80, 106, 128, 64), (72, 270, 192, 96), (128, 256, 128, 64)],
 )
 def test_tiles_are_small_unless_larger_ones_would_be_fewer(head_dim, queries, forward, backward):
     with stand_in_gpu():

@@ -76,7 +76,7 @@ PROBLEMS = (
         "streaming-64-packed": Problem(2, 64, *LONG, norms=everywhere(RMS)),
         "streaming-128-dense": qk_norm(2, 1000, 130, batch=1),
         "streaming-128-packed": qk_norm(2, *LONG, group=2, options=CAUSAL),
-        "loss-in-clusters": replace(LOSSES["smoothed"], rows=3, inner=17001),
+        "loss-in-clusters": replace(LOSSES["smoothed"], rows=3, inner=66001),
         "branches": BranchesProblem("linear_norm_linear", 300, 264, (264, 72), RMS, bias=True),
     }
 )

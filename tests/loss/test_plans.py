@@ -95,9 +95,7 @@ def test_only_a_large_eager_call_syncs(monkeypatch):
     assert not counted_rows.may_sync(targets, weight)
 
 
-@pytest.mark.parametrize(
-    ("rows", "words", "threads"), [(42, 512, 32), (10**5, 512, 8), (6, 151936, 8192), (40, 151936, 1024)]
-)
-def test_few_rows_have_more_threads_each(rows, words, threads):
+@pytest.mark.parametrize(("rows", "words", "threads"), [(6, 151936, 8192), (40, 151936, 1024), (6, 17000, 1024)])
+def test_a_few_long_rows_take_a_cluster_each(rows, words, threads):
     plans = plans_of(LossProblem(rows, 256, words, None, torch.float16))
     assert {x.config for plan in plans for x in plan.program.kernels if x.name == "SoftmaxLoss"} == {threads}

@@ -55,7 +55,7 @@ class ForwardConfig(AttentionConfig):
         # A third warpgroup hides more of a short head's softmax, but leaves the producers no registers.
         warpgroups = 3 if features.head_dim <= 64 and not (on_load or features.scores.bias or small_tiles) else 2
         producers = features.transforms(Q) and warpgroups == 2 and features.head_dim <= 128
-        if features.head_dim == 96 and features.channels[0] % 16 and features.is_bare and not small_tiles:
+        if features.head_dim == 96 and features.channels[0] % 16 and features.is_bare:
             # Such rows straddle sectors, and TMA falls behind unless more queries share a block of keys.
             warpgroups, keys, stages = 3, 96, 2
         elif features.head_dim <= 128:
