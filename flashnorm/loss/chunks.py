@@ -27,7 +27,7 @@ ADD_TARGETS = "flashnorm.loss.kernels.scatter:AddTargets"
 SOFTMAX = "flashnorm.loss.kernels.softmax:SoftmaxLoss"
 
 _MOST_WORDS = {1: 64, 8: 384, 32: 1536, 256: 16384, kernels.CTA_THREADS: 2**31}  # by the threads that share a row
-_MOST_WORDS_OF_A_LONE_CTA, _MOST_CLUSTERS = 2**16, 14  # more clusters would not all run at once
+_MOST_WORDS_OF_A_LONE_CTA = 2**16
 _FEWEST_WORDS_TO_SPLIT, LEAST_WORK_TO_SPLIT, _ROWS_OF_A_TILE = 256, 2**29, 64
 
 Multiplication = tuple[View, View, View, bool]  # two factors, the result, and whether it adds to that
@@ -52,8 +52,9 @@ def _aligned_stretches(call: Call, whole: int = 0) -> Sequence[tuple[int, int]]:
 
 
 def _threads_of_a_row(build: Builder, call: Call) -> int:
+    """A cluster for each row, if all run at once. Clusters leave up to an eighth of the SMs idle."""
     suits_clusters = build.gpu.fuses and call.words > _MOST_WORDS_OF_A_LONE_CTA
-    if suits_clusters and build.by_size("few rows", call.rows <= _MOST_CLUSTERS):
+    if suits_clusters and build.by_size("few rows", call.rows * kernels.CLUSTER_CTAS <= build.gpu.sms * 7 // 8):
         return kernels.CLUSTER_CTAS * kernels.CTA_THREADS
     return next(count for count, words in _MOST_WORDS.items() if call.words <= words)
 
