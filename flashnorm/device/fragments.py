@@ -14,6 +14,7 @@ from flashnorm.device import ptx
 
 Fragment = list[list[Float32]]
 Source = Callable[[int], Fragment]  # fragment number -> fragment; it may read memory again on every call
+Combine = Callable[[Float32, Float32], Float32]
 Total = Callable[[list[Float32]], list[Float32]]  # sums each value over the threads that share its row
 
 
@@ -63,9 +64,7 @@ class RowSums:
         return [functools.reduce(operator.add, totals.values()) for totals in self._totals.values()]
 
 
-def across_lanes(
-    values: Iterable[Float32], lanes: int, combine: Callable[[Float32, Float32], Float32]
-) -> list[Float32]:
+def across_lanes(values: Iterable[Float32], lanes: int, combine: Combine) -> list[Float32]:
     """Combines each value over aligned groups of `lanes` lanes. All lanes of a group get the same bits."""
     result = list(values)
     for step in range(lanes.bit_length() - 1):

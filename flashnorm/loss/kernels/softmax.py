@@ -9,9 +9,10 @@ from cuda.bindings.driver import CUstream
 from cutlass import Boolean, Float32, Int32, cute
 
 from flashnorm.device import logits, ptx, vectors
+from flashnorm.device.barriers import sync_cluster
 from flashnorm.device.control import Invariant
 from flashnorm.device.dependent_launch import IS_SUPPORTED, wait_at_start
-from flashnorm.device.fragments import across_lanes
+from flashnorm.device.fragments import Combine, across_lanes
 from flashnorm.device.tiles import lane_index
 from flashnorm.device.vectors import Vector, address_of
 from flashnorm.loss.kernels.config import CTA_THREADS, Gradient, Rows, Values
@@ -22,13 +23,6 @@ _LOWEST = -3.0e38  # finite, so that a stretch of -inf gives no NaN
 # The largest logit; the largest before the target; and the sums of the logits, of `exp(exponent)`, and of that times
 # the exponent, which is `(logit - largest) * scale`.
 _STARTS = _LOWEST, -math.inf, 0.0, 0.0, 0.0
-
-Combine = Callable[[Float32, Float32], Float32]
-
-
-def _meet_cluster() -> None:
-    cute.arch.cluster_arrive()
-    cute.arch.cluster_wait()
 
 
 class _Row(Invariant):
@@ -86,10 +80,10 @@ class _Row(Invariant):
             own = shared + 128 * len(_STARTS)
             for i, x in enumerate(self.kept()):
                 ptx.store("shared", own + 4 * i, [x], cute.arch.thread_idx()[0] == 0)
-            _meet_cluster()  # after which no peer still reads the target's logit
+            sync_cluster(ctas)  # after which no peer still reads the target's logit
             peer = ptx.in_peer(own, lane_index() % ctas)
             self.keep(*[ptx.load("shared::cluster", peer + 4 * i, Float32, 1)[0] for i in range(len(_STARTS))])
-            _meet_cluster()  # no CTA exits while a peer reads it
+            sync_cluster(ctas)  # no CTA exits while a peer reads it
             self.merge(lambda x, combine: across_lanes([x], ctas, combine)[0], has_entropy, has_rank)
 
     def merge(self, across: Callable[[Float32, Combine], Float32], has_entropy: bool, has_rank: bool) -> None:
